@@ -1,0 +1,23 @@
+"""The inference paths that are relayed. No other path ever reaches a backend."""
+
+CHAT = "/v1/chat/completions"
+EMBEDDING_PATHS = frozenset({"/v1/embeddings", "/api/embed", "/api/extra/embeddings"})
+KOBOLD_STREAM = "/api/extra/generate/stream"
+KOBOLD_PATHS = frozenset(
+    {"/api/v1/generate", KOBOLD_STREAM, "/api/extra/tokencount", "/api/extra/embeddings"}
+)
+OLLAMA_PATHS = frozenset({"/api/chat", "/api/generate", "/api/embed"})
+V1_PATHS = frozenset(
+    {
+        CHAT,
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/responses",
+        "/v1/responses/input_tokens",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/rerank",
+        "/v1/reranking",
+    }
+)
+RELAYED_PATHS = V1_PATHS | KOBOLD_PATHS | OLLAMA_PATHS

@@ -1,0 +1,302 @@
+"""The shape of the router's YAML: every key, its default and its rule."""
+
+import re
+import shutil
+import socket
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
+
+from hostler_common.paths import resolve_path
+
+MB = 1024 * 1024
+ROUTE_PORT = 8081
+NODE_ID = re.compile(r"[\w.@:-]{1,128}")
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h)\s*"
+_SPELLINGS = {"slave": "node", "llama": "llama_sdcpp", "llama.cpp": "llama_sdcpp", "koboldcpp": "kobold"}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def from_this_host(self) -> "Address":
+        """Where a listener on this address is reached."""
+        return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(value: object, default_port: int | None = None) -> Address:
+    remedy = "must be host:port, such as 127.0.0.1:8080 or [::1]:8080"
+    if not isinstance(value, str) or re.search(r"[/@\s]", value.strip()):
+        raise ValueError(remedy)
+    try:
+        parts = urlsplit(f"//{value.strip()}")
+        port = default_port if parts.port is None else parts.port
+    except ValueError:
+        raise ValueError(remedy) from None
+    if not port:
+        raise ValueError(remedy)
+    return Address(parts.hostname or "0.0.0.0", port)
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        text += "s"
+    if not re.fullmatch(f"({_DURATION_PART})+", text):
+        raise ValueError("must be a duration such as 30s, 15m or 1h30m")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
+    if seconds <= 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _word(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("-", "_")
+    return _SPELLINGS.get(word, word)
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_items(value: object) -> object:
+    return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+
+
+def _location(value: object, info: ValidationInfo) -> Path:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be a path")
+    assert info.context is not None
+    return resolve_path(value, info.context["base"], windows=info.context["windows"])
+
+
+def _program(value: object, info: ValidationInfo) -> Path:
+    path = _location(value, info)
+    is_bare_name = not re.search(r"[/\\]", str(value))
+    return Path(shutil.which(str(value)) or path) if is_bare_name and not path.exists() else path
+
+
+def _network(value: object) -> IPv4Network | IPv6Network:
+    try:
+        return ip_network(str(value).strip(), strict=False)
+    except ValueError:
+        raise ValueError("must be a network such as 10.0.0.0/8") from None
+
+
+def _origin(value: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s*]+/?", value, re.IGNORECASE):
+        raise ValueError("must be an origin such as https://llm.example.com")
+    return value.rstrip("/").lower()
+
+
+def _no_listener_flags(arguments: list[str]) -> list[str]:
+    for argument in arguments:
+        flag = re.split(r"[=\s]", argument)[0].replace("_", "-")
+        if flag in {"--host", "--port", "--port-param", "--listen-ip", "--listen-port"}:
+            raise ValueError(f"remove {flag}: Hostler gives each backend a loopback port")
+    return arguments
+
+
+Word = BeforeValidator(_word)
+Duration = Annotated[float, PlainValidator(_seconds)]
+Location = Annotated[Path, PlainValidator(_location)]
+Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))]
+MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]
+Network = Annotated[IPv4Network | IPv6Network, PlainValidator(_network)]
+Keys = Annotated[list[str], BeforeValidator(_as_list), Field(repr=False)]
+ExtraArgs = Annotated[list[str], AfterValidator(_no_listener_flags)]
+BackendMode = Annotated[Literal["kobold", "llama_sdcpp", "vllm"], Word]
+ToolHostName = Annotated[Literal["backend", "node"], Word]
+Megabytes = Annotated[float, Field(gt=0, le=1024 * 1024)]
+
+
+def default(text: Any) -> Any:
+    """A default written as it would be in the file, and parsed like it."""
+    return Field(default=text, validate_default=True)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+
+class Security(Section):
+    profile: Annotated[Literal["secure", "trusted_lan"], Word] = "secure"
+
+
+class Server(Section):
+    bind: Listener = default("127.0.0.1:8080")
+    allowed_cidrs: Annotated[list[Network], BeforeValidator(_as_items)] = default(
+        ["127.0.0.0/8", "::1/128", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
+    )
+    allowed_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_as_items)] = []
+
+
+class Auth(Section):
+    inference_keys: Keys = []
+    admin_keys: Keys = []
+
+
+class Models(Section):
+    config_dir: Location = default("./kcpps")
+    startup_model: str = ""
+
+
+class Backend(Section):
+    mode: BackendMode = "kobold"
+    gpus: Annotated[list[Annotated[int, Field(ge=0, lt=1024)]], BeforeValidator(_as_items)] = []
+
+    @field_validator("gpus")
+    @classmethod
+    def _distinct(cls, gpus: list[int]) -> list[int]:
+        if len(set(gpus)) != len(gpus):
+            raise ValueError("names a device twice; list each once")
+        return gpus
+
+
+class Program(Section):
+    binary_path: Annotated[Path, PlainValidator(_program)] | None = None
+    data_dir: Location | None = None
+    extra_args: ExtraArgs = []
+
+
+class Kobold(Program):
+    multiuser: PositiveInt | None = None
+
+
+class Mcp(Section):
+    enabled: bool = False
+    directory: Location = default("./mcp")
+    host: ToolHostName = "backend"
+
+
+class Ranking(Section):
+    embedding_model: str = ""
+    max_tools: PositiveInt = 8
+
+
+class Tls(Section):
+    cert_file: Location | None = None
+    key_file: Location | None = None
+    ca_file: Location | None = None
+
+
+class Cluster(Section):
+    role: Annotated[Literal["standalone", "master", "node"], Word] = "standalone"
+    node_id: str = Field(default_factory=socket.gethostname)
+    bind: Listener | None = None
+    master: Annotated[list[MasterAddress], BeforeValidator(_as_items)] = []
+    master_url: str = ""
+    token: str = Field(default="", repr=False)
+    tls: Tls | None = None
+    store_dir: Location = default("./router-store")
+    store_url: str = Field(default="", repr=False)
+
+    @field_validator("node_id")
+    @classmethod
+    def _plain_name(cls, node_id: str) -> str:
+        if not NODE_ID.fullmatch(node_id):
+            raise ValueError("may hold up to 128 letters, digits and . _ - @ :")
+        return node_id
+
+    @field_validator("master_url")
+    @classmethod
+    def _has_host(cls, url: str) -> str:
+        if url and not urlsplit(url).hostname:
+            raise ValueError("must be a URL such as http://master:8080")
+        return url
+
+
+class Limits(Section):
+    max_control_body_mb: Megabytes = 8
+    max_inference_body_mb: Megabytes = 64
+    memory_budget_mb: Megabytes = 2048
+    max_queue: PositiveInt = 2048
+    max_queue_mb: Megabytes = 512
+    read_timeout: Duration = 10
+    stall_timeout: Duration = 120
+    keepalive: Duration = 5
+    swap_patience: Duration = 10
+    queue_timeout: Duration = 900
+    load_timeout: Duration = 600
+    inference_timeout: Duration = 3600
+    tool_start_timeout: Duration = 10
+    tool_timeout: Duration = 180
+    drain_timeout: Duration = 900
+
+    @property
+    def control_bytes(self) -> int:
+        return int(self.max_control_body_mb * MB)
+
+    @property
+    def inference_bytes(self) -> int:
+        return int(self.max_inference_body_mb * MB)
+
+
+class Logging(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
+    format: Annotated[Literal["text", "json"], Word] = "text"
+
+
+class Config(Section):
+    file: Path
+    security: Security = default({})
+    server: Server = default({})
+    auth: Auth = default({})
+    models: Models = default({})
+    backend: Backend = default({})
+    kobold: Kobold = default({})
+    llama: Program = default({})
+    mcp: Mcp = default({})
+    ranking: Ranking = default({})
+    cluster: Cluster = default({})
+    limits: Limits = default({})
+    logging: Logging = default({})
+
+    @property
+    def route_bind(self) -> Address:
+        return self.cluster.bind or Address(self.server.bind.host, ROUTE_PORT)
+
+    @property
+    def masters(self) -> list[Address]:
+        host = urlsplit(self.cluster.master_url).hostname
+        return self.cluster.master or ([Address(host, ROUTE_PORT)] if host else [])
+
+    @property
+    def hosts_models(self) -> bool:
+        """A master has local models if it names a folder of them, or has the default one."""
+        named = "config_dir" in self.models.model_fields_set
+        return self.cluster.role != "master" or named or self.models.config_dir.is_dir()
+
+    @property
+    def credentials(self) -> list[str]:
+        keys = [*self.auth.inference_keys, *self.auth.admin_keys, self.cluster.token, self.cluster.store_url]
+        return [key for key in keys if key]

@@ -1,0 +1,212 @@
+"""Reads the router's YAML and the environment into a Config, reporting every problem at once."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from hostler_common.config import Config
+from hostler_common.credentials import credential_problems, secret_from_environment
+from hostler_common.errors import ConfigError, Problem
+from hostler_common.paths import ON_WINDOWS
+from hostler_common.validation import fold_key, problems_from, unknown_key
+
+MAX_FILE_BYTES = 1024 * 1024
+
+# Settings of tensors-router that mean nothing here, by the section that holds them.
+_IGNORED = {
+    "": "updates downloader analytics sdcpp whispercpp vllm",
+    "models.": "file_roots shared_dir hash_workers concurrent_asset_transfers",
+    "kobold.": "backend_url embeddings_backend_url quiet skip_launcher no_model hide_window",
+    "llama.": "backend_url embeddings_backend_url hide_window",
+    "cluster.": "public_url slave_urls sync_interval health_interval control_timeout sync_concurrency",
+    "limits.": "replay_buffer_mb selector_scan_mb max_stream_request_gb max_stream_response_gb",
+}
+_SECRET_VARIABLES = {
+    "INFERENCE_TOKEN": ("auth", "inference_keys"),
+    "ADMIN_TOKEN": ("auth", "admin_keys"),
+    "CLUSTER_TOKEN": ("cluster", "token"),
+    "STORE_URL": ("cluster", "store_url"),
+    "SECURITY_PROFILE": ("security", "profile"),
+}
+# These fill in what the file leaves out, so that one file can serve many containers.
+_DEFAULT_VARIABLES = {
+    "HOSTLER_MASTER": ("cluster", "master"),
+    "HOSTLER_NODE_ID": ("cluster", "node_id"),
+    "HOSTLER_LOG_FORMAT": ("logging", "format"),
+    "HOSTLER_GPUS": ("backend", "gpus"),
+    "HOSTLER_EMBEDDING_MODEL": ("ranking", "embedding_model"),
+}
+
+
+@dataclass
+class Findings:
+    """What reading a file turned up. With problems, `config` has defaults in place of the bad keys."""
+
+    file: str
+    config: Config | None = None
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+
+    def add(self, key: str, message: str) -> None:
+        self.problems.append(Problem(self.file, key, message))
+
+    def require_config(self) -> Config:
+        if self.problems or self.config is None:
+            raise ConfigError(self.problems)
+        return self.config
+
+
+def read_config(
+    path: Path,
+    *,
+    environ: Mapping[str, str] = os.environ,
+    profile: str | None = None,
+    windows: bool = ON_WINDOWS,
+) -> Findings:
+    findings = Findings(str(path))
+    try:
+        document = _compose(path)
+    except ValueError as error:
+        findings.add("", str(error))
+        return findings
+    settings = _section(document, Config, "", findings)
+    if findings.ignored:
+        findings.warnings.append(
+            f"{path}: Hostler does not use these settings: {', '.join(findings.ignored)}"
+        )
+    _merge_bearer_keys(settings, findings)
+    _apply_environment(settings, environ, findings)
+    if profile:
+        settings.setdefault("security", {})["profile"] = profile
+    findings.config = config = _validate(settings, path, windows, findings)
+    if config is not None:
+        reported = {problem.key.partition("[")[0] for problem in findings.problems}
+        for key, message in (*credential_problems(config), *_cluster_problems(config)):
+            if key not in reported:
+                findings.add(key, message)
+    return findings
+
+
+def _compose(path: Path) -> yaml.Node:
+    """Nodes keep each scalar as typed, so a key like 0123 or `no` is not turned into something else."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError("is larger than 1 MiB; is this the router's YAML?")
+        document: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror}); `hostler init` writes a new one") from error
+    except yaml.MarkedYAMLError as error:
+        # PyYAML quotes the text near the fault, which may be a key.
+        cause = re.sub(r"'[^']{4,}'", "...", error.problem or "")
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(
+            f"line {line}: not valid YAML ({cause}); check quotes, and indent with spaces"
+        ) from None
+    except yaml.YAMLError:
+        raise ValueError("is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise ValueError("is nested too deeply; is this the router's YAML?") from None
+    return document or yaml.MappingNode("", [])
+
+
+def _section(node: yaml.Node, model: type[BaseModel], prefix: str, findings: Findings) -> dict[str, Any]:
+    if not isinstance(node, yaml.MappingNode):
+        findings.add(prefix.rstrip("."), "must hold `key: value` lines")
+        return {}
+    ignored = _IGNORED.get(prefix, "").split()
+    known = [name for name in model.model_fields if name != "file"] + ["bearer_keys"] * (prefix == "auth.")
+    spellings = {fold_key(name): name for name in known + ignored}
+    settings: dict[str, Any] = {}
+    seen = set()
+    for key_node, value in node.value:
+        typed = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
+        name = spellings.get(fold_key(typed), typed)
+        if name in seen:
+            findings.add(prefix + name, f"appears again on line {key_node.start_mark.line + 1}; keep one")
+        elif name in ignored or (prefix == "logging." and name not in known):
+            findings.ignored.append(prefix + name)
+        elif name not in known:
+            # A key pasted on the wrong line of `auth` would be a secret.
+            shown = f"(line {key_node.start_mark.line + 1})" if prefix == "auth." else name
+            findings.add(prefix + shown, unknown_key(name, known))
+        elif not _is_unset(value):
+            inner = _inner_section(model, name)
+            settings[name] = _section(value, inner, f"{prefix}{name}.", findings) if inner else _value(value)
+        seen.add(name)
+    return settings
+
+
+def _is_unset(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and (node.tag.endswith(":null") or node.value == "")
+
+
+def _inner_section(model: type[BaseModel], name: str) -> type[BaseModel] | None:
+    annotation = model.model_fields[name].annotation if name in model.model_fields else None
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def _value(node: yaml.Node) -> Any:
+    """A string or a list of strings. Anything deeper becomes {}, which no key accepts."""
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
+    return node.value if isinstance(node, yaml.ScalarNode) else {}
+
+
+def _merge_bearer_keys(settings: dict[str, Any], findings: Findings) -> None:
+    auth = settings.get("auth", {})
+    if old := auth.pop("bearer_keys", None):
+        lists = [keys if isinstance(keys, list) else [keys] for keys in (auth.get("inference_keys", []), old)]
+        auth["inference_keys"] = lists[0] + lists[1]
+        findings.warnings.append(f"{findings.file}: auth.bearer_keys is deprecated; use auth.inference_keys")
+
+
+def _apply_environment(settings: dict[str, Any], environ: Mapping[str, str], findings: Findings) -> None:
+    for name, (section, key) in _SECRET_VARIABLES.items():
+        try:
+            if (value := secret_from_environment(name, environ)) is not None:
+                settings.setdefault(section, {})[key] = value
+        except ConfigError as error:
+            findings.problems += error.problems
+    for variable, (section, key) in _DEFAULT_VARIABLES.items():
+        if value := environ.get(variable):
+            settings.setdefault(section, {}).setdefault(key, value)
+
+
+def _validate(settings: dict[str, Any], path: Path, windows: bool, findings: Findings) -> Config | None:
+    file = path.absolute()
+    context = {"base": file.parent, "windows": windows}
+    # The second pass goes on without the bad keys, so that the remaining checks can still run.
+    for _ in range(2):
+        try:
+            return Config.model_validate({**settings, "file": file}, context=context)
+        except ValidationError as error:
+            findings.problems += problems_from(error, findings.file)
+            for section, key, *_ in (detail["loc"] for detail in error.errors()):
+                settings.get(str(section), {}).pop(key, None)
+    return None
+
+
+def _cluster_problems(config: Config) -> Iterator[tuple[str, str]]:
+    cluster = config.cluster
+    if cluster.role == "node" and not config.masters:
+        yield "cluster.master", "a node needs its master's host:port; set it here or in HOSTLER_MASTER"
+    if cluster.role == "master" and config.route_bind.port == config.server.bind.port:
+        yield "cluster.bind", "uses the port of server.bind; give the node route a port of its own"
+    if cluster.store_url and not re.match(r"postgres(ql)?(\+psycopg)?://", cluster.store_url):
+        yield "cluster.store_url", "must start with postgresql://; leave it out to use SQLite"
+    if tls := cluster.tls:
+        if bool(tls.cert_file) != bool(tls.key_file) or (cluster.role == "master" and not tls.cert_file):
+            yield "cluster.tls", "set both cert_file and key_file"
+        for key, file in tls:
+            if file and not (file.is_file() and os.access(file, os.R_OK)):
+                yield f"cluster.tls.{key}", f"{file} cannot be read; check the path and its permissions"

@@ -1,0 +1,60 @@
+"""Runs a multiplexer over a pipe, and lets tasks wait on its streams."""
+
+import asyncio
+from collections.abc import Callable
+
+from hostler_common.multiplexer import Multiplexer, Stream
+from hostler_common.pipes import Pipe
+from hostler_common.route_pb2 import Batch
+from hostler_common.tasks import race
+
+
+class Link:
+    def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None] | None = None) -> None:
+        self._pipe = pipe
+        self._on_request = on_request
+        self._has_output = asyncio.Event()
+        self.mux = Multiplexer(answers=on_request is not None, on_output=self._has_output.set)
+        self.closed = False
+
+    async def run(self) -> None:
+        """Move frames until the pipe ends, then raise LinkDown."""
+        try:
+            await race(self._read(), self._write())
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.mux.abort()
+
+    async def _read(self) -> None:
+        while True:
+            for stream in self.mux.receive(await self._pipe.read(Batch)):
+                assert self._on_request is not None
+                self._on_request(self, stream)
+
+    async def _write(self) -> None:
+        # Waking takes a loop tick, so every frame queued in that tick leaves in one message.
+        while True:
+            await self._has_output.wait()
+            self._has_output.clear()
+            while (batch := self.mux.take_batch()) is not None:
+                await self._pipe.write(batch)
+
+
+class Signal:
+    """Lets one task sleep until a callback fires. Cheaper than an asyncio.Event."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self) -> None:
+        self._future: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        self._future = asyncio.get_running_loop().create_future()
+        return self._future
+
+    def fire(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)

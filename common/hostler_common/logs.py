@@ -1,0 +1,81 @@
+"""Log output: readable or JSON, written off the event loop."""
+
+import json
+import logging
+import re
+import sys
+import threading
+from collections import deque
+
+MAX_PENDING_LINES = 50_000
+FLUSH_SECONDS = 0.1
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def escape_controls(text: str) -> str:
+    """Keeps someone else's text from forging a line or steering a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _ReadableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        text = escape_controls(record.message + fields)
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {text}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": record.created, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps({**line, **getattr(record, "fields", {})})
+
+
+class _Writer(logging.Handler):
+    """Formats and writes in a thread, so that a full pipe costs old lines and never a stall."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pending: deque[logging.LogRecord] = deque(maxlen=MAX_PENDING_LINES)
+        self._writing = threading.Lock()
+        self._stop = threading.Event()
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._pending.append(record)
+
+    def flush(self) -> None:
+        with self._writing:
+            lines = [self.format(self._pending.popleft()) + "\n" for _ in range(len(self._pending))]
+            if lines:
+                sys.stderr.write("".join(lines))
+                sys.stderr.flush()
+
+    def close(self) -> None:
+        self._stop.set()
+        super().close()
+
+    def _run(self) -> None:
+        while not self._stop.wait(FLUSH_SECONDS):
+            self.flush()
+
+
+def configure_logging(level: str, log_format: str) -> None:
+    writer = _Writer()
+    writer.setFormatter(_JsonFormatter() if log_format == "json" else _ReadableFormatter())
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging.basicConfig(level=logging.WARNING, handlers=[writer], force=True)
+    logging.getLogger("hostler").setLevel(level.upper())
+    # These libraries log URLs and server output, which may hold an MCP server's secrets.
+    for library in ("mcp", "client", "httpx2", "httpcore2"):
+        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+
+
+def log_request(log: logging.Logger, message: str, **fields: object) -> None:
+    """One line for a finished request. Skips the stack walk that `log.info` pays for."""
+    if log.isEnabledFor(logging.INFO):
+        record = logging.LogRecord(log.name, logging.INFO, "", 0, message, None, None)
+        record.fields = fields
+        log.handle(record)

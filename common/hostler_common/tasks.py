@@ -1,0 +1,57 @@
+"""Ownership of asyncio tasks: none is left running, and no failure goes unseen."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+log = logging.getLogger("hostler")
+
+T = TypeVar("T")
+
+
+async def race(*jobs: Coroutine[Any, Any, Any]) -> None:
+    """Run jobs until one ends, stop the others, and raise what the first one raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+class Tasks:
+    """Background tasks that live no longer than their owner, and fail independently."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(job)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def join(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+    async def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.join()
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            log.error("a background task failed", exc_info=error)
