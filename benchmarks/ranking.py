@@ -1,0 +1,194 @@
+"""Ranking quality and cost, beside FastMCP's search transform and bm25s.
+
+    python -m benchmarks.ranking FOLDER
+
+FOLDER holds one folder for each set, with `tools.json` and `dev.jsonl`.
+"""
+
+import argparse
+import asyncio
+import base64
+import gc
+import random
+import time
+import tracemalloc
+from pathlib import Path
+from statistics import fmean, median
+
+import bm25s
+import Stemmer
+from fastmcp.server.transforms.search import BM25SearchTransform
+from fastmcp.tools import Tool
+
+from benchmarks.report import hardware, print_table
+from mcp_tool_router import ToolRouter, describe_tool, load_cases, load_tools
+from mcp_tool_router.embedders import DEFAULT_SENTENCE_MODEL, cached_embedder, sentence_transformers_embedder
+from mcp_tool_router.evaluate import recall_at
+
+K = 5
+TIMED_QUESTIONS = 150
+ROUNDS = 5
+
+
+def ours(tools, limit=K, **options):
+    router = ToolRouter(tools, **options)
+    return lambda question: [name for name, _ in router.rank(question, limit=limit)]
+
+
+def fastmcp_search(tools):
+    transform, loop = BM25SearchTransform(max_results=K), asyncio.new_event_loop()
+    wrapped = [
+        Tool(name=t["name"], description=t.get("description"), parameters=t["inputSchema"]) for t in tools
+    ]
+
+    def search(question):
+        return [tool.name for tool in loop.run_until_complete(transform._search(wrapped, question))]
+
+    search("index")  # it builds its index at the first search
+    return search
+
+
+def bm25s_search(tools):
+    names, texts = zip(*map(describe_tool, tools), strict=True)
+    options = {"stopwords": "en", "stemmer": Stemmer.Stemmer("english"), "show_progress": False}
+    index = bm25s.BM25()
+    index.index(bm25s.tokenize([text.replace("_", " ") for text in texts], **options), show_progress=False)
+
+    def search(question):
+        found, scores = index.retrieve(bm25s.tokenize(question, **options), k=K, show_progress=False)
+        return [names[position] for position, score in zip(found[0], scores[0], strict=True) if score > 0]
+
+    return search
+
+
+def cpu(work, *arguments):
+    began = time.process_time()
+    result = work(*arguments)
+    return (time.process_time() - began) * 1000, result
+
+
+def quality(sets, rankers):
+    rows = []
+    for label, build in rankers.items():
+        recalls = []
+        for tools, cases in sets.values():
+            search = build(tools)
+            recalls.append(100 * fmean(recall_at(search(case.question), case.expected) for case in cases))
+        rows.append([label, *(f"{recall:.1f}" for recall in (*recalls, fmean(recalls)))])
+    print_table([f"recall@{K}, %", *sets, "mean"], rows)
+
+
+def cost(tools, questions):
+    """Rankers take turns on each question, and each round starts from a new index with cold caches."""
+    rankers = {
+        "Hostler, first 5": ours,
+        "Hostler, every match": lambda tools: ours(tools, limit=None),
+        "bm25s": bm25s_search,
+        "FastMCP": fastmcp_search,
+    }
+    builds, asks = {label: [] for label in rankers}, {label: [] for label in rankers}
+    for turn in range(ROUNDS):
+        searches = {}
+        for label, build in rankers.items():
+            gc.collect()
+            spent, searches[label] = cpu(build, tools)
+            builds[label].append(spent)
+        for question in questions[turn::ROUNDS]:
+            for label, search in searches.items():
+                asks[label].append(cpu(search, question)[0])
+    slowest = median(asks["FastMCP"])
+    print_table(
+        [f"{len(tools):,} tools", "index, ms", "question, ms", "of FastMCP's"],
+        [
+            [
+                label,
+                f"{median(builds[label]):.0f}",
+                f"{median(asks[label]):.2f}",
+                f"1/{slowest / median(asks[label]):.0f}",
+            ]
+            for label in rankers
+        ],
+    )
+
+
+def growth(tools, questions):
+    def measure(catalog):
+        build = median(cpu(ours, catalog)[0] for _ in range(3))
+        tracemalloc.start()
+        search = ours(catalog)
+        memory = tracemalloc.get_traced_memory()[0] / 1e6
+        tracemalloc.stop()
+        return build, median(cpu(search, question)[0] for question in questions), memory
+
+    larger = [{**tool, "name": f"{tool['name']}_v{copy}"} for copy in range(10) for tool in tools]
+    small, large = measure(tools), measure(larger)
+    print_table(
+        ["Hostler", f"{len(tools):,} tools", f"{len(larger):,} tools", "ratio"],
+        [
+            [label, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}"]
+            for label, a, b in zip(("index, ms", "question, ms", "memory, MB"), small, large, strict=True)
+        ],
+    )
+
+
+def long_questions(tools, questions):
+    search, rng = ours(tools), random.Random(0)
+    usual = median(cpu(search, question)[0] for question in questions)
+    makers = {
+        "100 kB of questions": lambda: " ".join(rng.choices(questions, k=3000))[:100_000],
+        "100 kB of made-up words": lambda: " ".join(
+            "".join(rng.choices("aeiostrnlc", k=9)) for _ in range(10_000)
+        ),
+        "a 100 kB base64 image": lambda: (
+            f"{rng.choice(questions)} {base64.b64encode(rng.randbytes(75_000)).decode()}"
+        ),
+    }
+    rows = [
+        [label, f"{median(cpu(search, make())[0] for _ in range(5)) / usual:.1f}"]
+        for label, make in makers.items()
+    ]
+    print_table(["question", "times a usual one"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--models",
+        nargs="*",
+        default=[DEFAULT_SENTENCE_MODEL],
+        help="embedding models; none for keywords only",
+    )
+    parser.add_argument("--only", choices=["quality", "cost"])
+    options = parser.parse_args()
+    folders = sorted(file.parent for file in options.folder.glob("*/tools.json"))
+    if not folders:
+        parser.error(f"{options.folder} holds no folder with a tools.json")
+    sets = {
+        folder.name: (load_tools(folder / "tools.json"), load_cases(folder / "dev.jsonl"))
+        for folder in folders
+    }
+    print(hardware())
+    if options.only != "quality":
+        tools, cases = max(sets.values(), key=lambda pair: len(pair[0]))
+        questions = [
+            case.question for case in random.Random(0).sample(cases, min(len(cases), TIMED_QUESTIONS))
+        ]
+        gc.freeze()  # or collections would charge each ranker for walking the other sets
+        for measure in (cost, growth, long_questions):
+            measure(tools, questions)
+    if options.only != "cost":
+        rankers = {"FastMCP": fastmcp_search, "bm25s": bm25s_search, "Hostler, keywords": ours}
+        for model in options.models:
+            embed, name = cached_embedder(sentence_transformers_embedder(model)), model.rpartition("/")[2]
+            rankers[f"Hostler, {name}"] = lambda tools, embed=embed: ours(tools, embed=embed)
+            rankers[f"Hostler, {name}, RRF"] = lambda tools, embed=embed: ours(
+                tools, embed=embed, fusion="rrf"
+            )
+        quality(sets, rankers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""What every benchmark prints: its hardware, and Markdown tables."""
+
+import os
+import platform
+from pathlib import Path
+
+
+def hardware():
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    model = next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
+        platform.machine(),
+    )
+    return f"{os.cpu_count()} cores of {model}, {platform.system()}, Python {platform.python_version()}\n"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,3 @@
+from mcp_tool_router.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,74 @@
+"""Cosine similarity between questions and tools. The one module that needs numpy."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mcp_tool_router._tools import ToolText
+from mcp_tool_router._words import split_words
+from mcp_tool_router.embedders import Embedder, cached_embedder
+
+Vectors = NDArray[np.float32]
+
+CACHED_QUESTIONS = 256
+NAME_WEIGHT = 0.5
+MIN_SPREAD = 0.01
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    lengths: Vectors = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)
+
+
+class MeaningIndex:
+    def __init__(self, texts: Sequence[ToolText], embed: Embedder) -> None:
+        self._texts = texts
+        self._embed = embed
+        self._embed_question = cached_embedder(embed, CACHED_QUESTIONS, questions=True)
+        self._tools: Vectors | None = None
+        self._lock = threading.Lock()
+
+    def similarities(self, questions: Sequence[str]) -> Vectors:
+        """A row for each question, and a column for each tool."""
+        tools = self._tool_vectors()
+        vectors = _matrix(self._embed_question(questions, query=True), len(questions))
+        if vectors.shape[1] != tools.shape[1]:
+            raise ValueError(
+                f"embed gave inconsistent lengths: {vectors.shape[1]} and {tools.shape[1]} dimensions"
+            )
+        # A matrix product may round equal tools differently, which would break their tie.
+        cosines: Vectors = np.einsum("qd,td->qt", vectors, tools)
+        return cosines
+
+    def _tool_vectors(self) -> Vectors:
+        with self._lock:
+            if self._tools is None:
+                names = [" ".join(split_words(text.name)) or text.name for text in self._texts]
+                described = [
+                    f"{name}: {text.description or text.parameter_descriptions or text.parameter_names}"
+                    for name, text in zip(names, self._texts, strict=True)
+                ]
+                vectors = _matrix(self._embed([*described, *names], query=False), 2 * len(names))
+                self._tools = _unit(vectors[: len(names)] + np.float32(NAME_WEIGHT) * vectors[len(names) :])
+            return self._tools
+
+
+def standout(cosines: Vectors, floor: float | None) -> dict[int, float]:
+    """How far each similar tool stands out from the catalog, in standard deviations. Always positive."""
+    deviations = (cosines - cosines.mean()) / max(float(cosines.std()), MIN_SPREAD)
+    similar = np.flatnonzero(cosines > 0 if floor is None else cosines >= floor)
+    return dict(
+        zip(similar.tolist(), np.logaddexp(0, deviations[similar].astype(float)).tolist(), strict=True)
+    )
+
+
+def _matrix(vectors: Any, count: int) -> Vectors:
+    rows = list(vectors)
+    if len(rows) != count:
+        raise ValueError(f"embed gave {len(rows)} vectors for {count} texts")
+    if len({len(row) for row in rows}) != 1:
+        raise ValueError("embed gave vectors of inconsistent lengths")
+    return _unit(np.nan_to_num(np.asarray(rows, dtype=np.float32)))

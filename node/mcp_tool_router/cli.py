@@ -1,0 +1,168 @@
+"""The `mcp-tool-router` command."""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mcp_tool_router import __version__, embedders
+from mcp_tool_router._client_config import load_servers
+from mcp_tool_router._extras import import_extra
+from mcp_tool_router._files import load_cases, load_tools
+from mcp_tool_router._router import ToolRouter
+from mcp_tool_router.evaluate import Report, evaluate
+
+KEY_VARIABLE = "MCP_TOOL_ROUTER_KEY"
+PROGRESS_AFTER_SECONDS = 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return _evaluate(options) if options.command == "eval" else _serve(options)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _between(low: float, high: float, kind: Callable[[str], float] = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be between {low} and {high}")
+        return kind(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mcp-tool-router", description="Send an LLM only the tools that matter."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    measure = commands.add_parser("eval", help="measure routing on labelled questions")
+    source = measure.add_mutually_exclusive_group(required=True)
+    source.add_argument("--tools", metavar="FILE", help="a JSON list of tools")
+    source.add_argument("--config", metavar="FILE", help="an MCP client's config, whose servers are asked")
+    measure.add_argument(
+        "--cases", metavar="FILE", required=True, help="CSV or JSONL with question and expected"
+    )
+    measure.add_argument("--max-tools", type=int, default=12, help="also the k of recall@k (default: 12)")
+    measure.add_argument("--always-include", type=_names, default=[], metavar="A,B", help="tools always sent")
+    measure.add_argument("--on-no-match", choices=["all", "pinned"], default="all")
+    measure.add_argument("--min-recall", type=_between(0, 1), help="exit with 1 below this, from 0 to 1")
+    measure.add_argument("--show-misses", type=int, default=10, metavar="N")
+    measure.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    serve = commands.add_parser("serve", help="put MCP servers behind search_tools and call_tool")
+    serve.add_argument("--config", metavar="FILE", required=True, help="an MCP client's config")
+    serve.add_argument("--max-results", type=int, default=8)
+    serve.add_argument(
+        "--always-visible", type=_names, default=[], metavar="A,B", help="tools that stay listed"
+    )
+    serve.add_argument("--transport", choices=["stdio", "http"], default="stdio")
+    serve.add_argument("--host", default="127.0.0.1")
+    serve.add_argument("--port", type=_between(1, 65535, int), default=8000)
+    serve.add_argument(
+        "--key", default=os.environ.get(KEY_VARIABLE, ""), help=f"for HTTP; safer in {KEY_VARIABLE}"
+    )
+
+    for command in (measure, serve):
+        command.add_argument("--match", choices=["exact", "prefix", "fuzzy"], default="fuzzy")
+        command.add_argument(
+            "--semantic",
+            nargs="?",
+            const=embedders.DEFAULT_SENTENCE_MODEL,
+            metavar="MODEL",
+            help="match by meaning too",
+        )
+        command.add_argument(
+            "--min-similarity", type=_between(-1, 1), help="the least cosine that counts as a match"
+        )
+    return parser
+
+
+def _ranking_options(options: argparse.Namespace) -> dict[str, Any]:
+    embed = embedders.sentence_transformers_embedder(options.semantic) if options.semantic else None
+    return {"match": options.match, "embed": embed, "min_similarity": options.min_similarity}
+
+
+def _evaluate(options: argparse.Namespace) -> int:
+    cases = load_cases(options.cases)
+    if options.tools is not None:
+        tools = load_tools(options.tools)
+    else:
+        import_extra("fastmcp", "fastmcp")
+        from mcp_tool_router._upstreams import fetch_tools
+
+        tools = asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ)))
+    router = ToolRouter(
+        tools,
+        max_tools=options.max_tools,
+        always_include=options.always_include,
+        on_no_match=options.on_no_match,
+        **_ranking_options(options),
+    )
+    report = evaluate(router, cases, progress=_progress_bar() if sys.stderr.isatty() else None)
+    print(_as_json(report) if options.json else report.format(options.show_misses))
+    if options.min_recall is not None and report.recall < options.min_recall:
+        print(f"FAIL: recall {report.recall:.1%} is below {options.min_recall:.1%}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _as_json(report: Report) -> str:
+    misses = [
+        {"question": case.question, "expected": case.expected, "dropped": lost}
+        for case, lost in report.misses
+    ]
+    derived = {"recall": report.recall, "payload_reduction": report.payload_reduction, "misses": misses}
+    return json.dumps(dataclasses.asdict(report) | derived, indent=2)
+
+
+def _progress_bar() -> Callable[[int, int], None]:
+    due = time.monotonic() + PROGRESS_AFTER_SECONDS
+
+    def draw(done: int, total: int) -> None:
+        nonlocal due
+        if done == total:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() >= due:
+            due = time.monotonic() + 0.1
+            print(f"\r[{'#' * (30 * done // total):<30}] {done}/{total}", end="", file=sys.stderr, flush=True)
+
+    return draw
+
+
+def _serve(options: argparse.Namespace) -> int:
+    import_extra("fastmcp", "fastmcp")
+    from mcp_tool_router import _proxy
+    from mcp_tool_router.transform import RouterSearchTransform
+
+    if options.transport == "http" and not options.key and not _proxy.is_loopback(options.host):
+        raise ValueError(
+            f"anyone who reaches {options.host} could run your tools; set {KEY_VARIABLE} or pass --key"
+        )
+    servers = load_servers(Path(options.config), os.environ)
+    transform = RouterSearchTransform(
+        max_results=options.max_results, always_visible=options.always_visible, **_ranking_options(options)
+    )
+    proxy = _proxy.build_proxy(servers, transform)
+    if options.transport == "stdio":
+        proxy.run(show_banner=False, log_level="WARNING")  # the banner would check for updates
+    else:
+        _proxy.serve_http(proxy, options.host, options.port, options.key)
+    return 0

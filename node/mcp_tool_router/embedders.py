@@ -1,0 +1,109 @@
+"""Embedders: functions that turn texts into vectors, for matching by meaning."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from mcp_tool_router._extras import import_extra
+
+DEFAULT_MODEL = "snowflake/snowflake-arctic-embed-s"  # of fastembed_embedder
+DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+_RETRIEVAL_PROMPT = "Represent this sentence for searching relevant passages: "
+# By a part of the model's name, for models whose files may not carry their own prompts.
+_PROMPTS = {
+    "e5-small": ("query: ", "passage: "),
+    "e5-base": ("query: ", "passage: "),
+    "e5-large": ("query: ", "passage: "),
+    "nomic-embed-text": ("search_query: ", "search_document: "),
+    "arctic-embed-m-v2": ("query: ", ""),
+    "arctic-embed-l-v2": ("query: ", ""),
+    **dict.fromkeys(
+        ("arctic-embed", "bge-small-en", "bge-base-en", "bge-large-en", "mxbai-embed-large"),
+        (_RETRIEVAL_PROMPT, ""),
+    ),
+}
+
+
+class Embedder(Protocol):
+    def __call__(self, texts: Sequence[str], *, query: bool) -> Any:
+        """One vector for each text. `query` is true for questions, and false for tools."""
+
+
+def sentence_transformers_embedder(model: str = DEFAULT_SENTENCE_MODEL, **options: Any) -> Embedder:
+    """`model` is a name on the Hugging Face hub, or a folder. Options go to SentenceTransformer.
+
+    It runs on the CPU unless `device` says otherwise, which leaves the GPUs to the LLMs.
+    """
+    library = import_extra("sentence_transformers", "semantic")
+    with _loading(model):
+        encoder = library.SentenceTransformer(model, **{"device": "cpu", **options})
+    has_prompts = any(encoder.prompts.values())
+    lock = threading.Lock()  # its tokenizer fails when two threads use it at once
+
+    def embed(texts: Sequence[str], *, query: bool) -> Any:
+        encode = encoder.encode_query if query else encoder.encode_document
+        with lock:
+            return encode(
+                list(texts) if has_prompts else _prompted(model, texts, query), show_progress_bar=False
+            )
+
+    return embed
+
+
+def fastembed_embedder(model: str = DEFAULT_MODEL, **options: Any) -> Embedder:
+    """Runs an ONNX model, with no PyTorch. Options go to fastembed's TextEmbedding."""
+    library = import_extra("fastembed", "fastembed")
+    with _loading(model):
+        encoder = library.TextEmbedding(model_name=model, **options)
+
+    def embed(texts: Sequence[str], *, query: bool) -> Any:
+        encode = encoder.query_embed if query else encoder.passage_embed
+        return list(encode(_prompted(model, texts, query)))
+
+    return embed
+
+
+def cached_embedder(embed: Embedder, capacity: int = 120_000, *, questions: bool = False) -> Embedder:
+    """Remembers the vectors of recent tools (or of questions), so that only new texts are embedded."""
+    cache: OrderedDict[str, Any] = OrderedDict()
+    lock = threading.Lock()
+
+    def cached(texts: Sequence[str], *, query: bool) -> Any:
+        if query != questions:
+            return embed(texts, query=query)
+        with lock:
+            found = {text: cache[text] for text in texts if text in cache}
+        if missing := [text for text in dict.fromkeys(texts) if text not in found]:
+            vectors = list(embed(missing, query=query))
+            if len(vectors) != len(missing):
+                raise ValueError(f"embed gave {len(vectors)} vectors for {len(missing)} texts")
+            found.update(zip(missing, vectors, strict=True))
+        with lock:
+            for text, vector in found.items():
+                cache[text] = vector
+                cache.move_to_end(text)
+            while len(cache) > capacity:
+                cache.popitem(last=False)
+        return [found[text] for text in texts]
+
+    return cached
+
+
+def _prompted(model: str, texts: Sequence[str], query: bool) -> list[str]:
+    prompts = next((prompts for part, prompts in _PROMPTS.items() if part in model.lower()), ("", ""))
+    return [prompts[not query] + text for text in texts]
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # hubs, HTTP clients and model formats each have their own
+        cause = str(error).strip().partition("\n")[0][:200]
+        remedy = (
+            "check its name and this host's way to the model hub, or install it in a folder and name that"
+        )
+        raise OSError(f"cannot load the embedding model {model} ({cause}); {remedy}") from error

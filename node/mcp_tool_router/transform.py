@@ -1,0 +1,74 @@
+"""A search transform for FastMCP 4 that also matches stems, typos and meaning."""
+
+import asyncio
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from mcp_tool_router._extras import import_extra
+from mcp_tool_router._router import ToolRouter
+from mcp_tool_router._words import Match
+from mcp_tool_router.embedders import Embedder, cached_embedder
+
+import_extra("fastmcp", "fastmcp")
+
+from fastmcp.server.transforms.search.bm25 import BM25SearchTransform  # noqa: E402
+from fastmcp.tools import Tool  # noqa: E402
+
+CACHED_CATALOGS = 4  # callers with different rights see different tools
+
+
+class RouterSearchTransform(BM25SearchTransform):
+    """Lists `search_tools` and `call_tool` in place of a server's catalog.
+
+    >>> mcp.add_transform(RouterSearchTransform(max_results=8, always_visible=["ping"]))
+    """
+
+    def __init__(
+        self,
+        *,
+        max_results: int = 5,
+        always_visible: list[str] | None = None,
+        match: Match = "fuzzy",
+        embed: Embedder | None = None,
+        min_similarity: float | None = None,
+        search_tool_name: str = "search_tools",
+        call_tool_name: str = "call_tool",
+        search_result_serializer: Any = None,
+    ) -> None:
+        if max_results < 1:
+            raise ValueError("max_results must be at least 1")
+        super().__init__(
+            max_results=max_results,
+            always_visible=always_visible,
+            search_tool_name=search_tool_name,
+            call_tool_name=call_tool_name,
+            search_result_serializer=search_result_serializer,
+        )
+        ToolRouter([], match=match, embed=embed)  # refuses bad options now, and not at the first search
+        self._options: dict[str, Any] = {
+            "max_tools": max_results,
+            "match": match,
+            "embed": embed and cached_embedder(embed),
+            "min_similarity": min_similarity,
+        }
+        self._routers: OrderedDict[str, ToolRouter] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def _search(self, tools: Sequence[Tool], query: str) -> Sequence[Tool]:
+        return await asyncio.to_thread(self._best, {tool.name: tool for tool in tools}, query)
+
+    def _best(self, tools: dict[str, Tool], query: str) -> list[Tool]:
+        content = json.dumps(
+            [(tool.name, tool.description, tool.parameters) for tool in tools.values()], default=str
+        )
+        with self._lock:
+            if content not in self._routers:
+                self._routers[content] = ToolRouter(tools.values(), **self._options)
+            self._routers.move_to_end(content)
+            if len(self._routers) > CACHED_CATALOGS:
+                self._routers.popitem(last=False)
+            router = self._routers[content]
+        return [tools[name] for name, _ in router.rank(query, limit=self._max_results)]
