@@ -1,0 +1,1 @@
+"""A node: the models of one host, their backends and their tools."""

@@ -1,0 +1,107 @@
+"""Changes the model ID in JSON bodies and streams, and leaves every other byte alone. No I/O."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from hostler_common.errors import BackendFailed, BadRequest
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
+_END = re.compile(rb"\s*\}\s*\Z")
+# Where the Responses and Messages APIs put the model in a stream event.
+_ENVELOPES = ("response", "message")
+
+
+def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str, bytes]) -> bytes:
+    """Splice new values into an object. `members` is that object, decoded one level deep."""
+    pieces = []
+    kept = position = 0
+    for key, value in members.items():
+        prefix = _KEY.match(data, position)
+        if prefix is None or not data.startswith(value, prefix.end()):
+            break
+        position = prefix.end() + len(value)
+        if key in changes:
+            pieces += [data[kept : prefix.end()], changes[key]]
+            kept = position
+    else:
+        if _END.match(data, position) and changes.keys() <= members.keys():
+            return b"".join([*pieces, data[kept:]])
+    # A key is new or repeated, so only the spacing of the top level is lost.
+    return msgspec.json.encode(members | {key: msgspec.Raw(value) for key, value in changes.items()})
+
+
+def rewrite_request(
+    body: bytes, local_id: str | None, template_kwargs: Mapping[str, Any], client_wins: bool
+) -> bytes:
+    """Name `local_id`, if given, and merge the model's own `jinja_kwargs`."""
+    if local_id is None and not template_kwargs:
+        return body
+    changes = {} if local_id is None else {"model": msgspec.json.encode(local_id)}
+    try:
+        members = _members(body)
+        if template_kwargs:
+            given = members.get("chat_template_kwargs", msgspec.Raw(b"null"))
+            theirs = msgspec.json.decode(given, type=dict[str, msgspec.Raw] | None) or {}
+            merged = {**template_kwargs, **theirs} if client_wins else {**theirs, **template_kwargs}
+            changes["chat_template_kwargs"] = msgspec.json.encode(merged)
+    except ValueError as error:
+        raise BadRequest("the body, and any chat_template_kwargs in it, must be a JSON object") from error
+    return _replace(body, members, changes)
+
+
+class ReplyRewriter:
+    """Puts the public ID in a reply: a whole body, or an SSE or NDJSON stream cut anywhere."""
+
+    def __init__(self, public_id: str, max_line: int) -> None:
+        self._id = msgspec.json.encode(public_id)
+        self._correct = b'"model":' + self._id
+        self._max_line = max_line
+        self._partial = bytearray()
+
+    def body(self, data: bytes) -> bytes:
+        return data if self._is_correct(data) else self._object(data, ())
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The lines that this chunk completes."""
+        if not self._partial and chunk.endswith(b"\n"):
+            return self._lines(chunk)
+        head, newline, rest = chunk.rpartition(b"\n")
+        if len(self._partial) + len(chunk) > self._max_line:
+            raise BackendFailed(
+                f"a line of the stream is over the limit of {self._max_line} bytes", started=True
+            )
+        if not newline:
+            self._partial += rest
+            return b""
+        lines = b"".join((self._partial, head, newline))
+        self._partial[:] = rest
+        return self._lines(lines)
+
+    def finish(self) -> bytes:
+        return self._lines(bytes(self._partial))
+
+    def _is_correct(self, data: bytes) -> bool:
+        return data.count(b'"model"') == data.count(self._correct)
+
+    def _lines(self, lines: bytes) -> bytes:
+        return lines if self._is_correct(lines) else b"\n".join(map(self._line, lines.split(b"\n")))
+
+    def _line(self, line: bytes) -> bytes:
+        if b'"model"' not in line:
+            return line
+        prefix = b"data:" if line.startswith(b"data:") else b""
+        return prefix + self._object(line[len(prefix) :], _ENVELOPES)
+
+    def _object(self, data: bytes, envelopes: tuple[str, ...]) -> bytes:
+        try:
+            members = _members(data)
+        except (ValueError, RecursionError):
+            return data
+        changes = {key: self._object(bytes(members[key]), ()) for key in envelopes if key in members}
+        if "model" in members:
+            changes["model"] = self._id
+        return _replace(data, members, changes) if changes else data

@@ -1,0 +1,1 @@
+"""A model's MCP tools: who hosts them, their listing, and searching it."""

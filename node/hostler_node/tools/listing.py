@@ -1,0 +1,90 @@
+"""A model's tools as clients see them: checked, sorted, and encoded once. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from hostler_common.errors import BackendFailed
+from hostler_node import exact_json
+from hostler_node.tools.mirrored import Marks, find_marks
+from hostler_node.tools.results import unknown_tool
+
+Tool = dict[str, Any]
+
+
+class Listing:
+    """Never changes. A new tool list makes a new Listing."""
+
+    def __init__(self, sources: Mapping[str, Iterable[Any]]) -> None:
+        """`sources` has each server's tools by its name, which is "" where a backend has merged them."""
+        self.sources = sources
+        self.owners: dict[str, str] = {}
+        self.errors: dict[str, str] = {}  # by tool, for those left out
+        self.clash = ""
+        self._marks: dict[str, Marks] = {}
+        tools = {}
+        for server, listed in sources.items():
+            for position, tool in enumerate(listed):
+                if fault := _fault(tool):
+                    name = tool.get("name") if isinstance(tool, dict) else None
+                    self.errors[f"tool {name or f'{server}[{position}]'}"] = f"left out: {fault}"
+                    continue
+                name = tool["name"]
+                if name in tools:
+                    by = f"both {self.owners[name]} and {server}" if server else "more than one server"
+                    self.clash = f"the tool {name} is offered by {by}; remove or rename one"
+                tools[name] = _repaired(tool)
+                self.owners[name] = server
+        self.tools: dict[str, Tool] = dict(sorted(tools.items()))
+
+    def require_usable(self) -> "Listing":
+        if self.clash:
+            raise BackendFailed(self.clash)
+        return self
+
+    def marks(self, name: str) -> Marks:
+        if name not in self._marks:
+            if name not in self.tools:
+                raise unknown_tool(name)
+            self._marks[name] = find_marks(self.tools[name]["inputSchema"])
+        return self._marks[name]
+
+    def encoded(self, *, modern: bool) -> bytes:
+        return self._modern if modern else self._legacy
+
+    @cached_property
+    def _modern(self) -> bytes:
+        return exact_json.encode(list(self.tools.values()))
+
+    @cached_property
+    def _legacy(self) -> bytes:
+        return exact_json.encode(list(map(for_legacy, self.tools.values())))
+
+
+def for_legacy(tool: Tool) -> Tool:
+    """Legacy clients refuse a whole listing over one output schema that is not an object's."""
+    output = tool.get("outputSchema", {"type": "object"})
+    if isinstance(output, dict) and output.get("type") == "object":
+        return tool
+    return {key: value for key, value in tool.items() if key != "outputSchema"}
+
+
+def _fault(tool: Any) -> str:
+    if not isinstance(tool, dict) or not isinstance(tool.get("name"), str) or not tool["name"].strip():
+        return "it has no name"
+    schema = tool.get("inputSchema")
+    if schema is not None and (not isinstance(schema, dict) or schema.get("type", "object") != "object"):
+        return "its inputSchema does not describe an object"
+    if not isinstance(tool.get("description") or "", str):
+        return "its description is not text"
+    return ""
+
+
+def _repaired(tool: Tool) -> Tool:
+    schema = tool.get("inputSchema") or {}
+    # The TypeScript client takes a null for a fault in the whole listing.
+    present = {key: value for key, value in tool.items() if value is not None or key not in _OPTIONAL}
+    return {**present, "inputSchema": schema if "type" in schema else {"type": "object", **schema}}
+
+
+_OPTIONAL = frozenset({"title", "description", "outputSchema", "annotations", "icons", "_meta"})

@@ -1,0 +1,106 @@
+"""A node's membership of one master: joins, reports, and joins again when the connection ends."""
+
+import asyncio
+import logging
+import random
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from hostler_common import __version__
+from hostler_common.errors import LinkDown
+from hostler_common.link import Link
+from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
+from hostler_common.tasks import race, wait_for_event
+from hostler_node.node import Node
+from hostler_node.snapshot import heartbeat
+
+log = logging.getLogger("hostler.node")
+
+JOIN_SECONDS = 10
+MAX_RETRY_SECONDS = 1.5
+
+
+class Dialer(Protocol):
+    name: str
+
+    def control(self) -> AbstractAsyncContextManager[Pipe]: ...
+
+    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]: ...
+
+
+class Uplink:
+    def __init__(self, node: Node, dialer: Dialer, joined: set[str]) -> None:
+        """`joined` is shared by a node's uplinks, and holds the masters that they have joined."""
+        self._node = node
+        self._dialer = dialer
+        self._joined = joined
+        self._changed = asyncio.Event()
+        self._last_complaint = ""
+        self.is_joined = False
+
+    async def run(self) -> None:
+        """Returns when the node is stopping and this master has no more work for it."""
+        delay = 0.05
+        self._node.listeners.add(self._changed)
+        try:
+            while not self._node.stopping:
+                try:
+                    await self._attend()
+                except (LinkDown, TimeoutError) as error:
+                    self._complain(str(error) or f"no answer within {JOIN_SECONDS} s")
+                delay = 0.05 if self.is_joined else min(delay * 2, MAX_RETRY_SECONDS)
+                self.is_joined = False
+                await wait_for_event(self._changed, delay * random.uniform(0.5, 1))
+                self._changed.clear()
+        finally:
+            self._node.listeners.discard(self._changed)
+
+    async def _attend(self) -> None:
+        node, snapshot = self._node, self._node.snapshot()
+        hello = Hello(
+            route_version=ROUTE_VERSION,
+            node_id=node.config.cluster.node_id,
+            instance=node.instance,
+            version=__version__,
+            masters=self._joined,
+            snapshot=snapshot,
+        )
+        async with self._dialer.control() as control:
+            async with asyncio.timeout(JOIN_SECONDS):
+                await control.write(NodeMessage(hello=hello))
+                answer = await control.read(MasterMessage)
+            if answer.already_joined:
+                return
+            if not answer.HasField("welcome"):
+                raise LinkDown(answer.refusal)
+            self._joined.add(answer.welcome.master)
+            try:
+                async with self._dialer.route(answer.welcome.session) as route:
+                    self.is_joined, self._last_complaint = True, ""
+                    log.info("joined %s as %s", self._dialer.name, hello.node_id)
+                    await race(
+                        Link(route, node.accept).run(), self._report(control, snapshot), self._listen(control)
+                    )
+            finally:
+                self._joined.discard(answer.welcome.master)
+
+    async def _report(self, control: Pipe, reported: Snapshot) -> None:
+        while True:
+            changed = await wait_for_event(self._changed, HEARTBEAT_SECONDS)
+            self._changed.clear()
+            if changed and (snapshot := self._node.snapshot()) != reported:
+                await control.write(NodeMessage(snapshot=snapshot))
+                reported = snapshot
+            await control.write(NodeMessage(heartbeat=heartbeat(self._node.runner)))
+
+    async def _listen(self, control: Pipe) -> None:
+        while not (message := await control.read(MasterMessage)).release:
+            if message.HasField("refusal"):
+                raise LinkDown(message.refusal)
+            self._changed.set()  # a probe
+
+    def _complain(self, cause: str) -> None:
+        if cause != self._last_complaint and not self._node.stopping:
+            self._last_complaint = cause
+            log.warning("not joined to %s, and will keep trying: %s", self._dialer.name, cause)
