@@ -1,0 +1,1 @@
+"""The master: authenticates clients, names models, holds leases and forwards to nodes."""

@@ -1,0 +1,110 @@
+"""The HTTP listener: uvicorn, with limits on the part of a request that comes before the app."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from hostler_common.config import Config
+from hostler_common.errors import StartupError
+
+MAX_HEAD_BYTES = 64 * 1024
+IDLE_SECONDS = 75  # above the 60 s of most reverse proxies, so that they close first
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """uvicorn would wait for a request's headers forever, and keep any amount of them."""
+
+    head_seconds: float
+    _head_bytes: int | None = None  # None outside a head
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self.head_seconds, transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's headers are over 64 KiB.")
+        # With no request running, these bytes were part of a head or of a refused body.
+        if self._timer is None and (self.cycle is None or self.cycle.response_complete):
+            self._timer = self.loop.call_later(self.head_seconds, self.transport.abort)
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEAD_BYTES:
+            raise ValueError("the headers are too large")  # the parser turns this into a 400
+        self._head_bytes = None
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command owns the signals, as a node in this process must stop in its turn
+
+
+class HttpPort:
+    def __init__(self, config: Config, app: ASGIApp) -> None:
+        host, port = address = config.server.bind
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._socket = socket.create_server(
+                (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+            )
+        except OSError as error:
+            advice = f"cannot listen on {address} ({error.strerror}); free the port or change it"
+            raise StartupError(f"{config.file}: server.bind: {advice}") from error
+        protocol = type("Protocol", (_BoundedProtocol,), {"head_seconds": config.limits.read_timeout})
+        options = uvicorn.Config(
+            app,
+            http=protocol,
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,  # CIDRs apply to the socket's peer, whatever a header claims
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=IDLE_SECONDS,
+        )
+        self._server = _Server(options)
+        # The gate logs its own failures, and leaves a reply unfinished on purpose to cut it.
+        logging.getLogger("uvicorn.error").addFilter(
+            lambda record: "ASGI callable returned" not in str(record.msg)
+        )
+
+    async def serve(self) -> None:
+        """Returns after `stop`, once running requests have ended."""
+        await self._server.serve([self._socket])
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+    def cut(self) -> None:
+        self._server.should_exit = self._server.force_exit = True
+        for task in self._server.server_state.tasks:
+            task.cancel()

@@ -1,0 +1,57 @@
+"""How a refusal looks to each kind of client. Nothing else turns errors into bytes."""
+
+from typing import Any
+
+import msgspec
+
+from hostler_common.api_paths import OLLAMA_PATHS
+from hostler_common.errors import MethodNotAllowed, Refusal, RpcError
+
+MCP_PATH = "/router/mcp"
+NULL_ID = msgspec.Raw(b"null")
+RETRY_AFTER_SECONDS = 2
+
+_OLLAMA_PATHS = OLLAMA_PATHS | {"/api/tags", "/api/ps", "/api/show", "/api/version"}
+_TYPES = {401: "authentication_error", 403: "permission_error"}
+
+
+def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> bytes:
+    body: dict[str, Any]
+    if path == MCP_PATH:
+        # Our own codes are HTTP's, which lie outside the range that JSON-RPC reserves.
+        detail = (
+            error.as_object()
+            if isinstance(error, RpcError)
+            else {"code": error.status, "message": str(error)}
+        )
+        body = {"jsonrpc": "2.0", "id": rpc_id, "error": detail}
+    elif path in _OLLAMA_PATHS:
+        body = {"error": str(error)}
+    else:
+        kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "backend_error")
+        body = {"error": {"message": str(error), "type": kind, "code": error.code}}
+        if _names_events(path):
+            body["type"] = "error"
+    return msgspec.json.encode(body)
+
+
+def error_headers(error: Refusal) -> list[tuple[bytes, bytes]]:
+    if isinstance(error, MethodNotAllowed):
+        return [(b"allow", error.allow.encode())]
+    return {
+        401: [(b"www-authenticate", b"Bearer")],
+        408: [(b"connection", b"close")],
+        503: [(b"retry-after", b"%d" % RETRY_AFTER_SECONDS)],
+    }.get(error.status, [])
+
+
+def error_event(body: bytes, path: str, *, is_sse: bool) -> bytes:
+    """An error body as the last event of a stream whose status has already been sent."""
+    line = body.replace(b"\n", b"").replace(b"\r", b"")
+    if not is_sse:
+        return line + b"\n"
+    return b"event: error\n" * _names_events(path) + b"data: " + line + b"\n\n"
+
+
+def _names_events(path: str) -> bool:
+    return path.startswith(("/v1/messages", "/v1/responses"))
