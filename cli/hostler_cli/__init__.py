@@ -1,0 +1,1 @@
+"""The `hostler` command: the one package that knows both master and node."""

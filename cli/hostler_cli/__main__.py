@@ -1,0 +1,3 @@
+from hostler_cli.main import main
+
+main()

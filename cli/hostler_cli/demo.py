@@ -1,0 +1,171 @@
+"""`hostler demo`: a real master and two nodes in a temporary folder, and a tour of them."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+
+from hostler_cli import views
+from hostler_cli.admin_client import AdminClient
+from hostler_common.credentials import PREFIXES, new_key
+from hostler_common.errors import StartupError, Unavailable
+
+MODEL = "demo"
+NODES = ("node-1", "node-2")
+START_SECONDS = 60
+QUESTION = "How much stock is left in the north warehouse?"
+
+console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
+    program = shutil.which(llama_server)
+    if weights and not program:
+        raise StartupError(f"--model needs {llama_server}; put it on PATH or name it with --llama-server")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keys = {role: new_key(role) for role in ("inference", "admin", "cluster")}
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hostler-demo-")))
+        with _listener(8080) as http, _listener(0) as route:
+            bind, route_bind = (f"127.0.0.1:{held.getsockname()[1]}" for held in (http, route))
+        _write_model(folder / "models", weights)
+        console.print("Starting a master and two nodes...")
+        processes = {
+            name: stack.enter_context(_serving(folder, name, settings))
+            for name, settings in _configs(bind, route_bind, keys, program).items()
+        }
+        master = AdminClient(bind, keys["admin"])
+        _await_nodes(master, processes, folder)
+        _tour(master)
+        if weights:
+            _chat(AdminClient(bind, keys["inference"]))
+        _show_access(master.url, keys)
+        if not once:
+            console.print(f"\nLogs are in {folder}. Ctrl-C stops the cluster.")
+            processes["master"].wait()
+
+
+def _listener(preferred_port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", preferred_port))
+    except OSError:
+        return socket.create_server(("127.0.0.1", 0))
+
+
+def _write_model(folder: Path, weights: Path | None) -> None:
+    servers = [
+        {
+            "name": name,
+            "definition": {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]},
+        }
+        for name in ("shop", "desk")
+    ]
+    chat = {"model_param": str(weights.absolute()), "contextsize": 4096} if weights else {}
+    folder.mkdir()
+    (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "mcp_enabled": True, "mcp_servers": servers}))
+
+
+def _configs(bind: str, route_bind: str, keys: dict[str, str], program: str | None) -> dict[str, Any]:
+    common = {
+        "mcp": {"enabled": True, "host": "node"},
+        "limits": {"drain_timeout": 3, "tool_start_timeout": 60},
+    }
+    master = {
+        "server": {"bind": bind},
+        "auth": {"inference_keys": [keys["inference"]], "admin_keys": [keys["admin"]]},
+        "cluster": {"role": "master", "bind": route_bind, "token": keys["cluster"]},
+    }
+    nodes = {
+        name: {
+            "models": {"config_dir": "../models"},
+            "backend": {"mode": "llama_sdcpp"},
+            "llama": {"binary_path": program and os.path.abspath(program)},
+            "cluster": {"role": "node", "node_id": name, "master": route_bind, "token": keys["cluster"]},
+        }
+        for name in NODES
+    }
+    return {name: {**common, **own} for name, own in {"master": master, **nodes}.items()}
+
+
+@contextmanager
+def _serving(folder: Path, name: str, settings: dict[str, Any]) -> Iterator["subprocess.Popen[bytes]"]:
+    config = folder / name / "config.yaml"
+    config.parent.mkdir()
+    config.write_text(yaml.safe_dump(settings))
+    # The user's own keys and store would replace the demo's.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(PREFIXES)}
+    command = [sys.executable, "-m", "hostler_cli", "serve", "--config", str(config)]
+    with (
+        (folder / f"{name}.log").open("wb") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _await_nodes(master: AdminClient, processes: dict[str, "subprocess.Popen[bytes]"], folder: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        with suppress(Unavailable):
+            if sum(row["available"] for row in master.get("models")["data"]) == len(NODES):
+                return
+        stopped = [name for name, process in processes.items() if process.poll() is not None]
+        if stopped or time.monotonic() > deadline:
+            log = (folder / f"{(stopped or NODES)[0]}.log").read_text(errors="replace")
+            raise StartupError(f"the demo cluster did not start:\n{log[-2000:]}")
+        time.sleep(0.1)
+
+
+def _heading(text: str) -> None:
+    console.print(f"\n{text}", style="bold cyan")
+
+
+def _tour(master: AdminClient) -> None:
+    _heading("The cluster")
+    views.show_status(master)
+    _heading(f"The tools of the model {MODEL}, listed through the master")
+    catalog = master.mcp(MODEL, "tools/list")["tools"]
+    console.print(", ".join(tool["name"] for tool in catalog), soft_wrap=False)
+    _heading(f'The tools for "{QUESTION}"')
+    views.show_tools(master.post("tools/select", model=MODEL, query=QUESTION, order="rank")["tools"], catalog)
+    arguments = {"product": "saddle", "warehouse": "north"}
+    _heading(f"Calling get_stock with {json.dumps(arguments)}")
+    console.print(
+        master.mcp(MODEL, "tools/call", name="get_stock", arguments=arguments)["content"][0]["text"]
+    )
+
+
+def _chat(master: AdminClient) -> None:
+    prompt = "What does a hostler do?"
+    _heading(f'Asking the model "{prompt}"')
+    body = {"model": MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": 60}
+    reply = master.request("POST", "/v1/chat/completions", json=body)
+    console.print(views.plain(" ".join(reply["choices"][0]["message"]["content"].split())))
+
+
+def _show_access(url: str, keys: dict[str, str]) -> None:
+    _heading("Use it")
+    console.print(f"Dashboard      {url}/ui\nOpenAI API     {url}/v1")
+    console.print(f"Inference key  {keys['inference']}\nAdmin key      {keys['admin']}")
+    _heading("An MCP client's config (add &mode=search to list two tools in place of the catalog)")
+    server = {
+        "type": "http",
+        "url": f"{url}/router/mcp?model={MODEL}",
+        "headers": {"Authorization": f"Bearer {keys['admin']}"},
+    }
+    console.print(json.dumps({"mcpServers": {"hostler": server}}, indent=2))

@@ -1,0 +1,54 @@
+"""A node in its master's process, joined by the same route as any other, but in memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from hostler_common.config import Config
+from hostler_common.pipes import MemoryPipe, Pipe
+from hostler_common.tasks import Tasks
+from hostler_master.cluster import Cluster
+from hostler_master.sessions import Sessions
+from hostler_node.node import Node
+from hostler_node.uplink import Uplink
+
+
+class _LocalDialer:
+    name = "the master in this process"
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+
+    def control(self) -> AbstractAsyncContextManager[Pipe]:
+        return _connected(lambda pipe: self._sessions.serve_control(pipe, "local"))
+
+    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]:
+        return _connected(lambda pipe: self._sessions.serve_route(pipe, session))
+
+
+@asynccontextmanager
+async def _connected(serve: Callable[[Pipe], Awaitable[None]]) -> AsyncIterator[Pipe]:
+    ours, theirs = MemoryPipe.pair()
+    serving = asyncio.ensure_future(serve(theirs))
+    serving.add_done_callback(lambda _: theirs.close())
+    try:
+        yield ours
+    finally:
+        ours.close()
+        await serving
+
+
+@asynccontextmanager
+async def local_node(config: Config, cluster: Cluster) -> AsyncIterator[None]:
+    """Enters once the node has joined, so that the first client already finds its models."""
+    node, tasks = Node(config), Tasks()
+    try:
+        await node.start()
+        uplink = tasks.spawn(Uplink(node, _LocalDialer(cluster.sessions), set()).run())
+        while config.cluster.node_id not in cluster.registry.members and not uplink.done():
+            await asyncio.sleep(0.005)
+        yield
+    finally:
+        node.begin_stopping()
+        await tasks.close()
+        await node.close()

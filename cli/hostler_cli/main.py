@@ -1,0 +1,142 @@
+"""The commands and their options. Each imports its work when run, so a node never loads the master."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hostler_cli import verbs
+from hostler_common import __version__
+from hostler_common.errors import HostlerError
+from hostler_common.logs import escape_controls
+
+if TYPE_CHECKING:
+    from hostler_common.config import Config
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+ConfigFile = Annotated[Path, typer.Option("--config", envvar="HOSTLER_CONFIG", help="The router's YAML.")]
+Profile = Annotated[str | None, typer.Option("--security-profile", help="secure or trusted_lan.")]
+DEFAULT_CONFIG = verbs.DEFAULT_CONFIG
+
+
+def main() -> None:
+    # gRPC reads these when imported. Its fork handlers would run for every backend that we start.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(prog_name="hostler")
+    except (HostlerError, OSError) as error:
+        for line in str(error).splitlines():
+            _say(f"error: {line}")
+        sys.exit(1)
+
+
+def _say(text: str) -> None:
+    print(escape_controls(text), file=sys.stderr)
+
+
+def _load(file: Path, profile: str | None = None) -> "Config":
+    from hostler_common.config_file import read_config
+
+    findings = read_config(file, profile=profile)
+    for warning in findings.warnings:
+        _say(f"warning: {warning}")
+    return findings.require_config()
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    """A fleet of GPU hosts behind one URL."""
+
+
+@app.command()
+def serve(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
+    """Run a standalone router, a master or a node. A signal drains it, and a second one cuts."""
+    from hostler_cli.serve import run
+
+    run(_load(config, security_profile))
+
+
+@app.command()
+def init(
+    models: Annotated[
+        Path | None, typer.Argument(exists=True, file_okay=False, help="A folder of GGUF files.")
+    ] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
+    from hostler_cli import starter
+
+    print(starter.write_config(config))
+    for line in starter.write_models(_load(config).models.config_dir, models):
+        print(escape_controls(line))
+    print(f"Next: hostler check --config {config}, then hostler serve --config {config}")
+
+
+@app.command()
+def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
+    """Report every problem in the YAML, the models, their weights and the programs. Starts nothing."""
+    from hostler_common.config_file import read_config
+    from hostler_common.errors import ConfigError
+    from hostler_node.check import check_models
+
+    findings = read_config(config, profile=security_profile)
+    models: list[str] = []
+    if findings.config is not None and findings.config.hosts_models:
+        scan, problems = check_models(findings.config)
+        models = list(scan.models)
+        findings.problems += problems
+        findings.warnings += scan.warnings()
+    for warning in findings.warnings:
+        _say(f"warning: {warning}")
+    if findings.problems:
+        raise ConfigError(findings.problems)
+    print(f"{config} is fine. Models: {', '.join(models) or 'none'}")
+
+
+@app.command()
+def demo(
+    once: Annotated[bool, typer.Option("--once", help="Exit after the tour.")] = False,
+    model: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A GGUF file, to serve chat too.")
+    ] = None,
+    llama_server: Annotated[
+        str, typer.Option(envvar="HOSTLER_LLAMA_SERVER", help="The program that runs --model.")
+    ] = "llama-server",
+) -> None:
+    """Start a master and two nodes with MCP tools. Needs no GPU and no model."""
+    from hostler_cli.demo import run
+
+    run(once=once, weights=model, llama_server=llama_server)
+
+
+@app.command()
+def health(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Exit with 0 if this config's master is ready, or its node has joined one."""
+    from hostler_cli.probe import require_healthy
+    from hostler_common.config_file import read_config
+
+    require_healthy(read_config(config).require_config())
+
+
+@app.command()
+def keys(files: list[Path]) -> None:
+    """Write a fresh random key into each of these files that does not exist yet."""
+    from hostler_cli import starter
+
+    for file in files:
+        print(starter.write_key(file))
+
+
+app.add_typer(verbs.app)

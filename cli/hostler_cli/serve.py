@@ -1,0 +1,110 @@
+"""Runs a role until it is told to stop, and then drains it."""
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from hostler_common.config import Config
+from hostler_common.logs import configure_logging
+from hostler_common.tasks import Tasks, race, wait_for_event
+
+log = logging.getLogger("hostler")
+
+WANTED_DESCRIPTORS = 65_536
+
+
+class Shutdown:
+    """The first signal asks for a drain. The second, or the end of the drain's time, cuts."""
+
+    def __init__(self, drain_seconds: float) -> None:
+        self.asked = asyncio.Event()
+        self._impatient = asyncio.Event()
+        self._drain_seconds = drain_seconds
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._on_signal))
+            else:
+                loop.add_signal_handler(number, self._on_signal)
+
+    async def drain(self, finished: Coroutine[Any, Any, Any]) -> None:
+        log.info("stopping once running requests end; signal again to cut them")
+        await race(finished, wait_for_event(self._impatient, self._drain_seconds))
+
+    def _on_signal(self) -> None:
+        (self._impatient if self.asked.is_set() else self.asked).set()
+
+
+def run(config: Config) -> None:
+    configure_logging(config.logging.level, config.logging.format)
+    role = _run_node if config.cluster.role == "node" else _run_master
+    if sys.platform == "win32":
+        asyncio.run(role(config))
+        return
+
+    import resource
+
+    import uvloop
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # the usual 1,024 would hold only a few hundred streams
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_DESCRIPTORS)), hard))
+    uvloop.run(role(config))
+
+
+def _settle_memory() -> None:
+    """What is loaded by now lasts, so the collector need not walk it again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+async def _run_node(config: Config) -> None:
+    from hostler_node.masters import Masters
+    from hostler_node.node import Node
+
+    shutdown = Shutdown(config.limits.drain_timeout)
+    node = Node(config)
+    masters = Masters(node)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(node.close)
+        await node.start()
+        stack.push_async_callback(masters.close)
+        masters.start()
+        _settle_memory()
+        await shutdown.asked.wait()
+        node.begin_stopping()
+        await shutdown.drain(masters.released())
+
+
+async def _run_master(config: Config) -> None:
+    from hostler_master.app import build_app
+    from hostler_master.cluster import Cluster
+    from hostler_master.http_port import HttpPort
+    from hostler_master.store import Store
+
+    shutdown = Shutdown(config.limits.drain_timeout)
+    cluster = Cluster(config, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(cluster.close)
+        # Bound first: if this config is already running, we must fail before touching its files.
+        port = HttpPort(config, build_app(cluster))
+        await cluster.start()
+        if config.hosts_models:
+            from hostler_cli.local_node import local_node
+
+            await stack.enter_async_context(local_node(config, cluster))
+        tasks = Tasks()
+        stack.push_async_callback(tasks.join)
+        stack.callback(port.cut)
+        tasks.spawn(port.serve()).add_done_callback(lambda _: shutdown.asked.set())
+        nodes = f"; nodes join at {config.route_bind}" if config.cluster.role == "master" else ""
+        log.info("serving http://%s%s", config.server.bind, nodes)
+        _settle_memory()
+        await shutdown.asked.wait()
+        port.stop()
+        await shutdown.drain(tasks.join())

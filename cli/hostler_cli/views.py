@@ -1,0 +1,152 @@
+"""How the cluster looks in a terminal. Every name and message from it stays plain text."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from hostler_cli.admin_client import AdminClient
+from hostler_common.errors import Refusal
+from hostler_common.logs import escape_controls
+
+Row = dict[str, Any]
+
+_STYLES = {
+    **dict.fromkeys(("up", "ready"), "green"),
+    **dict.fromkeys(("loading", "stopping", "drained", "resting", "disabled"), "yellow"),
+    **dict.fromkeys(("down", "broken"), "red"),
+}
+
+
+def plain(value: object, style: str = "") -> Text:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return Text(escape_controls(text) or "-", style)
+
+
+def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    names = columns.split()
+    for name in names:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        cells = zip(names, row, strict=True)
+        table.add_row(*(plain(cell, _STYLES.get(str(cell), "") * (name == "STATE")) for name, cell in cells))
+    return table
+
+
+def _read_status(master: AdminClient) -> Row:
+    nodes = master.get("nodes")
+    return {
+        "nodes": nodes["data"],
+        "models": master.get("models")["data"],
+        "store_error": nodes["store_error"],
+    }
+
+
+def _model_state(row: Row) -> str:
+    if row["disabled"] or row["resting"]:
+        return "disabled" if row["disabled"] else "resting"
+    return "tools only" if row["state"] == "stopped" and not row["model_hash"] else str(row["state"])
+
+
+def _complaints(status: Row) -> Iterator[str]:
+    if status["store_error"]:
+        yield status["store_error"]
+    for node in status["nodes"]:
+        yield from (f"{node['node_id']}: {node[key]}" for key in ("error", "ranking_error") if node[key])
+    for row in status["models"]:
+        place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
+        if row["error"]:
+            yield f"{place}: {row['error']}"
+        yield from (f"{place}: {server}: {error}" for server, error in row["tool_errors"].items())
+
+
+def _status_view(status: Row) -> RenderableType:
+    fields = ("node_id", "state", "gpus", "loaded", "leases", "queued", "ranking")
+    nodes = [[node[field] for field in fields] for node in status["nodes"]]
+    models = [
+        [
+            row["public_id"] or row["local_id"],
+            row["node_id"] or "",
+            _model_state(row),
+            *(row[field] for field in ("gpus", "leases", "queued", "capabilities")),
+        ]
+        for row in status["models"]
+    ]
+    namesakes = {
+        f"{row['public_id']} differs from {other} in {', '.join(fields)}": None
+        for row in status["models"]
+        for other, fields in row["differs"].items()
+        if row["public_id"] > other
+    }
+    return Group(
+        _table("NODE STATE GPUS LOADED RUNNING QUEUED RANKING", nodes),
+        "",
+        _table("MODEL NODE STATE GPUS RUNNING QUEUED SERVES", models),
+        *(plain(note, "dim") for note in namesakes),
+        *(plain(complaint, "red") for complaint in _complaints(status)),
+    )
+
+
+def show_status(master: AdminClient, *, as_json: bool = False, watch: bool = False) -> None:
+    if as_json:
+        print(json.dumps(_read_status(master), indent=None if watch else 2), flush=True)
+        while watch:
+            time.sleep(1)
+            print(json.dumps(_read_status(master)), flush=True)
+    elif watch:
+        _watch(master)
+    else:
+        Console().print(_status_view(_read_status(master)))
+
+
+def _watch(master: AdminClient) -> None:
+    with Live(_status_view(_read_status(master)), auto_refresh=False) as live:
+        while True:
+            time.sleep(1)
+            try:
+                live.update(_status_view(_read_status(master)), refresh=True)
+            except Refusal as error:  # the master may be restarting
+                live.update(plain(error, "red"), refresh=True)
+
+
+def show_tools(chosen: list[Row], catalog: list[Row]) -> None:
+    console = Console()
+    rows = [[tool["name"], " ".join(tool.get("description", "").split())[:200]] for tool in chosen]
+    console.print(_table("TOOL DESCRIPTION", rows))
+    sent, whole = (len(json.dumps(tools)) // 4 for tools in (chosen, catalog))
+    console.print(plain(f"{len(chosen)} of {len(catalog)} tools, about {sent:,} of {whole:,} tokens", "dim"))
+
+
+def with_load_progress(master: AdminClient, model: str, load: Callable[[], Any]) -> Any:
+    """Backends report no percentage, so this shows the phase and the time."""
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(load())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()  # a daemon, so that Ctrl-C returns at once
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(escape_controls(f"asking for {model}"))
+        while not wait([outcome], timeout=0.3).done:
+            rows = [
+                row for row in master.get("models")["data"] if row["public_id"] == model and row["leases"]
+            ]
+            for row in rows:
+                phase = (
+                    f"loading {row['size'] / 1e9:.1f} GB" if row["state"] == "loading" else "waiting for room"
+                )
+                progress.update(task, description=escape_controls(f"{model}: {phase} on {row['node_id']}"))
+    return outcome.result()
