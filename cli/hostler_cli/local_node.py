@@ -47,6 +47,7 @@ async def local_node(config: Config, cluster: Cluster) -> AsyncIterator[None]:
         uplink = tasks.spawn(Uplink(node, _LocalDialer(cluster.sessions), set()).run())
         while config.cluster.node_id not in cluster.registry.members and not uplink.done():
             await asyncio.sleep(0.005)
+        await cluster.directory.caught_up()
         yield
     finally:
         node.begin_stopping()

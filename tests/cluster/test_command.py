@@ -1,0 +1,169 @@
+"""The `hostler` command, run as a user runs it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from hostler_common.config_file import read_config
+from tests.support.processes import hostler, is_alive, until
+from tests.support.router import KEYS
+
+
+def test_the_demo_runs_until_ctrl_c_and_leaves_nothing_behind():
+    command = [sys.executable, "-u", "-m", "hostler_cli", "demo"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as demo:
+        try:
+            text = ""
+            while "Ctrl-C" not in text:
+                line = demo.stdout.readline()
+                assert line, text
+                text += line
+            server = json.loads(text[text.index('{\n  "mcpServers"') : text.rindex("}") + 1])["mcpServers"][
+                "hostler"
+            ]
+            ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+            assert httpx.post(server["url"], headers=server["headers"], json=ping).json()["result"] == {}
+            assert "2 of 16 tools" in text and "\n12\n" in text
+            children = psutil.Process(demo.pid).children(recursive=True)
+        finally:
+            os.killpg(demo.pid, signal.SIGINT)
+        assert demo.wait() == 0
+    assert len(children) == 5 and not any(is_alive(child.pid) for child in children)
+    assert not Path(re.search(r"Logs are in (\S+)\.", text)[1]).exists()
+
+
+def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path):
+    files = [
+        "Chat.gguf",
+        "Big-00001-of-00002.gguf",
+        "Big-00002-of-00002.gguf",
+        "v/Eyes.GGUF",
+        "v/mmproj-f16.gguf",
+    ]
+    (tmp_path / "gguf/v").mkdir(parents=True)
+    for name in files:
+        (tmp_path / "gguf" / name).write_text("GGUF")
+    (tmp_path / "gguf/Embed.gguf").write_text("GGUF bert.pooling_type")
+    for program, output in (
+        ("nvidia-smi", "GPU 0: A (UUID: x)\\nGPU 1: B (UUID: y)\\n"),
+        ("llama-server", ""),
+    ):
+        (tmp_path / program).write_text(f"#!/bin/sh\nprintf '{output}'\n")
+        (tmp_path / program).chmod(0o755)
+    options = {"cwd": tmp_path, "env": {"PATH": str(tmp_path)}}
+    assert hostler("init", "gguf", **options).returncode == 0
+    config = read_config(tmp_path / "config.yaml").require_config()
+    assert (config.backend.gpus, config.mcp.host, len(set(config.credentials))) == ([0, 1], "node", 3)
+    assert config.file.stat().st_mode & 0o077 == 0
+    models = {file.stem: json.loads(file.read_text()) for file in config.models.config_dir.iterdir()}
+    assert (
+        "mmproj" in models["Eyes"] and "embeddingsmodel" in models["Embed"] and "mmproj" not in models["Chat"]
+    )
+    assert hostler("check", **options).stdout == "config.yaml is fine. Models: Big, Chat, Embed, Eyes\n"
+    before = config.file.read_text()
+    (tmp_path / "kcpps/Chat.kcpps").write_text("mine")
+    assert hostler("init", "gguf", **options).stdout.count("kept") == 5
+    assert (config.file.read_text(), (tmp_path / "kcpps/Chat.kcpps").read_text()) == (before, "mine")
+
+
+def test_check_reports_every_problem_at_once_and_starts_nothing(fleet):
+    absent = {"name": "S", "definition": {"command": "no-such-program"}}
+    models = {"A": {"model_param": "gone.gguf"}, "B": {"contextsize": "big"}, "C": fleet.with_tools(absent)}
+    router = fleet.router("solo", "standalone", models)
+    router.config.write_text(
+        json.dumps({**router.settings, "serve": {}, "llama": {"binary_path": "./nothing"}})
+    )
+    result = hostler("check", "--config", router.config)
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 5
+    for place in (
+        "config.yaml: serve:",
+        "A.kcpps: model_param:",
+        "B.kcpps: contextsize:",
+        "C.kcpps: mcp_servers[0]",
+        "llama.binary_path:",
+    ):
+        assert place in result.stderr
+    assert not fleet.loads() and not (router.folder / "mcp").exists()
+
+
+def test_serve_refuses_a_bad_config_without_a_traceback(tmp_path):
+    (tmp_path / "config.yaml").write_text("mcp:\n  enabled: true\n")
+    result = hostler("serve", cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith(
+        "error: config.yaml: auth.admin_keys: MCP is on"
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_fleet):
+    fleet = shared_fleet
+    model = fleet.with_tools(fleet.server(), fleet.server("[red]Exits", mode="exit"), backend_mode="kobold")
+    return fleet.cluster({"M": model, "Broken": {"threads": "many"}}, backend={"gpus": [0, 1]})
+
+
+def run(master, *arguments):
+    result = hostler(*arguments, env={"HOSTLER_URL": master.url, "HOSTLER_ADMIN_TOKEN": KEYS["admin"]})
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_status_load_tools_and_logs(cluster):
+    master, _ = cluster
+    assert run(master, "load", "M") == "M is ready on a\n"
+    assert [line.split()[0] for line in run(master, "tools", "M", "an image").splitlines()] == [
+        "TOOL",
+        "image",
+        "1",
+    ]
+    status = run(master, "status")
+    assert re.search(r"a +up +0, 1 +M ", status) and re.search(r"M +a +ready +0 ", status)
+    assert "Broken.kcpps: threads" in status and "M on a: [red]Exits: exited" in status
+    assert json.loads(hostler("status", "--json", "--config", master.config).stdout)["nodes"][0]["gpus"] == [
+        0,
+        1,
+    ]
+    assert "a: Namespace(" in run(master, "logs", "M")
+    run(master, "unload", "M")
+    assert not master.rows(loaded=True)
+
+
+def test_each_verb_reaches_its_route(cluster):
+    master, _ = cluster
+    for undo, verb, name in (("enable", "disable", "M"), ("resume", "drain", "a")):
+        run(master, verb, name)
+        assert not master.rows(available=True)
+        run(master, undo, name)
+        assert master.rows(available=True)
+    assert "still has replicas" in hostler("forget", "M", "--config", master.config).stderr
+    assert "HOSTLER_ADMIN_TOKEN" in hostler("status", "--url", master.url).stderr
+
+
+def test_health_tells_a_joined_node_from_one_whose_master_is_gone(fleet):
+    master, node = fleet.cluster({})
+
+    def health(router):
+        return hostler("health", "--config", router.config).returncode
+
+    until(lambda: health(node) == 0)
+    assert health(master) == 0
+    run(master, "shutdown")
+    assert master.wait() == 0 and health(master) == 1
+    until(lambda: health(node) == 1)
+
+
+def test_nothing_needs_a_posix_only_module_at_import():
+    script = (
+        "import sys, asyncio, subprocess, psutil\n"
+        "sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'pwd', 'grp', 'termios', 'uvloop']))\n"
+        "import hostler_cli.main, hostler_cli.serve, hostler_cli.local_node, hostler_cli.starter\n"
+        "import hostler_master.app, hostler_master.http_port, hostler_node.masters"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

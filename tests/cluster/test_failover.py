@@ -1,0 +1,140 @@
+"""Nodes and masters that stop, die, pause and come back."""
+
+import signal
+import time
+from collections import Counter
+
+import psutil
+
+from tests.support.load import steady
+from tests.support.processes import until
+from tests.support.relay import Relay
+from tests.support.router import content, tokens
+
+
+def three_nodes(fleet):
+    master = fleet.master()
+    nodes = [fleet.node(name, {"M": fleet.with_tools()}) for name in "abc"]
+    for node in nodes:
+        master.admin("load", model="M", node_id=node.name)
+    return master, nodes
+
+
+def mixed_work(master):
+    def chat(number):
+        return content(master.chat("M", {"pause": 0.02}, str(number), prompt=str(number))) == str(number)
+
+    def stream(number):
+        with master.stream("M", "x", {"pause": 0.02}, str(number), prompt=str(number)) as reply:
+            return list(tokens(reply.iter_lines())) == ["x", str(number)] or "a stream was cut"
+
+    def call(number):
+        reply = master.try_call("M", "echo", {"tag": number, "seconds": 0.02})
+        return (
+            reply.json()["result"]["structuredContent"]["tag"] == number if reply.is_success else reply.text
+        )
+
+    return chat, chat, stream, stream, call, call
+
+
+def test_restarting_each_node_in_turn_loses_no_request(fleet):
+    master, nodes = three_nodes(fleet)
+    with steady(*mixed_work(master)) as outcomes:
+        for node in nodes:
+            node.stop()
+            outcomes.await_more()
+            node.start()
+            outcomes.await_more()
+    assert set(outcomes) == {True}
+
+
+def test_killing_a_node_loses_only_what_ran_on_it_and_no_tool_call_runs_twice(fleet):
+    master, nodes = three_nodes(fleet)
+    home = next(node for node in nodes if node.name == master.call_json("M", "whoami")["node"])
+    doomed = fleet.later(master.try_call, "M", "wait", {"gate": "never", "tag": "doomed"})
+    fleet.wait_for("tool", tag="doomed")
+    with steady(*mixed_work(master)) as outcomes:
+        home.stop(signal.SIGKILL)
+        outcomes.await_more()
+    lost = [outcome for outcome in outcomes if outcome is not True]
+    assert len(lost) <= 4 and all("was cut" in text or "was lost" in text for text in lost)
+    assert doomed.result().status_code == 502
+    assert max(Counter(event["tag"] for event in fleet.events("tool")).values()) == 1
+    home.start()  # which ends what it left behind
+
+
+def test_inference_moves_when_its_backend_dies_before_the_first_token(fleet):
+    master = fleet.master()
+    for name in "ab":
+        fleet.node(name, {"M": {}})
+    reply = fleet.later(master.chat, "M", {"gate": "end"}, "answer")
+    psutil.Process(fleet.wait_for("request")["pid"]).kill()
+    fleet.wait_for("request", 2)
+    fleet.open("end")
+    assert content(reply.result()) == "answer"
+
+
+def test_a_silent_node_is_out_within_ten_seconds_and_its_requests_move(fleet):
+    master, silent = fleet.cluster({"M": {}})
+    content(master.chat("M"))
+    fleet.node("b", {"M": {}})
+    silent.send_signal(signal.SIGSTOP)
+    reply = fleet.later(master.chat, "M")
+    until(lambda: master.nodes(node_id="a", state="down"), 10)
+    assert content(reply.result()) == "b"
+    silent.send_signal(signal.SIGCONT)
+    until(lambda: master.nodes(node_id="a", state="up"))
+
+
+def test_a_saturated_route_a_slow_load_and_a_paused_master_make_no_node_flap(fleet):
+    master, node = fleet.cluster({"M": {"router_gpus": 0}, "slow": {}})
+    content(master.chat("M"))
+    node.behave(load_gate="loaded")
+    loading = fleet.later(master.chat, "slow")
+    with steady(*[lambda _: master.chat("M", padding="x" * 2_000_000).status_code] * 3) as outcomes:
+        master.send_signal(signal.SIGSTOP)
+        time.sleep(10)  # the pause itself, which is past the limit on silence
+        master.send_signal(signal.SIGCONT)
+    fleet.open("loaded")
+    assert content(loading.result()) == "a" and fleet.loads() == ["M", "slow"]
+    assert "left" not in master.log and outcomes[-3:] == [200] * 3
+
+
+def test_a_node_returns_after_every_outage_and_leaks_no_descriptor(fleet):
+    master = fleet.master()
+    with Relay(master.settings["cluster"]["bind"]) as relay:
+        node = fleet.node("a", {"M": {}}, cluster={"master": relay.address})
+
+        def descriptors():
+            return sum(psutil.Process(router.process.pid).num_fds() for router in (master, node))
+
+        content(master.chat("M"))
+        before = descriptors()
+        for cuts in range(1, 21):
+            relay.cut()
+            until(lambda cuts=cuts: master.log.count("node a joined") > cuts)
+        until(lambda: descriptors() <= before)
+        master.stop(signal.SIGKILL)
+        master.start()
+        assert content(master.chat("M")) == "a"
+        assert [row["state"] for row in master.nodes()] == ["up"] and fleet.loads() == ["M"]
+
+
+def test_a_node_may_start_before_its_master(fleet):
+    master = fleet.router("master", "master")
+    node = fleet.router("a", "node", {"M": {}}).launch()
+    until(lambda: "will keep trying" in node.log)
+    master.start()
+    master.row(public_id="M")
+    assert content(master.chat("M")) == "a"
+
+
+def test_a_live_nodes_id_is_refused_and_a_dead_ones_is_given_back(fleet):
+    master, first = fleet.cluster({"M": {}})
+    rival = fleet.router("rival", "node", {"M": {}}, cluster={"node_id": "a"}).launch()
+    until(lambda: "the node ID a belongs to a live node" in rival.log)
+    assert content(master.chat("M")) == "a"
+    first.send_signal(signal.SIGSTOP)
+    until(lambda: "left: it connected again" in master.log)
+    until(lambda: master.nodes(state="up"))
+    assert content(master.chat("M")) == "rival"

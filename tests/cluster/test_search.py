@@ -1,0 +1,128 @@
+"""Ranking as the nodes serve it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.fleet import tool
+from tests.support.processes import until
+
+CATALOG = json.loads((Path(__file__).parents[2] / "examples/tools.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def master(shared_fleet):
+    return shared_fleet.cluster({"M": shared_fleet.with_tools(shared_fleet.server(tools=CATALOG))})[0]
+
+
+def select(master, query, **options):
+    reply = master.admin("tools/select", model="M", query=query, **options)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["tools"]
+
+
+def names(tools):
+    return [tool["name"] for tool in tools]
+
+
+def search(master, query):
+    return names(
+        master.call("M", "search_tools", {"query": query}, mode="search")["structuredContent"]["result"]
+    )
+
+
+@pytest.mark.parametrize("modern", [False, True])
+def test_search_mode_lists_two_tools_and_those_always_visible(master, modern):
+    assert master.tool_names("M", mode="search", modern=modern) == ["call_tool", "search_tools"]
+    listed = master.tool_names("M", mode="search", modern=modern, always_visible="ping, get_metric")
+    assert listed == ["call_tool", "get_metric", "ping", "search_tools"]
+    assert (
+        "typo"
+        in master.mcp("M", "tools/list", mode="search", always_visible="typo").json()["error"]["message"]
+    )
+
+
+def test_search_finds_a_tool_and_call_tool_runs_it(master):
+    assert search(master, "inventroy worth")[0] == "get_inventory_value" and search(master, "zebra") == []
+    wrapped = {"name": "get_inventory_value", "arguments": {"n": 2**70}}
+    assert master.call_json("M", "call_tool", wrapped, mode="search") == {"n": 2**70}
+    assert master.call("M", "call_tool", {"name": 5}, mode="search")["isError"]
+    assert (
+        master.try_call("M", "call_tool", {"name": "call_tool"}, mode="search").json()["error"]["code"]
+        == -32602
+    )
+
+
+def test_select_gives_each_providers_format(master):
+    stock = next(tool for tool in CATALOG if tool["name"] == "get_stock_level")
+    named, schema = {key: stock[key] for key in ("name", "description")}, stock["inputSchema"]
+    for shape, expected in {
+        "mcp": stock,
+        "openai": {"type": "function", "function": {**named, "parameters": schema}},
+        "anthropic": {**named, "input_schema": schema},
+        "gemini": {**named, "parameters": schema},
+    }.items():
+        assert select(master, "how much stock is in warehouse B?", max_tools=1, format=shape) == [expected]
+
+
+def test_select_takes_history_pins_and_an_order_and_fails_open(master):
+    assert "get_sales_data" in names(
+        select(master, "and last month?", history=["sales by category"], max_tools=2)
+    )
+    pinned = {"query": "tax", "max_tools": 1, "always_include": ["create_ticket"]}
+    assert names(select(master, **pinned)) == ["create_ticket", "get_metric"]
+    assert names(select(master, **pinned, order="rank")) == ["get_metric", "create_ticket"]
+    assert (
+        len(select(master, "zebra")) == len(CATALOG) and select(master, "zebra", on_no_match="pinned") == []
+    )
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"format": "xml"}, {"max_tools": 0}, {"always_include": ["nope"]}, {"max": 1}]
+)
+def test_a_bad_selection_is_400(master, wrong):
+    assert master.admin("tools/select", model="M", query="tax", **wrong).status_code == 400
+
+
+def test_listing_and_search_follow_the_servers_tools(fleet):
+    router = fleet.standalone(
+        {"M": fleet.with_tools(fleet.server(tools=[tool("notify"), tool("apple"), tool("bean")]))}
+    )
+    assert search(router, "apple") == ["apple"]
+    for description in ("cherry", "a stone fruit"):
+        tools = [tool("cherry", description), tool("date"), tool("notify")]
+        fleet.write_tools("S", tools)
+        router.call("M", "notify")
+        until(lambda tools=tools: router.tools("M") == tools)
+        assert search(router, "apple") == [] and search(router, "date") == ["date"]
+    assert search(router, "fruit") == ["cherry"]
+
+
+@pytest.mark.parametrize("host", ["llama", "kobold"])
+def test_a_backends_tools_are_read_again_at_each_load(fleet, host):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(tools=[tool("apple")]), host=host)})
+    assert search(router, "apple")
+    fleet.write_tools("S", [tool("cherry")])
+    router.admin("unload", model="M")
+    router.admin("load", model="M")
+    assert search(router, "cherry") and not search(router, "apple")
+
+
+def test_a_node_whose_embedding_model_cannot_load_ranks_by_keywords_and_says_so(fleet):
+    model = fleet.with_tools(fleet.server(tools=CATALOG))
+    router = fleet.standalone(
+        {"M": model}, ranking={"embedding_model": str(fleet.home)}, env={"HF_HUB_OFFLINE": "1"}
+    )
+    assert search(router, "tax")[0] == "get_metric"
+    assert "keywords alone" in until(lambda: router.nodes()[0]["ranking_error"], 100)
+
+
+@pytest.mark.model
+def test_an_embedding_model_turns_on_meaning(fleet):
+    model = fleet.with_tools(fleet.server(tools=CATALOG))
+    router = fleet.standalone(
+        {"M": model}, ranking={"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}
+    )
+    until(lambda: "meaning" in router.nodes()[0]["ranking"], 110)
+    assert "get_sales_data" in search(router, "what is revenue in the last 5 days")[:3]

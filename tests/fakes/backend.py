@@ -1,0 +1,192 @@
+"""What the two fake backends share: inference that a request can script, and an MCP client.
+
+A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
+{"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, and {"die": true} ends the process.
+"""
+
+import hashlib
+import json
+import os
+import queue
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+
+from stage import Stage
+
+stage = Stage(sys.argv.pop(1))
+STUBBORN = "import signal, time; signal.signal(15, signal.SIG_IGN); print(flush=True); time.sleep(600)"
+
+
+def flag(name):
+    return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else None
+
+
+def announce(model, **facts):
+    stage.record("start", model=model, argv=sys.argv[1:], env=dict(os.environ), **facts)
+    if stage.behaviour.get("stubborn_child"):
+        child = subprocess.Popen([sys.executable, "-S", "-c", STUBBORN], stdout=subprocess.PIPE)
+        child.stdout.readline()
+        stage.record("child", child=child.pid)
+    if stage.behaviour.get("fail_start"):
+        sys.exit(f"error: failed to load with {dict(os.environ)}")
+
+
+def load_weights():
+    if gate := stage.behaviour.get("load_gate"):
+        stage.wait(gate)
+
+
+class Upstream:
+    """One MCP server, spoken to one request at a time."""
+
+    def __init__(self, definition):
+        self.definition = definition
+        self.process = None
+        self._ids = count(1)
+
+    def start(self, seconds):
+        if command := self.definition.get("command"):
+            self.process = subprocess.Popen(
+                [command, *self.definition.get("args", [])],
+                env=os.environ | self.definition.get("env", {}),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            self._lines = queue.Queue()
+            threading.Thread(target=self._read, args=(self.process, self._lines), daemon=True).start()
+        self.ask("initialize", {}, seconds)
+
+    def ask(self, method, params, seconds, given_up=lambda: False):
+        """Raises OSError if the server is gone or late."""
+        request = {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+        if url := self.definition.get("url"):
+            post = urllib.request.Request(
+                url, json.dumps(request).encode(), self.definition.get("headers", {})
+            )
+            return json.load(urllib.request.urlopen(post))
+        self._write(request)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not given_up():
+            with suppress(queue.Empty):
+                if (reply := self._lines.get(timeout=0.02)) is None:
+                    self.process.wait()
+                    raise OSError("transport closed")
+                if reply.get("id") == request["id"]:
+                    return reply
+        self._write({"method": "notifications/cancelled", "params": {"requestId": request["id"]}})
+        raise OSError("request timed out")
+
+    def _write(self, message):
+        self.process.stdin.write(json.dumps(message).encode() + b"\n")
+        self.process.stdin.flush()
+
+    @staticmethod
+    def _read(process, lines):
+        for line in process.stdout:
+            lines.put(json.loads(line))
+        lines.put(None)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    model = ""  # the name that replies carry
+    chunked = True
+
+    def do_GET(self):
+        self.raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = json.loads(self.raw) if self.raw else {}
+        try:
+            self.route()
+        except ConnectionError:
+            stage.record("hang_up", tag=self.body.get("tag"))
+            self.close_connection = True
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+    def has_key(self, variable):
+        return self.headers.get("Authorization") == f"Bearer {os.environ[variable]}"
+
+    def hung_up(self):
+        readable, _, _ = select.select([self.connection], [], [], 0)
+        return bool(readable) and not self.connection.recv(1, socket.MSG_PEEK)
+
+    def reply(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json; charset=utf-8")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def record_request(self):
+        facts = {"sha": hashlib.sha256(self.raw).hexdigest(), "raw": self.raw[:2000].decode(errors="replace")}
+        stage.record("request", path=self.path, tag=self.body.get("tag"), headers=dict(self.headers), **facts)
+
+    def tokens(self):
+        time.sleep(stage.behaviour.get("delay", 0))
+        for step in self.body.get("script", [stage.node]):
+            if isinstance(step, str):
+                yield step
+            elif "gate" in step and not stage.wait(step["gate"], self.hung_up):
+                raise ConnectionError
+            elif "pause" in step:
+                time.sleep(step["pause"])
+            elif "flood" in step:
+                for number in range(step["flood"]):
+                    stage.record("flooded", count=number + 1)
+                    yield "x" * 65536
+            elif "die" in step:
+                os._exit(9)
+
+    def stream(self, pieces, content_type="text/event-stream"):
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.send_header(*(("Transfer-Encoding", "chunked") if self.chunked else ("Connection", "close")))
+        self.end_headers()
+        for piece in pieces:
+            data = piece.encode()
+            # A long event is cut inside its first character that is not ASCII.
+            cut = data.find(b"\xc3") + 1 if len(data) > 65536 else 0
+            for part in filter(None, (data[:cut], data[cut:])):
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part) if self.chunked else part)
+        self.wfile.write(b"0\r\n\r\n" * self.chunked)
+
+    def complete(self, **message_extras):
+        def chunk(delta, finish=None):
+            choice = {"index": 0, "delta": delta, "text": delta.get("content"), "finish_reason": finish}
+            return event({**head, "object": "chat.completion.chunk", "choices": [choice]})
+
+        def chunks():
+            for number, token in enumerate(self.tokens()):
+                if number == 0:
+                    yield chunk({"role": "assistant", "content": None})
+                yield chunk({"content": token})
+            yield from (chunk({}, "stop"), "data: [DONE]\n\n")
+
+        head = {"id": "chatcmpl-1", "created": 1, "model": self.model}
+        if self.body.get("stream"):
+            return self.stream(chunks())
+        content = "".join(self.tokens())
+        message = {"role": "assistant", "content": content, **message_extras}
+        choice = {"index": 0, "message": message, "text": content, "finish_reason": "stop"}
+        return self.reply(200, {**head, "object": "chat.completion", "choices": [choice]})
+
+
+def event(data, name=None):
+    return f"event: {name}\n" * bool(name) + f"data: {json.dumps(data, ensure_ascii=False)}\n\n"
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 1024

@@ -1,0 +1,98 @@
+"""KoboldCpp 1.115 as it was seen to behave, quirks included, with no model behind it."""
+
+import json
+import os
+import random
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage
+
+file = Path(flag("--config"))
+settings = json.loads(file.read_text())
+tools = []
+one_lock = threading.Lock()
+PARSE_ERROR = 400, {"error": {"code": -32700, "message": "Parse error"}}
+
+
+def load_tools(servers_file):
+    """Runs after the port is open, so the list grows while it is being served."""
+    for definition in json.loads(Path(servers_file).read_text())["mcpServers"].values():
+        server = Upstream(definition)
+        with suppress(OSError):
+            server.start(180)
+            tools.extend((server, tool) for tool in server.ask("tools/list", {}, 180)["result"]["tools"])
+    print(f"Completed load of MCP json file at {servers_file}.")
+
+
+class Kobold(Handler):
+    model = f"koboldcpp/{Path(settings.get('model_param') or 'inactive').stem}"
+    chunked = False
+
+    def route(self):
+        if self.path == "/api/extra/version":
+            return self.reply(200, {"result": "KoboldCpp", "version": "1.115.1", "llm": True, "mcp": True})
+        if not self.has_key("KCPP_PASSWORD"):
+            return self.reply(401, {"detail": {"error": "Unauthorized", "type": "unauthorized"}})
+        if self.path == "/mcp":
+            with one_lock:
+                return self.reply(*self.mcp())
+        self.record_request()
+        if status := self.body.get("status"):
+            return self.reply(status, {"detail": {"msg": "Error parsing input.", "type": "bad_input"}})
+        return self.infer()
+
+    def infer(self):
+        match self.path:
+            case "/v1/chat/completions" | "/v1/completions":
+                self.complete(tool_calls=[])
+            case "/v1/embeddings" | "/api/extra/embeddings":
+                vector = [0.25, -0.5] if settings.get("embeddingsmodel") else []
+                self.reply(
+                    200, {"model": self.model if vector else "inactive", "data": [{"embedding": vector}]}
+                )
+            case "/api/v1/generate":
+                self.reply(200, {"results": [{"text": "".join(self.tokens())}]})
+            case "/api/extra/tokencount":
+                self.reply(200, {"value": len(self.body["prompt"].split())})
+            case "/api/extra/generate/stream":
+                ends = [*((token, None) for token in self.tokens()), ("", "stop")]
+                self.stream(event({"token": token, "finish_reason": end}, "message") for token, end in ends)
+            case "/api/chat" | "/api/generate":
+                lines = [{"response": token, "done": False} for token in self.tokens()] + [{"done": True}]
+                self.stream(
+                    (json.dumps({"model": self.model, **line}) + "\n" for line in lines),
+                    "application/x-ndjson",
+                )
+            case _:
+                self.reply(404, {"detail": "Not Found"})
+
+    def mcp(self):
+        if self.body["method"] == "tools/list":
+            stage.record("listing")
+            listed = {"tools": [tool for _, tool in tools]}
+            return 200, {"jsonrpc": "2.0", "id": random.randrange(100_000, 999_999), "result": listed}
+        reply = None
+        try:
+            for server, tool in tools:  # a duplicate runs on every server that has it
+                if tool["name"] == self.body["params"]["name"]:
+                    reply = {**server.ask("tools/call", self.body["params"], 180), "id": self.body["id"]}
+        except OSError:
+            return PARSE_ERROR  # and the server is never restarted
+        return (200, reply) if reply else (400, {"error": {"code": -32700, "message": "Tool not found"}})
+
+
+announce(Kobold.model, settings=settings, file=str(file), mode=file.stat().st_mode & 0o777)
+print(f"Namespace({settings}, password={os.environ.get('KCPP_PASSWORD')!r})")
+weights = settings.get("model_param")
+if weights and not weights.startswith("http") and not Path(weights).exists():
+    print(f"Cannot find text model file: {weights}")
+    sys.exit(2)
+load_weights()
+port = settings["port_param"] if settings.get("port_param", 5001) != 5001 else int(flag("--port"))
+listener = Listener((flag("--host"), port), Kobold)
+if servers_file := flag("--mcpfile") or settings.get("mcpfile"):
+    threading.Thread(target=load_tools, args=(servers_file,), daemon=True).start()
+listener.serve_forever()

@@ -1,0 +1,127 @@
+"""llama-server as it was seen to behave, quirks included, with no model behind it."""
+
+import json
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage
+
+IS_OLD = stage.behaviour.get("old")
+ready = threading.Event()
+tools = {}
+
+
+def error(code, message, kind):
+    return code, {"error": {"code": code, "message": message, "type": kind}}
+
+
+NOT_FOUND = error(404, "File Not Found", "not_found_error")
+
+
+def discover(file):
+    """Each server is started, asked for its first page and killed. One that fails is only logged."""
+    for name, definition in json.loads(Path(file).read_text())["mcpServers"].items():
+        server = Upstream(definition)
+        server.lock = threading.Lock()
+        try:
+            server.start(10)
+            for tool in server.ask("tools/list", {}, 10)["result"]["tools"]:
+                tools.setdefault(f"{name}_{tool['name']}", (server, tool))
+        except OSError:
+            print(f"MCP server {name} dropped", flush=True)
+        with suppress(AttributeError):
+            server.process.kill()
+            server.process.wait()
+
+
+class Llama(Handler):
+    model = flag("--alias")
+
+    def route(self):
+        if self.path != "/health" and not self.has_key("LLAMA_API_KEY"):
+            return self.reply(*error(401, "Invalid API Key", "authentication_error"))
+        if "Origin" in self.headers or not self.headers["Host"].startswith("127.0.0.1"):
+            return self.reply(*error(403, "foreign origin", "permission_error"))
+        if not ready.is_set():
+            return self.reply(*error(503, "Loading model", "unavailable_error"))
+        if self.path == "/health":
+            return self.reply(200, {"status": "ok"})
+        if self.path == "/tools":
+            return self.reply(*(self.call_tool() if self.command == "POST" else self.list_tools()))
+        self.record_request()
+        if status := self.body.get("status") or stage.behaviour.get("status"):
+            return self.reply(*error(status, f"refused {self.headers['Authorization']}", "server_error"))
+        return self.infer()
+
+    def infer(self):
+        match self.path, self.body.get("stream"):
+            case "/v1/chat/completions" | "/v1/completions", _:
+                self.complete()
+            case "/v1/embeddings", _ if "--embeddings" not in sys.argv:
+                self.reply(*error(501, "This server does not support embeddings", "not_supported_error"))
+            case "/v1/embeddings", _:
+                data = [{"object": "embedding", "index": 0, "embedding": [0.25, -0.5]}]
+                self.reply(200, {"model": self.body.get("model"), "object": "list", "data": data})
+            case "/v1/responses" | "/v1/messages", True:
+                key = "response" if self.path == "/v1/responses" else "message"
+                names = {"response": ("response.created", "response.completed")}.get(
+                    key, ("message_start", "message_stop")
+                )
+                self.stream(event({"type": name, key: {"model": self.model}}, name) for name in names)
+            case path, _ if path.startswith("/v1/"):
+                self.reply(200, {"model": self.model, "path": path})
+            case _:
+                self.reply(*NOT_FOUND)
+
+    def list_tools(self):
+        stage.record("listing")
+        if not flag("--mcp-servers-config"):
+            return 403, {"error": {"message": "this feature is disabled", "type": "feature_disabled"}}
+        entries = []
+        for name, (_, tool) in tools.items():
+            function = {
+                "name": name,
+                "description": tool.get("description", ""),
+                "parameters": tool["inputSchema"],
+            }
+            entries.append(
+                {"tool": name, "type": "mcp", "definition": {"type": "function", "function": function}}
+            )
+        return 200, entries
+
+    def call_tool(self):
+        if self.body["tool"] not in tools:
+            return NOT_FOUND
+        server, tool = tools[self.body["tool"]]
+        arguments = {k: v for k, v in self.body["params"].items() if k not in ("cwd", "runtime", "resp_type")}
+        if "x-tool-cwd" in self.headers:
+            arguments["cwd"] = self.headers["x-tool-cwd"]
+        seconds = server.definition.get("timeout_ms", 30_000) / 1000
+        try:
+            with server.lock:
+                if server.process.poll() is not None:
+                    server.start(10)
+                reply = server.ask(
+                    "tools/call", {"name": tool["name"], "arguments": arguments}, seconds, self.hung_up
+                )
+        except OSError as failure:
+            return 200, {"error": str(failure)}
+        if "error" in reply:
+            return 200, {"error": reply["error"]["message"]}
+        text = "\n".join(part["text"] for part in reply["result"]["content"] if part["type"] == "text")
+        return 200, {"error" if reply["result"].get("isError") else "plain_text_response": text}
+
+
+if "--help" in sys.argv:
+    print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
+    sys.exit()
+announce(Llama.model)
+for rejected in {"--no-flash-attn", *["--mcp-servers-config"] * bool(IS_OLD)} & set(sys.argv):
+    sys.exit(f"error: invalid argument: {rejected}")
+if servers_file := flag("--mcp-servers-config"):
+    discover(servers_file)
+listener = Listener((flag("--host"), int(flag("--port"))), Llama)
+threading.Thread(target=lambda: (load_weights(), ready.set()), daemon=True).start()
+listener.serve_forever()

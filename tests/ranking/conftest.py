@@ -1,0 +1,12 @@
+from pathlib import Path
+
+import pytest
+
+from mcp_tool_router import load_tools
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def catalog():
+    return load_tools(EXAMPLES / "tools.json")

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from mcp_tool_router import Case, ToolRouter, evaluate, load_cases, load_tools
+from mcp_tool_router.cli import main
+from tests.ranking.conftest import EXAMPLES
+
+EVAL = [
+    "eval",
+    "--tools",
+    str(EXAMPLES / "tools.json"),
+    "--cases",
+    str(EXAMPLES / "cases.csv"),
+    "--max-tools",
+    "3",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("plain.csv", 'question,expected\n"a, b",x|y\n'),
+        ("semicolons.csv", "\ufeffQuestion ; EXPECTED\r\n\r\na, b ; x | y\r\n;\r\n"),
+        ("tabs.tsv", "note\texpected\tquestion\n\tx|y\ta, b"),
+        ("title.csv", 'Our cases,,\n,,\n"question","expected",\n"a, b",x|y,\n'),
+        ("lines.JSONL", '\ufeff\n{"Question": "a, b", "expected": ["x", "y"]}\r\n\n'),
+        ("joined.jsonl", '{"question": "a, b", "expected": "x|y"}'),
+    ],
+)
+def test_case_files_load_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert load_cases(tmp_path / name) == [Case("a, b", ("x", "y"))]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("question,answer\na,b", "has no header"),
+        ("question,expected\n", "has no cases"),
+        ("question,expected\na,\n", "line 2: 'expected' is missing"),
+        ("question,expected\n\na, b,x\n", "line 3: has more cells"),
+        ('question,expected\n"a,x\nb,y\n', "line 2: a quotation mark is never closed"),
+    ],
+)
+def test_an_ambiguous_case_file_names_the_cause(tmp_path, text, message):
+    (tmp_path / "cases.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_cases(tmp_path / "cases.csv")
+
+
+def test_tools_load_from_an_array_or_a_listing(tmp_path, catalog):
+    (tmp_path / "tools.json").write_text(json.dumps({"tools": catalog}), "utf-8-sig")
+    assert load_tools(tmp_path / "tools.json") == catalog
+
+
+def test_the_report_separates_earned_recall_from_failing_open(catalog):
+    cases = [Case("tax", ("get_metric",)), Case("zebra", ("ping",)), Case("tax", ("get_metric", "ping"))]
+    report = evaluate(ToolRouter(catalog, max_tools=2), cases)
+    assert (report.hits, report.no_match, report.fail_open_hits, report.misses) == (
+        2,
+        1,
+        1,
+        [(cases[2], ("ping",))],
+    )
+    assert (report.recall, report.recall_at_k, report.mean_selected) == pytest.approx((2 / 3, 0.5, 10 / 3))
+    assert report.ndcg == pytest.approx((1 + 0.6131) / 3, abs=1e-4) and 0.5 < report.payload_reduction < 2 / 3
+    assert "33.3% without them" in report.format() and "1 more misses" in report.format(0)
+
+
+def test_min_recall_is_a_gate(capsys):
+    assert main([*EVAL, "--min-recall", "0.9"]) == 0
+    assert main([*EVAL, "--on-no-match", "pinned", "--min-recall", "0.95"]) == 1
+    assert capsys.readouterr().err.startswith("FAIL:")
+
+
+def test_json_output(capsys):
+    main([*EVAL, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["cases"], report["total_tools"]) == (17, 8) and report["recall_at_k"] < report["recall"]
+
+
+def test_an_unknown_expected_tool_names_its_line_and_the_nearest_name(tmp_path, capsys):
+    (tmp_path / "cases.csv").write_text("question,expected\nhi,ping\n\ntax,Get_Metrik\n")
+    assert main([*EVAL, "--cases", str(tmp_path / "cases.csv")]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("error:") and "line 4" in error and "'get_metric'" in error
+
+
+@pytest.mark.model
+def test_meaning_finds_what_keywords_miss_on_the_example(capsys):
+    assert main([*EVAL, "--semantic", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["recall"], report["no_match"]) == (1, 0)

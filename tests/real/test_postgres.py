@@ -1,0 +1,86 @@
+"""Several masters on one real PostgreSQL server."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.processes import free_port, until
+from tests.support.router import content
+
+
+class Postgres:
+    def __init__(self, programs, folder):
+        self._programs, self._folder, self._port = programs, folder, free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self.url = f"postgresql://hostler:db-secret@127.0.0.1:{self._port}/postgres"
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "--username=hostler", "--auth=trust", "--no-sync")
+
+    def start(self):
+        self._run("pg_ctl", "start", "--log=log", f"--options=-p {self._port} -k '' -c fsync=off")
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "--pgdata=data", *arguments]
+        subprocess.run(command, user=self._user, cwd=self._folder, check=True)
+
+
+@pytest.fixture
+def postgres(provided):
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(provided("POSTGRES", "the folder that holds initdb and pg_ctl"), folder)
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def masters(postgres, fleet):
+    masters = [fleet.router(name, "master", cluster={"store_url": postgres.url}) for name in ("m1", "m2")]
+    for started in [fleet.later(master.start) for master in masters]:
+        started.result()
+    return masters
+
+
+def test_masters_agree_on_conflicting_nodes_and_one_serves_on_when_the_other_is_killed(fleet, masters):
+    shared = fleet.with_tools()
+    for size, name in enumerate("abcd", 1):
+        # Each dials the masters in its own order, so that they hear of the nodes in different orders.
+        order = [master.settings["cluster"]["bind"] for master in masters][:: (-1) ** size]
+        fleet.router(name, "node", {"M": {"contextsize": size}, "T": shared}, cluster={"master": order})
+    for node in fleet.routers[2:]:
+        node.launch()
+    until(lambda: all(len(master.ids()) == 8 for master in masters))
+    ids = masters[0].ids()
+    assert masters[1].ids() == ids and set(ids.values()) == {"T", "M", "M-2", "M-3", "M-4"}
+    calls = [fleet.later(master.call_json, "T", "whoami") for master in masters * 4]
+    assert sorted(call.result()["calls"] for call in calls) == list(range(1, 9))
+    masters[0].admin("disable", model="M-4")
+    masters[1].row(public_id="M-4", disabled=True)
+
+    masters[0].stop(signal.SIGKILL)
+    assert ids[f"{content(masters[1].chat('M-2'))}/M"] == "M-2"
+    assert masters[1].call_json("T", "whoami")["calls"] == 9
+
+
+def test_known_models_are_served_while_the_database_is_down(fleet, postgres, masters):
+    node = fleet.node("a", {"M": fleet.with_tools()})
+    fleet.node("b", {"M": fleet.with_tools()})
+    postgres.stop()
+    until(lambda: all(master.get("/router/v1/nodes").json()["store_error"] for master in masters))
+    node.write_model("New")
+    assert all(master.chat("M").is_success for master in masters)
+    assert [master.call_json("M", "whoami")["calls"] for master in masters] == [1, 2]
+    until(lambda: masters[0].chat("New").status_code == 503)
+    assert masters[0].admin("disable", model="M").status_code == 503
+    postgres.start()
+    until(lambda: all(master.chat("New").is_success for master in masters))
+    assert [master.call_json("M", "whoami")["calls"] for master in masters] == [3, 4]
+    assert not any("db-secret" in master.log for master in masters)

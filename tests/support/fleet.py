@@ -1,0 +1,135 @@
+"""Masters, nodes and fake backends in one folder, with a record of what the fakes saw."""
+
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.processes import Forked, free_port, is_alive, until
+from tests.support.router import FAKES, KEYS, Router, merged, write_atomically
+
+# The three programs that can run a model's MCP servers, and what each puts before a tool's name.
+TOOL_HOSTS = {
+    "llama": ({}, "S_"),
+    "kobold": ({"backend_mode": "kobold"}, ""),
+    "node": ({"router_mcp_host": "node"}, ""),
+}
+
+
+def tool(name, description=None, **fields):
+    return {"name": name, "description": description or name, "inputSchema": {"type": "object"}, **fields}
+
+
+class Fleet:
+    def __init__(self, home, launch=Forked):
+        self.home = home
+        self.routers = []
+        self._launch = launch
+        self._helpers = []
+        self._pool = ThreadPoolExecutor(64)
+        self.later = self._pool.submit
+        (home / "gates").mkdir()
+        (home / "events.jsonl").touch()
+        self.weights("weights")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for router in reversed(self.routers):
+            if router.process is not None and router.process.poll() is None:
+                router.send_signal(signal.SIGCONT)
+            router.stop()
+            router.http.close()
+        for helper in self._helpers:
+            helper.terminate()
+            helper.wait()
+        self._pool.shutdown(cancel_futures=True)
+        for router in self.routers:
+            assert "Traceback" not in router.log, router.log
+
+    def router(self, name, role, models=None, env=None, launch=None, **changes):
+        settings = {
+            "backend": {"mode": "llama_sdcpp"},
+            "mcp": {"enabled": True},
+            "limits": {"drain_timeout": 20},
+            "cluster": {"role": role, "node_id": name, "token": KEYS["cluster"]},
+        }
+        if role == "node":
+            masters = [other.settings["cluster"].get("bind") for other in self.routers]
+            settings["cluster"]["master"] = list(filter(None, masters))
+        else:
+            settings["server"] = {"bind": f"127.0.0.1:{free_port()}"}
+            settings["auth"] = {"inference_keys": [KEYS["inference"]], "admin_keys": [KEYS["admin"]]}
+        if role == "master":
+            settings["cluster"]["bind"] = f"127.0.0.1:{free_port()}"
+        router = Router(self.home, name, merged(settings, changes), env, launch or self._launch)
+        for model, model_settings in (models or {}).items():
+            router.write_model(model, model_settings)
+        self.routers.append(router)
+        return router
+
+    def master(self, name="master", **changes):
+        return self.router(name, "master", **changes).start()
+
+    def standalone(self, models=None, **changes):
+        return self.router("solo", "standalone", models, **changes).start()
+
+    def node(self, name, models=None, **changes):
+        node = self.router(name, "node", models, **changes).start()
+        for master in self.routers:
+            if master.settings["cluster"]["role"] == "master" and master.process.poll() is None:
+                until(lambda master=master: master.nodes(node_id=name, state="up"))
+        return node
+
+    def cluster(self, models, **changes):
+        """A master and one node, with the same settings."""
+        return self.master(**changes), self.node("a", models, **changes)
+
+    def weights(self, name):
+        file = self.home / f"{name}.gguf"
+        file.write_bytes(f"GGUF {name}".encode())
+        return str(file)
+
+    def write_tools(self, name, tools):
+        write_atomically(self.home / f"{name}.tools.json", json.dumps(tools))
+        return str(self.home / f"{name}.tools.json")
+
+    def server(self, name="S", *, tools=None, mode=None, **definition):
+        arguments = ["-S", str(FAKES / "mcp_server.py"), str(self.home), *(["--mode", mode] if mode else [])]
+        arguments += [] if tools is None else ["--tools", self.write_tools(name, tools)]
+        return {"name": name, "definition": {"command": sys.executable, "args": arguments, **definition}}
+
+    def http_server(self, name="H", *, tools=None, **definition):
+        port, stdio = free_port(), self.server(name, tools=tools)["definition"]
+        self._helpers.append(subprocess.Popen([stdio["command"], *stdio["args"], "--http", str(port)]))
+        self.wait_for("listening", port=port)
+        return {"name": name, "definition": {"url": f"http://127.0.0.1:{port}/mcp", **definition}}
+
+    def with_tools(self, *servers, host="node", **settings):
+        """The settings of a model that has these MCP servers, or else the usual fake one."""
+        return {
+            "mcp_enabled": True,
+            "mcp_servers": servers or [self.server()],
+            **TOOL_HOSTS[host][0],
+            **settings,
+        }
+
+    def open(self, gate):
+        (self.home / "gates" / gate).touch()
+
+    def events(self, kind, **wanted):
+        lines = (self.home / "events.jsonl").read_text().split("\n")[:-1]
+        events = map(json.loads, lines)
+        return [e for e in events if e["event"] == kind and all(e.get(k) == v for k, v in wanted.items())]
+
+    def wait_for(self, kind, count=1, seconds=20, **wanted):
+        return until(lambda: self.events(kind, **wanted)[count - 1 :], seconds)[0]
+
+    def loads(self):
+        return [event["model"] for event in self.events("start")]
+
+    def survivors(self):
+        pids = [event["pid"] for event in self.events("start") + self.events("server")]
+        return [pid for pid in pids + [event["child"] for event in self.events("child")] if is_alive(pid)]

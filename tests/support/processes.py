@@ -1,0 +1,90 @@
+"""Starts routers as real processes, and waits for things to become true."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+from itertools import cycle
+
+import psutil
+
+# Forking from a process that has done the imports saves two seconds on every router.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+_forker = multiprocessing.get_context("forkserver")
+_forker.set_forkserver_preload(
+    [
+        *("hostler_cli.main", "hostler_cli.serve", "hostler_cli.local_node", "hostler_common.config_file"),
+        *("hostler_master.app", "hostler_master.http_port", "hostler_node.masters"),
+        *("hostler_node.tools.connection", "sqlalchemy.dialects.sqlite", __name__),
+    ]
+)
+
+# Below the range that the kernel hands out, with a block for each pytest worker.
+_first_port = 20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw11")[2:])
+_ports = cycle(range(_first_port + os.getpid() % 500, _first_port + 1000))
+
+
+def free_port():
+    while True:
+        try:
+            with socket.create_server(("127.0.0.1", next(_ports))) as probe:
+                return probe.getsockname()[1]
+        except OSError:
+            continue
+
+
+def until(condition, seconds=20):
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def hostler(*arguments, env=None, cwd=None):
+    """Runs the command to its end."""
+    command = [sys.executable, "-m", "hostler_cli", *map(str, arguments)]
+    environment = {**os.environ, "COLUMNS": "200", **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=110)
+
+
+def _run_forked(arguments, env, log):
+    from hostler_cli.main import main
+
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(env)
+    sys.argv = ["hostler", *arguments]
+    try:
+        main()
+    finally:
+        logging.shutdown()
+
+
+class Forked:
+    def __init__(self, arguments, env, log):
+        self._process = _forker.Process(target=_run_forked, args=(arguments, env, log))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+
+def spawned(arguments, env, log, prefix=()):
+    """As a user starts it, for when start-up time or memory matters."""
+    with open(log, "ab") as file:
+        command = [*prefix, sys.executable, "-m", "hostler_cli", *arguments]
+        return subprocess.Popen(command, env={**os.environ, **env}, stdout=file, stderr=file)

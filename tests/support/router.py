@@ -1,0 +1,198 @@
+"""One `hostler serve` process in a folder of its own, and a client for it."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import yaml
+
+from tests.support.processes import Forked, until
+
+FAKES = Path(__file__).parents[1] / "fakes"
+KEYS = {"inference": "inference-key-4f1c", "admin": "admin-key-9b2e", "cluster": "cluster-token-77ad"}
+MODERN = "2026-07-28"
+
+
+def bearer(role):
+    return {"Authorization": f"Bearer {KEYS[role]}"}
+
+
+def merged(base, changes):
+    return base | {
+        key: merged(base[key], value)
+        if isinstance(base.get(key), dict) and isinstance(value, dict)
+        else value
+        for key, value in changes.items()
+    }
+
+
+def write_atomically(file, text):
+    temporary = file.with_name(f".{file.name}.tmp")
+    temporary.write_text(text)
+    temporary.replace(file)
+
+
+def rpc_request(method, params=None, *, modern=False, id=1):
+    """The body and the headers of an MCP request."""
+    params, headers = dict(params or {}), {}
+    if modern:
+        params["_meta"] = {
+            "io.modelcontextprotocol/protocolVersion": MODERN,
+            "io.modelcontextprotocol/clientCapabilities": {},
+        }
+        headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method}
+        headers |= {"Mcp-Name": params["name"]} if "name" in params else {}
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}, headers
+
+
+def chat_body(model, *script, **extra):
+    body = {"model": model, "messages": [{"role": "user", "content": "hello"}], **extra}
+    return {**body, "script": script} if script else body
+
+
+def content(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def tokens(lines):
+    """The text of each event of a chat stream. An error event gives its error object."""
+    for line in lines:
+        if line.startswith("data: {"):
+            event = json.loads(line[6:])
+            if token := event.get("error") or event["choices"][0]["delta"].get("content"):
+                yield token
+
+
+class Router:
+    def __init__(self, home, name, settings, env=None, launch=Forked):
+        self.name = name
+        self.folder = home / name
+        self.models = self.folder / "kcpps"
+        self.config = self.folder / "config.yaml"
+        self.env = env or {}
+        self.process = None
+        self._launch = launch
+        self._home = home
+        self.folder.mkdir()
+        programs = {
+            "llama": {"binary_path": self.fake("llama")},
+            "kobold": {"binary_path": self.fake("kobold")},
+        }
+        self.settings = merged(programs, settings)
+        if self.settings["cluster"]["role"] != "master":
+            self.models.mkdir()
+        self.url = f"http://{self.settings.get('server', {}).get('bind', 'localhost')}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, verify=False, limits=httpx.Limits())
+
+    def fake(self, name):
+        program = self.folder / f"fake-{name}"
+        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{FAKES / name}.py" "{self._home}" "$@"\n')
+        program.chmod(0o755)
+        return str(program)
+
+    def write_model(self, name, settings=None):
+        self.models.mkdir(exist_ok=True)
+        settings = {"model_param": str(self._home / "weights.gguf"), **(settings or {})}
+        write_atomically(self.models / f"{name}.kcpps", json.dumps(settings))
+
+    def behave(self, **behaviour):
+        write_atomically(self.folder / "behaviour.json", json.dumps(behaviour))
+
+    def launch(self, **changes):
+        self.settings = merged(self.settings, changes)
+        self.config.write_text(yaml.safe_dump(self.settings))
+        self._log_start = len(self.log)
+        self.process = self._launch(["serve", "--config", str(self.config)], self.env, self.folder / "log")
+        return self
+
+    def start(self, **changes):
+        self.launch(**changes)
+        until(self._is_up, 60)
+        return self
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.log
+        if self.settings["cluster"]["role"] == "node":
+            return "joined the master" in self.log[self._log_start :]
+        with suppress(httpx.TransportError):
+            return self.http.get("/ping")
+
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def stop(self, number=signal.SIGTERM):
+        if self.process is not None and self.process.poll() is None:
+            self.send_signal(number)
+            self.wait()
+
+    def wait(self):
+        until(lambda: self.process.poll() is not None, 60)
+        return self.process.poll()
+
+    @property
+    def log(self):
+        file = self.folder / "log"
+        return file.read_text() if file.exists() else ""
+
+    def post(self, path, body, **options):
+        return self.http.post(path, json=body, **{"headers": bearer("inference"), **options})
+
+    def chat(self, model, *script, **extra):
+        return self.post("/v1/chat/completions", chat_body(model, *script, **extra))
+
+    def stream(self, model, *script, **extra):
+        body = chat_body(model, *script, stream=True, **extra)
+        return self.http.stream("POST", "/v1/chat/completions", json=body, headers=bearer("inference"))
+
+    def mcp(self, model, method, params=None, *, modern=False, id=1, headers=None, **query):
+        body, own = rpc_request(method, params, modern=modern, id=id)
+        headers = bearer("admin") | own | (headers or {})
+        return self.post("/router/mcp", body, params={"model": model, **query}, headers=headers)
+
+    def try_call(self, model, tool, arguments=None, **options):
+        return self.mcp(model, "tools/call", {"name": tool, "arguments": arguments or {}}, **options)
+
+    def call(self, model, tool, arguments=None, **options):
+        return _result(self.try_call(model, tool, arguments, **options))
+
+    def call_json(self, model, tool, arguments=None, **options):
+        return json.loads(self.call(model, tool, arguments, **options)["content"][0]["text"])
+
+    def tools(self, model, **options):
+        return _result(self.mcp(model, "tools/list", **options))["tools"]
+
+    def tool_names(self, model, **options):
+        return [tool["name"] for tool in self.tools(model, **options)]
+
+    def admin(self, verb, **body):
+        return self.post(f"/router/v1/{verb}", body, headers=bearer("admin"))
+
+    def get(self, path, role="admin", **query):
+        return self.http.get(path, params=query, headers=bearer(role))
+
+    def rows(self, **wanted):
+        return _matching(self.get("/router/v1/models").json()["data"], wanted)
+
+    def row(self, **wanted):
+        return until(lambda: self.rows(**wanted))[0]
+
+    def nodes(self, **wanted):
+        return _matching(self.get("/router/v1/nodes").json()["data"], wanted)
+
+    def ids(self):
+        """The public ID of each available replica, by node and local ID."""
+        return {f"{row['node_id']}/{row['local_id']}": row["public_id"] for row in self.rows(available=True)}
+
+
+def _result(response):
+    assert response.status_code == 200 and "result" in response.json(), response.text
+    return response.json()["result"]
+
+
+def _matching(rows, wanted):
+    return [row for row in rows if all(row.get(key) == value for key, value in wanted.items())]

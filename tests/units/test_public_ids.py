@@ -1,0 +1,157 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from hostler_common.config import Cluster
+from hostler_common.errors import Conflict, NotFound, StoreError
+from hostler_master.public_ids import Ledger, Offer, View, forget, reconcile
+from hostler_master.store import Store
+
+OLD, TUNED, OTHER = Offer("old", "weights"), Offer("tuned", "weights"), Offer("other", "other weights")
+
+
+def owners(ledger):
+    return {public_id: record.key for record in ledger.records for public_id in record.ids}
+
+
+def after(*steps, settled=True):
+    """Who owns each ID once the cluster has passed through these states, each a model `M` by node."""
+    ledger = Ledger()
+    for step in steps:
+        reconcile(ledger, View({node: {"M": offer} for node, offer in step.items()}, settled))
+    return {public_id: identity for public_id, (_, identity) in owners(ledger).items()}
+
+
+def test_an_edit_on_all_nodes_at_once_keeps_the_id():
+    assert after({"a": OLD, "b": OLD}, {"a": OTHER, "b": OTHER}) == {"M": "other"}
+
+
+def test_an_edit_moves_nothing_while_a_holder_is_only_down():
+    assert after({"a": OLD, "b": OLD}, {"a": OLD}, {"a": OTHER}) == {"M": "old", "M-2": "other"}
+
+
+def test_a_never_seen_model_with_the_same_weights_inherits_an_id_whose_replicas_are_gone():
+    assert after({"a": OLD}, {}, {"new": TUNED}) == {"M": "tuned"}
+
+
+def test_other_weights_or_a_model_seen_before_inherit_nothing():
+    assert after({"a": OLD}, {}, {"new": OTHER}) == {"M": "old", "M-2": "other"}
+    assert after({"a": OLD}, {"a": OLD, "b": TUNED}, {"b": TUNED}) == {"M": "old", "M-2": "tuned"}
+
+
+def test_a_master_that_has_just_started_waits_for_the_old_replicas():
+    assert after({"a": OLD}, {"b": TUNED}, {"a": OLD, "b": TUNED}, settled=False) == {
+        "M": "old",
+        "M-2": "tuned",
+    }
+
+
+nodes, stems = st.sampled_from("abc"), st.sampled_from(["M", "M-2"])
+
+
+class Assignment(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.ledger = Ledger()
+        self.files = {node: {} for node in "abc"}
+        self.reported = {}  # the files of each node when it was last up
+        self.up, self.seen = set(), set()
+        self.ever_held = {}
+
+    @rule(node=nodes, stem=stems, offer=st.sampled_from([OLD, TUNED, OTHER, None]))
+    def edit(self, node, stem, offer):
+        self.files[node] = {name: o for name, o in {**self.files[node], stem: offer}.items() if o}
+        self.review()
+
+    @rule(node=nodes)
+    def join_or_leave(self, node):
+        self.up ^= {node}
+        self.review()
+
+    @rule()
+    def restart_the_master(self):
+        self.ledger = msgspec.json.decode(msgspec.json.encode(self.ledger), type=Ledger)
+        before = owners(self.ledger)
+        reconcile(self.ledger, View({}, settled=False))
+        self.review()
+        assert owners(self.ledger) == before
+
+    @rule(public_id=st.sampled_from(["M", "M-2", "M-3"]))
+    def operator_forgets(self, public_id):
+        before = owners(self.ledger)
+        with suppress(NotFound, Conflict):
+            forget(self.ledger, public_id, self.view())
+            assert owners(self.ledger).get(public_id) != before[public_id]
+        kept = {name: key for name, key in before.items() if key != before.get(public_id)}
+        assert owners(self.ledger).items() >= kept.items()
+        self.review()
+
+    def view(self):
+        return View({node: self.files[node] for node in self.up})
+
+    def holders(self, key, among):
+        return {
+            node for node in among if (offer := self.reported[node].get(key[0])) and offer.identity == key[1]
+        }
+
+    def review(self):
+        before = owners(self.ledger)
+        self.reported |= self.view().offers
+        reconcile(self.ledger, self.view())
+        now = owners(self.ledger)
+        offered = {(stem, offer.identity) for node in self.up for stem, offer in self.files[node].items()}
+        assert offered <= set(now.values()), "every running model has an ID"
+        assert len(now) == sum(len(record.ids) for record in self.ledger.records), "no ID is shared"
+        for public_id, old in before.items():
+            if (new := now[public_id]) != old:
+                assert new[0] == old[0] and old not in offered, "an ID left a running model"
+                inherited = new not in self.seen and {old[1], new[1]} == {"old", "tuned"}
+                former = self.ever_held[old]
+                edited = self.holders(new, former) and not self.holders(old, former)
+                assert inherited or edited, f"{public_id} moved against the rules"
+        self.ever_held = {key: held for key, held in self.ever_held.items() if key in now.values()}
+        for key in offered:
+            self.ever_held[key] = self.ever_held.get(key, set()) | self.holders(key, self.up)
+        self.seen |= offered
+
+
+TestAssignment = Assignment.TestCase
+TestAssignment.settings = settings(max_examples=150)
+
+
+def store_in(folder):
+    return closing(Store(Cluster.model_construct(store_dir=folder, store_url="")))
+
+
+def restore(folder, script):
+    with closing(sqlite3.connect(folder / "hostler.db")) as database:
+        database.executescript(script)
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    restore(tmp_path, (Path(__file__).parents[1] / "data/store-format-1.sql").read_text())
+    with store_in(tmp_path) as store:
+        ledger = store.update(lambda ledger: None)[1]
+    record = ledger.find("M-2")
+    assert (record.ids, record.identity, record.disabled, record.home) == (["M", "M-2"], "old", True, "a")
+    assert (record.holders, record.leavers, ledger.drained) == (["a"], ["b"], ["c"])
+
+
+def test_a_store_from_a_newer_release_is_refused(tmp_path):
+    with store_in(tmp_path) as store:
+        restore(tmp_path, "UPDATE hostler_ledger SET format = 99")
+        with pytest.raises(StoreError, match="from a newer Hostler"):
+            store.update(lambda ledger: None)
+
+
+def test_writers_that_race_lose_no_change(tmp_path):
+    with store_in(tmp_path) as store, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: store.update(lambda ledger: ledger.drained.append(str(n))), range(20)))
+        assert len(store.update(lambda ledger: None)[1].drained) == 20

@@ -1,0 +1,179 @@
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from hostler_common.config import MB, Limits
+from hostler_common.errors import BackendFailed, DeadlineExceeded, QueueFull
+from hostler_node.residents import WHOLE_GPU, Needs, State
+from hostler_node.scheduler import Scheduler, Ticket
+
+
+class Bench:
+    """A scheduler whose effects are recorded, and happen when the test says."""
+
+    def __init__(self, devices=(0,), **limits):
+        self.now = 0.0
+        self.started, self.stopped = [], []
+        self.scheduler = Scheduler(devices, Limits(**limits), self, lambda: self.now)
+
+    def start(self, resident):
+        self.started.append(resident.model)
+
+    def stop(self, resident, *, evicted):
+        self.stopped.append((resident.model, resident.leases))
+
+    def ask(self, name, size=0, **needs):
+        self.now += 0.001
+        ticket = Ticket(name, Needs(name, **needs), size)
+        self.scheduler.request(ticket)
+        return ticket
+
+    def in_state(self, state):
+        return [resident for resident in self.scheduler.residents.values() if resident.state is state]
+
+    def settle(self):
+        while changing := self.in_state(State.STOPPING) + self.in_state(State.LOADING):
+            resident = changing[0]
+            (self.scheduler.loaded if resident.state is State.LOADING else self.scheduler.stopped)(resident)
+
+    def serve(self, *tickets):
+        """Ends each ticket once it is granted."""
+        waiting = list(tickets)
+        while waiting:
+            self.settle()
+            granted = next(ticket for ticket in waiting if ticket.resident)
+            self.scheduler.finish(granted)
+            waiting.remove(granted)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.scheduler.tick()
+
+
+def test_waiters_are_grouped_by_model():
+    bench = Bench()
+    bench.serve(*map(bench.ask, "ABAACABC"))
+    assert bench.started == ["A", "B", "C"]
+
+
+def test_overlapping_requests_hold_off_another_model_no_longer_than_the_patience():
+    bench = Bench(swap_patience="10s")
+    running = bench.ask("A")
+    bench.settle()
+    other = bench.ask("B")
+    while other.resident is None:
+        bench.wait(1)
+        running, finished = bench.ask("A"), running
+        bench.scheduler.finish(finished)
+        bench.settle()
+        assert bench.now < 11.5
+    assert bench.now > 10 and bench.stopped == [("A", 0)]
+
+
+def test_the_least_recently_used_idle_model_is_evicted():
+    bench = Bench((0, 1, 2))
+    for name in "ABCAD":
+        bench.serve(bench.ask(name))
+    assert bench.stopped == [("B", 0)]
+
+
+def test_shares_of_a_gpu_add_up_exactly():
+    bench = Bench()
+    for name in "ABCDEFGHIJK":
+        bench.serve(bench.ask(name, gpus=0.1))
+    assert bench.stopped == [("A", 0)]
+
+
+def test_queues_are_bounded_in_bytes_and_time():
+    bench = Bench(max_queue_mb=1, queue_timeout="60s")
+    first, second = bench.ask("A", MB), bench.ask("A", 1)
+    bench.wait(61)
+    assert (type(first.error), type(second.error)) == (DeadlineExceeded, QueueFull)
+
+
+def test_a_backend_that_keeps_dying_waits_longer_each_time():
+    bench, pauses = Bench(), []
+    for _ in range(5):
+        began, ticket = bench.now, bench.ask("A")
+        while bench.settle() or ticket.resident is None:
+            bench.wait(0.25)
+        pauses.append(round(bench.now - began, 1))
+        bench.scheduler.died(ticket.resident)
+        bench.scheduler.finish(ticket)
+    assert pauses == [0, 0, 0.5, 1, 2]
+
+
+NEEDS = {
+    "whole": {},
+    "other": {"ttl": 5},
+    "half": {"gpus": 0.5},
+    "third": {"gpus": 0.3},
+    "double": {"gpus": 2},
+    "cpu": {"gpus": 0},
+    "pinned": {"gpus": 0.5, "pinned": True},
+}
+names, picks = st.sampled_from(list(NEEDS)), st.integers(0, 20)
+
+
+class Scheduling(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.bench = Bench((0, 1), max_queue=6, queue_timeout="100h")
+        self.scheduler = self.bench.scheduler
+        self.tickets = []
+
+    @rule(name=names)
+    def request(self, name):
+        self.tickets.append(self.bench.ask(name, **NEEDS[name]))
+
+    @rule(pick=picks)
+    def finish_or_cancel(self, pick):
+        if self.tickets:
+            self.scheduler.finish(self.tickets.pop(pick % len(self.tickets)))
+
+    @rule(pick=picks, fails=st.sampled_from([False, False, False, True]))
+    def backend_event(self, pick, fails):
+        if residents := list(self.scheduler.residents.values()):
+            resident = residents[pick % len(residents)]
+            if resident.state is State.STOPPING or (resident.state is State.LOADING and fails):
+                self.scheduler.stopped(resident, BackendFailed("no") if fails else None)
+            elif resident.state is State.LOADING:
+                self.scheduler.loaded(resident)
+            elif fails:
+                self.scheduler.died(resident)
+                self.bench.stopped.pop()  # a death is no unloading
+
+    @rule(name=names, edited=st.booleans())
+    def unload(self, name, edited):
+        (self.scheduler.retire if edited else self.scheduler.unload)(name)
+
+    @rule(seconds=st.sampled_from([0.1, 6, 11]))
+    def wait(self, seconds):
+        self.bench.wait(seconds)
+
+    @invariant()
+    def no_gpu_is_oversubscribed(self):
+        residents = self.scheduler.residents.values()
+        assert all(len(resident.devices) == resident.needs.devices for resident in residents)
+        for device in (0, 1):
+            assert sum(r.needs.share for r in residents if device in r.devices) <= WHOLE_GPU
+
+    @invariant()
+    def nothing_leased_is_unloaded(self):
+        assert not any(leases for _, leases in self.bench.stopped)
+        for resident in self.scheduler.residents.values():
+            assert resident.leases == sum(ticket.resident is resident for ticket in self.tickets)
+
+    def teardown(self):
+        """Every waiter is answered, long before its deadline."""
+        for _ in range(30):
+            self.bench.settle()
+            for ticket in [ticket for ticket in self.tickets if ticket.resident or ticket.error]:
+                self.scheduler.finish(ticket)
+                self.tickets.remove(ticket)
+            self.bench.wait(5)
+        assert not self.tickets and not self.scheduler.waiting
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(max_examples=120)
