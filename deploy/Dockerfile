@@ -1,0 +1,66 @@
+# Two targets, `master` and `node`. The context is the repository's root.
+ARG BASE_IMAGE=python:3.11-slim
+ARG LLAMA_IMAGE=ghcr.io/ggml-org/llama.cpp:server
+ARG NODEJS_IMAGE=node:22-slim
+
+FROM ${BASE_IMAGE} AS source
+# With OFFLINE set, every package must be in deploy/wheels.
+ARG OFFLINE
+COPY deploy/wheels /wheels
+RUN python -m pip install --no-cache-dir --find-links /wheels ${OFFLINE:+--no-index} --target /tools uv
+COPY pyproject.toml README.md LICENSE /src/
+COPY common /src/common
+COPY master /src/master
+COPY node /src/node
+COPY cli /src/cli
+
+
+FROM source AS master-build
+ARG OFFLINE
+RUN /tools/bin/uv venv /opt/hostler --python python \
+ && /tools/bin/uv pip install --python /opt/hostler --compile-bytecode \
+      --find-links /wheels ${OFFLINE:+--no-index} "/src[postgres]"
+
+FROM ${BASE_IMAGE} AS master
+# A new volume takes the owner of the folder that it is mounted on.
+RUN useradd --uid 10001 hostler \
+ && install -d -o hostler /data /keys/client /keys/cluster /keys/database
+COPY --from=master-build /opt/hostler /opt/hostler
+COPY deploy/master.yaml /etc/hostler/config.yaml
+ENV PATH=/opt/hostler/bin:$PATH HOSTLER_CONFIG=/etc/hostler/config.yaml
+USER hostler
+EXPOSE 8080
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30s CMD ["hostler", "health"]
+CMD ["hostler", "serve"]
+
+
+FROM ${NODEJS_IMAGE} AS nodejs
+
+FROM ${LLAMA_IMAGE} AS node-build
+ARG OFFLINE
+# With SEMANTIC set, the image has sentence-transformers, on the CPU.
+ARG SEMANTIC
+COPY --from=source /tools/bin/uv /usr/local/bin/
+COPY --from=source /wheels /wheels
+COPY --from=source /src /src
+# uv fetches a Python if this image has none.
+RUN UV_PYTHON_INSTALL_DIR=/opt/hostler/python uv venv --allow-existing /opt/hostler --python ">=3.11,<3.14" \
+ && uv pip install --python /opt/hostler --compile-bytecode \
+      --find-links /wheels ${OFFLINE:+--no-index} /src ${SEMANTIC:+--torch-backend cpu sentence-transformers}
+
+FROM ${LLAMA_IMAGE} AS node
+RUN useradd --uid 10001 --create-home hostler \
+ && install -d -o hostler /data /cache /keys/cluster
+COPY --from=nodejs /usr/local /opt/nodejs
+COPY --from=source /tools/bin/uv /tools/bin/uvx /usr/local/bin/
+COPY --from=node-build /opt/hostler /opt/hostler
+COPY deploy/node.yaml /etc/hostler/config.yaml
+ENV PATH=/opt/hostler/bin:/app:$PATH:/opt/nodejs/bin \
+    LD_LIBRARY_PATH=/app${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+    HOSTLER_CONFIG=/etc/hostler/config.yaml \
+    HF_HOME=/cache/huggingface LLAMA_CACHE=/cache/llama UV_CACHE_DIR=/cache/uv NPM_CONFIG_CACHE=/cache/npm
+USER hostler
+WORKDIR /data
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30s CMD ["hostler", "health"]
+ENTRYPOINT []
+CMD ["hostler", "serve"]

@@ -1,0 +1,13 @@
+# A node's config in its image. Its master, token and GPUs come from the environment.
+# /data is no volume, so each container's generated files are its own.
+models:
+  config_dir: "/kcpps"
+backend:
+  mode: "llama_sdcpp"
+mcp:
+  enabled: true
+  host: "node"
+  directory: "/data/mcp"
+cluster:
+  role: "node"
+  store_dir: "/data"

@@ -1,0 +1,140 @@
+"""The real compose files, on a real Docker engine."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+from testcontainers.compose import DockerCompose
+
+from tests.support.load import steady
+from tests.support.processes import free_port, until
+from tests.support.router import rpc_request
+
+pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+@pytest.fixture(autouse=True)
+def engine(monkeypatch):
+    if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("HOSTLER_TEST_EVERYTHING") else pytest.skip)(
+            "no Docker engine answers"
+        )
+    monkeypatch.setenv("COMPOSE_PROJECT_NAME", "hostler-test")
+    monkeypatch.setenv("HOSTLER_PORT", f"127.0.0.1:{free_port()}")
+
+
+class Deployment:
+    def __init__(self, *files):
+        self.compose = DockerCompose(DEPLOY, compose_file_name=list(map(str, files)), build=True)
+
+    def run(self, *arguments):
+        result = subprocess.run(
+            [*self.compose.compose_command_property, *arguments], cwd=DEPLOY, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def key(self, file):
+        return self.run("exec", "-T", "master", "cat", f"/keys/{file}")
+
+    def client(self, role="admin"):
+        headers = {"Authorization": f"Bearer {self.key(f'client/{role}')}"}
+        return httpx.Client(base_url=f"http://{os.environ['HOSTLER_PORT']}", headers=headers, timeout=120)
+
+    def scale(self, nodes):
+        self.run("up", "--detach", "--wait", "--no-recreate", "--no-deps", "--scale", f"node={nodes}", "node")
+
+
+@contextmanager
+def deployed(*files):
+    deployment = Deployment(*files)
+    try:
+        deployment.compose.start()
+        yield deployment
+    finally:
+        print(deployment.run("logs", "--tail", "30"))
+        deployment.run("down", "--volumes", "--timeout", "20")
+
+
+def replicas(client):
+    with suppress(httpx.TransportError, ValueError):
+        return [
+            row["public_id"] for row in client.get("/router/v1/models").json()["data"] if row["available"]
+        ]
+
+
+def add(client, number):
+    body, _ = rpc_request("tools/call", {"name": "add", "arguments": {"a": number, "b": 1}})
+    reply = client.post("/router/mcp", params={"model": "demo", "affinity": number % 8}, json=body)
+    return reply.json().get("result", {}).get("structuredContent") == {"result": number + 1} or reply.text
+
+
+def test_it_scales_under_load_and_keeps_its_ids_and_keys():
+    with deployed("docker-compose.yml") as deployment, deployment.client() as client:
+        with steady(*[lambda number: add(client, number)] * 3) as outcomes:
+            for nodes in (3, 1):
+                deployment.scale(nodes)
+                until(lambda nodes=nodes: replicas(client) == ["demo"] * nodes)
+        assert set(outcomes) == {True}
+        inside = deployment.run(
+            "exec", "-T", "node", "sh", "-c", "id -u; find /keys -type f; touch /kcpps/x || uvx --version"
+        )
+        assert inside.split()[:3] == ["10001", "/keys/cluster/token", "uvx"]
+        assert "tools only" in deployment.run("exec", "-T", "master", "hostler", "status")
+
+        deployment.run("down")
+        deployment.compose.start()
+        assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
+
+
+def test_a_second_host_joins_and_serves_its_own_model(provided, tmp_path, monkeypatch):
+    weights, program = (
+        provided("MODEL", "a GGUF file"),
+        provided("OLD_LLAMA_SERVER", "a llama-server in PREFIX/bin"),
+    )
+    (tmp_path / "own.kcpps").write_text(json.dumps({"model_param": f"/models/{weights.name}", "threads": 1}))
+    tmp_path.chmod(0o755)
+    # The image under test may be built on a base that has no llama-server.
+    mounts = [f"{program.parents[1]}:/opt/llama:ro"]
+    node = {
+        "volumes": mounts,
+        "environment": {"PATH": "/opt/llama/bin:/opt/hostler/bin"},
+        "network_mode": "host",
+    }
+    (override := tmp_path / "llama.yml").write_text(json.dumps({"services": {"node": node}}))
+    monkeypatch.setenv("HOSTLER_ROUTE_PORT", route := f"127.0.0.1:{free_port()}")
+    with deployed("docker-compose.yml", "publish-route.yml") as first, first.client("inference") as client:
+        second_host = {
+            "MASTER": route,
+            "CLUSTER_TOKEN": first.key("cluster/token"),
+            "KCPPS": tmp_path,
+            "MODELS": weights.parent,
+        }
+        with monkeypatch.context() as there:
+            there.setenv("COMPOSE_PROJECT_NAME", "hostler-test-second")
+            for name, value in second_host.items():
+                there.setenv(f"HOSTLER_{name}", str(value))
+            with deployed("join.yml", override):
+                reply = client.post(
+                    "/v1/completions", json={"model": "own", "prompt": "A horse", "max_tokens": 3}
+                )
+                assert reply.json()["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("override", ["nvidia.yml", "postgres.yml", "secrets.yml"])
+def test_no_override_gives_a_node_more_than_the_cluster_token(override, monkeypatch):
+    monkeypatch.setenv("HOSTLER_GPUS", "0,1")
+    monkeypatch.setenv("HOSTLER_SECRETS", "/etc/hostler")
+    node = json.loads(Deployment("docker-compose.yml", override).run("config", "--format", "json"))[
+        "services"
+    ]["node"]
+    sources = {
+        mount["source"] for mount in node["volumes"] + node.get("secrets", []) if mount.get("type") != "bind"
+    }
+    assert sources <= {"cluster-key", "cluster", "cache"} and "ports" not in node
