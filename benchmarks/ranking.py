@@ -5,10 +5,10 @@
 FOLDER holds one folder for each set, with `tools.json` and `dev.jsonl`.
 """
 
-import argparse
 import asyncio
 import base64
 import gc
+import logging
 import random
 import time
 import tracemalloc
@@ -20,7 +20,7 @@ import Stemmer
 from fastmcp.server.transforms.search import BM25SearchTransform
 from fastmcp.tools import Tool
 
-from benchmarks.report import hardware, print_table
+from benchmarks.report import command_line, hardware, print_table
 from mcp_tool_router import ToolRouter, describe_tool, load_cases, load_tools
 from mcp_tool_router.embedders import DEFAULT_SENTENCE_MODEL, cached_embedder, sentence_transformers_embedder
 from mcp_tool_router.evaluate import recall_at
@@ -151,9 +151,7 @@ def long_questions(tools, questions):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
         "--models",
@@ -170,6 +168,7 @@ def main():
         folder.name: (load_tools(folder / "tools.json"), load_cases(folder / "dev.jsonl"))
         for folder in folders
     }
+    logging.getLogger("fastmcp").setLevel(logging.ERROR)  # it warns of every odd tool name
     print(hardware())
     if options.only != "quality":
         tools, cases = max(sets.values(), key=lambda pair: len(pair[0]))

@@ -1,8 +1,15 @@
-"""What every benchmark prints: its hardware, and Markdown tables."""
+"""What every benchmark prints: its usage, its hardware, and Markdown tables."""
 
+import argparse
 import os
 import platform
 from pathlib import Path
+
+
+def command_line(description):
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
 
 
 def hardware():

@@ -1,7 +1,8 @@
 """What the two fake backends share: inference that a request can script, and an MCP client.
 
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
-{"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, and {"die": true} ends the process.
+{"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
+and {"die": true} ends the process.
 """
 
 import hashlib
@@ -141,6 +142,8 @@ class Handler(BaseHTTPRequestHandler):
                 yield step
             elif "gate" in step and not stage.wait(step["gate"], self.hung_up):
                 raise ConnectionError
+            elif "weights" in step:
+                yield os.path.basename(flag("--model"))
             elif "pause" in step:
                 time.sleep(step["pause"])
             elif "flood" in step:

@@ -87,7 +87,14 @@ class Router:
         if self.settings["cluster"]["role"] != "master":
             self.models.mkdir()
         self.url = f"http://{self.settings.get('server', {}).get('bind', 'localhost')}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, verify=False, limits=httpx.Limits())
+        self.http = self._connect()
+
+    def _connect(self):
+        return httpx.Client(base_url=self.url, timeout=60, verify=False, limits=httpx.Limits())
+
+    def reconnect(self):
+        self.http.close()
+        self.http = self._connect()
 
     def fake(self, name):
         program = self.folder / f"fake-{name}"

@@ -1,0 +1,94 @@
+"""Clients that send one request after another, check every reply, and charge it to some processes."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass
+from itertools import cycle
+from statistics import median
+
+import aiohttp
+import uvloop
+
+from tests.support.router import bearer, rpc_request
+
+CHUNKS = 200
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: bytes
+    role: str
+    proof: bytes  # what a right reply holds
+    times: int = 1  # and how often
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cpu: float  # seconds for each request
+    latency: float
+    rate: float
+
+
+def chat(model, size=0, **extra):
+    messages = [{"role": "user", "content": "Say something." + " More words here." * (size // 17)}]
+    body = json.dumps({"model": model, "messages": messages, **extra}).encode()
+    return Request("/v1/chat/completions", body, "inference", b"neigh", extra.get("max_tokens", 1))
+
+
+def tool_call(path):
+    body, _ = rpc_request("tools/call", {"name": "tool_3", "arguments": {"text": "neigh"}})
+    return Request(path, json.dumps(body).encode(), "admin", b"neigh")
+
+
+def tool_listing(path, size):
+    return Request(path, json.dumps(rpc_request("tools/list")[0]).encode(), "admin", b'"inputSchema"', size)
+
+
+def headers(role):
+    accepted = "application/json, text/event-stream"
+    mcp = {"Accept": accepted, "MCP-Protocol-Version": "2025-11-25"}
+    return {"Content-Type": "application/json", "Accept-Encoding": "identity", **mcp, **bearer(role)}
+
+
+def session(url):
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
+
+
+async def send(http, request):
+    async with http.post(request.path, data=request.body, headers=headers(request.role)) as response:
+        body = await response.read()
+    if response.status != 200 or body.count(request.proof) != request.times:
+        raise SystemExit(f"a wrong reply from {response.url}: {response.status} {body[:300]}")
+
+
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def megabytes(process):
+    return process.memory_info().rss / 1e6
+
+
+def drive(url, requests, clients, seconds, processes=()):
+    """Each client sends at least one request, and starts none after `seconds`."""
+    latencies, turns = [], cycle(requests)
+
+    async def client(http, number, deadline):
+        await asyncio.sleep(number * 0.005 / clients)  # real clients do not march in step
+        while True:
+            began = time.perf_counter()
+            await send(http, next(turns))
+            latencies.append(time.perf_counter() - began)
+            if time.perf_counter() > deadline:
+                return
+
+    async def run():
+        async with session(url) as http:
+            cpu, began = cpu_seconds(processes), time.perf_counter()
+            await asyncio.gather(*(client(http, number, began + seconds) for number in range(clients)))
+            rate = len(latencies) / (time.perf_counter() - began)
+            return Outcome((cpu_seconds(processes) - cpu) / len(latencies), median(latencies), rate)
+
+    return uvloop.run(run())

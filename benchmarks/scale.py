@@ -1,0 +1,169 @@
+"""One master with 200 nodes, and with 1,000 open streams.
+
+python -m benchmarks.scale
+"""
+
+import asyncio
+import resource
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from itertools import pairwise
+from statistics import median, quantiles
+
+import httpx
+import uvloop
+
+from benchmarks import clients
+from benchmarks.report import command_line, hardware, print_table
+from benchmarks.rig import fast_llama, new_fleet, process_of
+from benchmarks.simulated_nodes import SHARED, model_names
+from tests.support import wire
+from tests.support.processes import until
+
+FEW, MANY = 2, 200
+STREAMS, STALLED = 1000, 100
+PACE, TOKENS = 0.2, 75
+IDLE_SECONDS = 20
+
+
+def start_cluster(stack, fleet, count):
+    master = fleet.master(f"master-{count}")
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.simulated_nodes",
+        master.settings["cluster"]["bind"],
+        str(count),
+    ]
+    nodes = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+    stack.callback(nodes.terminate)
+    until(lambda: len(master.nodes(state="up")) == count, 60)
+    return master
+
+
+def request_costs(masters, rounds):
+    loads = {
+        "10 models, each on every node": [clients.chat(name) for name in SHARED],
+        "20 models, on the same two nodes": [
+            clients.chat(name) for n in range(FEW) for name in model_names(n)[10:]
+        ],
+    }
+    rows = []
+    for label, requests in loads.items():
+        for count in (1, 32):
+            costs = [
+                [
+                    clients.drive(master.url, requests, count, 3, [process_of(master)]).cpu
+                    for master in masters
+                ]
+                for _ in range(rounds)
+            ]
+            few, many = map(median, zip(*costs, strict=True))
+            rows.append([label, count, f"{few * 1e6:.0f}", f"{many * 1e6:.0f}", f"{many / few:.2f}"])
+    print_table(
+        ["master's CPU for a chat", "clients", f"{FEW} nodes, µs", f"{MANY} nodes, µs", "ratio"], rows
+    )
+
+
+def idle_share(master):
+    before = clients.cpu_seconds([process_of(master)])
+    time.sleep(IDLE_SECONDS)
+    return (clients.cpu_seconds([process_of(master)]) - before) / IDLE_SECONDS
+
+
+def restart_seconds(master):
+    """From the start of the new process until every model is listed. Each must then answer."""
+    names = {name for node in range(MANY) for name in model_names(node)}
+
+    def listed():
+        time.sleep(0.2)  # listing thousands of models is work for the master too
+        with suppress(httpx.TransportError):
+            return {model["id"] for model in master.get("/v1/models", "inference").json()["data"]} == names
+
+    async def ask_all():
+        async with clients.session(master.url) as http:
+            for name in names:
+                await clients.send(http, clients.chat(name))
+
+    master.stop(signal.SIGKILL)
+    began = time.perf_counter()
+    master.launch()
+    until(listed, 60)
+    seconds = time.perf_counter() - began
+    uvloop.run(ask_all())
+    return seconds
+
+
+def many_nodes(rounds):
+    with new_fleet() as fleet, ExitStack() as stack:
+        masters = [start_cluster(stack, fleet, count) for count in (FEW, MANY)]
+        request_costs(masters, rounds)
+        master = masters[1]
+        print_table(
+            [f"{MANY} nodes", ""],
+            [
+                ["idle master, share of a core", f"{idle_share(master):.1%}"],
+                ["master's memory", f"{clients.megabytes(process_of(master)):.0f} MB"],
+                ["every model served after a kill", f"{restart_seconds(master):.1f} s"],
+            ],
+        )
+
+
+async def read_streams(master, count, processes):
+    """The gaps between the tokens of `count` streams, and each process's peak memory."""
+    request, gaps = clients.chat("chat", stream=True, max_tokens=TOKENS, pace=PACE), []
+
+    async def read(http, number):
+        await asyncio.sleep(2 * number / count)
+        async with http.post(request.path, data=request.body, headers=clients.headers("inference")) as reply:
+            arrivals = [time.perf_counter() async for line in reply.content if request.proof in line]
+        if len(arrivals) != TOKENS:
+            raise SystemExit(f"a stream had {len(arrivals)} of its {TOKENS} tokens")
+        gaps.extend(later - earlier for earlier, later in pairwise(arrivals))
+
+    async with clients.session(master.url) as http:
+        reading, memory = asyncio.gather(*(read(http, number) for number in range(count))), []
+        while not reading.done():
+            memory.append(list(map(clients.megabytes, processes)))
+            await asyncio.wait([reading], timeout=0.5)
+        await reading
+    return gaps, map(max, zip(*memory, strict=True))
+
+
+def many_streams():
+    # Each stalled reader is offered 1 GB as fast as the backend can send it.
+    flood = {"model": "chat", "stream": True, "max_tokens": 250_000, "width": 4000, "pace": 0}
+    with new_fleet() as fleet, ExitStack() as stack:
+        master, node = fleet.master(), fleet.node("a", {"chat": {}}, llama=fast_llama(fleet))
+        master.admin("load", model="chat").raise_for_status()
+        rows, processes = [], [process_of(master), process_of(node)]
+        for stalled in (0, STALLED):
+            for _ in range(stalled):
+                stack.enter_context(wire.send(master, flood))
+            gaps, memory = uvloop.run(read_streams(master, STREAMS - stalled, processes))
+            until(lambda stalled=stalled: master.nodes(leases=stalled))
+            pace = (f"{seconds * 1000:.0f}" for seconds in (median(gaps), quantiles(gaps, n=100)[-1]))
+            rows.append([f"{stalled} stalled", *pace, *(f"{peak:.0f}" for peak in memory)])
+    title = f"{STREAMS:,} streams, a token each {PACE * 1000:.0f} ms"
+    print_table([title, "median gap, ms", "99th percentile", "master's peak, MB", "node's peak, MB"], rows)
+
+
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["nodes", "streams"])
+    options = parser.parse_args()
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 16_384), hard_limit))
+    print(hardware())
+    if options.only != "streams":
+        many_nodes(options.rounds)
+    if options.only != "nodes":
+        many_streams()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Mixed traffic on three nodes, under seeded faults. Exits with 1 if a promise is broken.
+
+    python -m benchmarks.soak --seed 1 --minutes 10
+
+Needs Linux, iproute2, and either root or user namespaces. The seed fixes the faults and the requests,
+but not how they interleave.
+"""
+
+import random
+import shutil
+import sys
+import time
+from collections import Counter
+
+from benchmarks.clients import megabytes
+from benchmarks.report import command_line, print_table
+from benchmarks.rig import new_fleet, process_of
+from benchmarks.soak import network
+from benchmarks.soak.cluster import MEANINGS, TOOL_MODELS, Cluster
+from benchmarks.soak.faults import Faults
+from benchmarks.soak.traffic import Traffic
+from tests.support.processes import until
+
+MAX_GROWTH_MB = 8
+MIN_RIGHT_SHARE = 0.5  # or refusing everything would pass
+
+
+def strike(kinds, rng, seconds, struck):
+    """Goes through the faults in shuffled rounds, so that a long run misses none."""
+    deadline, pending = time.monotonic() + seconds, []
+    while time.monotonic() < deadline:
+        pending = pending or rng.sample(kinds, len(kinds))
+        fault = pending.pop()
+        print(time.strftime("%X"), fault.__name__, file=sys.stderr)
+        fault()
+        struck[fault.__name__] += 1
+        time.sleep(rng.uniform(0, 2))
+
+
+def bring_to_rest(cluster):
+    """Returns once no lease is left, and every model has served under its first ID and been unloaded."""
+    master = cluster.master
+    until(
+        lambda: master.ids() == cluster.first_ids and len(master.nodes(leases=0, active=0, queued=0)) == 3, 60
+    )
+    for name in cluster.nodes:
+        until(lambda name=name: master.admin("load", model="tools", node_id=name).is_success, 60)
+    for model in MEANINGS:
+        until(lambda model=model: master.chat(model).is_success, 60)
+    for model, prefix in TOOL_MODELS.items():
+        until(lambda model=model, prefix=prefix: master.try_call(model, f"{prefix}echo").is_success, 60)
+    for name in cluster.nodes:
+        master.admin("unload", node_id=name).raise_for_status()
+    master.reconnect()
+    time.sleep(3)  # for idle connections to close
+
+
+def holdings(cluster):
+    held = Counter()
+    for router in (cluster.master, *cluster.nodes.values()):
+        held[f"descriptors of {router.name}"] = process_of(router).num_fds()
+        held[f"children of {router.name}"] = len(process_of(router).children(recursive=True))
+    return held
+
+
+def leaks(cluster, before):
+    """A connection that a fault has cut may linger until its keepalive fails."""
+    deadline = time.monotonic() + 60
+    while (extra := holdings(cluster) - before) and time.monotonic() < deadline:
+        time.sleep(1)
+    return dict(extra)
+
+
+def soak(fleet, seed, seconds):
+    """A row of figures, and what went wrong."""
+    cluster, rng, struck = Cluster(fleet), random.Random(seed), Counter()
+    traffic = Traffic(cluster.master, seed)
+    faults = Faults(cluster, traffic, rng)
+    bring_to_rest(cluster)
+    before = holdings(cluster)
+    with traffic.running():
+        faults.kill_master()
+        # The master then lives through the rest, so that its memory tells.
+        strike([*faults.kinds(), faults.kill_master], rng, seconds * 0.3, struck)
+        strike(faults.kinds(), rng, seconds * 0.2, struck)
+        lasting = [process_of(cluster.master), process_of(cluster.nodes["a"])]
+        halfway = list(map(megabytes, lasting))
+        strike(faults.kinds(), rng, seconds * 0.5, struck)
+    growth = [megabytes(process) - earlier for process, earlier in zip(lasting, halfway, strict=True)]
+    bring_to_rest(cluster)
+    leaked = leaks(cluster, before)
+    for router in (*cluster.nodes.values(), cluster.master):
+        router.stop()
+
+    outcomes, runs = traffic.outcomes, Counter(event["tag"] for event in fleet.events("tool") if event["tag"])
+    broken = {
+        "tool calls that ran twice": [tag for tag, count in runs.items() if count > 1],
+        "answered tool calls that never ran": [tag for tag in traffic.answered_tools if tag not in runs],
+        "leaks": leaked,
+        "processes left behind": fleet.survivors(),
+        "memory growth, MB": [round(amount) for amount in growth if amount > MAX_GROWTH_MB],
+        "too few right answers": outcomes["right"] < MIN_RIGHT_SHARE * outcomes.total(),
+    }
+    figures = {
+        "seed": seed,
+        "faults": struck.total() + 1,
+        **{
+            kind: f"{outcomes[kind]:,}"
+            for kind in ("right", "clear error", "hung up", "master was down", "wrong")
+        },
+        "slowest, s": f"{traffic.slowest:.0f}",
+        "master and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
+    }
+    return figures, traffic.violations + [f"{what}: {found}" for what, found in broken.items() if found]
+
+
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--keep", metavar="FOLDER", help="copy the logs and configs there")
+    options = parser.parse_args()
+    network.isolate()
+    with new_fleet() as fleet:
+        try:
+            figures, violations = soak(fleet, options.seed, options.minutes * 60)
+        finally:
+            if options.keep:
+                shutil.copytree(fleet.home, options.keep, dirs_exist_ok=True)
+    print_table(list(figures), [figures.values()])
+    sys.exit("\n".join(violations) or None)
+
+
+main()

@@ -1,0 +1,13 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_a_short_soak_breaks_no_promise():
+    command = [sys.executable, "-m", "benchmarks.soak", "--minutes", "1.5"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
