@@ -4,6 +4,7 @@ python -m benchmarks.scale
 """
 
 import asyncio
+import random
 import resource
 import signal
 import subprocess
@@ -46,13 +47,16 @@ def start_cluster(stack, fleet, count):
 
 def request_costs(masters, rounds):
     loads = {
-        "10 models, each on every node": [clients.chat(name) for name in SHARED],
+        "10 models, each on every node": SHARED,
         "20 models, on the same two nodes": [
-            clients.chat(name) for n in range(FEW) for name in model_names(n)[10:]
+            name for n in range(FEW) for name in model_names(n)[len(SHARED) :]
         ],
     }
     rows = []
-    for label, requests in loads.items():
+    for label, names in loads.items():
+        # Uneven demand, or the models would visit each node in step and share its messages.
+        popularity = range(1, len(names) + 1)
+        requests = list(map(clients.chat, random.Random(0).choices(names, popularity, k=1000)))
         for count in (1, 32):
             costs = [
                 [

@@ -1,8 +1,10 @@
 """Runs a role until it is told to stop, and then drains it."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import platform
 import signal
 import sys
 from collections.abc import Coroutine
@@ -16,6 +18,7 @@ from hostler_common.tasks import Tasks, race, wait_for_event
 log = logging.getLogger("hostler")
 
 WANTED_DESCRIPTORS = 65_536
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 class Shutdown:
@@ -41,6 +44,9 @@ class Shutdown:
 
 
 def run(config: Config) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # With a heap for each of gRPC's threads, 10 to 20 MB of freed messages stay resident.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     configure_logging(config.logging.level, config.logging.format)
     role = _run_node if config.cluster.role == "node" else _run_master
     if sys.platform == "win32":

@@ -8,6 +8,11 @@ from hostler_common.pipes import Pipe
 from hostler_common.route_pb2 import Batch
 from hostler_common.tasks import race
 
+# A gRPC message costs more than all the rest of a request. With this many requests running,
+# a short pause after each message lets the next one carry several frames.
+CROWD = 8
+GATHER_SECONDS = 0.001
+
 
 class Link:
     def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None] | None = None) -> None:
@@ -40,7 +45,10 @@ class Link:
             await self._has_output.wait()
             self._has_output.clear()
             while (batch := self.mux.take_batch()) is not None:
+                is_crowded = len(self.mux.streams) >= CROWD and not self.mux.has_output
                 await self._pipe.write(batch)
+                if is_crowded:
+                    await asyncio.sleep(GATHER_SECONDS)
 
 
 class Signal:

@@ -97,6 +97,10 @@ class Multiplexer:
         for stream in list(self.streams.values()):
             self._cancel(stream)
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._ready)
+
     def take_batch(self) -> Batch | None:
         if not self._ready:
             return None

@@ -8,7 +8,7 @@ import pytest
 from tests.support import wire
 from tests.support.fleet import TOOL_HOSTS, tool
 from tests.support.processes import until
-from tests.support.router import content, rpc_request
+from tests.support.router import bearer, content, rpc_request
 
 every_host = pytest.mark.parametrize("host", TOOL_HOSTS)
 lossless_hosts = pytest.mark.parametrize("host", ["kobold", "node"])
@@ -31,6 +31,16 @@ def test_large_integers_survive_as_argument_result_and_id(master, host, modern):
     reply = master.try_call(host, named(host, "echo"), numbers, id=2**70, modern=modern).json()
     assert reply["id"] == 2**70 and json.loads(reply["result"]["content"][0]["text"]) == numbers
     assert reply["result"].get("structuredContent") == (None if host == "llama" else numbers)
+
+
+def test_a_stdio_server_of_the_node_gets_and_gives_every_digit(fleet):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="verbatim"))})
+    number = "0.12345678901234567890123456789"
+    params = f'{{"name": "echo", "arguments": {{\r\n  "x": {number}\r\n}}}}'
+    body = f'{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {params}}}'
+    reply = router.http.post("/router/mcp?model=M", content=body, headers=bearer("admin"))
+    assert f'"arguments":{{"x":{number}}}' in reply.text
+    assert router.call("M", "echo", {"nan": True})["extra"] is None
 
 
 @lossless_hosts

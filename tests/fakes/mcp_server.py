@@ -14,7 +14,7 @@ from stage import Stage
 parser = argparse.ArgumentParser()
 parser.add_argument("home")
 parser.add_argument("--tools", help="a JSON file of tools, read at each listing")
-parser.add_argument("--mode", choices=["silent", "exit", "pages", "loop", "slow"])
+parser.add_argument("--mode", choices=["silent", "exit", "pages", "loop", "slow", "verbatim"])
 parser.add_argument("--http", type=int)
 options = parser.parse_args()
 stage = Stage(options.home)
@@ -112,7 +112,11 @@ def send(message):
 
 def serve_stdio():
     for line in sys.stdin:
-        if options.mode != "silent":
+        if options.mode == "verbatim" and (message := json.loads(line)).get("method") == "tools/call":
+            extra = "NaN" if "nan" in message["params"]["arguments"] else "0"
+            result = f'{{"structuredContent": {line.strip()}, "extra": {extra}}}'
+            print(f'{{"jsonrpc": "2.0", "id": {message["id"]}, "result": {result}}}', flush=True)
+        elif options.mode != "silent":
             threading.Thread(target=lambda line=line: send(answer(json.loads(line), {})), daemon=True).start()
 
 

@@ -39,6 +39,7 @@ class Server:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding",),
             auto_decompress=False,
+            read_bufsize=32 * 1024,  # held, twice over, for each reader that stalls
         )
 
     async def start(

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 import mcp_types
+import msgspec
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, Unavailable
+from hostler_common.errors import BackendFailed, RpcError, Unavailable
 from hostler_common.tasks import Tasks, wait_for_event
 from hostler_node import exact_json
 from hostler_node.lines import Output
@@ -19,7 +20,7 @@ from hostler_node.model import Model
 from hostler_node.processes import Launcher
 from hostler_node.tools.host import REFRESH_SECONDS
 from hostler_node.tools.results import ToolResult, relayed_error, relayed_result
-from hostler_node.tools.session import Session, open_session
+from hostler_node.tools.session import Arguments, Session, open_session
 from hostler_node.tools.transports import http_streams, stdio_streams
 
 log = logging.getLogger("hostler.node")
@@ -71,14 +72,18 @@ class Connection:
         self.tried.set()
         self._on_change()
 
-    async def call(self, tool: Mapping[str, Any], arguments: dict[str, Any]) -> ToolResult:
+    async def call(self, tool: Mapping[str, Any], raw: msgspec.Raw) -> ToolResult:
+        try:
+            arguments: Arguments = msgspec.json.decode(raw) if self._definition.url else raw
+        except ValueError as error:
+            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
         try:
             return await self._call(tool, arguments)
         except SessionNotFoundError:
             return await self._call(tool, arguments, is_last_try=True)  # the server refused it unread
 
     async def _call(
-        self, tool: Mapping[str, Any], arguments: dict[str, Any], is_last_try: bool = False
+        self, tool: Mapping[str, Any], arguments: Arguments, is_last_try: bool = False
     ) -> ToolResult:
         if self._session is None:
             await wait_for_event(self._connected, self._limits.tool_start_timeout)
@@ -101,7 +106,7 @@ class Connection:
                 raise BackendFailed(
                     self._redactor.text(f"{self._label}: {error}")[:500], started=True
                 ) from error
-            return relayed_error(error.error.model_dump(mode="json", exclude_none=True), self._redactor)
+            return relayed_error(error.error.model_dump(exclude_none=True), self._redactor)
         result.pop("resultType", None)  # the master adds it for the clients that know it
         return relayed_result(exact_json.encode(result), self._redactor)
 

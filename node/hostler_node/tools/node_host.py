@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, RpcError
+from hostler_common.errors import BackendFailed
 from hostler_common.tasks import Tasks, wait_for_event
 from hostler_node.model import Model
 from hostler_node.processes import Launcher
@@ -46,12 +46,8 @@ class NodeHost:
         listing = await self.listing(model)
         check(listing)
         try:
-            decoded = msgspec.json.decode(arguments)
-        except ValueError as error:
-            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
-        try:
             async with asyncio.timeout(self._limits.tool_timeout):
-                return await self._connections[listing.owners[name]].call(listing.tools[name], decoded)
+                return await self._connections[listing.owners[name]].call(listing.tools[name], arguments)
         except TimeoutError:
             raise tool_timed_out(name, self._limits.tool_timeout) from None
 

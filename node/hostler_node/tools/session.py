@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import mcp_types
+import msgspec
 from mcp import ClientSession
 from mcp.client.subscriptions import listen
 from mcp.shared.dispatcher import CallOptions
@@ -18,6 +19,8 @@ from hostler_node.tools.transports import Streams
 
 MAX_TOOLS = 50_000
 MAX_PAGES = 5_000
+
+Arguments = msgspec.Raw | dict[str, Any]  # stdio takes a client's bytes; the SDK's HTTP needs values
 
 
 class Session:
@@ -45,9 +48,9 @@ class Session:
             cursors.add(cursor)
             params = {"cursor": cursor}
 
-    async def call_tool(self, tool: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    async def call_tool(self, tool: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
         headers = {}
-        if self._modern:
+        if self._modern and isinstance(arguments, dict):
             headers = mcp_param_headers(x_mcp_header_map(tool["inputSchema"]), arguments)
             headers["mcp-name"] = encode_header_value(tool["name"])
         return await self._request("tools/call", {"name": tool["name"], "arguments": arguments}, headers)

@@ -10,10 +10,13 @@ from typing import Any
 import anyio
 import httpx2
 import mcp_types
+import msgspec
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from hostler_common.json_depth import is_too_deep
 from hostler_common.tasks import Tasks
+from hostler_node import exact_json
 from hostler_node.lines import LineSplitter, Output
 from hostler_node.mcp_servers import Definition
 from hostler_node.processes import Launcher
@@ -26,6 +29,20 @@ _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?
 
 def _too_large(limit: int) -> str:
     return f"the result is over limits.max_control_body_mb ({limit} bytes)"
+
+
+def _as_line(message: mcp_types.JSONRPCMessage) -> bytes:
+    # Arguments are the client's own bytes, in which a line break can only be spacing.
+    encoded = exact_json.encode(message.model_dump(by_alias=True, exclude_unset=True))
+    return encoded.replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+
+
+def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
+    if not is_too_deep(line):
+        with suppress(msgspec.DecodeError):
+            return mcp_types.jsonrpc_message_adapter.validate_python(exact_json.decode(line), by_name=False)
+    # This parser rounds, but it bounds the depth and accepts the NaN that Python servers write.
+    return mcp_types.jsonrpc_message_adapter.validate_json(line, by_name=False)
 
 
 @asynccontextmanager
@@ -43,7 +60,7 @@ async def stdio_streams(
 
     def on_line(line: bytes) -> None:
         try:
-            on_message(mcp_types.jsonrpc_message_adapter.validate_json(line, by_name=False))
+            on_message(_from_line(line))
         except ValueError:
             if not fail_request(line, line, "the server's reply is not valid JSON-RPC"):
                 chatter.feed(line + b"\n")
@@ -59,7 +76,8 @@ async def stdio_streams(
 
     async def write() -> None:
         async for item in collect:
-            child.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+            waiting = [collect.receive_nowait() for _ in range(collect.statistics().current_buffer_used)]
+            child.write(b"".join(_as_line(one.message) for one in (item, *waiting)))
 
     async def watch() -> None:
         how = await child.wait()
@@ -108,6 +126,7 @@ async def http_streams(definition: Definition, limit: int) -> AsyncIterator[Stre
         httpx2.AsyncClient,
         headers={"Accept-Encoding": "identity", **(definition.headers or {})},
         timeout=httpx2.Timeout(10, read=None, pool=None),
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
         event_hooks={"response": [bound]},
     )
     connect = streamable_http_client(
