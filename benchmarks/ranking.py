@@ -112,16 +112,23 @@ def cost(tools, questions):
 
 
 def growth(tools, questions):
-    def measure(catalog):
-        build = median(cpu(ours, catalog)[0] for _ in range(3))
+    """The two catalogs take turns, as the rankers do above."""
+
+    def held(catalog):
         tracemalloc.start()
         search = ours(catalog)
-        memory = tracemalloc.get_traced_memory()[0] / 1e6
+        megabytes = tracemalloc.get_traced_memory()[0] / 1e6
         tracemalloc.stop()
-        return build, median(cpu(search, question)[0] for question in questions), memory
+        return search, megabytes
 
     larger = [{**tool, "name": f"{tool['name']}_v{copy}"} for copy in range(10) for tool in tools]
-    small, large = measure(tools), measure(larger)
+    builds = [[cpu(ours, catalog)[0] for catalog in (tools, larger)] for _ in range(ROUNDS)]
+    searches, memory = zip(held(tools), held(larger), strict=True)
+    asks = [[cpu(search, question)[0] for search in searches] for question in questions]
+    small, large = (
+        (median(row[size] for row in builds), median(row[size] for row in asks), memory[size])
+        for size in (0, 1)
+    )
     print_table(
         ["Hostler", f"{len(tools):,} tools", f"{len(larger):,} tools", "ratio"],
         [
@@ -168,7 +175,7 @@ def main():
         folder.name: (load_tools(folder / "tools.json"), load_cases(folder / "dev.jsonl"))
         for folder in folders
     }
-    logging.getLogger("fastmcp").setLevel(logging.ERROR)  # it warns of every odd tool name
+    logging.disable(logging.WARNING)  # FastMCP warns of every odd tool name
     print(hardware())
     if options.only != "quality":
         tools, cases = max(sets.values(), key=lambda pair: len(pair[0]))

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain
 from math import log
+from string import punctuation
 
 from mcp_tool_router._spelling import Spelling
 from mcp_tool_router._stemmer import stem
@@ -17,19 +17,27 @@ MAX_LOOSE_WORDS = 32
 CACHED_WORDS = 8192
 CACHED_POSTINGS = 256
 
+_SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+
 Scores = dict[int, float]  # by position in the catalog
 
 
-class _Vocabulary(dict[str, tuple[str, ...]]):
-    """The stems of each run of non-space text. A catalog repeats itself, so most are looked up."""
+class _Vocabulary(dict[bytes, tuple[str, ...]]):
+    """The stems of each run of letters and digits. A catalog repeats itself, so most are looked up."""
 
     def __init__(self, stemmer: Callable[[str], str]) -> None:
         self._stemmer = stemmer
         self.stems: dict[str, str] = {}
 
-    def __missing__(self, run: str) -> tuple[str, ...]:
+    def terms(self, text: str) -> list[str]:
+        terms: list[str] = []
+        for run in text.encode(errors="replace").translate(_SPACES).split():
+            terms += self[run]
+        return terms
+
+    def __missing__(self, run: bytes) -> tuple[str, ...]:
         stems = []
-        for word in split_words(run):
+        for word in split_words(run.decode()):
             if word not in STOPWORDS:
                 if word not in self.stems:
                     self.stems[word] = self._stemmer(word)
@@ -45,12 +53,16 @@ class KeywordIndex:
         vocabulary = _Vocabulary(self._stemmer)
         postings: defaultdict[str, Scores] = defaultdict(dict)
         for weight, column in zip(FIELD_WEIGHTS, zip(*texts, strict=True), strict=False):
-            fields = [list(chain.from_iterable(map(vocabulary.__getitem__, text.split()))) for text in column]
+            fields = list(map(vocabulary.terms, column))
             usual_length = sum(map(len, fields)) / max(sum(map(bool, fields)), 1)
             for position, terms in enumerate(fields):
                 share = weight / (1 - b + b * len(terms) / usual_length) if terms else 0.0
-                for posting in map(postings.__getitem__, terms):
-                    posting[position] = posting.get(position, 0.0) + share
+                for term in terms:
+                    posting = postings[term]
+                    if position in posting:
+                        posting[position] += share
+                    else:
+                        posting[position] = share
         self._postings: dict[str, Scores] = {}
         for term, posting in postings.items():
             ceiling = (k1 + 1) * log(1 + (len(texts) - len(posting) + 0.5) / (len(posting) + 0.5))
@@ -75,15 +87,18 @@ class KeywordIndex:
 
     def score(self, terms: Sequence[tuple[str, float]]) -> Scores:
         weights = dict(sorted(terms, key=lambda term: term[1]))  # each stem once, at its greatest weight
-        scores: Scores = {}
-        for term, weight in sorted(weights.items(), key=lambda item: (len(self._postings[item[0]]), item[0])):
-            posting = self._postings[term] if weight == 1 else self._scaled(term, weight)
-            # Only the overlap needs a Python loop. The rest is copied in C, which is several times faster.
-            sums = {
-                position: scores[position] + posting[position] for position in scores.keys() & posting.keys()
-            }
-            scores.update(posting)
-            scores.update(sums)
+        postings = [
+            self._postings[term] if weight == 1 else self._scaled(term, weight)
+            for term, weight in sorted(weights.items())
+        ]
+        postings.sort(key=len)
+        scores = postings.pop().copy() if postings else {}  # the longest is spared the loop
+        for posting in postings:
+            for position, value in posting.items():
+                if position in scores:
+                    scores[position] += value
+                else:
+                    scores[position] = value
         return scores
 
     def _scale(self, term: str, weight: float) -> Scores:

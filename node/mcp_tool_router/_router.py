@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 OnNoMatch = Literal["all", "pinned"]
 Fusion = Literal["score", "rrf"]
 
-KEYWORD_WEIGHT = 2.0
+KEYWORD_WEIGHT = 1.5
 HISTORY_READ = 20  # messages looked at, newest first
 HISTORY_KEPT = 3  # of those that name a topic
 
@@ -76,9 +76,8 @@ class ToolRouter:
     ) -> list[tuple[str, float]]:
         """The name and score of every matching tool, or of the first `limit`, best first."""
         scores = self._score(query, history)
-        return [
-            (self._names[position], scores[position]) for position in fusion_rules.best_first(scores, limit)
-        ]
+        order = fusion_rules.best_first(scores, limit)
+        return list(zip(map(self._names.__getitem__, order), map(scores.__getitem__, order), strict=True))
 
     def select(self, query: str, history: Iterable[str] = ()) -> list[Any]:
         """The pinned tools and the best `max_tools` others: your own objects, in catalog order."""

@@ -8,6 +8,7 @@ MAX_SCHEMA_PARTS = 2000  # also ends the walk of a schema that contains itself
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters", "parameters_json_schema", "parametersJsonSchema")
 _CHILDREN = ("items", "anyOf", "any_of", "oneOf", "allOf", "prefixItems", "additionalProperties")
 _DEFINITIONS = ("$defs", "definitions", "defs")
+_MAPPINGS = (dict, Mapping)  # dict first, as it is much the quicker check
 _NESTING = frozenset((*_CHILDREN, *_DEFINITIONS))
 
 
@@ -20,12 +21,12 @@ class ToolText(NamedTuple):
 
 
 def _get(holder: Any, key: str) -> Any:
-    return holder.get(key) if isinstance(holder, dict | Mapping) else getattr(holder, key, None)
+    return holder.get(key) if isinstance(holder, _MAPPINGS) else getattr(holder, key, None)
 
 
 def _schema_of(tool: Any) -> Any:
     # Looking in `__dict__` first avoids the deprecated aliases that some SDKs warn about.
-    for holder in (getattr(tool, "__dict__", {}), tool):
+    for holder in (getattr(tool, "__dict__", tool), tool):
         for key in _SCHEMA_KEYS:
             if (schema := _get(holder, key)) is not None:
                 return schema
@@ -54,7 +55,7 @@ def read_tool(tool: Any) -> ToolText:
         if "const" in part:
             choices.append(str(part["const"]))
         if len(parts) < MAX_SCHEMA_PARTS:
-            if "properties" in part and isinstance(properties := part["properties"], dict | Mapping):
+            if "properties" in part and isinstance(properties := part["properties"], _MAPPINGS):
                 names += map(str, properties)
                 parts += properties.values()
             if not _NESTING.isdisjoint(part):

@@ -31,6 +31,8 @@ _SCRIPT_RUN = re.compile(rf"([{_CJK}]+)|([^\s{_CJK}]+)")
 def split_words(text: str) -> list[str]:
     """Case-folded words, stopwords among them. Text in scripts without spaces gives pairs of characters."""
     if text.isascii():
+        if text.isalpha() and text[1:].islower():  # one plain word, as most of a catalog's runs are
+            return [text.lower()]
         return [word.lower() for word in _ASCII_WORD.findall(text) if len(word) > 1]
     words = []
     for ideographs, other in _SCRIPT_RUN.findall(_spaced(unicodedata.normalize("NFKC", text))):
