@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work when run, so a node never loads the master."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,8 @@ def main() -> None:
     # gRPC reads these when imported. Its fork handlers would run for every backend that we start.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
         app(prog_name="hostler")
     except (HostlerError, OSError) as error:

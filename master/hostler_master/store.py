@@ -91,13 +91,14 @@ class Store:
                 "cluster.store_url must look like postgresql://user:password@host/database"
             ) from None
         self._password = url.password or ""
-        timeouts = {
+        options = {
+            "client_encoding": "utf8",  # or a database made under the C locale would give bytes
             "connect_timeout": TIMEOUT_SECONDS,
             "tcp_user_timeout": TIMEOUT_SECONDS * 1000,
             "options": f"-c statement_timeout={TIMEOUT_SECONDS}s -c idle_in_transaction_session_timeout=10s",
         }
         try:
-            return sql.create_engine(url, pool_pre_ping=True, connect_args=timeouts, hide_parameters=True)
+            return sql.create_engine(url, pool_pre_ping=True, connect_args=options, hide_parameters=True)
         except ImportError as error:
             raise StoreError(
                 "cluster.store_url needs the postgres extra: pip install '.[postgres]'"

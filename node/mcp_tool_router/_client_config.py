@@ -1,5 +1,6 @@
 """Reads the MCP servers out of the config files of desktop clients and editors."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ def load_servers(path: Path, environ: Mapping[str, str]) -> list[ServerConfig]:
     text = read_text(path)
     try:
         document = import_extra("json5", "fastmcp").loads(text, allow_duplicate_keys=False)
+        document = json.loads(json.dumps(document))  # json5 leaves an escaped emoji in two halves
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not valid JSON: {str(error).replace('<string>:', 'line ')}") from None
     servers = []
@@ -140,6 +142,10 @@ def _server(name: str, options: dict[str, Any], expand: _Expander) -> ServerConf
     )
     if transport is None or (transport == "stdio") != bool(command):
         raise ValueError("type must be stdio with a command, or http or sse with a url")
+    headers = expand.pairs(options.get("headers", {}), "headers")
+    for header, value in headers.items():
+        if re.search(r"[^\t -~]", header + value):
+            raise ValueError(f"headers.{header} must be printable ASCII; retype it")
     return ServerConfig(
         name,
         transport,
@@ -148,7 +154,7 @@ def _server(name: str, options: dict[str, Any], expand: _Expander) -> ServerConf
         cwd=str(expand.workspace / expand.text(options["cwd"], "cwd")) if options.get("cwd") else None,
         url=url,
         env=expand.pairs(options.get("env", {}), "env"),
-        headers=expand.pairs(options.get("headers", {}), "headers"),
+        headers=headers,
         include_tools=expand.items(options["includetools"], "includeTools")
         if "includetools" in options
         else None,

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -23,6 +24,8 @@ PROGRESS_AFTER_SECONDS = 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     options = _parser().parse_args(argv)
     try:
         return _evaluate(options) if options.command == "eval" else _serve(options)

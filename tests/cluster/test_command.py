@@ -167,3 +167,10 @@ def test_nothing_needs_a_posix_only_module_at_import():
         "import hostler_master.app, hostler_master.http_port, hostler_node.masters"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(fleet):
+    router = fleet.router("solo", "standalone", {"café": {}})
+    router.config.write_text(json.dumps(router.settings))
+    result = hostler("check", "--config", router.config, env={"PYTHONIOENCODING": "ascii"})
+    assert result.stdout.endswith("Models: caf\\xe9\n"), result.stderr

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 
+import psutil
 import pytest
 
 from hostler_common.config_file import read_config
@@ -160,6 +162,22 @@ def test_oversized_deep_and_slow_requests_get_a_quick_refusal(master, path, role
     ):
         with wire.connect(master) as connection:
             connection.sendall(wire.head(path, role, *lines) + body)
+            assert wire.status(connection) == status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps another process's memory")
+def test_the_largest_requests_are_refused_under_a_memory_cap(fleet):
+    router = fleet.master()
+    process = psutil.Process(router.process.pid)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 300 * 2**20,) * 2)
+    endless = [b"100000\r\n" + b" " * 2**20 + b"\r\n"] * 500
+    for line, pieces, status in (
+        ("Transfer-Encoding: chunked", endless, 413),
+        ("Content-Length: 60000000", [b"[" * 1_000_000] * 60, 400),
+    ):
+        with wire.connect(router) as connection:
+            for piece in (wire.head("/v1/chat/completions", "inference", line), *pieces):
+                connection.sendall(piece)
             assert wire.status(connection) == status
 
 

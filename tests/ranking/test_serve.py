@@ -130,6 +130,12 @@ def load(tmp_path):
     return load
 
 
+def test_an_escaped_emoji_is_one_character_and_a_no_break_space_in_a_header_is_named(load):
+    assert load({"command": "x", "args": ["\U0001f434"]}).args == ["\U0001f434"]
+    with pytest.raises(ValueError, match=r"headers\.Authorization must be printable ASCII"):
+        load({"url": "http://h", "headers": {"Authorization": "Bearer\xa0key"}})
+
+
 @pytest.mark.parametrize(
     "entry",
     [

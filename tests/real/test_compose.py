@@ -93,6 +93,14 @@ def test_it_scales_under_load_and_keeps_its_ids_and_keys():
         assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
 
 
+def test_a_node_joins_every_master_that_one_name_resolves_to(tmp_path):
+    (override := tmp_path / "two.yml").write_text("services: {master: {scale: 2, ports: !reset []}}")
+    with deployed("docker-compose.yml", override) as deployment:
+        for index in "12":
+            command = ("exec", "-T", "--index", index, "master", "hostler", "status", "--json")
+            until(lambda command=command: json.loads(deployment.run(*command))["nodes"], 60)
+
+
 def test_a_second_host_joins_and_serves_its_own_model(provided, tmp_path, monkeypatch):
     weights, program = (
         provided("MODEL", "a GGUF file"),

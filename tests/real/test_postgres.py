@@ -19,7 +19,7 @@ class Postgres:
         self.url = f"postgresql://hostler:db-secret@127.0.0.1:{self._port}/postgres"
         if self._user:
             shutil.chown(folder, self._user)
-        self._run("initdb", "--username=hostler", "--auth=trust", "--no-sync")
+        self._run("initdb", "--username=hostler", "--auth=trust", "--no-sync", "--encoding=SQL_ASCII")
 
     def start(self):
         self._run("pg_ctl", "start", "--log=log", f"--options=-p {self._port} -k '' -c fsync=off")
