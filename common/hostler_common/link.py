@@ -1,4 +1,4 @@
-"""Runs a multiplexer over a pipe, and lets tasks wait on its streams."""
+"""Runs a multiplexer over a pipe."""
 
 import asyncio
 from collections.abc import Callable
@@ -49,20 +49,3 @@ class Link:
                 await self._pipe.write(batch)
                 if is_crowded:
                     await asyncio.sleep(GATHER_SECONDS)
-
-
-class Signal:
-    """Lets one task sleep until a callback fires. Cheaper than an asyncio.Event."""
-
-    __slots__ = ("_future",)
-
-    def __init__(self) -> None:
-        self._future: asyncio.Future[None] | None = None
-
-    def wait(self) -> asyncio.Future[None]:
-        self._future = asyncio.get_running_loop().create_future()
-        return self._future
-
-    def fire(self) -> None:
-        if self._future is not None and not self._future.done():
-            self._future.set_result(None)

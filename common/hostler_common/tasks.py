@@ -1,4 +1,4 @@
-"""Ownership of asyncio tasks: none is left running, and no failure goes unseen."""
+"""Owning and waking asyncio tasks: none is left running, and no failure goes unseen."""
 
 import asyncio
 import logging
@@ -28,6 +28,23 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
+
+
+class Signal:
+    """Lets one task sleep until a callback fires. Cheaper than an asyncio.Event."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self) -> None:
+        self._future: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        self._future = asyncio.get_running_loop().create_future()
+        return self._future
+
+    def fire(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
 
 
 class Tasks:

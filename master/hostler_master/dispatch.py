@@ -13,6 +13,7 @@ from hostler_common.errors import (
     StaleModel,
     Unavailable,
 )
+from hostler_common.operations import TOOL_OPERATIONS
 from hostler_master import public_ids
 from hostler_master.directory import Directory
 from hostler_master.forwarded import Forwarded
@@ -26,7 +27,6 @@ REJOIN_SECONDS = 5  # after the master starts, a request waits this long for its
 CATCH_UP_SECONDS = 1  # for a node's snapshot, which travels apart from its replies
 POLL_SECONDS = 0.02
 
-_TOOL_OPERATIONS = (route_pb2.CALL_TOOL, route_pb2.LIST_TOOLS, route_pb2.SELECT_TOOLS)
 _BUSY_STATUSES = (502, 503, 504)
 
 
@@ -65,7 +65,7 @@ class Dispatcher:
     async def send(self, job: Job) -> tuple[Forwarded, route_pb2.Reply]:
         """Returns once a reply has begun. The caller closes what it is given."""
         request = job.request
-        tools = request.operation in _TOOL_OPERATIONS
+        tools = request.operation in TOOL_OPERATIONS
         tried: list[Replica] = []
         failure: Refusal | None = None
         for attempt in range(1, MAX_ATTEMPTS + 1):
@@ -120,7 +120,7 @@ class Dispatcher:
         is_passing = type(error) in (QueueFull, Unavailable) or (
             error.started and not isinstance(error, NodeLost)
         )
-        return not (operation in _TOOL_OPERATIONS and is_passing)
+        return not (operation in TOOL_OPERATIONS and is_passing)
 
     async def _place(self, job: Job, tools: bool, tried: list[Replica]) -> tuple[Pool, Replica]:
         public_id = job.request.public_id

@@ -1,8 +1,8 @@
 """One request on one node: its lease, its stream and its reply."""
 
 from hostler_common.errors import BackendFailed, NodeLost, refusal_from_code
-from hostler_common.link import Signal
 from hostler_common.route_pb2 import Reply, Request
+from hostler_common.tasks import Signal
 from hostler_master.pool import Lease
 
 

@@ -9,12 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from hostler_common import route_pb2
+from hostler_common.operations import OPERATION_NAMES
 from hostler_master.dispatch import Job
 from hostler_master.listings import NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-_OPERATIONS = {number: name.lower() for name, number in route_pb2.Operation.items()}
 _PLACE = ["model", "node"]
 
 
@@ -59,7 +58,7 @@ class Metrics:
 
     def finished(self, job: Job | None, status: int, error_code: str, seconds: float) -> None:
         model, node, operation = (
-            (job.model, job.node, _OPERATIONS[job.request.operation]) if job else ("", "", "other")
+            (job.model, job.node, OPERATION_NAMES[job.request.operation]) if job else ("", "", "other")
         )
         self._series("requests", model, node, operation, status).inc()
         self._series("latency", model, node, operation).observe(seconds)

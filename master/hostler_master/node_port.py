@@ -22,6 +22,7 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second master on this port would start, and share the nodes
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.max_connection_idle_ms", 5000),  # a node keeps a dead stream's socket until its collector runs
 ]
 
 

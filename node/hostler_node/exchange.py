@@ -1,9 +1,10 @@
 """One request from a master, as the code that answers it sees it."""
 
 from hostler_common.errors import Refusal, TooLarge
-from hostler_common.link import Link, Signal
+from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
 from hostler_common.route_pb2 import Failure, Reply
+from hostler_common.tasks import Signal
 
 JSON = "application/json"
 

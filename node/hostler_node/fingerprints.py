@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 import stat
 from pathlib import Path
 
@@ -32,21 +31,6 @@ def fingerprint(path: Path) -> str:
                 file.seek(HEADER_BYTES + span * block // (BLOCKS - 1))
                 digest.update(file.read(BLOCK_BYTES))
     return f"{METHOD}:{digest.hexdigest()}"
-
-
-def shards(path: Path) -> list[Path]:
-    """Every file of a split GGUF, given the first."""
-    split = re.fullmatch(r"(.*)-00001-of-(\d{5})(\.gguf)", path.name, re.IGNORECASE)
-    if not split:
-        return [path]
-    stem, total, suffix = split.groups()
-    return [path.with_name(f"{stem}-{n:05}-of-{total}{suffix}") for n in range(1, max(int(total), 1) + 1)]
-
-
-def declares_pooling(path: Path) -> bool:
-    """Embedding models name their pooling in the GGUF header, and chat models do not."""
-    with path.open("rb") as file:
-        return b".pooling_type" in file.read(HEADER_BYTES)
 
 
 class Fingerprints:

@@ -9,7 +9,8 @@ from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import resolve_path
 from hostler_node import identity
-from hostler_node.fingerprints import Fingerprints, shards
+from hostler_node.fingerprints import Fingerprints
+from hostler_node.gguf import shards
 from hostler_node.kcpps import Kcpps, Settings, is_url
 from hostler_node.mcp_servers import url_secrets
 from hostler_node.redaction import Redactor

@@ -15,6 +15,7 @@ from hostler_common.errors import BackendFailed, BadRequest, ConfigError, Proble
 from hostler_common.link import Link
 from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
+from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.tasks import Tasks
 from hostler_node.artifacts import Artifacts
 from hostler_node.catalog import Catalog, Scan
@@ -30,8 +31,6 @@ log = logging.getLogger("hostler.node")
 
 SCAN_SECONDS = 1
 TICK_SECONDS = 0.2
-_OPERATIONS = {number: name.lower() for name, number in route_pb2.Operation.items()}
-_TOOL_OPERATIONS = (route_pb2.CALL_TOOL, route_pb2.LIST_TOOLS, route_pb2.SELECT_TOOLS)
 
 
 class Node:
@@ -110,7 +109,7 @@ class Node:
             exchange.stream.on_change = None
             log_request(
                 log,
-                request.path or _OPERATIONS.get(request.operation, "unknown"),
+                request.path or OPERATION_NAMES.get(request.operation, "unknown"),
                 request_id=request.request_id,
                 model=request.local_id,
                 status=499 if exchange.stream.cancelled else exchange.status,
@@ -125,7 +124,7 @@ class Node:
         )
         if operation == route_pb2.INFER and request.path in RELAYED_PATHS:
             await relay(exchange, self._model_for(request), body, self.runner, limits.inference_bytes)
-        elif operation in _TOOL_OPERATIONS:
+        elif operation in TOOL_OPERATIONS:
             await self._toolbox.answer(exchange, self._model_for(request), body)
         elif operation == route_pb2.LOAD:
             await self._load(self._model_for(request))

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, BackendUnreachable, ConfigError, DeadlineExceeded, Refusal
-from hostler_common.link import Signal
-from hostler_common.tasks import Tasks, race, wait_for_event
+from hostler_common.tasks import Signal, Tasks, race, wait_for_event
 from hostler_node.artifacts import Artifacts
 from hostler_node.backends.base import Backend, Launch
 from hostler_node.backends.kobold import KoboldCpp

@@ -138,3 +138,12 @@ def test_a_live_nodes_id_is_refused_and_a_dead_ones_is_given_back(fleet):
     until(lambda: "left: it connected again" in master.log)
     until(lambda: master.nodes(state="up"))
     assert content(master.chat("M")) == "rival"
+
+
+def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(fleet):
+    master, node = fleet.cluster({"M": {}})
+    process = psutil.Process(node.process.pid)
+    node.send_signal(signal.SIGSTOP)
+    until(lambda: master.nodes(state="down"))
+    node.send_signal(signal.SIGCONT)
+    until(lambda: master.nodes(state="up") and len(process.net_connections()) == 2)

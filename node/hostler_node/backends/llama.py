@@ -14,7 +14,7 @@ from hostler_node import exact_json
 from hostler_node.backends.base import Backend
 from hostler_node.backends.llama_flags import chat_flags, embedding_flags
 from hostler_node.backends.server import Server
-from hostler_node.fingerprints import declares_pooling
+from hostler_node.gguf import declares_pooling
 from hostler_node.kcpps import is_url
 from hostler_node.lines import MAX_LOG_LINE, LineSplitter
 from hostler_node.model import Model
