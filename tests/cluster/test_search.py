@@ -73,6 +73,8 @@ def test_select_takes_history_pins_and_an_order_and_fails_open(master):
     pinned = {"query": "tax", "max_tools": 1, "always_include": ["create_ticket"]}
     assert names(select(master, **pinned)) == ["create_ticket", "get_metric"]
     assert names(select(master, **pinned, order="rank")) == ["get_metric", "create_ticket"]
+    everything = sorted(names(CATALOG), reverse=True)
+    assert names(select(master, "tax", always_include=everything * 2, order="rank")) == everything
     assert (
         len(select(master, "zebra")) == len(CATALOG) and select(master, "zebra", on_no_match="pinned") == []
     )

@@ -136,10 +136,10 @@ class Toolbox:
 
     async def _select(self, listing: Listing, body: bytes, ranking: list[float]) -> ToolResult:
         wanted = msgspec.json.decode(body, type=Selection)
-        pinned = wanted.always_include or []
+        pinned = list(dict.fromkeys(wanted.always_include or []))
         search.require_known(pinned, listing, "always_include")
         best = await self._best(listing, wanted, ranking)
-        names = list(listing.tools) if not best and wanted.on_no_match == "all" else [*best, *set(pinned)]
+        names = list(listing.tools) if not best and wanted.on_no_match == "all" else [*best, *pinned]
         if wanted.order == "name":
             names.sort()
         shape = FORMATS[wanted.format]
