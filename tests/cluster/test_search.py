@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mcp_tool_router import ToolRouter
 from tests.support.fleet import tool
 from tests.support.processes import until
 
@@ -78,6 +79,15 @@ def test_select_takes_history_pins_and_an_order_and_fails_open(master):
     assert (
         len(select(master, "zebra")) == len(CATALOG) and select(master, "zebra", on_no_match="pinned") == []
     )
+
+
+@pytest.mark.parametrize("on_no_match", ["all", "pinned"])
+@pytest.mark.parametrize("pinned", [[], ["get_metric"], ["ping", "create_ticket"]])
+@pytest.mark.parametrize("query", ["tax", "zebra", "stock and sales", ""])
+def test_a_node_selects_what_the_library_would(master, query, pinned, on_no_match):
+    options = {"max_tools": 2, "always_include": pinned, "on_no_match": on_no_match}
+    expected = ToolRouter(CATALOG, **options).select(query)
+    assert names(select(master, query, **options)) == sorted(names(expected))
 
 
 @pytest.mark.parametrize(

@@ -117,9 +117,8 @@ class Toolbox:
                 query = msgspec.json.decode(arguments, type=search.SearchArguments).query
                 listing = (await host.listing(model)).require_usable()
                 wanted = Selection(request.public_id, query, always_include=list(request.always_visible))
-                return search.search_result(
-                    [listing.tools[name] for name in await self._best(listing, wanted, ranking)]
-                )
+                best = await self._best(listing, wanted, ranking) or []
+                return search.search_result([listing.tools[name] for name in best])
             if request.search and call.name == search.CALL:
                 call = _decode_call(arguments)
                 arguments = call.argument_object()
@@ -139,19 +138,20 @@ class Toolbox:
         pinned = list(dict.fromkeys(wanted.always_include or []))
         search.require_known(pinned, listing, "always_include")
         best = await self._best(listing, wanted, ranking)
-        names = list(listing.tools) if not best and wanted.on_no_match == "all" else [*best, *pinned]
+        fails_open = best is None and wanted.on_no_match == "all"
+        names = list(listing.tools) if fails_open else [*(best or []), *pinned]
         if wanted.order == "name":
             names.sort()
         shape = FORMATS[wanted.format]
         return ToolResult(exact_json.encode({"tools": [shape(listing.tools[name]) for name in names]}))
 
-    async def _best(self, listing: Listing, wanted: Selection, ranking: list[float]) -> list[str]:
-        """The best tools besides the pinned ones."""
+    async def _best(self, listing: Listing, wanted: Selection, ranking: list[float]) -> list[str] | None:
+        """The best tools besides the pinned ones, or None if not even a pinned one matches."""
         began = time.perf_counter()
         pinned, count = set(wanted.always_include or []), wanted.max_tools or self.ranker.max_tools
         names = await self.ranker.best(listing, wanted.query, wanted.history or [], count + len(pinned))
         ranking.append(time.perf_counter() - began)
-        return [name for name in names if name not in pinned][:count]
+        return [name for name in names if name not in pinned][:count] if names else None
 
     def _new_host(self, model: Model) -> ToolHost:
         if model.backend_hosts_tools:
