@@ -20,8 +20,9 @@ def escape_controls(text: str) -> str:
 
 class _ReadableFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
-        text = escape_controls(record.message + fields)
+        fields = getattr(record, "fields", {})
+        filled = "".join(f" {key}={value}" for key, value in fields.items() if value != "")
+        text = escape_controls(record.message + filled)
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {text}"
 
 

@@ -64,9 +64,7 @@ class Sessions:
         member = session.member
         member.link = Link(pipe)
         self._registry.join(member)
-        log.info(
-            "node %s joined from %s with %d models", member.node_id, member.address, len(member.replicas)
-        )
+        log.info("node %s joined from %s; models: %d", member.node_id, member.address, len(member.replicas))
         cause = "its route stream ended"
         try:
             await race(member.link.run(), session.ended.wait())

@@ -162,6 +162,11 @@ def test_one_request_id_is_in_the_reply_both_logs_and_the_backends_request(maste
     assert shared_fleet.wait_for("request", tag="traced")["headers"]["X-Request-Id"] == request_id
 
 
+def test_the_log_line_of_a_request_that_reached_no_node_has_no_empty_fields(master):
+    reply = master.http.post("/v1/chat/completions", content="{", headers=bearer("inference"))
+    until(lambda: f"request_id={reply.headers['x-request-id']} status=400 " in master.log)
+
+
 def test_a_master_with_local_models_serves_them_beside_its_nodes(fleet):
     master = fleet.master(models={"own": {}})
     fleet.node("a", {"far": {}})
