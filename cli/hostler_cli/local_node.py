@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from hostler_common.config import Config
 from hostler_common.pipes import MemoryPipe, Pipe
 from hostler_common.tasks import Tasks
-from hostler_master.cluster import Cluster
-from hostler_master.sessions import Sessions
+from hostler_master.fleet.sessions import Sessions
+from hostler_master.master import Cluster
 from hostler_node.node import Node
-from hostler_node.uplink import Uplink
+from hostler_node.uplink.uplink import Uplink
 
 
 class _LocalDialer:

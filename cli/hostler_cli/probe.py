@@ -5,7 +5,7 @@ from contextlib import closing
 
 from hostler_common.config import Config
 from hostler_common.errors import Unavailable
-from hostler_node.health import is_joined
+from hostler_node.uplink.health import is_joined
 
 
 def require_healthy(config: Config) -> None:

@@ -70,8 +70,8 @@ def _settle_memory() -> None:
 
 
 async def _run_node(config: Config) -> None:
-    from hostler_node.masters import Masters
     from hostler_node.node import Node
+    from hostler_node.uplink.masters import Masters
 
     shutdown = Shutdown(config.limits.drain_timeout)
     node = Node(config)
@@ -88,10 +88,10 @@ async def _run_node(config: Config) -> None:
 
 
 async def _run_master(config: Config) -> None:
-    from hostler_master.app import build_app
-    from hostler_master.cluster import Cluster
-    from hostler_master.http_port import HttpPort
-    from hostler_master.store import Store
+    from hostler_master.api.app import build_app
+    from hostler_master.http.http_port import HttpPort
+    from hostler_master.master import Cluster
+    from hostler_master.store.store import Store
 
     shutdown = Shutdown(config.limits.drain_timeout)
     cluster = Cluster(config, await asyncio.to_thread(Store, config.cluster), shutdown.asked)

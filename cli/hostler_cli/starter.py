@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hostler_common.credentials import new_key
-from hostler_node.gguf import declares_pooling
+from hostler_node.models.gguf import declares_pooling
 
 # The first program that names a device wins. Each pattern captures an index.
 _GPU_LISTS = (

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_node.artifacts import Artifacts
-from hostler_node.catalog import Catalog, Scan
-from hostler_node.model import Model
-from hostler_node.runner import BACKENDS
+from hostler_node.engines.artifacts import Artifacts
+from hostler_node.models.catalog import Catalog, Scan
+from hostler_node.models.model import Model
+from hostler_node.scheduling.runner import BACKENDS
 
 
 def check_models(config: Config) -> tuple[Scan, list[Problem]]:

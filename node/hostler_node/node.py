@@ -17,15 +17,15 @@ from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
 from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.tasks import Tasks
-from hostler_node.artifacts import Artifacts
-from hostler_node.catalog import Catalog, Scan
-from hostler_node.exchange import Exchange
-from hostler_node.model import Model
-from hostler_node.processes import Launcher
-from hostler_node.relay import relay
-from hostler_node.runner import Runner
+from hostler_node.engines.artifacts import Artifacts
+from hostler_node.inference.relay import relay
+from hostler_node.models.catalog import Catalog, Scan
+from hostler_node.models.model import Model
+from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_node
+from hostler_node.system.processes import Launcher
 from hostler_node.tools.toolbox import Toolbox
+from hostler_node.wire.exchange import Exchange
 
 log = logging.getLogger("hostler.node")
 

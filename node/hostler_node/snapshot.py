@@ -4,9 +4,9 @@ from collections import Counter
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
-from hostler_node.catalog import Scan
-from hostler_node.model import LLAMA, Model
-from hostler_node.runner import Runner, needs_of
+from hostler_node.models.catalog import Scan
+from hostler_node.models.model import LLAMA, Model
+from hostler_node.scheduling.runner import Runner, needs_of
 from hostler_node.tools.toolbox import Toolbox
 
 MAX_TOOL_ERRORS = 20

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from hostler_common.config_file import read_config
-from hostler_master.app import route_table
-from hostler_master.cluster import Cluster
-from hostler_master.store import Store
+from hostler_master.api.app import route_table
+from hostler_master.master import Cluster
+from hostler_master.store.store import Store
 from tests.support import wire
 from tests.support.fleet import TOOL_HOSTS, tool
 from tests.support.processes import until

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from hostler_common.config_file import read_config
 from hostler_common.errors import ConfigError
-from hostler_node.backends.devices import renumbered
-from hostler_node.backends.llama_flags import chat_flags, embedding_flags
-from hostler_node.catalog import Catalog
-from hostler_node.fingerprints import fingerprint
-from hostler_node.kcpps import Settings, parse_kcpps
+from hostler_node.engines.devices import renumbered
+from hostler_node.engines.llama_flags import chat_flags, embedding_flags
+from hostler_node.models.catalog import Catalog
+from hostler_node.models.fingerprints import fingerprint
+from hostler_node.models.kcpps import Settings, parse_kcpps
 from tests.units.test_config import values
 
 FILE = Path("/models/M.kcpps")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.errors import RpcError
-from hostler_master import mcp_envelope
+from hostler_master.api import mcp_envelope
 from tests.support.router import rpc_request
 from tests.units.test_bodies import documents, objects
 

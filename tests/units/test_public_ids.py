@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from hostler_common.config import Cluster
 from hostler_common.errors import Conflict, NotFound, StoreError
-from hostler_master.public_ids import Ledger, Offer, View, forget, reconcile
-from hostler_master.store import Store
+from hostler_master.store.public_ids import Ledger, Offer, View, forget, reconcile
+from hostler_master.store.store import Store
 
 OLD, TUNED, OTHER = Offer("old", "weights"), Offer("tuned", "weights"), Offer("other", "other weights")
 

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common import route_pb2
-from hostler_master.pool import Lease
-from hostler_master.registry import LONG_GONE_SECONDS, Registry
-from hostler_master.replicas import Member
+from hostler_master.fleet.pool import Lease
+from hostler_master.fleet.registry import LONG_GONE_SECONDS, Registry
+from hostler_master.fleet.replicas import Member
 
 
 def snapshot(state="ready", identity="i"):

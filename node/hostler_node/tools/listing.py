@@ -5,9 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from hostler_common.errors import BackendFailed
-from hostler_node import exact_json
 from hostler_node.tools.mirrored import Marks, find_marks
-from hostler_node.tools.results import unknown_tool
+from hostler_node.wire import exact_json
+from hostler_node.wire.results import unknown_tool
+
+REFRESH_SECONDS = 30
 
 Tool = dict[str, Any]
 

@@ -12,21 +12,21 @@ from hostler_common.errors import BackendFailed, RpcError, StaleModel
 from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, Request
 from hostler_common.selection import Selection
 from hostler_common.tasks import Tasks
-from hostler_node import exact_json
-from hostler_node.backends.base import Backend
-from hostler_node.exchange import Exchange
-from hostler_node.model import Model
-from hostler_node.processes import Launcher
-from hostler_node.runner import Runner
-from hostler_node.tools import search
-from hostler_node.tools.backend_host import BackendHost
-from hostler_node.tools.formats import FORMATS
-from hostler_node.tools.host import ToolHost
+from hostler_node.engines.base import Backend
+from hostler_node.models.model import Model
+from hostler_node.scheduling.runner import Runner
+from hostler_node.system.processes import Launcher
+from hostler_node.tools.hosts.backend_host import BackendHost
+from hostler_node.tools.hosts.host import ToolHost
+from hostler_node.tools.hosts.node_host import NodeHost
 from hostler_node.tools.listing import Listing
 from hostler_node.tools.mirrored import check_mirrored
-from hostler_node.tools.node_host import NodeHost
-from hostler_node.tools.ranker import Ranker
-from hostler_node.tools.results import ToolResult, text_result
+from hostler_node.tools.selection import search
+from hostler_node.tools.selection.formats import FORMATS
+from hostler_node.tools.selection.ranker import Ranker
+from hostler_node.wire import exact_json
+from hostler_node.wire.exchange import Exchange
+from hostler_node.wire.results import ToolResult, text_result
 
 _decode_call = msgspec.json.Decoder(search.Call).decode
 

@@ -1,0 +1,89 @@
+"""The routes by which OpenAI and Ollama clients learn what is served. They load nothing."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from hostler_common import __version__, route_pb2
+from hostler_common.errors import NotFound
+from hostler_master.routing.directory import Directory
+from hostler_master.status.listings import Listings
+
+_DETAILS = {
+    "parent_model": "",
+    "format": "gguf",
+    "family": "",
+    "families": [],
+    "parameter_size": "",
+    "quantization_level": "",
+}
+
+
+class Shown(BaseModel):
+    model: str = ""
+    name: str = ""
+
+
+def discovery_routes(listings: Listings, directory: Directory) -> APIRouter:
+    routes = APIRouter(tags=["discovery"])
+
+    def report_of(public_id: str) -> route_pb2.Model:
+        record = directory.by_id.get(public_id)
+        for name, report, _ in listings.served():
+            if record is not None and name == record.ids[0]:
+                return report
+        raise NotFound(f'model "{public_id[:200]}" was not found')
+
+    @routes.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        await directory.caught_up()
+        return {"object": "list", "data": [_openai(name, report) for name, report, _ in listings.served()]}
+
+    @routes.get("/v1/models/{model}")
+    async def get_model(model: str) -> dict[str, Any]:
+        return _openai(model, report_of(model))
+
+    @routes.get("/api/version")
+    async def version() -> dict[str, Any]:
+        return {"version": __version__}
+
+    @routes.get("/api/tags")
+    async def tags() -> dict[str, Any]:
+        return {"models": [_ollama(name, report) for name, report, _ in listings.served()]}
+
+    @routes.get("/api/ps")
+    async def loaded() -> dict[str, Any]:
+        served = listings.served()
+        return {
+            "models": [
+                {**_ollama(name, report), "size_vram": report.size} for name, report, on in served if on
+            ]
+        }
+
+    @routes.post("/api/show")
+    async def show(shown: Shown) -> dict[str, Any]:
+        described = _ollama(shown.model or shown.name, report_of(shown.model or shown.name))
+        return {
+            "model_info": {},
+            **{key: described[key] for key in ("details", "capabilities", "modified_at")},
+        }
+
+    return routes
+
+
+def _openai(name: str, report: route_pb2.Model) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": report.created, "owned_by": "hostler"}
+
+
+def _ollama(name: str, report: route_pb2.Model) -> dict[str, Any]:
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": datetime.fromtimestamp(min(max(report.created, 0), 2**33), UTC).isoformat(),
+        "size": report.size,
+        "digest": report.weights,
+        "details": _DETAILS,
+        "capabilities": list(report.capabilities),
+    }

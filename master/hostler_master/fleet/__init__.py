@@ -1,0 +1,1 @@
+"""The connected nodes, and the replicas that they report."""

@@ -1,0 +1,84 @@
+"""The gRPC listener that nodes dial."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from hostler_common.config import Config, Tls
+from hostler_common.credentials import matches_any, peer_is_allowed
+from hostler_common.errors import StartupError
+from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe
+from hostler_master.fleet.sessions import Sessions
+
+log = logging.getLogger("hostler.master")
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+_OPTIONS = [
+    *KEEPALIVE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or a second master on this port would start, and share the nodes
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.max_connection_idle_ms", 5000),  # a node keeps a dead stream's socket until its collector runs
+]
+
+
+class NodePort:
+    def __init__(self, config: Config, sessions: Sessions) -> None:
+        self._config = config
+        self._sessions = sessions
+        self._token = f"Bearer {config.cluster.token}".encode()
+        self._server = grpc.aio.server(options=_OPTIONS)
+
+    async def start(self) -> None:
+        handlers = {"Control": self._guarded(self._control), "Route": self._guarded(self._route)}
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        address, tls = str(self._config.route_bind), self._config.cluster.tls
+        try:
+            if tls is None:
+                self._server.add_insecure_port(address)
+            else:
+                self._server.add_secure_port(address, _server_credentials(tls))
+        except RuntimeError as error:
+            advice = "free the port or change it" + (", and check the files of cluster.tls" if tls else "")
+            raise StartupError(
+                f"{self._config.file}: cluster.bind: cannot listen on {address}; {advice}"
+            ) from error
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=1)
+
+    async def _control(self, context: Context, host: str) -> None:
+        await self._sessions.serve_control(GrpcPipe(context), host)
+
+    async def _route(self, context: Context, host: str) -> None:
+        await self._sessions.serve_route(GrpcPipe(context), _metadata(context, "session"))
+
+    def _guarded(self, serve: Callable[[Context, str], Awaitable[None]]) -> Any:
+        async def handle(_requests: object, context: Context) -> None:
+            # As in ipv4:10.0.0.7:51234, or ipv6:%5B::1%5D:51234.
+            host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+            if not peer_is_allowed(host, self._config.server.allowed_cidrs):
+                refusal = f"{host} is outside the master's server.allowed_cidrs"
+                await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+            if not matches_any(_metadata(context, "authorization").encode(), [self._token]):
+                await context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED, "cluster.token differs from the master's"
+                )
+            await serve(context, host)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
+def _metadata(context: Context, key: str) -> str:
+    pairs: Any = context.invocation_metadata() or ()
+    return next((str(value) for name, value in pairs if name == key), "")
+
+
+def _server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    assert tls.key_file is not None and tls.cert_file is not None
+    return grpc.ssl_server_credentials([(tls.key_file.read_bytes(), tls.cert_file.read_bytes())])

@@ -1,0 +1,96 @@
+"""Which nodes are here and what they offer, rebuilt from their snapshots. No I/O."""
+
+from collections.abc import Callable, Collection
+
+from hostler_common import route_pb2
+from hostler_master.fleet.pool import Pool
+from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.store.public_ids import ModelKey, Offer, View
+
+SETTLE_SECONDS = 10  # after a start, running nodes have this long to join before they count as gone
+LONG_GONE_SECONDS = 3600
+
+
+class Registry:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.started_at = clock()
+        self.members: dict[str, Member] = {}  # with those that departed lately
+        self.pools: dict[ModelKey, Pool] = {}  # a broken file's replicas have the identity ""
+        self.on_offers_changed: Callable[[], None] = lambda: None
+        self._offers: dict[str, dict[str, Offer]] = {}
+        self._drained: Collection[str] = ()
+
+    def join(self, member: Member) -> None:
+        if earlier := self.members.get(member.node_id):
+            self.leave(earlier)
+        self.members[member.node_id] = member
+        member.drained = member.node_id in self._drained
+        self.update(member, member.snapshot)
+
+    def update(self, member: Member, snapshot: route_pb2.Snapshot) -> None:
+        member.snapshot, member.stopping = snapshot, snapshot.stopping
+        if self.members.get(member.node_id) is not member or member.departed_at is not None:
+            return
+        reports = {report.local_id: report for report in snapshot.models}
+        for name, replica in list(member.replicas.items()):
+            if name not in reports or reports[name].identity != replica.key[1]:
+                self._withdraw(member.replicas.pop(name))
+        for name, report in reports.items():
+            if name in member.replicas:
+                member.replicas[name].update(report)
+            else:
+                member.replicas[name] = Replica(member, report)
+            replica = member.replicas[name]
+            if replica.key not in self.pools:
+                self.pools[replica.key] = Pool()
+            self.pools[replica.key].replicas[member.node_id] = replica
+            self.pools[replica.key].changed()
+        offers = {name: Offer(report.identity, report.weights) for name, report in reports.items()}
+        if offers != self._offers.get(member.node_id):
+            self._offers[member.node_id] = offers
+            self.on_offers_changed()
+
+    def leave(self, member: Member) -> None:
+        if member.departed_at is not None:
+            return
+        member.departed_at = self.clock()
+        if self.members.get(member.node_id) is member:
+            for replica in member.replicas.values():
+                self._withdraw(replica)
+            del self._offers[member.node_id]
+            self.on_offers_changed()
+
+    def set_drained(self, node_ids: Collection[str]) -> None:
+        self._drained = set(node_ids)
+        for member in self.members.values():
+            member.drained = member.node_id in self._drained
+
+    def drop_long_gone(self) -> list[str]:
+        cutoff = self.clock() - LONG_GONE_SECONDS
+        gone = [
+            name for name, m in self.members.items() if m.departed_at is not None and m.departed_at < cutoff
+        ]
+        for name in gone:
+            del self.members[name]
+        return gone
+
+    @property
+    def uptime(self) -> float:
+        return self.clock() - self.started_at
+
+    def view(self) -> View:
+        """A copy that is safe to read from another thread."""
+        known, uptime = set(self.members), self.uptime
+        return View(
+            dict(self._offers),
+            settled=uptime >= SETTLE_SECONDS,
+            is_long_gone=lambda node_id: node_id not in known and uptime > LONG_GONE_SECONDS,
+        )
+
+    def _withdraw(self, replica: Replica) -> None:
+        pool = self.pools[replica.key]
+        del pool.replicas[replica.node.node_id]
+        pool.changed()
+        if not pool.replicas:
+            del self.pools[replica.key]

@@ -1,0 +1,86 @@
+"""The master's picture of a node, and of each model on it. No I/O."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hostler_common import route_pb2
+from hostler_common.link import Link
+from hostler_master.store.public_ids import ModelKey
+
+FAILURES_BEFORE_REST = 3
+FIRST_REST_SECONDS = 1
+MAX_REST_SECONDS = 15
+
+
+@dataclass(eq=False)
+class Member:
+    """One connection of one node. A node that reconnects is a new Member."""
+
+    node_id: str
+    instance: str
+    version: str
+    address: str
+    snapshot: route_pb2.Snapshot
+    link: Link | None = None
+    heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
+    replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID
+    leases: int = 0
+    stopping: bool = False
+    drained: bool = False
+    departed_at: float | None = None
+
+    @property
+    def state(self) -> Literal["up", "drained", "stopping", "down"]:
+        if self.departed_at is not None:
+            return "down"
+        return "stopping" if self.stopping else "drained" if self.drained else "up"
+
+    @property
+    def is_taking(self) -> bool:
+        return not (self.stopping or self.drained) and self.departed_at is None
+
+
+@dataclass(eq=False)
+class Replica:
+    """Leases are counted by the master alone. A node's own counts are shown but never used."""
+
+    node: Member
+    report: route_pb2.Model
+    leases: int = 0
+    busy: int = 0  # the leases that need its backend
+    failures: int = 0
+    rests_until: float = 0
+
+    def __post_init__(self) -> None:
+        self.key: ModelKey = (self.report.local_id, self.report.identity)
+        self.update(self.report)
+
+    def update(self, report: route_pb2.Model) -> None:
+        self.report = report
+        self.is_loaded = report.state == "ready"
+        self.is_resident = self.is_loaded or report.state == "loading"
+        self.slots = max(report.slots, 1)
+        self.mcp = report.mcp
+        self.tools_need_backend = report.tool_host == "backend"
+
+    @property
+    def is_warm(self) -> bool:
+        """A lease counts at once, so a burst for a cold model follows its first request."""
+        return self.is_resident or self.busy > 0
+
+    def picked(self, now: float) -> None:
+        if self.failures >= FAILURES_BEFORE_REST:
+            self._rest(now)  # this request is the probe, and the others stay away meanwhile
+
+    def succeeded(self) -> None:
+        self.failures = 0
+        self.rests_until = 0
+
+    def failed(self, now: float) -> None:
+        self.failures += 1
+        if self.failures >= FAILURES_BEFORE_REST:
+            self._rest(now)
+
+    def _rest(self, now: float) -> None:
+        doublings = min(self.failures - FAILURES_BEFORE_REST, 10)
+        self.rests_until = now + min(FIRST_REST_SECONDS * 2**doublings, MAX_REST_SECONDS)

@@ -1,0 +1,162 @@
+"""Admits nodes, listens to them, and notices when they are gone."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from hostler_common import __version__
+from hostler_common.config import NODE_ID
+from hostler_common.errors import LinkDown, ProtocolError
+from hostler_common.link import Link
+from hostler_common.pipes import ROUTE_VERSION, Pipe
+from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
+from hostler_common.tasks import race, wait_for_event
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+
+log = logging.getLogger("hostler.master")
+
+HELLO_SECONDS = 10
+PROBE_SECONDS = 2
+MAX_NODES = 2000
+# Silence is counted in sweeps and not by the clock, so a master that was paused blames nobody.
+SWEEP_SECONDS = 0.5
+SILENT_SWEEPS = 16
+
+
+@dataclass(eq=False)
+class _Session:
+    member: Member
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    silent_sweeps: int = 0
+    heard: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    outbox: asyncio.Queue[MasterMessage] = field(default_factory=asyncio.Queue)
+
+
+class Sessions:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._instance = secrets.token_hex(8)
+        self._by_node: dict[str, _Session] = {}
+        self._by_token: dict[str, _Session] = {}
+
+    async def serve_control(self, pipe: Pipe, address: str) -> None:
+        with suppress(LinkDown, TimeoutError):
+            async with asyncio.timeout(HELLO_SECONDS):
+                hello = (await pipe.read(NodeMessage)).hello
+            if self._instance in hello.masters:
+                await pipe.write(MasterMessage(already_joined=True))
+            elif refusal := await self._objection(hello):
+                log.debug("refused a node at %s: %s", address, refusal)
+                await pipe.write(MasterMessage(refusal=refusal))
+            else:
+                await self._attend(
+                    pipe, Member(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
+                )
+
+    async def serve_route(self, pipe: Pipe, token: str) -> None:
+        session = self._by_token.pop(token, None)
+        if session is None:
+            return
+        member = session.member
+        member.link = Link(pipe)
+        self._registry.join(member)
+        log.info("node %s joined from %s; models: %d", member.node_id, member.address, len(member.replicas))
+        cause = "its route stream ended"
+        try:
+            await race(member.link.run(), session.ended.wait())
+        except LinkDown as error:
+            cause = str(error)
+        finally:
+            self._end(session, cause)
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for session in list(self._by_node.values()):
+                session.silent_sweeps += 1
+                if session.silent_sweeps > SILENT_SWEEPS:
+                    self._end(session, "it fell silent")
+                else:
+                    self._release_if_done(session)
+
+    def close(self) -> None:
+        for session in list(self._by_node.values()):
+            self._end(session, "the master is stopping")
+
+    async def _objection(self, hello: Hello) -> str:
+        if hello.route_version != ROUTE_VERSION:
+            return (
+                f"the node speaks route version {hello.route_version}, and the master "
+                f"(Hostler {__version__}) speaks {ROUTE_VERSION}; upgrade the older one"
+            )
+        if not NODE_ID.fullmatch(hello.node_id) or not _is_well_formed(hello.snapshot):
+            return "the node's ID or one of its model IDs is malformed"
+        while rival := self._by_node.get(hello.node_id):
+            if rival.member.instance != hello.instance:
+                rival.heard.clear()
+                rival.outbox.put_nowait(MasterMessage(probe=True))
+                if await wait_for_event(rival.heard, PROBE_SECONDS) and not rival.ended.is_set():
+                    taken = f"the node ID {hello.node_id} belongs to a live node at {rival.member.address}"
+                    return f"{taken}; give this one another cluster.node_id"
+            self._end(rival, "it connected again")
+        return f"the master already has {MAX_NODES} nodes" if len(self._by_node) >= MAX_NODES else ""
+
+    async def _attend(self, pipe: Pipe, member: Member) -> None:
+        session = _Session(member)
+        self._by_node[member.node_id] = self._by_token[session.token] = session
+        session.outbox.put_nowait(
+            MasterMessage(welcome=Welcome(session=session.token, master=self._instance))
+        )
+        cause = "its control stream ended"
+        try:
+            await race(self._listen(pipe, session), self._speak(pipe, session), session.ended.wait())
+        except LinkDown as error:
+            cause = str(error)
+        finally:
+            self._end(session, cause)
+
+    async def _listen(self, pipe: Pipe, session: _Session) -> None:
+        member = session.member
+        while True:
+            message = await pipe.read(NodeMessage)
+            session.heard.set()
+            if member.link is not None:  # a node that never opens its route stream runs out of time
+                session.silent_sweeps = 0
+            if message.HasField("heartbeat"):
+                member.heartbeat = message.heartbeat
+            elif message.HasField("snapshot") and _is_well_formed(message.snapshot):
+                self._registry.update(member, message.snapshot)
+                self._release_if_done(session)
+            else:
+                raise ProtocolError("it sent a malformed report")
+
+    async def _speak(self, pipe: Pipe, session: _Session) -> None:
+        while True:
+            await pipe.write(await session.outbox.get())
+
+    def _release_if_done(self, session: _Session) -> None:
+        """A stopping node waits for this, so no request is lost between its last look and ours."""
+        member = session.member
+        if member.stopping and not member.leases and session.outbox.empty():
+            session.outbox.put_nowait(MasterMessage(release=True))
+
+    def _end(self, session: _Session, cause: str) -> None:
+        if session.ended.is_set():
+            return
+        member = session.member
+        session.ended.set()
+        session.heard.set()
+        del self._by_node[member.node_id]
+        self._by_token.pop(session.token, None)
+        self._registry.leave(member)
+        if member.link is not None:
+            member.link.close()
+            log.info("node %s left: %s", member.node_id, "it stopped" if member.stopping else cause)
+
+
+def _is_well_formed(snapshot: Snapshot) -> bool:
+    return all(0 < len(model.local_id) <= 255 and model.local_id.isprintable() for model in snapshot.models)

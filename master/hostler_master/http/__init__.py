@@ -1,0 +1,1 @@
+"""What every HTTP request passes through: the listener, access checks, limits and error bodies."""

@@ -1,0 +1,212 @@
+"""One client's HTTP request: reading it within limits, answering it, and noticing a hang-up."""
+
+import asyncio
+import itertools
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from hostler_common.config import MB, Limits
+from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge, Unavailable
+from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
+from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
+from hostler_master.routing.dispatch import Job
+
+T = TypeVar("T")
+
+JSON = b"application/json"
+SSE = b"text/event-stream"
+NDJSON = b"application/x-ndjson"
+
+MIN_UPLOAD_BYTES_PER_SECOND = 50_000
+PARSE_IN_THREAD_BYTES = 512 * 1024
+# Most requests are over by then, and never pay for a watching task.
+WATCH_AFTER_SECONDS = 0.05
+
+_GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
+_ID_PREFIX = secrets.token_hex(4)
+_ids = itertools.count(1)
+_UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
+
+
+class Budget:
+    """The bytes of request bodies that the master holds at once."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.free = int(limits.memory_budget_mb * MB)
+
+
+class Client:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits, budget: Budget) -> None:
+        self.scope = scope
+        self.path: str = scope["path"]
+        self.headers = _header_map(scope["headers"])
+        given = self.headers.get(b"x-request-id")
+        self.request_id = (
+            given.decode() if given and _GIVEN_ID.fullmatch(given) else f"{_ID_PREFIX}-{next(_ids):x}"
+        )
+        self.began = time.monotonic()
+        self.rpc_id: msgspec.Raw = NULL_ID
+        self.job: Job | None = None
+        self.status = 0
+        self.error_code = ""
+        self.stream_type: bytes | None = None  # set while the client expects a stream that has not begun
+        self.content_type = b""
+        self.interruption: Refusal | None = None
+        self.hung_up = False
+        self._receive = receive
+        self._send = send
+        self._limits = limits
+        self._budget = budget
+        self._held = 0
+        self._tail = b"\n\n"
+        self._sending_since: float | None = None
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def query(self) -> list[tuple[str, str]]:
+        try:
+            return parse_qsl(self.scope["query_string"].decode(errors="replace"), max_num_fields=100)
+        except ValueError:
+            raise BadRequest("the query has more than 100 parameters") from None
+
+    async def read_body(self, limit: int, setting: str) -> bytes:
+        chunks = []
+        length = self.headers.get(b"content-length", b"")
+        size = declared = int(length) if length.isdigit() else 0
+        start = asyncio.get_running_loop().time() + self._limits.read_timeout
+        try:
+            async with asyncio.timeout_at(start) as deadline:
+                while size <= limit:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        self.hung_up = True
+                        raise asyncio.CancelledError
+                    chunks.append(message["body"])
+                    self._hold(len(chunks[-1]))
+                    size = max(declared, self._held)
+                    if not message.get("more_body") and size <= limit:
+                        return b"".join(chunks)
+                    silence = asyncio.get_running_loop().time() + self._limits.read_timeout
+                    deadline.reschedule(min(silence, start + self._held / MIN_UPLOAD_BYTES_PER_SECOND))
+        except TimeoutError:
+            raise SlowRequest("the body arrived too slowly (limits.read_timeout)") from None
+        raise TooLarge(f"the body is over limits.{setting} ({limit} bytes)")
+
+    async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
+        if len(body) < PARSE_IN_THREAD_BYTES:
+            return _parse(body, parser)
+        return await asyncio.to_thread(_parse, body, parser)
+
+    def watch(self, seconds: float | None = None) -> None:
+        """From now on, cancel the current task if the client leaves, stalls or runs past `seconds`."""
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task is not None
+
+        def begin() -> None:
+            self._watcher = loop.create_task(self._watch(task, seconds))
+
+        self._watcher = loop.call_later(WATCH_AFTER_SECONDS, begin)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._budget.free += self._held
+        self._held = 0
+
+    async def respond(
+        self,
+        status: int,
+        body: bytes,
+        content_type: bytes = JSON,
+        headers: Iterable[tuple[bytes, bytes]] = (),
+    ) -> None:
+        await self.start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
+        await self.write(body, end=True)
+
+    async def start(
+        self, status: int, content_type: bytes, headers: Iterable[tuple[bytes, bytes]] = _UNBUFFERED
+    ) -> None:
+        self.status, self.content_type = status, content_type
+        sent = [(b"content-type", content_type), (b"x-request-id", self.request_id.encode()), *headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": sent})
+
+    async def write(self, data: bytes, *, end: bool = False) -> None:
+        self._tail = data[-4:] or self._tail
+        self._sending_since = time.monotonic()
+        await self._send({"type": "http.response.body", "body": data, "more_body": not end})
+        self._sending_since = None
+        if end:
+            self._stop_watching()
+
+    async def refuse(self, error: Refusal) -> None:
+        self.error_code, self.stream_type = error.code, None
+        body = error_body(error, self.path, self.rpc_id)
+        if self.status:
+            await self.end_with_error(body)
+        else:
+            await self.respond(error.status, body, headers=error_headers(error))
+
+    async def end_with_error(self, body: bytes) -> None:
+        """Any other reply is left unfinished, which the server shows by dropping the connection."""
+        is_sse = self.content_type.startswith(SSE)
+        if is_sse or self.content_type.startswith(NDJSON):
+            at_boundary = self._tail.endswith((b"\n\n", b"\r\n\r\n") if is_sse else (b"\n", b" "))
+            gap = b"" if at_boundary else b"\n\n" if is_sse else b"\n"
+            await self.write(gap + error_event(body, self.path, is_sse=is_sse), end=True)
+
+    async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
+        limits = self._limits
+        while not self.hung_up and self.interruption is None:
+            try:
+                async with asyncio.timeout(
+                    min(limits.keepalive, limits.stall_timeout, seconds or limits.keepalive)
+                ):
+                    self.hung_up = (await self._receive())["type"] == "http.disconnect"
+            except TimeoutError:
+                now = time.monotonic()
+                if self._sending_since is not None and now - self._sending_since > limits.stall_timeout:
+                    self.hung_up = True
+                elif seconds is not None and now - self.began > seconds:
+                    self.interruption = DeadlineExceeded(f"the request did not finish within {seconds:g} s")
+                elif self.stream_type is not None and now - self.began >= limits.keepalive:
+                    await self._keep_alive(self.stream_type)
+        task.cancel()
+
+    async def _keep_alive(self, stream_type: bytes) -> None:
+        if not self.status:
+            await self.start(200, stream_type)
+        # A blank line would be a parse error in NDJSON, but a space before the first object is not.
+        await self.write(b": keepalive\n\n" if stream_type == SSE else b" ")
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+            self._watcher = None
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._budget.free -= size
+        if self._budget.free < 0 and size:
+            raise Unavailable(
+                "the master is holding all the request bodies that limits.memory_budget_mb allows"
+            )
+
+
+def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:
+    if is_too_deep(body):
+        raise BadRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+    return parser(body)
+
+
+def _header_map(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    headers = dict(pairs)
+    if len(headers) != len(pairs):  # joined, a repeated key or MCP header matches nothing
+        headers = {}
+        for name, value in pairs:
+            headers[name] = headers[name] + b", " + value if name in headers else value
+    return headers

@@ -1,0 +1,83 @@
+"""The one way in: every request is checked, served, refused, counted and logged here."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from starlette.types import Receive, Scope, Send
+
+from hostler_common.config import Config
+from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable
+from hostler_common.logs import log_request
+from hostler_master.http.access import Access, Right
+from hostler_master.http.client import Budget, Client
+from hostler_master.status.metrics import Metrics
+
+log = logging.getLogger("hostler.master")
+
+CLIENT_LEFT = 499
+
+
+class Route(NamedTuple):
+    right: Right
+    method: str
+    serve: Callable[[Client], Awaitable[None]]
+
+
+class Gate:
+    def __init__(self, config: Config, routes: Mapping[str, Route], metrics: Metrics) -> None:
+        self._routes = routes
+        self._access = Access(config)
+        self._limits = config.limits
+        self._budget = Budget(config.limits)
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = Client(scope, receive, send, self._limits, self._budget)
+        try:
+            await self._route(client).serve(client)
+        except Refusal as error:
+            await client.refuse(error)
+        except asyncio.CancelledError:
+            if not client.hung_up:
+                await client.refuse(client.interruption or Unavailable("the master is stopping"))
+        except Exception:
+            log.exception("request %s failed", client.request_id)
+            await client.refuse(Refusal("the master failed; its log has the cause"))
+        finally:
+            client.close()
+            self._record(client)
+
+    def _route(self, client: Client) -> Route:
+        """Paths are matched exactly, so no spelling of another path can reach a route."""
+        route = self._routes.get(client.path)
+        if route is None and client.path.rpartition("/")[0] == "/v1/models":
+            route = self._routes["/v1/models/{model}"]
+        peer = client.scope["client"][0] if client.scope.get("client") else ""
+        self._access.check(route.right if route else Right.OPEN, peer, client.headers)
+        if route is None:
+            hint = "; mcp.enabled is off" if client.path in ("/router/mcp", "/router/v1/tools/select") else ""
+            raise NotFound(f"there is no such route{hint}")
+        if client.scope["method"] != route.method:
+            raise MethodNotAllowed(f"use {route.method} on this route", allow=route.method)
+        return route
+
+    def _record(self, client: Client) -> None:
+        job, method = client.job, client.scope["method"]
+        status = CLIENT_LEFT if client.hung_up else client.status
+        seconds = time.monotonic() - client.began
+        if method == "GET" and status == 200 and not log.isEnabledFor(logging.DEBUG):
+            return  # probes, scrapes and dashboards poll, and would bury the rest
+        self._metrics.finished(job, status, client.error_code, seconds)
+        log_request(
+            log,
+            f"{method} {client.path[:200]}",
+            request_id=client.request_id,
+            model=job.model if job else "",
+            node=job.node if job else "",
+            status=status,
+            ms=round(seconds * 1000),
+            **({"error": client.error_code} if client.error_code else {}),
+        )

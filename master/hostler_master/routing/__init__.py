@@ -1,0 +1,1 @@
+"""Takes a request from a public model ID to one replica."""

@@ -1,0 +1,82 @@
+"""One request on one node: its lease, its stream and its reply."""
+
+from hostler_common.errors import BackendFailed, NodeLost, refusal_from_code
+from hostler_common.route_pb2 import Reply, Request
+from hostler_common.tasks import Signal
+from hostler_master.fleet.pool import Lease
+
+
+class Forwarded:
+    """Holds the lease until it is closed. Closing before the reply's end cancels the node's work."""
+
+    def __init__(self, lease: Lease, request: Request, body: bytes) -> None:
+        self._lease = lease
+        self.replica = lease.replica
+        link = self.replica.node.link
+        assert link is not None
+        request.local_id, request.identity = self.replica.key
+        self._mux = link.mux
+        self._changed = Signal()
+        self._stream = link.mux.open(request, body)
+        self._stream.on_change = self._changed.fire
+        if link.closed:
+            link.mux.abort()
+
+    def __enter__(self) -> "Forwarded":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._mux.close(self._stream)
+        self._lease.release()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._stream.ended and not self._stream.inbox and self._stream.failure is None
+
+    async def head(self) -> Reply:
+        while self._stream.reply is None:
+            self._raise_if_broken()
+            await self._changed.wait()
+        if not 200 <= self._stream.reply.status <= 599 or not _is_header_text(
+            self._stream.reply.content_type
+        ):
+            raise BackendFailed(f"node {self.replica.node.node_id} sent a malformed reply", started=True)
+        return self._stream.reply
+
+    async def read(self) -> bytes:
+        """The next part of the body, or nothing at its end."""
+        stream = self._stream
+        while not stream.inbox:
+            if stream.ended and stream.failure is None:
+                return b""
+            self._raise_if_broken()
+            await self._changed.wait()
+        return self._mux.read(stream)
+
+    async def read_all(self, limit: int) -> bytes:
+        chunks = []
+        size = 0
+        while not self.is_complete:
+            chunks.append(await self.read())
+            size += len(chunks[-1])
+            if size > limit:
+                raise BackendFailed(f"the reply is over the limit of {limit} bytes", started=True)
+        return b"".join(chunks)
+
+    def _raise_if_broken(self) -> None:
+        stream = self._stream
+        if stream.failure is not None:
+            raise refusal_from_code(
+                stream.failure.code, stream.failure.message, started=stream.failure.started
+            )
+        if stream.cancelled:
+            raise NodeLost(
+                f"the connection to node {self.replica.node.node_id} was lost", started=stream.written
+            )
+
+
+def _is_header_text(text: str) -> bool:
+    return text.isascii() and text.isprintable()

@@ -1,0 +1,1 @@
+"""What operators see: model and node listings, and metrics."""

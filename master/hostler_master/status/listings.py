@@ -1,0 +1,187 @@
+"""The cluster as the listing routes show it. No I/O."""
+
+from collections import defaultdict
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from hostler_common import route_pb2
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.routing.directory import Directory
+from hostler_master.store.public_ids import Record
+
+
+class ReplicaRow(BaseModel):
+    public_id: str | None = Field(description="Null for a broken file that has never had an ID")
+    aliases: list[str] = []
+    local_id: str
+    node_id: str | None = Field(default=None, description="Null for an ID whose nodes are all long gone")
+    available: bool = False
+    loaded: bool = False
+    state: str = Field(default="down", description="stopped, loading, ready, stopping, broken or down")
+    disabled: bool = False
+    resting: bool = Field(default=False, description="Avoided for a while, after repeated failures")
+    error: str | None = None
+    differs: dict[str, list[str]] = Field(
+        default={}, description="By same-named model, the fields that differ"
+    )
+    leases: int = Field(default=0, description="Requests that this master has on it")
+    queued: int = 0
+    gpus: list[int] = []
+    mcp_enabled: bool = False
+    tool_host: str = ""
+    tool_home: bool = False
+    tool_errors: dict[str, str] = {}
+    backend_mode: str = ""
+    capabilities: list[str] = []
+    has_llm: bool = False
+    has_embeddings: bool = False
+    has_multimodal: bool = False
+    filename: str = ""
+    size: int = 0
+    created: int = 0
+    model_hash: str = ""
+    loads: int = 0
+    evictions: int = 0
+
+
+class NodeRow(BaseModel):
+    node_id: str
+    state: Literal["up", "drained", "stopping", "down"]
+    available: bool
+    address: str
+    version: str
+    gpus: list[int] = Field(description="Empty when the machine is one unit")
+    models: int
+    loaded: list[str]
+    leases: int = Field(description="Requests that this master has on it")
+    active: int = Field(description="Leases on its backends, from all masters, at its last heartbeat")
+    queued: int
+    ranking: str
+    ranking_error: str | None
+    error: str | None
+
+
+class Listings:
+    def __init__(self, registry: Registry, directory: Directory) -> None:
+        self._registry = registry
+        self._directory = directory
+
+    def served(self) -> list[tuple[str, route_pb2.Model, bool]]:
+        """Each enabled model that has weights and a replica: its ID, a report, and whether it is loaded."""
+        models = []
+        for record in self._directory.by_key.values():
+            pool = self._registry.pools.get(record.key)
+            if pool is not None and record.weights and not record.disabled:
+                oldest = min((replica.report for replica in pool.replicas.values()), key=lambda r: r.created)
+                models.append((record.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
+        return sorted(models, key=lambda model: model[0])
+
+    def obvious_model(self, capability: str) -> str | None:
+        """The only loaded model that can do this, or else the only one at all."""
+        able = [(name, loaded) for name, report, loaded in self.served() if capability in report.capabilities]
+        names = [name for name, loaded in able if loaded] or [name for name, _ in able]
+        return names[0] if len(names) == 1 else None
+
+    def replicas(self) -> list[ReplicaRow]:
+        differences = self._differences()
+        holdings = {(r.local_id, node): r for r in self._directory.by_key.values() for node in r.holders}
+        rows = []
+        for member in self._registry.members.values():
+            for name, replica in member.replicas.items():
+                record = self._directory.by_key.get(replica.key) or holdings.get((name, member.node_id))
+                if record is not None or member.departed_at is None:
+                    row = self._replica_row(replica, record)
+                    row.differs = differences.get(row.public_id or "", {})
+                    rows.append(row)
+        shown = {row.public_id for row in rows}
+        for record in self._directory.by_key.values():
+            if record.holders and record.ids[0] not in shown:
+                rows.append(
+                    ReplicaRow(
+                        public_id=record.ids[0],
+                        aliases=record.ids[1:],
+                        local_id=record.local_id,
+                        disabled=record.disabled,
+                    )
+                )
+        return sorted(rows, key=lambda row: (row.public_id or row.local_id, row.node_id or ""))
+
+    def nodes(self) -> list[NodeRow]:
+        return [_node_row(member) for _, member in sorted(self._registry.members.items())]
+
+    def _replica_row(self, replica: Replica, record: Record | None) -> ReplicaRow:
+        member, report = replica.node, replica.report
+        is_up = member.departed_at is None
+        is_named = record is not None and record.key == replica.key
+        return ReplicaRow(
+            public_id=record.ids[0] if record else None,
+            aliases=record.ids[1:] if record else [],
+            local_id=report.local_id,
+            node_id=member.node_id,
+            available=member.is_taking and record is not None and is_named and not record.disabled,
+            loaded=is_up and replica.is_loaded,
+            state="down" if not is_up else report.state if report.identity else "broken",
+            disabled=bool(record and record.disabled),
+            resting=replica.rests_until > self._registry.clock(),
+            error=report.error or None,
+            leases=replica.leases,
+            queued=member.heartbeat.queued.get(report.local_id, 0) if is_up else 0,
+            gpus=list(report.gpus) if is_up else [],
+            mcp_enabled=report.mcp,
+            tool_host=report.tool_host,
+            tool_home=bool(record and record.home == member.node_id),
+            tool_errors=dict(report.tool_errors),
+            backend_mode=report.backend,
+            capabilities=list(report.capabilities),
+            has_llm="completion" in report.capabilities,
+            has_embeddings="embedding" in report.capabilities,
+            has_multimodal="vision" in report.capabilities,
+            filename=report.filename,
+            size=report.size,
+            created=report.created,
+            model_hash=report.weights,
+            loads=report.loads,
+            evictions=report.evictions,
+        )
+
+    def _differences(self) -> dict[str, dict[str, list[str]]]:
+        facets: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
+        for member in self._registry.members.values():
+            for name, replica in member.replicas.items():
+                if (record := self._directory.by_key.get(replica.key)) and record.ids[0] not in facets[name]:
+                    facets[name][record.ids[0]] = dict(replica.report.facets)
+        return {
+            public_id: {
+                other: _differing(ours, theirs) for other, theirs in namesakes.items() if other != public_id
+            }
+            for namesakes in facets.values()
+            for public_id, ours in namesakes.items()
+        }
+
+
+def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    if "router_identity" in ours or "router_identity" in theirs:
+        return ["router_identity"]
+    return sorted(field for field in ours if ours[field] != theirs.get(field))
+
+
+def _node_row(member: Member) -> NodeRow:
+    is_up = member.departed_at is None
+    return NodeRow(
+        node_id=member.node_id,
+        state=member.state,
+        available=member.is_taking,
+        address=member.address,
+        version=member.version,
+        gpus=list(member.snapshot.gpus),
+        models=len(member.replicas),
+        loaded=sorted(name for name, replica in member.replicas.items() if is_up and replica.is_loaded),
+        leases=member.leases,
+        active=sum(member.heartbeat.active.values()) if is_up else 0,
+        queued=sum(member.heartbeat.queued.values()) if is_up else 0,
+        ranking=member.snapshot.ranking,
+        ranking_error=member.snapshot.ranking_error or None,
+        error=member.snapshot.error or None,
+    )

@@ -1,0 +1,117 @@
+"""Prometheus metrics. Every label value comes from the cluster or a fixed set, never from a client."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from hostler_common.operations import OPERATION_NAMES
+from hostler_master.routing.dispatch import Job
+from hostler_master.status.listings import NodeRow, ReplicaRow
+
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_PLACE = ["model", "node"]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        by_operation = [*_PLACE, "operation"]
+        self._families: dict[str, Any] = {
+            "requests": Counter("hostler_requests", "Requests", [*by_operation, "status"], registry=registry),
+            "errors": Counter(
+                "hostler_errors", "Requests that ended in an error", [*_PLACE, "code"], registry=registry
+            ),
+            "tool_calls": Counter(
+                "hostler_tool_calls", "Tool calls", [*_PLACE, "outcome"], registry=registry
+            ),
+            "latency": Histogram(
+                "hostler_request_seconds",
+                "Time to a reply's end",
+                by_operation,
+                buckets=_SECONDS,
+                registry=registry,
+            ),
+            "first_token": Histogram(
+                "hostler_first_token_seconds",
+                "Time to a stream's first event",
+                _PLACE,
+                buckets=_SECONDS,
+                registry=registry,
+            ),
+            "ranking": Histogram(
+                "hostler_ranking_seconds",
+                "Time to rank tools",
+                _PLACE,
+                buckets=(0.001, *_SECONDS[:8]),
+                registry=registry,
+            ),
+        }
+        # `labels()` takes a lock and builds a tuple of strings on every call.
+        self._series = cache(lambda family, *labels: self._families[family].labels(*labels))
+
+    def finished(self, job: Job | None, status: int, error_code: str, seconds: float) -> None:
+        model, node, operation = (
+            (job.model, job.node, OPERATION_NAMES[job.request.operation]) if job else ("", "", "other")
+        )
+        self._series("requests", model, node, operation, status).inc()
+        self._series("latency", model, node, operation).observe(seconds)
+        if error_code:
+            self._series("errors", model, node, error_code).inc()
+        if operation == "call_tool":
+            self._series(
+                "tool_calls", model, node, "failed" if error_code or status != 200 else "answered"
+            ).inc()
+
+    def first_token(self, job: Job, seconds: float) -> None:
+        self._series("first_token", job.model, job.node).observe(seconds)
+
+    def ranked(self, job: Job, seconds: float) -> None:
+        self._series("ranking", job.model, job.node).observe(seconds)
+
+    def drop_node(self, node_id: str) -> None:
+        for family in self._families.values():
+            family.remove_by_labels({"node": node_id})
+        self._series.cache_clear()
+
+    def render(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> bytes:
+        """Safe to call from a thread."""
+        return generate_latest(self._registry) + generate_latest(_ClusterState(replicas, nodes, store_is_up))
+
+
+class _ClusterState(Collector):
+    def __init__(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> None:
+        self._replicas = [row for row in replicas if row.public_id and row.node_id and row.state != "down"]
+        self._nodes = nodes
+        self._store_is_up = store_is_up
+
+    def collect(self) -> Iterable[Metric]:
+        for family, field in (
+            (
+                GaugeMetricFamily(
+                    "hostler_leases", "Requests that this master has on a replica", labels=_PLACE
+                ),
+                "leases",
+            ),
+            (GaugeMetricFamily("hostler_queue_depth", "Requests waiting on a node", labels=_PLACE), "queued"),
+            (
+                GaugeMetricFamily("hostler_model_loaded", "1 while a replica is loaded", labels=_PLACE),
+                "loaded",
+            ),
+            (CounterMetricFamily("hostler_loads", "Backend starts", labels=_PLACE), "loads"),
+            (CounterMetricFamily("hostler_evictions", "Unloads to make room", labels=_PLACE), "evictions"),
+        ):
+            for row in self._replicas:
+                family.add_metric([row.public_id or "", row.node_id or ""], getattr(row, field))
+            yield family
+        up = GaugeMetricFamily("hostler_node_up", "1 while a node takes requests", labels=["node"])
+        for node in self._nodes:
+            up.add_metric([node.node_id], node.available)
+        yield up
+        yield GaugeMetricFamily("hostler_store_up", "1 while the store answers", value=self._store_is_up)

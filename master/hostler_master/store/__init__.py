@@ -1,0 +1,1 @@
+"""What the master keeps across restarts."""

@@ -1,0 +1,117 @@
+"""The generated MCP files: each model's `servers.json`, and KoboldCpp's overlay. Blocking."""
+
+import json
+import logging
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hostler_common.config import Config
+from hostler_common.errors import ConfigError, Problem
+from hostler_node.models.catalog import Scan
+from hostler_node.models.model import KOBOLD, LLAMA, Model
+from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+
+log = logging.getLogger("hostler.node")
+
+OVERLAY_FOLDER = ".router-mcp"
+
+
+class Artifacts:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._overlays = config.models.config_dir / OVERLAY_FOLDER
+        self._lock = threading.Lock()
+        # Remembered on disk, so that a model deleted while we were down leaves no secrets behind.
+        self._record = state_dir(config) / "generated.json"
+        try:
+            self._generated = {
+                name for name in json.loads(self._record.read_bytes()) if Path(name).name == name
+            }
+        except (OSError, ValueError, TypeError):
+            self._generated = set()
+
+    def servers_file(self, name: str) -> Path:
+        return self._config.mcp.directory / name / "servers.json"
+
+    def reconcile(self, scan: Scan) -> dict[str, list[Problem]]:
+        """Make the generated files match the models. Returns the problems, by model."""
+        wanted = {name: model for name, model in scan.models.items() if model.mcp}
+        with self._lock:
+            for name in {*self._generated, *scan.models, *scan.broken} - wanted.keys():
+                self._remove(self.servers_file(name))
+                self._remove(self._overlays / f"{name}.kcpps")
+            self._remember(set(wanted))
+        problems = {}
+        for name, model in wanted.items():
+            try:
+                self.write(model)
+            except ConfigError as error:
+                problems[name] = error.problems
+        return problems
+
+    def write(self, model: Model) -> None:
+        if problems := self.obstacles(model):
+            raise ConfigError(problems)
+        servers, overlay = self.servers_file(model.name), self._overlays / f"{model.name}.kcpps"
+        with self._lock:
+            try:
+                _write(servers, {"mcpServers": self._definitions(model)})
+            except OSError as error:
+                message = f"cannot write {servers} ({error.strerror}); choose a writable folder"
+                raise ConfigError([Problem(str(self._config.file), "mcp.directory", message)]) from error
+            if not _has_overlay(model):
+                self._remove(overlay)
+                return
+            try:
+                _write(overlay, {"mcpfile": str(servers)})
+            except OSError as error:
+                log.warning(
+                    "skipping the overlay %s (%s); the model runs without it", overlay, error.strerror
+                )
+
+    def obstacles(self, model: Model) -> list[Problem]:
+        """What stands in the way of this model's files. Writes nothing."""
+        folder = self.servers_file(model.name).parent
+        paths = [folder, self.servers_file(model.name), *[self._overlays] * _has_overlay(model)]
+        messages = [f"{path} is a symbolic link; remove it" for path in paths if os.path.islink(path)]
+        with suppress(OSError):
+            if folder.exists() and model.name not in os.listdir(folder.parent):
+                messages.append(
+                    f"{folder} collides with another name on this case-insensitive disk; rename one"
+                )
+        return [Problem(str(model.file), "mcp_enabled", message) for message in messages]
+
+    def _definitions(self, model: Model) -> dict[str, Any]:
+        defaults = {}
+        if model.backend == LLAMA and model.tool_host == "backend":
+            # llama-server would give up at 30 s. One second more than our limit lets ours speak first.
+            defaults["timeout_ms"] = round(self._config.limits.tool_timeout * 1000) + 1000
+        return {name: {**defaults, **server.as_json()} for name, server in model.settings.servers.items()}
+
+    def _remove(self, file: Path) -> None:
+        """Deletes our one file, and its folder only if that leaves it empty."""
+        folder = file.parent
+        with suppress(OSError):
+            exact = folder.name in os.listdir(folder.parent) and file.name in os.listdir(folder)
+            if exact and not folder.is_symlink() and not file.is_symlink():
+                file.unlink()
+                folder.rmdir()
+
+    def _remember(self, names: set[str]) -> None:
+        if names != self._generated:
+            self._generated = names
+            with suppress(OSError):
+                make_private_dir(self._record.parent)
+                write_private(self._record, json.dumps(sorted(names)).encode())
+
+
+def _has_overlay(model: Model) -> bool:
+    return model.backend == KOBOLD and model.tool_host == "backend"
+
+
+def _write(file: Path, content: dict[str, Any]) -> None:
+    make_private_dir(file.parent)
+    write_private(file, json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

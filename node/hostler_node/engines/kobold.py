@@ -1,0 +1,168 @@
+"""KoboldCpp: its private launch file, and its `/mcp`."""
+
+import asyncio
+import json
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from hostler_common.api_paths import EMBEDDING_PATHS
+from hostler_common.errors import BackendFailed
+from hostler_node.engines.base import Backend, Launch
+from hostler_node.engines.server import Server
+from hostler_node.models.model import Model
+from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+from hostler_node.system.processes import is_running
+from hostler_node.wire import exact_json
+from hostler_node.wire.results import ToolResult, relayed_error, relayed_result, unknown_tool
+
+# The only sign that every server's tools are in the list.
+TOOLS_LOADED_LINE = "Completed load of MCP json file"
+TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
+
+# Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(
+        ("launch", "showgui", "remotetunnel", "admin", "routermode", "autoswapmode", "singleinstance"), False
+    ),
+    **dict.fromkeys(("cli", "foreground", "nomodel"), False),
+    **dict.fromkeys(("hordekey", "hordeworkername", "hordemodelname", "prompt", "onready", "admindir"), ""),
+    **dict.fromkeys(("baseconfig", "analyze", "unpack", "exportconfig", "exporttemplate"), ""),
+    **dict.fromkeys(("ssl", "adminpassword", "benchmark", "hordeconfig", "config"), None),
+    "rpcmode": "disabled",
+    "skiplauncher": True,
+    "quiet": True,
+    "host": "127.0.0.1",
+}
+
+
+def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
+    """The model's settings plus its overlay. `mcp_servers` is left out: KoboldCpp prints all it is given."""
+    model, options = launch.model, launch.config.kobold
+    # `password` goes too, since even a null would beat the key in the environment.
+    ours = ("mcp_", "router_", "backend_mode", "password")
+    base = {key: value for key, value in model.source.raw.items() if not key.startswith(ours)}
+    parsed = model.settings.model_dump(exclude_unset=True)
+    # Parsed values have absolute paths and real types. These two keep the form that the file gave them.
+    base |= {key: parsed[key] for key in parsed.keys() & base.keys() - {"quantkv", "jinja_kwargs"}}
+    if isinstance(base.get("jinja_kwargs"), dict):
+        base["jinja_kwargs"] = json.dumps(base["jinja_kwargs"])
+    if model.settings.model_param:
+        base |= {"model_param": model.settings.model_param, "model": []}
+    changes = launch.device_changes
+    if "usecuda" in changes:
+        base.pop("usecublas", None)
+    if options.multiuser:
+        base["multiuser"] = options.multiuser
+    base["downloaddir"] = base.get("downloaddir") or str(_download_dir(launch))
+    mcpfile = str(launch.servers_file) if model.backend_hosts_tools else ""
+    return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
+
+
+def _download_dir(launch: Launch) -> Path:
+    return launch.config.kobold.data_dir or launch.config.cluster.store_dir / "downloads"
+
+
+class _RpcReply(msgspec.Struct):
+    jsonrpc: str = ""
+    result: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    error: dict[str, Any] | None = None
+
+
+class KoboldCpp(Backend):
+    program = "koboldcpp"
+    section = "kobold"
+    can_cancel_tools = False
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._tools_loaded = asyncio.Event()
+        self._tool_processes: list[psutil.Process] = []
+        self._ids = count(1)
+        self._file: Path | None = None
+
+    async def start(self) -> None:
+        launch = self.launch
+        program = await asyncio.to_thread(self.find_program, launch.config)
+        server = Server(self.program, launch.model.redactor, self._watch_output)
+        self.servers.append(server)
+        self._file = state_dir(launch.config) / f"launch-{server.port}.kcpps"
+        await asyncio.to_thread(self._write_launch_file, self._file, server.port)
+        command = [
+            str(program),
+            "--config",
+            str(self._file),
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(server.port),
+        ]
+        if launch.model.backend_hosts_tools:
+            command += ["--mcpfile", str(launch.servers_file)]
+        command += ["--skiplauncher", "--quiet", *launch.model.settings.router_extra_args]
+        env = {**launch.environment, "KCPP_PASSWORD": server.key, "PYTHONUNBUFFERED": "1"}
+        await server.start(
+            launch.launcher, [*command, *launch.config.kobold.extra_args], env, "/api/extra/version"
+        )
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._file is not None:
+            await asyncio.to_thread(self._file.unlink, missing_ok=True)
+
+    def _write_launch_file(self, file: Path, port: int) -> None:
+        make_private_dir(file.parent)
+        _download_dir(self.launch).mkdir(parents=True, exist_ok=True)
+        write_private(file, json.dumps(launch_settings(self.launch, port)).encode())
+
+    def _watch_output(self, line: str) -> None:
+        if line.lstrip().startswith(TOOLS_LOADED_LINE):
+            self._tools_loaded.set()
+
+    @classmethod
+    def lacks(cls, model: Model, path: str) -> str | None:
+        if path in EMBEDDING_PATHS and not model.settings.embeddingsmodel:
+            return "KoboldCpp would answer with empty vectors; set embeddingsmodel in the model's .kcpps"
+        return None
+
+    async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
+        await self._tools_loaded.wait()
+        child = self.servers[0].child
+        if child is not None and not self._tool_processes:
+            self._tool_processes = await asyncio.to_thread(child.descendants)
+        status, body = await self._rpc("tools/list", {})
+        try:
+            return list(exact_json.decode(body)["result"]["tools"]), {}
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise self._unexpected(status, body) from error
+
+    async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
+        status, body = await self._rpc("tools/call", {"name": name, "arguments": arguments})
+        reply: _RpcReply = self._decode(status, body, _RpcReply)
+        redactor = self.servers[0].redactor
+        if status == 200 and reply.error is not None:
+            return relayed_error(reply.error, redactor)
+        if status == 200 and reply.result:
+            return relayed_result(bytes(reply.result), redactor)
+        if reply.error is None:
+            raise self._unexpected(status, body)
+        if reply.error.get("message") == "Tool not found":
+            raise unknown_tool(name)
+        # All else is a "Parse error". KoboldCpp never restarts a crashed server, so we restart KoboldCpp.
+        has_stdio = any(server.command for server in self.launch.model.settings.servers.values())
+        if has_stdio and not (self._tool_processes and all(map(is_running, self._tool_processes))):
+            self.needs_restart = True
+            raise BackendFailed(
+                f"an MCP server crashed, so {name} failed; the model is restarting", started=True
+            )
+        raise BackendFailed(f"the MCP server of {name} failed or took over {TOOL_SECONDS} s", started=True)
+
+    async def _rpc(self, method: str, params: dict[str, Any]) -> tuple[int, bytes]:
+        # Ids in replies may be random, so they are never matched.
+        request = msgspec.json.encode(
+            {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+        )
+        return await self.servers[0].fetch("POST", "/mcp", request, self.launch.config.limits.control_bytes)

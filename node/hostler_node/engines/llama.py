@@ -1,0 +1,159 @@
+"""llama.cpp's llama-server, and the mapping of its `/tools` to MCP."""
+
+import asyncio
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+
+from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
+from hostler_common.errors import BackendFailed
+from hostler_common.tasks import wait_for_event
+from hostler_node.engines.base import Backend
+from hostler_node.engines.llama_flags import chat_flags, embedding_flags
+from hostler_node.engines.server import Server
+from hostler_node.models.gguf import declares_pooling
+from hostler_node.models.kcpps import is_url
+from hostler_node.models.model import Model
+from hostler_node.system.lines import MAX_LOG_LINE, LineSplitter
+from hostler_node.wire import exact_json
+from hostler_node.wire.results import ToolResult, text_result, unknown_tool
+
+HELP_SECONDS = 60  # a GPU build starts its drivers first
+USE_NODE = 'set "router_mcp_host": "node" in the model\'s .kcpps'
+
+
+class _ToolReply(msgspec.Struct):
+    plain_text_response: str | None = None
+    error: Any = None
+
+
+class _Reserved(msgspec.Struct):
+    """Arguments that llama-server removes without a word."""
+
+    cwd: Any = msgspec.UNSET
+    runtime: Any = msgspec.UNSET
+    resp_type: Any = msgspec.UNSET
+
+
+class LlamaServer(Backend):
+    program = "llama-server"
+    section = "llama"
+    can_cancel_tools = True
+
+    _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
+
+    async def start(self) -> None:
+        launch, model = self.launch, self.launch.model
+        program = await asyncio.to_thread(self.find_program, launch.config)
+        help_text = await self._help_text(program)
+        settings = model.settings.model_copy(update=launch.device_changes)
+        commands = [chat_flags(settings, help_text)] if settings.model_param else []
+        if weights := settings.embeddingsmodel:
+            pooled = is_url(weights) or await asyncio.to_thread(declares_pooling, Path(weights))
+            commands.append(embedding_flags(settings, declares_pooling=pooled))
+        if model.backend_hosts_tools:
+            if "--ctx-size" in help_text and "--mcp-servers-config" not in help_text:
+                raise self._too_old(program)
+            commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
+        for flags in commands:
+            await self._start_server(program, flags)
+
+    async def _start_server(self, program: Path, flags: list[str]) -> None:
+        launch, model, options = self.launch, self.launch.model, self.launch.config.llama
+        server = Server(self.program, model.redactor)
+        own_args = [] if self.servers else model.settings.router_extra_args
+        self.servers.append(server)
+        listener = ["--host", "127.0.0.1", "--port", str(server.port), "--alias", model.name]
+        env = {**launch.environment, "LLAMA_API_KEY": server.key}
+        if options.data_dir:
+            env["LLAMA_CACHE"] = str(options.data_dir)
+        command = [str(program), *listener, *flags, *own_args, *options.extra_args]
+        try:
+            await server.start(launch.launcher, command, env, "/health")
+        except BackendFailed as error:
+            if "invalid argument: --mcp-servers-config" in str(error):
+                raise self._too_old(program) from error
+            raise
+
+    async def _help_text(self, program: Path) -> str:
+        key = (program, (await asyncio.to_thread(program.stat)).st_mtime_ns)
+        if key not in self._help_texts:
+            lines: list[bytes] = []
+            stdout, stderr = (LineSplitter(MAX_LOG_LINE, lines.append, lambda *_: None) for _ in range(2))
+            child = await self.launch.launcher.start([str(program), "--help"], {}, stdout, stderr)
+            try:
+                if await wait_for_event(child.exited, HELP_SECONDS):
+                    await child.wait()
+            finally:
+                await child.stop()
+            self._help_texts[key] = b"\n".join(lines).decode(errors="replace")
+        return self._help_texts[key]
+
+    def _too_old(self, program: Path) -> BackendFailed:
+        return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")
+
+    @classmethod
+    def lacks(cls, model: Model, path: str) -> str | None:
+        if path in KOBOLD_PATHS:
+            return "llama-server has no KoboldCpp routes; use /v1/completions or /v1/chat/completions"
+        return None
+
+    def server_for(self, path: str) -> Server:
+        return self.servers[-1 if path in EMBEDDING_PATHS else 0]
+
+    async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
+        status, body = await self.servers[0].fetch(
+            "GET", "/tools", None, self.launch.config.limits.control_bytes
+        )
+        try:
+            # Entries of another type are llama-server's own shell and file tools.
+            entries = [entry for entry in exact_json.decode(body) if entry.get("type", "mcp") == "mcp"]
+            tools = [_as_mcp(entry["tool"], entry["definition"]["function"]) for entry in entries]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self._unexpected(status, body) from error
+        dropped = (
+            f"llama-server lists none of its tools, so it failed or took over 10 s to start; or {USE_NODE}"
+        )
+        servers = self.launch.model.settings.servers
+        return tools, {
+            name: dropped
+            for name in servers
+            if not any(str(tool["name"]).startswith(f"{name}_") for tool in tools)
+        }
+
+    async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
+        headers = {}
+        reserved = msgspec.json.decode(arguments, type=_Reserved)
+        for key in reserved.__struct_fields__:
+            value = getattr(reserved, key)
+            if (
+                key == "cwd"
+                and isinstance(value, str)
+                and re.fullmatch(r"[!-$&-~]([ -$&-~]*[!-$&-~])?", value)
+            ):
+                headers["x-tool-cwd"] = value  # llama-server puts this one back
+            elif value is not msgspec.UNSET:
+                return text_result(f"llama-server would drop the argument {key}; {USE_NODE}", is_error=True)
+        server = self.servers[0]
+        request = msgspec.json.encode({"tool": name, "params": arguments})
+        status, body = await server.fetch(
+            "POST", "/tools", request, self.launch.config.limits.control_bytes, headers
+        )
+        if status == 404:
+            raise unknown_tool(name)
+        reply: _ToolReply = self._decode(status, body, _ToolReply)
+        if reply.error is not None or status != 200:
+            cause = reply.error if isinstance(reply.error, str) else body.decode(errors="replace")
+            return text_result(server.redactor.text(cause), is_error=True)
+        text = reply.plain_text_response
+        return text_result(body.decode(errors="replace") if text is None else text)
+
+
+def _as_mcp(name: Any, function: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "name": name,
+        "description": function.get("description", ""),
+        "inputSchema": function.get("parameters"),
+    }

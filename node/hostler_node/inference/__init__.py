@@ -1,0 +1,1 @@
+"""Relays inference to a backend."""

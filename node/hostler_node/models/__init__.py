@@ -1,0 +1,1 @@
+"""Reads model files, and works out what identifies each model."""

@@ -1,0 +1,104 @@
+"""Reads the folder of `.kcpps` files into models. Blocking: the node calls it from a thread."""
+
+import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hostler_common.config import Config
+from hostler_common.errors import ConfigError, Problem
+from hostler_node.models.fingerprints import Fingerprints
+from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
+from hostler_node.models.model import Model, build_model, measure_files, rule_problems
+from hostler_node.system.private_files import state_dir
+
+MAX_MODELS = 2000
+
+
+@dataclass
+class Scan:
+    models: dict[str, Model] = field(default_factory=dict)
+    broken: dict[str, list[Problem]] = field(default_factory=dict)
+
+    def error(self, name: str) -> str:
+        return "; ".join(map(str, self.broken[name]))[:1000]
+
+    def warnings(self) -> list[str]:
+        groups = defaultdict(list)
+        for name in sorted([*self.models, *self.broken]):
+            groups[name.casefold()].append(name)
+        twins = (" and ".join(names) for names in groups.values() if len(names) > 1)
+        return [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
+
+
+class Catalog:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
+        self._parsed: dict[Path, tuple[bytes, Kcpps]] = {}
+        self._models: dict[str, Model] = {}
+
+    def scan(self) -> Scan:
+        """An unchanged model stays the same object. Raises ConfigError if the folder is unreadable."""
+        files = self._list_files()
+        self._parsed = {path: parsed for path, parsed in self._parsed.items() if path.stem in files}
+        if self._models:
+            results = list(map(self._read, files.values()))
+        else:
+            with ThreadPoolExecutor(8) as pool:  # the first scan mostly waits for disks
+                results = list(pool.map(self._read, files.values()))
+        scan = Scan()
+        for name, result in zip(files, results, strict=True):
+            if isinstance(result, Model):
+                scan.models[name] = result
+            else:
+                scan.broken[name] = result
+        self._models = dict(scan.models)
+        return scan
+
+    def _list_files(self) -> dict[str, list[Path]]:
+        folder = self._config.models.config_dir
+        files = defaultdict(list)
+        try:
+            for name in sorted(os.listdir(folder)):
+                if (
+                    name.lower().endswith(SUFFIXES)
+                    and not name.startswith((".", "~$"))
+                    and name.isprintable()
+                ):
+                    files[Path(name).stem].append(folder / name)
+        except OSError as error:
+            message = f"cannot read {folder} ({error.strerror}); create the folder or correct the path"
+        else:
+            if len(files) <= MAX_MODELS:
+                return files
+            message = f"{folder} holds more than {MAX_MODELS} models; split them between nodes"
+        raise ConfigError([Problem(str(self._config.file), "models.config_dir", message)])
+
+    def _read(self, paths: list[Path]) -> Model | list[Problem]:
+        file = paths[0]
+        if len(paths) > 1:
+            return [Problem(str(file), "", f"{paths[1].name} gives the same model ID; rename one")]
+        problems: list[Problem] = []
+        try:
+            source = self._parse(file)
+            problems += rule_problems(file, source.settings, self._config)
+            prints, size = measure_files(file, source.settings, self.fingerprints)
+            known = self._models.get(file.stem)
+            if known and known.source == source and known.prints == prints:
+                return known
+            return problems or build_model(file, source, prints, size, self._config)
+        except ConfigError as error:
+            return problems + error.problems
+        except OSError as error:
+            return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
+
+    def _parse(self, file: Path) -> Kcpps:
+        if not file.is_file():
+            raise OSError(0, "Not a regular file")
+        with file.open("rb") as handle:
+            data = handle.read(min(os.fstat(handle.fileno()).st_size, MAX_FILE_BYTES) + 1)
+        if file not in self._parsed or self._parsed[file][0] != data:
+            self._parsed[file] = (data, parse_kcpps(data, file))
+        return self._parsed[file][1]

@@ -1,0 +1,1 @@
+"""Decides which models are loaded, and starts and stops their backends."""

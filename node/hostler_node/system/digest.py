@@ -1,0 +1,10 @@
+"""A short, stable hash of any JSON value."""
+
+import hashlib
+import json
+from typing import Any
+
+
+def digest(value: Any) -> str:
+    """Stored model identities are made of these, so the method can never change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

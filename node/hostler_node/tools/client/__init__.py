@@ -1,0 +1,1 @@
+"""The MCP client for servers that the node hosts. Only this folder imports the MCP SDK."""

@@ -1,0 +1,167 @@
+"""Keeps one MCP server running and its tool list current."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import mcp_types
+import msgspec
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from hostler_common.config import Limits
+from hostler_common.errors import BackendFailed, RpcError, Unavailable
+from hostler_common.tasks import Tasks, wait_for_event
+from hostler_node.models.model import Model
+from hostler_node.system.lines import Output
+from hostler_node.system.processes import Launcher
+from hostler_node.tools.client.session import Arguments, Session, open_session
+from hostler_node.tools.client.transports import http_streams, stdio_streams
+from hostler_node.tools.listing import REFRESH_SECONDS
+from hostler_node.wire import exact_json
+from hostler_node.wire.results import ToolResult, relayed_error, relayed_result
+
+log = logging.getLogger("hostler.node")
+
+HANDSHAKE_SECONDS = 120  # room for `npx` or `uvx` to download a server
+MAX_BACKOFF_SECONDS = 30
+STABLE_SECONDS = 10
+
+
+class Connection:
+    def __init__(
+        self, model: Model, name: str, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
+    ) -> None:
+        self.name = name
+        self._label = f"{model.name}: MCP server {name}"
+        self._definition = model.settings.servers[name]
+        self._redactor = model.redactor
+        self._launcher = launcher
+        self._limits = limits
+        self._on_change = on_change
+        self._session: Session | None = None
+        self._connected = asyncio.Event()
+        self._stale = asyncio.Event()
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.tools: list[Any] | None = None  # the last whole list, kept through a restart
+        self.error = ""
+        self.tried = asyncio.Event()  # the first attempt has an outcome
+        self.output = Output(model.redactor)
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            self._ended = asyncio.get_running_loop().create_future()
+            cause = ""
+            try:
+                await self._connect()
+            except Exception as error:
+                cause = _describe(error)
+            self.report(self._ended.result() if self._ended.done() else cause)
+            failures = 0 if time.monotonic() - began > STABLE_SECONDS else failures + 1
+            await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))
+
+    def report(self, error: str) -> None:
+        error = self._redactor.text(error)[:500]
+        if error and error != self.error:
+            log.warning("%s: %s", self._label, error)
+        self.error = error
+        self.tried.set()
+        self._on_change()
+
+    async def call(self, tool: Mapping[str, Any], raw: msgspec.Raw) -> ToolResult:
+        try:
+            arguments: Arguments = msgspec.json.decode(raw) if self._definition.url else raw
+        except ValueError as error:
+            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
+        try:
+            return await self._call(tool, arguments)
+        except SessionNotFoundError:
+            return await self._call(tool, arguments, is_last_try=True)  # the server refused it unread
+
+    async def _call(
+        self, tool: Mapping[str, Any], arguments: Arguments, is_last_try: bool = False
+    ) -> ToolResult:
+        if self._session is None:
+            await wait_for_event(self._connected, self._limits.tool_start_timeout)
+        if (session := self._session) is None:
+            raise Unavailable(f"{self._label} is restarting: {self.error}")
+        try:
+            result = await session.call_tool(tool, arguments)
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            if session is self._session:
+                self._disconnect()
+                if not self._ended.done():
+                    self._ended.set_result("the connection was lost")
+            if isinstance(error, SessionNotFoundError) and not is_last_try:
+                raise
+            raise BackendFailed(
+                f"{self._label} stopped during the call; it is restarting", started=True
+            ) from error
+        except MCPError as error:
+            if error.code == mcp_types.PARSE_ERROR:  # how both transports report an unusable reply
+                raise BackendFailed(
+                    self._redactor.text(f"{self._label}: {error}")[:500], started=True
+                ) from error
+            return relayed_error(error.error.model_dump(exclude_none=True), self._redactor)
+        result.pop("resultType", None)  # the master adds it for the clients that know it
+        return relayed_result(exact_json.encode(result), self._redactor)
+
+    async def _connect(self) -> None:
+        definition, limit = self._definition, self._limits.control_bytes
+        self._ended.add_done_callback(lambda _: self._disconnect())
+        transport = (
+            http_streams(definition, limit)
+            if definition.url
+            else stdio_streams(definition, self._launcher, self.output, limit, self._ended)
+        )
+        tasks = Tasks()
+        async with (
+            transport as streams,
+            asyncio.timeout(HANDSHAKE_SECONDS) as deadline,
+            open_session(streams, self._stale.set) as session,
+        ):
+            try:
+                self.tools = await session.list_tools()
+                deadline.reschedule(None)
+                self._session = session
+                self._connected.set()
+                self.report("")
+                tasks.spawn(session.subscribe(self._stale.set))
+                tasks.spawn(self._follow_tools(session))
+                await asyncio.shield(self._ended)
+            finally:
+                self._disconnect()
+                await tasks.close()
+
+    async def _follow_tools(self, session: Session) -> None:
+        while True:
+            await wait_for_event(self._stale, REFRESH_SECONDS)
+            self._stale.clear()
+            # A server busy with a long call may not answer, which is no reason to restart it.
+            with suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(self._limits.tool_timeout):
+                        self.tools = await session.list_tools()
+                    self.report("")
+                except (ConnectionClosedError, SessionNotFoundError):
+                    if self._definition.url and not self._ended.done():
+                        self._ended.set_result("the connection was lost")
+                    return
+                except (MCPError, BackendFailed) as error:
+                    self.report(_describe(error))
+
+    def _disconnect(self) -> None:
+        self._session = None
+        self._connected.clear()
+
+
+def _describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return f"did not answer within {HANDSHAKE_SECONDS} s"
+    return str(error) or type(error).__name__

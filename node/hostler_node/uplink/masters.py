@@ -1,0 +1,129 @@
+"""Finds every master that the config names, and keeps an uplink to each over gRPC."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+
+from hostler_common.config import Address, Config
+from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe, Pipe
+from hostler_common.tasks import Tasks
+from hostler_node.node import Node
+from hostler_node.uplink.health import mark_joined
+from hostler_node.uplink.uplink import Uplink
+
+log = logging.getLogger("hostler.node")
+
+RESOLVE_SECONDS = 2
+
+
+def _channel_credentials(config: Config) -> grpc.ChannelCredentials | None:
+    tls = config.cluster.tls
+    if tls is None:
+        return None
+    authority, key, certificate = (
+        file.read_bytes() if file else None for file in (tls.ca_file, tls.key_file, tls.cert_file)
+    )
+    return grpc.ssl_channel_credentials(authority, key, certificate)
+
+
+class GrpcDialer:
+    def __init__(
+        self, named: Address, address: Address, token: str, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        self.name = f"the master at {address}"
+        self._target = str(address)
+        self._metadata = (("authorization", f"Bearer {token}"),)
+        self._tls = tls
+        self._options: list[tuple[str, Any]] = [
+            *KEEPALIVE_OPTIONS,
+            ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each stream
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.default_authority", str(named)),  # the name that the certificate must hold
+        ]
+
+    def control(self) -> AbstractAsyncContextManager[Pipe]:
+        return self._open("Control", ())
+
+    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]:
+        return self._open("Route", (("session", session),))
+
+    @asynccontextmanager
+    async def _open(self, method: str, metadata: tuple[tuple[str, str], ...]) -> AsyncIterator[Pipe]:
+        # A new channel for each attempt, so that gRPC's own long back-off never applies.
+        async with (
+            grpc.aio.secure_channel(self._target, self._tls, self._options)
+            if self._tls
+            else grpc.aio.insecure_channel(self._target, self._options)
+        ) as channel:
+            call: Any = channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self._metadata + metadata)
+            try:
+                yield GrpcPipe(call)
+            finally:
+                call.cancel()
+
+
+class Masters:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._tls = _channel_credentials(node.config)
+        self._joined: set[str] = set()
+        self._uplinks: dict[Address, tuple[Uplink, asyncio.Task[None]]] = {}
+        self._unresolved: set[Address] = set()
+        self._resolving = Tasks()
+        self._attending = Tasks()
+
+    def start(self) -> None:
+        self._resolving.spawn(self._follow_names())
+
+    async def released(self) -> None:
+        """For a stopping node: returns once no master has a request on it."""
+        await self._resolving.close()
+        self._drop_unjoined(keep={})
+        await self._attending.join()
+
+    async def close(self) -> None:
+        await self._resolving.close()
+        await self._attending.close()
+        await asyncio.to_thread(mark_joined, self._node.config, False)
+
+    async def _follow_names(self) -> None:
+        config = self._node.config
+        while True:
+            found = await asyncio.gather(*map(self._resolve, config.masters))
+            wanted = {
+                address: named
+                for named, group in zip(config.masters, found, strict=True)
+                for address in group
+            }
+            self._drop_unjoined(keep=wanted)
+            for address in wanted.keys() - self._uplinks.keys():
+                dialer = GrpcDialer(wanted[address], address, config.cluster.token, self._tls)
+                uplink = Uplink(self._node, dialer, self._joined)
+                self._uplinks[address] = uplink, self._attending.spawn(uplink.run())
+            await asyncio.sleep(RESOLVE_SECONDS if self._joined else 0.5)
+            await asyncio.to_thread(mark_joined, config, bool(self._joined))
+
+    def _drop_unjoined(self, keep: dict[Address, Address]) -> None:
+        """A working uplink stays even if its name stops resolving."""
+        for address, (uplink, task) in list(self._uplinks.items()):
+            if task.done() or (address not in keep and not uplink.is_joined):
+                task.cancel()
+                del self._uplinks[address]
+
+    async def _resolve(self, named: Address) -> list[Address]:
+        with suppress(OSError, UnicodeError):
+            records = await asyncio.get_running_loop().getaddrinfo(
+                named.host, named.port, type=socket.SOCK_STREAM
+            )
+            self._unresolved.discard(named)
+            return [Address(str(record[4][0]), named.port) for record in records]
+        if named not in self._unresolved:
+            self._unresolved.add(named)
+            log.warning("cannot resolve the master's name %s, and will keep trying", named.host)
+        return []

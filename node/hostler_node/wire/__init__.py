@@ -1,0 +1,1 @@
+"""Requests and results as they cross the node route."""

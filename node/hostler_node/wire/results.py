@@ -1,0 +1,40 @@
+"""What a tool call gives back."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from hostler_common.errors import BackendFailed, RpcError
+from hostler_node.system.redaction import Redactor
+from hostler_node.wire import exact_json
+
+
+class ToolResult(NamedTuple):
+    body: bytes
+    is_rpc_error: bool = False
+
+
+class _Status(msgspec.Struct):
+    isError: Any = False
+
+
+def text_result(text: str, *, is_error: bool = False) -> ToolResult:
+    return ToolResult(msgspec.json.encode({"content": [{"type": "text", "text": text}], "isError": is_error}))
+
+
+def relayed_result(body: bytes, redactor: Redactor) -> ToolResult:
+    """A server's result, untouched unless it reports an error, which may quote its secrets."""
+    try:
+        if msgspec.json.decode(body, type=_Status).isError:
+            body = exact_json.encode(redactor.json(exact_json.decode(body)))
+    except (ValueError, RecursionError) as error:
+        raise BackendFailed("the MCP server's result is not a usable JSON object", started=True) from error
+    return ToolResult(body)
+
+
+def relayed_error(error: dict[str, Any], redactor: Redactor) -> ToolResult:
+    return ToolResult(exact_json.encode(redactor.json(error)), is_rpc_error=True)
+
+
+def unknown_tool(name: str) -> RpcError:
+    return RpcError(RpcError.INVALID_PARAMS, f"Unknown tool: {name[:200]}")
