@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from hostler_common.config import Config
 from hostler_common.pipes import MemoryPipe, Pipe
 from hostler_common.tasks import Tasks
-from hostler_master.fleet.sessions import Sessions
-from hostler_master.master import Cluster
+from hostler_master.fleet.sessions import NodeSessions
+from hostler_master.master import Master
 from hostler_node.node import Node
 from hostler_node.uplink.uplink import Uplink
 
@@ -16,7 +16,7 @@ from hostler_node.uplink.uplink import Uplink
 class _LocalDialer:
     name = "the master in this process"
 
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: NodeSessions) -> None:
         self._sessions = sessions
 
     def control(self) -> AbstractAsyncContextManager[Pipe]:
@@ -39,15 +39,15 @@ async def _connected(serve: Callable[[Pipe], Awaitable[None]]) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def local_node(config: Config, cluster: Cluster) -> AsyncIterator[None]:
+async def local_node(config: Config, master: Master) -> AsyncIterator[None]:
     """Enters once the node has joined, so that the first client already finds its models."""
     node, tasks = Node(config), Tasks()
     try:
         await node.start()
-        uplink = tasks.spawn(Uplink(node, _LocalDialer(cluster.sessions), set()).run())
-        while config.cluster.node_id not in cluster.registry.members and not uplink.done():
+        uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), set()).run())
+        while config.cluster.node_id not in master.registry.members and not uplink.done():
             await asyncio.sleep(0.005)
-        await cluster.directory.caught_up()
+        await master.directory.caught_up()
         yield
     finally:
         node.begin_stopping()

@@ -65,7 +65,10 @@ def _options(
 
 @app.command()
 def serve(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
-    """Run a standalone router, a master or a node. A signal drains it, and a second one cuts."""
+    """Run a standalone router, a master or a node.
+
+    On SIGTERM or Ctrl-C it finishes running requests, then exits. A second signal exits at once.
+    """
     from hostler_cli.serve import run
 
     run(_load(config, security_profile))

@@ -22,11 +22,11 @@ _M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 class Shutdown:
-    """The first signal asks for a drain. The second, or the end of the drain's time, cuts."""
+    """The first signal lets running requests finish. A second, or `limits.drain_timeout`, aborts them."""
 
     def __init__(self, drain_seconds: float) -> None:
         self.asked = asyncio.Event()
-        self._impatient = asyncio.Event()
+        self._asked_again = asyncio.Event()
         self._drain_seconds = drain_seconds
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,11 +36,11 @@ class Shutdown:
                 loop.add_signal_handler(number, self._on_signal)
 
     async def drain(self, finished: Coroutine[Any, Any, Any]) -> None:
-        log.info("stopping once running requests end; signal again to cut them")
-        await race(finished, wait_for_event(self._impatient, self._drain_seconds))
+        log.info("stopping once running requests end; signal again to exit at once")
+        await race(finished, wait_for_event(self._asked_again, self._drain_seconds))
 
     def _on_signal(self) -> None:
-        (self._impatient if self.asked.is_set() else self.asked).set()
+        (self._asked_again if self.asked.is_set() else self.asked).set()
 
 
 def run(config: Config) -> None:
@@ -71,42 +71,42 @@ def _settle_memory() -> None:
 
 async def _run_node(config: Config) -> None:
     from hostler_node.node import Node
-    from hostler_node.uplink.masters import Masters
+    from hostler_node.uplink.discovery import Uplinks
 
     shutdown = Shutdown(config.limits.drain_timeout)
     node = Node(config)
-    masters = Masters(node)
+    uplinks = Uplinks(node)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(node.close)
         await node.start()
-        stack.push_async_callback(masters.close)
-        masters.start()
+        stack.push_async_callback(uplinks.close)
+        uplinks.start()
         _settle_memory()
         await shutdown.asked.wait()
         node.begin_stopping()
-        await shutdown.drain(masters.released())
+        await shutdown.drain(uplinks.released())
 
 
 async def _run_master(config: Config) -> None:
     from hostler_master.api.app import build_app
-    from hostler_master.http.http_port import HttpPort
-    from hostler_master.master import Cluster
+    from hostler_master.http.port import HttpPort
+    from hostler_master.master import Master
     from hostler_master.store.store import Store
 
     shutdown = Shutdown(config.limits.drain_timeout)
-    cluster = Cluster(config, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
+    master = Master(config, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(cluster.close)
+        stack.push_async_callback(master.close)
         # Bound first: if this config is already running, we must fail before touching its files.
-        port = HttpPort(config, build_app(cluster))
-        await cluster.start()
+        port = HttpPort(config, build_app(master))
+        await master.start()
         if config.hosts_models:
             from hostler_cli.local_node import local_node
 
-            await stack.enter_async_context(local_node(config, cluster))
+            await stack.enter_async_context(local_node(config, master))
         tasks = Tasks()
         stack.push_async_callback(tasks.join)
-        stack.callback(port.cut)
+        stack.callback(port.abort)
         tasks.spawn(port.serve()).add_done_callback(lambda _: shutdown.asked.set())
         nodes = f"; nodes join at {config.route_bind}" if config.cluster.role == "master" else ""
         log.info("serving http://%s%s", config.server.bind, nodes)

@@ -123,7 +123,9 @@ def _section(node: yaml.Node, model: type[BaseModel], prefix: str, findings: Fin
         findings.add(prefix.rstrip("."), "must hold `key: value` lines")
         return {}
     ignored = _IGNORED.get(prefix, "").split()
-    known = [name for name in model.model_fields if name != "file"] + ["bearer_keys"] * (prefix == "auth.")
+    known = [name for name in model.model_fields if name != "file"]
+    if prefix == "auth.":
+        known.append("bearer_keys")
     spellings = {fold_key(name): name for name in known + ignored}
     settings: dict[str, Any] = {}
     seen = set()

@@ -30,7 +30,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
     return event.is_set()
 
 
-class Signal:
+class Wakeup:
     """Lets one task sleep until a callback fires. Cheaper than an asyncio.Event."""
 
     __slots__ = ("_future",)

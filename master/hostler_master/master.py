@@ -5,25 +5,25 @@ import time
 
 from hostler_common.config import Config
 from hostler_common.tasks import Tasks
-from hostler_master.fleet.node_port import NodePort
+from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.sessions import Sessions
+from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
-from hostler_master.status.listings import Listings
+from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.metrics import Metrics
 from hostler_master.store.store import Store
 
 
-class Cluster:
+class Master:
     def __init__(self, config: Config, store: Store, stopping: asyncio.Event) -> None:
         self.config = config
         self.stopping = stopping
         self.registry = Registry(time.monotonic)
         self.directory = Directory(store, self.registry)
-        self.sessions = Sessions(self.registry)
+        self.sessions = NodeSessions(self.registry)
         self.dispatcher = Dispatcher(self.registry, self.directory)
-        self.listings = Listings(self.registry, self.directory)
+        self.status = ClusterStatus(self.registry, self.directory)
         self.metrics = Metrics()
         self._store = store
         self._port = NodePort(config, self.sessions) if config.cluster.role == "master" else None

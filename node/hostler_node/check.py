@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.engines.artifacts import Artifacts
-from hostler_node.models.catalog import Catalog, Scan
+from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import BACKENDS
 
 
 def check_models(config: Config) -> tuple[Scan, list[Problem]]:
     try:
-        scan = Catalog(config).scan()
+        scan = ModelFolder(config).scan()
     except ConfigError as error:
         return Scan(), error.problems
     problems = [problem for broken in scan.broken.values() for problem in broken]

@@ -19,7 +19,7 @@ from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.tasks import Tasks
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.inference.relay import relay
-from hostler_node.models.catalog import Catalog, Scan
+from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_node
@@ -39,7 +39,7 @@ class Node:
         self.instance = secrets.token_hex(8)
         self.listeners: set[asyncio.Event] = set()  # each is set when the snapshot may have changed
         self.stopping = False
-        self._catalog = Catalog(config)
+        self._folder = ModelFolder(config)
         self._artifacts = Artifacts(config)
         self._launcher = Launcher(config)
         self.runner = Runner(config, self._launcher, self._artifacts, self.announce)
@@ -151,10 +151,10 @@ class Node:
 
     async def _load(self, model: Model) -> None:
         if model.settings.has_weights:
-            async with self.runner.lease(model):
+            async with self.runner.hold(model):
                 pass
         elif host := self._toolbox.host(model.name):
-            await host.listing(model)
+            await host.tool_list(model)
 
     async def _load_at_start(self, name: str) -> None:
         if name not in self._scan.models:
@@ -196,8 +196,8 @@ class Node:
                 self.announce()
 
     def _read_models(self) -> Scan:
-        found = self._catalog.scan()
-        self._catalog.fingerprints.save()
+        found = self._folder.scan()
+        self._folder.fingerprints.save()
         if found != self._on_disk or self._artifact_problems:
             self._artifact_problems = self._artifacts.reconcile(found)
             self._on_disk = found

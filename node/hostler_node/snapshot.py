@@ -4,7 +4,7 @@ from collections import Counter
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
-from hostler_node.models.catalog import Scan
+from hostler_node.models.folder import Scan
 from hostler_node.models.model import LLAMA, Model
 from hostler_node.scheduling.runner import Runner, needs_of
 from hostler_node.tools.toolbox import Toolbox
@@ -32,7 +32,7 @@ def describe_node(config: Config, scan: Scan, runner: Runner, toolbox: Toolbox) 
 def heartbeat(runner: Runner) -> route_pb2.Heartbeat:
     active: Counter[str] = Counter()
     for model, resident in runner.scheduler.residents.items():
-        active[model.name] += resident.leases
+        active[model.name] += resident.holds
     queued = {model.name: len(queue) for model, queue in runner.scheduler.waiting.items()}
     return route_pb2.Heartbeat(active=+active, queued=queued)
 

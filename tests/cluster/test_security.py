@@ -9,7 +9,7 @@ import pytest
 
 from hostler_common.config_file import read_config
 from hostler_master.api.app import route_table
-from hostler_master.master import Cluster
+from hostler_master.master import Master
 from hostler_master.store.store import Store
 from tests.support import wire
 from tests.support.fleet import TOOL_HOSTS, tool
@@ -40,7 +40,7 @@ def test_every_route_admits_only_its_own_credential(fleet, profile):
     config = read_config(master.config).require_config()
 
     async def routes():
-        return route_table(Cluster(config, Store(config.cluster), asyncio.Event()))
+        return route_table(Master(config, Store(config.cluster), asyncio.Event()))
 
     table = asyncio.run(routes())
     assert len(table) > 35

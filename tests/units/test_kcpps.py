@@ -12,8 +12,8 @@ from hostler_common.config_file import read_config
 from hostler_common.errors import ConfigError
 from hostler_node.engines.devices import renumbered
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
-from hostler_node.models.catalog import Catalog
 from hostler_node.models.fingerprints import fingerprint
+from hostler_node.models.folder import ModelFolder
 from hostler_node.models.kcpps import Settings, parse_kcpps
 from tests.units.test_config import values
 
@@ -38,7 +38,7 @@ def scan(tmp_path):
 
     def scan(settings):
         (tmp_path / "kcpps/M.kcpps").write_text(json.dumps({"model_param": "w.gguf", **settings}))
-        return Catalog(read_config(tmp_path / "config.yaml").require_config()).scan()
+        return ModelFolder(read_config(tmp_path / "config.yaml").require_config()).scan()
 
     return scan
 
@@ -201,15 +201,15 @@ def test_identities_never_change_between_releases_because_stores_hold_them(scan)
 
 
 def test_a_terabyte_is_fingerprinted_by_its_size_its_header_and_spread_blocks(tmp_path):
-    file, prints = tmp_path / "huge.gguf", set()
+    file, fingerprints = tmp_path / "huge.gguf", set()
     with file.open("wb", buffering=0) as sparse:
         for change in (0, 2**40 - 1, 2**20, 2**40):
             os.truncate(file, 2**40)
             sparse.seek(change)
             sparse.write(b"x")
-            prints.add(fingerprint(file))
+            fingerprints.add(fingerprint(file))
     file.unlink()
-    assert len(prints) == 4
+    assert len(fingerprints) == 4
 
 
 @given(st.dictionaries(st.sampled_from([*Settings.model_fields, "model", "mcpfile"]), values, max_size=3))

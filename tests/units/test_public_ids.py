@@ -11,21 +11,21 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from hostler_common.config import Cluster
 from hostler_common.errors import Conflict, NotFound, StoreError
-from hostler_master.store.public_ids import Ledger, Offer, View, forget, reconcile
+from hostler_master.store.public_ids import ClusterView, Ledger, Offer, forget, reconcile
 from hostler_master.store.store import Store
 
 OLD, TUNED, OTHER = Offer("old", "weights"), Offer("tuned", "weights"), Offer("other", "other weights")
 
 
 def owners(ledger):
-    return {public_id: record.key for record in ledger.records for public_id in record.ids}
+    return {public_id: record.key for record in ledger.entries for public_id in record.ids}
 
 
 def after(*steps, settled=True):
     """Who owns each ID once the cluster has passed through these states, each a model `M` by node."""
     ledger = Ledger()
     for step in steps:
-        reconcile(ledger, View({node: {"M": offer} for node, offer in step.items()}, settled))
+        reconcile(ledger, ClusterView({node: {"M": offer} for node, offer in step.items()}, settled))
     return {public_id: identity for public_id, (_, identity) in owners(ledger).items()}
 
 
@@ -79,7 +79,7 @@ class Assignment(RuleBasedStateMachine):
     def restart_the_master(self):
         self.ledger = msgspec.json.decode(msgspec.json.encode(self.ledger), type=Ledger)
         before = owners(self.ledger)
-        reconcile(self.ledger, View({}, settled=False))
+        reconcile(self.ledger, ClusterView({}, settled=False))
         self.review()
         assert owners(self.ledger) == before
 
@@ -94,7 +94,7 @@ class Assignment(RuleBasedStateMachine):
         self.review()
 
     def view(self):
-        return View({node: self.files[node] for node in self.up})
+        return ClusterView({node: self.files[node] for node in self.up})
 
     def holders(self, key, among):
         return {
@@ -108,7 +108,7 @@ class Assignment(RuleBasedStateMachine):
         now = owners(self.ledger)
         offered = {(stem, offer.identity) for node in self.up for stem, offer in self.files[node].items()}
         assert offered <= set(now.values()), "every running model has an ID"
-        assert len(now) == sum(len(record.ids) for record in self.ledger.records), "no ID is shared"
+        assert len(now) == sum(len(record.ids) for record in self.ledger.entries), "no ID is shared"
         for public_id, old in before.items():
             if (new := now[public_id]) != old:
                 assert new[0] == old[0] and old not in offered, "an ID left a running model"

@@ -20,7 +20,7 @@ class Bench:
         self.started.append(resident.model)
 
     def stop(self, resident, *, evicted):
-        self.stopped.append((resident.model, resident.leases))
+        self.stopped.append((resident.model, resident.holds))
 
     def ask(self, name, size=0, **needs):
         self.now += 0.001
@@ -160,9 +160,9 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def nothing_leased_is_unloaded(self):
-        assert not any(leases for _, leases in self.bench.stopped)
+        assert not any(holds for _, holds in self.bench.stopped)
         for resident in self.scheduler.residents.values():
-            assert resident.leases == sum(ticket.resident is resident for ticket in self.tickets)
+            assert resident.holds == sum(ticket.resident is resident for ticket in self.tickets)
 
     def teardown(self):
         """Every waiter is answered, long before its deadline."""

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, NotFound
 from hostler_master.fleet.replicas import Replica
-from hostler_master.master import Cluster
+from hostler_master.master import Master
 from hostler_master.routing.dispatch import Job
-from hostler_master.status.listings import NodeRow, ReplicaRow
+from hostler_master.status.cluster_status import NodeRow, ReplicaRow
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger
 
@@ -72,11 +72,11 @@ class LogList(BaseModel):
 
 
 class Admin:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._registry = cluster.registry
-        self._directory = cluster.directory
-        self._limits = cluster.config.limits
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._registry = master.registry
+        self._directory = master.directory
+        self._limits = master.config.limits
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
@@ -97,27 +97,27 @@ class Admin:
     async def models(self) -> ReplicaList:
         """Every replica of every model, with its state and errors."""
         await self._directory.caught_up()
-        return ReplicaList(data=self._cluster.listings.replicas())
+        return ReplicaList(data=self._master.status.replicas())
 
     async def nodes(self) -> NodeList:
         """Every node, with those that left in the last hour."""
         await self._directory.caught_up()
-        return NodeList(data=self._cluster.listings.nodes(), store_error=self._directory.store_error or None)
+        return NodeList(data=self._master.status.nodes(), store_error=self._directory.store_error or None)
 
     async def metrics(self) -> Response:
         """Prometheus metrics."""
-        listings = self._cluster.listings
-        state = listings.replicas(), listings.nodes(), not self._directory.store_error
+        status = self._master.status
+        state = status.replicas(), status.nodes(), not self._directory.store_error
         return Response(
-            await asyncio.to_thread(self._cluster.metrics.render, *state), media_type=CONTENT_TYPE_LATEST
+            await asyncio.to_thread(self._master.metrics.render, *state), media_type=CONTENT_TYPE_LATEST
         )
 
     async def load(self, wanted: Load, http: Request) -> Done:
         """Load a model on one replica, and answer once it is ready. A hang-up does not stop it."""
         job = Job(_request(route_pb2.LOAD, http, public_id=wanted.model), node_id=wanted.node_id or "")
-        forwarded, _ = await self._cluster.dispatcher.send(job)
-        forwarded.close()
-        await self._await_reports([forwarded.replica], loaded=bool(forwarded.replica.report.weights))
+        node_request, _ = await self._master.dispatcher.send(job)
+        node_request.close()
+        await self._await_reports([node_request.replica], loaded=bool(node_request.replica.report.weights))
         return Done(node_id=job.node)
 
     async def unload(self, http: Request, wanted: Unload | None = None) -> Done:
@@ -126,7 +126,7 @@ class Admin:
         if wanted.model is not None:
             replicas = self._replicas(wanted.model, wanted.node_id)
         else:
-            member = self._registry.members.get(wanted.node_id or self._cluster.config.cluster.node_id)
+            member = self._registry.members.get(wanted.node_id or self._master.config.cluster.node_id)
             if member is None or member.departed_at is not None:
                 raise (NotFound if wanted.node_id else BadRequest)(
                     "name a model, or the node_id of a connected node"
@@ -192,7 +192,7 @@ class Admin:
 
     async def shutdown(self) -> Done:
         """Stop this master as SIGTERM would."""
-        self._cluster.stopping.set()
+        self._master.stopping.set()
         return Done()
 
     def _replicas(self, public_id: str, node_id: str | None) -> list[Replica]:
@@ -205,7 +205,7 @@ class Admin:
     async def _ask_each(
         self, replicas: list[Replica], operation: route_pb2.Operation, http: Request
     ) -> list[bytes]:
-        ask, limit = self._cluster.dispatcher.ask, self._limits.control_bytes
+        ask, limit = self._master.dispatcher.ask, self._limits.control_bytes
         try:
             async with asyncio.timeout(self._limits.queue_timeout + 10):
                 return await asyncio.gather(

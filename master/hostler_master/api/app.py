@@ -20,12 +20,12 @@ from hostler_common.selection import Selection
 from hostler_master.api.admin import Admin
 from hostler_master.api.discovery import discovery_routes
 from hostler_master.api.inference import Inference
-from hostler_master.api.tool_routes import ToolRoutes
+from hostler_master.api.tools import ToolRoutes
 from hostler_master.http.access import Right
-from hostler_master.http.client import JSON, Client
 from hostler_master.http.gate import Gate, Route
 from hostler_master.http.rendering import MCP_PATH
-from hostler_master.master import Cluster
+from hostler_master.http.request import JSON, HttpRequest
+from hostler_master.master import Master
 
 SELECT_PATH = "/router/v1/tools/select"
 
@@ -43,27 +43,27 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(cluster: Cluster) -> ASGIApp:
-    config = cluster.config
-    gate = Gate(config, route_table(cluster), cluster.metrics)
+def build_app(master: Master) -> ASGIApp:
+    config = master.config
+    gate = Gate(config, route_table(master), master.metrics)
     if not config.server.allowed_origins:
         return gate
     origins = config.server.allowed_origins
     return CORSMiddleware(gate, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-def route_table(cluster: Cluster) -> dict[str, Route]:
+def route_table(master: Master) -> dict[str, Route]:
     """The forwarding routes skip FastAPI, whose routing costs as much as all their own work."""
-    config = cluster.config
+    config = master.config
     api = FastAPI(title="Hostler", version=__version__, openapi_url=None, redirect_slashes=False)
     api.add_exception_handler(RequestValidationError, _refuse)
     api.add_exception_handler(HTTPException, _refuse)
     through_api = _adapter(api, config.limits.control_bytes)
-    admin = Admin(cluster)
+    admin = Admin(master)
     table: dict[str, Route] = {}
     for right, router in (
-        (Right.OPEN, _open_routes(cluster)),
-        (Right.INFERENCE, discovery_routes(cluster.listings, cluster.directory)),
+        (Right.OPEN, _open_routes(master)),
+        (Right.INFERENCE, discovery_routes(master.status, master.directory)),
         (Right.ADMIN, admin.routes()),
         (Right.ADMIN, _schema_route(api, config.mcp.enabled)),
         (Right.ADMIN_KEY, admin.keyed_routes()),
@@ -72,18 +72,18 @@ def route_table(cluster: Cluster) -> dict[str, Route]:
         for route in router.routes:
             assert isinstance(route, APIRoute) and route.methods
             table[route.path] = Route(right, min(route.methods), through_api)
-    inference = Inference(config.limits, cluster.dispatcher, cluster.listings, cluster.metrics)
+    inference = Inference(config.limits, master.dispatcher, master.status, master.metrics)
     table |= dict.fromkeys(RELAYED_PATHS, Route(Right.INFERENCE, "POST", inference))
     if config.mcp.enabled:
-        tools = ToolRoutes(config.limits, cluster.dispatcher, cluster.metrics)
+        tools = ToolRoutes(config.limits, master.dispatcher, master.metrics)
         table[MCP_PATH] = Route(Right.ADMIN_KEY, "POST", tools.mcp)
         table[SELECT_PATH] = Route(Right.ADMIN_KEY, "POST", tools.select)
     return table
 
 
-def _adapter(api: FastAPI, limit: int) -> Callable[[Client], Awaitable[None]]:
-    async def serve(client: Client) -> None:
-        body = await client.parse(await client.read_body(limit, "max_control_body_mb"), bytes)
+def _adapter(api: FastAPI, limit: int) -> Callable[[HttpRequest], Awaitable[None]]:
+    async def serve(http: HttpRequest) -> None:
+        body = await http.parse(await http.read_body(limit, "max_control_body_mb"), bytes)
         messages: list[Message] = []
 
         async def receive() -> Message:
@@ -94,16 +94,16 @@ def _adapter(api: FastAPI, limit: int) -> Callable[[Client], Awaitable[None]]:
 
         # Always JSON, so that a plain `curl -d` works. The gate has already turned web forms away.
         scope = {
-            **client.scope,
+            **http.scope,
             "headers": [(b"content-type", JSON)],
-            "state": {"request_id": client.request_id},
+            "state": {"request_id": http.request_id},
         }
         await api(scope, receive, collect)  # a Refusal passes through to the gate
         start, *parts = messages
         headers = dict(start["headers"])
         headers.pop(b"content-length", None)
         content_type = headers.pop(b"content-type", JSON)
-        await client.respond(
+        await http.respond(
             start["status"], b"".join(part["body"] for part in parts), content_type, headers.items()
         )
 
@@ -118,7 +118,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
     raise (NotFound if error.status_code == 404 else BadRequest)(error.detail)
 
 
-def _open_routes(cluster: Cluster) -> APIRouter:
+def _open_routes(master: Master) -> APIRouter:
     routes = APIRouter(tags=["health"])
 
     @routes.get("/ping")
@@ -129,7 +129,7 @@ def _open_routes(cluster: Cluster) -> APIRouter:
     @routes.get("/ready")
     async def ready() -> dict[str, str]:
         """It is taking requests."""
-        if cluster.stopping.is_set():
+        if master.stopping.is_set():
             raise Unavailable("the master is stopping")
         return {"status": "ready"}
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from hostler_common import __version__, route_pb2
 from hostler_common.errors import NotFound
 from hostler_master.routing.directory import Directory
-from hostler_master.status.listings import Listings
+from hostler_master.status.cluster_status import ClusterStatus
 
 _DETAILS = {
     "parent_model": "",
@@ -26,20 +26,20 @@ class Shown(BaseModel):
     name: str = ""
 
 
-def discovery_routes(listings: Listings, directory: Directory) -> APIRouter:
+def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
     def report_of(public_id: str) -> route_pb2.Model:
-        record = directory.by_id.get(public_id)
-        for name, report, _ in listings.served():
-            if record is not None and name == record.ids[0]:
+        entry = directory.by_id.get(public_id)
+        for name, report, _ in status.served():
+            if entry is not None and name == entry.ids[0]:
                 return report
         raise NotFound(f'model "{public_id[:200]}" was not found')
 
     @routes.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         await directory.caught_up()
-        return {"object": "list", "data": [_openai(name, report) for name, report, _ in listings.served()]}
+        return {"object": "list", "data": [_openai(name, report) for name, report, _ in status.served()]}
 
     @routes.get("/v1/models/{model}")
     async def get_model(model: str) -> dict[str, Any]:
@@ -51,11 +51,11 @@ def discovery_routes(listings: Listings, directory: Directory) -> APIRouter:
 
     @routes.get("/api/tags")
     async def tags() -> dict[str, Any]:
-        return {"models": [_ollama(name, report) for name, report, _ in listings.served()]}
+        return {"models": [_ollama(name, report) for name, report, _ in status.served()]}
 
     @routes.get("/api/ps")
     async def loaded() -> dict[str, Any]:
-        served = listings.served()
+        served = status.served()
         return {
             "models": [
                 {**_ollama(name, report), "size_vram": report.size} for name, report, on in served if on

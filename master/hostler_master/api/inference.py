@@ -9,10 +9,10 @@ from hostler_common import route_pb2
 from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS, KOBOLD_STREAM, OLLAMA_PATHS
 from hostler_common.config import Limits
 from hostler_common.errors import BadRequest
-from hostler_master.http.client import NDJSON, SSE, Client
+from hostler_master.http.request import NDJSON, SSE, HttpRequest
 from hostler_master.routing.dispatch import Dispatcher, Job
-from hostler_master.routing.forwarded import Forwarded
-from hostler_master.status.listings import Listings
+from hostler_master.routing.node_request import NodeRequest
+from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.metrics import Metrics
 
 _FORWARDED_HEADERS = (b"accept", b"accept-language", b"user-agent", b"anthropic-version", b"anthropic-beta")
@@ -69,66 +69,68 @@ def conversation_key(body: _Body) -> int | None:
 
 
 class Inference:
-    def __init__(self, limits: Limits, dispatcher: Dispatcher, listings: Listings, metrics: Metrics) -> None:
+    def __init__(
+        self, limits: Limits, dispatcher: Dispatcher, status: ClusterStatus, metrics: Metrics
+    ) -> None:
         self._limits = limits
         self._dispatcher = dispatcher
-        self._listings = listings
+        self._status = status
         self._metrics = metrics
 
-    async def __call__(self, client: Client) -> None:
-        body = await client.read_body(self._limits.inference_bytes, "max_inference_body_mb")
+    async def __call__(self, http: HttpRequest) -> None:
+        body = await http.read_body(self._limits.inference_bytes, "max_inference_body_mb")
         body = body.removeprefix(BOM_UTF8)
-        parsed = await client.parse(body, _parse)
-        public_id = parsed.model or self._model_elsewhere(client)
+        parsed = await http.parse(body, _parse)
+        public_id = parsed.model or self._model_elsewhere(http)
         request = route_pb2.Request(
             operation=route_pb2.INFER,
-            request_id=client.request_id,
+            request_id=http.request_id,
             public_id=public_id,
-            path=client.path,
+            path=http.path,
             names_model=bool(parsed.model),
         )
         for name in _FORWARDED_HEADERS:
-            if (value := client.headers.get(name)) and value.isascii():
+            if (value := http.headers.get(name)) and value.isascii():
                 request.headers[name.decode()] = value.decode()
-        job = client.job = Job(request, body)
-        if self._dispatcher.has_choice(public_id) and client.path not in EMBEDDING_PATHS:
+        job = http.job = Job(request, body)
+        if self._dispatcher.has_choice(public_id) and http.path not in EMBEDDING_PATHS:
             job.conversation = conversation_key(parsed)
-        client.stream_type = _stream_type(client.path, parsed.stream)
-        client.watch(self._limits.inference_timeout)
-        forwarded, reply = await self._dispatcher.send(job)
-        with forwarded:
-            if client.stream_type is not None and reply.status == 200:
-                self._metrics.first_token(job, time.monotonic() - client.began)
-            client.stream_type = None
-            await self._relay(client, forwarded, reply)
+        http.stream_type = _stream_type(http.path, parsed.stream)
+        http.watch(self._limits.inference_timeout)
+        node_request, reply = await self._dispatcher.send(job)
+        with node_request:
+            if http.stream_type is not None and reply.status == 200:
+                self._metrics.first_token(job, time.monotonic() - http.began)
+            http.stream_type = None
+            await self._relay(http, node_request, reply)
 
-    async def _relay(self, client: Client, forwarded: Forwarded, reply: route_pb2.Reply) -> None:
+    async def _relay(self, http: HttpRequest, node_request: NodeRequest, reply: route_pb2.Reply) -> None:
         content_type = reply.content_type.encode()
         if reply.status >= 400:
-            client.error_code = "backend_status"
-        if client.status and not content_type.startswith(client.content_type):
+            http.error_code = "backend_status"
+        if http.status and not content_type.startswith(http.content_type):
             # Keepalives have promised a stream, and the backend has answered with something else.
-            await client.end_with_error(await forwarded.read_all(self._limits.inference_bytes))
+            await http.end_with_error(await node_request.read_all(self._limits.inference_bytes))
             return
-        data = await forwarded.read()
-        if not client.status:
-            if forwarded.is_complete and not content_type.startswith((SSE, NDJSON)):
-                await client.respond(reply.status, data, content_type)
+        data = await node_request.read()
+        if not http.status:
+            if node_request.is_complete and not content_type.startswith((SSE, NDJSON)):
+                await http.respond(reply.status, data, content_type)
                 return
-            await client.start(reply.status, content_type)
-        while not forwarded.is_complete:
-            await client.write(data)
-            data = await forwarded.read()
-        await client.write(data, end=True)
+            await http.start(reply.status, content_type)
+        while not node_request.is_complete:
+            await http.write(data)
+            data = await node_request.read()
+        await http.write(data, end=True)
 
-    def _model_elsewhere(self, client: Client) -> str:
-        header = client.headers.get(b"x-tensors-model", b"").decode(errors="replace")
-        if named := dict(client.query()).get("model") or header:
+    def _model_elsewhere(self, http: HttpRequest) -> str:
+        header = http.headers.get(b"x-tensors-model", b"").decode(errors="replace")
+        if named := dict(http.query()).get("model") or header:
             return named
         # KoboldAI clients have no field for a model.
-        if client.path in KOBOLD_PATHS | EMBEDDING_PATHS:
-            capability = "embedding" if client.path in EMBEDDING_PATHS else "completion"
-            if only := self._listings.obvious_model(capability):
+        if http.path in KOBOLD_PATHS | EMBEDDING_PATHS:
+            capability = "embedding" if http.path in EMBEDDING_PATHS else "completion"
+            if only := self._status.obvious_model(capability):
                 return only
         raise BadRequest(
             'name a model: "model" in the body, ?model= or X-Tensors-Model; GET /v1/models lists them'

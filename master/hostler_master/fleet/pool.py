@@ -91,11 +91,13 @@ class Pool:
         """
 
         def is_fit(replica: Replica) -> bool:
-            return replica.node.is_taking and replica.rests_until <= now and replica not in avoid
+            return replica.node.accepts_requests and replica.rests_until <= now and replica not in avoid
 
         best = self._least_busy_warm(is_fit)
         if best is None:
-            chosen = self._best_cold(is_fit) or self._best_cold(lambda r: r.node.is_taking and r not in avoid)
+            chosen = self._best_cold(is_fit) or self._best_cold(
+                lambda r: r.node.accepts_requests and r not in avoid
+            )
         else:
             last = (
                 self.replicas.get(self._conversations.get(conversation)) if conversation is not None else None
@@ -110,7 +112,9 @@ class Pool:
     def tool_replica(self, node_id: str, avoid: Collection[Replica] = ()) -> Replica | None:
         replica = self.replicas.get(node_id)
         return (
-            replica if replica and replica.mcp and replica.node.is_taking and replica not in avoid else None
+            replica
+            if replica and replica.mcp and replica.node.accepts_requests and replica not in avoid
+            else None
         )
 
     def choose_home(self, avoid: Collection[Replica] = ()) -> Replica | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from hostler_common import route_pb2
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.replicas import Member, Replica
-from hostler_master.store.public_ids import ModelKey, Offer, View
+from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
 
 SETTLE_SECONDS = 10  # after a start, running nodes have this long to join before they count as gone
 LONG_GONE_SECONDS = 3600
@@ -79,10 +79,10 @@ class Registry:
     def uptime(self) -> float:
         return self.clock() - self.started_at
 
-    def view(self) -> View:
+    def view(self) -> ClusterView:
         """A copy that is safe to read from another thread."""
         known, uptime = set(self.members), self.uptime
-        return View(
+        return ClusterView(
             dict(self._offers),
             settled=uptime >= SETTLE_SECONDS,
             is_long_gone=lambda node_id: node_id not in known and uptime > LONG_GONE_SECONDS,

@@ -36,7 +36,7 @@ class Member:
         return "stopping" if self.stopping else "drained" if self.drained else "up"
 
     @property
-    def is_taking(self) -> bool:
+    def accepts_requests(self) -> bool:
         return not (self.stopping or self.drained) and self.departed_at is None
 
 

@@ -36,7 +36,7 @@ class _Session:
     outbox: asyncio.Queue[MasterMessage] = field(default_factory=asyncio.Queue)
 
 
-class Sessions:
+class NodeSessions:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._instance = secrets.token_hex(8)

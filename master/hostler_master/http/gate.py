@@ -12,7 +12,7 @@ from hostler_common.config import Config
 from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable
 from hostler_common.logs import log_request
 from hostler_master.http.access import Access, Right
-from hostler_master.http.client import Budget, Client
+from hostler_master.http.request import BodyBudget, HttpRequest
 from hostler_master.status.metrics import Metrics
 
 log = logging.getLogger("hostler.master")
@@ -23,7 +23,7 @@ CLIENT_LEFT = 499
 class Route(NamedTuple):
     right: Right
     method: str
-    serve: Callable[[Client], Awaitable[None]]
+    serve: Callable[[HttpRequest], Awaitable[None]]
 
 
 class Gate:
@@ -31,53 +31,53 @@ class Gate:
         self._routes = routes
         self._access = Access(config)
         self._limits = config.limits
-        self._budget = Budget(config.limits)
+        self._budget = BodyBudget(config.limits)
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = Client(scope, receive, send, self._limits, self._budget)
+        http = HttpRequest(scope, receive, send, self._limits, self._budget)
         try:
-            await self._route(client).serve(client)
+            await self._route(http).serve(http)
         except Refusal as error:
-            await client.refuse(error)
+            await http.refuse(error)
         except asyncio.CancelledError:
-            if not client.hung_up:
-                await client.refuse(client.interruption or Unavailable("the master is stopping"))
+            if not http.hung_up:
+                await http.refuse(http.interruption or Unavailable("the master is stopping"))
         except Exception:
-            log.exception("request %s failed", client.request_id)
-            await client.refuse(Refusal("the master failed; its log has the cause"))
+            log.exception("request %s failed", http.request_id)
+            await http.refuse(Refusal("the master failed; its log has the cause"))
         finally:
-            client.close()
-            self._record(client)
+            http.close()
+            self._record(http)
 
-    def _route(self, client: Client) -> Route:
+    def _route(self, http: HttpRequest) -> Route:
         """Paths are matched exactly, so no spelling of another path can reach a route."""
-        route = self._routes.get(client.path)
-        if route is None and client.path.rpartition("/")[0] == "/v1/models":
+        route = self._routes.get(http.path)
+        if route is None and http.path.rpartition("/")[0] == "/v1/models":
             route = self._routes["/v1/models/{model}"]
-        peer = client.scope["client"][0] if client.scope.get("client") else ""
-        self._access.check(route.right if route else Right.OPEN, peer, client.headers)
+        peer = http.scope["client"][0] if http.scope.get("client") else ""
+        self._access.check(route.right if route else Right.OPEN, peer, http.headers)
         if route is None:
-            hint = "; mcp.enabled is off" if client.path in ("/router/mcp", "/router/v1/tools/select") else ""
+            hint = "; mcp.enabled is off" if http.path in ("/router/mcp", "/router/v1/tools/select") else ""
             raise NotFound(f"there is no such route{hint}")
-        if client.scope["method"] != route.method:
+        if http.scope["method"] != route.method:
             raise MethodNotAllowed(f"use {route.method} on this route", allow=route.method)
         return route
 
-    def _record(self, client: Client) -> None:
-        job, method = client.job, client.scope["method"]
-        status = CLIENT_LEFT if client.hung_up else client.status
-        seconds = time.monotonic() - client.began
+    def _record(self, http: HttpRequest) -> None:
+        job, method = http.job, http.scope["method"]
+        status = CLIENT_LEFT if http.hung_up else http.status
+        seconds = time.monotonic() - http.began
         if method == "GET" and status == 200 and not log.isEnabledFor(logging.DEBUG):
             return  # probes, scrapes and dashboards poll, and would bury the rest
-        self._metrics.finished(job, status, client.error_code, seconds)
+        self._metrics.finished(job, status, http.error_code, seconds)
         log_request(
             log,
-            f"{method} {client.path[:200]}",
-            request_id=client.request_id,
+            f"{method} {http.path[:200]}",
+            request_id=http.request_id,
             model=job.model if job else "",
             node=job.node if job else "",
             status=status,
             ms=round(seconds * 1000),
-            **({"error": client.error_code} if client.error_code else {}),
+            **({"error": http.error_code} if http.error_code else {}),
         )

@@ -50,7 +50,8 @@ def error_event(body: bytes, path: str, *, is_sse: bool) -> bytes:
     line = body.replace(b"\n", b"").replace(b"\r", b"")
     if not is_sse:
         return line + b"\n"
-    return b"event: error\n" * _names_events(path) + b"data: " + line + b"\n\n"
+    name = b"event: error\n" if _names_events(path) else b""
+    return name + b"data: " + line + b"\n\n"
 
 
 def _names_events(path: str) -> bool:

@@ -10,7 +10,7 @@ from hostler_common.errors import StoreError, Unavailable
 from hostler_common.tasks import wait_for_event
 from hostler_master.fleet.registry import Registry
 from hostler_master.store import public_ids
-from hostler_master.store.public_ids import Ledger, ModelKey, Record
+from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 
 log = logging.getLogger("hostler.master")
@@ -31,8 +31,8 @@ class Directory:
         self._current = asyncio.Event()
         self._unsaved_homes: dict[ModelKey, tuple[str, str]] = {}  # chosen while the store was down
         self.ledger = Ledger()
-        self.by_id: dict[str, Record] = {}
-        self.by_key: dict[ModelKey, Record] = {}
+        self.by_id: dict[str, LedgerEntry] = {}
+        self.by_key: dict[ModelKey, LedgerEntry] = {}
         self.store_error = ""
         registry.on_offers_changed = self._mark_dirty
 
@@ -82,9 +82,9 @@ class Directory:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
                     await self._apply(lambda ledger: _move_homes(ledger, {key: (old, new)}))
                 return
-        if record := self.by_key.get(key):
+        if entry := self.by_key.get(key):
             self._unsaved_homes[key] = (self._unsaved_homes.get(key, (old,))[0], new)
-            record.home = new
+            entry.home = new
             self._mark_dirty()
 
     async def _reconcile(self) -> None:
@@ -116,8 +116,8 @@ class Directory:
     def _publish(self, revision: int, ledger: Ledger) -> None:
         _move_homes(ledger, self._unsaved_homes)
         self._revision, self.ledger = revision, ledger
-        self.by_key = {record.key: record for record in ledger.records if record.ids}
-        self.by_id = {public_id: record for record in self.by_key.values() for public_id in record.ids}
+        self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
+        self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
         self._registry.set_drained(ledger.drained)
 
     def _mark_dirty(self) -> None:
@@ -131,6 +131,6 @@ class Directory:
 
 
 def _move_homes(ledger: Ledger, moves: dict[ModelKey, tuple[str, str]]) -> None:
-    for record in ledger.records if moves else ():
-        if record.key in moves and record.home == moves[record.key][0]:
-            record.home = moves[record.key][1]
+    for entry in ledger.entries if moves else ():
+        if entry.key in moves and entry.home == moves[entry.key][0]:
+            entry.home = moves[entry.key][1]

@@ -27,7 +27,7 @@ class Offer(NamedTuple):
     weights: str
 
 
-class Record(msgspec.Struct):
+class LedgerEntry(msgspec.Struct):
     """A stored format: see `store.FORMAT` before changing it."""
 
     local_id: str
@@ -52,74 +52,74 @@ class Record(msgspec.Struct):
 
 
 class Ledger(msgspec.Struct):
-    records: list[Record] = []
+    entries: list[LedgerEntry] = msgspec.field(default_factory=list, name="records")
     drained: list[str] = []
 
-    def find(self, public_id: str) -> Record:
-        for record in self.records:
-            if public_id in record.ids:
-                return record
+    def find(self, public_id: str) -> LedgerEntry:
+        for entry in self.entries:
+            if public_id in entry.ids:
+                return entry
         raise NotFound(f'model "{public_id[:200]}" was not found')
 
 
 @dataclass(frozen=True)
-class View:
+class ClusterView:
     """The cluster as one master sees it."""
 
     offers: Mapping[str, Mapping[str, Offer]]  # by connected node, then by local ID
     settled: bool = True  # the master has been up long enough for running nodes to have joined
     is_long_gone: Callable[[str], bool] = lambda node_id: False
 
-    def is_live(self, record: Record) -> bool:
-        return any(node in self.offers for node in record.holders)
+    def is_live(self, entry: LedgerEntry) -> bool:
+        return any(node in self.offers for node in entry.holders)
 
 
-def reconcile(ledger: Ledger, view: View) -> None:
-    namesakes: dict[str, list[Record]] = defaultdict(list)
+def reconcile(ledger: Ledger, view: ClusterView) -> None:
+    namesakes: dict[str, list[LedgerEntry]] = defaultdict(list)
     offers: dict[str, dict[str, Offer]] = defaultdict(dict)
-    for record in ledger.records:
-        namesakes[record.local_id].append(record)
+    for entry in ledger.entries:
+        namesakes[entry.local_id].append(entry)
     for node in sorted(view.offers):
         for name, offer in view.offers[node].items():
             offers[name][node] = offer
 
     names = sorted(namesakes.keys() | offers.keys())
     for name in names:
-        records = namesakes[name]
-        newcomers = _track_holders(name, records, offers[name], view)
-        _follow_edits(records)
-        _inherit(records, newcomers, view)
+        entries = namesakes[name]
+        newcomers = _track_holders(name, entries, offers[name], view)
+        _follow_edits(entries)
+        _inherit(entries, newcomers, view)
 
-    taken = {public_id for records in namesakes.values() for record in records for public_id in record.ids}
-    stems = {name for name in names if offers[name] or any(record.ids for record in namesakes[name])}
-    ledger.records = []
+    taken = {public_id for entries in namesakes.values() for entry in entries for public_id in entry.ids}
+    stems = {name for name in names if offers[name] or any(entry.ids for entry in namesakes[name])}
+    ledger.entries = []
     for name in names:
-        for record in namesakes[name]:
-            if record.holders and not record.ids:
+        for entry in namesakes[name]:
+            if entry.holders and not entry.ids:
                 suffixed = (candidate for n in count(2) if (candidate := f"{name}-{n}") not in stems)
-                record.ids = [next(free for free in chain([name], suffixed) if free not in taken)]
-                taken.update(record.ids)
-        former = [record for record in namesakes[name] if not record.ids]
-        ledger.records += [record for record in namesakes[name] if record.ids] + former[-MAX_REMEMBERED:]
+                entry.ids = [next(free for free in chain([name], suffixed) if free not in taken)]
+                taken.update(entry.ids)
+        former = [entry for entry in namesakes[name] if not entry.ids]
+        ledger.entries += [entry for entry in namesakes[name] if entry.ids] + former[-MAX_REMEMBERED:]
 
 
-def heir(ledger: Ledger, public_id: str, view: View) -> Record | None:
+def heir(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
     """The running model that would have had this ID, had it been free."""
     owner = ledger.find(public_id)
     waiting = [
-        record
-        for record in ledger.records
-        if record is not owner
-        and view.is_live(record)
+        entry
+        for entry in ledger.entries
+        if entry is not owner
+        and view.is_live(entry)
         and (
-            record.local_id == public_id
-            or (record.local_id == owner.local_id and record.rank() > owner.rank(public_id))
+            entry.local_id == public_id
+            or (entry.local_id == owner.local_id and entry.rank() > owner.rank(public_id))
         )
     ]
-    return min(waiting, key=lambda record: (record.local_id != public_id, record.rank()), default=None)
+    return min(waiting, key=lambda entry: (entry.local_id != public_id, entry.rank()), default=None)
 
 
-def forget(ledger: Ledger, public_id: str, view: View) -> Record | None:
+def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
     """Free an ID, and return the model that it was handed to, if any."""
     owner = ledger.find(public_id)
     if public_id == owner.ids[0] and view.is_live(owner):
@@ -134,58 +134,60 @@ def forget(ledger: Ledger, public_id: str, view: View) -> Record | None:
     return successor
 
 
-def _track_holders(name: str, records: list[Record], offers: Mapping[str, Offer], view: View) -> list[Record]:
+def _track_holders(
+    name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView
+) -> list[LedgerEntry]:
     """Note what each connected node now holds. Returns the models never seen before."""
-    known = {record.identity: record for record in records}
+    known = {entry.identity: entry for entry in entries}
     newcomers = []
     unchanged = {node for node, offer in offers.items() if not offer.identity}
     present: dict[str, set[str]] = defaultdict(set)
     for node, offer in offers.items():
         if offer.identity and offer.identity not in known:
-            if not view.settled and any(_may_yet_return(record, offer, view) for record in records):
+            if not view.settled and any(_may_yet_return(entry, offer, view) for entry in entries):
                 unchanged.add(node)  # whether it inherits depends on nodes that have not had time to join
                 continue
-            known[offer.identity] = Record(name, offer.identity, offer.weights)
+            known[offer.identity] = LedgerEntry(name, offer.identity, offer.weights)
             newcomers.append(known[offer.identity])
         present[offer.identity].add(node)
-    records += newcomers
-    for record in records:
-        here = present[record.identity]
-        left = {node for node in record.holders if node in view.offers} - here - unchanged
-        holders = (set(record.holders) | here) - left
-        leavers = (set(record.leavers) | left) - here
+    entries += newcomers
+    for entry in entries:
+        here = present[entry.identity]
+        left = {node for node in entry.holders if node in view.offers} - here - unchanged
+        holders = (set(entry.holders) | here) - left
+        leavers = (set(entry.leavers) | left) - here
         if here:  # with no live replica, even a long-gone holder may be its last
             holders = {node for node in holders if not view.is_long_gone(node)}
             leavers = {node for node in leavers if not view.is_long_gone(node)}
-        record.holders, record.leavers = sorted(holders), sorted(leavers)
+        entry.holders, entry.leavers = sorted(holders), sorted(leavers)
     return newcomers
 
 
-def _may_yet_return(record: Record, offer: Offer, view: View) -> bool:
-    absent = any(node not in view.offers for node in record.holders)
+def _may_yet_return(entry: LedgerEntry, offer: Offer, view: ClusterView) -> bool:
+    absent = any(node not in view.offers for node in entry.holders)
     served = any(
-        view.offers.get(node, {}).get(record.local_id) == (record.identity, record.weights)
-        for node in record.holders
+        view.offers.get(node, {}).get(entry.local_id) == (entry.identity, entry.weights)
+        for node in entry.holders
     )
-    return bool(record.ids) and record.weights == offer.weights and absent and not served
+    return bool(entry.ids) and entry.weights == offer.weights and absent and not served
 
 
-def _follow_edits(records: list[Record]) -> None:
-    for record in records:
-        if record.ids and not record.holders:
-            successors = [other for other in records if not set(other.holders).isdisjoint(record.leavers)]
+def _follow_edits(entries: list[LedgerEntry]) -> None:
+    for entry in entries:
+        if entry.ids and not entry.holders:
+            successors = [other for other in entries if not set(other.holders).isdisjoint(entry.leavers)]
             if len(successors) == 1:
-                _hand_over(record, successors[0])
+                _hand_over(entry, successors[0])
 
 
-def _inherit(records: list[Record], newcomers: list[Record], view: View) -> None:
+def _inherit(entries: list[LedgerEntry], newcomers: list[LedgerEntry], view: ClusterView) -> None:
     for newcomer in newcomers:
-        gone = [r for r in records if r.ids and r.weights == newcomer.weights and not view.is_live(r)]
+        gone = [r for r in entries if r.ids and r.weights == newcomer.weights and not view.is_live(r)]
         if gone and not newcomer.ids:
-            _hand_over(min(gone, key=Record.rank), newcomer)
+            _hand_over(min(gone, key=LedgerEntry.rank), newcomer)
 
 
-def _hand_over(giver: Record, taker: Record) -> None:
+def _hand_over(giver: LedgerEntry, taker: LedgerEntry) -> None:
     if giver.rank() < taker.rank():
         taker.disabled = giver.disabled  # it belongs to the ID that clients use
         taker.home = taker.home or giver.home
@@ -193,6 +195,6 @@ def _hand_over(giver: Record, taker: Record) -> None:
     _strip(giver)
 
 
-def _strip(record: Record) -> None:
+def _strip(entry: LedgerEntry) -> None:
     """What remains only says that this model has been seen."""
-    record.ids, record.holders, record.leavers, record.disabled, record.home = [], [], [], False, ""
+    entry.ids, entry.holders, entry.leavers, entry.disabled, entry.home = [], [], [], False, ""

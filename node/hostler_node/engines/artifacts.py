@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_node.models.catalog import Scan
+from hostler_node.models.folder import Scan
 from hostler_node.models.model import KOBOLD, LLAMA, Model
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
 
@@ -75,7 +75,9 @@ class Artifacts:
     def obstacles(self, model: Model) -> list[Problem]:
         """What stands in the way of this model's files. Writes nothing."""
         folder = self.servers_file(model.name).parent
-        paths = [folder, self.servers_file(model.name), *[self._overlays] * _has_overlay(model)]
+        paths = [folder, self.servers_file(model.name)]
+        if _has_overlay(model):
+            paths.append(self._overlays)
         messages = [f"{path} is a symbolic link; remove it" for path in paths if os.path.islink(path)]
         with suppress(OSError):
             if folder.exists() and model.name not in os.listdir(folder.parent):

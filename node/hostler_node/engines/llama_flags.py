@@ -109,7 +109,7 @@ def _gpu(settings: Settings) -> Flags:
 
 def _memory(settings: Settings, help_text: str) -> Flags:
     if "--load-mode" in help_text:
-        modes = ["mmap"] * bool(settings.usemmap) + ["mlock"] * settings.usemlock
+        modes = [mode for mode, on in (("mmap", settings.usemmap), ("mlock", settings.usemlock)) if on]
         if settings.usedirectio:
             yield "--load-mode", "dio"
         elif modes or settings.usemmap is False:

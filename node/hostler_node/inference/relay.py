@@ -39,7 +39,7 @@ async def relay(exchange: Exchange, model: Model, body: bytes, runner: Runner, l
     )
     headers = {**request.headers, "X-Request-Id": request.request_id}
     for is_last_try in (False, True):
-        async with runner.lease(model, len(body)) as backend:
+        async with runner.hold(model, len(body)) as backend:
             server = backend.server_for(path)
             try:
                 response = await server.open("POST", path, body, headers)

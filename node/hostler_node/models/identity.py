@@ -7,16 +7,16 @@ from hostler_node.models.kcpps import Settings
 from hostler_node.system.digest import digest
 
 
-def weights_digest(settings: Settings, prints: Mapping[str, list[str]]) -> str:
-    """`prints` has the fingerprint or URL of each file, by key. A draft model changes no answer."""
+def weights_digest(settings: Settings, fingerprints: Mapping[str, list[str]]) -> str:
+    """`fingerprints` has the fingerprint or URL of each file, by key. A draft model changes no answer."""
     if not settings.has_weights:
         return ""
-    parts = [prints.get(key, []) for key in ("model_param", "embeddingsmodel", "mmproj", "lora")]
+    parts = [fingerprints.get(key, []) for key in ("model_param", "embeddingsmodel", "mmproj", "lora")]
     return digest([parts, settings.loramult if settings.lora else None])
 
 
 def facets(
-    settings: Settings, prints: Mapping[str, list[str]], backend: str, tool_host: str
+    settings: Settings, fingerprints: Mapping[str, list[str]], backend: str, tool_host: str
 ) -> dict[str, str]:
     """A digest for each thing that counts, so that a master can name a difference without seeing it."""
     if settings.router_identity:
@@ -28,10 +28,10 @@ def facets(
             servers[name]["command"] = PureWindowsPath(definition.command).name  # splits on both slashes
     adapter = settings.chatcompletionsadapter if backend == "kobold" else "AutoGuess"
     return {
-        "weights": digest(weights_digest(settings, prints)),
+        "weights": digest(weights_digest(settings, fingerprints)),
         "backend_mode": digest(backend if settings.has_weights else None),
         "contextsize": digest(max(settings.contextsize, 0)),
-        "chat_template": digest([prints.get("jinjatemplate"), adapter]),
+        "chat_template": digest([fingerprints.get("jinjatemplate"), adapter]),
         "jinja_kwargs": digest(settings.jinja_kwargs),
         "router_mcp_host": digest(tool_host if servers else None),
         "mcp_servers": digest(servers),

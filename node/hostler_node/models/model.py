@@ -30,7 +30,7 @@ class Model:
     backend: str
     tool_host: str
     mcp: bool  # on for both the router and the model
-    prints: dict[str, list[str]]
+    fingerprints: dict[str, list[str]]
     facets: dict[str, str]
     identity: str
     weights: str
@@ -60,33 +60,35 @@ class Model:
 
 def measure_files(file: Path, settings: Settings, cache: Fingerprints) -> tuple[dict[str, list[str]], int]:
     """The fingerprint or URL of everything that the model is made of, and the total size."""
-    prints: dict[str, list[str]] = {}
+    fingerprints: dict[str, list[str]] = {}
     total = 0
     problems = []
     for key, locations in settings.locations().items():
-        prints[key] = []
+        fingerprints[key] = []
         for location in locations:
             try:
                 found = [(location, 0)] if is_url(location) else map(cache.of, shards(Path(location)))
-                for mark, size in found:
-                    prints[key].append(mark)
+                for fingerprint, size in found:
+                    fingerprints[key].append(fingerprint)
                     total += size
             except OSError as error:
                 cause = f"cannot read {error.filename or location} ({error.strerror})"
                 problems.append(Problem(str(file), key, f"{cause}; put the file there or correct the path"))
     if problems:
         raise ConfigError(problems)
-    return prints, total
+    return fingerprints, total
 
 
 def rule_problems(file: Path, settings: Settings, config: Config) -> list[Problem]:
     return [Problem(str(file), key, message) for key, message in _broken_rules(settings, config)]
 
 
-def build_model(file: Path, source: Kcpps, prints: dict[str, list[str]], size: int, config: Config) -> Model:
+def build_model(
+    file: Path, source: Kcpps, fingerprints: dict[str, list[str]], size: int, config: Config
+) -> Model:
     settings = source.settings
     backend, tool_host = _roles(settings, config)
-    facets = identity.facets(settings, prints, backend, tool_host)
+    facets = identity.facets(settings, fingerprints, backend, tool_host)
     return Model(
         name=file.stem,
         file=file,
@@ -94,10 +96,10 @@ def build_model(file: Path, source: Kcpps, prints: dict[str, list[str]], size: i
         backend=backend,
         tool_host=tool_host,
         mcp=config.mcp.enabled and settings.mcp_enabled,
-        prints=prints,
+        fingerprints=fingerprints,
         facets=facets,
         identity=digest(facets),
-        weights=identity.weights_digest(settings, prints),
+        weights=identity.weights_digest(settings, fingerprints),
         size=size,
         created=int(file.stat().st_mtime),
         redactor=Redactor([*config.credentials, *_secrets(source)]),

@@ -43,7 +43,7 @@ class Resident(Generic[M]):
     devices: tuple[int, ...]
     since: float
     state: State = State.LOADING
-    leases: int = 0
+    holds: int = 0
     last_granted: float = 0
     last_used: float = 0
     leaving: bool = False  # stops once idle, and takes nothing new
@@ -65,7 +65,7 @@ def plan_room(
     """The cheapest room on `devices`, or None if there is none even after evictions."""
 
     def cost(resident: Resident[M]) -> tuple[int, float]:
-        if resident.leases or (resident.state is State.LOADING and resident.model in awaited):
+        if resident.holds or (resident.state is State.LOADING and resident.model in awaited):
             # A closed model gets no grants, so by this measure it stays the victim while it drains.
             return (2 if resident.is_departing else 3), resident.last_granted
         return (0 if resident.is_departing else 1), resident.last_used

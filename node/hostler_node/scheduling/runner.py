@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, BackendUnreachable, ConfigError, DeadlineExceeded, Refusal
-from hostler_common.tasks import Signal, Tasks, race, wait_for_event
+from hostler_common.tasks import Tasks, Wakeup, race, wait_for_event
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend, Launch
 from hostler_node.engines.kobold import KoboldCpp
@@ -36,7 +36,7 @@ class _Run:
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Lease:
+class Hold:
     """Entering waits until the model is loaded, and pins it there until the block ends."""
 
     def __init__(self, runner: "Runner", ticket: Ticket[Model]) -> None:
@@ -44,7 +44,7 @@ class Lease:
         self._ticket = ticket
 
     async def __aenter__(self) -> Backend:
-        ticket, answered = self._ticket, Signal()
+        ticket, answered = self._ticket, Wakeup()
         ticket.on_answer = answered.fire
         self._runner.scheduler.request(ticket)
         try:
@@ -66,8 +66,8 @@ class Lease:
     def release(self) -> None:
         self._runner.scheduler.finish(self._ticket)
 
-    def share(self) -> "Lease":
-        return Lease(self._runner, self._runner.scheduler.share_lease(self._ticket))
+    def share(self) -> "Hold":
+        return Hold(self._runner, self._runner.scheduler.share_hold(self._ticket))
 
 
 class Runner:
@@ -90,8 +90,8 @@ class Runner:
         self.loads: Counter[str] = Counter()
         self.evictions: Counter[str] = Counter()
 
-    def lease(self, model: Model, size: int = 0) -> Lease:
-        return Lease(self, Ticket(model, needs_of(model), size))
+    def hold(self, model: Model, size: int = 0) -> Hold:
+        return Hold(self, Ticket(model, needs_of(model), size))
 
     def ready_backend(self, model: Model) -> Backend | None:
         resident = self.scheduler.residents.get(model)

@@ -20,7 +20,7 @@ STABLE_SECONDS = 60  # a backend that ran this long starts its back-off afresh
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[M]):
-    """One request's claim on a model. Holds a lease while `resident` is set."""
+    """One request's claim on a model. Holds a hold while `resident` is set."""
 
     model: M
     needs: Needs
@@ -53,7 +53,7 @@ class Scheduler(Generic[M]):
         self._crashes: dict[M, tuple[int, float]] = {}  # how many in a row, and when to try again
 
     def request(self, ticket: Ticket[M]) -> None:
-        """The ticket is answered now or later, with a lease or an error. `finish` ends it either way."""
+        """The ticket is answered now or later, with a hold or an error. `finish` ends it either way."""
         ticket.arrived = self._clock()
         resident = self.residents.get(ticket.model)
         if resident and resident.state is State.READY and not resident.leaving and not self.waiting:
@@ -75,18 +75,18 @@ class Scheduler(Generic[M]):
     def finish(self, ticket: Ticket[M]) -> None:
         resident, ticket.resident = ticket.resident, None
         if resident is not None:
-            resident.leases -= 1
+            resident.holds -= 1
             resident.last_used = self._clock()
-            if resident.leases == 0 and (self.waiting or resident.leaving):
+            if resident.holds == 0 and (self.waiting or resident.leaving):
                 self._advance()
         elif ticket in self.waiting.get(ticket.model, ()):
             self._dequeue(ticket)
             self._advance()
 
-    def share_lease(self, ticket: Ticket[M]) -> Ticket[M]:
-        """A second lease on the same backend, for work that may outlive the request."""
+    def share_hold(self, ticket: Ticket[M]) -> Ticket[M]:
+        """A second hold on the same backend, for work that may outlive the request."""
         assert ticket.resident is not None
-        ticket.resident.leases += 1
+        ticket.resident.holds += 1
         return Ticket(ticket.model, ticket.needs, resident=ticket.resident)
 
     def loaded(self, resident: Resident[M]) -> None:
@@ -139,7 +139,7 @@ class Scheduler(Generic[M]):
             if (
                 ttl
                 and resident.state is State.READY
-                and not resident.leases
+                and not resident.holds
                 and now - resident.last_used >= ttl
             ):
                 resident.leaving = True
@@ -148,7 +148,7 @@ class Scheduler(Generic[M]):
     def fits(self, needs: Needs) -> bool:
         """Whether it could load now without evicting anything."""
         plan = plan_room(needs, self._devices, self.residents.values(), self.waiting)
-        return plan is not None and all(victim.is_departing and not victim.leases for victim in plan.victims)
+        return plan is not None and all(victim.is_departing and not victim.holds for victim in plan.victims)
 
     def _advance(self) -> None:
         """Serve each model's waiters as a group, the group with the oldest waiter first.
@@ -200,7 +200,7 @@ class Scheduler(Generic[M]):
     def _is_idle(self, resident: Resident[M]) -> bool:
         if resident.state is State.LOADING:
             return resident.model not in self.waiting
-        return resident.leases == 0 or resident.state is State.STOPPING
+        return resident.holds == 0 or resident.state is State.STOPPING
 
     def _stop(self, resident: Resident[M], *, evicted: bool = False) -> None:
         if resident.state is not State.STOPPING:
@@ -208,7 +208,7 @@ class Scheduler(Generic[M]):
             self._effects.stop(resident, evicted=evicted)
 
     def _grant(self, ticket: Ticket[M], resident: Resident[M]) -> None:
-        resident.leases += 1
+        resident.holds += 1
         resident.last_granted = self._clock()
         ticket.resident = resident
         ticket.on_answer()

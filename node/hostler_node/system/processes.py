@@ -22,7 +22,7 @@ from hostler_common.tasks import wait_for_event
 from hostler_node.system.digest import digest
 from hostler_node.system.lines import LineSplitter
 
-# Descendants inherit this mark, so they are found even after leaving their process group.
+# Descendants inherit this tag, so they are found even after leaving their process group.
 OWNER_VARIABLE = "ROUTER_CHILD_OF"
 TERM_GRACE_SECONDS = 5
 
@@ -47,8 +47,8 @@ def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]
 
 
 class Child(asyncio.SubprocessProtocol):
-    def __init__(self, mark: str, stdout: LineSplitter, stderr: LineSplitter) -> None:
-        self._mark = mark
+    def __init__(self, tag: str, stdout: LineSplitter, stderr: LineSplitter) -> None:
+        self._tag = tag
         self._splitters = {1: stdout, 2: stderr}
         self._drained = asyncio.Event()
         self.exited = asyncio.Event()
@@ -93,7 +93,7 @@ class Child(asyncio.SubprocessProtocol):
             await wait_for_event(self.exited, TERM_GRACE_SECONDS)
         finally:
             self._signal(force=True)
-            await asyncio.to_thread(_kill_marked, self._mark.__eq__)
+            await asyncio.to_thread(_kill_tagged, self._tag.__eq__)
             await wait_for_event(self.exited, TERM_GRACE_SECONDS)
             self._transport.close()
 
@@ -120,8 +120,8 @@ class Launcher:
         stderr: LineSplitter,
         cwd: str | None = None,
     ) -> Child:
-        mark = f"{self._family}:{os.getpid()}:{secrets.token_hex(8)}"
-        environment = {**self._environment, **env, OWNER_VARIABLE: mark}
+        tag = f"{self._family}:{os.getpid()}:{secrets.token_hex(8)}"
+        environment = {**self._environment, **env, OWNER_VARIABLE: tag}
         folder = self._folder / (cwd or "")
         program = (
             shutil.which(command[0], path=environment.get("PATH"))
@@ -133,7 +133,7 @@ class Launcher:
             group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
         try:
             _, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Child(mark, stdout, stderr),
+                lambda: Child(tag, stdout, stderr),
                 program or str(folder / os.path.expanduser(command[0])),
                 *command[1:],
                 stdin=subprocess.PIPE,
@@ -148,12 +148,12 @@ class Launcher:
     async def reap_orphans(self) -> None:
         """End what an earlier run of this node left behind when it was killed."""
 
-        def is_orphan(mark: str) -> bool:
-            family, _, rest = mark.partition(":")
+        def is_orphan(tag: str) -> bool:
+            family, _, rest = tag.partition(":")
             owner = rest.partition(":")[0]
             return family == self._family and owner.isdecimal() and not _is_other_live_process(int(owner))
 
-        await asyncio.to_thread(_kill_marked, is_orphan)
+        await asyncio.to_thread(_kill_tagged, is_orphan)
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -170,12 +170,12 @@ def _is_other_live_process(pid: int) -> bool:
         return False
 
 
-def _kill_marked(is_doomed: Callable[[str], bool]) -> None:
-    doomed = []
+def _kill_tagged(is_ours: Callable[[str], bool]) -> None:
+    found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if is_doomed(process.environ().get(OWNER_VARIABLE, "")):
-                doomed += [process, *process.children(recursive=True)]
-    for process in doomed:
+            if is_ours(process.environ().get(OWNER_VARIABLE, "")):
+                found += [process, *process.children(recursive=True)]
+    for process in found:
         with suppress(psutil.Error):
             process.kill()

@@ -11,23 +11,25 @@ from hostler_common.errors import RpcError
 from hostler_common.mcp_headers import decode_header
 from hostler_node.wire import exact_json
 
-Marks = dict[tuple[str, ...], str]  # the path of each argument, and its header
+HeaderArguments = dict[tuple[str, ...], str]  # the path of each argument, and its header
 
 
-def find_marks(schema: Any, path: tuple[str, ...] = ()) -> Marks:
+def find_header_arguments(schema: Any, path: tuple[str, ...] = ()) -> HeaderArguments:
     properties = schema.get("properties")
-    marks: Marks = {}
+    header_arguments: HeaderArguments = {}
     for name, inner in properties.items() if isinstance(properties, dict) else ():
         if isinstance(inner, dict):
             if isinstance(header := inner.get("x-mcp-header"), str):
-                marks[(*path, name)] = f"mcp-param-{header.lower()}"
-            marks |= find_marks(inner, (*path, name))
-    return marks
+                header_arguments[(*path, name)] = f"mcp-param-{header.lower()}"
+            header_arguments |= find_header_arguments(inner, (*path, name))
+    return header_arguments
 
 
-def check_mirrored(marks: Marks, arguments: msgspec.Raw, headers: Mapping[str, str]) -> None:
+def check_mirrored(
+    header_arguments: HeaderArguments, arguments: msgspec.Raw, headers: Mapping[str, str]
+) -> None:
     decoded = exact_json.decode(arguments)
-    for path, header in marks.items():
+    for path, header in header_arguments.items():
         value = decoded
         for name in path:
             value = value.get(name) if isinstance(value, dict) else None

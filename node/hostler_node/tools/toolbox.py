@@ -17,13 +17,13 @@ from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.backend_host import BackendHost
-from hostler_node.tools.hosts.host import ToolHost
+from hostler_node.tools.hosts.base import ToolHost
 from hostler_node.tools.hosts.node_host import NodeHost
-from hostler_node.tools.listing import Listing
 from hostler_node.tools.mirrored import check_mirrored
 from hostler_node.tools.selection import search
 from hostler_node.tools.selection.formats import FORMATS
 from hostler_node.tools.selection.ranker import Ranker
+from hostler_node.tools.tool_list import ToolList
 from hostler_node.wire import exact_json
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.results import ToolResult, text_result
@@ -86,10 +86,10 @@ class Toolbox:
             if request.operation == CALL_TOOL:
                 result = await self._call(hosted.host, model, request, body, ranking)
             elif request.operation == LIST_TOOLS:
-                result = self._list((await hosted.host.listing(model)).require_usable(), request)
+                result = self._list((await hosted.host.tool_list(model)).require_usable(), request)
             else:
                 result = await self._select(
-                    (await hosted.host.listing(model)).require_usable(), body, ranking
+                    (await hosted.host.tool_list(model)).require_usable(), body, ranking
                 )
         except RpcError as error:
             result = ToolResult(msgspec.json.encode(error.as_object()), is_rpc_error=True)
@@ -101,10 +101,10 @@ class Toolbox:
             raise BackendFailed("the reply is over limits.max_control_body_mb", started=True)
         await exchange.send_json(result.body, rpc_error=result.is_rpc_error, ranking_seconds=sum(ranking))
 
-    def _list(self, listing: Listing, request: Request) -> ToolResult:
+    def _list(self, tool_list: ToolList, request: Request) -> ToolResult:
         if request.search:
-            return ToolResult(search.search_listing(listing, request.always_visible, modern=request.modern))
-        return ToolResult(listing.encoded(modern=request.modern))
+            return ToolResult(search.search_listing(tool_list, request.always_visible, modern=request.modern))
+        return ToolResult(tool_list.encoded(modern=request.modern))
 
     async def _call(
         self, host: ToolHost, model: Model, request: Request, body: bytes, ranking: list[float]
@@ -115,10 +115,10 @@ class Toolbox:
         try:
             if request.search and call.name == search.SEARCH:
                 query = msgspec.json.decode(arguments, type=search.SearchArguments).query
-                listing = (await host.listing(model)).require_usable()
+                tool_list = (await host.tool_list(model)).require_usable()
                 wanted = Selection(request.public_id, query, always_include=list(request.always_visible))
-                best = await self._best(listing, wanted, ranking) or []
-                return search.search_result([listing.tools[name] for name in best])
+                best = await self._best(tool_list, wanted, ranking) or []
+                return search.search_result([tool_list.tools[name] for name in best])
             if request.search and call.name == search.CALL:
                 call = _decode_call(arguments)
                 arguments = call.argument_object()
@@ -126,30 +126,30 @@ class Toolbox:
         except msgspec.ValidationError as error:
             return text_result(f"Invalid arguments: {error}", is_error=True)
 
-        def check(listing: Listing) -> None:
-            marks = listing.require_usable().marks(call.name)
-            if marks and mirrors_arguments:
-                check_mirrored(marks, arguments, request.headers)
+        def check(tool_list: ToolList) -> None:
+            header_arguments = tool_list.require_usable().header_arguments(call.name)
+            if header_arguments and mirrors_arguments:
+                check_mirrored(header_arguments, arguments, request.headers)
 
         return await host.call(model, call.name, arguments, check)
 
-    async def _select(self, listing: Listing, body: bytes, ranking: list[float]) -> ToolResult:
+    async def _select(self, tool_list: ToolList, body: bytes, ranking: list[float]) -> ToolResult:
         wanted = msgspec.json.decode(body, type=Selection)
         pinned = list(dict.fromkeys(wanted.always_include or []))
-        search.require_known(pinned, listing, "always_include")
-        best = await self._best(listing, wanted, ranking)
+        search.require_known(pinned, tool_list, "always_include")
+        best = await self._best(tool_list, wanted, ranking)
         fails_open = best is None and wanted.on_no_match == "all"
-        names = list(listing.tools) if fails_open else [*(best or []), *pinned]
+        names = list(tool_list.tools) if fails_open else [*(best or []), *pinned]
         if wanted.order == "name":
             names.sort()
         shape = FORMATS[wanted.format]
-        return ToolResult(exact_json.encode({"tools": [shape(listing.tools[name]) for name in names]}))
+        return ToolResult(exact_json.encode({"tools": [shape(tool_list.tools[name]) for name in names]}))
 
-    async def _best(self, listing: Listing, wanted: Selection, ranking: list[float]) -> list[str] | None:
+    async def _best(self, tool_list: ToolList, wanted: Selection, ranking: list[float]) -> list[str] | None:
         """The best tools besides the pinned ones, or None if not even a pinned one matches."""
         began = time.perf_counter()
         pinned, count = set(wanted.always_include or []), wanted.max_tools or self.ranker.max_tools
-        names = await self.ranker.best(listing, wanted.query, wanted.history or [], count + len(pinned))
+        names = await self.ranker.best(tool_list, wanted.query, wanted.history or [], count + len(pinned))
         ranking.append(time.perf_counter() - began)
         return [name for name in names if name not in pinned][:count] if names else None
 

@@ -4,7 +4,7 @@ from hostler_common.errors import Refusal, TooLarge
 from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
 from hostler_common.route_pb2 import Failure, Reply
-from hostler_common.tasks import Signal
+from hostler_common.tasks import Wakeup
 
 JSON = "application/json"
 
@@ -14,7 +14,7 @@ class Exchange:
         assert stream.request is not None
         self.request = stream.request
         self.stream = stream
-        self.changed = Signal()
+        self.changed = Wakeup()
         self.status = 0
         self._mux = link.mux
 

@@ -17,9 +17,9 @@ from hostler_common.tasks import Tasks, wait_for_event
 from hostler_node.models.model import Model
 from hostler_node.system.lines import Output
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.client.session import Arguments, Session, open_session
+from hostler_node.tools.client.session import Arguments, McpSession, open_session
 from hostler_node.tools.client.transports import http_streams, stdio_streams
-from hostler_node.tools.listing import REFRESH_SECONDS
+from hostler_node.tools.tool_list import REFRESH_SECONDS
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_error, relayed_result
 
@@ -30,7 +30,7 @@ MAX_BACKOFF_SECONDS = 30
 STABLE_SECONDS = 10
 
 
-class Connection:
+class ServerConnection:
     def __init__(
         self, model: Model, name: str, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
     ) -> None:
@@ -41,7 +41,7 @@ class Connection:
         self._launcher = launcher
         self._limits = limits
         self._on_change = on_change
-        self._session: Session | None = None
+        self._session: McpSession | None = None
         self._connected = asyncio.Event()
         self._stale = asyncio.Event()
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -137,7 +137,7 @@ class Connection:
                 self._disconnect()
                 await tasks.close()
 
-    async def _follow_tools(self, session: Session) -> None:
+    async def _follow_tools(self, session: McpSession) -> None:
         while True:
             await wait_for_event(self._stale, REFRESH_SECONDS)
             self._stale.clear()

@@ -23,7 +23,7 @@ MAX_PAGES = 5_000
 Arguments = msgspec.Raw | dict[str, Any]  # stdio takes a client's bytes; the SDK's HTTP needs values
 
 
-class Session:
+class McpSession:
     def __init__(self, client: ClientSession, dispatcher: JSONRPCDispatcher[Any], *, modern: bool) -> None:
         self._client = client
         self._dispatcher = dispatcher
@@ -77,7 +77,7 @@ class Session:
 
 
 @asynccontextmanager
-async def open_session(streams: Streams, on_tools_changed: Callable[[], None]) -> AsyncIterator[Session]:
+async def open_session(streams: Streams, on_tools_changed: Callable[[], None]) -> AsyncIterator[McpSession]:
     async def on_message(message: object) -> None:
         if isinstance(message, mcp_types.ToolListChangedNotification):
             on_tools_changed()
@@ -96,4 +96,4 @@ async def open_session(streams: Streams, on_tools_changed: Callable[[], None]) -
         except MCPError:
             await client.discover()
             modern = True
-        yield Session(client, dispatcher, modern=modern)
+        yield McpSession(client, dispatcher, modern=modern)

@@ -12,9 +12,9 @@ from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import Model
-from hostler_node.scheduling.runner import Lease, Runner
-from hostler_node.tools.hosts.host import listing_errors, tool_timed_out
-from hostler_node.tools.listing import REFRESH_SECONDS, Listing
+from hostler_node.scheduling.runner import Hold, Runner
+from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
+from hostler_node.tools.tool_list import REFRESH_SECONDS, ToolList
 from hostler_node.wire.results import ToolResult
 
 log = logging.getLogger("hostler.node")
@@ -28,39 +28,39 @@ class BackendHost:
         self._limits = limits
         self._on_change = on_change
         self._tasks = Tasks()
-        self._listing: Listing | None = None  # outlives the backend, so that listing loads nothing
+        self._tool_list: ToolList | None = None  # outlives the backend, so that listing loads nothing
         self._listed_by: Backend | None = None
         self._listed_at = 0.0
         self._server_errors: dict[str, str] = {}
         self._refreshing = asyncio.Lock()
         self._turn = asyncio.Lock()
 
-    async def listing(self, model: Model) -> Listing:
+    async def tool_list(self, model: Model) -> ToolList:
         backend = self._runner.ready_backend(model)
-        if self._listing is None or (backend is not None and backend is not self._listed_by):
-            async with self._runner.lease(model) as backend:
-                return await self._listing_of(backend)
+        if self._tool_list is None or (backend is not None and backend is not self._listed_by):
+            async with self._runner.hold(model) as backend:
+                return await self._tool_list_of(backend)
         if backend is not None and time.monotonic() - self._listed_at > REFRESH_SECONDS:
             self.refresh(backend)
-        return self._listing
+        return self._tool_list
 
     def refresh(self, backend: Backend) -> None:
-        """In the background and without a lease, so that it keeps nothing loaded."""
+        """In the background and without a hold, so that it keeps nothing loaded."""
         self._listed_at = time.monotonic()
         self._tasks.spawn(self._refresh(backend))
 
     async def call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[Listing], None]
+        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
     ) -> ToolResult:
-        if self._listing is not None and self._runner.ready_backend(model) is None:
-            check(self._listing)  # a call that cannot work loads nothing
+        if self._tool_list is not None and self._runner.ready_backend(model) is None:
+            check(self._tool_list)  # a call that cannot work loads nothing
         try:
             return await self._call(model, name, arguments, check)
         except BackendUnreachable:
             return await self._call(model, name, arguments, check)
 
     def errors(self) -> dict[str, str]:
-        return self._server_errors | listing_errors(self._listing)
+        return self._server_errors | tool_list_errors(self._tool_list)
 
     def output(self) -> list[str]:
         return []  # the servers write to the backend's output
@@ -69,19 +69,19 @@ class BackendHost:
         await self._tasks.close()
 
     async def _call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[Listing], None]
+        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
     ) -> ToolResult:
-        lease = self._runner.lease(model, len(arguments))
-        async with lease as backend:
+        hold = self._runner.hold(model, len(arguments))
+        async with hold as backend:
             try:
-                check(await self._listing_of(backend))
+                check(await self._tool_list_of(backend))
                 async with asyncio.timeout(self._limits.tool_timeout):
                     if backend.can_cancel_tools:
                         return await backend.call_tool(name, arguments)
                     # Waiting here and not in the backend lets a caller leave before its tool starts.
                     await self._turn.acquire()
                     call = self._tasks.spawn(
-                        self._call_to_the_end(model, backend, lease.share(), name, arguments)
+                        self._call_to_the_end(model, backend, hold.share(), name, arguments)
                     )
                     outcome = await asyncio.shield(call)
                     if isinstance(outcome, Refusal):
@@ -94,7 +94,7 @@ class BackendHost:
                 raise
 
     async def _call_to_the_end(
-        self, model: Model, backend: Backend, lease: Lease, name: str, arguments: msgspec.Raw
+        self, model: Model, backend: Backend, hold: Hold, name: str, arguments: msgspec.Raw
     ) -> ToolResult | Refusal:
         """The tool runs on when its caller leaves, so it keeps the model pinned until it returns."""
         try:
@@ -108,19 +108,19 @@ class BackendHost:
             if backend.needs_restart and self._runner.ready_backend(model) is backend:
                 self._runner.scheduler.unload(model)
             self._turn.release()
-            lease.release()
+            hold.release()
 
-    async def _listing_of(self, backend: Backend) -> Listing:
+    async def _tool_list_of(self, backend: Backend) -> ToolList:
         if self._listed_by is not backend:
             async with self._refreshing:
                 if self._listed_by is not backend:
                     await self._fetch(backend)
-        assert self._listing is not None
-        return self._listing
+        assert self._tool_list is not None
+        return self._tool_list
 
     async def _refresh(self, backend: Backend) -> None:
         try:
-            await (self._fetch(backend) if backend is self._listed_by else self._listing_of(backend))
+            await (self._fetch(backend) if backend is self._listed_by else self._tool_list_of(backend))
         except Refusal as error:
             log.debug("could not refresh the tools of %s: %s", backend.launch.model.name, error)
 
@@ -138,8 +138,8 @@ class BackendHost:
         finally:
             fetch.cancel()
             gone.cancel()
-        if self._listing is None or self._listing.sources != {"": tools}:
-            self._listing = Listing({"": tools})
+        if self._tool_list is None or self._tool_list.sources != {"": tools}:
+            self._tool_list = ToolList({"": tools})
         for server in errors.keys() - self._server_errors.keys():
             log.warning("%s: MCP server %s: %s", backend.launch.model.name, server, errors[server])
         self._listed_by, self._listed_at, self._server_errors = backend, time.monotonic(), errors

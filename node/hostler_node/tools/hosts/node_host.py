@@ -12,12 +12,12 @@ from hostler_common.errors import BackendFailed
 from hostler_common.tasks import Tasks, wait_for_event
 from hostler_node.models.model import Model
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.hosts.host import listing_errors, tool_timed_out
-from hostler_node.tools.listing import Listing
+from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
+from hostler_node.tools.tool_list import ToolList
 from hostler_node.wire.results import ToolResult
 
 if TYPE_CHECKING:
-    from hostler_node.tools.client.connection import Connection
+    from hostler_node.tools.client.connection import ServerConnection
 
 
 class NodeHost:
@@ -26,28 +26,28 @@ class NodeHost:
         self._limits = limits
         self._on_change = on_change
         self._tasks = Tasks()
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, ServerConnection] = {}
         self._starting: asyncio.Task[None] | None = None
-        self._listing = Listing({})
+        self._tool_list = ToolList({})
 
-    async def listing(self, model: Model) -> Listing:
+    async def tool_list(self, model: Model) -> ToolList:
         if self._starting is None:
             self._starting = self._tasks.spawn(self._start(model))
         if not self._starting.done():
             await asyncio.shield(self._starting)
-        if self._connections and not self._listing.sources:
+        if self._connections and not self._tool_list.sources:
             causes = "; ".join(f"{name}: {error}" for name, error in self.errors().items())
             raise BackendFailed(f"none of the MCP servers of {model.name} is running: {causes}")
-        return self._listing
+        return self._tool_list
 
     async def call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[Listing], None]
+        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
     ) -> ToolResult:
-        listing = await self.listing(model)
-        check(listing)
+        tool_list = await self.tool_list(model)
+        check(tool_list)
         try:
             async with asyncio.timeout(self._limits.tool_timeout):
-                return await self._connections[listing.owners[name]].call(listing.tools[name], arguments)
+                return await self._connections[tool_list.owners[name]].call(tool_list.tools[name], arguments)
         except TimeoutError:
             raise tool_timed_out(name, self._limits.tool_timeout) from None
 
@@ -55,7 +55,7 @@ class NodeHost:
         failed = {
             name: connection.error for name, connection in self._connections.items() if connection.error
         }
-        return failed | listing_errors(self._listing)
+        return failed | tool_list_errors(self._tool_list)
 
     def output(self) -> list[str]:
         return [
@@ -71,13 +71,13 @@ class NodeHost:
         # The SDK takes a second and 40 MB to import, which only nodes that host tools should pay.
         module = await asyncio.to_thread(importlib.import_module, "hostler_node.tools.client.connection")
         for name in model.settings.servers:
-            self._connections[name] = module.Connection(
+            self._connections[name] = module.ServerConnection(
                 model, name, self._launcher, self._limits, self._relist
             )
             self._tasks.spawn(self._connections[name].run())
         await asyncio.gather(*map(self._await_first_try, self._connections.values()))
 
-    async def _await_first_try(self, connection: "Connection") -> None:
+    async def _await_first_try(self, connection: "ServerConnection") -> None:
         seconds = self._limits.tool_start_timeout
         if not await wait_for_event(connection.tried, seconds):
             connection.report(f"has not answered after {seconds:g} s; its tools will be listed once it does")
@@ -86,6 +86,6 @@ class NodeHost:
         sources = {
             name: server.tools for name, server in self._connections.items() if server.tools is not None
         }
-        if sources != self._listing.sources:
-            self._listing = Listing(sources)
+        if sources != self._tool_list.sources:
+            self._tool_list = ToolList(sources)
         self._on_change()

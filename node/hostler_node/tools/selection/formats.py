@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hostler_node.tools.listing import Tool
+from hostler_node.tools.tool_list import Tool
 
 _GEMINI_KEYWORDS = frozenset(
     {"type", "format", "title", "description", "nullable", "required", "default", "pattern"}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 from hostler_common.config import Ranking
-from hostler_node.tools.listing import Listing
+from hostler_node.tools.tool_list import ToolList
 from mcp_tool_router import Embedder, ToolRouter
 from mcp_tool_router.embedders import cached_embedder, sentence_transformers_embedder
 
@@ -20,7 +20,7 @@ class Ranker:
         self.max_tools = options.max_tools
         self._model_name = options.embedding_model
         self._embed: Embedder | None = None
-        self._routers: WeakKeyDictionary[Listing, ToolRouter] = WeakKeyDictionary()
+        self._routers: WeakKeyDictionary[ToolList, ToolRouter] = WeakKeyDictionary()
         # One thread: ranking holds the GIL, and an embedding model uses every core by itself.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="ranking")
         self.status = f"keywords, while {self._model_name} loads" if self._model_name else "keywords"
@@ -36,21 +36,21 @@ class Ranker:
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    async def best(self, listing: Listing, query: str, history: Sequence[str], limit: int) -> list[str]:
-        return await self._loop.run_in_executor(self._worker, self._rank, listing, query, history, limit)
+    async def best(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
+        return await self._loop.run_in_executor(self._worker, self._rank, tool_list, query, history, limit)
 
-    def _rank(self, listing: Listing, query: str, history: Sequence[str], limit: int) -> list[str]:
+    def _rank(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
         embed = self._embed
-        router = self._routers.get(listing)
+        router = self._routers.get(tool_list)
         if router is None or router.embed is not embed:
-            router = self._routers[listing] = ToolRouter(listing.tools.values(), embed=embed)
+            router = self._routers[tool_list] = ToolRouter(tool_list.tools.values(), embed=embed)
         try:
             return [name for name, _ in router.rank(query, history, limit=limit)]
         except Exception as error:
             if embed is None:
                 raise
             self._fall_back(error)
-            return self._rank(listing, query, history, limit)
+            return self._rank(tool_list, query, history, limit)
 
     def _load_model(self) -> None:
         try:

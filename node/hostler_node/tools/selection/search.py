@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.errors import BadRequest
-from hostler_node.tools.listing import Listing, Tool, for_legacy
+from hostler_node.tools.tool_list import Tool, ToolList, for_legacy
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult
 
@@ -54,14 +54,14 @@ class Call(msgspec.Struct):
         return self.arguments if first == b"{" else msgspec.Raw(b"{}")
 
 
-def require_known(names: Collection[str], listing: Listing, parameter: str) -> None:
-    if unknown := sorted(set(names) - listing.tools.keys()):
+def require_known(names: Collection[str], tool_list: ToolList, parameter: str) -> None:
+    if unknown := sorted(set(names) - tool_list.tools.keys()):
         raise BadRequest(f"{parameter} names tools that this model lacks: {', '.join(unknown)[:300]}")
 
 
-def search_listing(listing: Listing, always_visible: Collection[str], *, modern: bool) -> bytes:
-    require_known(always_visible, listing, "always_visible")
-    visible = [listing.tools[name] for name in set(always_visible) - {SEARCH, CALL}]
+def search_listing(tool_list: ToolList, always_visible: Collection[str], *, modern: bool) -> bytes:
+    require_known(always_visible, tool_list, "always_visible")
+    visible = [tool_list.tools[name] for name in set(always_visible) - {SEARCH, CALL}]
     tools = sorted([*visible, *_STAND_INS], key=lambda tool: tool["name"])
     return exact_json.encode(tools if modern else list(map(for_legacy, tools)))
 

@@ -11,7 +11,7 @@ from hostler_common.config import Config, Tls
 from hostler_common.credentials import matches_any, peer_is_allowed
 from hostler_common.errors import StartupError
 from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe
-from hostler_master.fleet.sessions import Sessions
+from hostler_master.fleet.sessions import NodeSessions
 
 log = logging.getLogger("hostler.master")
 
@@ -27,7 +27,7 @@ _OPTIONS = [
 
 
 class NodePort:
-    def __init__(self, config: Config, sessions: Sessions) -> None:
+    def __init__(self, config: Config, sessions: NodeSessions) -> None:
         self._config = config
         self._sessions = sessions
         self._token = f"Bearer {config.cluster.token}".encode()

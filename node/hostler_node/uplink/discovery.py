@@ -68,7 +68,7 @@ class GrpcDialer:
                 call.cancel()
 
 
-class Masters:
+class Uplinks:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._tls = _channel_credentials(node.config)

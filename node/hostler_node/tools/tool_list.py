@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from hostler_common.errors import BackendFailed
-from hostler_node.tools.mirrored import Marks, find_marks
+from hostler_node.tools.mirrored import HeaderArguments, find_header_arguments
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
 
@@ -14,8 +14,8 @@ REFRESH_SECONDS = 30
 Tool = dict[str, Any]
 
 
-class Listing:
-    """Never changes. A new tool list makes a new Listing."""
+class ToolList:
+    """Never changes. A new tool list makes a new ToolList."""
 
     def __init__(self, sources: Mapping[str, Iterable[Any]]) -> None:
         """`sources` has each server's tools by its name, which is "" where a backend has merged them."""
@@ -23,7 +23,7 @@ class Listing:
         self.owners: dict[str, str] = {}
         self.errors: dict[str, str] = {}  # by tool, for those left out
         self.clash = ""
-        self._marks: dict[str, Marks] = {}
+        self._header_arguments: dict[str, HeaderArguments] = {}
         tools = {}
         for server, listed in sources.items():
             for position, tool in enumerate(listed):
@@ -39,17 +39,17 @@ class Listing:
                 self.owners[name] = server
         self.tools: dict[str, Tool] = dict(sorted(tools.items()))
 
-    def require_usable(self) -> "Listing":
+    def require_usable(self) -> "ToolList":
         if self.clash:
             raise BackendFailed(self.clash)
         return self
 
-    def marks(self, name: str) -> Marks:
-        if name not in self._marks:
+    def header_arguments(self, name: str) -> HeaderArguments:
+        if name not in self._header_arguments:
             if name not in self.tools:
                 raise unknown_tool(name)
-            self._marks[name] = find_marks(self.tools[name]["inputSchema"])
-        return self._marks[name]
+            self._header_arguments[name] = find_header_arguments(self.tools[name]["inputSchema"])
+        return self._header_arguments[name]
 
     def encoded(self, *, modern: bool) -> bytes:
         return self._modern if modern else self._legacy

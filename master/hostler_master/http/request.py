@@ -35,15 +35,17 @@ _ids = itertools.count(1)
 _UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 
-class Budget:
+class BodyBudget:
     """The bytes of request bodies that the master holds at once."""
 
     def __init__(self, limits: Limits) -> None:
         self.free = int(limits.memory_budget_mb * MB)
 
 
-class Client:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits, budget: Budget) -> None:
+class HttpRequest:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, limits: Limits, budget: BodyBudget
+    ) -> None:
         self.scope = scope
         self.path: str = scope["path"]
         self.headers = _header_map(scope["headers"])

@@ -92,7 +92,7 @@ class HttpPort:
             timeout_keep_alive=IDLE_SECONDS,
         )
         self._server = _Server(options)
-        # The gate logs its own failures, and leaves a reply unfinished on purpose to cut it.
+        # The gate logs its own failures, and leaves a reply unfinished on purpose, to drop the connection.
         logging.getLogger("uvicorn.error").addFilter(
             lambda record: "ASGI callable returned" not in str(record.msg)
         )
@@ -104,7 +104,7 @@ class HttpPort:
     def stop(self) -> None:
         self._server.should_exit = True
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         self._server.should_exit = self._server.force_exit = True
         for task in self._server.server_state.tasks:
             task.cancel()

@@ -11,8 +11,8 @@ from hostler_common.errors import BackendFailed, BadRequest, Refusal, RpcError
 from hostler_common.selection import Selection
 from hostler_master.api import mcp_envelope
 from hostler_master.api.mcp_envelope import Envelope, Message
-from hostler_master.http.client import Client
 from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
+from hostler_master.http.request import HttpRequest
 from hostler_master.routing.dispatch import Dispatcher, Job
 from hostler_master.status.metrics import Metrics
 
@@ -25,9 +25,9 @@ class _Target:
     always_visible: list[str] = field(default_factory=list)
 
 
-def _target(client: Client) -> _Target:
+def _target(http: HttpRequest) -> _Target:
     target = _Target()
-    for name, value in client.query():
+    for name, value in http.query():
         if name == "always_visible":
             target.always_visible += [part.strip() for part in value.split(",") if part.strip()]
         elif name in ("model", "mode", "affinity"):
@@ -55,68 +55,69 @@ class ToolRoutes:
         # The node keeps each of these limits. This one is for a node that does not.
         self._deadline = limits.queue_timeout + 2 * limits.tool_timeout + limits.tool_start_timeout + 10
 
-    async def mcp(self, client: Client) -> None:
-        target = _target(client)
+    async def mcp(self, http: HttpRequest) -> None:
+        target = _target(http)
         if not target.model:
             raise BadRequest("name a model in the URL: /router/mcp?model=ID")
-        decoded = await client.parse(await self._read(client), mcp_envelope.decode)
-        client.watch(self._deadline)
+        decoded = await http.parse(await self._read(http), mcp_envelope.decode)
+        http.watch(self._deadline)
         if isinstance(decoded, list):
-            status, body = await self._answer_batch(client, target, decoded)
+            status, body = await self._answer_batch(http, target, decoded)
         else:
-            status, body = await self._answer(client, target, decoded)
-        await client.respond(status, body)
+            status, body = await self._answer(http, target, decoded)
+        await http.respond(status, body)
 
-    async def select(self, client: Client) -> None:
-        body = await self._read(client)
-        selection = await client.parse(body, _parse_selection)
-        client.watch(self._deadline)
+    async def select(self, http: HttpRequest) -> None:
+        body = await self._read(http)
+        selection = await http.parse(body, _parse_selection)
+        http.watch(self._deadline)
         request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=selection.model)
-        _, result = await self._forward(client, Job(request, body, affinity=_target(client).affinity))
-        await client.respond(200, result)
+        _, result = await self._forward(http, Job(request, body, affinity=_target(http).affinity))
+        await http.respond(200, result)
 
-    async def _read(self, client: Client) -> bytes:
-        return (await client.read_body(self._limits.control_bytes, "max_control_body_mb")).removeprefix(
+    async def _read(self, http: HttpRequest) -> bytes:
+        return (await http.read_body(self._limits.control_bytes, "max_control_body_mb")).removeprefix(
             BOM_UTF8
         )
 
-    async def _answer(self, client: Client, target: _Target, envelope: Envelope) -> tuple[int, bytes]:
-        client.rpc_id = mcp_envelope.usable_id(envelope) or NULL_ID
-        message = mcp_envelope.check(envelope, client.headers)
+    async def _answer(self, http: HttpRequest, target: _Target, envelope: Envelope) -> tuple[int, bytes]:
+        http.rpc_id = mcp_envelope.usable_id(envelope) or NULL_ID
+        message = mcp_envelope.check(envelope, http.headers)
         if message is None or not message.method.startswith("tools/"):
             await self._dispatcher.resolve(target.model, tools=True)
             return (202, b"") if message is None else (200, mcp_envelope.handshake_result(message))
-        reply, result = await self._forward(client, self._job(client, target, message))
+        reply, result = await self._forward(http, self._job(http, target, message))
         if reply.rpc_error:
-            client.error_code = RpcError.code
+            http.error_code = RpcError.code
             return mcp_envelope.relayed_error(message, result)
         if message.method == "tools/list":
             return 200, mcp_envelope.listing_result(message, result)
         return 200, mcp_envelope.call_result(message, result)
 
     async def _answer_batch(
-        self, client: Client, target: _Target, batch: list[msgspec.Raw]
+        self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
     ) -> tuple[int, bytes]:
-        mcp_envelope.check_batch(batch, client.headers)
+        mcp_envelope.check_batch(batch, http.headers)
         await self._dispatcher.resolve(target.model, tools=True)
         answers = []
         room = self._limits.control_bytes
         for item in batch:
-            client.rpc_id = NULL_ID
+            http.rpc_id = NULL_ID
             try:
                 envelope = mcp_envelope.decode(bytes(item))
                 if isinstance(envelope, list):
                     raise RpcError(RpcError.INVALID_REQUEST, "a batch cannot hold a batch")
-                _, answer = await self._answer(client, target, envelope)
+                _, answer = await self._answer(http, target, envelope)
                 if len(answer) > room:
                     raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
             except Refusal as error:
-                answer = error_body(error, MCP_PATH, client.rpc_id)
+                answer = error_body(error, MCP_PATH, http.rpc_id)
             room -= len(answer)
-            answers += [answer] * bool(answer)
+            if answer:
+                answers.append(answer)
         return (200, b"[" + b",".join(answers) + b"]") if answers else (202, b"")
 
-    def _job(self, client: Client, target: _Target, message: Message) -> Job:
+    def _job(self, http: HttpRequest, target: _Target, message: Message) -> Job:
         is_call = message.method == "tools/call"
         request = route_pb2.Request(
             operation=route_pb2.CALL_TOOL if is_call else route_pb2.LIST_TOOLS,
@@ -125,16 +126,16 @@ class ToolRoutes:
             search=target.mode == "search",
             always_visible=target.always_visible,
         )
-        for name, value in client.headers.items() if message.modern else ():
+        for name, value in http.headers.items() if message.modern else ():
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
         return Job(request, bytes(message.params) if is_call else b"", affinity=target.affinity)
 
-    async def _forward(self, client: Client, job: Job) -> tuple[route_pb2.Reply, bytes]:
-        job.request.request_id = client.request_id
-        client.job = job
-        forwarded, reply = await self._dispatcher.send(job)
-        with forwarded:
+    async def _forward(self, http: HttpRequest, job: Job) -> tuple[route_pb2.Reply, bytes]:
+        job.request.request_id = http.request_id
+        http.job = job
+        node_request, reply = await self._dispatcher.send(job)
+        with node_request:
             if reply.ranking_seconds:
                 self._metrics.ranked(job, reply.ranking_seconds)
-            return reply, await forwarded.read_all(self._limits.control_bytes)
+            return reply, await node_request.read_all(self._limits.control_bytes)

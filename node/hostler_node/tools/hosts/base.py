@@ -7,15 +7,15 @@ import msgspec
 
 from hostler_common.errors import DeadlineExceeded
 from hostler_node.models.model import Model
-from hostler_node.tools.listing import Listing
+from hostler_node.tools.tool_list import ToolList
 from hostler_node.wire.results import ToolResult
 
 
 class ToolHost(Protocol):
-    async def listing(self, model: Model) -> Listing: ...
+    async def tool_list(self, model: Model) -> ToolList: ...
 
     async def call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[Listing], None]
+        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
     ) -> ToolResult:
         """Runs the tool at most once. `check` sees the listing first, and may refuse."""
 
@@ -31,7 +31,7 @@ def tool_timed_out(name: str, seconds: float) -> DeadlineExceeded:
     return DeadlineExceeded(f"{name} did not answer within limits.tool_timeout ({seconds:g} s)", started=True)
 
 
-def listing_errors(listing: Listing | None) -> dict[str, str]:
-    if listing is None:
+def tool_list_errors(tool_list: ToolList | None) -> dict[str, str]:
+    if tool_list is None:
         return {}
-    return {**listing.errors, "listing": listing.clash} if listing.clash else dict(listing.errors)
+    return {**tool_list.errors, "listing": tool_list.clash} if tool_list.clash else dict(tool_list.errors)

@@ -9,7 +9,7 @@ from hostler_common import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.directory import Directory
-from hostler_master.store.public_ids import Record
+from hostler_master.store.public_ids import LedgerEntry
 
 
 class ReplicaRow(BaseModel):
@@ -63,7 +63,7 @@ class NodeRow(BaseModel):
     error: str | None
 
 
-class Listings:
+class ClusterStatus:
     def __init__(self, registry: Registry, directory: Directory) -> None:
         self._registry = registry
         self._directory = directory
@@ -71,11 +71,11 @@ class Listings:
     def served(self) -> list[tuple[str, route_pb2.Model, bool]]:
         """Each enabled model that has weights and a replica: its ID, a report, and whether it is loaded."""
         models = []
-        for record in self._directory.by_key.values():
-            pool = self._registry.pools.get(record.key)
-            if pool is not None and record.weights and not record.disabled:
+        for entry in self._directory.by_key.values():
+            pool = self._registry.pools.get(entry.key)
+            if pool is not None and entry.weights and not entry.disabled:
                 oldest = min((replica.report for replica in pool.replicas.values()), key=lambda r: r.created)
-                models.append((record.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
+                models.append((entry.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
         return sorted(models, key=lambda model: model[0])
 
     def obvious_model(self, capability: str) -> str | None:
@@ -90,20 +90,20 @@ class Listings:
         rows = []
         for member in self._registry.members.values():
             for name, replica in member.replicas.items():
-                record = self._directory.by_key.get(replica.key) or holdings.get((name, member.node_id))
-                if record is not None or member.departed_at is None:
-                    row = self._replica_row(replica, record)
+                entry = self._directory.by_key.get(replica.key) or holdings.get((name, member.node_id))
+                if entry is not None or member.departed_at is None:
+                    row = self._replica_row(replica, entry)
                     row.differs = differences.get(row.public_id or "", {})
                     rows.append(row)
         shown = {row.public_id for row in rows}
-        for record in self._directory.by_key.values():
-            if record.holders and record.ids[0] not in shown:
+        for entry in self._directory.by_key.values():
+            if entry.holders and entry.ids[0] not in shown:
                 rows.append(
                     ReplicaRow(
-                        public_id=record.ids[0],
-                        aliases=record.ids[1:],
-                        local_id=record.local_id,
-                        disabled=record.disabled,
+                        public_id=entry.ids[0],
+                        aliases=entry.ids[1:],
+                        local_id=entry.local_id,
+                        disabled=entry.disabled,
                     )
                 )
         return sorted(rows, key=lambda row: (row.public_id or row.local_id, row.node_id or ""))
@@ -111,19 +111,19 @@ class Listings:
     def nodes(self) -> list[NodeRow]:
         return [_node_row(member) for _, member in sorted(self._registry.members.items())]
 
-    def _replica_row(self, replica: Replica, record: Record | None) -> ReplicaRow:
+    def _replica_row(self, replica: Replica, entry: LedgerEntry | None) -> ReplicaRow:
         member, report = replica.node, replica.report
         is_up = member.departed_at is None
-        is_named = record is not None and record.key == replica.key
+        is_named = entry is not None and entry.key == replica.key
         return ReplicaRow(
-            public_id=record.ids[0] if record else None,
-            aliases=record.ids[1:] if record else [],
+            public_id=entry.ids[0] if entry else None,
+            aliases=entry.ids[1:] if entry else [],
             local_id=report.local_id,
             node_id=member.node_id,
-            available=member.is_taking and record is not None and is_named and not record.disabled,
+            available=member.accepts_requests and entry is not None and is_named and not entry.disabled,
             loaded=is_up and replica.is_loaded,
             state="down" if not is_up else report.state if report.identity else "broken",
-            disabled=bool(record and record.disabled),
+            disabled=bool(entry and entry.disabled),
             resting=replica.rests_until > self._registry.clock(),
             error=report.error or None,
             leases=replica.leases,
@@ -131,7 +131,7 @@ class Listings:
             gpus=list(report.gpus) if is_up else [],
             mcp_enabled=report.mcp,
             tool_host=report.tool_host,
-            tool_home=bool(record and record.home == member.node_id),
+            tool_home=bool(entry and entry.home == member.node_id),
             tool_errors=dict(report.tool_errors),
             backend_mode=report.backend,
             capabilities=list(report.capabilities),
@@ -150,8 +150,8 @@ class Listings:
         facets: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         for member in self._registry.members.values():
             for name, replica in member.replicas.items():
-                if (record := self._directory.by_key.get(replica.key)) and record.ids[0] not in facets[name]:
-                    facets[name][record.ids[0]] = dict(replica.report.facets)
+                if (entry := self._directory.by_key.get(replica.key)) and entry.ids[0] not in facets[name]:
+                    facets[name][entry.ids[0]] = dict(replica.report.facets)
         return {
             public_id: {
                 other: _differing(ours, theirs) for other, theirs in namesakes.items() if other != public_id
@@ -172,7 +172,7 @@ def _node_row(member: Member) -> NodeRow:
     return NodeRow(
         node_id=member.node_id,
         state=member.state,
-        available=member.is_taking,
+        available=member.accepts_requests,
         address=member.address,
         version=member.version,
         gpus=list(member.snapshot.gpus),

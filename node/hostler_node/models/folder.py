@@ -32,7 +32,7 @@ class Scan:
         return [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
 
 
-class Catalog:
+class ModelFolder:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
@@ -84,11 +84,11 @@ class Catalog:
         try:
             source = self._parse(file)
             problems += rule_problems(file, source.settings, self._config)
-            prints, size = measure_files(file, source.settings, self.fingerprints)
+            fingerprints, size = measure_files(file, source.settings, self.fingerprints)
             known = self._models.get(file.stem)
-            if known and known.source == source and known.prints == prints:
+            if known and known.source == source and known.fingerprints == fingerprints:
                 return known
-            return problems or build_model(file, source, prints, size, self._config)
+            return problems or build_model(file, source, fingerprints, size, self._config)
         except ConfigError as error:
             return problems + error.problems
         except OSError as error:

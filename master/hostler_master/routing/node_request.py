@@ -2,11 +2,11 @@
 
 from hostler_common.errors import BackendFailed, NodeLost, refusal_from_code
 from hostler_common.route_pb2 import Reply, Request
-from hostler_common.tasks import Signal
+from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 
 
-class Forwarded:
+class NodeRequest:
     """Holds the lease until it is closed. Closing before the reply's end cancels the node's work."""
 
     def __init__(self, lease: Lease, request: Request, body: bytes) -> None:
@@ -16,13 +16,13 @@ class Forwarded:
         assert link is not None
         request.local_id, request.identity = self.replica.key
         self._mux = link.mux
-        self._changed = Signal()
+        self._changed = Wakeup()
         self._stream = link.mux.open(request, body)
         self._stream.on_change = self._changed.fire
         if link.closed:
             link.mux.abort()
 
-    def __enter__(self) -> "Forwarded":
+    def __enter__(self) -> "NodeRequest":
         return self
 
     def __exit__(self, *_: object) -> None:
