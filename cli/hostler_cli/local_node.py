@@ -45,8 +45,9 @@ async def local_node(config: Config, master: Master) -> AsyncIterator[None]:
     try:
         await node.start()
         uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), set()).run())
-        while config.cluster.node_id not in master.registry.members and not uplink.done():
-            await asyncio.sleep(0.005)
+        registry = master.registry
+        uplink.add_done_callback(lambda _: registry.changes.notify())
+        await registry.changes.wait_until(lambda: config.cluster.node_id in registry.members or uplink.done())
         await master.directory.caught_up()
         yield
     finally:

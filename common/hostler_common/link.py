@@ -15,7 +15,13 @@ GATHER_SECONDS = 0.001
 
 
 class Link:
-    def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None] | None = None) -> None:
+    def __init__(
+        self,
+        pipe: Pipe,
+        peer_features: frozenset[str],
+        on_request: Callable[["Link", Stream], None] | None = None,
+    ) -> None:
+        self.peer_features = peer_features
         self._pipe = pipe
         self._on_request = on_request
         self._has_output = asyncio.Event()

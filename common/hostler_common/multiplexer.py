@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any
 
 from hostler_common.errors import ProtocolError
-from hostler_common.route_pb2 import Batch, Failure, Frame, Reply, Request
+from hostler_common.route_pb2 import Batch, Failure, Frame, Reply, Request, Trailer
 
 WINDOW = 256 * 1024
 # gRPC drops the whole connection at 4 MiB, so a batch stops growing well before that.
@@ -31,6 +31,7 @@ class Stream:
         self.inbox = bytearray()
         self.ended = False
         self.failure: Failure | None = None
+        self.trailer: Trailer | None = None
         self.cancelled = False
         self.uncredited = 0  # bytes read for which the peer has had no credit yet
 
@@ -57,20 +58,29 @@ class Multiplexer:
         self.send(stream, body, end=True)
         return stream
 
-    def send(self, stream: Stream, data: bytes, *, reply: Reply | None = None, end: bool = False) -> None:
+    def send(
+        self,
+        stream: Stream,
+        data: bytes,
+        *,
+        reply: Reply | None = None,
+        end: bool = False,
+        trailer: Trailer | None = None,
+    ) -> None:
+        """`trailer` is sent only with the end."""
         if stream.cancelled:
             return
         stream.outbox += data
         if reply is not None:
             stream.extras["reply"] = reply
         if end:
-            stream.ending = {"end": True}
+            stream.ending = {"end": True, "trailer": trailer}
         self._queue(stream)
 
-    def fail(self, stream: Stream, failure: Failure) -> None:
+    def fail(self, stream: Stream, failure: Failure, trailer: Trailer | None = None) -> None:
         """End a stream with an error, after the data already sent on it."""
         if not stream.cancelled and stream.ending is None and not stream.written:
-            stream.ending = {"end": True, "failure": failure}
+            stream.ending = {"end": True, "failure": failure, "trailer": trailer}
             self._queue(stream)
 
     def read(self, stream: Stream) -> bytes:
@@ -165,6 +175,8 @@ class Multiplexer:
                 raise ProtocolError("the peer sent more than its credit")
             if frame.end and frame.HasField("failure"):
                 stream.failure = frame.failure
+            if frame.end and frame.HasField("trailer"):
+                stream.trailer = frame.trailer
             if stream.reply is None and stream.request is None and (data or stream.failure is None):
                 raise ProtocolError("the peer sent a body with no head")
             stream.inbox += data

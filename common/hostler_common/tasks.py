@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -28,6 +28,24 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
+
+
+class Changes:
+    """Lets tasks wait for a condition on some state, whose owner calls `notify` after each change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()  # wakes those waiting now, even though it is cleared again
+        self._event.clear()
+
+    async def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Returns once `condition` is true or `seconds` have passed, without saying which."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
 
 
 class Wakeup:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from hostler_common.config import Config
 from hostler_common.tasks import Tasks
@@ -10,20 +11,37 @@ from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
+from hostler_master.routing.placement import Placement
+from hostler_master.routing.resolver import Resolver
+from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.metrics import Metrics
 from hostler_master.store.store import Store
 
+PRUNE_SECONDS = 2
+
 
 class Master:
-    def __init__(self, config: Config, store: Store, stopping: asyncio.Event) -> None:
+    """Builds the parts, and owns their background tasks from `start` to `close`. The API calls the parts."""
+
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        stopping: asyncio.Event,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.config = config
         self.stopping = stopping
-        self.registry = Registry(time.monotonic)
-        self.directory = Directory(store, self.registry)
+        self.registry = Registry(clock)
         self.sessions = NodeSessions(self.registry)
-        self.dispatcher = Dispatcher(self.registry, self.directory)
-        self.status = ClusterStatus(self.registry, self.directory)
+        self.directory = Directory(store, self.registry)
+        self.resolver = Resolver(self.registry, self.directory)
+        self._homes = ToolHomes(self.directory)
+        self.dispatcher = Dispatcher(
+            self.resolver, Placement(self.registry, self.resolver, self._homes), clock
+        )
+        self.status = ClusterStatus(self.registry, self.directory, self._homes)
         self.metrics = Metrics()
         self._store = store
         self._port = NodePort(config, self.sessions) if config.cluster.role == "master" else None
@@ -34,6 +52,7 @@ class Master:
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
+        self._tasks.spawn(self._homes.save_after_outages())
         self._tasks.spawn(self.sessions.sweep())
         self._tasks.spawn(self._drop_long_gone())
 
@@ -46,6 +65,6 @@ class Master:
 
     async def _drop_long_gone(self) -> None:
         while True:
-            await asyncio.sleep(60)
+            await asyncio.sleep(PRUNE_SECONDS)
             for node_id in self.registry.drop_long_gone():
                 self.metrics.drop_node(node_id)

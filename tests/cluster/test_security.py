@@ -42,11 +42,13 @@ def test_every_route_admits_only_its_own_credential(fleet, profile):
     async def routes():
         return route_table(Master(config, Store(config.cluster), asyncio.Event()))
 
-    table = asyncio.run(routes())
+    table = list(asyncio.run(routes()))
     assert len(table) > 35
-    attempts = [(path, credential) for path in table for credential in CREDENTIALS]
-    for path, credential in sorted(attempts, key=lambda pair: pair == ("/router/v1/shutdown", "admin")):
-        status = master.http.request(table[path].method, path, headers=CREDENTIALS[credential]).status_code
+    attempts = [(route.method, route.path, credential) for route in table for credential in CREDENTIALS]
+    for method, path, credential in sorted(
+        attempts, key=lambda one: one[1:] == ("/router/v1/shutdown", "admin")
+    ):
+        status = master.http.request(method, path, headers=CREDENTIALS[credential]).status_code
         refusal = status if status in (401, 403) else None
         assert refusal == expected_refusal(path, profile, credential), (path, credential)
     assert master.wait() == 0

@@ -32,7 +32,7 @@ def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
         member = registry.members["ab"[pick % 2]]
         if step == "acquire":
             pool = list(registry.pools.values())[pick % len(registry.pools)]
-            held.append(Lease(pool, pool.choose(0), uses_backend=True))
+            held.append(Lease(pool.choose(0), pool))
         elif step == "release" and held:
             ended.append(held.pop(pick % len(held)))
             ended[-1].release()
@@ -65,5 +65,5 @@ def test_an_overloaded_replica_loses_its_conversation():
     for name in "ab":
         joined(registry, name)
     pool = registry.pools["M", "i"]
-    chosen = [Lease(pool, pool.choose(0, conversation=1), uses_backend=True).replica for _ in range(3)]
+    chosen = [Lease(pool.choose(0, conversation=1), pool).replica for _ in range(3)]
     assert chosen[0] is chosen[1] is not chosen[2]

@@ -12,7 +12,9 @@ from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, NotFound
 from hostler_master.fleet.replicas import Replica
 from hostler_master.master import Master
-from hostler_master.routing.dispatch import Job
+from hostler_master.routing.job import Job
+from hostler_master.routing.node_request import ask
+from hostler_master.routing.resolver import SNAPSHOT_SECONDS
 from hostler_master.status.cluster_status import NodeRow, ReplicaRow
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger
@@ -114,11 +116,12 @@ class Admin:
 
     async def load(self, wanted: Load, http: Request) -> Done:
         """Load a model on one replica, and answer once it is ready. A hang-up does not stop it."""
-        job = Job(_request(route_pb2.LOAD, http, public_id=wanted.model), node_id=wanted.node_id or "")
+        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=wanted.model)
+        job = Job(http.state.record, request, node_id=wanted.node_id or "")
         node_request, _ = await self._master.dispatcher.send(job)
         node_request.close()
         await self._await_reports([node_request.replica], loaded=bool(node_request.replica.report.weights))
-        return Done(node_id=job.node)
+        return Done(node_id=job.record.node)
 
     async def unload(self, http: Request, wanted: Unload | None = None) -> Done:
         """Unload once running requests have ended."""
@@ -205,24 +208,22 @@ class Admin:
     async def _ask_each(
         self, replicas: list[Replica], operation: route_pb2.Operation, http: Request
     ) -> list[bytes]:
-        ask, limit = self._master.dispatcher.ask, self._limits.control_bytes
+        request_id, limit = http.state.record.request_id, self._limits.control_bytes
         try:
             async with asyncio.timeout(self._limits.queue_timeout + 10):
                 return await asyncio.gather(
-                    *(ask(replica, _request(operation, http), limit) for replica in replicas)
+                    *(
+                        ask(replica, route_pb2.Request(operation=operation, request_id=request_id), limit)
+                        for replica in replicas
+                    )
                 )
         except TimeoutError:
             raise DeadlineExceeded("a node did not answer within limits.queue_timeout") from None
 
     async def _await_reports(self, replicas: list[Replica], *, loaded: bool) -> None:
         """A snapshot travels apart from the reply. Waiting for it lets the next listing agree with us."""
-        for _ in range(50):
-            if all(
-                replica.is_loaded if loaded else replica.report.state == "stopped" for replica in replicas
-            ):
-                return
-            await asyncio.sleep(0.01)
 
+        def agrees(replica: Replica) -> bool:
+            return replica.is_loaded if loaded else replica.report.state == "stopped"
 
-def _request(operation: route_pb2.Operation, http: Request, public_id: str = "") -> route_pb2.Request:
-    return route_pb2.Request(operation=operation, request_id=http.state.request_id, public_id=public_id)
+        await self._registry.changes.wait_until(lambda: all(map(agrees, replicas)), SNAPSHOT_SECONDS)

@@ -7,13 +7,12 @@ import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS, KOBOLD_STREAM, OLLAMA_PATHS
-from hostler_common.config import Limits
 from hostler_common.errors import BadRequest
 from hostler_master.http.request import NDJSON, SSE, HttpRequest
-from hostler_master.routing.dispatch import Dispatcher, Job
+from hostler_master.master import Master
+from hostler_master.routing.dispatch import BACKEND_STATUS
+from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import NodeRequest
-from hostler_master.status.cluster_status import ClusterStatus
-from hostler_master.status.metrics import Metrics
 
 _FORWARDED_HEADERS = (b"accept", b"accept-language", b"user-agent", b"anthropic-version", b"anthropic-beta")
 _PROMPT_PREFIX_BYTES = 2048
@@ -69,13 +68,11 @@ def conversation_key(body: _Body) -> int | None:
 
 
 class Inference:
-    def __init__(
-        self, limits: Limits, dispatcher: Dispatcher, status: ClusterStatus, metrics: Metrics
-    ) -> None:
-        self._limits = limits
-        self._dispatcher = dispatcher
-        self._status = status
-        self._metrics = metrics
+    def __init__(self, master: Master) -> None:
+        self._limits = master.config.limits
+        self._resolver = master.resolver
+        self._dispatcher = master.dispatcher
+        self._status = master.status
 
     async def __call__(self, http: HttpRequest) -> None:
         body = await http.read_body(self._limits.inference_bytes, "max_inference_body_mb")
@@ -84,7 +81,6 @@ class Inference:
         public_id = parsed.model or self._model_elsewhere(http)
         request = route_pb2.Request(
             operation=route_pb2.INFER,
-            request_id=http.request_id,
             public_id=public_id,
             path=http.path,
             names_model=bool(parsed.model),
@@ -92,22 +88,22 @@ class Inference:
         for name in _FORWARDED_HEADERS:
             if (value := http.headers.get(name)) and value.isascii():
                 request.headers[name.decode()] = value.decode()
-        job = http.job = Job(request, body)
-        if self._dispatcher.has_choice(public_id) and http.path not in EMBEDDING_PATHS:
+        job = Job(http.record, request, body)
+        if self._resolver.has_several_replicas(public_id) and http.path not in EMBEDDING_PATHS:
             job.conversation = conversation_key(parsed)
         http.stream_type = _stream_type(http.path, parsed.stream)
         http.watch(self._limits.inference_timeout)
         node_request, reply = await self._dispatcher.send(job)
         with node_request:
             if http.stream_type is not None and reply.status == 200:
-                self._metrics.first_token(job, time.monotonic() - http.began)
+                http.record.first_token_seconds = time.monotonic() - http.record.began
             http.stream_type = None
             await self._relay(http, node_request, reply)
 
     async def _relay(self, http: HttpRequest, node_request: NodeRequest, reply: route_pb2.Reply) -> None:
         content_type = reply.content_type.encode()
         if reply.status >= 400:
-            http.error_code = "backend_status"
+            http.record.error = BACKEND_STATUS
         if http.status and not content_type.startswith(http.content_type):
             # Keepalives have promised a stream, and the backend has answered with something else.
             await http.end_with_error(await node_request.read_all(self._limits.inference_bytes))
@@ -130,7 +126,7 @@ class Inference:
         # KoboldAI clients have no field for a model.
         if http.path in KOBOLD_PATHS | EMBEDDING_PATHS:
             capability = "embedding" if http.path in EMBEDDING_PATHS else "completion"
-            if only := self._status.obvious_model(capability):
+            if only := self._status.default_model(capability):
                 return only
         raise BadRequest(
             'name a model: "model" in the body, ?model= or X-Tensors-Model; GET /v1/models lists them'

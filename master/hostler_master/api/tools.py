@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hostler_common import route_pb2
-from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, BadRequest, Refusal, RpcError
 from hostler_common.selection import Selection
 from hostler_master.api import mcp_envelope
 from hostler_master.api.mcp_envelope import Envelope, Message
 from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
 from hostler_master.http.request import HttpRequest
-from hostler_master.routing.dispatch import Dispatcher, Job
-from hostler_master.status.metrics import Metrics
+from hostler_master.master import Master
+from hostler_master.routing.job import Job
+
+SELECT_PATH = "/router/v1/tools/select"
 
 
 @dataclass(slots=True)
@@ -48,11 +49,11 @@ def _parse_selection(body: bytes) -> Selection:
 
 
 class ToolRoutes:
-    def __init__(self, limits: Limits, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._limits = limits
-        self._dispatcher = dispatcher
-        self._metrics = metrics
-        # The node keeps each of these limits. This one is for a node that does not.
+    def __init__(self, master: Master) -> None:
+        self._limits = limits = master.config.limits
+        self._resolver = master.resolver
+        self._dispatcher = master.dispatcher
+        # The node enforces each of these limits. Their sum is a backstop, in case it fails to.
         self._deadline = limits.queue_timeout + 2 * limits.tool_timeout + limits.tool_start_timeout + 10
 
     async def mcp(self, http: HttpRequest) -> None:
@@ -72,7 +73,7 @@ class ToolRoutes:
         selection = await http.parse(body, _parse_selection)
         http.watch(self._deadline)
         request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=selection.model)
-        _, result = await self._forward(http, Job(request, body, affinity=_target(http).affinity))
+        _, result = await self._forward(Job(http.record, request, body, affinity=_target(http).affinity))
         await http.respond(200, result)
 
     async def _read(self, http: HttpRequest) -> bytes:
@@ -84,11 +85,11 @@ class ToolRoutes:
         http.rpc_id = mcp_envelope.usable_id(envelope) or NULL_ID
         message = mcp_envelope.check(envelope, http.headers)
         if message is None or not message.method.startswith("tools/"):
-            await self._dispatcher.resolve(target.model, tools=True)
+            await self._resolver.resolve(target.model, tools=True)
             return (202, b"") if message is None else (200, mcp_envelope.handshake_result(message))
-        reply, result = await self._forward(http, self._job(http, target, message))
+        reply, result = await self._forward(self._job(http, target, message))
         if reply.rpc_error:
-            http.error_code = RpcError.code
+            http.record.error = RpcError.code
             return mcp_envelope.relayed_error(message, result)
         if message.method == "tools/list":
             return 200, mcp_envelope.listing_result(message, result)
@@ -98,7 +99,7 @@ class ToolRoutes:
         self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
     ) -> tuple[int, bytes]:
         mcp_envelope.check_batch(batch, http.headers)
-        await self._dispatcher.resolve(target.model, tools=True)
+        await self._resolver.resolve(target.model, tools=True)
         answers = []
         room = self._limits.control_bytes
         for item in batch:
@@ -129,13 +130,9 @@ class ToolRoutes:
         for name, value in http.headers.items() if message.modern else ():
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
-        return Job(request, bytes(message.params) if is_call else b"", affinity=target.affinity)
+        return Job(http.record, request, bytes(message.params) if is_call else b"", affinity=target.affinity)
 
-    async def _forward(self, http: HttpRequest, job: Job) -> tuple[route_pb2.Reply, bytes]:
-        job.request.request_id = http.request_id
-        http.job = job
+    async def _forward(self, job: Job) -> tuple[route_pb2.Reply, bytes]:
         node_request, reply = await self._dispatcher.send(job)
         with node_request:
-            if reply.ranking_seconds:
-                self._metrics.ranked(job, reply.ranking_seconds)
             return reply, await node_request.read_all(self._limits.control_bytes)

@@ -1,55 +1,42 @@
 """Chooses among the replicas of one model, and counts leases on them. No I/O."""
 
-import hashlib
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection
 
+from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.replicas import Replica
 
 SPILL_AFTER_SECONDS = 2
 SAMPLE = 8  # replicas compared per request, so that a choice costs the same in any cluster
 MAX_CONVERSATIONS = 10_000
-MAX_AFFINITY_KEYS = 100_000
-
-K = TypeVar("K", bound=Hashable)
-
-
-class RecentNodes(Generic[K]):
-    """The node that each of the most recently used keys went to."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._nodes: OrderedDict[K, str] = OrderedDict()
-
-    def get(self, key: K) -> str:
-        return self._nodes.get(key, "")
-
-    def put(self, key: K, node_id: str) -> None:
-        self._nodes[key] = node_id
-        self._nodes.move_to_end(key)
-        if len(self._nodes) > self._capacity:
-            self._nodes.popitem(last=False)
 
 
 class Lease:
-    """One request's hold on a replica."""
+    """Counts one request against a replica, from when it is sent until its reply ends."""
 
-    __slots__ = ("_pool", "_uses_backend", "replica")
+    __slots__ = ("_is_released", "_slot_in", "replica")
 
-    def __init__(self, pool: "Pool", replica: Replica, *, uses_backend: bool) -> None:
-        self._pool: Pool | None = pool
-        self._uses_backend = uses_backend
+    def __init__(self, replica: Replica, slot_in: "Pool | None" = None) -> None:
+        """`slot_in` is the replica's pool, for a request that keeps its backend busy."""
         self.replica = replica
-        pool.count(replica, 1, uses_backend)
+        self._slot_in = slot_in
+        self._is_released = False
+        self._count(1)
 
     def release(self) -> None:
-        if self._pool is not None:
-            self._pool.count(self.replica, -1, self._uses_backend)
-            self._pool = None
+        if not self._is_released:
+            self._is_released = True
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        self.replica.leases += change
+        self.replica.node.leases += change
+        if self._slot_in is not None:
+            self._slot_in.count_busy(self.replica, change)
 
 
 class Pool:
+    """One model's replicas on connected nodes. The registry fills it, and calls `changed` each time."""
+
     def __init__(self) -> None:
         self.replicas: dict[str, Replica] = {}  # by node ID
         self._warm: list[Replica] | None = None
@@ -57,7 +44,6 @@ class Pool:
         self._turn = 0
         self._saturated_since: float | None = None
         self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
-        self._affinities: RecentNodes[bytes] = RecentNodes(MAX_AFFINITY_KEYS)
 
     def changed(self) -> None:
         self._warm = self._has_mcp = None
@@ -68,16 +54,13 @@ class Pool:
             self._has_mcp = any(replica.mcp for replica in self.replicas.values())
         return self._has_mcp
 
-    def count(self, replica: Replica, change: int, uses_backend: bool) -> None:
-        replica.leases += change
-        replica.node.leases += change
-        if uses_backend:
-            was_warm = replica.is_warm
-            replica.busy += change
-            if replica.is_warm != was_warm:
-                self._warm = None
-            if replica.busy < replica.slots:
-                self._saturated_since = None
+    def count_busy(self, replica: Replica, change: int) -> None:
+        was_warm = replica.is_warm
+        replica.busy += change
+        if replica.is_warm != was_warm:
+            self._warm = None
+        if replica.busy < replica.slots:
+            self._saturated_since = None
 
     def choose(
         self, now: float, avoid: Collection[Replica] = (), conversation: int | None = None
@@ -87,15 +70,15 @@ class Pool:
         1. The replica that had this conversation's last turn, unless it is overloaded.
         2. The least busy one that has the model, unless those have been saturated for a while.
         3. One that can load without evicting, then the least busy.
-        4. A resting one, when there is nothing else.
+        4. One whose circuit breaker is open, when there is nothing else.
         """
 
         def is_fit(replica: Replica) -> bool:
-            return replica.node.accepts_requests and replica.rests_until <= now and replica not in avoid
+            return replica.node.accepts_requests and not replica.breaker.is_open(now) and replica not in avoid
 
         best = self._least_busy_warm(is_fit)
         if best is None:
-            chosen = self._best_cold(is_fit) or self._best_cold(
+            chosen = self.cheapest(is_fit) or self.cheapest(
                 lambda r: r.node.accepts_requests and r not in avoid
             )
         else:
@@ -108,32 +91,6 @@ class Pool:
         if chosen is not None and conversation is not None:
             self._conversations.put(conversation, chosen.node.node_id)
         return chosen
-
-    def tool_replica(self, node_id: str, avoid: Collection[Replica] = ()) -> Replica | None:
-        replica = self.replicas.get(node_id)
-        return (
-            replica
-            if replica and replica.mcp and replica.node.accepts_requests and replica not in avoid
-            else None
-        )
-
-    def choose_home(self, avoid: Collection[Replica] = ()) -> Replica | None:
-        """A new home for the model's tools: where it is loaded, if anywhere."""
-        return self._best_cold(lambda replica: self.tool_replica(replica.node.node_id, avoid) is not None)
-
-    def choose_by_key(self, key: str, avoid: Collection[Replica] = ()) -> Replica | None:
-        """Every master hashes alike. Memory keeps a key in place when a node joins."""
-        digest = hashlib.blake2b(key.encode(errors="replace"), digest_size=16).digest()
-        replica = self.tool_replica(self._affinities.get(digest), avoid)
-        if replica is None:
-            nodes = [node_id for node_id in self.replicas if self.tool_replica(node_id, avoid)]
-            if not nodes:
-                return None
-            replica = self.replicas[
-                max(nodes, key=lambda node: hashlib.blake2b(digest + node.encode()).digest())
-            ]
-        self._affinities.put(digest, replica.node.node_id)
-        return replica
 
     def _least_busy_warm(self, is_fit: Callable[[Replica], bool]) -> Replica | None:
         if self._warm is None:
@@ -152,9 +109,11 @@ class Pool:
                 best = replica
         return best or min(filter(is_fit, warm), key=_load, default=None)
 
-    def _best_cold(self, is_fit: Callable[[Replica], bool]) -> Replica | None:
+    def cheapest(self, is_fit: Callable[[Replica], bool]) -> Replica | None:
+        """The fit replica that is cheapest to use: loaded, else able to load without evicting."""
+
         def cost(replica: Replica) -> tuple[bool, bool, int, int]:
-            return not replica.is_warm, not replica.report.fits, replica.failures, replica.node.leases
+            return not replica.is_warm, not replica.report.fits, replica.breaker.failures, replica.node.leases
 
         return min(filter(is_fit, self.replicas.values()), key=cost, default=None)
 
@@ -169,7 +128,7 @@ class Pool:
         if not all(replica.is_loaded for replica in self._warm or ()):
             return None  # one load at a time
         # Extra capacity is not worth interrupting another model's work.
-        return self._best_cold(lambda r: is_fit(r) and not r.is_warm and (r.report.fits or not r.node.leases))
+        return self.cheapest(lambda r: is_fit(r) and not r.is_warm and (r.report.fits or not r.node.leases))
 
 
 def _load(replica: Replica) -> tuple[bool, float]:

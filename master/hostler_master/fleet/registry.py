@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from hostler_common import route_pb2
+from hostler_common.tasks import Changes
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
@@ -12,12 +13,18 @@ LONG_GONE_SECONDS = 3600
 
 
 class Registry:
+    """Owns every Member, Replica and Pool. Node sessions write it, and routing and status read it.
+
+    A pool holds only replicas on connected nodes, and is never empty.
+    """
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.started_at = clock()
         self.members: dict[str, Member] = {}  # with those that departed lately
         self.pools: dict[ModelKey, Pool] = {}  # a broken file's replicas have the identity ""
-        self.on_offers_changed: Callable[[], None] = lambda: None
+        self.changes = Changes()
+        self.offers_version = 0  # rises whenever public IDs may have to be assigned again
         self._offers: dict[str, dict[str, Offer]] = {}
         self._drained: Collection[str] = ()
 
@@ -49,7 +56,8 @@ class Registry:
         offers = {name: Offer(report.identity, report.weights) for name, report in reports.items()}
         if offers != self._offers.get(member.node_id):
             self._offers[member.node_id] = offers
-            self.on_offers_changed()
+            self.offers_version += 1
+        self.changes.notify()
 
     def leave(self, member: Member) -> None:
         if member.departed_at is not None:
@@ -59,7 +67,8 @@ class Registry:
             for replica in member.replicas.values():
                 self._withdraw(replica)
             del self._offers[member.node_id]
-            self.on_offers_changed()
+            self.offers_version += 1
+        self.changes.notify()
 
     def set_drained(self, node_ids: Collection[str]) -> None:
         self._drained = set(node_ids)
@@ -79,12 +88,16 @@ class Registry:
     def uptime(self) -> float:
         return self.clock() - self.started_at
 
+    @property
+    def is_settled(self) -> bool:
+        return self.uptime >= SETTLE_SECONDS
+
     def view(self) -> ClusterView:
         """A copy that is safe to read from another thread."""
         known, uptime = set(self.members), self.uptime
         return ClusterView(
             dict(self._offers),
-            settled=uptime >= SETTLE_SECONDS,
+            settled=self.is_settled,
             is_long_gone=lambda node_id: node_id not in known and uptime > LONG_GONE_SECONDS,
         )
 

@@ -5,11 +5,8 @@ from typing import Literal
 
 from hostler_common import route_pb2
 from hostler_common.link import Link
+from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.store.public_ids import ModelKey
-
-FAILURES_BEFORE_REST = 3
-FIRST_REST_SECONDS = 1
-MAX_REST_SECONDS = 15
 
 
 @dataclass(eq=False)
@@ -21,6 +18,7 @@ class Member:
     version: str
     address: str
     snapshot: route_pb2.Snapshot
+    features: frozenset[str] = frozenset()
     link: Link | None = None
     heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
     replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID
@@ -48,8 +46,7 @@ class Replica:
     report: route_pb2.Model
     leases: int = 0
     busy: int = 0  # the leases that need its backend
-    failures: int = 0
-    rests_until: float = 0
+    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
     def __post_init__(self) -> None:
         self.key: ModelKey = (self.report.local_id, self.report.identity)
@@ -67,20 +64,3 @@ class Replica:
     def is_warm(self) -> bool:
         """A lease counts at once, so a burst for a cold model follows its first request."""
         return self.is_resident or self.busy > 0
-
-    def picked(self, now: float) -> None:
-        if self.failures >= FAILURES_BEFORE_REST:
-            self._rest(now)  # this request is the probe, and the others stay away meanwhile
-
-    def succeeded(self) -> None:
-        self.failures = 0
-        self.rests_until = 0
-
-    def failed(self, now: float) -> None:
-        self.failures += 1
-        if self.failures >= FAILURES_BEFORE_REST:
-            self._rest(now)
-
-    def _rest(self, now: float) -> None:
-        doublings = min(self.failures - FAILURES_BEFORE_REST, 10)
-        self.rests_until = now + min(FIRST_REST_SECONDS * 2**doublings, MAX_REST_SECONDS)

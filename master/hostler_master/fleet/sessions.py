@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from hostler_common import __version__
 from hostler_common.config import NODE_ID
 from hostler_common.errors import LinkDown, ProtocolError
+from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
@@ -37,6 +38,8 @@ class _Session:
 
 
 class NodeSessions:
+    """Owns one session for each node ID. A node is in the registry while both its streams are open."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._instance = secrets.token_hex(8)
@@ -49,20 +52,22 @@ class NodeSessions:
                 hello = (await pipe.read(NodeMessage)).hello
             if self._instance in hello.masters:
                 await pipe.write(MasterMessage(already_joined=True))
-            elif refusal := await self._objection(hello):
+            elif refusal := await self._reason_to_refuse(hello):
                 log.debug("refused a node at %s: %s", address, refusal)
                 await pipe.write(MasterMessage(refusal=refusal))
             else:
-                await self._attend(
-                    pipe, Member(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
+                features = FEATURES.intersection(hello.features)
+                member = Member(
+                    hello.node_id, hello.instance, hello.version, address, hello.snapshot, features
                 )
+                await self._run_session(pipe, member)
 
     async def serve_route(self, pipe: Pipe, token: str) -> None:
         session = self._by_token.pop(token, None)
         if session is None:
             return
         member = session.member
-        member.link = Link(pipe)
+        member.link = Link(pipe, member.features)
         self._registry.join(member)
         log.info("node %s joined from %s; models: %d", member.node_id, member.address, len(member.replicas))
         cause = "its route stream ended"
@@ -87,7 +92,7 @@ class NodeSessions:
         for session in list(self._by_node.values()):
             self._end(session, "the master is stopping")
 
-    async def _objection(self, hello: Hello) -> str:
+    async def _reason_to_refuse(self, hello: Hello) -> str:
         if hello.route_version != ROUTE_VERSION:
             return (
                 f"the node speaks route version {hello.route_version}, and the master "
@@ -95,31 +100,33 @@ class NodeSessions:
             )
         if not NODE_ID.fullmatch(hello.node_id) or not _is_well_formed(hello.snapshot):
             return "the node's ID or one of its model IDs is malformed"
-        while rival := self._by_node.get(hello.node_id):
-            if rival.member.instance != hello.instance:
-                rival.heard.clear()
-                rival.outbox.put_nowait(MasterMessage(probe=True))
-                if await wait_for_event(rival.heard, PROBE_SECONDS) and not rival.ended.is_set():
-                    taken = f"the node ID {hello.node_id} belongs to a live node at {rival.member.address}"
+        while existing := self._by_node.get(hello.node_id):
+            if existing.member.instance != hello.instance:
+                existing.heard.clear()
+                existing.outbox.put_nowait(MasterMessage(probe=True))
+                if await wait_for_event(existing.heard, PROBE_SECONDS) and not existing.ended.is_set():
+                    taken = f"the node ID {hello.node_id} belongs to a live node at {existing.member.address}"
                     return f"{taken}; give this one another cluster.node_id"
-            self._end(rival, "it connected again")
+            self._end(existing, "it connected again")
         return f"the master already has {MAX_NODES} nodes" if len(self._by_node) >= MAX_NODES else ""
 
-    async def _attend(self, pipe: Pipe, member: Member) -> None:
+    async def _run_session(self, pipe: Pipe, member: Member) -> None:
         session = _Session(member)
         self._by_node[member.node_id] = self._by_token[session.token] = session
         session.outbox.put_nowait(
-            MasterMessage(welcome=Welcome(session=session.token, master=self._instance))
+            MasterMessage(welcome=Welcome(session=session.token, master=self._instance, features=FEATURES))
         )
         cause = "its control stream ended"
         try:
-            await race(self._listen(pipe, session), self._speak(pipe, session), session.ended.wait())
+            await race(
+                self._receive_reports(pipe, session), self._send_messages(pipe, session), session.ended.wait()
+            )
         except LinkDown as error:
             cause = str(error)
         finally:
             self._end(session, cause)
 
-    async def _listen(self, pipe: Pipe, session: _Session) -> None:
+    async def _receive_reports(self, pipe: Pipe, session: _Session) -> None:
         member = session.member
         while True:
             message = await pipe.read(NodeMessage)
@@ -134,7 +141,7 @@ class NodeSessions:
             else:
                 raise ProtocolError("it sent a malformed report")
 
-    async def _speak(self, pipe: Pipe, session: _Session) -> None:
+    async def _send_messages(self, pipe: Pipe, session: _Session) -> None:
         while True:
             await pipe.write(await session.outbox.get())
 

@@ -33,18 +33,20 @@ class Access:
         elif not auth.inference_keys:
             self._keyless.add(Right.INFERENCE)
 
-    def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> None:
+    def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> str:
+        """Returns the role of the key that admits the request, or "" where no key is needed."""
         if not self._allows_peer(peer):
             raise Forbidden(f"{peer} is outside server.allowed_cidrs")
         if right is Right.OPEN:
-            return
+            return ""
         keyless = right in self._keyless
         if b"origin" in headers:
             self._check_origin(headers, keyless)
         if keyless:
             self._check_not_a_page(headers)
-        else:
-            self._check_key(right, headers)
+            return ""
+        self._check_key(right, headers)
+        return "inference" if right is Right.INFERENCE else "admin"
 
     def _check_origin(self, headers: Mapping[bytes, bytes], keyless: bool) -> None:
         origin, host = headers[b"origin"].decode("latin-1").lower(), _host(headers)

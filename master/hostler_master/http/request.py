@@ -16,7 +16,7 @@ from hostler_common.config import MB, Limits
 from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge, Unavailable
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
-from hostler_master.routing.dispatch import Job
+from hostler_master.routing.record import RequestRecord
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ JSON = b"application/json"
 SSE = b"text/event-stream"
 NDJSON = b"application/x-ndjson"
 
+CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
 # Most requests are over by then, and never pay for a watching task.
@@ -32,7 +33,7 @@ WATCH_AFTER_SECONDS = 0.05
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
 _ids = itertools.count(1)
-_UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
+UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 
 class BodyBudget:
@@ -43,6 +44,11 @@ class BodyBudget:
 
 
 class HttpRequest:
+    """Owns one request's connection, its share of the body budget, and its record.
+
+    The gate makes it, hands it to a route, and always closes it.
+    """
+
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, limits: Limits, budget: BodyBudget
     ) -> None:
@@ -50,14 +56,12 @@ class HttpRequest:
         self.path: str = scope["path"]
         self.headers = _header_map(scope["headers"])
         given = self.headers.get(b"x-request-id")
-        self.request_id = (
+        request_id = (
             given.decode() if given and _GIVEN_ID.fullmatch(given) else f"{_ID_PREFIX}-{next(_ids):x}"
         )
-        self.began = time.monotonic()
+        self.record = RequestRecord(request_id, scope["method"], self.path, time.monotonic())
         self.rpc_id: msgspec.Raw = NULL_ID
-        self.job: Job | None = None
         self.status = 0
-        self.error_code = ""
         self.stream_type: bytes | None = None  # set while the client expects a stream that has not begun
         self.content_type = b""
         self.interruption: Refusal | None = None
@@ -119,6 +123,8 @@ class HttpRequest:
         self._stop_watching()
         self._budget.free += self._held
         self._held = 0
+        self.record.status = CLIENT_LEFT if self.hung_up else self.status
+        self.record.seconds = time.monotonic() - self.record.began
 
     async def respond(
         self,
@@ -131,10 +137,10 @@ class HttpRequest:
         await self.write(body, end=True)
 
     async def start(
-        self, status: int, content_type: bytes, headers: Iterable[tuple[bytes, bytes]] = _UNBUFFERED
+        self, status: int, content_type: bytes, headers: Iterable[tuple[bytes, bytes]] = UNBUFFERED
     ) -> None:
         self.status, self.content_type = status, content_type
-        sent = [(b"content-type", content_type), (b"x-request-id", self.request_id.encode()), *headers]
+        sent = [(b"content-type", content_type), (b"x-request-id", self.record.request_id.encode()), *headers]
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
 
     async def write(self, data: bytes, *, end: bool = False) -> None:
@@ -146,7 +152,7 @@ class HttpRequest:
             self._stop_watching()
 
     async def refuse(self, error: Refusal) -> None:
-        self.error_code, self.stream_type = error.code, None
+        self.record.error, self.stream_type = error.code, None
         body = error_body(error, self.path, self.rpc_id)
         if self.status:
             await self.end_with_error(body)
@@ -173,9 +179,9 @@ class HttpRequest:
                 now = time.monotonic()
                 if self._sending_since is not None and now - self._sending_since > limits.stall_timeout:
                     self.hung_up = True
-                elif seconds is not None and now - self.began > seconds:
+                elif seconds is not None and now - self.record.began > seconds:
                     self.interruption = DeadlineExceeded(f"the request did not finish within {seconds:g} s")
-                elif self.stream_type is not None and now - self.began >= limits.keepalive:
+                elif self.stream_type is not None and now - self.record.began >= limits.keepalive:
                     await self._keep_alive(self.stream_type)
         task.cancel()
 

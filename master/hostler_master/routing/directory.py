@@ -3,11 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from hostler_common.errors import StoreError, Unavailable
-from hostler_common.tasks import wait_for_event
 from hostler_master.fleet.registry import Registry
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
@@ -17,120 +15,100 @@ log = logging.getLogger("hostler.master")
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5  # for other masters' changes, and for the end of an outage
 REVIEW_SECONDS = 60
 
 
 class Directory:
+    """Owns this master's copy of the ledger, and makes every write to it, one at a time.
+
+    The copy is always one that the store has held. While the store is down, it is the last one read.
+    """
+
     def __init__(self, store: Store, registry: Registry) -> None:
         self._store = store
         self._registry = registry
         self._revision = -1
+        self._offers_version = registry.offers_version  # the last that `run` has dealt with
+        self._has_foreign_changes = False
         self._writing = asyncio.Lock()
-        self._dirty = asyncio.Event()
-        self._current = asyncio.Event()
-        self._unsaved_homes: dict[ModelKey, tuple[str, str]] = {}  # chosen while the store was down
+        self.changes = registry.changes  # shared, as most waits depend on both
         self.ledger = Ledger()
         self.by_id: dict[str, LedgerEntry] = {}
         self.by_key: dict[ModelKey, LedgerEntry] = {}
         self.store_error = ""
-        registry.on_offers_changed = self._mark_dirty
 
     async def load(self) -> None:
         """Raises StoreError."""
-        await self._apply(lambda ledger: None)
-        self._current.set()
+        revision, ledger, _ = await asyncio.to_thread(self._store.update, lambda ledger: None)
+        self._publish(revision, ledger)
 
     async def run(self) -> None:
         reviewed_at, was_settled = self._registry.uptime, False
         while True:
-            await wait_for_event(self._dirty, POLL_SECONDS)
-            view = self._registry.view()
-            due = self._dirty.is_set() or view.settled != was_settled or bool(self.store_error)
+            await self.changes.wait_until(self._is_behind, POLL_SECONDS)
+            offers_version, is_settled = self._registry.offers_version, self._registry.is_settled
+            due = self._is_behind() or is_settled != was_settled or bool(self.store_error)
             due = due or self._registry.uptime - reviewed_at > REVIEW_SECONDS
-            self._dirty.clear()
+            self._has_foreign_changes = False
             try:
-                if due or (
-                    self._store.is_shared and await asyncio.to_thread(self._store.revision) != self._revision
-                ):
-                    await self._reconcile()
-                    reviewed_at, was_settled = self._registry.uptime, view.settled
+                if not due and not await self._store_is_ahead():
+                    continue
+                await self._reconcile()
+                reviewed_at, was_settled = self._registry.uptime, is_settled
             except StoreError as error:
                 self._note_outage(error)
-            if not self._dirty.is_set():
-                self._current.set()
+            self._offers_version = offers_version
+            self.changes.notify()
+
+    def is_caught_up(self) -> bool:
+        """Whether all that the nodes have reported has its public IDs, as far as the store allows."""
+        return bool(self.store_error) or self._offers_version == self._registry.offers_version
 
     async def caught_up(self) -> None:
-        """Waits, briefly, until what the nodes have reported has its public IDs."""
-        if not self.store_error:
-            await wait_for_event(self._current, TIMEOUT_SECONDS)
+        await self.changes.wait_until(self.is_caught_up, TIMEOUT_SECONDS)
 
-    async def change(self, edit: Callable[[Ledger], T]) -> T:
-        """For an operator's change, which must be stored or refused."""
+    async def change(self, edit: Callable[[Ledger], T], seconds: float = 3 * TIMEOUT_SECONDS) -> T:
+        """Stores an edit, or raises Unavailable. `edit` runs in a thread, perhaps more than once."""
         try:
-            async with asyncio.timeout(3 * TIMEOUT_SECONDS):
-                return await self._apply(edit)
-        except (StoreError, TimeoutError) as error:
-            raise Unavailable(
-                f"the change was not saved: {str(error) or 'the store did not answer'}"
-            ) from error
+            async with asyncio.timeout(seconds), self._writing:
+                seen = self._revision
+                revision, ledger, outcome = await asyncio.to_thread(self._store.update, edit)
+                self._has_foreign_changes |= self._store.is_shared and revision != seen
+                self._publish(revision, ledger)
+                return outcome
+        except StoreError as error:
+            self._note_outage(error)
+            raise Unavailable(f"the change was not saved: {error}") from error
+        except TimeoutError:
+            raise Unavailable("the change was not saved: the store did not answer") from None
 
-    async def move_home(self, key: ModelKey, old: str, new: str) -> None:
-        """If another master has moved it first, that choice stands."""
-        with suppress(StoreError, TimeoutError):
-            if not self.store_error:
-                async with asyncio.timeout(TIMEOUT_SECONDS):
-                    await self._apply(lambda ledger: _move_homes(ledger, {key: (old, new)}))
-                return
-        if entry := self.by_key.get(key):
-            self._unsaved_homes[key] = (self._unsaved_homes.get(key, (old,))[0], new)
-            entry.home = new
-            self._mark_dirty()
+    def _is_behind(self) -> bool:
+        return self._has_foreign_changes or self._offers_version != self._registry.offers_version
+
+    async def _store_is_ahead(self) -> bool:
+        return self._store.is_shared and await asyncio.to_thread(self._store.revision) != self._revision
 
     async def _reconcile(self) -> None:
         async with self._writing:
-            view, homes = self._registry.view(), dict(self._unsaved_homes)
-
-            def edit(ledger: Ledger) -> None:
-                public_ids.reconcile(ledger, view)
-                _move_homes(ledger, homes)
-
-            revision, ledger, _ = await asyncio.to_thread(self._store.update, edit)
-            self._unsaved_homes = {
-                key: move for key, move in self._unsaved_homes.items() if homes.get(key) != move
-            }
+            view = self._registry.view()
+            revision, ledger, _ = await asyncio.to_thread(
+                self._store.update, lambda ledger: public_ids.reconcile(ledger, view)
+            )
             self._publish(revision, ledger)
         if self.store_error:
             self.store_error = ""
             log.info("the store is back")
 
-    async def _apply(self, edit: Callable[[Ledger], T]) -> T:
-        async with self._writing:
-            seen = self._revision
-            revision, ledger, outcome = await asyncio.to_thread(self._store.update, edit)
-            self._publish(revision, ledger)
-            if self._store.is_shared and revision != seen:
-                self._dirty.set()  # it may hold another master's changes too
-            return outcome
-
     def _publish(self, revision: int, ledger: Ledger) -> None:
-        _move_homes(ledger, self._unsaved_homes)
         self._revision, self.ledger = revision, ledger
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
         self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
         self._registry.set_drained(ledger.drained)
-
-    def _mark_dirty(self) -> None:
-        self._current.clear()
-        self._dirty.set()
+        self.changes.notify()
 
     def _note_outage(self, error: StoreError) -> None:
         if not self.store_error:
             log.error("%s; known models are still served, and new ones wait", error)
         self.store_error = str(error)
-
-
-def _move_homes(ledger: Ledger, moves: dict[ModelKey, tuple[str, str]]) -> None:
-    for entry in ledger.entries if moves else ():
-        if entry.key in moves and entry.home == moves[entry.key][0]:
-            entry.home = moves[entry.key][1]
+        self.changes.notify()

@@ -1,15 +1,18 @@
 """One request on one node: its lease, its stream and its reply."""
 
 from hostler_common.errors import BackendFailed, NodeLost, refusal_from_code
-from hostler_common.route_pb2 import Reply, Request
+from hostler_common.route_pb2 import Reply, Request, Trailer
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
+from hostler_master.fleet.replicas import Replica
+from hostler_master.routing.record import Attempt
 
 
 class NodeRequest:
-    """Holds the lease until it is closed. Closing before the reply's end cancels the node's work."""
+    """Owns a lease until it is closed. Closing before the reply's end cancels the node's work."""
 
     def __init__(self, lease: Lease, request: Request, body: bytes) -> None:
+        self.attempt = Attempt(lease.replica.node.node_id)
         self._lease = lease
         self.replica = lease.replica
         link = self.replica.node.link
@@ -31,6 +34,11 @@ class NodeRequest:
     def close(self) -> None:
         self._mux.close(self._stream)
         self._lease.release()
+        stream = self._stream
+        if stream.trailer is not None:
+            self.attempt.add_trailer(stream.trailer)
+        elif stream.reply is not None and stream.reply.ranking_seconds:  # a node without trailers
+            self.attempt.add_trailer(Trailer(ranking_seconds=stream.reply.ranking_seconds))
 
     @property
     def is_complete(self) -> bool:
@@ -76,6 +84,13 @@ class NodeRequest:
             raise NodeLost(
                 f"the connection to node {self.replica.node.node_id} was lost", started=stream.written
             )
+
+
+async def ask(replica: Replica, request: Request, limit: int) -> bytes:
+    """Sends a request to this one replica, with no retry, and returns the reply's body."""
+    with NodeRequest(Lease(replica), request, b"") as node_request:
+        await node_request.head()
+        return await node_request.read_all(limit)
 
 
 def _is_header_text(text: str) -> bool:

@@ -9,6 +9,7 @@ from hostler_common import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.directory import Directory
+from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.store.public_ids import LedgerEntry
 
 
@@ -21,7 +22,7 @@ class ReplicaRow(BaseModel):
     loaded: bool = False
     state: str = Field(default="down", description="stopped, loading, ready, stopping, broken or down")
     disabled: bool = False
-    resting: bool = Field(default=False, description="Avoided for a while, after repeated failures")
+    resting: bool = Field(default=False, description="Its circuit breaker is open, after repeated failures")
     error: str | None = None
     differs: dict[str, list[str]] = Field(
         default={}, description="By same-named model, the fields that differ"
@@ -52,11 +53,12 @@ class NodeRow(BaseModel):
     available: bool
     address: str
     version: str
+    features: list[str] = Field(description="What both it and this master can do beyond route version 1")
     gpus: list[int] = Field(description="Empty when the machine is one unit")
     models: int
     loaded: list[str]
     leases: int = Field(description="Requests that this master has on it")
-    active: int = Field(description="Leases on its backends, from all masters, at its last heartbeat")
+    active: int = Field(description="Requests on its backends, from all masters, at its last heartbeat")
     queued: int
     ranking: str
     ranking_error: str | None
@@ -64,9 +66,10 @@ class NodeRow(BaseModel):
 
 
 class ClusterStatus:
-    def __init__(self, registry: Registry, directory: Directory) -> None:
+    def __init__(self, registry: Registry, directory: Directory, homes: ToolHomes) -> None:
         self._registry = registry
         self._directory = directory
+        self._homes = homes
 
     def served(self) -> list[tuple[str, route_pb2.Model, bool]]:
         """Each enabled model that has weights and a replica: its ID, a report, and whether it is loaded."""
@@ -78,7 +81,7 @@ class ClusterStatus:
                 models.append((entry.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
         return sorted(models, key=lambda model: model[0])
 
-    def obvious_model(self, capability: str) -> str | None:
+    def default_model(self, capability: str) -> str | None:
         """The only loaded model that can do this, or else the only one at all."""
         able = [(name, loaded) for name, report, loaded in self.served() if capability in report.capabilities]
         names = [name for name, loaded in able if loaded] or [name for name, _ in able]
@@ -124,14 +127,14 @@ class ClusterStatus:
             loaded=is_up and replica.is_loaded,
             state="down" if not is_up else report.state if report.identity else "broken",
             disabled=bool(entry and entry.disabled),
-            resting=replica.rests_until > self._registry.clock(),
+            resting=replica.breaker.is_open(self._registry.clock()),
             error=report.error or None,
             leases=replica.leases,
             queued=member.heartbeat.queued.get(report.local_id, 0) if is_up else 0,
             gpus=list(report.gpus) if is_up else [],
             mcp_enabled=report.mcp,
             tool_host=report.tool_host,
-            tool_home=bool(entry and entry.home == member.node_id),
+            tool_home=bool(entry and self._homes.node_of(entry) == member.node_id),
             tool_errors=dict(report.tool_errors),
             backend_mode=report.backend,
             capabilities=list(report.capabilities),
@@ -175,6 +178,7 @@ def _node_row(member: Member) -> NodeRow:
         available=member.accepts_requests,
         address=member.address,
         version=member.version,
+        features=sorted(member.features),
         gpus=list(member.snapshot.gpus),
         models=len(member.replicas),
         loaded=sorted(name for name, replica in member.replicas.items() if is_up and replica.is_loaded),

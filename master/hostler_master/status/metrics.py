@@ -9,8 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from hostler_common.operations import OPERATION_NAMES
-from hostler_master.routing.dispatch import Job
+from hostler_master.routing.record import RequestRecord
 from hostler_master.status.cluster_status import NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -56,24 +55,20 @@ class Metrics:
         # `labels()` takes a lock and builds a tuple of strings on every call.
         self._series = cache(lambda family, *labels: self._families[family].labels(*labels))
 
-    def finished(self, job: Job | None, status: int, error_code: str, seconds: float) -> None:
-        model, node, operation = (
-            (job.model, job.node, OPERATION_NAMES[job.request.operation]) if job else ("", "", "other")
-        )
-        self._series("requests", model, node, operation, status).inc()
-        self._series("latency", model, node, operation).observe(seconds)
-        if error_code:
-            self._series("errors", model, node, error_code).inc()
+    def observe(self, record: RequestRecord) -> None:
+        model, node, operation = record.model, record.node, record.operation
+        self._series("requests", model, node, operation, record.status).inc()
+        self._series("latency", model, node, operation).observe(record.seconds)
+        if record.error:
+            self._series("errors", model, node, record.error).inc()
         if operation == "call_tool":
-            self._series(
-                "tool_calls", model, node, "failed" if error_code or status != 200 else "answered"
-            ).inc()
-
-    def first_token(self, job: Job, seconds: float) -> None:
-        self._series("first_token", job.model, job.node).observe(seconds)
-
-    def ranked(self, job: Job, seconds: float) -> None:
-        self._series("ranking", job.model, job.node).observe(seconds)
+            outcome = "failed" if record.error or record.status != 200 else "answered"
+            self._series("tool_calls", model, node, outcome).inc()
+        if record.first_token_seconds is not None:
+            self._series("first_token", model, node).observe(record.first_token_seconds)
+        for attempt in record.attempts:
+            if attempt.ranking_seconds is not None:
+                self._series("ranking", model, attempt.node).observe(attempt.ranking_seconds)
 
     def drop_node(self, node_id: str) -> None:
         for family in self._families.values():
@@ -82,10 +77,10 @@ class Metrics:
 
     def render(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> bytes:
         """Safe to call from a thread."""
-        return generate_latest(self._registry) + generate_latest(_ClusterState(replicas, nodes, store_is_up))
+        return generate_latest(self._registry) + generate_latest(_Gauges(replicas, nodes, store_is_up))
 
 
-class _ClusterState(Collector):
+class _Gauges(Collector):
     def __init__(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> None:
         self._replicas = [row for row in replicas if row.public_id and row.node_id and row.state != "down"]
         self._nodes = nodes

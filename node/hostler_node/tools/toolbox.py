@@ -99,7 +99,9 @@ class Toolbox:
                 hosted.unused.set()
         if len(result.body) > self._limits.control_bytes:
             raise BackendFailed("the reply is over limits.max_control_body_mb", started=True)
-        await exchange.send_json(result.body, rpc_error=result.is_rpc_error, ranking_seconds=sum(ranking))
+        if ranking:
+            exchange.trailer.ranking_seconds = sum(ranking)
+        await exchange.send_json(result.body, rpc_error=result.is_rpc_error)
 
     def _list(self, tool_list: ToolList, request: Request) -> ToolResult:
         if request.search:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from hostler_common import __version__
 from hostler_common.errors import LinkDown
+from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
@@ -36,7 +37,7 @@ class Uplink:
         self._dialer = dialer
         self._joined = joined
         self._changed = asyncio.Event()
-        self._last_complaint = ""
+        self._last_warning = ""
         self.is_joined = False
 
     async def run(self) -> None:
@@ -46,9 +47,9 @@ class Uplink:
         try:
             while not self._node.stopping:
                 try:
-                    await self._attend()
+                    await self._join_and_serve()
                 except (LinkDown, TimeoutError) as error:
-                    self._complain(str(error) or f"no answer within {JOIN_SECONDS} s")
+                    self._warn_once(str(error) or f"no answer within {JOIN_SECONDS} s")
                 delay = 0.05 if self.is_joined else min(delay * 2, MAX_RETRY_SECONDS)
                 self.is_joined = False
                 await wait_for_event(self._changed, delay * random.uniform(0.5, 1))
@@ -56,7 +57,7 @@ class Uplink:
         finally:
             self._node.listeners.discard(self._changed)
 
-    async def _attend(self) -> None:
+    async def _join_and_serve(self) -> None:
         node, snapshot = self._node, self._node.snapshot()
         hello = Hello(
             route_version=ROUTE_VERSION,
@@ -65,6 +66,7 @@ class Uplink:
             version=__version__,
             masters=self._joined,
             snapshot=snapshot,
+            features=FEATURES,
         )
         async with self._dialer.control() as control:
             async with asyncio.timeout(JOIN_SECONDS):
@@ -77,11 +79,10 @@ class Uplink:
             self._joined.add(answer.welcome.master)
             try:
                 async with self._dialer.route(answer.welcome.session) as route:
-                    self.is_joined, self._last_complaint = True, ""
+                    self.is_joined, self._last_warning = True, ""
                     log.info("joined %s as %s", self._dialer.name, hello.node_id)
-                    await race(
-                        Link(route, node.accept).run(), self._report(control, snapshot), self._listen(control)
-                    )
+                    link = Link(route, FEATURES.intersection(answer.welcome.features), node.accept)
+                    await race(link.run(), self._report(control, snapshot), self._listen(control))
             finally:
                 self._joined.discard(answer.welcome.master)
 
@@ -100,7 +101,7 @@ class Uplink:
                 raise LinkDown(message.refusal)
             self._changed.set()  # a probe
 
-    def _complain(self, cause: str) -> None:
-        if cause != self._last_complaint and not self._node.stopping:
-            self._last_complaint = cause
+    def _warn_once(self, cause: str) -> None:
+        if cause != self._last_warning and not self._node.stopping:
+            self._last_warning = cause
             log.warning("not joined to %s, and will keep trying: %s", self._dialer.name, cause)

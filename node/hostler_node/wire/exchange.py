@@ -1,21 +1,26 @@
 """One request from a master, as the code that answers it sees it."""
 
 from hostler_common.errors import Refusal, TooLarge
+from hostler_common.features import TRAILER
 from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
-from hostler_common.route_pb2 import Failure, Reply
+from hostler_common.route_pb2 import Failure, Reply, Trailer
 from hostler_common.tasks import Wakeup
 
 JSON = "application/json"
 
 
 class Exchange:
+    """Reads one request and sends its reply. The code that answers fills in `trailer` before the end."""
+
     def __init__(self, link: Link, stream: Stream) -> None:
         assert stream.request is not None
         self.request = stream.request
         self.stream = stream
         self.changed = Wakeup()
         self.status = 0
+        self.trailer = Trailer()
+        self._trailer_to_send = self.trailer if TRAILER in link.peer_features else None
         self._mux = link.mux
 
     async def read_body(self, limit: int) -> bytes:
@@ -34,16 +39,17 @@ class Exchange:
         """Waits while the client is behind, which in turn stops our reading from the backend."""
         if reply is not None:
             self.status = reply.status
-        self._mux.send(self.stream, data, reply=reply, end=end)
+        self._mux.send(self.stream, data, reply=reply, end=end, trailer=self._trailer_to_send)
         while len(self.stream.outbox) > WINDOW:
             await self.changed.wait()
 
-    async def send_json(self, data: bytes, *, rpc_error: bool = False, ranking_seconds: float = 0) -> None:
-        reply = Reply(status=200, content_type=JSON, rpc_error=rpc_error, ranking_seconds=ranking_seconds)
+    async def send_json(self, data: bytes, *, rpc_error: bool = False) -> None:
+        reply = Reply(status=200, content_type=JSON, rpc_error=rpc_error)
+        if self._trailer_to_send is None:  # a master without trailers looks for it here
+            reply.ranking_seconds = self.trailer.ranking_seconds
         await self.send(data, reply, end=True)
 
     def fail(self, error: Refusal) -> None:
         self.status = error.status
-        self._mux.fail(
-            self.stream, Failure(code=error.code, message=str(error)[:2000], started=error.started)
-        )
+        failure = Failure(code=error.code, message=str(error)[:2000], started=error.started)
+        self._mux.fail(self.stream, failure, self._trailer_to_send)

@@ -1,0 +1,9 @@
+"""What a master or a node can do beyond route version 1. Each side lists its own in the handshake.
+
+The route version never changes, so that any node can join any master. A peer that lists nothing has
+none of these, and a name that we do not know is ignored.
+"""
+
+TRAILER = "trailer"  # a reply ends with the node's part of the request's record
+
+FEATURES = frozenset({TRAILER})

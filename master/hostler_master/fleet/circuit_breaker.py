@@ -1,0 +1,35 @@
+"""Keeps requests away from a replica that keeps failing. No I/O."""
+
+from dataclasses import dataclass
+
+FAILURES_TO_OPEN = 3
+FIRST_OPEN_SECONDS = 1
+MAX_OPEN_SECONDS = 15
+
+
+@dataclass(slots=True)
+class CircuitBreaker:
+    """Opens after consecutive failures, for twice as long after each further one."""
+
+    failures: int = 0
+    open_until: float = 0
+
+    def is_open(self, now: float) -> bool:
+        return now < self.open_until
+
+    def attempted(self, now: float) -> None:
+        """After an open period one request probes the replica, and the others stay away meanwhile."""
+        self._open_if_failing(now)
+
+    def succeeded(self) -> None:
+        self.failures = 0
+        self.open_until = 0
+
+    def failed(self, now: float) -> None:
+        self.failures += 1
+        self._open_if_failing(now)
+
+    def _open_if_failing(self, now: float) -> None:
+        if self.failures >= FAILURES_TO_OPEN:
+            doublings = min(self.failures - FAILURES_TO_OPEN, 10)
+            self.open_until = now + min(FIRST_OPEN_SECONDS * 2**doublings, MAX_OPEN_SECONDS)

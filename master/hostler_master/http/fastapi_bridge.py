@@ -1,0 +1,63 @@
+"""Serves ordinary FastAPI routes behind the gate, with its limits, its error bodies and its log."""
+
+import asyncio
+from functools import partial
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from hostler_common.config import Limits
+from hostler_common.errors import BadRequest, NotFound
+from hostler_master.http.access import Right
+from hostler_master.http.request import JSON, UNBUFFERED, HttpRequest
+from hostler_master.http.routes import Route, RouteTable
+
+
+def add_router(table: RouteTable, router: APIRouter, right: Right, limits: Limits) -> None:
+    """A route finds its request's record in `request.state.record`, and refuses by raising a Refusal."""
+    # An app for each router, so that FastAPI's own matching can never reach a route with another right.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(router)
+    for kind in (RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _leave_to_the_gate)
+    serve = partial(_serve, app, limits.control_bytes)
+    for route in router.routes:
+        assert isinstance(route, APIRoute) and route.methods
+        for method in sorted(route.methods):
+            table.add(Route(method, route.path, right, serve))
+
+
+async def _serve(app: FastAPI, body_limit: int, http: HttpRequest) -> None:
+    body = await http.parse(await http.read_body(body_limit, "max_control_body_mb"), bytes)
+    # After the body, `receive` waits for ever: a hang-up cancels this task instead.
+    incoming: asyncio.Queue[Message] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    # Always JSON, so that a plain `curl -d` works. The gate has already turned web forms away.
+    headers = [*{**http.headers, b"content-type": JSON}.items()]
+    scope = {**http.scope, "headers": headers, "state": {"record": http.record}}
+    await app(scope, incoming.get, partial(_send, http))
+
+
+async def _send(http: HttpRequest, message: Message) -> None:
+    if message["type"] == "http.response.body":
+        await http.write(message.get("body", b""), end=not message.get("more_body"))
+        return
+    given = dict(message["headers"])
+    headers = [(name, value) for name, value in message["headers"] if name != b"content-type"]
+    if b"content-length" not in given:  # a stream, which must end if its client leaves or stalls
+        http.watch()
+        headers += [(name, value) for name, value in UNBUFFERED if name not in given]
+    await http.start(message["status"], given.get(b"content-type", JSON), headers)
+
+
+async def _leave_to_the_gate(_: Request, error: Exception) -> Response:
+    """Raises in place of answering, so that the gate renders every error."""
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:5])
+        raise BadRequest("; ".join(faults))
+    if isinstance(error, HTTPException):
+        raise (NotFound if error.status_code == 404 else BadRequest)(error.detail)
+    raise error

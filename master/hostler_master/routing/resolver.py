@@ -1,0 +1,131 @@
+"""Turns a public ID into a model and its replicas, or into the reason why it has none."""
+
+from collections.abc import Callable
+
+from hostler_common import route_pb2
+from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_master.fleet.pool import Pool
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Replica
+from hostler_master.routing.directory import Directory
+from hostler_master.routing.node_request import ask
+from hostler_master.store import public_ids
+from hostler_master.store.public_ids import LedgerEntry
+
+REJOIN_SECONDS = 5  # after the master starts, a request waits this long for its model's nodes
+SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
+
+
+class Resolver:
+    def __init__(self, registry: Registry, directory: Directory) -> None:
+        self._registry = registry
+        self._directory = directory
+
+    async def resolve(self, public_id: str, *, tools: bool = False) -> tuple[LedgerEntry, Pool]:
+        """With `tools`, some replica in the pool has MCP on."""
+
+        def will_do(pool: Pool) -> bool:
+            return not tools or pool.has_mcp
+
+        entry, pool = self._look_up(public_id)
+        if entry is not None and pool is not None and will_do(pool):
+            return entry, pool
+        if pool is None:
+            await self._directory.caught_up()
+            await self._recheck_broken(public_id)
+        await self.await_rejoining_nodes(public_id, lambda _, pool: will_do(pool))
+        entry, pool = self._look_up(public_id)
+        if entry is None or pool is None:
+            raise self._no_replica(public_id, entry)
+        if not will_do(pool):
+            raise self._no_tools(public_id, entry)
+        return entry, pool
+
+    def known_id(self, public_id: str) -> str:
+        """The model's own ID, even for an alias. Empty if there is no such model."""
+        entry = self._directory.by_id.get(public_id)
+        return entry.ids[0] if entry else ""
+
+    def has_several_replicas(self, public_id: str) -> bool:
+        pool = self._look_up(public_id)[1]
+        return pool is not None and len(pool.replicas) > 1
+
+    @property
+    def nodes_may_be_rejoining(self) -> bool:
+        return self._registry.uptime < REJOIN_SECONDS
+
+    async def await_rejoining_nodes(
+        self, public_id: str, is_enough: Callable[[LedgerEntry, Pool], bool]
+    ) -> None:
+        """Just after a start, waits until all the model's nodes are back, or those that are back are enough.
+
+        Nodes rejoin in any order, so a decision taken on the first few could be wrong.
+        """
+
+        def is_decided() -> bool:
+            entry, pool = self._look_up(public_id)
+            if entry is not None and pool is not None and is_enough(entry, pool):
+                return True
+            all_are_back = entry is None or all(node in self._registry.members for node in entry.holders)
+            return all_are_back and self._directory.is_caught_up()
+
+        if self.nodes_may_be_rejoining:
+            await self._registry.changes.wait_until(is_decided, REJOIN_SECONDS - self._registry.uptime)
+
+    async def await_next_report(self, replica: Replica) -> None:
+        """For when a reply has shown that our picture of this replica is out of date."""
+        member, report = replica.node, replica.report
+
+        def has_changed() -> bool:
+            is_replaced = member.replicas.get(report.local_id) is not replica
+            return is_replaced or replica.report is not report or member.departed_at is not None
+
+        await self._registry.changes.wait_until(has_changed, SNAPSHOT_SECONDS)
+        await self._directory.caught_up()
+
+    def _look_up(self, public_id: str) -> tuple[LedgerEntry | None, Pool | None]:
+        entry = self._directory.by_id.get(public_id)
+        if entry is not None and entry.disabled:
+            raise NotFound(f'model "{public_id}" was not found: it is disabled')
+        return entry, None if entry is None else self._registry.pools.get(entry.key)
+
+    async def _recheck_broken(self, public_id: str) -> None:
+        """A file that was fixed a moment ago works at once. One still broken gives the caller its cause."""
+        entry, pool = self._look_up(public_id)
+        broken = self._registry.pools.get((entry.local_id if entry else public_id, ""))
+        if pool is not None or broken is None:
+            return
+        for node_id, replica in broken.replicas.items():
+            if entry is None or node_id in entry.holders:
+                await ask(replica, route_pb2.Request(operation=route_pb2.RESCAN), 1024)
+                await self.await_next_report(replica)
+                return
+
+    def _no_replica(self, public_id: str, entry: LedgerEntry | None) -> Refusal:
+        if entry is None and self._directory.store_error:
+            offered = any(name == public_id for name, _ in self._registry.pools)
+            if offered:
+                return Unavailable(f"{public_id} is new, and gets its public ID when the store is back")
+        heir = entry and public_ids.heir(self._directory.ledger, public_id, self._registry.view())
+        if entry is None or not (entry.holders or heir):
+            return NotFound(f'model "{public_id[:200]}" was not found')
+        remedy = f"if it is gone for good, `hostler forget {public_id}` frees the ID"
+        if heir:
+            remedy += f" for the different model that is now served as {heir.ids[0]}"
+        return Unavailable(f"{public_id} has no replica that is up; {remedy}")
+
+    def _no_tools(self, public_id: str, entry: LedgerEntry) -> Refusal:
+        """A 404 tells a client to give up, so it is not for tools whose node is only down."""
+        for node_id in entry.holders:
+            if self._had_tools(node_id, entry):
+                return Unavailable(f"{public_id} has its tools on node {node_id}, which is down")
+        return NotFound(
+            f'MCP model "{public_id}" was not found: its mcp_enabled or its node\'s mcp.enabled is off'
+        )
+
+    def _had_tools(self, node_id: str, entry: LedgerEntry) -> bool:
+        member = self._registry.members.get(node_id)
+        if member is None:  # not seen since the master started
+            return node_id == entry.home
+        replica = member.replicas.get(entry.local_id)
+        return replica is not None and replica.key == entry.key and replica.mcp

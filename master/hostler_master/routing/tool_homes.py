@@ -1,0 +1,135 @@
+"""Chooses the replica that takes a model's tool calls, and keeps that choice."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from hostler_common.errors import Unavailable
+from hostler_master.fleet.pool import Pool
+from hostler_master.fleet.recent_nodes import RecentNodes
+from hostler_master.fleet.replicas import Replica
+from hostler_master.routing.directory import Directory
+from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
+from hostler_master.store.store import TIMEOUT_SECONDS
+
+MAX_AFFINITY_KEYS = 100_000
+
+Suits = Callable[[Replica], bool]
+
+
+class _Move(NamedTuple):
+    old: str
+    new: str
+
+
+class ToolHomes:
+    """The one owner of where tool calls go. Placement asks it, and status reads it.
+
+    Tool servers hold state, so a home stays for as long as it can take calls. A model's home is
+    stored, so that masters agree on it. An affinity key's home is computed, and cached in memory.
+    """
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._moving = asyncio.Lock()
+        self._unsaved: dict[ModelKey, _Move] = {}  # made while the store did not answer
+        self._affinities: WeakKeyDictionary[Pool, RecentNodes[bytes]] = WeakKeyDictionary()
+
+    def node_of(self, entry: LedgerEntry) -> str:
+        """Empty until the model's tools are first used."""
+        move = self._unsaved.get(entry.key) if self._unsaved else None
+        return move.new if move and move.old == entry.home else entry.home
+
+    async def for_model(
+        self, entry: LedgerEntry, pool: Pool, tried: Collection[Replica], suits: Suits
+    ) -> Replica | None:
+        """The model's home, moved first if it cannot take calls. Only a new home must pass `suits`."""
+
+        def is_candidate(replica: Replica) -> bool:
+            return _takes_calls(replica, tried) and suits(replica)
+
+        if home := _usable(pool, self.node_of(entry), tried):
+            return home
+        async with self._moving:
+            for _ in range(2):  # another master's choice may be a node that we have just lost
+                entry = self._directory.by_key.get(entry.key, entry)
+                if home := _usable(pool, self.node_of(entry), tried):
+                    return home
+                if self._directory.store_error:  # masters can then agree only by computing the same thing
+                    new = _rendezvous(pool, _hash(entry.identity), is_candidate)
+                else:
+                    new = pool.cheapest(is_candidate)
+                if new is None:
+                    return None
+                await self._move(entry, new.node.node_id)
+        entry = self._directory.by_key.get(entry.key, entry)
+        return _usable(pool, self.node_of(entry), tried) or pool.cheapest(is_candidate)
+
+    def for_affinity_key(
+        self, key: str, pool: Pool, tried: Collection[Replica], suits: Suits
+    ) -> Replica | None:
+        """Rendezvous hashing gives every master the same choice. The cache keeps it when a node joins."""
+        if pool not in self._affinities:
+            self._affinities[pool] = RecentNodes(MAX_AFFINITY_KEYS)
+        cache, hashed = self._affinities[pool], _hash(key)
+        home = _usable(pool, cache.get(hashed), tried) or _rendezvous(
+            pool, hashed, lambda replica: _takes_calls(replica, tried) and suits(replica)
+        )
+        if home is not None:
+            cache.put(hashed, home.node.node_id)
+        return home
+
+    async def save_after_outages(self) -> None:
+        while True:
+            await self._directory.changes.wait_until(
+                lambda: self._unsaved and not self._directory.store_error
+            )
+            async with self._moving:
+                with suppress(Unavailable):
+                    await self._save(dict(self._unsaved))
+
+    async def _move(self, entry: LedgerEntry, node_id: str) -> None:
+        move = _Move(entry.home, node_id)
+        if not self._directory.store_error:
+            with suppress(Unavailable):
+                await self._save({entry.key: move})
+                return
+        self._unsaved[entry.key] = move
+        self._directory.changes.notify()
+
+    async def _save(self, moves: Mapping[ModelKey, _Move]) -> None:
+        """If another master has moved a home first, its choice stands."""
+
+        def edit(ledger: Ledger) -> None:
+            for entry in ledger.entries:
+                if entry.key in moves and entry.home == moves[entry.key].old:
+                    entry.home = moves[entry.key].new
+
+        await self._directory.change(edit, TIMEOUT_SECONDS)
+        for key in moves:
+            self._unsaved.pop(key, None)
+
+
+def _takes_calls(replica: Replica, tried: Collection[Replica]) -> bool:
+    return replica.mcp and replica.node.accepts_requests and replica not in tried
+
+
+def _usable(pool: Pool, node_id: str, tried: Collection[Replica]) -> Replica | None:
+    replica = pool.replicas.get(node_id)
+    return replica if replica is not None and _takes_calls(replica, tried) else None
+
+
+def _hash(key: str) -> bytes:
+    return hashlib.blake2b(key.encode(errors="replace"), digest_size=16).digest()
+
+
+def _rendezvous(pool: Pool, hashed_key: bytes, is_candidate: Suits) -> Replica | None:
+    """Masters of different releases may serve together, so this hash can never change."""
+    return max(
+        filter(is_candidate, pool.replicas.values()),
+        key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),
+        default=None,
+    )
