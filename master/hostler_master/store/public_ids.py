@@ -28,7 +28,7 @@ class Offer(NamedTuple):
 
 
 class LedgerEntry(msgspec.Struct):
-    """A stored format: see `store.FORMAT` before changing it."""
+    """One model in the stored document, whose fields are fixed: see `document.FORMAT`."""
 
     local_id: str
     identity: str

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import sqlalchemy as sql
@@ -11,26 +11,23 @@ from sqlalchemy.exc import IntegrityError, ProgrammingError, SQLAlchemyError
 
 from hostler_common.config import Cluster
 from hostler_common.errors import StoreError
+from hostler_master.store.document import FORMAT, edited
+from hostler_master.store.migrations import migrate
 from hostler_master.store.public_ids import Ledger
 
 T = TypeVar("T")
 
-# A release opens every earlier format. To change the document, raise this and migrate in `_read`.
-FORMAT = 1
 MAX_SWAP_ATTEMPTS = 50
 TIMEOUT_SECONDS = 3
 
-_table = sql.Table(
-    "hostler_ledger",
-    sql.MetaData(),
-    sql.Column("id", sql.Integer, primary_key=True, autoincrement=False),
-    sql.Column("format", sql.Integer, nullable=False),
-    sql.Column("revision", sql.BigInteger, nullable=False),
-    sql.Column("document", sql.Text, nullable=False),
+_table = sql.table(
+    "hostler_ledger", sql.column("format"), sql.column("revision", sql.BigInteger), sql.column("document")
 )
 
 
 class Store:
+    """Owns the database connections. Any thread may call it, and every failure is a StoreError."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.is_shared = bool(cluster.store_url)
         self._file = cluster.store_dir / "hostler.db"
@@ -39,9 +36,10 @@ class Store:
         with self._translated():
             self._engine = self._postgres(cluster.store_url) if self.is_shared else self._sqlite()
             try:
-                self._create()
-            except (IntegrityError, ProgrammingError):  # another master created it at the same moment
-                self._create()
+                migrate(self._engine)
+            except (IntegrityError, ProgrammingError):
+                # A master from before migrations takes no lock, and may have just created the ledger.
+                migrate(self._engine)
 
     def revision(self) -> int:
         with self._translated(), self._engine.connect() as connection:
@@ -53,31 +51,22 @@ class Store:
             for _ in range(MAX_SWAP_ATTEMPTS):
                 with self._engine.begin() as connection:
                     row = connection.execute(sql.select(_table)).one()
-                    ledger = self._read(row)
-                    outcome = edit(ledger)
-                    document = msgspec.json.encode(ledger).decode()
-                    if document == row.document:
+                    self._require_known_format(row.format)
+                    document, ledger, outcome = edited(row.document, edit)
+                    if document is None:
                         return row.revision, ledger, outcome
                     swap = _table.update().where(_table.c.revision == row.revision)
-                    if connection.execute(swap.values(revision=row.revision + 1, document=document)).rowcount:
+                    values = {"format": FORMAT, "revision": row.revision + 1, "document": document}
+                    if connection.execute(swap.values(values)).rowcount:
                         return row.revision + 1, ledger, outcome
         raise StoreError(f"{self._name} is changing too fast to be updated")
 
     def close(self) -> None:
         self._engine.dispose()
 
-    def _read(self, row: sql.Row[Any]) -> Ledger:
-        if row.format > FORMAT:
-            raise StoreError(
-                f"{self._name} has format {row.format}, from a newer Hostler; upgrade this master"
-            )
-        return msgspec.json.decode(row.document, type=Ledger)
-
-    def _create(self) -> None:
-        with self._engine.begin() as connection:
-            _table.create(connection, checkfirst=True)
-            if connection.execute(sql.select(_table.c.id)).first() is None:
-                connection.execute(_table.insert().values(id=1, format=FORMAT, revision=0, document="{}"))
+    def _require_known_format(self, stored: int) -> None:
+        if stored > FORMAT:
+            raise StoreError(f"{self._name} has format {stored}, from a newer Hostler; upgrade this master")
 
     def _sqlite(self) -> sql.Engine:
         self._file.parent.mkdir(parents=True, exist_ok=True)

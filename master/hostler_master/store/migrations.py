@@ -1,0 +1,75 @@
+"""Brings a database's tables up to date, by numbered steps under a lock. Blocking.
+
+Masters of different releases share one database, so a step may only add: a table, an index, or a
+column that may be null. An older master then ignores what it does not know, and carries on.
+
+To add one, append a function to STEPS. Never edit, remove or reorder a step that has been released.
+"""
+
+from collections.abc import Callable, Sequence
+
+import sqlalchemy as sql
+
+Step = Callable[[sql.Connection], None]
+
+# How long a master waits for another one's migration, and the most that one statement may take.
+MIGRATION_SECONDS = 60
+_ADVISORY_LOCK = int.from_bytes(b"hostler")
+
+_applied = sql.Table(
+    "hostler_migrations",
+    sql.MetaData(),
+    sql.Column("step", sql.Integer, primary_key=True, autoincrement=False),
+    sql.Column("name", sql.Text, nullable=False),
+)
+
+
+def create_ledger(connection: sql.Connection) -> None:
+    """A store from before there were migrations has this table already."""
+    ledger = sql.Table(
+        "hostler_ledger",
+        sql.MetaData(),
+        sql.Column("id", sql.Integer, primary_key=True, autoincrement=False),
+        sql.Column("format", sql.Integer, nullable=False),
+        sql.Column("revision", sql.BigInteger, nullable=False),
+        sql.Column("document", sql.Text, nullable=False),
+    )
+    ledger.create(connection, checkfirst=True)
+    if connection.execute(sql.select(ledger.c.id)).first() is None:
+        connection.execute(ledger.insert().values(id=1, format=1, revision=0, document="{}"))
+
+
+STEPS: Sequence[Step] = (create_ledger,)
+
+
+def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:
+    """Runs the steps that the database lacks, in one transaction: all of them take effect, or none."""
+    with engine.connect() as connection:
+        if _last_step(connection) >= len(steps):
+            return  # the usual start takes no lock and writes nothing
+    with engine.begin() as connection:
+        _lock(connection)
+        _applied.create(connection, checkfirst=True)
+        done = _last_step(connection)  # again, as another master may have held the lock first
+        for number, step in enumerate(steps[done:], done + 1):
+            step(connection)
+            connection.execute(_applied.insert().values(step=number, name=step.__name__))
+
+
+def _last_step(connection: sql.Connection) -> int:
+    if not sql.inspect(connection).has_table(_applied.name):
+        return 0
+    return connection.execute(sql.select(sql.func.max(_applied.c.step))).scalar() or 0
+
+
+def _lock(connection: sql.Connection) -> None:
+    """Keeps other masters out until the transaction ends."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(f"SET LOCAL statement_timeout = '{MIGRATION_SECONDS}s'")
+        connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+        return
+    usual_wait = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one()
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {MIGRATION_SECONDS * 1000}")
+    # By hand, because Python's driver would begin no transaction before a CREATE TABLE.
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {usual_wait}")
