@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import uvloop
 
 from hostler_common.config import parse_address
-from hostler_common.route_pb2 import Model, Reply, Snapshot
+from hostler_common.route_pb2 import Heartbeat, Model, Reply, Snapshot, Trailer
 from hostler_node.uplink.discovery import GrpcDialer
 from hostler_node.uplink.uplink import Uplink
 from tests.support.router import KEYS
@@ -27,7 +27,6 @@ def model_names(node):
 
 class SimulatedNode:
     stopping = False
-    runner = SimpleNamespace(scheduler=SimpleNamespace(residents={}, waiting={}))
 
     def __init__(self, number):
         self.config = SimpleNamespace(cluster=SimpleNamespace(node_id=f"node-{number}"))
@@ -44,8 +43,12 @@ class SimulatedNode:
     def snapshot(self):
         return self._snapshot
 
+    def heartbeat(self):
+        return Heartbeat()
+
     def accept(self, link, stream):
-        link.mux.send(stream, ANSWER, reply=Reply(status=200, content_type="application/json"), end=True)
+        reply = Reply(status=200, content_type="application/json")
+        link.mux.send(stream, ANSWER, reply=reply, end=True, trailer=Trailer())
 
 
 async def run(address, count):

@@ -42,6 +42,8 @@ class Changes:
 
     async def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Returns once `condition` is true or `seconds` have passed, without saying which."""
+        if condition():
+            return  # most calls end here, and set no timer
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():

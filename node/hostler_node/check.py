@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.engines.artifacts import Artifacts
+from hostler_node.engines.registry import ENGINES
 from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.models.model import Model
-from hostler_node.scheduling.runner import BACKENDS
 
 
 def check_models(config: Config) -> tuple[Scan, list[Problem]]:
@@ -20,12 +20,12 @@ def check_models(config: Config) -> tuple[Scan, list[Problem]]:
     problems = [problem for broken in scan.broken.values() for problem in broken]
     artifacts = Artifacts(config)
     for model in scan.models.values():
-        if model.mcp:
+        if model.tools.enabled:
             problems += [*artifacts.obstacles(model), *_missing_commands(model)]
-    families = {model.backend for model in scan.models.values() if model.weights}
-    for family in sorted((families | ({config.backend.mode} if scan.broken else set())) & BACKENDS.keys()):
+    kinds = {model.engine.kind for model in scan.models.values() if model.weights}
+    for kind in sorted((kinds | ({config.backend.mode} if scan.broken else set())) & ENGINES.keys()):
         try:
-            BACKENDS[family].find_program(config)
+            ENGINES[kind].find_program(config)
         except ConfigError as error:
             problems += error.problems
     startup = config.models.startup_model
@@ -36,8 +36,7 @@ def check_models(config: Config) -> tuple[Scan, list[Problem]]:
 
 
 def _missing_commands(model: Model) -> Iterator[Problem]:
-    for index, entry in enumerate(model.settings.mcp_servers):
-        server = entry.definition
+    for index, server in enumerate(model.tools.servers.values()):
         if server.command is None:
             continue
         beside = model.file.parent / (server.cwd or "") / os.path.expanduser(server.command)

@@ -89,7 +89,7 @@ def test_an_empty_mcpfile_is_fine(unset):
 
 def test_server_names_are_case_sensitive():
     both = [*servers({"command": "x"}, name="s")["mcp_servers"], *servers({"command": "x"})["mcp_servers"]]
-    assert list(parse({"mcp_servers": both}).servers) == ["S", "s"]
+    assert list(parse({"mcp_servers": both}).servers) == ["s", "S"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -38,7 +38,7 @@ class Artifacts:
 
     def reconcile(self, scan: Scan) -> dict[str, list[Problem]]:
         """Make the generated files match the models. Returns the problems, by model."""
-        wanted = {name: model for name, model in scan.models.items() if model.mcp}
+        wanted = {name: model for name, model in scan.models.items() if model.tools.enabled}
         with self._lock:
             for name in {*self._generated, *scan.models, *scan.broken} - wanted.keys():
                 self._remove(self.servers_file(name))
@@ -88,10 +88,10 @@ class Artifacts:
 
     def _definitions(self, model: Model) -> dict[str, Any]:
         defaults = {}
-        if model.backend == LLAMA and model.tool_host == "backend":
+        if model.engine.kind == LLAMA and model.tools.host == "backend":
             # llama-server would give up at 30 s. One second more than our limit lets ours speak first.
             defaults["timeout_ms"] = round(self._config.limits.tool_timeout * 1000) + 1000
-        return {name: {**defaults, **server.as_json()} for name, server in model.settings.servers.items()}
+        return {name: {**defaults, **server.as_json()} for name, server in model.tools.servers.items()}
 
     def _remove(self, file: Path) -> None:
         """Deletes our one file, and its folder only if that leaves it empty."""
@@ -111,7 +111,7 @@ class Artifacts:
 
 
 def _has_overlay(model: Model) -> bool:
-    return model.backend == KOBOLD and model.tool_host == "backend"
+    return model.engine.kind == KOBOLD and model.tools.host == "backend"
 
 
 def _write(file: Path, content: dict[str, Any]) -> None:

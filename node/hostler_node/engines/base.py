@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,15 +14,22 @@ import msgspec
 from hostler_common.config import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
 from hostler_node.engines.devices import device_environment, renumbered
-from hostler_node.engines.server import Server
-from hostler_node.models.model import Model
+from hostler_node.engines.endpoint import Endpoint
+from hostler_node.engines.process import BackendProcess
+from hostler_node.models.model import EngineSpec
 from hostler_node.system.processes import Launcher
+from hostler_node.system.redaction import Redactor
 from hostler_node.wire.results import ToolResult
+
+HEALTH_POLL_SECONDS = 0.05  # neither engine announces that it is ready
 
 
 @dataclass(frozen=True)
 class Launch:
-    model: Model
+    """All that one start of a backend needs."""
+
+    spec: EngineSpec
+    redactor: Redactor
     config: Config
     launcher: Launcher
     servers_file: Path
@@ -30,7 +37,7 @@ class Launch:
 
     @property
     def device_changes(self) -> dict[str, Any]:
-        return {} if self.devices is None else renumbered(self.model.settings, len(self.devices))
+        return {} if self.devices is None else renumbered(self.spec.settings, len(self.devices))
 
     @property
     def environment(self) -> dict[str, str]:
@@ -38,13 +45,17 @@ class Launch:
 
 
 class Backend(ABC):
+    """One run of an engine, for one model. It owns its processes and endpoints, and the runner owns it."""
+
     program: ClassVar[str]
     section: ClassVar[str]  # of the router's YAML
     can_cancel_tools: ClassVar[bool]
+    default_slots: ClassVar[int]  # the requests that it runs at once, unless the model says otherwise
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.servers: list[Server] = []
+        self.processes: list[BackendProcess] = []
+        self.endpoints: list[Endpoint] = []
         self.needs_restart = False
 
     @abstractmethod
@@ -53,7 +64,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def lacks(cls, model: Model, path: str) -> str | None:
+    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
         """Why a path cannot work, where that is known without loading."""
 
     @abstractmethod
@@ -63,12 +74,12 @@ class Backend(ABC):
     @abstractmethod
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult: ...
 
-    def server_for(self, path: str) -> Server:
-        return self.servers[0]
+    def endpoint_for(self, path: str) -> Endpoint:
+        return self.endpoints[0]
 
     async def wait(self) -> str:
         """Returns when any of its processes ends, saying how."""
-        waits = [asyncio.ensure_future(server.wait()) for server in self.servers]
+        waits = [asyncio.ensure_future(process.wait()) for process in self.processes]
         try:
             ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             return ended.pop().result()
@@ -77,7 +88,13 @@ class Backend(ABC):
                 wait.cancel()
 
     async def stop(self) -> None:
-        await asyncio.gather(*(server.stop() for server in self.servers))
+        try:
+            await asyncio.gather(*(process.stop() for process in self.processes))
+        finally:
+            await asyncio.gather(*(endpoint.close() for endpoint in self.endpoints))
+
+    def output(self) -> list[str]:
+        return [line for process in self.processes for line in process.output.lines]
 
     @classmethod
     def find_program(cls, config: Config) -> Path:
@@ -93,6 +110,20 @@ class Backend(ABC):
         message = f"{missing}; install {cls.program} and give its path here"
         raise ConfigError([Problem(str(config.file), f"{cls.section}.binary_path", message)])
 
+    async def _start_process(
+        self, process: BackendProcess, command: Sequence[str], env: Mapping[str, str], health_path: str
+    ) -> None:
+        """Starts it, gives it an endpoint, and returns once `health_path` answers 200."""
+        url = f"http://127.0.0.1:{process.port}"
+        endpoint = Endpoint(self.program, url, process.key, process.output.redactor)
+        self.processes.append(process)
+        self.endpoints.append(endpoint)
+        await process.start(self.launch.launcher, command, {**self.launch.environment, **env})
+        while not await process.exits_within(HEALTH_POLL_SECONDS):
+            if await endpoint.is_healthy(health_path):
+                return
+        raise BackendFailed(f"could not start: {await process.wait()}")
+
     def _decode(self, status: int, body: bytes, kind: Any) -> Any:
         try:
             return msgspec.json.decode(body, type=kind)
@@ -100,4 +131,4 @@ class Backend(ABC):
             raise self._unexpected(status, body) from error
 
     def _unexpected(self, status: int, body: bytes) -> BackendFailed:
-        return self.servers[0].unexpected(status, body)
+        return self.endpoints[0].unexpected(status, body)

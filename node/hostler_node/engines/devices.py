@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from hostler_node.models.kcpps import Settings
+from hostler_node.models.kcpps import EngineSettings
 
 
 def device_environment(devices: Sequence[int]) -> dict[str, str]:
@@ -18,7 +18,7 @@ def device_environment(devices: Sequence[int]) -> dict[str, str]:
     }
 
 
-def renumbered(settings: Settings, count: int) -> dict[str, Any]:
+def renumbered(settings: EngineSettings, count: int) -> dict[str, Any]:
     """The settings to change for a backend that sees `count` devices, numbered from 0."""
     if count == 0:
         return {"usecpu": True, "gpulayers": 0, "usecuda": None, "usevulkan": None, "device": ""}

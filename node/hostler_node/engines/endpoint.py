@@ -1,37 +1,27 @@
-"""One backend process and the HTTP connection to it."""
+"""The HTTP client for one address of a backend. It knows nothing of the process behind it."""
 
 import asyncio
-import secrets
-import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 
 import aiohttp
 from yarl import URL
 
 from hostler_common.errors import BackendFailed, BackendUnreachable
-from hostler_common.tasks import wait_for_event
-from hostler_node.system.lines import Output
-from hostler_node.system.processes import Child, Launcher
 from hostler_node.system.redaction import Redactor
 
-POLL_SECONDS = 0.05
+PROBE_SECONDS = 5
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
 
 
-class Server:
-    def __init__(
-        self, program: str, redactor: Redactor, on_line: Callable[[str], None] = lambda line: None
-    ) -> None:
+class Endpoint:
+    """Owns a pool of connections until `close`, and turns every transport error into BackendFailed."""
+
+    def __init__(self, program: str, url: str, key: str, redactor: Redactor) -> None:
         self.program = program
-        self.key = secrets.token_hex(24)
-        self.redactor = redactor.including(self.key)
-        self.output = Output(self.redactor, on_line)
-        self.child: Child | None = None
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
-        self._url = cache(URL(f"http://127.0.0.1:{self.port}").with_path)
-        self._headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        self.redactor = redactor
+        self._url = cache(URL(url).with_path)
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._session = aiohttp.ClientSession(
             # llama-server drops idle connections at 5 s; leaving first avoids a race with it.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -42,30 +32,15 @@ class Server:
             read_bufsize=32 * 1024,  # held, twice over, for each reader that stalls
         )
 
-    async def start(
-        self, launcher: Launcher, command: Sequence[str], env: Mapping[str, str], health: str
-    ) -> None:
-        """Returns once `health` answers 200."""
-        self.child = await launcher.start(command, env, self.output.splitter(), self.output.splitter())
-        while not await wait_for_event(self.child.exited, POLL_SECONDS):
-            try:
-                async with asyncio.timeout(5):
-                    if (await self.fetch("GET", health, None, 1024 * 1024))[0] == 200:
-                        return
-            except (BackendFailed, TimeoutError):
-                continue
-        raise BackendFailed(f"could not start: {await self.wait()}")
+    async def close(self) -> None:
+        await self._session.close()
 
-    async def wait(self) -> str:
-        assert self.child is not None
-        return f"{self.program} {await self.child.wait()}: {self.output.tail()}"
-
-    async def stop(self) -> None:
+    async def is_healthy(self, path: str) -> bool:
         try:
-            if self.child is not None:
-                await self.child.stop()
-        finally:
-            await self._session.close()
+            async with asyncio.timeout(PROBE_SECONDS):
+                return (await self.fetch("GET", path, None, 1024 * 1024))[0] == 200
+        except (BackendFailed, TimeoutError):
+            return False
 
     async def open(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}

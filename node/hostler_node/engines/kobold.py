@@ -12,8 +12,8 @@ import psutil
 from hostler_common.api_paths import EMBEDDING_PATHS
 from hostler_common.errors import BackendFailed
 from hostler_node.engines.base import Backend, Launch
-from hostler_node.engines.server import Server
-from hostler_node.models.model import Model
+from hostler_node.engines.process import BackendProcess
+from hostler_node.models.model import EngineSpec
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
 from hostler_node.system.processes import is_running
 from hostler_node.wire import exact_json
@@ -23,7 +23,7 @@ from hostler_node.wire.results import ToolResult, relayed_error, relayed_result,
 TOOLS_LOADED_LINE = "Completed load of MCP json file"
 TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
 
-# Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
+# EngineSettings that would open a tunnel, a browser or a port, or take the process out of our hands.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(
         ("launch", "showgui", "remotetunnel", "admin", "routermode", "autoswapmode", "singleinstance"), False
@@ -40,25 +40,23 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
-    """The model's settings plus its overlay. `mcp_servers` is left out: KoboldCpp prints all it is given."""
-    model, options = launch.model, launch.config.kobold
-    # `password` goes too, since even a null would beat the key in the environment.
-    ours = ("mcp_", "router_", "backend_mode", "password")
-    base = {key: value for key, value in model.source.raw.items() if not key.startswith(ours)}
-    parsed = model.settings.model_dump(exclude_unset=True)
-    # Parsed values have absolute paths and real types. These two keep the form that the file gave them.
-    base |= {key: parsed[key] for key in parsed.keys() & base.keys() - {"quantkv", "jinja_kwargs"}}
+    """The model's settings plus its overlay."""
+    spec, options = launch.spec, launch.config.kobold
+    base = dict(spec.passthrough)
+    parsed = spec.settings.model_dump(exclude_unset=True)
+    # Parsed values have absolute paths and real types. The cache type keeps the form that the file gave it.
+    base |= {key: parsed[key] for key in parsed.keys() & base.keys() - {"quantkv"}}
     if isinstance(base.get("jinja_kwargs"), dict):
         base["jinja_kwargs"] = json.dumps(base["jinja_kwargs"])
-    if model.settings.model_param:
-        base |= {"model_param": model.settings.model_param, "model": []}
+    if spec.settings.model_param:
+        base |= {"model_param": spec.settings.model_param, "model": []}
     changes = launch.device_changes
     if "usecuda" in changes:
         base.pop("usecublas", None)
     if options.multiuser:
         base["multiuser"] = options.multiuser
     base["downloaddir"] = base.get("downloaddir") or str(_download_dir(launch))
-    mcpfile = str(launch.servers_file) if model.backend_hosts_tools else ""
+    mcpfile = str(launch.servers_file) if spec.servers else ""
     return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
 
 
@@ -76,6 +74,7 @@ class KoboldCpp(Backend):
     program = "koboldcpp"
     section = "kobold"
     can_cancel_tools = False
+    default_slots = 1
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -87,10 +86,9 @@ class KoboldCpp(Backend):
     async def start(self) -> None:
         launch = self.launch
         program = await asyncio.to_thread(self.find_program, launch.config)
-        server = Server(self.program, launch.model.redactor, self._watch_output)
-        self.servers.append(server)
-        self._file = state_dir(launch.config) / f"launch-{server.port}.kcpps"
-        await asyncio.to_thread(self._write_launch_file, self._file, server.port)
+        process = BackendProcess(self.program, launch.redactor, self._watch_output)
+        self._file = state_dir(launch.config) / f"launch-{process.port}.kcpps"
+        await asyncio.to_thread(self._write_launch_file, self._file, process.port)
         command = [
             str(program),
             "--config",
@@ -98,14 +96,14 @@ class KoboldCpp(Backend):
             "--host",
             "127.0.0.1",
             "--port",
-            str(server.port),
+            str(process.port),
         ]
-        if launch.model.backend_hosts_tools:
+        if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += ["--skiplauncher", "--quiet", *launch.model.settings.router_extra_args]
-        env = {**launch.environment, "KCPP_PASSWORD": server.key, "PYTHONUNBUFFERED": "1"}
-        await server.start(
-            launch.launcher, [*command, *launch.config.kobold.extra_args], env, "/api/extra/version"
+        command += ["--skiplauncher", "--quiet", *launch.spec.settings.router_extra_args]
+        env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
+        await self._start_process(
+            process, [*command, *launch.config.kobold.extra_args], env, "/api/extra/version"
         )
 
     async def stop(self) -> None:
@@ -123,14 +121,14 @@ class KoboldCpp(Backend):
             self._tools_loaded.set()
 
     @classmethod
-    def lacks(cls, model: Model, path: str) -> str | None:
-        if path in EMBEDDING_PATHS and not model.settings.embeddingsmodel:
+    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
+        if path in EMBEDDING_PATHS and not spec.settings.embeddingsmodel:
             return "KoboldCpp would answer with empty vectors; set embeddingsmodel in the model's .kcpps"
         return None
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
         await self._tools_loaded.wait()
-        child = self.servers[0].child
+        child = self.processes[0].child
         if child is not None and not self._tool_processes:
             self._tool_processes = await asyncio.to_thread(child.descendants)
         status, body = await self._rpc("tools/list", {})
@@ -142,7 +140,7 @@ class KoboldCpp(Backend):
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
         status, body = await self._rpc("tools/call", {"name": name, "arguments": arguments})
         reply: _RpcReply = self._decode(status, body, _RpcReply)
-        redactor = self.servers[0].redactor
+        redactor = self.endpoints[0].redactor
         if status == 200 and reply.error is not None:
             return relayed_error(reply.error, redactor)
         if status == 200 and reply.result:
@@ -152,7 +150,7 @@ class KoboldCpp(Backend):
         if reply.error.get("message") == "Tool not found":
             raise unknown_tool(name)
         # All else is a "Parse error". KoboldCpp never restarts a crashed server, so we restart KoboldCpp.
-        has_stdio = any(server.command for server in self.launch.model.settings.servers.values())
+        has_stdio = any(server.command for server in self.launch.spec.servers.values())
         if has_stdio and not (self._tool_processes and all(map(is_running, self._tool_processes))):
             self.needs_restart = True
             raise BackendFailed(
@@ -165,4 +163,4 @@ class KoboldCpp(Backend):
         request = msgspec.json.encode(
             {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
         )
-        return await self.servers[0].fetch("POST", "/mcp", request, self.launch.config.limits.control_bytes)
+        return await self.endpoints[0].fetch("POST", "/mcp", request, self.launch.config.limits.control_bytes)

@@ -11,11 +11,12 @@ from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
 from hostler_common.errors import BackendFailed
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.base import Backend
+from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
-from hostler_node.engines.server import Server
+from hostler_node.engines.process import BackendProcess
 from hostler_node.models.gguf import declares_pooling
 from hostler_node.models.kcpps import is_url
-from hostler_node.models.model import Model
+from hostler_node.models.model import EngineSpec
 from hostler_node.system.lines import MAX_LOG_LINE, LineSplitter
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
@@ -41,19 +42,20 @@ class LlamaServer(Backend):
     program = "llama-server"
     section = "llama"
     can_cancel_tools = True
+    default_slots = 4
 
     _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
 
     async def start(self) -> None:
-        launch, model = self.launch, self.launch.model
+        launch, spec = self.launch, self.launch.spec
         program = await asyncio.to_thread(self.find_program, launch.config)
         help_text = await self._help_text(program)
-        settings = model.settings.model_copy(update=launch.device_changes)
+        settings = spec.settings.model_copy(update=launch.device_changes)
         commands = [chat_flags(settings, help_text)] if settings.model_param else []
         if weights := settings.embeddingsmodel:
             pooled = is_url(weights) or await asyncio.to_thread(declares_pooling, Path(weights))
             commands.append(embedding_flags(settings, declares_pooling=pooled))
-        if model.backend_hosts_tools:
+        if spec.servers:
             if "--ctx-size" in help_text and "--mcp-servers-config" not in help_text:
                 raise self._too_old(program)
             commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
@@ -61,17 +63,16 @@ class LlamaServer(Backend):
             await self._start_server(program, flags)
 
     async def _start_server(self, program: Path, flags: list[str]) -> None:
-        launch, model, options = self.launch, self.launch.model, self.launch.config.llama
-        server = Server(self.program, model.redactor)
-        own_args = [] if self.servers else model.settings.router_extra_args
-        self.servers.append(server)
-        listener = ["--host", "127.0.0.1", "--port", str(server.port), "--alias", model.name]
-        env = {**launch.environment, "LLAMA_API_KEY": server.key}
+        spec, options = self.launch.spec, self.launch.config.llama
+        process = BackendProcess(self.program, self.launch.redactor)
+        own_args = [] if self.processes else spec.settings.router_extra_args
+        listener = ["--host", "127.0.0.1", "--port", str(process.port), "--alias", spec.name]
+        env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
             env["LLAMA_CACHE"] = str(options.data_dir)
         command = [str(program), *listener, *flags, *own_args, *options.extra_args]
         try:
-            await server.start(launch.launcher, command, env, "/health")
+            await self._start_process(process, command, env, "/health")
         except BackendFailed as error:
             if "invalid argument: --mcp-servers-config" in str(error):
                 raise self._too_old(program) from error
@@ -95,16 +96,16 @@ class LlamaServer(Backend):
         return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")
 
     @classmethod
-    def lacks(cls, model: Model, path: str) -> str | None:
+    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
         if path in KOBOLD_PATHS:
             return "llama-server has no KoboldCpp routes; use /v1/completions or /v1/chat/completions"
         return None
 
-    def server_for(self, path: str) -> Server:
-        return self.servers[-1 if path in EMBEDDING_PATHS else 0]
+    def endpoint_for(self, path: str) -> Endpoint:
+        return self.endpoints[-1 if path in EMBEDDING_PATHS else 0]
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        status, body = await self.servers[0].fetch(
+        status, body = await self.endpoints[0].fetch(
             "GET", "/tools", None, self.launch.config.limits.control_bytes
         )
         try:
@@ -116,7 +117,7 @@ class LlamaServer(Backend):
         dropped = (
             f"llama-server lists none of its tools, so it failed or took over 10 s to start; or {USE_NODE}"
         )
-        servers = self.launch.model.settings.servers
+        servers = self.launch.spec.servers
         return tools, {
             name: dropped
             for name in servers
@@ -136,9 +137,9 @@ class LlamaServer(Backend):
                 headers["x-tool-cwd"] = value  # llama-server puts this one back
             elif value is not msgspec.UNSET:
                 return text_result(f"llama-server would drop the argument {key}; {USE_NODE}", is_error=True)
-        server = self.servers[0]
+        endpoint = self.endpoints[0]
         request = msgspec.json.encode({"tool": name, "params": arguments})
-        status, body = await server.fetch(
+        status, body = await endpoint.fetch(
             "POST", "/tools", request, self.launch.config.limits.control_bytes, headers
         )
         if status == 404:
@@ -146,7 +147,7 @@ class LlamaServer(Backend):
         reply: _ToolReply = self._decode(status, body, _ToolReply)
         if reply.error is not None or status != 200:
             cause = reply.error if isinstance(reply.error, str) else body.decode(errors="replace")
-            return text_result(server.redactor.text(cause), is_error=True)
+            return text_result(endpoint.redactor.text(cause), is_error=True)
         text = reply.plain_text_response
         return text_result(body.decode(errors="replace") if text is None else text)
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from hostler_node.models.kcpps import Settings, is_url
+from hostler_node.models.kcpps import EngineSettings, is_url
 
 
-def chat_flags(settings: Settings, help_text: str) -> list[str]:
+def chat_flags(settings: EngineSettings, help_text: str) -> list[str]:
     """`help_text` is the server's `--help`, as builds disagree on some spellings."""
     groups = (_weights(settings), _compute(settings), _gpu(settings), _memory(settings, help_text))
     return [str(part) for group in groups for flag in group for part in flag]
 
 
-def embedding_flags(settings: Settings, *, declares_pooling: bool) -> list[str]:
+def embedding_flags(settings: EngineSettings, *, declares_pooling: bool) -> list[str]:
     flags = [*_source("--model", settings.embeddingsmodel), "--embeddings"]
     if not declares_pooling:
         flags += ["--pooling", "mean"]
@@ -40,7 +40,7 @@ def _positive(values: dict[str, int]) -> Flags:
     return ((flag, value) for flag, value in values.items() if value > 0)
 
 
-def _weights(settings: Settings) -> Flags:
+def _weights(settings: EngineSettings) -> Flags:
     yield _source("--model", settings.model_param)
     if settings.mmproj:
         yield _source("--mmproj", settings.mmproj)
@@ -62,7 +62,7 @@ def _weights(settings: Settings) -> Flags:
         yield "--chat-template-file", settings.jinjatemplate
 
 
-def _compute(settings: Settings) -> Flags:
+def _compute(settings: EngineSettings) -> Flags:
     yield from _positive(
         {
             "--ctx-size": settings.contextsize,
@@ -88,7 +88,7 @@ def _compute(settings: Settings) -> Flags:
         yield "--override-tensor", settings.overridetensors
 
 
-def _gpu(settings: Settings) -> Flags:
+def _gpu(settings: EngineSettings) -> Flags:
     if settings.usecpu:
         yield "--device", "none", "--n-gpu-layers", 0
         return
@@ -107,7 +107,7 @@ def _gpu(settings: Settings) -> Flags:
         yield ("--no-kv-offload",)
 
 
-def _memory(settings: Settings, help_text: str) -> Flags:
+def _memory(settings: EngineSettings, help_text: str) -> Flags:
     if "--load-mode" in help_text:
         modes = [mode for mode, on in (("mmap", settings.usemmap), ("mlock", settings.usemlock)) if on]
         if settings.usedirectio:

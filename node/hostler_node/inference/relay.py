@@ -9,10 +9,11 @@ import msgspec
 from hostler_common.api_paths import CHAT, KOBOLD_STREAM, OLLAMA_PATHS
 from hostler_common.errors import BackendUnreachable, UnsupportedRoute
 from hostler_common.route_pb2 import Reply
-from hostler_node.engines.server import Server
+from hostler_node.engines.endpoint import Endpoint
+from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import Model
-from hostler_node.scheduling.runner import BACKENDS, Runner
+from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import JSON, Exchange
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
@@ -25,58 +26,62 @@ _LAST_KOBOLD_EVENT = re.compile(rb'"finish_reason": ?"(?!null)|^data: ?\[DONE\]'
 
 
 async def relay(exchange: Exchange, model: Model, body: bytes, runner: Runner, limit: int) -> None:
-    request, settings = exchange.request, model.settings
+    request, policy = exchange.request, model.policy
     path, public_id = request.path, request.public_id
-    if not settings.has_weights:
+    if not model.weights:
         raise UnsupportedRoute(f"{public_id} has no weights and serves tools only; use /router/mcp")
-    if reason := BACKENDS[model.backend].lacks(model, path):
+    if reason := ENGINES[model.engine.kind].lacks(model.engine, path):
         raise UnsupportedRoute(f"{public_id} does not serve {path}: {reason}")
     body = rewrite_request(
         body,
         model.name if request.names_model and public_id != model.name else None,
-        settings.jinja_kwargs if path == CHAT else {},
-        settings.router_jinja_kwargs_precedence == "client",
+        policy.template_kwargs if path == CHAT else {},
+        policy.client_kwargs_win,
     )
     headers = {**request.headers, "X-Request-Id": request.request_id}
     for is_last_try in (False, True):
-        async with runner.hold(model, len(body)) as backend:
-            server = backend.server_for(path)
+        with await runner.hold(model.engine, exchange.trailer, len(body)) as backend:
+            endpoint = backend.endpoint_for(path)
             try:
-                response = await server.open("POST", path, body, headers)
+                response = await endpoint.open("POST", path, body, headers)
             except BackendUnreachable:
-                runner.report_dead(model, backend)
+                runner.report_dead(backend)
                 if is_last_try:
                     raise
                 continue
             try:
-                await _relay_reply(exchange, server, response, ReplyRewriter(public_id, limit), limit)
+                await _relay_reply(exchange, endpoint, response, ReplyRewriter(public_id, limit), limit)
             finally:
                 response.release()
             return
 
 
 async def _relay_reply(
-    exchange: Exchange, server: Server, response: aiohttp.ClientResponse, rewriter: ReplyRewriter, limit: int
+    exchange: Exchange,
+    endpoint: Endpoint,
+    response: aiohttp.ClientResponse,
+    rewriter: ReplyRewriter,
+    limit: int,
 ) -> None:
     request = exchange.request
     reply = Reply(status=response.status, content_type=response.headers.get("Content-Type", JSON))
     if response.status == 200 and reply.content_type.startswith(_STREAM_TYPES):
-        await _relay_stream(exchange, server, response, rewriter, reply)
+        await _relay_stream(exchange, endpoint, response, rewriter, reply)
         return
-    data = await server.read_all(response, limit)
+    data = await endpoint.read_all(response, limit)
     if response.status == 404:
         raise UnsupportedRoute(
-            f"{request.public_id} runs on {server.program}, which does not serve {request.path}"
+            f"{request.public_id} runs on {endpoint.program}, which does not serve {request.path}"
         )
     if response.status >= 400:
-        data = _error_body(data, server, response.status, request.path)
+        data = _error_body(data, endpoint, response.status, request.path)
         reply.content_type = JSON
     await exchange.send(rewriter.body(data), reply, end=True)
 
 
 async def _relay_stream(
     exchange: Exchange,
-    server: Server,
+    endpoint: Endpoint,
     response: aiohttp.ClientResponse,
     rewriter: ReplyRewriter,
     reply: Reply,
@@ -85,24 +90,24 @@ async def _relay_stream(
     complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
     # The head waits for the first line. Until then the master may still move the request.
     head: Reply | None = reply
-    while chunk := await server.read_some(response):
+    while chunk := await endpoint.read_some(response):
         if lines := rewriter.feed(chunk):
             complete = complete or last_event.search(lines) is not None
             await exchange.send(lines, head)
             head = None
     rest = rewriter.finish()
     if not complete and not last_event.search(rest):
-        raise server.lost()
+        raise endpoint.lost()
     await exchange.send(rest, head, end=True)
 
 
-def _error_body(data: bytes, server: Server, status: int, path: str) -> bytes:
+def _error_body(data: bytes, endpoint: Endpoint, status: int, path: str) -> bytes:
     """A backend's error without secrets, in the shape that the route's clients read."""
     error: Any
     try:
-        error = server.redactor.json(msgspec.json.decode(data))
+        error = endpoint.redactor.json(msgspec.json.decode(data))
     except (ValueError, RecursionError):
-        error = {"detail": server.redactor.text(data.decode(errors="replace"))[:1000]}
+        error = {"detail": endpoint.redactor.text(data.decode(errors="replace"))[:1000]}
     if not isinstance(error, dict) or "detail" not in error:
         return msgspec.json.encode(error)
     detail = error["detail"] if isinstance(error["detail"], dict) else {"msg": error["detail"]}

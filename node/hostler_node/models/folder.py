@@ -3,14 +3,15 @@
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.fingerprints import Fingerprints
+from hostler_node.models.from_kcpps import build_model, measure_files, rule_problems
 from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
-from hostler_node.models.model import Model, build_model, measure_files, rule_problems
+from hostler_node.models.model import Model
 from hostler_node.system.private_files import state_dir
 
 MAX_MODELS = 2000
@@ -37,13 +38,13 @@ class ModelFolder:
         self._config = config
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
         self._parsed: dict[Path, tuple[bytes, Kcpps]] = {}
-        self._models: dict[str, Model] = {}
+        self._built: dict[str, tuple[Kcpps, Model]] = {}
 
     def scan(self) -> Scan:
         """An unchanged model stays the same object. Raises ConfigError if the folder is unreadable."""
         files = self._list_files()
         self._parsed = {path: parsed for path, parsed in self._parsed.items() if path.stem in files}
-        if self._models:
+        if self._built:
             results = list(map(self._read, files.values()))
         else:
             with ThreadPoolExecutor(8) as pool:  # the first scan mostly waits for disks
@@ -54,7 +55,7 @@ class ModelFolder:
                 scan.models[name] = result
             else:
                 scan.broken[name] = result
-        self._models = dict(scan.models)
+        self._built = {name: self._built[name] for name in scan.models}
         return scan
 
     def _list_files(self) -> dict[str, list[Path]]:
@@ -85,10 +86,16 @@ class ModelFolder:
             source = self._parse(file)
             problems += rule_problems(file, source.settings, self._config)
             fingerprints, size = measure_files(file, source.settings, self.fingerprints)
-            known = self._models.get(file.stem)
-            if known and known.source == source and known.fingerprints == fingerprints:
+            if problems:
+                return problems
+            known_source, known = self._built.get(file.stem, (None, None))
+            if known and known_source == source and known.engine.fingerprints == fingerprints:
                 return known
-            return problems or build_model(file, source, fingerprints, size, self._config)
+            model = build_model(file, source, fingerprints, size, self._config)
+            if known and known.engine == model.engine:
+                model = replace(model, engine=known.engine)  # requests then match it without comparing fields
+            self._built[file.stem] = source, model
+            return model
         except ConfigError as error:
             return problems + error.problems
         except OSError as error:

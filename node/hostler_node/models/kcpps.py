@@ -57,8 +57,8 @@ File = Annotated[str, AfterValidator(_absolute)]
 Listed = BeforeValidator(_listed)
 
 
-class Settings(BaseModel):
-    """The keys that Hostler reads. KoboldCpp is given all the others too."""
+class EngineSettings(BaseModel):
+    """The keys that decide how a backend is started, on either engine."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
@@ -102,19 +102,9 @@ class Settings(BaseModel):
     parallelrequests: int = 0
     embeddingsmaxctx: int = 0
     embeddingsgpu: bool = False
-    chatcompletionsadapter: Any = "AutoGuess"
-    jinja_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = {}
 
-    backend_mode: BackendMode | None = None
-    mcp_enabled: Annotated[bool, Field(strict=True)] = False
-    mcp_servers: list[ServerEntry] = []
-    router_mcp_host: ToolHostName | None = None
     router_gpus: Annotated[float, Field(ge=0)] = 1
-    router_ttl: Duration | None = None
-    router_pinned: bool = False
-    router_identity: str = ""
     router_extra_args: ExtraArgs = []
-    router_jinja_kwargs_precedence: Annotated[Literal["config", "client"], Word] = "config"
 
     @field_validator("quantkv", mode="before")
     @classmethod
@@ -131,6 +121,32 @@ class Settings(BaseModel):
             raise ValueError("must be a share of one GPU, such as 0.5, or a whole number")
         return gpus
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.model_param or self.embeddingsmodel)
+
+    def locations(self) -> dict[str, list[str]]:
+        """The files and URLs that the model is made of, by key."""
+        keys = ("model_param", "embeddingsmodel", "mmproj", "draftmodel", "jinjatemplate")
+        named = {key: [getattr(self, key)] for key in keys if getattr(self, key)}
+        return {**named, "lora": self.lora} if self.lora else named
+
+
+class Settings(EngineSettings):
+    """All the keys that Hostler reads. KoboldCpp is given the others too."""
+
+    chatcompletionsadapter: Any = "AutoGuess"
+    jinja_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = {}
+
+    backend_mode: BackendMode | None = None
+    mcp_enabled: Annotated[bool, Field(strict=True)] = False
+    mcp_servers: list[ServerEntry] = []
+    router_mcp_host: ToolHostName | None = None
+    router_ttl: Duration | None = None
+    router_pinned: bool = False
+    router_identity: str = ""
+    router_jinja_kwargs_precedence: Annotated[Literal["config", "client"], Word] = "config"
+
     @field_validator("mcp_servers")
     @classmethod
     def _unique_names(cls, entries: list[ServerEntry]) -> list[ServerEntry]:
@@ -143,17 +159,11 @@ class Settings(BaseModel):
 
     @property
     def servers(self) -> dict[str, Definition]:
-        return {entry.name: entry.definition for entry in sorted(self.mcp_servers, key=lambda e: e.name)}
+        return {entry.name: entry.definition for entry in self.mcp_servers}
 
-    @property
-    def has_weights(self) -> bool:
-        return bool(self.model_param or self.embeddingsmodel)
-
-    def locations(self) -> dict[str, list[str]]:
-        """The files and URLs that the model is made of, by key."""
-        keys = ("model_param", "embeddingsmodel", "mmproj", "draftmodel", "jinjatemplate")
-        named = {key: [getattr(self, key)] for key in keys if getattr(self, key)}
-        return {**named, "lora": self.lora} if self.lora else named
+    def for_engine(self) -> EngineSettings:
+        given = self.model_fields_set.intersection(EngineSettings.model_fields)
+        return EngineSettings.model_construct(**{key: getattr(self, key) for key in given})
 
 
 @dataclass(frozen=True)

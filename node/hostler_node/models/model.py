@@ -1,146 +1,81 @@
-"""One revision of a model that this node can serve, and the checks that admit it."""
+"""A model is three things, and an edit restarts only the one that it touches. No I/O.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+| Part       | After an edit to it                                            |
+|------------|----------------------------------------------------------------|
+| EngineSpec | running requests finish, and the next one starts a new backend |
+| Policy     | nothing restarts                                               |
+| ToolSpec   | the servers that changed restart                               |
+
+Servers that the backend hosts are started with it, so they are in its EngineSpec too.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hostler_common.config import Config
-from hostler_common.errors import ConfigError, Problem
-from hostler_common.paths import resolve_path
-from hostler_node.models import identity
-from hostler_node.models.fingerprints import Fingerprints
-from hostler_node.models.gguf import shards
-from hostler_node.models.kcpps import Kcpps, Settings, is_url
-from hostler_node.models.mcp_servers import url_secrets
-from hostler_node.system.digest import digest
+from hostler_node.models.kcpps import EngineSettings
+from hostler_node.models.mcp_servers import Definition
 from hostler_node.system.redaction import Redactor
 
 KOBOLD = "kobold"
 LLAMA = "llama_sdcpp"
 
 
+@dataclass(frozen=True)
+class EngineSpec:
+    """What a backend is started with. Two that are equal can use the same running backend."""
+
+    name: str  # the model's local ID
+    kind: str  # KOBOLD or LLAMA
+    settings: EngineSettings = field(hash=False)
+    passthrough: Mapping[str, Any] = field(
+        hash=False
+    )  # the file's keys, for an engine that reads them itself
+    fingerprints: Mapping[str, list[str]] = field(hash=False)  # so that replacing a file is an edit too
+    servers: Mapping[str, Definition] = field(hash=False)  # the MCP servers that it hosts
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How the node treats a running backend, and the requests that it sends there."""
+
+    ttl: float | None
+    pinned: bool
+    template_kwargs: Mapping[str, Any]
+    client_kwargs_win: bool
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    enabled: bool  # MCP is on for both the router and the model
+    host: str  # "backend" or "node"
+    servers: Mapping[str, Definition]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
-    """An edit makes a new Model. Requests already running keep the old one."""
+    """One revision of a model's file. An edit makes a new Model, and running requests keep the old one."""
 
     name: str
     file: Path
-    source: Kcpps
-    backend: str
-    tool_host: str
-    mcp: bool  # on for both the router and the model
-    fingerprints: dict[str, list[str]]
+    engine: EngineSpec
+    policy: Policy
+    tools: ToolSpec
     facets: dict[str, str]
     identity: str
-    weights: str
+    weights: str  # a digest; empty for a model that only has tools
     size: int
     created: int
     redactor: Redactor
 
     @property
-    def settings(self) -> Settings:
-        return self.source.settings
-
-    @property
-    def backend_hosts_tools(self) -> bool:
-        return self.mcp and self.tool_host == "backend" and bool(self.settings.mcp_servers)
-
-    @property
     def capabilities(self) -> list[str]:
-        settings = self.settings
+        settings = self.engine.settings
         held = {
             "completion": settings.model_param,
             "vision": settings.mmproj,
             "embedding": settings.embeddingsmodel,
-            "tools": self.mcp,
+            "tools": self.tools.enabled,
         }
         return [name for name, present in held.items() if present]
-
-
-def measure_files(file: Path, settings: Settings, cache: Fingerprints) -> tuple[dict[str, list[str]], int]:
-    """The fingerprint or URL of everything that the model is made of, and the total size."""
-    fingerprints: dict[str, list[str]] = {}
-    total = 0
-    problems = []
-    for key, locations in settings.locations().items():
-        fingerprints[key] = []
-        for location in locations:
-            try:
-                found = [(location, 0)] if is_url(location) else map(cache.of, shards(Path(location)))
-                for fingerprint, size in found:
-                    fingerprints[key].append(fingerprint)
-                    total += size
-            except OSError as error:
-                cause = f"cannot read {error.filename or location} ({error.strerror})"
-                problems.append(Problem(str(file), key, f"{cause}; put the file there or correct the path"))
-    if problems:
-        raise ConfigError(problems)
-    return fingerprints, total
-
-
-def rule_problems(file: Path, settings: Settings, config: Config) -> list[Problem]:
-    return [Problem(str(file), key, message) for key, message in _broken_rules(settings, config)]
-
-
-def build_model(
-    file: Path, source: Kcpps, fingerprints: dict[str, list[str]], size: int, config: Config
-) -> Model:
-    settings = source.settings
-    backend, tool_host = _roles(settings, config)
-    facets = identity.facets(settings, fingerprints, backend, tool_host)
-    return Model(
-        name=file.stem,
-        file=file,
-        source=source,
-        backend=backend,
-        tool_host=tool_host,
-        mcp=config.mcp.enabled and settings.mcp_enabled,
-        fingerprints=fingerprints,
-        facets=facets,
-        identity=digest(facets),
-        weights=identity.weights_digest(settings, fingerprints),
-        size=size,
-        created=int(file.stat().st_mtime),
-        redactor=Redactor([*config.credentials, *_secrets(source)]),
-    )
-
-
-def _roles(settings: Settings, config: Config) -> tuple[str, str]:
-    return settings.backend_mode or config.backend.mode, settings.router_mcp_host or config.mcp.host
-
-
-def _broken_rules(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
-    backend, tool_host = _roles(settings, config)
-    use_node = 'set "router_mcp_host": "node"'
-    units = len(config.backend.gpus) or 1
-    if not settings.has_weights:
-        if tool_host != "node" or not (settings.mcp_servers or settings.mcp_enabled):
-            yield "model_param", f"is missing; name a text model's GGUF, or {use_node} to serve tools only"
-    elif backend == "vllm":
-        yield "backend_mode", "vLLM is not served; use kobold or llama_sdcpp"
-    elif settings.router_gpus > units:
-        message = f"needs {settings.router_gpus:g} GPUs and can never fit, as this node hands out {units}"
-        yield "router_gpus", f"{message}; lower it, or list more devices in backend.gpus"
-    if backend == LLAMA:
-        for key in ("draftmodel", "lora", "jinjatemplate"):
-            if any(map(is_url, settings.locations().get(key, []))):
-                yield key, "llama-server cannot fetch this from a URL; download it and give its path"
-    for index, entry in enumerate(settings.mcp_servers if settings.mcp_enabled else []):
-        key, definition = f"mcp_servers[{index}].definition", entry.definition
-        if definition.url and backend == LLAMA and tool_host == "backend":
-            yield f"{key}.url", f"llama-server cannot host the HTTP server {entry.name}; {use_node}"
-        try:
-            resolve_path(definition.command or "", Path())
-        except ValueError as error:
-            yield f"{key}.command", str(error)
-
-
-def _secrets(source: Kcpps) -> Iterator[str]:
-    for definition in source.settings.servers.values():
-        yield from definition.secrets()
-    for locations in source.settings.locations().values():
-        for url in filter(is_url, locations):
-            yield from url_secrets(url)
-    passwords: list[Any] = [source.raw.get(key) for key in ("password", "adminpassword", "hordekey")]
-    yield from (password for password in passwords if isinstance(password, str))

@@ -20,7 +20,7 @@ STABLE_SECONDS = 60  # a backend that ran this long starts its back-off afresh
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[M]):
-    """One request's claim on a model. Holds a hold while `resident` is set."""
+    """One request's claim on a model. While `resident` is set, it is a hold on that backend."""
 
     model: M
     needs: Needs
@@ -29,6 +29,12 @@ class Ticket(Generic[M]):
     resident: Resident[M] | None = None
     error: Refusal | None = None
     on_answer: Callable[[], object] = lambda: None
+    loading_since: float | None = None  # when it stopped waiting for room, and began to wait for the load
+
+    def waits(self, now: float) -> tuple[float, float]:
+        """The seconds that it has spent queued, and then waiting for its model to load."""
+        loading_since = now if self.loading_since is None else self.loading_since
+        return loading_since - self.arrived, now - loading_since
 
 
 class Effects(Protocol[M]):
@@ -39,6 +45,8 @@ class Effects(Protocol[M]):
 
 
 class Scheduler(Generic[M]):
+    """Owns the queues and the residents. No device is ever oversubscribed, and nothing held is stopped."""
+
     def __init__(
         self, devices: Sequence[int], limits: Limits, effects: Effects[M], clock: Callable[[], float]
     ) -> None:
@@ -59,6 +67,8 @@ class Scheduler(Generic[M]):
         if resident and resident.state is State.READY and not resident.leaving and not self.waiting:
             self._grant(ticket, resident)
             return
+        if resident and resident.state is State.LOADING:
+            ticket.loading_since = ticket.arrived
         self.waiting.setdefault(ticket.model, {})[ticket] = None
         self._queued += 1
         self._queued_bytes += ticket.size
@@ -120,8 +130,16 @@ class Scheduler(Generic[M]):
             resident.leaving = True
             self._advance()
 
+    def change_policy(self, model: M, needs: Needs) -> None:
+        """Applies a new TTL or pin to a model, loaded or not. Its GPUs must be the same as before."""
+        if resident := self.residents.get(model):
+            resident.needs = needs
+        for ticket in self.waiting.get(model, ()):
+            ticket.needs = needs
+        self._advance()
+
     def retire(self, model: M) -> None:
-        """The model was edited or removed. Its waiters go back to the master."""
+        """The model was removed, or needs another backend. Its waiters go back to the master."""
         self._reject_all(model, StaleModel("the model changed while the request waited; send it again"))
         self._crashes.pop(model, None)
         if resident := self.residents.get(model):
@@ -188,6 +206,8 @@ class Scheduler(Generic[M]):
                 oldest.model, oldest.needs, plan.devices, now, last_granted=now, last_used=now
             )
             self.residents[oldest.model] = resident
+            for ticket in self.waiting[oldest.model]:
+                ticket.loading_since = now
             self._effects.start(resident)
             return
         unclaimed[:] = [device for device in unclaimed if device not in plan.devices]

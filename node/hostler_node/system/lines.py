@@ -50,7 +50,7 @@ class Output:
 
     def __init__(self, redactor: Redactor, on_line: Callable[[str], None] = lambda line: None) -> None:
         self.lines: deque[str] = deque(maxlen=RECENT_LINES)
-        self._redactor = redactor
+        self.redactor = redactor
         self._on_line = on_line
 
     def splitter(self) -> LineSplitter:
@@ -66,4 +66,4 @@ class Output:
         text = line.decode(errors="replace").rstrip()
         self._on_line(text)
         # Cut after redacting, or half a secret could survive.
-        self.lines.append(self._redactor.text(text)[:1000])
+        self.lines.append(self.redactor.text(text)[:1000])

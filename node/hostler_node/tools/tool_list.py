@@ -2,16 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from hostler_common.errors import BackendFailed
-from hostler_node.tools.mirrored import HeaderArguments, find_header_arguments
+from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
 
 REFRESH_SECONDS = 30
 
 Tool = dict[str, Any]
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: msgspec.Raw
+    headers: Mapping[str, str] | None  # None if the client is not expected to repeat arguments in them
 
 
 class ToolList:
@@ -44,12 +52,17 @@ class ToolList:
             raise BackendFailed(self.clash)
         return self
 
-    def header_arguments(self, name: str) -> HeaderArguments:
-        if name not in self._header_arguments:
-            if name not in self.tools:
-                raise unknown_tool(name)
-            self._header_arguments[name] = find_header_arguments(self.tools[name]["inputSchema"])
-        return self._header_arguments[name]
+    def check(self, call: ToolCall) -> None:
+        """Raises unless the call may be sent to a server."""
+        self.require_usable()
+        if call.name not in self.tools:
+            raise unknown_tool(call.name)
+        if call.headers is None:
+            return
+        if call.name not in self._header_arguments:
+            self._header_arguments[call.name] = find_header_arguments(self.tools[call.name]["inputSchema"])
+        if mirrored := self._header_arguments[call.name]:
+            check_mirrored(mirrored, call.arguments, call.headers)
 
     def encoded(self, *, modern: bool) -> bytes:
         return self._modern if modern else self._legacy

@@ -69,6 +69,8 @@ class GrpcDialer:
 
 
 class Uplinks:
+    """Owns one uplink for each address that the masters' names resolve to."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._tls = _channel_credentials(node.config)
@@ -76,7 +78,7 @@ class Uplinks:
         self._uplinks: dict[Address, tuple[Uplink, asyncio.Task[None]]] = {}
         self._unresolved: set[Address] = set()
         self._resolving = Tasks()
-        self._attending = Tasks()
+        self._running = Tasks()
 
     def start(self) -> None:
         self._resolving.spawn(self._follow_names())
@@ -85,11 +87,11 @@ class Uplinks:
         """For a stopping node: returns once no master has a request on it."""
         await self._resolving.close()
         self._drop_unjoined(keep={})
-        await self._attending.join()
+        await self._running.join()
 
     async def close(self) -> None:
         await self._resolving.close()
-        await self._attending.close()
+        await self._running.close()
         await asyncio.to_thread(mark_joined, self._node.config, False)
 
     async def _follow_names(self) -> None:
@@ -105,7 +107,7 @@ class Uplinks:
             for address in wanted.keys() - self._uplinks.keys():
                 dialer = GrpcDialer(wanted[address], address, config.cluster.token, self._tls)
                 uplink = Uplink(self._node, dialer, self._joined)
-                self._uplinks[address] = uplink, self._attending.spawn(uplink.run())
+                self._uplinks[address] = uplink, self._running.spawn(uplink.run())
             await asyncio.sleep(RESOLVE_SECONDS if self._joined else 0.5)
             await asyncio.to_thread(mark_joined, config, bool(self._joined))
 

@@ -14,7 +14,6 @@ from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
 from hostler_common.tasks import race, wait_for_event
 from hostler_node.node import Node
-from hostler_node.snapshot import heartbeat
 
 log = logging.getLogger("hostler.node")
 
@@ -93,7 +92,7 @@ class Uplink:
             if changed and (snapshot := self._node.snapshot()) != reported:
                 await control.write(NodeMessage(snapshot=snapshot))
                 reported = snapshot
-            await control.write(NodeMessage(heartbeat=heartbeat(self._node.runner)))
+            await control.write(NodeMessage(heartbeat=self._node.heartbeat()))
 
     async def _listen(self, control: Pipe) -> None:
         while not (message := await control.read(MasterMessage)).release:

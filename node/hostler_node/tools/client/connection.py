@@ -31,13 +31,14 @@ STABLE_SECONDS = 10
 
 
 class ServerConnection:
+    """Owns one server's process and session for as long as `run` runs. NodeHost calls it."""
+
     def __init__(
         self, model: Model, name: str, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
     ) -> None:
         self.name = name
         self._label = f"{model.name}: MCP server {name}"
-        self._definition = model.settings.servers[name]
-        self._redactor = model.redactor
+        self.definition = model.tools.servers[name]
         self._launcher = launcher
         self._limits = limits
         self._on_change = on_change
@@ -47,34 +48,19 @@ class ServerConnection:
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.tools: list[Any] | None = None  # the last whole list, kept through a restart
         self.error = ""
-        self.tried = asyncio.Event()  # the first attempt has an outcome
+        self.is_tried = False  # the first attempt has an outcome, or has run out of time
         self.output = Output(model.redactor)
 
     async def run(self) -> None:
-        failures = 0
-        while True:
-            began = time.monotonic()
-            self._ended = asyncio.get_running_loop().create_future()
-            cause = ""
-            try:
-                await self._connect()
-            except Exception as error:
-                cause = _describe(error)
-            self.report(self._ended.result() if self._ended.done() else cause)
-            failures = 0 if time.monotonic() - began > STABLE_SECONDS else failures + 1
-            await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))
-
-    def report(self, error: str) -> None:
-        error = self._redactor.text(error)[:500]
-        if error and error != self.error:
-            log.warning("%s: %s", self._label, error)
-        self.error = error
-        self.tried.set()
-        self._on_change()
+        timer = asyncio.get_running_loop().call_later(self._limits.tool_start_timeout, self._report_if_silent)
+        try:
+            await self._keep_connected()
+        finally:
+            timer.cancel()
 
     async def call(self, tool: Mapping[str, Any], raw: msgspec.Raw) -> ToolResult:
         try:
-            arguments: Arguments = msgspec.json.decode(raw) if self._definition.url else raw
+            arguments: Arguments = msgspec.json.decode(raw) if self.definition.url else raw
         except ValueError as error:
             raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
         try:
@@ -104,14 +90,41 @@ class ServerConnection:
         except MCPError as error:
             if error.code == mcp_types.PARSE_ERROR:  # how both transports report an unusable reply
                 raise BackendFailed(
-                    self._redactor.text(f"{self._label}: {error}")[:500], started=True
+                    self.output.redactor.text(f"{self._label}: {error}")[:500], started=True
                 ) from error
-            return relayed_error(error.error.model_dump(exclude_none=True), self._redactor)
+            return relayed_error(error.error.model_dump(exclude_none=True), self.output.redactor)
         result.pop("resultType", None)  # the master adds it for the clients that know it
-        return relayed_result(exact_json.encode(result), self._redactor)
+        return relayed_result(exact_json.encode(result), self.output.redactor)
+
+    def _report_if_silent(self) -> None:
+        if not self.is_tried:
+            seconds = self._limits.tool_start_timeout
+            self._report(f"has not answered after {seconds:g} s; its tools will be listed once it does")
+
+    async def _keep_connected(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            self._ended = asyncio.get_running_loop().create_future()
+            cause = ""
+            try:
+                await self._connect()
+            except Exception as error:
+                cause = _describe(error)
+            self._report(self._ended.result() if self._ended.done() else cause)
+            failures = 0 if time.monotonic() - began > STABLE_SECONDS else failures + 1
+            await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))
+
+    def _report(self, error: str) -> None:
+        error = self.output.redactor.text(error)[:500]
+        if error and error != self.error:
+            log.warning("%s: %s", self._label, error)
+        self.error = error
+        self.is_tried = True
+        self._on_change()
 
     async def _connect(self) -> None:
-        definition, limit = self._definition, self._limits.control_bytes
+        definition, limit = self.definition, self._limits.control_bytes
         self._ended.add_done_callback(lambda _: self._disconnect())
         transport = (
             http_streams(definition, limit)
@@ -129,7 +142,7 @@ class ServerConnection:
                 deadline.reschedule(None)
                 self._session = session
                 self._connected.set()
-                self.report("")
+                self._report("")
                 tasks.spawn(session.subscribe(self._stale.set))
                 tasks.spawn(self._follow_tools(session))
                 await asyncio.shield(self._ended)
@@ -146,13 +159,13 @@ class ServerConnection:
                 try:
                     async with asyncio.timeout(self._limits.tool_timeout):
                         self.tools = await session.list_tools()
-                    self.report("")
+                    self._report("")
                 except (ConnectionClosedError, SessionNotFoundError):
-                    if self._definition.url and not self._ended.done():
+                    if self.definition.url and not self._ended.done():
                         self._ended.set_result("the connection was lost")
                     return
                 except (MCPError, BackendFailed) as error:
-                    self.report(_describe(error))
+                    self._report(_describe(error))
 
     def _disconnect(self) -> None:
         self._session = None

@@ -5,16 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from hostler_common.config import Limits
 from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal
+from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Hold, Runner
 from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
-from hostler_node.tools.tool_list import REFRESH_SECONDS, ToolList
+from hostler_node.tools.tool_list import REFRESH_SECONDS, ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
 
 log = logging.getLogger("hostler.node")
@@ -23,7 +22,10 @@ ABANDONED_CALL_SECONDS = 200  # past KoboldCpp's own limit
 
 
 class BackendHost:
-    def __init__(self, runner: Runner, limits: Limits, on_change: Callable[[], None]) -> None:
+    """Owns the cached tool list, and any call that the backend runs on after its caller has left."""
+
+    def __init__(self, model: Model, runner: Runner, limits: Limits, on_change: Callable[[], None]) -> None:
+        self._spec = model.engine
         self._runner = runner
         self._limits = limits
         self._on_change = on_change
@@ -35,29 +37,35 @@ class BackendHost:
         self._refreshing = asyncio.Lock()
         self._turn = asyncio.Lock()
 
-    async def tool_list(self, model: Model) -> ToolList:
-        backend = self._runner.ready_backend(model)
+    async def tool_list(self, trailer: Trailer) -> ToolList:
+        backend = self._runner.ready_backend(self._spec)
         if self._tool_list is None or (backend is not None and backend is not self._listed_by):
-            async with self._runner.hold(model) as backend:
+            with await self._runner.hold(self._spec, trailer) as backend:
                 return await self._tool_list_of(backend)
         if backend is not None and time.monotonic() - self._listed_at > REFRESH_SECONDS:
             self.refresh(backend)
         return self._tool_list
 
+    async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
+        if self._tool_list is not None and self._runner.ready_backend(self._spec) is None:
+            self._tool_list.check(call)  # a call that cannot work loads nothing
+        try:
+            return await self._call(call, trailer)
+        except BackendUnreachable:  # it was never sent, and the next hold starts a new backend
+            return await self._call(call, trailer)
+
+    def adopt(self, model: Model) -> bool:
+        """The cached list stays good while the same engine hosts the same servers."""
+        if (model.engine.kind, model.engine.servers) != (self._spec.kind, self._spec.servers):
+            return False
+        self._spec = model.engine
+        return True
+
     def refresh(self, backend: Backend) -> None:
         """In the background and without a hold, so that it keeps nothing loaded."""
-        self._listed_at = time.monotonic()
-        self._tasks.spawn(self._refresh(backend))
-
-    async def call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
-    ) -> ToolResult:
-        if self._tool_list is not None and self._runner.ready_backend(model) is None:
-            check(self._tool_list)  # a call that cannot work loads nothing
-        try:
-            return await self._call(model, name, arguments, check)
-        except BackendUnreachable:
-            return await self._call(model, name, arguments, check)
+        if backend is self._runner.ready_backend(self._spec):
+            self._listed_at = time.monotonic()
+            self._tasks.spawn(self._refresh(backend))
 
     def errors(self) -> dict[str, str]:
         return self._server_errors | tool_list_errors(self._tool_list)
@@ -68,47 +76,43 @@ class BackendHost:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
-    ) -> ToolResult:
-        hold = self._runner.hold(model, len(arguments))
-        async with hold as backend:
+    async def _call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
+        hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
+        with hold as backend:
             try:
-                check(await self._tool_list_of(backend))
+                (await self._tool_list_of(backend)).check(call)
+                trailer.tool = call.name
                 async with asyncio.timeout(self._limits.tool_timeout):
                     if backend.can_cancel_tools:
-                        return await backend.call_tool(name, arguments)
+                        return await backend.call_tool(call.name, call.arguments)
                     # Waiting here and not in the backend lets a caller leave before its tool starts.
                     await self._turn.acquire()
-                    call = self._tasks.spawn(
-                        self._call_to_the_end(model, backend, hold.share(), name, arguments)
+                    outcome = await asyncio.shield(
+                        self._tasks.spawn(self._call_to_the_end(call, hold.share()))
                     )
-                    outcome = await asyncio.shield(call)
                     if isinstance(outcome, Refusal):
                         raise outcome
                     return outcome
             except TimeoutError:
-                raise tool_timed_out(name, self._limits.tool_timeout) from None
+                raise tool_timed_out(call.name, self._limits.tool_timeout) from None
             except BackendUnreachable:
-                self._runner.report_dead(model, backend)
+                self._runner.report_dead(backend)
                 raise
 
-    async def _call_to_the_end(
-        self, model: Model, backend: Backend, hold: Hold, name: str, arguments: msgspec.Raw
-    ) -> ToolResult | Refusal:
-        """The tool runs on when its caller leaves, so it keeps the model pinned until it returns."""
-        try:
-            async with asyncio.timeout(ABANDONED_CALL_SECONDS):
-                return await backend.call_tool(name, arguments)
-        except TimeoutError:
-            return tool_timed_out(name, self._limits.tool_timeout)
-        except Refusal as error:
-            return error
-        finally:
-            if backend.needs_restart and self._runner.ready_backend(model) is backend:
-                self._runner.scheduler.unload(model)
-            self._turn.release()
-            hold.release()
+    async def _call_to_the_end(self, call: ToolCall, hold: Hold) -> ToolResult | Refusal:
+        """The tool runs on when its caller leaves, so it keeps the model loaded until it returns."""
+        with hold as backend:
+            try:
+                async with asyncio.timeout(ABANDONED_CALL_SECONDS):
+                    return await backend.call_tool(call.name, call.arguments)
+            except TimeoutError:
+                return tool_timed_out(call.name, self._limits.tool_timeout)
+            except Refusal as error:
+                return error
+            finally:
+                if backend.needs_restart:
+                    self._runner.restart_when_idle(backend)
+                self._turn.release()
 
     async def _tool_list_of(self, backend: Backend) -> ToolList:
         if self._listed_by is not backend:
@@ -122,7 +126,7 @@ class BackendHost:
         try:
             await (self._fetch(backend) if backend is self._listed_by else self._tool_list_of(backend))
         except Refusal as error:
-            log.debug("could not refresh the tools of %s: %s", backend.launch.model.name, error)
+            log.debug("could not refresh the tools of %s: %s", backend.launch.spec.name, error)
 
     async def _fetch(self, backend: Backend) -> None:
         seconds = self._limits.tool_timeout
@@ -141,6 +145,6 @@ class BackendHost:
         if self._tool_list is None or self._tool_list.sources != {"": tools}:
             self._tool_list = ToolList({"": tools})
         for server in errors.keys() - self._server_errors.keys():
-            log.warning("%s: MCP server %s: %s", backend.launch.model.name, server, errors[server])
+            log.warning("%s: MCP server %s: %s", backend.launch.spec.name, server, errors[server])
         self._listed_by, self._listed_at, self._server_errors = backend, time.monotonic(), errors
         self._on_change()

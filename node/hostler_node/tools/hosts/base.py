@@ -1,23 +1,24 @@
 """The seam between the two programs that can run a model's MCP servers: its backend, or the node."""
 
-from collections.abc import Callable
 from typing import Protocol
 
-import msgspec
-
 from hostler_common.errors import DeadlineExceeded
+from hostler_common.route_pb2 import Trailer
 from hostler_node.models.model import Model
-from hostler_node.tools.tool_list import ToolList
+from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
 
 
 class ToolHost(Protocol):
-    async def tool_list(self, model: Model) -> ToolList: ...
+    """Serves one model's tools. It notes in `trailer` what a request waited for, and what it ran."""
 
-    async def call(
-        self, model: Model, name: str, arguments: msgspec.Raw, check: Callable[[ToolList], None]
-    ) -> ToolResult:
-        """Runs the tool at most once. `check` sees the listing first, and may refuse."""
+    async def tool_list(self, trailer: Trailer) -> ToolList: ...
+
+    async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
+        """Checks the call against the tool list, then runs it at most once."""
+
+    def adopt(self, model: Model) -> bool:
+        """Carries on with a new revision of its model, or returns False if that needs a new host."""
 
     def errors(self) -> dict[str, str]:
         """What is wrong, by server or tool."""

@@ -1,0 +1,40 @@
+"""One process of a backend. It knows nothing of HTTP."""
+
+import secrets
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+from hostler_common.tasks import wait_for_event
+from hostler_node.system.lines import Output
+from hostler_node.system.processes import Child, Launcher
+from hostler_node.system.redaction import Redactor
+
+
+class BackendProcess:
+    """Owns a child and its recent output. It picks the loopback port and the key to start it with."""
+
+    def __init__(
+        self, program: str, redactor: Redactor, on_line: Callable[[str], None] = lambda line: None
+    ) -> None:
+        self.program = program
+        self.key = secrets.token_hex(24)
+        self.output = Output(redactor.including(self.key), on_line)
+        self.child: Child | None = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port: int = probe.getsockname()[1]
+
+    async def start(self, launcher: Launcher, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self.child = await launcher.start(command, env, self.output.splitter(), self.output.splitter())
+
+    async def exits_within(self, seconds: float) -> bool:
+        assert self.child is not None
+        return await wait_for_event(self.child.exited, seconds)
+
+    async def wait(self) -> str:
+        """Returns when it ends, saying how."""
+        assert self.child is not None
+        return f"{self.program} {await self.child.wait()}: {self.output.tail()}"
+
+    async def stop(self) -> None:
+        if self.child is not None:
+            await self.child.stop()
