@@ -1,14 +1,21 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.fleet import Fleet
+from tests.support.postgres import Postgres
+from tests.support.release import RELEASES, Release, is_in_history
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
+
+
+def _give_up(reason):
+    (pytest.fail if os.environ.get("HOSTLER_TEST_EVERYTHING") else pytest.skip)(reason)
 
 
 @pytest.fixture
@@ -30,7 +37,23 @@ def provided():
     def path(name, what):
         if value := os.environ.get(f"HOSTLER_TEST_{name}"):
             return Path(value)
-        give_up = pytest.fail if os.environ.get("HOSTLER_TEST_EVERYTHING") else pytest.skip
-        return give_up(f"set HOSTLER_TEST_{name} to {what}")
+        return _give_up(f"set HOSTLER_TEST_{name} to {what}")
 
     return path
+
+
+@pytest.fixture
+def postgres(provided):
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(provided("POSTGRES", "the folder that holds initdb and pg_ctl"), folder)
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
+    """An earlier release, installed from git history."""
+    if not is_in_history(request.param):
+        _give_up(f"commit {request.param} is not in this checkout's history; clone all of it")
+    return Release(request.param, tmp_path_factory.mktemp("release"))

@@ -38,9 +38,8 @@ class Master:
         self.directory = Directory(store, self.registry)
         self.resolver = Resolver(self.registry, self.directory)
         self._homes = ToolHomes(self.directory)
-        self.dispatcher = Dispatcher(
-            self.resolver, Placement(self.registry, self.resolver, self._homes), clock
-        )
+        self.placement = Placement(self.registry, self.resolver, self._homes)
+        self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
         self.status = ClusterStatus(self.registry, self.directory, self._homes)
         self.metrics = Metrics()
         self._store = store

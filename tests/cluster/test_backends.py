@@ -150,7 +150,7 @@ def test_no_process_outlives_its_backend(fleet, ending):
     until(lambda: not fleet.survivors(), 2)
 
 
-def test_a_stopping_router_finishes_what_it_has_and_a_second_signal_cuts(fleet):
+def test_a_stopping_router_finishes_what_it_has_and_a_second_signal_aborts(fleet):
     router = fleet.standalone({"M": {}})
     finishing = fleet.later(router.chat, "M", {"gate": "end"}, "done")
     endless = fleet.later(router.chat, "M", {"gate": "never"})
@@ -214,3 +214,13 @@ def test_unloading_an_unknown_model_unloads_nothing(fleet):
     assert router.admin("load", model="M").json() == {"ok": True, "node_id": "solo"}
     assert router.admin("unload", model="typo").status_code == 404 and router.rows(loaded=True)
     assert router.admin("unload").json() == {"ok": True} and not router.rows(loaded=True)
+
+
+def test_a_descendant_that_left_its_process_group_ends_with_its_backend(fleet):
+    router = fleet.standalone({"M": {}})
+    router.behave(daemon=True)
+    content(router.chat("M"))
+    daemon = fleet.wait_for("child")
+    assert os.getpgid(daemon["child"]) != daemon["pid"]
+    router.admin("unload", model="M")
+    until(lambda: not is_alive(daemon["child"]), 5)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import psutil
 
+from hostler_common.multiplexer import WINDOW
 from tests.support.load import steady
 from tests.support.processes import until
 from tests.support.relay import Relay
@@ -147,3 +148,37 @@ def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(f
     until(lambda: master.nodes(state="down"))
     node.send_signal(signal.SIGCONT)
     until(lambda: master.nodes(state="up") and len(process.net_connections()) == 2)
+
+
+def test_a_tool_call_moves_when_its_node_dies_before_all_of_it_was_sent(fleet):
+    master, home = fleet.cluster({"M": fleet.with_tools()})
+    master.call("M", "echo")
+    fleet.node("b", {"M": fleet.with_tools()})
+    home.send_signal(signal.SIGSTOP)
+    # Larger than a stream's credit, so its end cannot leave the master while the node is paused.
+    call = fleet.later(master.call_json, "M", "whoami", {"tag": "unsent", "padding": "x" * 2 * WINDOW})
+    until(lambda: master.rows(node_id="a", leases=1) or call.done())
+    home.stop(signal.SIGKILL)
+    assert call.result()["node"] == "b" and len(fleet.events("tool", tag="unsent")) == 1
+
+
+def test_a_tool_call_moves_when_the_backend_at_its_home_cannot_start(fleet):
+    model = fleet.with_tools(host="llama")
+    master, home = fleet.cluster({"M": model})
+    master.call("M", "S_echo")
+    fleet.node("b", {"M": model})
+    master.admin("unload", model="M")
+    home.behave(fail_start=True)
+    assert master.call_json("M", "S_whoami")["node"] == "b"
+    assert [row["node_id"] for row in master.rows(tool_home=True)] == ["b"]
+
+
+def test_tools_whose_only_node_is_down_are_503_even_beside_a_replica_without_mcp(fleet):
+    model = fleet.with_tools()
+    master, with_tools = fleet.cluster({"M": model})
+    fleet.node("off", {"M": {**model, "mcp_enabled": False}})
+    master.call("M", "echo")
+    with_tools.stop()
+    until(lambda: master.nodes(node_id="a", state="down"))
+    for reply in (master.mcp("M", "ping"), master.try_call("M", "echo")):
+        assert reply.status_code == 503 and "node a, which is down" in reply.text

@@ -1,5 +1,6 @@
 """Who may use the gRPC port, and what a node that breaks its rules can do."""
 
+import math
 import queue
 from contextlib import contextmanager
 
@@ -30,10 +31,10 @@ def opened(master, method, token=KEYS["cluster"], **metadata):
             outbox.put(None)
 
 
-def hello(version=ROUTE_VERSION):
+def hello(version=ROUTE_VERSION, features=()):
     snapshot = route.Snapshot(models=[route.Model(local_id="rogue", identity="i", weights="w")])
     return route.NodeMessage(
-        hello=route.Hello(route_version=version, node_id="rogue", snapshot=snapshot)
+        hello=route.Hello(route_version=version, node_id="rogue", snapshot=snapshot, features=features)
     ).SerializeToString()
 
 
@@ -85,6 +86,24 @@ def test_a_node_that_sends_malformed_frames_harms_only_itself(master, shared_fle
             assert reply.result().status_code == 502
     assert content(master.chat("M")) == "a"
     until(lambda: master.nodes(node_id="rogue", state="down", leases=0))
+
+
+def test_unknown_features_are_ignored_and_impossible_times_in_a_trailer_are_dropped(master, shared_fleet):
+    with opened(master, "Control") as (report, messages):
+        report(hello(features=["trailer", "from a later release"]))
+        welcome = route.MasterMessage.FromString(next(messages)).welcome
+        with opened(master, "Route", session=welcome.session) as (send, batches):
+            master.row(public_id="rogue", available=True)
+            assert master.nodes(node_id="rogue")[0]["features"] == list(welcome.features) == ["trailer"]
+            reply = shared_fleet.later(master.chat, "rogue")
+            stream = route.Batch.FromString(next(batches)).frames[0].stream
+            trailer = {"queue_seconds": math.nan, "load_seconds": math.inf, "ranking_seconds": -1}
+            frame = {"stream": stream, "reply": OK, "data": b"{}", "end": True, "trailer": trailer}
+            send(route.Batch(frames=[frame]).SerializeToString())
+            request_id = reply.result().headers["x-request-id"]
+    until(lambda: f"request_id={request_id} model=rogue node=rogue status=200" in master.log)
+    assert master.metric("ranking_seconds_sum") == 0
+    until(lambda: master.nodes(node_id="rogue", state="down"))
 
 
 def test_allowed_cidrs_hold_on_both_ports_whatever_a_header_claims(fleet):

@@ -36,6 +36,11 @@ def announce(model, **facts):
         child = subprocess.Popen([sys.executable, "-S", "-c", STUBBORN], stdout=subprocess.PIPE)
         child.stdout.readline()
         stage.record("child", child=child.pid)
+    if stage.behaviour.get("daemon"):
+        # In a session of its own, and with no parent left to lead to it.
+        script = f'"{sys.executable}" -S -c "import time; time.sleep(600)" >/dev/null 2>&1 & echo $!'
+        pid = subprocess.check_output(script, shell=True, start_new_session=True)
+        stage.record("child", child=int(pid))
     if stage.behaviour.get("fail_start"):
         sys.exit(f"error: failed to load with {dict(os.environ)}")
 

@@ -1,4 +1,8 @@
-"""An MCP server of the legacy era, over stdio or HTTP, that can misbehave on request."""
+"""An MCP server over stdio or HTTP, that can misbehave on request.
+
+It is of the legacy era, except in the mode `modern`, where it speaks only 2026-07-28. In the mode
+`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open.
+"""
 
 import argparse
 import json
@@ -6,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -14,11 +19,14 @@ from stage import Stage
 parser = argparse.ArgumentParser()
 parser.add_argument("home")
 parser.add_argument("--tools", help="a JSON file of tools, read at each listing")
-parser.add_argument("--mode", choices=["silent", "exit", "pages", "loop", "slow", "verbatim"])
+parser.add_argument(
+    "--mode", choices=["silent", "exit", "pages", "loop", "slow", "verbatim", "modern", "sessions"]
+)
 parser.add_argument("--http", type=int)
 options = parser.parse_args()
 stage = Stage(options.home)
-calls, cancelled, writing = count(1), set(), threading.Lock()
+calls, sessions, cancelled, writing = count(1), count(1), set(), threading.Lock()
+MODERN = "2026-07-28"
 
 NAMES = ["big", "crash", "echo", "environment", "fail", "image", "notify", "refuse", "wait", "whoami"]
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
@@ -81,6 +89,19 @@ def call(request_id, name, arguments, headers):
     return {**text(arguments), "structuredContent": arguments}
 
 
+def check_modern(method, params, headers):
+    meta = params.get("_meta", {})
+    if method == "initialize":
+        raise RpcError({"code": -32601, "message": "Method not found"})
+    if meta.get("io.modelcontextprotocol/protocolVersion") != MODERN:
+        raise RpcError({"code": -32602, "message": "_meta names no protocol version"})
+    if "io.modelcontextprotocol/clientCapabilities" not in meta:
+        raise RpcError({"code": -32602, "message": "_meta names no capabilities"})
+    mirrored = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method, "Mcp-Name": params.get("name")}
+    if options.http and any(headers.get(name) != value for name, value in mirrored.items()):
+        raise RpcError({"code": -32020, "message": "a header differs from the body"})
+
+
 def answer(message, headers):
     method, params = message.get("method"), message.get("params") or {}
     if method == "notifications/cancelled":
@@ -88,7 +109,11 @@ def answer(message, headers):
     if "id" not in message or method is None:
         return None
     try:
-        if method == "initialize":
+        if options.mode == "modern":
+            check_modern(method, params, headers)
+        if options.mode == "modern" and method == "server/discover":
+            result = {"supportedVersions": [MODERN], "capabilities": {"tools": {}}}
+        elif method == "initialize":
             if options.mode == "slow":
                 stage.wait("server")
             server = {"name": "fake", "version": "1"}
@@ -101,6 +126,9 @@ def answer(message, headers):
             raise RpcError({"code": -32601, "message": "Method not found"})
     except RpcError as error:
         return {"jsonrpc": "2.0", "id": message["id"], "error": error.args[0]}
+    if options.mode == "modern":
+        cache_hints = {} if method == "tools/call" else {"ttlMs": 0, "cacheScope": "private"}
+        result = {**result, **cache_hints, "resultType": "complete"}
     return {"jsonrpc": "2.0", "id": message["id"], "result": result}
 
 
@@ -125,11 +153,29 @@ def serve_http():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            reply = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers)
-            self.send_response(200 if reply else 202)
+            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.headers.get("Mcp-Session-Id") == "1" and (stage.home / "gates/expire").exists():
+                stage.record("session_refused", method=message.get("method"))
+                error = {"code": -32600, "message": "Session not found"}
+                return self.reply(404, {"jsonrpc": "2.0", "id": None, "error": error})
+            reply = answer(message, self.headers)
+            status = 200 if reply else 202
+            if reply and "error" in reply and options.mode == "modern":
+                status = 404 if reply["error"]["code"] == -32601 else 400
+            opens_session = options.mode == "sessions" and message.get("method") == "initialize"
+            self.reply(status, reply, next(sessions) if opens_session else None)
+            if gate := (message.get("params") or {}).get("arguments", {}).get("body_ends_at"):
+                stage.wait(gate)  # the body has no length, so it lasts until the connection closes
+            return None
+
+        def reply(self, status, body, session=None):
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            if session:
+                self.send_header("Mcp-Session-Id", str(session))
             self.end_headers()
-            self.wfile.write(json.dumps(reply).encode() if reply else b"")
+            with suppress(ConnectionError):
+                self.wfile.write(json.dumps(body).encode() if body else b"")
 
         def log_message(self, *_):
             pass
@@ -139,7 +185,7 @@ def serve_http():
         server.serve_forever()
 
 
-stage.record("server")
+stage.record("server", token=os.environ.get("TOKEN"))
 if options.mode == "exit":
     sys.exit(f"error: cannot start with {os.environ.get('TOKEN')}")
 serve_http() if options.http else serve_stdio()

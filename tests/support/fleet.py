@@ -101,8 +101,8 @@ class Fleet:
         arguments += [] if tools is None else ["--tools", self.write_tools(name, tools)]
         return {"name": name, "definition": {"command": sys.executable, "args": arguments, **definition}}
 
-    def http_server(self, name="H", *, tools=None, **definition):
-        port, stdio = free_port(), self.server(name, tools=tools)["definition"]
+    def http_server(self, name="H", *, tools=None, mode=None, **definition):
+        port, stdio = free_port(), self.server(name, tools=tools, mode=mode)["definition"]
         self._helpers.append(subprocess.Popen([stdio["command"], *stdio["args"], "--http", str(port)]))
         self.wait_for("listening", port=port)
         return {"name": name, "definition": {"url": f"http://127.0.0.1:{port}/mcp", **definition}}

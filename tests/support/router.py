@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import Forked, until
 
@@ -76,7 +77,7 @@ class Router:
         self.config = self.folder / "config.yaml"
         self.env = env or {}
         self.process = None
-        self._launch = launch
+        self.launcher = launch
         self._home = home
         self.folder.mkdir()
         programs = {
@@ -114,7 +115,7 @@ class Router:
         self.settings = merged(self.settings, changes)
         self.config.write_text(yaml.safe_dump(self.settings))
         self._log_start = len(self.log)
-        self.process = self._launch(["serve", "--config", str(self.config)], self.env, self.folder / "log")
+        self.process = self.launcher(["serve", "--config", str(self.config)], self.env, self.folder / "log")
         return self
 
     def start(self, **changes):
@@ -145,6 +146,24 @@ class Router:
     def log(self):
         file = self.folder / "log"
         return file.read_text() if file.exists() else ""
+
+    def logged(self, reply):
+        """The fields of the master's JSON log line for this reply."""
+
+        def find():
+            lines = map(json.loads, self.log.split("\n")[:-1])
+            wanted = reply.headers["x-request-id"]
+            return next((line for line in lines if line.get("request_id") == wanted and "node" in line), None)
+
+        return until(find)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [
+            sample for family in families for sample in family.samples if sample.name == f"hostler_{name}"
+        ]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def post(self, path, body, **options):
         return self.http.post(path, json=body, **{"headers": bearer("inference"), **options})

@@ -1,18 +1,12 @@
-import sqlite3
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import msgspec
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from hostler_common.config import Cluster
-from hostler_common.errors import Conflict, NotFound, StoreError
+from hostler_common.errors import Conflict, NotFound
 from hostler_master.store.public_ids import ClusterView, Ledger, Offer, forget, reconcile
-from hostler_master.store.store import Store
 
 OLD, TUNED, OTHER = Offer("old", "weights"), Offer("tuned", "weights"), Offer("other", "other weights")
 
@@ -124,34 +118,3 @@ class Assignment(RuleBasedStateMachine):
 
 TestAssignment = Assignment.TestCase
 TestAssignment.settings = settings(max_examples=150)
-
-
-def store_in(folder):
-    return closing(Store(Cluster.model_construct(store_dir=folder, store_url="")))
-
-
-def restore(folder, script):
-    with closing(sqlite3.connect(folder / "hostler.db")) as database:
-        database.executescript(script)
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    restore(tmp_path, (Path(__file__).parents[1] / "data/store-format-1.sql").read_text())
-    with store_in(tmp_path) as store:
-        ledger = store.update(lambda ledger: None)[1]
-    record = ledger.find("M-2")
-    assert (record.ids, record.identity, record.disabled, record.home) == (["M", "M-2"], "old", True, "a")
-    assert (record.holders, record.leavers, ledger.drained) == (["a"], ["b"], ["c"])
-
-
-def test_a_store_from_a_newer_release_is_refused(tmp_path):
-    with store_in(tmp_path) as store:
-        restore(tmp_path, "UPDATE hostler_ledger SET format = 99")
-        with pytest.raises(StoreError, match="from a newer Hostler"):
-            store.update(lambda ledger: None)
-
-
-def test_writers_that_race_lose_no_change(tmp_path):
-    with store_in(tmp_path) as store, ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: store.update(lambda ledger: ledger.drained.append(str(n))), range(20)))
-        assert len(store.update(lambda ledger: None)[1].drained) == 20

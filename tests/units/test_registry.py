@@ -1,18 +1,20 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common import route_pb2
-from hostler_master.fleet.pool import Lease
+from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
 from hostler_master.fleet.registry import LONG_GONE_SECONDS, Registry
 from hostler_master.fleet.replicas import Member
 
 
-def snapshot(state="ready", identity="i"):
-    return route_pb2.Snapshot(models=[route_pb2.Model(local_id="M", identity=identity, state=state)])
+def snapshot(state="ready", identity="i", fits=True):
+    model = route_pb2.Model(local_id="M", identity=identity, state=state, fits=fits)
+    return route_pb2.Snapshot(models=[model])
 
 
-def joined(registry, name):
-    member = Member(name, "instance", "1", "here", snapshot())
+def joined(registry, name, **report):
+    member = Member(name, "instance", "1", "here", snapshot(**report))
     registry.join(member)
     return member
 
@@ -67,3 +69,35 @@ def test_an_overloaded_replica_loses_its_conversation():
     pool = registry.pools["M", "i"]
     chosen = [Lease(pool.choose(0, conversation=1), pool).replica for _ in range(3)]
     assert chosen[0] is chosen[1] is not chosen[2]
+
+
+def saturated():
+    """A registry and a pool whose one loaded replica has been full since the time 0."""
+    registry = Registry(lambda: 0)
+    joined(registry, "full")
+    pool = registry.pools["M", "i"]
+    Lease(pool.choose(0), pool)
+    return registry, pool
+
+
+def chosen_nodes(pool, *times):
+    return [Lease(pool.choose(now), pool).replica.node.node_id for now in times]
+
+
+def test_only_lasting_saturation_spills_and_only_one_replica_loads_at_a_time():
+    registry, pool = saturated()
+    for name in "ab":
+        joined(registry, name, state="stopped")
+    assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS - 0.1, SPILL_AFTER_SECONDS) == ["full", "full", "a"]
+    assert "b" not in chosen_nodes(pool, *range(10, 100, 10))
+    registry.update(registry.members["a"], snapshot("ready"))
+    assert chosen_nodes(pool, 100) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("fits", "other_requests", "expected"), [(False, 1, "full"), (False, 0, "cold"), (True, 1, "cold")]
+)
+def test_a_spill_never_evicts_on_a_node_that_is_serving(fits, other_requests, expected):
+    registry, pool = saturated()
+    joined(registry, "cold", state="stopped", fits=fits).leases = other_requests
+    assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS) == ["full", expected]

@@ -70,6 +70,41 @@ def test_overlapping_requests_hold_off_another_model_no_longer_than_the_patience
     assert bench.now > 10 and bench.stopped == [("A", 0)]
 
 
+def test_room_that_an_older_request_waits_for_is_not_given_to_a_younger_one():
+    bench = Bench((0, 1))
+    running = bench.ask("busy")
+    bench.settle()
+    large, small = bench.ask("large", gpus=2), bench.ask("small")
+    bench.wait(1)
+    assert bench.started == ["busy"]  # though one GPU is free
+    bench.serve(running, large, small)
+    assert bench.started == ["busy", "large", "small"]
+
+
+def test_a_new_policy_reaches_a_model_that_is_still_waiting_for_room():
+    bench = Bench()
+    running = bench.ask("A")
+    bench.settle()
+    waiting = bench.ask("B")
+    bench.scheduler.change_policy("B", Needs("B", pinned=True))
+    bench.serve(running, waiting)
+    assert "beside the pinned B" in str(bench.ask("A").error)
+
+
+def test_a_wait_is_split_where_the_load_begins():
+    bench = Bench()
+    running = bench.ask("A")
+    bench.settle()
+    early = bench.ask("B")
+    bench.wait(3)
+    bench.scheduler.finish(running)
+    bench.scheduler.stopped(*bench.in_state(State.STOPPING))
+    bench.wait(2)
+    late = bench.ask("B")
+    bench.wait(5)
+    assert [tuple(map(round, ticket.waits(bench.now))) for ticket in (early, late)] == [(3, 7), (0, 5)]
+
+
 def test_the_least_recently_used_idle_model_is_evicted():
     bench = Bench((0, 1, 2))
     for name in "ABCAD":
@@ -159,7 +194,7 @@ class Scheduling(RuleBasedStateMachine):
             assert sum(r.needs.share for r in residents if device in r.devices) <= WHOLE_GPU
 
     @invariant()
-    def nothing_leased_is_unloaded(self):
+    def nothing_held_is_unloaded(self):
         assert not any(holds for _, holds in self.bench.stopped)
         for resident in self.scheduler.residents.values():
             assert resident.holds == sum(ticket.resident is resident for ticket in self.tickets)

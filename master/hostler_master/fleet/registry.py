@@ -82,6 +82,9 @@ class Registry:
         ]
         for name in gone:
             del self.members[name]
+        if gone:
+            self.offers_version += 1  # the ledger may now forget them too
+            self.changes.notify()
         return gone
 
     @property

@@ -1,0 +1,127 @@
+"""The two promises, against each release: its programs and nodes keep working, and its store opens whole."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.fleet import tool
+from tests.support.processes import Forked, until
+from tests.support.release import CHECKOUT
+from tests.support.router import content, tokens
+
+
+def models(fleet):
+    """Between them, they use every part of an identity, each tool host, and both backends."""
+    servers = fleet.server("Z", env={"TOKEN": "secret"}), fleet.server("A", tools=[tool("weather")])
+    rich = {"contextsize": 512, "jinja_kwargs": {"a": 1}, "lora": [fleet.weights("lora")], "router_gpus": 0}
+    return {
+        "plain": {"router_gpus": 0},
+        "node": fleet.with_tools(*servers, **rich),
+        "llama": fleet.with_tools(*servers, host="llama", jinjatemplate=fleet.weights("template"), **rich),
+        "kobold": fleet.with_tools(*servers, host="kobold", chatcompletionsadapter="Alpaca", **rich),
+        "named": {"router_identity": "one"},
+        "tools": fleet.with_tools(model_param=None),
+    }
+
+
+def assert_serves_everything(master, node):
+    assert content(master.chat("plain")) == content(master.chat("kobold")) == node
+    with master.stream("llama", "one", "two") as reply:
+        assert list(tokens(reply.iter_lines())) == ["one", "two"]
+    for model, name in (("node", "whoami"), ("llama", "Z_whoami"), ("kobold", "whoami"), ("tools", "whoami")):
+        assert master.call_json(model, name)["node"] == node
+    assert master.admin("tools/select", model="node", query="weather").json() == {"tools": [tool("weather")]}
+    assert master.metric("ranking_seconds_count", node=node) == 1
+    assert master.chat("tools").json()["error"]["code"] == "route_not_supported"
+    assert master.get("/router/v1/logs", model="kobold", node_id=node).json()["data"][0]["lines"]
+    assert master.admin("unload", node_id=node).is_success
+
+
+@pytest.mark.parametrize("master_is", ["released", "new"])
+def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fleet, release, master_is):
+    master = fleet.master(launch=release.launch if master_is == "released" else None)
+    fleet.node("released", models(fleet), launch=release.launch)
+    fleet.node("new", models(fleet))
+    assert master.ids() == {f"{node}/{name}": name for node in ("released", "new") for name in models(fleet)}
+    features = {row["node_id"]: row.get("features") for row in master.nodes()}
+    assert features == (
+        {"released": [], "new": ["trailer"]} if master_is == "new" else dict.fromkeys(features)
+    )
+    for serving, drained in (("released", "new"), ("new", "released")):
+        master.admin("resume", node_id=serving)
+        master.admin("drain", node_id=drained)
+        assert_serves_everything(master, serving)
+
+
+def test_a_releases_store_opens_whole_and_the_release_still_opens_it_afterwards(fleet, release):
+    def decisions():
+        until(lambda: len(master.nodes(available=True)) == 2 and master.nodes(state="drained"))
+        keys = ("node_id", "local_id", "public_id", "aliases", "disabled", "tool_home")
+        return [{key: row[key] for key in keys} for row in master.rows()]
+
+    def restart_as(launcher):
+        master.stop()
+        master.launcher = launcher
+        master.start()
+
+    master = fleet.master(launch=release.launch)
+    b = fleet.node("b", {"edited": {}, "twin": {}, "T": fleet.with_tools(), "off": {}})
+    master.call("T", "whoami")
+    a = fleet.node("a", {"edited": {}, "twin": {"contextsize": 1}, "T": fleet.with_tools()})
+    fleet.node("drained")
+    for node, public_id in ((a, "edited-2"), (b, "edited")):
+        node.write_model("edited", {"contextsize": 2})
+        master.row(node_id="a", local_id="edited", public_id=public_id)
+    master.admin("disable", model="off")
+    master.admin("drain", node_id="drained")
+    before = decisions()
+    assert master.rows(aliases=["edited-2"]) and master.rows(public_id="twin-2", node_id="a")
+    assert master.rows(disabled=True) and master.rows(tool_home=True, node_id="b")
+
+    restart_as(Forked)
+    assert decisions() == before and master.call_json("T", "whoami")["calls"] == 2
+    master.admin("disable", model="twin")
+    after = decisions()
+    restart_as(release.launch)
+    assert decisions() == after != before
+
+
+def test_a_released_master_and_a_new_one_share_a_postgresql_store(release, postgres, fleet):
+    store = {"store_url": postgres.url}
+    released = fleet.master("released", launch=release.launch, cluster=store)
+    fleet.node("a", {"M": fleet.with_tools(), "off": {}})
+    released.admin("disable", model="off")
+    new = fleet.master("new", cluster=store)
+    fleet.node("b", {"M": {"contextsize": 1}, "T": fleet.with_tools()})
+    until(lambda: new.ids() == {"b/M": "M-2", "b/T": "T"})
+    assert new.chat("off").status_code == 404
+    assert [master.call_json("T", "whoami")["calls"] for master in (new, released)] == [1, 2]
+    new.admin("enable", model="off")
+    until(lambda: released.chat("off").is_success)
+
+
+def test_every_route_and_field_of_a_release_is_still_there(fleet, release):
+    def described(master):
+        schema = master.get("/openapi.json").json()
+        routes = {(path, method) for path, methods in schema["paths"].items() for method in methods}
+        kinds = schema["components"]["schemas"].items()
+        return routes | {(name, field) for name, kind in kinds for field in kind.get("properties", ())}
+
+    released = described(fleet.master("released", launch=release.launch))
+    assert len(released) > 70 and released - described(fleet.master("new")) == set()
+
+
+def test_every_function_flag_key_and_code_of_a_release_is_still_there(release):
+    script = CHECKOUT / "tests/support/surface.py"
+    released = set(release.python(script).splitlines())
+    present = set(subprocess.check_output([sys.executable, script], text=True).splitlines())
+    assert {line.split()[0] for line in released} == {
+        "library",
+        "command",
+        "config",
+        "grpc",
+        "error",
+        "logger",
+    }
+    assert released - present == set()

@@ -1,0 +1,45 @@
+"""A master in the test's own process, with a clock that the test moves and nodes that it joins by hand."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from hostler_common import route_pb2
+from hostler_common.config_file import read_config
+from hostler_master.fleet.replicas import Member
+from hostler_master.master import Master
+from hostler_master.routing.job import Job
+from hostler_master.routing.record import RequestRecord
+from hostler_master.store.store import Store
+
+
+class Embedded(Master):
+    now = 0.0
+
+    def __init__(self, folder):
+        (folder / "config.yaml").write_text("logging: {level: info}")
+        config = read_config(folder / "config.yaml").require_config()
+        super().__init__(config, Store(config.cluster), asyncio.Event(), lambda: self.now)
+
+    async def join(self, node_id, features=(), **report):
+        """A node with one model, M, whose MCP is on unless the report says otherwise."""
+        model = route_pb2.Model(**{"local_id": "M", "identity": "i", "weights": "w", "mcp": True, **report})
+        member = Member(node_id, "", "", "", route_pb2.Snapshot(models=[model]), frozenset(features))
+        self.registry.join(member)
+        await self.directory.caught_up()
+        return member
+
+    async def place(self, operation, **options):
+        """The node that a request for M would go to."""
+        request = route_pb2.Request(operation=operation, public_id="M")
+        _, replica = await self.placement.place(Job(RequestRecord("", "", "", 0), request, **options), [])
+        return replica.node.node_id
+
+
+@asynccontextmanager
+async def embedded_master(folder):
+    master = Embedded(folder)
+    try:
+        await master.start()
+        yield master
+    finally:
+        await master.close()
