@@ -111,9 +111,12 @@ class Router:
     def behave(self, **behaviour):
         write_atomically(self.folder / "behaviour.json", json.dumps(behaviour))
 
+    def write_config(self):
+        self.config.write_text(yaml.safe_dump(self.settings))
+
     def launch(self, **changes):
         self.settings = merged(self.settings, changes)
-        self.config.write_text(yaml.safe_dump(self.settings))
+        self.write_config()
         self._log_start = len(self.log)
         self.process = self.launcher(["serve", "--config", str(self.config)], self.env, self.folder / "log")
         return self

@@ -13,7 +13,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, RpcError, Unavailable
-from hostler_common.tasks import Tasks, wait_for_event
+from hostler_common.tasks import Tasks, race, wait_for_event
 from hostler_node.models.model import Model
 from hostler_node.system.lines import Output
 from hostler_node.system.processes import Launcher
@@ -108,7 +108,8 @@ class ServerConnection:
             self._ended = asyncio.get_running_loop().create_future()
             cause = ""
             try:
-                await self._connect()
+                # In a task of its own: the SDK may turn a cancellation into an error, and we would reconnect.
+                await race(self._connect())
             except Exception as error:
                 cause = _describe(error)
             self._report(self._ended.result() if self._ended.done() else cause)
