@@ -44,6 +44,8 @@ class Stream:
 
 
 class Multiplexer:
+    """Owns the streams of one link. It calls `on_output` whenever `take_batch` has something to give."""
+
     def __init__(self, *, answers: bool, on_output: Callable[[], object]) -> None:
         self._answers = answers
         self._on_output = on_output

@@ -63,7 +63,7 @@ def test_a_new_pin_and_a_new_ttl_apply_to_the_loaded_backend(fleet):
         ({"backend_mode": "kobold"}, {"unknown_to_us": 7}, 2),
     ],
 )
-def test_the_backend_restarts_exactly_when_it_would_be_started_differently(fleet, before, change, loads):
+def test_the_backend_restarts_only_for_an_edit_to_what_it_is_started_with(fleet, before, change, loads):
     model = fleet.with_tools(**before)
     router = fleet.standalone({"M": model})
     content(router.chat("M"))

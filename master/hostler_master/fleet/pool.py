@@ -132,5 +132,5 @@ class Pool:
 
 
 def _load(replica: Replica) -> tuple[bool, float]:
-    """A free slot now beats any replica that is still loading."""
+    """Sorts a loaded replica with a free slot before any that is full or still loading."""
     return not (replica.is_loaded and replica.busy < replica.slots), replica.busy / replica.slots

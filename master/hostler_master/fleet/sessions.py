@@ -22,7 +22,7 @@ log = logging.getLogger("hostler.master")
 HELLO_SECONDS = 10
 PROBE_SECONDS = 2
 MAX_NODES = 2000
-# Silence is counted in sweeps and not by the clock, so a master that was paused blames nobody.
+# Silence is counted in sweeps and not by the clock, so a master that was paused drops no node.
 SWEEP_SECONDS = 0.5
 SILENT_SWEEPS = 16
 
@@ -146,7 +146,7 @@ class NodeSessions:
             await pipe.write(await session.outbox.get())
 
     def _release_if_done(self, session: _Session) -> None:
-        """A stopping node waits for this, so no request is lost between its last look and ours."""
+        """A stopping node exits only when told to, because a request may still be on its way there."""
         member = session.member
         if member.stopping and not member.leases and session.outbox.empty():
             session.outbox.put_nowait(MasterMessage(release=True))

@@ -63,7 +63,7 @@ class _BoundedProtocol(HttpToolsProtocol):
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the command owns the signals, as a node in this process must stop in its turn
+        yield  # the command owns the signals, as it must also stop the node in this process
 
 
 class HttpPort:

@@ -27,7 +27,7 @@ NDJSON = b"application/x-ndjson"
 CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
-# Most requests are over by then, and never pay for a watching task.
+# Most requests end sooner, and so never start the task that watches for a hang-up.
 WATCH_AFTER_SECONDS = 0.05
 
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
@@ -160,7 +160,7 @@ class HttpRequest:
             await self.respond(error.status, body, headers=error_headers(error))
 
     async def end_with_error(self, body: bytes) -> None:
-        """Any other reply is left unfinished, which the server shows by dropping the connection."""
+        """Ends a stream with an error event. Any other reply is left unfinished, so its connection drops."""
         is_sse = self.content_type.startswith(SSE)
         if is_sse or self.content_type.startswith(NDJSON):
             at_boundary = self._tail.endswith((b"\n\n", b"\r\n\r\n") if is_sse else (b"\n", b" "))
@@ -213,7 +213,7 @@ def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:
 
 def _header_map(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     headers = dict(pairs)
-    if len(headers) != len(pairs):  # joined, a repeated key or MCP header matches nothing
+    if len(headers) != len(pairs):  # join repeats, so that a doubled key or MCP header matches nothing
         headers = {}
         for name, value in pairs:
             headers[name] = headers[name] + b", " + value if name in headers else value

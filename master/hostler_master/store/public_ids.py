@@ -187,14 +187,14 @@ def _inherit(entries: list[LedgerEntry], newcomers: list[LedgerEntry], view: Clu
             _hand_over(min(gone, key=LedgerEntry.rank), newcomer)
 
 
-def _hand_over(giver: LedgerEntry, taker: LedgerEntry) -> None:
-    if giver.rank() < taker.rank():
-        taker.disabled = giver.disabled  # it belongs to the ID that clients use
-        taker.home = taker.home or giver.home
-    taker.ids = sorted(taker.ids + giver.ids, key=taker.rank)
-    _strip(giver)
+def _hand_over(source: LedgerEntry, target: LedgerEntry) -> None:
+    if source.rank() < target.rank():
+        target.disabled = source.disabled  # it belongs to the ID that clients use
+        target.home = target.home or source.home
+    target.ids = sorted(target.ids + source.ids, key=target.rank)
+    _strip(source)
 
 
 def _strip(entry: LedgerEntry) -> None:
-    """What remains only says that this model has been seen."""
+    """Keeps the empty entry, so that this model cannot come back as a never-seen one and inherit an ID."""
     entry.ids, entry.holders, entry.leavers, entry.disabled, entry.home = [], [], [], False, ""

@@ -20,6 +20,8 @@ OVERLAY_FOLDER = ".router-mcp"
 
 
 class Artifacts:
+    """Owns the generated files, and deletes no others. The watcher and the runner call it from threads."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._overlays = config.models.config_dir / OVERLAY_FOLDER
@@ -89,7 +91,7 @@ class Artifacts:
     def _definitions(self, model: Model) -> dict[str, Any]:
         defaults = {}
         if model.engine.kind == LLAMA and model.tools.host == "backend":
-            # llama-server would give up at 30 s. One second more than our limit lets ours speak first.
+            # llama-server would give up at 30 s. With one second more, our timeout fires first.
             defaults["timeout_ms"] = round(self._config.limits.tool_timeout * 1000) + 1000
         return {name: {**defaults, **server.as_json()} for name, server in model.tools.servers.items()}
 

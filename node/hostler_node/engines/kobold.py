@@ -23,7 +23,7 @@ from hostler_node.wire.results import ToolResult, relayed_error, relayed_result,
 TOOLS_LOADED_LINE = "Completed load of MCP json file"
 TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
 
-# EngineSettings that would open a tunnel, a browser or a port, or take the process out of our hands.
+# Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(
         ("launch", "showgui", "remotetunnel", "admin", "routermode", "autoswapmode", "singleinstance"), False

@@ -31,7 +31,7 @@ class _ToolReply(msgspec.Struct):
 
 
 class _Reserved(msgspec.Struct):
-    """Arguments that llama-server removes without a word."""
+    """Arguments that llama-server silently removes."""
 
     cwd: Any = msgspec.UNSET
     runtime: Any = msgspec.UNSET

@@ -34,7 +34,7 @@ def fingerprint(path: Path) -> str:
 
 
 class Fingerprints:
-    """Remembers fingerprints across restarts, for as long as a file's size and times stand."""
+    """Remembers fingerprints across restarts, until a file's size or times change."""
 
     def __init__(self, cache_file: Path) -> None:
         self._cache_file = cache_file

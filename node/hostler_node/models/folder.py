@@ -34,6 +34,8 @@ class Scan:
 
 
 class ModelFolder:
+    """Owns the caches that make a scan cheap when little has changed. One scan runs at a time."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")

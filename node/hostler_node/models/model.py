@@ -29,9 +29,7 @@ class EngineSpec:
     name: str  # the model's local ID
     kind: str  # KOBOLD or LLAMA
     settings: EngineSettings = field(hash=False)
-    passthrough: Mapping[str, Any] = field(
-        hash=False
-    )  # the file's keys, for an engine that reads them itself
+    passthrough: Mapping[str, Any] = field(hash=False)  # the file's keys, if the engine reads them itself
     fingerprints: Mapping[str, list[str]] = field(hash=False)  # so that replacing a file is an edit too
     servers: Mapping[str, Definition] = field(hash=False)  # the MCP servers that it hosts
 

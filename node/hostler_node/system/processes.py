@@ -1,4 +1,4 @@
-"""Child processes: what they inherit, and how none of them outlives its purpose."""
+"""Child processes: what they inherit, and how they and their descendants are stopped."""
 
 import asyncio
 import os
@@ -47,6 +47,8 @@ def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]
 
 
 class Child(asyncio.SubprocessProtocol):
+    """One process and its descendants. Whoever started it must call `stop`, even after it has exited."""
+
     def __init__(self, tag: str, stdout: LineSplitter, stderr: LineSplitter) -> None:
         self._tag = tag
         self._splitters = {1: stdout, 2: stderr}
@@ -75,7 +77,7 @@ class Child(asyncio.SubprocessProtocol):
             stdin.write(data)
 
     async def wait(self) -> str:
-        """How the process ended, once its last words have been read."""
+        """How the process ended, once the last of its output has been read."""
         await self.exited.wait()
         await wait_for_event(self._drained, 0.05)  # a grandchild may hold the pipes open
         code = self._transport.get_returncode() or 0
@@ -87,7 +89,7 @@ class Child(asyncio.SubprocessProtocol):
         return []
 
     async def stop(self) -> None:
-        """End the process and all that it started: politely, then by force."""
+        """End the process and all that it started: with SIGTERM, then SIGKILL."""
         try:
             self._signal(force=False)
             await wait_for_event(self.exited, TERM_GRACE_SECONDS)
@@ -106,6 +108,8 @@ class Child(asyncio.SubprocessProtocol):
 
 
 class Launcher:
+    """Starts each child in its own process group, with a filtered environment and an owner tag."""
+
     def __init__(self, config: Config) -> None:
         self._environment = inherited_environment(os.environ, config.credentials)
         self._folder = config.models.config_dir

@@ -30,6 +30,8 @@ class Dialer(Protocol):
 
 
 class Uplink:
+    """Owns the two streams to one master. When either ends, it closes both and joins again."""
+
     def __init__(self, node: Node, dialer: Dialer, joined: set[str]) -> None:
         """`joined` is shared by a node's uplinks, and holds the masters that they have joined."""
         self._node = node

@@ -1,4 +1,4 @@
-"""Ranks a listing against a question, off the event loop."""
+"""Ranks a tool list against a question, off the event loop."""
 
 import asyncio
 import logging
@@ -16,6 +16,8 @@ log = logging.getLogger("hostler.node")
 
 
 class Ranker:
+    """Owns the ranking thread, the embedding model, and an index for each tool list still in use."""
+
     def __init__(self, options: Ranking) -> None:
         self.max_tools = options.max_tools
         self._model_name = options.embedding_model
