@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import uvloop
 
 from hostler_common.config import parse_address
-from hostler_common.route_pb2 import Heartbeat, Model, Reply, Snapshot, Trailer
+from hostler_common.route_pb2 import Heartbeat, Model, Reply, Snapshot
 from hostler_node.uplink.discovery import GrpcDialer
 from hostler_node.uplink.uplink import Uplink
 from tests.support.router import KEYS
@@ -48,7 +48,7 @@ class SimulatedNode:
 
     def accept(self, link, stream):
         reply = Reply(status=200, content_type="application/json")
-        link.mux.send(stream, ANSWER, reply=reply, end=True, trailer=Trailer())
+        link.mux.send(stream, ANSWER, reply=reply, end=True)
 
 
 async def run(address, count):

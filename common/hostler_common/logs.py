@@ -74,7 +74,7 @@ def configure_logging(level: str, log_format: str) -> None:
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
 
-def log_request(log: logging.Logger, message: str, **fields: object) -> None:
+def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:
     """One line for a finished request. Skips the stack walk that `log.info` pays for."""
     if log.isEnabledFor(logging.INFO):
         record = logging.LogRecord(log.name, logging.INFO, "", 0, message, None, None)

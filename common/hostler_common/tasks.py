@@ -34,11 +34,12 @@ class Changes:
     """Lets tasks wait for a condition on some state, whose owner calls `notify` after each change."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._next_change: asyncio.Event | None = None  # None while nobody waits
 
     def notify(self) -> None:
-        self._event.set()  # wakes those waiting now, even though it is cleared again
-        self._event.clear()
+        if self._next_change is not None:
+            self._next_change.set()
+            self._next_change = None
 
     async def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Returns once `condition` is true or `seconds` have passed, without saying which."""
@@ -47,7 +48,8 @@ class Changes:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
-                    await self._event.wait()
+                    self._next_change = self._next_change or asyncio.Event()
+                    await self._next_change.wait()
 
 
 class Wakeup:

@@ -75,14 +75,13 @@ class Handler:
             raise
         finally:
             exchange.stream.on_change = None
-            log_request(
-                log,
-                request.path or OPERATION_NAMES.get(request.operation, "unknown"),
-                request_id=request.request_id,
-                model=request.local_id,
-                status=499 if exchange.stream.cancelled else exchange.status,
-                ms=round((time.monotonic() - began) * 1000),
-            )
+            fields = {
+                "request_id": request.request_id,
+                "model": request.local_id,
+                "status": 499 if exchange.stream.cancelled else exchange.status,
+                "ms": round((time.monotonic() - began) * 1000),
+            }
+            log_request(log, request.path or OPERATION_NAMES.get(request.operation, "unknown"), fields)
 
     async def _perform(self, exchange: Exchange) -> None:
         request, limits = exchange.request, self._limits

@@ -17,7 +17,8 @@ def test_a_wait_is_told_apart_from_a_load_and_a_warm_request_has_neither(fleet):
     master.row(public_id="B", queued=1)
     fleet.open("end")
     cold, queued, warm = map(master.logged, (busy.result(), waiting.result(), master.chat("B")))
-    assert cold["load_ms"] > 0 and cold.get("queue_ms", 0) < cold["load_ms"] and "first_token_ms" not in cold
+    assert cold["queue_ms"] < cold["load_ms"] and "first_token_ms" not in cold
+    assert queued["queue_ms"] > 0 and queued["load_ms"] > 0
     assert queued["queue_ms"] + queued["load_ms"] - 2 <= queued["first_token_ms"] <= queued["ms"]
     assert (warm["caller"], warm["model"], warm["node"], warm["status"]) == ("inference", "B", "a", 200)
     assert not {"queue_ms", "load_ms", "attempts", "error"} & warm.keys()

@@ -9,32 +9,33 @@ log = logging.getLogger("hostler.master")
 
 
 def log_record(record: RequestRecord) -> None:
-    attempts = record.attempts
+    fields: dict[str, object] = {
+        "request_id": record.request_id,
+        "model": record.model,
+        "node": record.node,
+        "status": record.status,
+        "ms": round(record.seconds * 1000),
+    }
+    if record.error:
+        fields["error"] = record.error
+    if record.caller:
+        fields["caller"] = record.caller
     queue = load = ranking = 0.0
-    for attempt in attempts:
+    for attempt in record.attempts:
         queue += attempt.queue_seconds
         load += attempt.load_seconds
         ranking += attempt.ranking_seconds or 0
-    where_they_apply = {
-        "error": record.error,
-        "caller": record.caller,
-        "tool": attempts[-1].tool if attempts else "",
-        "queue_ms": round(queue * 1000),
-        "load_ms": round(load * 1000),
-        "ranking_ms": round(ranking * 1000),
-        "first_token_ms": round((record.first_token_seconds or 0) * 1000),
-        "attempts": ",".join(map(_describe, attempts)) if len(attempts) > 1 else "",
-    }
-    log_request(
-        log,
-        f"{record.method} {record.path[:200]}",
-        request_id=record.request_id,
-        model=record.model,
-        node=record.node,
-        status=record.status,
-        ms=round(record.seconds * 1000),
-        **{name: value for name, value in where_they_apply.items() if value},
-    )
+        if attempt.tool:
+            fields["tool"] = attempt.tool
+    if queue or load:
+        fields["queue_ms"], fields["load_ms"] = round(queue * 1000), round(load * 1000)
+    if ranking:
+        fields["ranking_ms"] = round(ranking * 1000)
+    if record.first_token_seconds is not None:
+        fields["first_token_ms"] = round(record.first_token_seconds * 1000)
+    if len(record.attempts) > 1:
+        fields["attempts"] = ",".join(map(_describe, record.attempts))
+    log_request(log, f"{record.method} {record.path[:200]}", fields)
 
 
 def _describe(attempt: Attempt) -> str:

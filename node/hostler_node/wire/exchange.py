@@ -20,7 +20,7 @@ class Exchange:
         self.changed = Wakeup()
         self.status = 0
         self.trailer = Trailer()
-        self._trailer_to_send = self.trailer if TRAILER in link.peer_features else None
+        self._master_reads_trailers = TRAILER in link.peer_features
         self._mux = link.mux
 
     async def read_body(self, limit: int) -> bytes:
@@ -39,17 +39,23 @@ class Exchange:
         """Waits while the client is behind, which in turn stops our reading from the backend."""
         if reply is not None:
             self.status = reply.status
-        self._mux.send(self.stream, data, reply=reply, end=end, trailer=self._trailer_to_send)
+        self._mux.send(
+            self.stream, data, reply=reply, end=end, trailer=self._trailer_to_send() if end else None
+        )
         while len(self.stream.outbox) > WINDOW:
             await self.changed.wait()
 
     async def send_json(self, data: bytes, *, rpc_error: bool = False) -> None:
         reply = Reply(status=200, content_type=JSON, rpc_error=rpc_error)
-        if self._trailer_to_send is None:  # a master without trailers looks for it here
+        if not self._master_reads_trailers:
             reply.ranking_seconds = self.trailer.ranking_seconds
         await self.send(data, reply, end=True)
 
     def fail(self, error: Refusal) -> None:
         self.status = error.status
         failure = Failure(code=error.code, message=str(error)[:2000], started=error.started)
-        self._mux.fail(self.stream, failure, self._trailer_to_send)
+        self._mux.fail(self.stream, failure, self._trailer_to_send())
+
+    def _trailer_to_send(self) -> Trailer | None:
+        """A chat on a loaded model has nothing to add, so it pays for no trailer."""
+        return self.trailer if self._master_reads_trailers and self.trailer.ByteSize() else None

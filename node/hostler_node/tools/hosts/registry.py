@@ -43,9 +43,7 @@ class ToolHosts:
             yield host
         finally:
             self._users[host] -= 1
-            if not self._users[host]:
-                del self._users[host]
-                self._changes.notify()
+            self._changes.notify()
 
     def follow(self, models: Mapping[str, Model]) -> None:
         """Takes the node's models after a change."""
@@ -74,5 +72,6 @@ class ToolHosts:
         return NodeHost(model, self._launcher, self._limits, self._on_change)
 
     async def _close_when_unused(self, host: ToolHost) -> None:
-        await self._changes.wait_until(lambda: host not in self._users)
+        await self._changes.wait_until(lambda: not self._users[host])
+        del self._users[host]
         await host.close()
