@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hostler_common.multiplexer import Multiplexer, Stream
 from hostler_common.pipes import Pipe
 from hostler_common.route_pb2 import Batch
-from hostler_common.tasks import race
+from hostler_common.tasks import Wakeup, race
 
 # A gRPC message costs more than all the rest of a request. With this many requests running,
 # a short pause after each message lets the next one carry several frames.
@@ -24,8 +24,8 @@ class Link:
         self.peer_features = peer_features
         self._pipe = pipe
         self._on_request = on_request
-        self._has_output = asyncio.Event()
-        self.mux = Multiplexer(answers=on_request is not None, on_output=self._has_output.set)
+        self._output_queued = Wakeup()
+        self.mux = Multiplexer(answers=on_request is not None, on_output=self._output_queued.fire)
         self.closed = False
 
     async def run(self) -> None:
@@ -48,8 +48,8 @@ class Link:
     async def _write(self) -> None:
         # Waking takes a loop tick, so every frame queued in that tick leaves in one message.
         while True:
-            await self._has_output.wait()
-            self._has_output.clear()
+            if not self.mux.has_output:
+                await self._output_queued.wait()
             while (batch := self.mux.take_batch()) is not None:
                 is_crowded = len(self.mux.streams) >= CROWD and not self.mux.has_output
                 await self._pipe.write(batch)

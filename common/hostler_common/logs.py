@@ -5,7 +5,9 @@ import logging
 import re
 import sys
 import threading
+import time
 from collections import deque
+from functools import lru_cache
 
 MAX_PENDING_LINES = 50_000
 FLUSH_SECONDS = 0.1
@@ -15,7 +17,14 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 def escape_controls(text: str) -> str:
     """Keeps someone else's text from forging a line or steering a terminal."""
+    if text.isprintable():
+        return text
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+@lru_cache(1)  # lines come in order, many to a second
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 class _ReadableFormatter(logging.Formatter):
@@ -23,7 +32,7 @@ class _ReadableFormatter(logging.Formatter):
         fields = getattr(record, "fields", {})
         filled = "".join(f" {key}={value}" for key, value in fields.items() if value != "")
         text = escape_controls(record.message + filled)
-        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {text}"
+        return f"{_local_time(int(record.created))} {record.levelname:<7} {text}"
 
 
 class _JsonFormatter(logging.Formatter):
@@ -43,6 +52,10 @@ class _Writer(logging.Handler):
         self._writing = threading.Lock()
         self._stop = threading.Event()
         threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self.emit(record)  # without the usual lock, as a deque needs none
+        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         self._pending.append(record)

@@ -1,8 +1,6 @@
 """The seam under the node route: an ordered, two-way stream of messages, over gRPC or in memory."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -21,6 +19,8 @@ KEEPALIVE_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+_STREAM_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
 
 M = TypeVar("M", bound=Message)
 
@@ -47,24 +47,25 @@ class GrpcPipe:
         self._call = call
 
     async def read(self, kind: type[M]) -> M:
-        with self._translated():
+        try:
             data = await self._call.read()
+        except _STREAM_ERRORS as error:
+            raise _link_down(error) from error
         if not isinstance(data, bytes):
             raise LinkDown("the peer closed the stream")
         return _parse(kind, data)
 
     async def write(self, message: Message) -> None:
-        with self._translated():
-            await self._call.write(message.SerializeToString())
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
         try:
-            yield
-        except grpc.aio.AioRpcError as error:
-            raise LinkDown(error.details() or error.code().name) from error
-        except (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError) as error:
-            raise LinkDown("the stream has ended") from error
+            await self._call.write(message.SerializeToString())
+        except _STREAM_ERRORS as error:
+            raise _link_down(error) from error
+
+
+def _link_down(error: Exception) -> LinkDown:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return LinkDown(error.details() or error.code().name)
+    return LinkDown("the stream has ended")
 
 
 class MemoryPipe:

@@ -5,7 +5,8 @@ import itertools
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -75,11 +76,8 @@ class HttpRequest:
         self._sending_since: float | None = None
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    def query(self) -> list[tuple[str, str]]:
-        try:
-            return parse_qsl(self.scope["query_string"].decode(errors="replace"), max_num_fields=100)
-        except ValueError:
-            raise BadRequest("the query has more than 100 parameters") from None
+    def query(self) -> Sequence[tuple[str, str]]:
+        return _parse_query(self.scope["query_string"])
 
     async def read_body(self, limit: int, setting: str) -> bytes:
         chunks = []
@@ -209,6 +207,14 @@ def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:
     if is_too_deep(body):
         raise BadRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
     return parser(body)
+
+
+@lru_cache(64)  # an MCP client sends the same query with every call
+def _parse_query(query: bytes) -> Sequence[tuple[str, str]]:
+    try:
+        return tuple(parse_qsl(query.decode(errors="replace"), max_num_fields=100))
+    except ValueError:
+        raise BadRequest("the query has more than 100 parameters") from None
 
 
 def _header_map(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
