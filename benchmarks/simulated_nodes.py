@@ -11,7 +11,7 @@ import uvloop
 
 from hostler_common.config import parse_address
 from hostler_common.route_pb2 import Heartbeat, Model, Reply, Snapshot
-from hostler_node.uplink.discovery import GrpcDialer
+from hostler_node.uplink.masters import GrpcDialer
 from hostler_node.uplink.uplink import Uplink
 from tests.support.router import KEYS
 

@@ -71,20 +71,20 @@ def _settle_memory() -> None:
 
 async def _run_node(config: Config) -> None:
     from hostler_node.node import Node
-    from hostler_node.uplink.discovery import Uplinks
+    from hostler_node.uplink.masters import Masters
 
     shutdown = Shutdown(config.limits.drain_timeout)
     node = Node(config)
-    uplinks = Uplinks(node)
+    masters = Masters(node)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(node.close)
         await node.start()
-        stack.push_async_callback(uplinks.close)
-        uplinks.start()
+        stack.push_async_callback(masters.close)
+        masters.start()
         _settle_memory()
         await shutdown.asked.wait()
         node.begin_stopping()
-        await shutdown.drain(uplinks.released())
+        await shutdown.drain(masters.released())
 
 
 async def _run_master(config: Config) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.engines.artifacts import Artifacts
-from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.models.model import Model
 

@@ -17,7 +17,7 @@ from hostler_common.tasks import Tasks
 from hostler_node.inference.relay import relay
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
-from hostler_node.tools.hosts.registry import ToolHosts
+from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.toolbox import Toolbox
 from hostler_node.watcher import Watcher

@@ -14,7 +14,7 @@ from hostler_node.handler import Handler
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_load, describe_models
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.hosts.registry import ToolHosts
+from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
 

@@ -4,11 +4,11 @@ from collections import Counter
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
-from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner, needs_of
-from hostler_node.tools.hosts.registry import ToolHosts
+from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
 MAX_TOOL_ERRORS = 20
 MAX_SLOTS = 65_536

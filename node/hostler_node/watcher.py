@@ -10,7 +10,7 @@ from hostler_common.errors import ConfigError, Problem
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.scheduling.runner import Runner
-from hostler_node.tools.hosts.registry import ToolHosts
+from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
 log = logging.getLogger("hostler.node")
 

@@ -164,7 +164,7 @@ def test_nothing_needs_a_posix_only_module_at_import():
         "import sys, asyncio, subprocess, psutil\n"
         "sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'pwd', 'grp', 'termios', 'uvloop']))\n"
         "import hostler_cli.main, hostler_cli.serve, hostler_cli.local_node, hostler_cli.starter\n"
-        "import hostler_master.api.app, hostler_master.http.port, hostler_node.uplink.discovery"
+        "import hostler_master.api.app, hostler_master.http.port, hostler_node.uplink.masters"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

@@ -17,7 +17,7 @@ _forker = multiprocessing.get_context("forkserver")
 _forker.set_forkserver_preload(
     [
         *("hostler_cli.main", "hostler_cli.serve", "hostler_cli.local_node", "hostler_common.config_file"),
-        *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.discovery"),
+        *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.masters"),
         *("hostler_node.tools.client.connection", "sqlalchemy.dialects.sqlite", __name__),
     ]
 )

@@ -13,9 +13,9 @@ import msgspec
 
 from hostler_common.config import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
+from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.devices import device_environment, renumbered
 from hostler_node.engines.endpoint import Endpoint
-from hostler_node.engines.process import BackendProcess
 from hostler_node.models.model import EngineSpec
 from hostler_node.system.processes import Launcher
 from hostler_node.system.redaction import Redactor

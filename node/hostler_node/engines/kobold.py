@@ -11,8 +11,8 @@ import psutil
 
 from hostler_common.api_paths import EMBEDDING_PATHS
 from hostler_common.errors import BackendFailed
+from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import Backend, Launch
-from hostler_node.engines.process import BackendProcess
 from hostler_node.models.model import EngineSpec
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
 from hostler_node.system.processes import is_running

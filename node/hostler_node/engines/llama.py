@@ -10,10 +10,10 @@ import msgspec
 from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
 from hostler_common.errors import BackendFailed
 from hostler_common.tasks import wait_for_event
+from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import Backend
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
-from hostler_node.engines.process import BackendProcess
 from hostler_node.models.gguf import declares_pooling
 from hostler_node.models.kcpps import is_url
 from hostler_node.models.model import EngineSpec

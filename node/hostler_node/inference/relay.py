@@ -9,8 +9,8 @@ import msgspec
 from hostler_common.api_paths import CHAT, KOBOLD_STREAM, OLLAMA_PATHS
 from hostler_common.errors import BackendUnreachable, UnsupportedRoute
 from hostler_common.route_pb2 import Reply
+from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.endpoint import Endpoint
-from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner

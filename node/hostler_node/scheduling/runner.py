@@ -20,7 +20,7 @@ from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks, Wakeup, race, wait_for_event
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend, Launch
-from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.scheduler import Scheduler, Ticket

@@ -10,7 +10,7 @@ from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, Request, Trailer
 from hostler_common.selection import Selection
 from hostler_node.models.model import Model
 from hostler_node.tools.hosts.base import ToolHost
-from hostler_node.tools.hosts.registry import ToolHosts
+from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection import search
 from hostler_node.tools.selection.formats import FORMATS
 from hostler_node.tools.selection.ranker import Ranker

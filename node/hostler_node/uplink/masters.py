@@ -68,7 +68,7 @@ class GrpcDialer:
                 call.cancel()
 
 
-class Uplinks:
+class Masters:
     """Owns one uplink for each address that the masters' names resolve to."""
 
     def __init__(self, node: Node) -> None:
