@@ -127,7 +127,7 @@ class NodeHost:
     async def _run(self, connection: "ServerConnection", replaces: _Server | None) -> None:
         # The old process may hold a port or a lock. But a long call on it must not keep the new one waiting.
         if replaces is not None and not replaces.calls:
-            await asyncio.wait([replaces.task])
+            await asyncio.wait([replaces.task], timeout=self._limits.tool_start_timeout)
         await connection.run()
 
     async def _stop_when_idle(self, server: _Server) -> None:
