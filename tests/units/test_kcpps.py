@@ -43,6 +43,21 @@ def scan(tmp_path):
     return scan
 
 
+@pytest.mark.parametrize(
+    "begin_saving", [lambda file: file.write_text(""), Path.unlink], ids=["empty", "gone"]
+)
+def test_a_scan_in_the_middle_of_a_save_keeps_the_backend(scan, tmp_path, begin_saving):
+    scan({})
+    file, config = tmp_path / "kcpps/M.kcpps", read_config(tmp_path / "config.yaml").require_config()
+    folder = ModelFolder(
+        config, sleep=lambda _: file.write_text('{"model_param": "w.gguf", "router_ttl": 5}')
+    )
+    before = folder.scan().models["M"]
+    begin_saving(file)
+    after = folder.scan().models["M"]
+    assert after.engine is before.engine and after.policy.ttl == 5
+
+
 RULES = {
     "a real mcpfile is rejected": ({"mcpfile": "servers.json"}, "mcpfile: is not supported"),
     "mcp_servers is an array": ({"mcp_servers": {"S": {}}}, "mcp_servers: must be a list"),

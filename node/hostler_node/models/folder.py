@@ -1,7 +1,9 @@
 """Reads the folder of `.kcpps` files into models. Blocking: the node calls it from a thread."""
 
 import os
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +17,7 @@ from hostler_node.models.model import Model
 from hostler_node.system.private_files import state_dir
 
 MAX_MODELS = 2000
+SAVE_SECONDS = 0.25
 
 
 @dataclass
@@ -36,14 +39,24 @@ class Scan:
 class ModelFolder:
     """Owns the caches that make a scan cheap when little has changed. One scan runs at a time."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, sleep: Callable[[float], object] = time.sleep) -> None:
         self._config = config
+        self._sleep = sleep
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
         self._parsed: dict[Path, tuple[bytes, Kcpps]] = {}
         self._built: dict[str, tuple[Kcpps, Model]] = {}
 
     def scan(self) -> Scan:
         """An unchanged model stays the same object. Raises ConfigError if the folder is unreadable."""
+        scan = self._scan_once()
+        if self._built.keys() - scan.models.keys():
+            # An editor empties or renames a file while it saves it. That must not unload the model.
+            self._sleep(SAVE_SECONDS)
+            scan = self._scan_once()
+        self._built = {name: self._built[name] for name in scan.models}
+        return scan
+
+    def _scan_once(self) -> Scan:
         files = self._list_files()
         self._parsed = {path: parsed for path, parsed in self._parsed.items() if path.stem in files}
         if self._built:
@@ -57,7 +70,6 @@ class ModelFolder:
                 scan.models[name] = result
             else:
                 scan.broken[name] = result
-        self._built = {name: self._built[name] for name in scan.models}
         return scan
 
     def _list_files(self) -> dict[str, list[Path]]:
