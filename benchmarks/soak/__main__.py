@@ -22,6 +22,7 @@ from benchmarks.soak.traffic import Traffic
 from tests.support.processes import until
 
 MAX_GROWTH_MB = 8
+IDLE = {"leases": 0, "active": 0, "queued": 0}
 MIN_RIGHT_SHARE = 0.5  # or refusing everything would pass
 
 
@@ -40,9 +41,11 @@ def strike(kinds, rng, seconds, struck):
 def bring_to_rest(cluster):
     """Returns once no lease is left, and every model has served under its first ID and been unloaded."""
     master = cluster.master
-    until(
-        lambda: master.ids() == cluster.first_ids and len(master.nodes(leases=0, active=0, queued=0)) == 3, 60
-    )
+    try:
+        until(lambda: master.ids() == cluster.first_ids and len(master.nodes(**IDLE)) == 3, 60)
+    except AssertionError as error:
+        error.add_note(f"IDs at first: {cluster.first_ids}\nIDs now: {master.ids()}\nNodes: {master.nodes()}")
+        raise
     for name in cluster.nodes:
         until(lambda name=name: master.admin("load", model="tools", node_id=name).is_success, 60)
     for model in MEANINGS:
