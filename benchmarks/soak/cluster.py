@@ -6,6 +6,7 @@ from benchmarks.soak.network import Link
 from tests.support.processes import free_port, spawned, until
 
 LIMITS = {
+    "read_timeout": 30,  # above the longest pause of the master, which would count against a client
     "inference_timeout": 30,
     "queue_timeout": 15,
     "load_timeout": 10,
