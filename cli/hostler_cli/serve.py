@@ -11,14 +11,14 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from hostler_common.config import Config
+from hostler_common.config import MB, Config
 from hostler_common.logs import configure_logging
 from hostler_common.tasks import Tasks, race, wait_for_event
 
 log = logging.getLogger("hostler")
 
 WANTED_DESCRIPTORS = 65_536
-_M_ARENA_MAX = -8  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 
 
 class Shutdown:
@@ -45,8 +45,7 @@ class Shutdown:
 
 def run(config: Config) -> None:
     if platform.libc_ver()[0] == "glibc":
-        # With a heap for each of gRPC's threads, 10 to 20 MB of freed messages stay resident.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        _tune_malloc()
     configure_logging(config.logging.level, config.logging.format)
     role = _run_node if config.cluster.role == "node" else _run_master
     if sys.platform == "win32":
@@ -61,6 +60,15 @@ def run(config: Config) -> None:
     with suppress(ValueError, OSError):  # the usual 1,024 would hold only a few hundred streams
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_DESCRIPTORS)), hard))
     uvloop.run(role(config))
+
+
+def _tune_malloc() -> None:
+    mallopt = ctypes.CDLL(None).mallopt
+    # With a heap for each of gRPC's threads, 10 to 20 MB of freed messages stay resident.
+    mallopt(_M_ARENA_MAX, 1)
+    # Left to adapt, this rises to 32 MB, and large bodies then leave holes in the heap that stay resident.
+    mallopt(_M_MMAP_THRESHOLD, 2 * MB)
+    mallopt(_M_TRIM_THRESHOLD, 8 * MB)
 
 
 def _settle_memory() -> None:

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 _STYLES = {
     **dict.fromkeys(("up", "ready"), "green"),
     **dict.fromkeys(("loading", "stopping", "drained", "resting", "disabled"), "yellow"),
-    **dict.fromkeys(("down", "broken"), "red"),
+    **dict.fromkeys(("down", "broken", "unresponsive"), "red"),
 }
 
 
@@ -48,6 +48,7 @@ def _read_status(master: AdminClient) -> Row:
         "nodes": nodes["data"],
         "models": master.get("models")["data"],
         "store_error": nodes["store_error"],
+        "refused": nodes.get("refused", []),
     }
 
 
@@ -60,6 +61,8 @@ def _model_state(row: Row) -> str:
 def _complaints(status: Row) -> Iterator[str]:
     if status["store_error"]:
         yield status["store_error"]
+    for node in status["refused"]:
+        yield f"{node['node_id'] or 'a node'} at {node['address']} is refused: {node['reason']}"
     for node in status["nodes"]:
         yield from (f"{node['node_id']}: {node[key]}" for key in ("error", "ranking_error") if node[key])
     for row in status["models"]:

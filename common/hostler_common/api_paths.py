@@ -2,6 +2,9 @@
 
 CHAT = "/v1/chat/completions"
 EMBEDDING_PATHS = frozenset({"/v1/embeddings", "/api/embed", "/api/extra/embeddings"})
+TOKEN_COUNT_PATHS = frozenset(
+    {"/api/extra/tokencount", "/v1/messages/count_tokens", "/v1/responses/input_tokens"}
+)
 KOBOLD_STREAM = "/api/extra/generate/stream"
 KOBOLD_PATHS = frozenset(
     {"/api/v1/generate", KOBOLD_STREAM, "/api/extra/tokencount", "/api/extra/embeddings"}

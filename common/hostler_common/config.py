@@ -248,6 +248,8 @@ class Limits(Section):
     queue_timeout: Duration = 900
     load_timeout: Duration = 600
     inference_timeout: Duration = 3600
+    probe_timeout: Duration = 5
+    hang_timeout: Duration = 60
     tool_start_timeout: Duration = 10
     tool_timeout: Duration = 180
     drain_timeout: Duration = 900

@@ -20,8 +20,10 @@ HostlerError
     └── DeadlineExceeded
 """
 
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 
@@ -63,14 +65,41 @@ class ProtocolError(LinkDown):
     pass
 
 
+class Phase(StrEnum):
+    """How far a request had come when it failed."""
+
+    NOT_SENT = "not sent"
+    QUEUED = "queued"
+    LOADING = "loading"
+    RUNNING = "running"  # it may have reached a backend or a tool
+    ANSWERED = "answered"  # by a backend, with an error status
+
+
+class Blame(StrEnum):
+    """Who caused a failure."""
+
+    REQUEST = "request"
+    REPLICA = "replica"
+    MODEL = "model"
+    NOBODY = "nobody"  # the node is busy, or has just changed
+    UNKNOWN = "unknown"  # the request or the replica
+
+
 class Refusal(HostlerError):
+    """Its phase and its blame decide whether the request is tried again. Each kind has the usual ones."""
+
     status = 500
     code = "internal_error"
+    phase = Phase.NOT_SENT
+    blame = Blame.REQUEST
 
-    def __init__(self, message: str, *, started: bool = False) -> None:
+    def __init__(self, message: str, *, phase: Phase | None = None, blame: Blame | None = None) -> None:
         super().__init__(message)
-        # Whether the work may have begun. A tool call that may have begun is never sent again.
-        self.started = started
+        self.phase = phase or self.phase
+        self.blame = blame or self.blame
+
+    def reworded(self, message: str) -> "Refusal":
+        return type(self)(message, phase=self.phase, blame=self.blame)
 
 
 class BadRequest(Refusal):
@@ -96,8 +125,8 @@ class UnsupportedRoute(NotFound):
 class MethodNotAllowed(Refusal):
     status, code = 405, "method_not_allowed"
 
-    def __init__(self, message: str, *, allow: str = "POST", started: bool = False) -> None:
-        super().__init__(message, started=started)
+    def __init__(self, message: str, *, allow: str = "POST") -> None:
+        super().__init__(message)
         self.allow = allow
 
 
@@ -137,18 +166,22 @@ class RpcError(Refusal):
 
 class BackendFailed(Refusal):
     status, code = 502, "backend_error"
+    blame = Blame.UNKNOWN
 
 
 class BackendUnreachable(BackendFailed):
     code = "backend_unreachable"
+    blame = Blame.REPLICA
 
 
 class NodeLost(BackendFailed):
     code = "node_lost"
+    blame = Blame.REPLICA
 
 
 class Unavailable(Refusal):
     status, code = 503, "unavailable"
+    phase, blame = Phase.QUEUED, Blame.NOBODY
 
 
 class QueueFull(Unavailable):
@@ -156,7 +189,10 @@ class QueueFull(Unavailable):
 
 
 class StaleModel(Unavailable):
+    """The master's picture of the replica was out of date, and the same replica may do a moment later."""
+
     code = "model_changed"
+    phase = Phase.NOT_SENT
 
 
 class DeadlineExceeded(Refusal):
@@ -169,9 +205,18 @@ def _family(kind: type[Refusal]) -> Iterator[type[Refusal]]:
         yield from _family(child)
 
 
-_BY_CODE = {kind.code: kind for kind in _family(Refusal) if kind is not RpcError}
+_BY_CODE = {kind.code: kind for kind in _family(Refusal) if kind not in (RpcError, MethodNotAllowed)}
 
 
-def refusal_from_code(code: str, message: str, *, started: bool) -> Refusal:
-    """Rebuild a refusal that crossed the node route."""
-    return _BY_CODE.get(code, BackendFailed)(message, started=started)
+def refusal_of_code(code: str) -> type[Refusal]:
+    return _BY_CODE.get(code, BackendFailed)
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """Frees the variables of the calls that a handled error passed through, such as a request's body.
+
+    A frame that holds the error itself makes a cycle, which the collector may leave for hours.
+    """
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -51,6 +51,7 @@ class _Writer(logging.Handler):
         self._pending: deque[logging.LogRecord] = deque(maxlen=MAX_PENDING_LINES)
         self._writing = threading.Lock()
         self._stop = threading.Event()
+        self._lost = 0  # lines, since the last write that worked
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -62,14 +63,34 @@ class _Writer(logging.Handler):
 
     def flush(self) -> None:
         with self._writing:
-            lines = [self.format(self._pending.popleft()) + "\n" for _ in range(len(self._pending))]
-            if lines:
-                sys.stderr.write("".join(lines))
+            lines = [self._line(self._pending.popleft()) for _ in range(len(self._pending))]
+            if not lines:
+                return
+            # The newline ends a line that the failed write may have cut.
+            notice = (
+                "\n" + self._warning(f"up to {self._lost} log lines could not be written")
+                if self._lost
+                else ""
+            )
+            try:
+                sys.stderr.write(notice + "".join(lines))
                 sys.stderr.flush()
+                self._lost = 0
+            except (OSError, ValueError):  # a full disk, say, which may have room again later
+                self._lost += len(lines)
 
     def close(self) -> None:
         self._stop.set()
         super().close()
+
+    def _line(self, record: logging.LogRecord) -> str:
+        try:
+            return self.format(record) + "\n"
+        except Exception:
+            return self._warning(f"a log line of {record.name} could not be formatted")
+
+    def _warning(self, message: str) -> str:
+        return self.format(logging.LogRecord("hostler", logging.WARNING, "", 0, message, None, None)) + "\n"
 
     def _run(self) -> None:
         while not self._stop.wait(FLUSH_SECONDS):

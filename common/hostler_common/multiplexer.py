@@ -35,7 +35,7 @@ class Stream:
         self.cancelled = False
         self.uncredited = 0  # bytes read for which the peer has had no credit yet
 
-        self.outbox = bytearray()
+        self.outbox: bytearray | memoryview = bytearray()
         self.credit = WINDOW
         self.extras: dict[str, Any] = {}  # fields for the next frame
         self.ending: dict[str, Any] | None = None  # fields for the frame that empties the outbox
@@ -53,11 +53,13 @@ class Multiplexer:
         self._ready: dict[int, Stream] = {}  # ordered, so that streams take turns
         self.streams: dict[int, Stream] = {}
 
-    def open(self, request: Request, body: bytes) -> Stream:
+    def open(self, request: Request, body: bytes | memoryview) -> Stream:
         stream = Stream(next(self._ids))
         self.streams[stream.id] = stream
         stream.extras["request"] = request
-        self.send(stream, body, end=True)
+        stream.outbox = memoryview(body)  # not a copy, as the caller keeps the body for a retry
+        stream.ending = {"end": True}
+        self._queue(stream)
         return stream
 
     def send(
@@ -72,6 +74,7 @@ class Multiplexer:
         """`trailer` is sent only with the end."""
         if stream.cancelled:
             return
+        assert isinstance(stream.outbox, bytearray)
         stream.outbox += data
         if reply is not None:
             stream.extras["reply"] = reply
@@ -145,7 +148,10 @@ class Multiplexer:
         size = min(len(stream.outbox), stream.credit)
         if size:
             fields["data"] = bytes(stream.outbox[:size])
-            del stream.outbox[:size]
+            if isinstance(stream.outbox, bytearray):
+                del stream.outbox[:size]
+            else:
+                stream.outbox = stream.outbox[size:]
             stream.credit -= size
         if stream.ending is not None and not stream.outbox:
             fields.update(stream.ending)
@@ -195,7 +201,7 @@ class Multiplexer:
     def _drop_output(self, stream: Stream) -> None:
         self._ready.pop(stream.id, None)
         stream.cancelled = True
-        stream.outbox.clear()
+        stream.outbox = bytearray()
         stream.extras = {}
         stream.ending = None
 

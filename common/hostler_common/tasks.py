@@ -11,8 +11,8 @@ log = logging.getLogger("hostler")
 T = TypeVar("T")
 
 
-async def race(*jobs: Coroutine[Any, Any, Any]) -> None:
-    """Run jobs until one ends, stop the others, and raise what the first one raised."""
+async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
+    """Run jobs until one ends, stop the others, and return or raise what the first one did."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -20,7 +20,7 @@ async def race(*jobs: Coroutine[Any, Any, Any]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    next(task for task in tasks if task in done).result()
+    return next(task for task in tasks if task in done).result()
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

@@ -1,5 +1,6 @@
 """Answers the requests that masters send, each in a task of its own."""
 
+import asyncio
 import logging
 import time
 
@@ -7,8 +8,9 @@ import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.api_paths import RELAYED_PATHS
+from hostler_common.body_budget import BodyBudget
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, BadRequest, Refusal, StaleModel
+from hostler_common.errors import BackendFailed, BadRequest, Phase, Refusal, StaleModel, drop_frames
 from hostler_common.link import Link
 from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
@@ -38,11 +40,12 @@ class Handler:
         self._hosts = hosts
         self._toolbox = Toolbox(limits, hosts, ranker)
         self._requests = Tasks()
+        self._budget = BodyBudget(limits, "node")
 
     def accept(self, link: Link, stream: Stream) -> None:
         if stream.cancelled:
             return
-        exchange = Exchange(link, stream)
+        exchange = Exchange(link, stream, self._budget)
         task = self._requests.spawn(self._answer(exchange))
 
         def on_change() -> None:
@@ -56,6 +59,7 @@ class Handler:
     async def load(self, model: Model, trailer: route_pb2.Trailer) -> None:
         """For a model that only has tools, this starts its servers."""
         if model.weights:
+            self._runner.scheduler.backoff.allow_load(model.engine)  # an admin may have mended the cause
             (await self._runner.hold(model.engine, trailer)).release()
         elif model.tools.enabled:
             with self._hosts.use(model.name) as host:
@@ -70,11 +74,15 @@ class Handler:
             await self._perform(exchange)
         except Refusal as error:
             exchange.fail(error)
+            drop_frames(error)
+        except asyncio.CancelledError as error:
+            drop_frames(error)
+            raise
         except Exception:
-            exchange.fail(BackendFailed("the node failed; its log has the cause", started=True))
+            exchange.fail(BackendFailed("the node failed; its log has the cause", phase=Phase.RUNNING))
             raise
         finally:
-            exchange.stream.on_change = None
+            exchange.close()
             fields = {
                 "request_id": request.request_id,
                 "model": request.local_id,
@@ -86,13 +94,13 @@ class Handler:
     async def _perform(self, exchange: Exchange) -> None:
         request, limits = exchange.request, self._limits
         operation = request.operation
-        body = await exchange.read_body(
+        await exchange.read_body(
             limits.inference_bytes if operation == route_pb2.INFER else limits.control_bytes
         )
         if operation == route_pb2.INFER and request.path in RELAYED_PATHS:
-            await relay(exchange, self._model_for(request), body, self._runner, limits.inference_bytes)
+            await relay(exchange, self._model_for(request), self._runner, limits.inference_bytes)
         elif operation in TOOL_OPERATIONS:
-            await self._toolbox.answer(exchange, self._model_for(request), body)
+            await self._toolbox.answer(exchange, self._model_for(request))
         elif operation == route_pb2.LOAD:
             await self.load(self._model_for(request), exchange.trailer)
             await exchange.send_json(b"{}")

@@ -41,7 +41,7 @@ class Node:
 
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
-        await self._launcher.reap_orphans()
+        await self._launcher.end_orphans()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.spawn(self._watcher.run())

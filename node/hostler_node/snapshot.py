@@ -7,16 +7,20 @@ from hostler_common.config import Config
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import Model
-from hostler_node.scheduling.runner import Runner, needs_of
+from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
 MAX_TOOL_ERRORS = 20
 MAX_SLOTS = 65_536
+GUESSED_SLOTS = 4  # where they are unknown; the master spreads load by them
 TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
 def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts) -> list[route_pb2.Model]:
-    usable = [_describe_model(model, config, runner, hosts) for model in scan.models.values()]
+    usable = [
+        _describe_model(model, scan.error(model.name), config, runner, hosts)
+        for model in scan.models.values()
+    ]
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
@@ -31,7 +35,9 @@ def describe_load(runner: Runner) -> route_pb2.Heartbeat:
     return route_pb2.Heartbeat(active=active, queued=queued)
 
 
-def _describe_model(model: Model, config: Config, runner: Runner, hosts: ToolHosts) -> route_pb2.Model:
+def _describe_model(
+    model: Model, file_error: str, config: Config, runner: Runner, hosts: ToolHosts
+) -> route_pb2.Model:
     resident = runner.scheduler.residents.get(model.engine)
     host = hosts.get(model.name)
     tool_errors = list(host.errors().items())[:MAX_TOOL_ERRORS] if host else []
@@ -40,11 +46,12 @@ def _describe_model(model: Model, config: Config, runner: Runner, hosts: ToolHos
         identity=model.identity,
         weights=model.weights,
         facets=model.facets,
-        error=runner.last_error.get(model.name, ""),
+        error="; ".join(filter(None, (runner.last_error.get(model.name), file_error))),
         backend=model.engine.kind,
         state=resident.state if resident else "stopped",
-        fits=runner.scheduler.fits(needs_of(model)),
-        slots=_slots(model),
+        fits=runner.scheduler.fits(runner.needs[model.name]),
+        evicted_in_vain=model.engine in runner.evicted_in_vain,
+        slots=_slots(model, config),
         mcp=model.tools.enabled,
         tool_host=model.tools.host,
         tool_errors={name[:200]: error[:500] for name, error in tool_errors},
@@ -58,8 +65,7 @@ def _describe_model(model: Model, config: Config, runner: Runner, hosts: ToolHos
     )
 
 
-def _slots(model: Model) -> int:
+def _slots(model: Model, config: Config) -> int:
     if not model.weights:
         return TOOL_SLOTS
-    asked = model.engine.settings.parallelrequests
-    return min(asked, MAX_SLOTS) if asked > 0 else ENGINES[model.engine.kind].default_slots
+    return min(ENGINES[model.engine.kind].slots(model.engine, config) or GUESSED_SLOTS, MAX_SLOTS)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 
 from hostler_common.config import Config
-from hostler_common.errors import ConfigError, Problem
+from hostler_common.errors import ConfigError
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.models.folder import ModelFolder, Scan
+from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
@@ -35,14 +36,12 @@ class Watcher:
         self._runner = runner
         self._hosts = hosts
         self._on_change = on_change
-        self._on_disk: Scan | None = None  # the scan before models with unwritable files are set aside
-        self._artifact_problems: dict[str, list[Problem]] = {}
         self._scanning = asyncio.Lock()
         self._scanned_at = 0.0
 
     async def first_scan(self) -> None:
         """Raises ConfigError if the folder cannot be read."""
-        self._apply(await asyncio.to_thread(self._read))
+        self._apply(await asyncio.to_thread(self._read, {}))
 
     async def run(self) -> None:
         # Polling, because change events do not cross network disks or every kind of bind mount.
@@ -59,7 +58,7 @@ class Watcher:
             self._scanned_at = time.monotonic()
             problem = ""
             try:
-                self._apply(await asyncio.to_thread(self._read))
+                self._apply(await asyncio.to_thread(self._read, self._in_use()))
             except ConfigError as error:
                 problem = str(error)  # the known models stay, as the disk may come back
             if problem != self.folder_error:
@@ -67,21 +66,26 @@ class Watcher:
                 log.error("%s", problem or "the folder of models is readable again")
                 self._on_change()
 
-    def _read(self) -> Scan:
-        found = self._folder.scan()
+    def _in_use(self) -> dict[str, Model]:
+        """The models that have a backend or tool servers running, which a fault of the disk must not end."""
+        return {
+            name: model
+            for name, model in self.scan.models.items()
+            if model.engine in self._runner.scheduler.residents
+            or ((host := self._hosts.get(name)) is not None and host.runs_servers)
+        }
+
+    def _read(self, in_use: dict[str, Model]) -> Scan:
+        found = self._folder.scan().with_problems({}, in_use)
         self._folder.fingerprints.save()
-        if found != self._on_disk or self._artifact_problems:
-            self._artifact_problems = self._artifacts.reconcile(found)
-            self._on_disk = found
-        usable = {name: model for name, model in found.models.items() if name not in self._artifact_problems}
-        return Scan(usable, found.broken | self._artifact_problems)
+        return found.with_problems(self._artifacts.reconcile(found), in_use)
 
     def _apply(self, scan: Scan) -> None:
         old, self.scan = self.scan, scan
         if scan == old:
             return
-        for name in scan.broken:
-            if scan.broken[name] != old.broken.get(name):
+        for name in (*scan.broken, *scan.kept):
+            if scan.error(name) != old.error(name):
                 log.error("%s", scan.error(name))
         for warning in scan.warnings():
             log.warning("%s", warning)

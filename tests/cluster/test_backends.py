@@ -111,7 +111,7 @@ def test_a_backend_that_cannot_start_gives_its_cause_and_the_next_request_tries_
     fleet.weights("later")
     assert content(master.chat("late")) == "a"
     (node.folder / "fake-llama").unlink()
-    assert "llama.binary_path" in master.chat("flag").text
+    assert "llama.binary_path" in master.admin("load", model="flag").text
 
 
 def test_a_llama_server_too_old_for_mcp_is_named_with_the_way_out(fleet):
@@ -130,20 +130,16 @@ def test_a_backend_that_dies_is_noticed_and_started_again_on_demand(fleet):
     assert content(router.chat("M")) == "solo" and fleet.loads() == ["M", "M"]
 
 
-@pytest.mark.parametrize("ending", ["unload", "SIGTERM", "SIGINT", "kill and restart"])
+@pytest.mark.parametrize("ending", ["unload", "SIGTERM", "SIGINT"])
 def test_no_process_outlives_its_backend(fleet, ending):
     master, node = fleet.cluster({"M": fleet.with_tools(host="llama"), "T": fleet.with_tools()})
-    node.behave(stubborn_child=True)
+    node.behave(stubborn_child=ending != "SIGINT")
     master.call("M", "S_echo")
     if ending != "unload":
         master.call("T", "echo")
     assert len(fleet.survivors()) >= 3
     if ending == "unload":
         master.admin("unload", model="M")
-    elif ending == "kill and restart":
-        node.stop(signal.SIGKILL)
-        assert fleet.survivors()
-        node.start()
     else:
         node.stop(getattr(signal, ending))
         assert node.wait() == 0

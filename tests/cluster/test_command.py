@@ -36,7 +36,8 @@ def test_the_demo_runs_until_ctrl_c_and_leaves_nothing_behind():
         finally:
             os.killpg(demo.pid, signal.SIGINT)
         assert demo.wait() == 0
-    assert len(children) == 5 and not any(is_alive(child.pid) for child in children)
+    # Three routers, and two tool servers with their keepers.
+    assert len(children) == 7 and not any(is_alive(child.pid) for child in children)
     assert not Path(re.search(r"Logs are in (\S+)\.", text)[1]).exists()
 
 

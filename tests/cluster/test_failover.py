@@ -61,7 +61,6 @@ def test_killing_a_node_loses_only_what_ran_on_it_and_no_tool_call_runs_twice(fl
     assert len(lost) <= 4 and all("was cut" in text or "was lost" in text for text in lost)
     assert doomed.result().status_code == 502
     assert max(Counter(event["tag"] for event in fleet.events("tool")).values()) == 1
-    home.start()  # which ends what it left behind
 
 
 def test_inference_moves_when_its_backend_dies_before_the_first_token(fleet):
@@ -130,15 +129,32 @@ def test_a_node_may_start_before_its_master(fleet):
     assert content(master.chat("M")) == "a"
 
 
-def test_a_live_nodes_id_is_refused_and_a_dead_ones_is_given_back(fleet):
+def test_a_twin_gets_a_node_id_only_after_eight_seconds_of_silence(fleet):
+    master = fleet.master()
+    with Relay(master.settings["cluster"]["bind"]) as relay:
+        first = fleet.node("a", {"M": {}}, cluster={"master": relay.address})
+        other_weights = {"M": {"model_param": fleet.weights("other")}}
+        twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+        until(lambda: "the node ID a belongs to a live node" in twin.log)
+        assert content(master.chat("M")) == "a"
+        first.send_signal(signal.SIGSTOP)
+        paused_at = time.monotonic()
+        relay.cut()  # so the master sees at once that it has left, and not that it will be back
+        until(lambda: "joined the master" in twin.log)
+        assert time.monotonic() - paused_at >= 8
+        until(lambda: master.ids() and content(master.chat("M")) == "twin")
+
+
+def test_a_pause_of_five_seconds_does_not_hand_a_node_id_to_its_twin(fleet):
     master, first = fleet.cluster({"M": {}})
-    rival = fleet.router("rival", "node", {"M": {}}, cluster={"node_id": "a"}).launch()
-    until(lambda: "the node ID a belongs to a live node" in rival.log)
-    assert content(master.chat("M")) == "a"
+    other_weights = {"M": {"model_param": fleet.weights("other")}}
+    twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+    until(lambda: "belongs to a live node" in twin.log)
     first.send_signal(signal.SIGSTOP)
-    until(lambda: "left: it connected again" in master.log)
-    until(lambda: master.nodes(state="up"))
-    assert content(master.chat("M")) == "rival"
+    time.sleep(5)  # the pause itself
+    first.send_signal(signal.SIGCONT)
+    assert content(master.chat("M", {"weights": True})) == "weights.gguf"
+    assert "joined the master" not in twin.log
 
 
 def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(fleet):

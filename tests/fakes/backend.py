@@ -2,7 +2,7 @@
 
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
-and {"die": true} ends the process.
+{"print": SECONDS} floods the process's output, and {"die": true} ends the process.
 """
 
 import hashlib
@@ -155,6 +155,8 @@ class Handler(BaseHTTPRequestHandler):
                 for number in range(step["flood"]):
                     stage.record("flooded", count=number + 1)
                     yield "x" * 65536
+            elif "print" in step:
+                stage.flood(b"retry\n", step["print"], sys.stderr.buffer)
             elif "die" in step:
                 os._exit(9)
 

@@ -14,6 +14,7 @@ file = Path(flag("--config"))
 settings = json.loads(file.read_text())
 tools = []
 one_lock = threading.Lock()
+queue_places = threading.Semaphore(10)
 PARSE_ERROR = 400, {"error": {"code": -32700, "message": "Parse error"}}
 
 
@@ -42,7 +43,13 @@ class Kobold(Handler):
         self.record_request()
         if status := self.body.get("status"):
             return self.reply(status, {"detail": {"msg": "Error parsing input.", "type": "bad_input"}})
-        return self.infer()
+        if not queue_places.acquire(blocking=False):
+            busy = {"msg": "Server is busy; please try again later.", "type": "service_unavailable"}
+            return self.reply(503, {"detail": busy})
+        try:
+            return self.infer()
+        finally:
+            queue_places.release()
 
     def infer(self):
         match self.path:

@@ -1,7 +1,9 @@
 """An MCP server over stdio or HTTP, that can misbehave on request.
 
 It is of the legacy era, except in the mode `modern`, where it speaks only 2026-07-28. In the mode
-`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open.
+`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open. In `serial`
+it has one thread, in `events` it answers over HTTP with event streams, and in `tidy` it needs a
+moment to clean up after its stdin closes. Any call can have it `flood` its output for `seconds`.
 """
 
 import argparse
@@ -20,7 +22,20 @@ parser = argparse.ArgumentParser()
 parser.add_argument("home")
 parser.add_argument("--tools", help="a JSON file of tools, read at each listing")
 parser.add_argument(
-    "--mode", choices=["silent", "exit", "pages", "loop", "slow", "verbatim", "modern", "sessions"]
+    "--mode",
+    choices=[
+        "silent",
+        "exit",
+        "pages",
+        "loop",
+        "slow",
+        "verbatim",
+        "modern",
+        "sessions",
+        "serial",
+        "events",
+        "tidy",
+    ],
 )
 parser.add_argument("--http", type=int)
 options = parser.parse_args()
@@ -30,6 +45,15 @@ MODERN = "2026-07-28"
 
 NAMES = ["big", "crash", "echo", "environment", "fail", "image", "notify", "refuse", "wait", "whoami"]
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
+FLOODS = {
+    "text": b"retry\n",
+    "stderr": b"retry\n",
+    "no newline": b"x",
+    "logs": b'{"jsonrpc":"2.0","method":"notifications/message","params":{"level":"info","data":"x"}}\n',
+    "changes": b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\n',
+    "pings": b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n',
+    "replies": b'{"jsonrpc":"2.0","id":0,"result":{}}\n',
+}
 
 
 class RpcError(Exception):
@@ -64,6 +88,12 @@ def call(request_id, name, arguments, headers):
         raise RpcError(scripted[name]["raises"])
     if "gives" in scripted.get(name, {}):
         return scripted[name]["gives"]
+    if (kind := arguments.get("flood")) and not options.http:
+        with writing:
+            pipe = sys.stderr if kind == "stderr" else sys.stdout
+            stage.flood(FLOODS[kind], arguments["seconds"], pipe.buffer)
+            print(flush=True)
+        return text("flooded")
     match name:
         case "big":
             return text("x" * arguments["size"])
@@ -140,12 +170,19 @@ def send(message):
 
 def serve_stdio():
     for line in sys.stdin:
+        if '"method"' not in line:
+            continue
         if options.mode == "verbatim" and (message := json.loads(line)).get("method") == "tools/call":
             extra = "NaN" if "nan" in message["params"]["arguments"] else "0"
             result = f'{{"structuredContent": {line.strip()}, "extra": {extra}}}'
             print(f'{{"jsonrpc": "2.0", "id": {message["id"]}, "result": {result}}}', flush=True)
+        elif options.mode == "serial":
+            send(answer(json.loads(line), {}))
         elif options.mode != "silent":
             threading.Thread(target=lambda line=line: send(answer(json.loads(line), {})), daemon=True).start()
+    if options.mode == "tidy":
+        time.sleep(0.3)
+        stage.record("cleaned_up")
 
 
 def serve_http():
@@ -158,6 +195,8 @@ def serve_http():
                 stage.record("session_refused", method=message.get("method"))
                 error = {"code": -32600, "message": "Session not found"}
                 return self.reply(404, {"jsonrpc": "2.0", "id": None, "error": error})
+            if options.mode == "events" and "id" in message:
+                return self.stream(message)
             reply = answer(message, self.headers)
             status = 200 if reply else 202
             if reply and "error" in reply and options.mode == "modern":
@@ -167,6 +206,16 @@ def serve_http():
             if gate := (message.get("params") or {}).get("arguments", {}).get("body_ends_at"):
                 stage.wait(gate)  # the body has no length, so it lasts until the connection closes
             return None
+
+        def stream(self, message):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            arguments = (message.get("params") or {}).get("arguments", {})
+            with suppress(ConnectionError):
+                if kind := arguments.get("flood"):
+                    stage.flood(b"data: " + FLOODS[kind] + b"\n", arguments["seconds"], self.wfile)
+                self.wfile.write(f"data: {json.dumps(answer(message, self.headers))}\n\n".encode())
 
         def reply(self, status, body, session=None):
             self.send_response(status)

@@ -26,6 +26,14 @@ class Stage:
             time.sleep(0.005)
         return True
 
+    def flood(self, line, seconds, pipe):
+        """Writes a line again and again, as fast as it is read."""
+        self.record("flooding")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            pipe.write(line * (65536 // len(line)))
+            pipe.flush()
+
     @property
     def behaviour(self):
         file = self.home / self.node / "behaviour.json"

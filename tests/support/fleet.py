@@ -43,7 +43,7 @@ class Fleet:
             router.stop()
             router.http.close()
         for helper in self._helpers:
-            helper.terminate()
+            helper.kill()
             helper.wait()
         self._pool.shutdown(cancel_futures=True)
         for router in self.routers:
@@ -115,6 +115,14 @@ class Fleet:
             **TOOL_HOSTS[host][0],
             **settings,
         }
+
+    def replicas(self, names, models, load, **changes):
+        """A master and a node for each name, each of which has loaded the model `load`."""
+        master = self.master(**changes)
+        nodes = [self.node(name, models, **changes) for name in names]
+        for name in names:
+            master.admin("load", model=load, node_id=name).raise_for_status()
+        return master, nodes
 
     def open(self, gate):
         (self.home / "gates" / gate).touch()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -135,6 +136,12 @@ class Router:
 
     def send_signal(self, number):
         os.kill(self.process.pid, number)
+
+    def memory(self):
+        """Resident megabytes now, and at most since the last call."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return tuple(int(re.search(rf"{key}:\s+(\d+)", status)[1]) / 1024 for key in ("VmRSS", "VmHWM"))
 
     def stop(self, number=signal.SIGTERM):
         if self.process is not None and self.process.poll() is None:

@@ -6,7 +6,7 @@ import pytest
 
 from hostler_common.errors import NotFound, Unavailable
 from hostler_common.route_pb2 import CALL_TOOL, INFER, LOAD
-from hostler_master.fleet.registry import LONG_GONE_SECONDS
+from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
 from hostler_master.routing.resolver import REJOIN_SECONDS
 from tests.support.embedded import embedded_master

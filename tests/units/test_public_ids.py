@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import msgspec
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
@@ -15,11 +16,15 @@ def owners(ledger):
     return {public_id: record.key for record in ledger.entries for public_id in record.ids}
 
 
+def view_of(step, **options):
+    return ClusterView({node: {"M": offer} for node, offer in step.items()}, **options)
+
+
 def after(*steps, settled=True):
     """Who owns each ID once the cluster has passed through these states, each a model `M` by node."""
     ledger = Ledger()
     for step in steps:
-        reconcile(ledger, ClusterView({node: {"M": offer} for node, offer in step.items()}, settled))
+        reconcile(ledger, view_of(step, settled=settled))
     return {public_id: identity for public_id, (_, identity) in owners(ledger).items()}
 
 
@@ -27,8 +32,44 @@ def test_an_edit_on_all_nodes_at_once_keeps_the_id():
     assert after({"a": OLD, "b": OLD}, {"a": OTHER, "b": OTHER}) == {"M": "other"}
 
 
-def test_an_edit_moves_nothing_while_a_holder_is_only_down():
-    assert after({"a": OLD, "b": OLD}, {"a": OLD}, {"a": OTHER}) == {"M": "old", "M-2": "other"}
+@pytest.mark.parametrize("a_is", ["drained", "stopping", "down"])
+def test_an_edit_of_the_last_replica_that_takes_requests_carries_the_id(a_is):
+    ledger = Ledger(drained=["a"] if a_is == "drained" else [])
+    reconcile(ledger, view_of({"a": OLD, "b": OLD}))
+    edited = {"b": OTHER} if a_is == "down" else {"a": OLD, "b": OTHER}
+    reconcile(ledger, view_of(edited, stopping=["a"] if a_is == "stopping" else []))
+    assert owners(ledger) == {"M": ("M", "other"), "M-2": ("M", "old")}
+    reconcile(ledger, view_of({"a": OTHER, "b": OTHER}))
+    assert owners(ledger) == {"M": ("M", "other"), "M-2": ("M", "other")}
+
+
+def test_a_crash_after_an_earlier_edit_moves_nothing():
+    steps = {"a": OLD, "b": OLD}, {"a": OLD, "b": OTHER}, {"b": OTHER}
+    assert after(*steps) == {"M": "old", "M-2": "other"}
+
+
+def test_an_edit_of_a_drained_replica_moves_nothing_while_the_other_is_down():
+    ledger = Ledger(drained=["b"])
+    for step in ({"a": OLD, "b": OLD}, {"b": OLD}, {"b": OTHER}):
+        reconcile(ledger, view_of(step))
+    assert owners(ledger)["M"] == ("M", "old")
+
+
+@pytest.mark.parametrize("step", [{"b": OTHER}, {"b": OLD, "new": TUNED}, {"new": TUNED}])
+def test_a_replica_that_only_another_master_reaches_keeps_its_id(step):
+    ledger = Ledger()
+    reconcile(ledger, view_of({"a": OLD, "b": OLD}))
+    reconcile(ledger, view_of(step, elsewhere=["a"]))
+    assert owners(ledger)["M"] == ("M", "old")
+
+
+@pytest.mark.parametrize(("later", "owner"), [({"a": OLD, "b": OTHER}, "old"), ({"b": OTHER}, "other")])
+def test_an_edit_found_just_after_a_start_waits_to_see_whether_it_was_the_last(later, owner):
+    ledger = Ledger()
+    reconcile(ledger, view_of({"a": OLD, "b": OLD}))
+    reconcile(ledger, view_of({"b": OTHER}, settled=False))
+    reconcile(ledger, view_of(later))
+    assert owners(ledger)["M"] == ("M", owner)
 
 
 def test_a_never_seen_model_with_the_same_weights_inherits_an_id_whose_replicas_are_gone():
@@ -97,6 +138,7 @@ class Assignment(RuleBasedStateMachine):
 
     def review(self):
         before = owners(self.ledger)
+        held_before = {key: self.holders(key, self.up & self.reported.keys()) for key in before.values()}
         self.reported |= self.view().offers
         reconcile(self.ledger, self.view())
         now = owners(self.ledger)
@@ -109,7 +151,8 @@ class Assignment(RuleBasedStateMachine):
                 inherited = new not in self.seen and {old[1], new[1]} == {"old", "tuned"}
                 former = self.ever_held[old]
                 edited = self.holders(new, former) and not self.holders(old, former)
-                assert inherited or edited, f"{public_id} moved against the rules"
+                was_the_last = self.holders(new, held_before[old])
+                assert inherited or edited or was_the_last, f"{public_id} moved against the rules"
         self.ever_held = {key: held for key, held in self.ever_held.items() if key in now.values()}
         for key in offered:
             self.ever_held[key] = self.ever_held.get(key, set()) | self.holders(key, self.up)

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from hostler_common import route_pb2
 from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
-from hostler_master.fleet.registry import LONG_GONE_SECONDS, Registry
+from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 
 
 def snapshot(state="ready", identity="i", fits=True):
@@ -34,7 +35,7 @@ def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
         member = registry.members["ab"[pick % 2]]
         if step == "acquire":
             pool = list(registry.pools.values())[pick % len(registry.pools)]
-            held.append(Lease(pool.choose(0), pool))
+            held.append(Lease(pool.choose(0, bool), pool))
         elif step == "release" and held:
             ended.append(held.pop(pick % len(held)))
             ended[-1].release()
@@ -67,7 +68,7 @@ def test_an_overloaded_replica_loses_its_conversation():
     for name in "ab":
         joined(registry, name)
     pool = registry.pools["M", "i"]
-    chosen = [Lease(pool.choose(0, conversation=1), pool).replica for _ in range(3)]
+    chosen = [Lease(pool.choose(0, bool, conversation=1), pool).replica for _ in range(3)]
     assert chosen[0] is chosen[1] is not chosen[2]
 
 
@@ -76,12 +77,12 @@ def saturated():
     registry = Registry(lambda: 0)
     joined(registry, "full")
     pool = registry.pools["M", "i"]
-    Lease(pool.choose(0), pool)
+    Lease(pool.choose(0, bool), pool)
     return registry, pool
 
 
 def chosen_nodes(pool, *times):
-    return [Lease(pool.choose(now), pool).replica.node.node_id for now in times]
+    return [Lease(pool.choose(now, bool), pool).replica.node.node_id for now in times]
 
 
 def test_only_lasting_saturation_spills_and_only_one_replica_loads_at_a_time():

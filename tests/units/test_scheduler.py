@@ -4,8 +4,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from hostler_common.config import MB, Limits
 from hostler_common.errors import BackendFailed, DeadlineExceeded, QueueFull
+from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.residents import WHOLE_GPU, Needs, State
-from hostler_node.scheduling.scheduler import Scheduler, Ticket
+from hostler_node.scheduling.scheduler import Scheduler
 
 
 class Bench:

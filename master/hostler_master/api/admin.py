@@ -15,7 +15,7 @@ from hostler_master.master import Master
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import ask
 from hostler_master.routing.resolver import SNAPSHOT_SECONDS
-from hostler_master.status.cluster_status import NodeRow, ReplicaRow
+from hostler_master.status.cluster_status import NodeRow, RefusedRow, ReplicaRow
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger
 
@@ -61,6 +61,7 @@ class NodeList(BaseModel):
     object: Literal["list"] = "list"
     data: list[NodeRow]
     store_error: str | None = None
+    refused: list[RefusedRow] = Field(default=[], description="Nodes that tried to join in the last 30 s")
 
 
 class Log(BaseModel):
@@ -104,7 +105,10 @@ class Admin:
     async def nodes(self) -> NodeList:
         """Every node, with those that left in the last hour."""
         await self._directory.caught_up()
-        return NodeList(data=self._master.status.nodes(), store_error=self._directory.store_error or None)
+        status = self._master.status
+        return NodeList(
+            data=status.nodes(), store_error=self._directory.store_error or None, refused=status.refused()
+        )
 
     async def metrics(self) -> Response:
         """Prometheus metrics."""

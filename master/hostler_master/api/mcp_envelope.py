@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from hostler_common import __version__
-from hostler_common.errors import BackendFailed, RpcError
+from hostler_common.errors import BackendFailed, Phase, RpcError
 from hostler_common.mcp_headers import decode_header
 
 MODERN = "2026-07-28"
@@ -153,7 +153,7 @@ def call_result(message: Message, body: bytes) -> bytes:
             meta = result.get("_meta", Raw())
             return _answer(message, _complete(result, _decode_members(meta) if _is_object(meta) else {}))
     except (ValueError, RecursionError) as error:
-        raise BackendFailed("the tool's result is not a JSON object", started=True) from error
+        raise BackendFailed("the tool's result is not a JSON object", phase=Phase.RUNNING) from error
     if not _is_object(result.get("structuredContent")):  # legacy clients accept nothing else there
         result.pop("structuredContent", None)
     return _answer(message, result)
@@ -164,7 +164,7 @@ def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
     try:
         code = msgspec.json.decode(body, type=_Code).code
     except (ValueError, RecursionError) as error:
-        raise BackendFailed("the MCP server's error is malformed", started=True) from error
+        raise BackendFailed("the MCP server's error is malformed", phase=Phase.RUNNING) from error
     status = 400 if message.modern and code in _BAD_REQUEST_CODES else 200
     return status, _encode({"jsonrpc": "2.0", "id": message.id, "error": Raw(body)})
 

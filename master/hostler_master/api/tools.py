@@ -130,7 +130,9 @@ class ToolRoutes:
         for name, value in http.headers.items() if message.modern else ():
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
-        return Job(http.record, request, bytes(message.params) if is_call else b"", affinity=target.affinity)
+        return Job(
+            http.record, request, memoryview(message.params) if is_call else b"", affinity=target.affinity
+        )
 
     async def _forward(self, job: Job) -> tuple[route_pb2.Reply, bytes]:
         node_request, reply = await self._dispatcher.send(job)

@@ -1,6 +1,6 @@
 """Chooses among the replicas of one model, and counts leases on them. No I/O."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.replicas import Replica
@@ -41,18 +41,26 @@ class Pool:
         self.replicas: dict[str, Replica] = {}  # by node ID
         self._warm: list[Replica] | None = None
         self._has_mcp: bool | None = None
+        self._evicted_in_vain: bool | None = None
         self._turn = 0
         self._saturated_since: float | None = None
         self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
 
     def changed(self) -> None:
-        self._warm = self._has_mcp = None
+        self._warm = self._has_mcp = self._evicted_in_vain = None
 
     @property
     def has_mcp(self) -> bool:
         if self._has_mcp is None:
             self._has_mcp = any(replica.mcp for replica in self.replicas.values())
         return self._has_mcp
+
+    @property
+    def evicted_in_vain(self) -> bool:
+        """Whether some replica has lately evicted a model, and then failed to load."""
+        if self._evicted_in_vain is None:
+            self._evicted_in_vain = any(replica.report.evicted_in_vain for replica in self.replicas.values())
+        return self._evicted_in_vain
 
     def count_busy(self, replica: Replica, change: int) -> None:
         was_warm = replica.is_warm
@@ -63,7 +71,7 @@ class Pool:
             self._saturated_since = None
 
     def choose(
-        self, now: float, avoid: Collection[Replica] = (), conversation: int | None = None
+        self, now: float, is_allowed: Callable[[Replica], bool], conversation: int | None = None
     ) -> Replica | None:
         """For inference.
 
@@ -74,13 +82,11 @@ class Pool:
         """
 
         def is_fit(replica: Replica) -> bool:
-            return replica.node.accepts_requests and not replica.breaker.is_open(now) and replica not in avoid
+            return is_allowed(replica) and not replica.breaker.is_open(now)
 
         best = self._least_busy_warm(is_fit)
         if best is None:
-            chosen = self.cheapest(is_fit) or self.cheapest(
-                lambda r: r.node.accepts_requests and r not in avoid
-            )
+            chosen = self.cheapest(is_fit) or self.cheapest(is_allowed)
         else:
             last = (
                 self.replicas.get(self._conversations.get(conversation)) if conversation is not None else None
@@ -109,11 +115,12 @@ class Pool:
                 best = replica
         return best or min(filter(is_fit, warm), key=_load, default=None)
 
-    def cheapest(self, is_fit: Callable[[Replica], bool]) -> Replica | None:
+    def cheapest(self, is_fit: Callable[[Replica], bool], *, tools: bool = False) -> Replica | None:
         """The fit replica that is cheapest to use: loaded, else able to load without evicting."""
 
         def cost(replica: Replica) -> tuple[bool, bool, int, int]:
-            return not replica.is_warm, not replica.report.fits, replica.breaker.failures, replica.node.leases
+            failures = (replica.tool_breaker if tools else replica.breaker).failures
+            return not replica.is_warm, not replica.report.fits, failures, replica.node.leases
 
         return min(filter(is_fit, self.replicas.values()), key=cost, default=None)
 

@@ -1,7 +1,9 @@
 """The gRPC listener that nodes dial."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,13 +11,16 @@ import grpc
 
 from hostler_common.config import Config, Tls
 from hostler_common.credentials import matches_any, peer_is_allowed
-from hostler_common.errors import StartupError
+from hostler_common.errors import LinkDown, StartupError
 from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe
+from hostler_common.route_pb2 import Hello, NodeMessage
 from hostler_master.fleet.sessions import NodeSessions
 
 log = logging.getLogger("hostler.master")
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
+
+NAME_SECONDS = 1  # how long a node with the wrong token has to say who it is
 
 _OPTIONS = [
     *KEEPALIVE_OPTIONS,
@@ -64,14 +69,22 @@ class NodePort:
             host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
             if not peer_is_allowed(host, self._config.server.allowed_cidrs):
                 refusal = f"{host} is outside the master's server.allowed_cidrs"
+                self._sessions.note_refusal(host, Hello(), refusal)
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
             if not matches_any(_metadata(context, "authorization").encode(), [self._token]):
-                await context.abort(
-                    grpc.StatusCode.UNAUTHENTICATED, "cluster.token differs from the master's"
-                )
+                refusal = "cluster.token differs from the master's"
+                self._sessions.note_refusal(host, await _claimed_hello(context), refusal)
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal)
             await serve(context, host)
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+
+async def _claimed_hello(context: Context) -> Hello:
+    with suppress(LinkDown, TimeoutError):
+        async with asyncio.timeout(NAME_SECONDS):
+            return (await GrpcPipe(context).read(NodeMessage)).hello
+    return Hello()
 
 
 def _metadata(context: Context, key: str) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 from hostler_common import route_pb2
 from hostler_common.tasks import Changes
 from hostler_master.fleet.pool import Pool
+from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS, Whereabouts
 from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
 
 SETTLE_SECONDS = 10  # after a start, running nodes have this long to join before they count as gone
-LONG_GONE_SECONDS = 3600
 
 
 class Registry:
@@ -24,6 +25,8 @@ class Registry:
         self.members: dict[str, Member] = {}  # with those that departed lately
         self.pools: dict[ModelKey, Pool] = {}  # a broken file's replicas have the identity ""
         self.changes = Changes()
+        self.whereabouts = Whereabouts()
+        self.refused = RefusedNodes(clock)
         self.offers_version = 0  # rises whenever public IDs may have to be assigned again
         self._offers: dict[str, dict[str, Offer]] = {}
         self._drained: Collection[str] = ()
@@ -32,6 +35,7 @@ class Registry:
         if earlier := self.members.get(member.node_id):
             self.leave(earlier)
         self.members[member.node_id] = member
+        self.refused.forget(member.address, member.node_id)
         member.drained = member.node_id in self._drained
         self.update(member, member.snapshot)
 
@@ -95,13 +99,22 @@ class Registry:
     def is_settled(self) -> bool:
         return self.uptime >= SETTLE_SECONDS
 
+    def connected(self) -> dict[str, bool]:
+        """By node ID, whether it is stopping."""
+        return {node_id: self.members[node_id].stopping for node_id in self._offers}
+
     def view(self) -> ClusterView:
         """A copy that is safe to read from another thread."""
-        known, uptime = set(self.members), self.uptime
+        elsewhere = self.whereabouts.elsewhere
         return ClusterView(
             dict(self._offers),
             settled=self.is_settled,
-            is_long_gone=lambda node_id: node_id not in known and uptime > LONG_GONE_SECONDS,
+            is_long_gone=self.whereabouts.long_gone(self._offers, self.clock()).__contains__,
+            elsewhere=set(elsewhere),
+            departed=self.members.keys() - self._offers.keys(),
+            stopping={
+                node_id for node_id, is_stopping in (elsewhere | self.connected()).items() if is_stopping
+            },
         )
 
     def _withdraw(self, replica: Replica) -> None:

@@ -46,7 +46,8 @@ class Replica:
     report: route_pb2.Model
     leases: int = 0
     busy: int = 0  # the leases that need its backend
-    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
+    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)  # for inference
+    tool_breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
     def __post_init__(self) -> None:
         self.key: ModelKey = (self.report.local_id, self.report.identity)
@@ -55,6 +56,7 @@ class Replica:
     def update(self, report: route_pb2.Model) -> None:
         self.report = report
         self.is_loaded = report.state == "ready"
+        self.is_hung = report.state == "unresponsive"
         self.is_resident = self.is_loaded or report.state == "loading"
         self.slots = max(report.slots, 1)
         self.mcp = report.mcp
@@ -63,4 +65,4 @@ class Replica:
     @property
     def is_warm(self) -> bool:
         """A lease counts at once, so a burst for a cold model follows its first request."""
-        return self.is_resident or self.busy > 0
+        return self.is_resident or (self.busy > 0 and not self.is_hung)

@@ -11,7 +11,7 @@ from hostler_common.config import NODE_ID
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.features import FEATURES
 from hostler_common.link import Link
-from hostler_common.pipes import ROUTE_VERSION, Pipe
+from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.registry import Registry
@@ -24,7 +24,9 @@ PROBE_SECONDS = 2
 MAX_NODES = 2000
 # Silence is counted in sweeps and not by the clock, so a master that was paused drops no node.
 SWEEP_SECONDS = 0.5
-SILENT_SWEEPS = 16
+SILENT_SECONDS = 8
+SILENT_SWEEPS = SILENT_SECONDS / SWEEP_SECONDS
+MAX_TWINS = 100
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class _Session:
     member: Member
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     silent_sweeps: int = 0
+    twins: set[str] = field(default_factory=set)  # other processes that asked for its node ID
     heard: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     outbox: asyncio.Queue[MasterMessage] = field(default_factory=asyncio.Queue)
@@ -45,6 +48,7 @@ class NodeSessions:
         self._instance = secrets.token_hex(8)
         self._by_node: dict[str, _Session] = {}
         self._by_token: dict[str, _Session] = {}
+        self._reserved: dict[str, _Session] = {}  # by node ID, those just ended, whose twins must wait on
 
     async def serve_control(self, pipe: Pipe, address: str) -> None:
         with suppress(LinkDown, TimeoutError):
@@ -53,7 +57,7 @@ class NodeSessions:
             if self._instance in hello.masters:
                 await pipe.write(MasterMessage(already_joined=True))
             elif refusal := await self._reason_to_refuse(hello):
-                log.debug("refused a node at %s: %s", address, refusal)
+                self.note_refusal(address, hello, refusal)
                 await pipe.write(MasterMessage(refusal=refusal))
             else:
                 features = FEATURES.intersection(hello.features)
@@ -61,6 +65,10 @@ class NodeSessions:
                     hello.node_id, hello.instance, hello.version, address, hello.snapshot, features
                 )
                 await self._run_session(pipe, member)
+
+    def note_refusal(self, address: str, hello: Hello, reason: str) -> None:
+        if node := self._registry.refused.add(address, hello, reason):
+            log.warning("refused node %s at %s: %s", node.node_id or "(unnamed)", address, reason)
 
     async def serve_route(self, pipe: Pipe, token: str) -> None:
         session = self._by_token.pop(token, None)
@@ -87,6 +95,11 @@ class NodeSessions:
                     self._end(session, "it fell silent")
                 else:
                     self._release_if_done(session)
+            for node_id, session in list(self._reserved.items()):
+                session.silent_sweeps += 1
+                # Its pause may have begun as late as one heartbeat after the last that we heard.
+                if session.silent_sweeps > (SILENT_SECONDS + HEARTBEAT_SECONDS) / SWEEP_SECONDS:
+                    del self._reserved[node_id]
 
     def close(self) -> None:
         for session in list(self._by_node.values()):
@@ -100,15 +113,31 @@ class NodeSessions:
             )
         if not NODE_ID.fullmatch(hello.node_id) or not _is_well_formed(hello.snapshot):
             return "the node's ID or one of its model IDs is malformed"
-        while existing := self._by_node.get(hello.node_id):
-            if existing.member.instance != hello.instance:
-                existing.heard.clear()
-                existing.outbox.put_nowait(MasterMessage(probe=True))
-                if await wait_for_event(existing.heard, PROBE_SECONDS) and not existing.ended.is_set():
-                    taken = f"the node ID {hello.node_id} belongs to a live node at {existing.member.address}"
-                    return f"{taken}; give this one another cluster.node_id"
-            self._end(existing, "it connected again")
+        if owner := await self._owner_of_id(hello):
+            taken = f"the node ID {hello.node_id} belongs to a live node at {owner.address}"
+            return f"{taken}; give this one another cluster.node_id"
         return f"the master already has {MAX_NODES} nodes" if len(self._by_node) >= MAX_NODES else ""
+
+    async def _owner_of_id(self, hello: Hello) -> Member | None:
+        """Another process that has this node ID, and has not been silent for long enough to lose it.
+
+        A process that ran beside the owner is its twin, and must wait even if the owner's connection ends.
+        Any other may be the owner, restarted.
+        """
+        while existing := self._by_node.get(hello.node_id):
+            if existing.member.instance == hello.instance:
+                self._end(existing, "it connected again")
+                break
+            # If its host has restarted, writing to the old connection ends it.
+            existing.heard.clear()
+            existing.outbox.put_nowait(MasterMessage(probe=True))
+            await wait_for_event(existing.heard, PROBE_SECONDS)
+            if not existing.ended.is_set():
+                if len(existing.twins) < MAX_TWINS:
+                    existing.twins.add(hello.instance)
+                return existing.member
+        ended = self._reserved.get(hello.node_id)
+        return ended.member if ended and hello.instance in ended.twins else None
 
     async def _run_session(self, pipe: Pipe, member: Member) -> None:
         session = _Session(member)
@@ -159,6 +188,8 @@ class NodeSessions:
         session.heard.set()
         del self._by_node[member.node_id]
         self._by_token.pop(session.token, None)
+        if session.twins and not member.stopping:
+            self._reserved[member.node_id] = session
         self._registry.leave(member)
         if member.link is not None:
             member.link.close()

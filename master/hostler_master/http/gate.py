@@ -5,10 +5,11 @@ import logging
 
 from starlette.types import Receive, Scope, Send
 
+from hostler_common.body_budget import BodyBudget
 from hostler_common.config import Config
-from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable
+from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable, drop_frames
 from hostler_master.http.access import Access, Right
-from hostler_master.http.request import BodyBudget, HttpRequest
+from hostler_master.http.request import HttpRequest
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.routing.record import RequestRecord
 from hostler_master.status.metrics import Metrics
@@ -24,7 +25,8 @@ class Gate:
         self._routes = routes
         self._access = Access(config)
         self._limits = config.limits
-        self._budget = BodyBudget(config.limits)
+        # A node in this process keeps a copy of its own.
+        self._budget = BodyBudget(config.limits, "master", copies=2 if config.hosts_models else 1)
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,8 +34,10 @@ class Gate:
         try:
             await self._admit(http).serve(http)
         except Refusal as error:
+            drop_frames(error)
             await http.refuse(error)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            drop_frames(error)
             if not http.hung_up:
                 await http.refuse(http.interruption or Unavailable("the master is stopping"))
         except Exception:

@@ -1,9 +1,10 @@
-"""The HTTP listener: uvicorn, with limits on the part of a request that comes before the app."""
+"""The HTTP listener: uvicorn, with limits on what comes before and after the app."""
 
 import asyncio
 import contextlib
 import logging
 import socket
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hostler_common.config import Config
 from hostler_common.errors import StartupError
+from hostler_common.tasks import race
 
 MAX_HEAD_BYTES = 64 * 1024
 IDLE_SECONDS = 75  # above the 60 s of most reverse proxies, so that they close first
@@ -24,6 +26,8 @@ class _BoundedProtocol(HttpToolsProtocol):
     head_seconds: float
     _head_bytes: int | None = None  # None outside a head
     _timer: asyncio.TimerHandle | None = None
+    _unsent = 0  # at the last look
+    _stalled_seconds = 0.0
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -53,6 +57,23 @@ class _BoundedProtocol(HttpToolsProtocol):
         self._head_bytes = None
         self._stop_timer()
         super().on_headers_complete()
+
+    def resume_writing(self) -> None:
+        self._stalled_seconds = 0
+        super().resume_writing()
+
+    def abort_if_stalled(self, seconds_passed: float, limit: float) -> None:
+        """Closing would wait for the client to read. A reset also frees the kernel's buffer."""
+        unsent, earlier = self.transport.get_write_buffer_size(), self._unsent
+        self._stalled_seconds = self._stalled_seconds + seconds_passed if 0 < earlier <= unsent else 0
+        self._unsent = unsent
+        if self._stalled_seconds >= limit:
+            with contextlib.suppress(OSError, AttributeError):
+                linger = struct.pack("ii", 1, 0)
+                self.transport.get_extra_info("socket").setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, linger
+                )
+            self.transport.abort()
 
     def _stop_timer(self) -> None:
         if self._timer is not None:
@@ -92,6 +113,7 @@ class HttpPort:
             timeout_keep_alive=IDLE_SECONDS,
         )
         self._server = _Server(options)
+        self._stall_seconds = config.limits.stall_timeout
         # The gate logs its own failures, and leaves a reply unfinished on purpose, to drop the connection.
         logging.getLogger("uvicorn.error").addFilter(
             lambda record: "ASGI callable returned" not in str(record.msg)
@@ -99,7 +121,7 @@ class HttpPort:
 
     async def serve(self) -> None:
         """Returns after `stop`, once running requests have ended."""
-        await self._server.serve([self._socket])
+        await race(self._server.serve([self._socket]), self._abort_stalled_clients())
 
     def stop(self) -> None:
         self._server.should_exit = True
@@ -108,3 +130,12 @@ class HttpPort:
         self._server.should_exit = self._server.force_exit = True
         for task in self._server.server_state.tasks:
             task.cancel()
+
+    async def _abort_stalled_clients(self) -> None:
+        """By connection and not by request, as the end of a reply can stall after its request is over."""
+        pause = min(self._stall_seconds / 4, 1)
+        while True:
+            await asyncio.sleep(pause)
+            for connection in list(self._server.server_state.connections):
+                if isinstance(connection, _BoundedProtocol):
+                    connection.abort_if_stalled(pause, self._stall_seconds)

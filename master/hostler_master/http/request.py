@@ -1,6 +1,7 @@
 """One client's HTTP request: reading it within limits, answering it, and noticing a hang-up."""
 
 import asyncio
+import io
 import itertools
 import re
 import secrets
@@ -13,8 +14,9 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from hostler_common.config import MB, Limits
-from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge, Unavailable
+from hostler_common.body_budget import BodyBudget
+from hostler_common.config import Limits
+from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
 from hostler_master.routing.record import RequestRecord
@@ -35,13 +37,6 @@ _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
 _ids = itertools.count(1)
 UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
-
-
-class BodyBudget:
-    """The bytes of request bodies that the master holds at once."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.free = int(limits.memory_budget_mb * MB)
 
 
 class HttpRequest:
@@ -73,14 +68,13 @@ class HttpRequest:
         self._budget = budget
         self._held = 0
         self._tail = b"\n\n"
-        self._sending_since: float | None = None
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def query(self) -> Sequence[tuple[str, str]]:
         return _parse_query(self.scope["query_string"])
 
     async def read_body(self, limit: int, setting: str) -> bytes:
-        chunks = []
+        body = io.BytesIO()  # it grows in place, where joining chunks would hold the body twice
         length = self.headers.get(b"content-length", b"")
         size = declared = int(length) if length.isdigit() else 0
         start = asyncio.get_running_loop().time() + self._limits.read_timeout
@@ -91,11 +85,11 @@ class HttpRequest:
                     if message["type"] == "http.disconnect":
                         self.hung_up = True
                         raise asyncio.CancelledError
-                    chunks.append(message["body"])
-                    self._hold(len(chunks[-1]))
+                    self._budget.take(len(message["body"]), self._held)
+                    self._held += body.write(message["body"])
                     size = max(declared, self._held)
                     if not message.get("more_body") and size <= limit:
-                        return b"".join(chunks)
+                        return body.getvalue()
                     silence = asyncio.get_running_loop().time() + self._limits.read_timeout
                     deadline.reschedule(min(silence, start + self._held / MIN_UPLOAD_BYTES_PER_SECOND))
         except TimeoutError:
@@ -108,7 +102,7 @@ class HttpRequest:
         return await asyncio.to_thread(_parse, body, parser)
 
     def watch(self, seconds: float | None = None) -> None:
-        """From now on, cancel the current task if the client leaves, stalls or runs past `seconds`."""
+        """From now on, cancel the current task if the client leaves, or it runs past `seconds`."""
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task is not None
 
@@ -119,7 +113,7 @@ class HttpRequest:
 
     def close(self) -> None:
         self._stop_watching()
-        self._budget.free += self._held
+        self._budget.give_back(self._held)
         self._held = 0
         self.record.status = CLIENT_LEFT if self.hung_up else self.status
         self.record.seconds = time.monotonic() - self.record.began
@@ -143,9 +137,7 @@ class HttpRequest:
 
     async def write(self, data: bytes, *, end: bool = False) -> None:
         self._tail = data[-4:] or self._tail
-        self._sending_since = time.monotonic()
         await self._send({"type": "http.response.body", "body": data, "more_body": not end})
-        self._sending_since = None
         if end:
             self._stop_watching()
 
@@ -169,15 +161,11 @@ class HttpRequest:
         limits = self._limits
         while not self.hung_up and self.interruption is None:
             try:
-                async with asyncio.timeout(
-                    min(limits.keepalive, limits.stall_timeout, seconds or limits.keepalive)
-                ):
+                async with asyncio.timeout(min(limits.keepalive, seconds or limits.keepalive)):
                     self.hung_up = (await self._receive())["type"] == "http.disconnect"
             except TimeoutError:
                 now = time.monotonic()
-                if self._sending_since is not None and now - self._sending_since > limits.stall_timeout:
-                    self.hung_up = True
-                elif seconds is not None and now - self.record.began > seconds:
+                if seconds is not None and now - self.record.began > seconds:
                     self.interruption = DeadlineExceeded(f"the request did not finish within {seconds:g} s")
                 elif self.stream_type is not None and now - self.record.began >= limits.keepalive:
                     await self._keep_alive(self.stream_type)
@@ -193,14 +181,6 @@ class HttpRequest:
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None
-
-    def _hold(self, size: int) -> None:
-        self._held += size
-        self._budget.free -= size
-        if self._budget.free < 0 and size:
-            raise Unavailable(
-                "the master is holding all the request bodies that limits.memory_budget_mb allows"
-            )
 
 
 def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable
 from typing import TypeVar
 
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.whereabouts import BEAT_SECONDS
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
+from hostler_master.store.sightings import Sighting
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 
 log = logging.getLogger("hostler.master")
@@ -29,6 +32,8 @@ class Directory:
         self._store = store
         self._registry = registry
         self._revision = -1
+        self._sighting = Sighting(secrets.token_hex(8), 0, {})
+        self._exchanged_at = -float(BEAT_SECONDS)
         self._offers_version = registry.offers_version  # the last that `run` has dealt with
         self._has_foreign_changes = False
         self._writing = asyncio.Lock()
@@ -52,7 +57,8 @@ class Directory:
             due = due or self._registry.uptime - reviewed_at > REVIEW_SECONDS
             self._has_foreign_changes = False
             try:
-                if not due and not await self._store_is_ahead():
+                due = await self._exchange_sightings(at_once=due) or due
+                if not due and not await asyncio.to_thread(self._store.has_changed, self._revision):
                     continue
                 await self._reconcile()
                 reviewed_at, was_settled = self._registry.uptime, is_settled
@@ -86,8 +92,19 @@ class Directory:
     def _is_behind(self) -> bool:
         return self._has_foreign_changes or self._offers_version != self._registry.offers_version
 
-    async def _store_is_ahead(self) -> bool:
-        return self._store.is_shared and await asyncio.to_thread(self._store.revision) != self._revision
+    async def _exchange_sightings(self, *, at_once: bool) -> bool:
+        """Returns whether the nodes of the other masters have changed."""
+        registry, last = self._registry, self._sighting
+        if not self._store.is_shared or not (at_once or registry.uptime - self._exchanged_at >= BEAT_SECONDS):
+            return False
+        self._sighting, self._exchanged_at = (
+            Sighting(last.master, last.beat + 1, registry.connected()),
+            registry.uptime,
+        )
+        others = await asyncio.to_thread(
+            self._store.exchange, self._sighting, registry.whereabouts.dead_masters
+        )
+        return registry.whereabouts.hear(others, registry.clock())
 
     async def _reconcile(self) -> None:
         async with self._writing:
@@ -105,6 +122,7 @@ class Directory:
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
         self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
         self._registry.set_drained(ledger.drained)
+        self._registry.whereabouts.follow(ledger, self._registry.clock())
         self.changes.notify()
 
     def _note_outage(self, error: StoreError) -> None:

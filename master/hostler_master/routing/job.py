@@ -1,21 +1,84 @@
-"""A request for a model, before a replica has been chosen for it."""
+"""A request for a model, and the replicas that it may still go to. No I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hostler_common import route_pb2
+from hostler_common.errors import Blame, Phase
+from hostler_common.operations import TOOL_OPERATIONS
+from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.record import RequestRecord
+from hostler_master.routing.retry import MAX_ATTEMPTS, MAX_REPLAYS, Mark, Retry, verdict_for
 
 
 @dataclass(slots=True)
 class Job:
     record: RequestRecord
     request: route_pb2.Request
-    body: bytes = b""
+    body: bytes | memoryview = b""
     conversation: int | None = None
     affinity: str = ""
     node_id: str = ""  # only this node will do
     features: frozenset[str] = frozenset()  # it goes only to a node that has them all
+    may_evict: bool = True
+    _may_load: bool = True
+    _tried: list[Replica] = field(default_factory=list)
+    _suspects: list[Replica] = field(default_factory=list)
+    _failures: int = 0
+    _replays: int = 0
 
-    def can_run_on(self, replica: Replica) -> bool:
+    @property
+    def is_for_tools(self) -> bool:
+        return self.request.operation in TOOL_OPERATIONS
+
+    def needs_backend_of(self, replica: Replica) -> bool:
+        return not self.is_for_tools or replica.tools_need_backend
+
+    def breaker_of(self, replica: Replica) -> CircuitBreaker:
+        return replica.tool_breaker if self.is_for_tools else replica.breaker
+
+    def has_features_on(self, replica: Replica) -> bool:
         return self.features <= replica.node.features
+
+    def is_taken_by(self, replica: Replica) -> bool:
+        """Whether the replica takes such requests now, and has not failed this one."""
+        return (
+            replica.node.accepts_requests
+            and replica not in self._tried
+            and not (replica.is_hung and self.needs_backend_of(replica))
+            and (replica.mcp or not self.is_for_tools)
+        )
+
+    def may_go_to(self, replica: Replica) -> bool:
+        if not (self.is_taken_by(replica) and self.has_features_on(replica)):
+            return False
+        if not self._may_load:
+            return replica.is_loaded
+        # A replica that is backing off answers with the cause.
+        evicts_nothing = replica.is_resident or replica.report.fits or replica.report.evicted_in_vain
+        return self.may_evict or evicts_nothing or not self.needs_backend_of(replica)
+
+    def failed(self, replica: Replica, phase: Phase, blame: Blame, now: float, *, evicted: bool) -> Retry:
+        """Applies the verdict on one attempt. `evicted` says that its load may have evicted a model."""
+        retry, mark = verdict_for(self.request.operation, phase, blame)
+        if mark is Mark.YES:
+            self.breaker_of(replica).failed(now)
+        elif mark is Mark.IF_ANOTHER_SERVES_IT:
+            self._suspects.append(replica)
+        if retry is not Retry.AGAIN:
+            self._tried.append(replica)
+        if evicted and phase not in (Phase.NOT_SENT, Phase.QUEUED):
+            self.may_evict = False  # one request is worth one eviction
+        if retry is Retry.REPLAY_IF_LOADED:
+            self._may_load = False
+        if retry in (Retry.REPLAY, Retry.REPLAY_IF_LOADED):
+            self._replays += 1
+        self._failures += 1
+        return retry if self._failures < MAX_ATTEMPTS and self._replays <= MAX_REPLAYS else Retry.NO
+
+    def answered(self, replica: Replica, status: int, now: float) -> None:
+        """For a reply with a status under 500."""
+        self.breaker_of(replica).succeeded()
+        if status < 400:
+            for suspect in self._suspects:
+                self.breaker_of(suspect).failed(now)

@@ -1,7 +1,7 @@
 """One request on one node: its lease, its stream and its reply."""
 
-from hostler_common.errors import BackendFailed, NodeLost, refusal_from_code
-from hostler_common.route_pb2 import Reply, Request, Trailer
+from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, refusal_of_code
+from hostler_common.route_pb2 import Failure, Reply, Request, Trailer
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import Replica
@@ -11,7 +11,7 @@ from hostler_master.routing.record import Attempt
 class NodeRequest:
     """Owns a lease until it is closed. Closing before the reply's end cancels the node's work."""
 
-    def __init__(self, lease: Lease, request: Request, body: bytes) -> None:
+    def __init__(self, lease: Lease, request: Request, body: bytes | memoryview) -> None:
         self.attempt = Attempt(lease.replica.node.node_id)
         self._lease = lease
         self.replica = lease.replica
@@ -51,7 +51,9 @@ class NodeRequest:
         if not 200 <= self._stream.reply.status <= 599 or not _is_header_text(
             self._stream.reply.content_type
         ):
-            raise BackendFailed(f"node {self.replica.node.node_id} sent a malformed reply", started=True)
+            raise BackendFailed(
+                f"node {self.replica.node.node_id} sent a malformed reply", phase=Phase.RUNNING
+            )
         return self._stream.reply
 
     async def read(self) -> bytes:
@@ -71,19 +73,16 @@ class NodeRequest:
             chunks.append(await self.read())
             size += len(chunks[-1])
             if size > limit:
-                raise BackendFailed(f"the reply is over the limit of {limit} bytes", started=True)
+                raise BackendFailed(f"the reply is over the limit of {limit} bytes", phase=Phase.RUNNING)
         return b"".join(chunks)
 
     def _raise_if_broken(self) -> None:
         stream = self._stream
         if stream.failure is not None:
-            raise refusal_from_code(
-                stream.failure.code, stream.failure.message, started=stream.failure.started
-            )
+            raise _as_refusal(stream.failure)
         if stream.cancelled:
-            raise NodeLost(
-                f"the connection to node {self.replica.node.node_id} was lost", started=stream.written
-            )
+            phase = Phase.RUNNING if stream.written else Phase.NOT_SENT
+            raise NodeLost(f"the connection to node {self.replica.node.node_id} was lost", phase=phase)
 
 
 async def ask(replica: Replica, request: Request, limit: int) -> bytes:
@@ -91,6 +90,17 @@ async def ask(replica: Replica, request: Request, limit: int) -> bytes:
     with NodeRequest(Lease(replica), request, b"") as node_request:
         await node_request.head()
         return await node_request.read_all(limit)
+
+
+def _as_refusal(failure: Failure) -> Refusal:
+    kind = refusal_of_code(failure.code)
+    try:
+        phase, blame = Phase(failure.phase), Blame(failure.blame)
+    except ValueError:
+        # An older node says only whether the work began. If it did not, its backend errors are failed loads.
+        is_failed_load = kind is BackendFailed and not failure.started
+        phase, blame = (Phase.LOADING, Blame.MODEL) if is_failed_load else (kind.phase, kind.blame)
+    return kind(failure.message, phase=Phase.RUNNING if failure.started else phase, blame=blame)
 
 
 def _is_header_text(text: str) -> bool:

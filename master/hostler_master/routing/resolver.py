@@ -72,9 +72,9 @@ class Resolver:
         if self.nodes_may_be_rejoining:
             await self._registry.changes.wait_until(is_decided, REJOIN_SECONDS - self._registry.uptime)
 
-    async def await_next_report(self, replica: Replica) -> None:
-        """For when a reply has shown that our picture of this replica is out of date."""
-        member, report = replica.node, replica.report
+    async def await_report_after(self, replica: Replica, report: route_pb2.Model) -> None:
+        """For when a reply has shown that this report of the replica is out of date."""
+        member = replica.node
 
         def has_changed() -> bool:
             is_replaced = member.replicas.get(report.local_id) is not replica
@@ -98,7 +98,7 @@ class Resolver:
         for node_id, replica in broken.replicas.items():
             if entry is None or node_id in entry.holders:
                 await ask(replica, route_pb2.Request(operation=route_pb2.RESCAN), 1024)
-                await self.await_next_report(replica)
+                await self.await_report_after(replica, replica.report)
                 return
 
     def _no_replica(self, public_id: str, entry: LedgerEntry | None) -> Refusal:
@@ -106,6 +106,15 @@ class Resolver:
             offered = any(name == public_id for name, _ in self._registry.pools)
             if offered:
                 return Unavailable(f"{public_id} is new, and gets its public ID when the store is back")
+        if (
+            entry
+            and entry.holders
+            and (refused := self._registry.refused.offering(entry.local_id, entry.holders))
+        ):
+            node = f"node {refused.node_id}" if refused.node_id else "its node"
+            return Unavailable(
+                f"{public_id} has no replica that is up, as {node} is refused: {refused.reason}"
+            )
         heir = entry and public_ids.heir(self._directory.ledger, public_id, self._registry.view())
         if entry is None or not (entry.holders or heir):
             return NotFound(f'model "{public_id[:200]}" was not found')

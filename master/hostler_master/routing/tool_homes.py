@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,12 +12,11 @@ from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.directory import Directory
+from hostler_master.routing.job import Job
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS
 
 MAX_AFFINITY_KEYS = 100_000
-
-Suits = Callable[[Replica], bool]
 
 
 class _Move(NamedTuple):
@@ -43,41 +42,31 @@ class ToolHomes:
         move = self._unsaved.get(entry.key) if self._unsaved else None
         return move.new if move and move.old == entry.home else entry.home
 
-    async def for_model(
-        self, entry: LedgerEntry, pool: Pool, tried: Collection[Replica], suits: Suits
-    ) -> Replica | None:
-        """The model's home, moved first if it cannot take calls. Only a new home must pass `suits`."""
-
-        def is_candidate(replica: Replica) -> bool:
-            return _takes_calls(replica, tried) and suits(replica)
-
-        if home := _usable(pool, self.node_of(entry), tried):
+    async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
+        """The model's home, moved first if it cannot take calls. Only a new home must suit the job."""
+        if home := _usable(pool, self.node_of(entry), job):
             return home
         async with self._moving:
             for _ in range(2):  # another master's choice may be a node that we have just lost
                 entry = self._directory.by_key.get(entry.key, entry)
-                if home := _usable(pool, self.node_of(entry), tried):
+                if home := _usable(pool, self.node_of(entry), job):
                     return home
                 if self._directory.store_error:  # masters can then agree only by computing the same thing
-                    new = _rendezvous(pool, _hash(entry.identity), is_candidate)
+                    new = _rendezvous(pool, _hash(entry.identity), job)
                 else:
-                    new = pool.cheapest(is_candidate)
+                    new = pool.cheapest(job.may_go_to, tools=True)
                 if new is None:
                     return None
                 await self._move(entry, new.node.node_id)
         entry = self._directory.by_key.get(entry.key, entry)
-        return _usable(pool, self.node_of(entry), tried) or pool.cheapest(is_candidate)
+        return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
 
-    def for_affinity_key(
-        self, key: str, pool: Pool, tried: Collection[Replica], suits: Suits
-    ) -> Replica | None:
+    def for_affinity_key(self, job: Job, pool: Pool) -> Replica | None:
         """Rendezvous hashing gives every master the same choice. The cache keeps it when a node joins."""
         if pool not in self._affinities:
             self._affinities[pool] = RecentNodes(MAX_AFFINITY_KEYS)
-        cache, hashed = self._affinities[pool], _hash(key)
-        home = _usable(pool, cache.get(hashed), tried) or _rendezvous(
-            pool, hashed, lambda replica: _takes_calls(replica, tried) and suits(replica)
-        )
+        cache, hashed = self._affinities[pool], _hash(job.affinity)
+        home = _usable(pool, cache.get(hashed), job) or _rendezvous(pool, hashed, job)
         if home is not None:
             cache.put(hashed, home.node.node_id)
         return home
@@ -113,23 +102,19 @@ class ToolHomes:
             self._unsaved.pop(key, None)
 
 
-def _takes_calls(replica: Replica, tried: Collection[Replica]) -> bool:
-    return replica.mcp and replica.node.accepts_requests and replica not in tried
-
-
-def _usable(pool: Pool, node_id: str, tried: Collection[Replica]) -> Replica | None:
+def _usable(pool: Pool, node_id: str, job: Job) -> Replica | None:
     replica = pool.replicas.get(node_id)
-    return replica if replica is not None and _takes_calls(replica, tried) else None
+    return replica if replica is not None and job.is_taken_by(replica) else None
 
 
 def _hash(key: str) -> bytes:
     return hashlib.blake2b(key.encode(errors="replace"), digest_size=16).digest()
 
 
-def _rendezvous(pool: Pool, hashed_key: bytes, is_candidate: Suits) -> Replica | None:
+def _rendezvous(pool: Pool, hashed_key: bytes, job: Job) -> Replica | None:
     """Masters of different releases may serve together, so this hash can never change."""
     return max(
-        filter(is_candidate, pool.replicas.values()),
+        filter(job.may_go_to, pool.replicas.values()),
         key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),
         default=None,
     )

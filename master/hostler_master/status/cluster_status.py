@@ -20,7 +20,9 @@ class ReplicaRow(BaseModel):
     node_id: str | None = Field(default=None, description="Null for an ID whose nodes are all long gone")
     available: bool = False
     loaded: bool = False
-    state: str = Field(default="down", description="stopped, loading, ready, stopping, broken or down")
+    state: str = Field(
+        default="down", description="stopped, loading, ready, unresponsive, stopping, broken or down"
+    )
     disabled: bool = False
     resting: bool = Field(default=False, description="Its circuit breaker is open, after repeated failures")
     error: str | None = None
@@ -63,6 +65,13 @@ class NodeRow(BaseModel):
     ranking: str
     ranking_error: str | None
     error: str | None
+
+
+class RefusedRow(BaseModel):
+    node_id: str | None = Field(description="As the node claims")
+    address: str
+    reason: str
+    attempts: int
 
 
 class ClusterStatus:
@@ -113,6 +122,14 @@ class ClusterStatus:
 
     def nodes(self) -> list[NodeRow]:
         return [_node_row(member) for _, member in sorted(self._registry.members.items())]
+
+    def refused(self) -> list[RefusedRow]:
+        return [
+            RefusedRow(
+                node_id=node.node_id or None, address=node.address, reason=node.reason, attempts=node.attempts
+            )
+            for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
+        ]
 
     def _replica_row(self, replica: Replica, entry: LedgerEntry | None) -> ReplicaRow:
         member, report = replica.node, replica.report

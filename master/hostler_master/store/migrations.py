@@ -39,7 +39,17 @@ def create_ledger(connection: sql.Connection) -> None:
         connection.execute(ledger.insert().values(id=1, format=1, revision=0, document="{}"))
 
 
-STEPS: Sequence[Step] = (create_ledger,)
+def create_sightings(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_sightings",
+        sql.MetaData(),
+        sql.Column("master", sql.Text, primary_key=True),
+        sql.Column("beat", sql.BigInteger, nullable=False),
+        sql.Column("nodes", sql.Text, nullable=False),
+    ).create(connection)
+
+
+STEPS: Sequence[Step] = (create_ledger, create_sightings)
 
 
 def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:

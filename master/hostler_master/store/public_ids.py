@@ -2,13 +2,13 @@
 
 A model is a local ID together with an identity. An ID leaves its model in three ways only:
 
-1. Edit: every node that held the model now holds one other model under the same name.
+1. Edit: all its replicas, or the last that took requests, now hold one other model under the same name.
 2. Inheritance: a never-seen model has the same name and weights, and the replicas are all gone.
 3. `forget`, by an operator.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
@@ -68,10 +68,16 @@ class ClusterView:
 
     offers: Mapping[str, Mapping[str, Offer]]  # by connected node, then by local ID
     settled: bool = True  # the master has been up long enough for running nodes to have joined
-    is_long_gone: Callable[[str], bool] = lambda node_id: False
+    is_long_gone: Callable[[str], bool] = lambda node_id: False  # no master has had it for long
+    elsewhere: Collection[str] = ()  # nodes that are connected to other masters
+    stopping: Collection[str] = ()
+    departed: Collection[str] = ()  # nodes that this master has seen leave
+
+    def is_up(self, node_id: str) -> bool:
+        return node_id in self.offers or node_id in self.elsewhere
 
     def is_live(self, entry: LedgerEntry) -> bool:
-        return any(node in self.offers for node in entry.holders)
+        return any(map(self.is_up, entry.holders))
 
 
 def reconcile(ledger: Ledger, view: ClusterView) -> None:
@@ -83,10 +89,21 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
         for name, offer in view.offers[node].items():
             offers[name][node] = offer
 
+    out_of_service = {*ledger.drained, *view.stopping}
     names = sorted(namesakes.keys() | offers.keys())
     for name in names:
         entries = namesakes[name]
-        newcomers = _track_holders(name, entries, offers[name], view)
+        last_edits, undecided = [], set()
+        for entry in entries:
+            if edited := _edited_last(entry, offers[name], view, out_of_service):
+                unheard = (node for node in entry.holders if not (view.is_up(node) or node in view.departed))
+                if view.settled or out_of_service.issuperset(unheard):
+                    last_edits.append((entry, edited))
+                else:
+                    undecided |= edited  # another replica may be running, and not have had time to join
+        newcomers = _track_holders(name, entries, offers[name], view, undecided)
+        for entry, edited in last_edits:
+            _follow_last_edit(entry, edited, entries)
         _follow_edits(entries)
         _inherit(entries, newcomers, view)
 
@@ -135,15 +152,17 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
 
 
 def _track_holders(
-    name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView
+    name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView, undecided: set[str]
 ) -> list[LedgerEntry]:
-    """Note what each connected node now holds. Returns the models never seen before."""
+    """Note what each connected node now holds, unless undecided. Returns the models never seen before."""
     known = {entry.identity: entry for entry in entries}
     newcomers = []
-    unchanged = {node for node, offer in offers.items() if not offer.identity}
+    unchanged = {node for node, offer in offers.items() if not offer.identity} | undecided
     present: dict[str, set[str]] = defaultdict(set)
     for node, offer in offers.items():
-        if offer.identity and offer.identity not in known:
+        if node in unchanged:
+            continue
+        if offer.identity not in known:
             if not view.settled and any(_may_yet_return(entry, offer, view) for entry in entries):
                 unchanged.add(node)  # whether it inherits depends on nodes that have not had time to join
                 continue
@@ -170,6 +189,24 @@ def _may_yet_return(entry: LedgerEntry, offer: Offer, view: ClusterView) -> bool
         for node in entry.holders
     )
     return bool(entry.ids) and entry.weights == offer.weights and absent and not served
+
+
+def _edited_last(
+    entry: LedgerEntry, offers: Mapping[str, Offer], view: ClusterView, out_of_service: Collection[str]
+) -> set[str]:
+    """The holders that take requests, if each of them now offers another model under the name."""
+    serving = {node for node in entry.holders if view.is_up(node) and node not in out_of_service}
+    all_edited = all(node in offers and offers[node].identity not in ("", entry.identity) for node in serving)
+    return serving if entry.ids and all_edited else set()
+
+
+def _follow_last_edit(entry: LedgerEntry, edited: set[str], entries: list[LedgerEntry]) -> None:
+    """The replicas that are drained or down keep the old model, which gets another ID."""
+    successors = [other for other in entries if not edited.isdisjoint(other.holders)]
+    if len(successors) == 1 and edited.isdisjoint(entry.holders):
+        holders = entry.holders
+        _hand_over(entry, successors[0])
+        entry.holders = holders
 
 
 def _follow_edits(entries: list[LedgerEntry]) -> None:

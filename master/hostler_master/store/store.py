@@ -1,9 +1,10 @@
 """Keeps the ledger in SQLite or PostgreSQL: one row, changed by compare-and-swap. Blocking."""
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sql
@@ -14,6 +15,7 @@ from hostler_common.errors import StoreError
 from hostler_master.store.document import FORMAT, edited
 from hostler_master.store.migrations import migrate
 from hostler_master.store.public_ids import Ledger
+from hostler_master.store.sightings import Sighting, exchange
 
 T = TypeVar("T")
 
@@ -25,52 +27,86 @@ _table = sql.table(
 )
 
 
+class _Version(NamedTuple):
+    revision: int
+    document: str
+
+
 class Store:
-    """Owns the database connections. Any thread may call it, and every failure is a StoreError."""
+    """Owns the database connections. Any thread may call it, and every failure is a StoreError.
+
+    If the database is deleted or emptied under it, it writes the last ledger that it saw there again.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.is_shared = bool(cluster.store_url)
         self._file = cluster.store_dir / "hostler.db"
         self._name = "the PostgreSQL store" if self.is_shared else str(self._file)
         self._password = ""
+        self._last_seen = _Version(0, "{}")
+        self._has_failed = False
         with self._translated():
             self._engine = self._postgres(cluster.store_url) if self.is_shared else self._sqlite()
-            try:
-                migrate(self._engine)
-            except (IntegrityError, ProgrammingError):
-                # A master from before migrations takes no lock, and may have just created the ledger.
-                migrate(self._engine)
+            self._set_up()
 
-    def revision(self) -> int:
-        with self._translated(), self._engine.connect() as connection:
-            return int(connection.execute(sql.select(_table.c.revision)).scalar_one())
+    def has_changed(self, revision: int) -> bool:
+        """Whether another master has written since `revision`, or the SQLite file has gone."""
+        if not self.is_shared:
+            return not os.path.exists(self._file)
+        with self._transaction() as connection:
+            return int(connection.execute(sql.select(_table.c.revision)).scalar_one()) != revision
 
     def update(self, edit: Callable[[Ledger], T]) -> tuple[int, Ledger, T]:
         """Apply `edit` to the newest ledger, as often as it takes. Returns the revision too."""
-        with self._translated():
-            for _ in range(MAX_SWAP_ATTEMPTS):
-                with self._engine.begin() as connection:
-                    row = connection.execute(sql.select(_table)).one()
-                    self._require_known_format(row.format)
-                    document, ledger, outcome = edited(row.document, edit)
-                    if document is None:
-                        return row.revision, ledger, outcome
+        for _ in range(MAX_SWAP_ATTEMPTS):
+            with self._transaction() as connection:
+                row = connection.execute(sql.select(_table)).one()
+                self._require_known_format(row.format)
+                is_emptied = row.revision == 0 and self._last_seen.revision > 0
+                known = self._last_seen if is_emptied else _Version(row.revision, row.document)
+                document, ledger, outcome = edited(known.document, edit)
+                if document is not None or is_emptied:
+                    known = _Version(known.revision + 1, document or known.document)
                     swap = _table.update().where(_table.c.revision == row.revision)
-                    values = {"format": FORMAT, "revision": row.revision + 1, "document": document}
-                    if connection.execute(swap.values(values)).rowcount:
-                        return row.revision + 1, ledger, outcome
+                    if not connection.execute(swap.values(format=FORMAT, **known._asdict())).rowcount:
+                        continue
+            self._last_seen = known
+            return known.revision, ledger, outcome
         raise StoreError(f"{self._name} is changing too fast to be updated")
+
+    def exchange(self, ours: Sighting, forget: Collection[str]) -> list[Sighting]:
+        """Tells the other masters which nodes this one has, and returns what they have told."""
+        with self._transaction() as connection:
+            return exchange(connection, ours, forget)
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sql.Connection]:
+        with self._translated():
+            if self._has_failed or not (self.is_shared or self._file.exists()):
+                self._set_up()
+            with self._engine.begin() as connection:
+                yield connection
+
+    def _set_up(self) -> None:
+        if not self.is_shared:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            migrate(self._engine)
+        except (IntegrityError, ProgrammingError):
+            # A master from before migrations takes no lock, and may have just created the ledger.
+            migrate(self._engine)
+        self._has_failed = False
 
     def _require_known_format(self, stored: int) -> None:
         if stored > FORMAT:
             raise StoreError(f"{self._name} has format {stored}, from a newer Hostler; upgrade this master")
 
     def _sqlite(self) -> sql.Engine:
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        return sql.create_engine(sql.URL.create("sqlite", database=str(self._file)))
+        # No pool: a connection keeps the file, and the right to write, that it found when it was opened.
+        return sql.create_engine(sql.URL.create("sqlite", database=str(self._file)), poolclass=sql.NullPool)
 
     def _postgres(self, address: str) -> sql.Engine:
         try:
@@ -98,6 +134,7 @@ class Store:
         try:
             yield
         except (SQLAlchemyError, OSError, msgspec.DecodeError) as error:
+            self._has_failed = True
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             cause = cause.replace(self._password, "[redacted]") if self._password else cause
             raise StoreError(f"cannot use {self._name}: {cause}") from None

@@ -3,7 +3,7 @@
 const POLL_MILLISECONDS = 1000;
 const $ = (id) => document.getElementById(id);
 const pending = new Set(); // replicas with a load or an unload on its way
-let cluster = { nodes: [], replicas: [] };
+let cluster = { nodes: [], replicas: [], refused: [] };
 let drawn = "";
 let noticeIsFromPoll = false;
 
@@ -66,7 +66,7 @@ const activity = ({ leases, queued }) => `${leases} running` + (queued ? `, ${qu
 
 function nodeCard(node) {
   const here = cluster.replicas.filter(
-    (replica) => replica.node_id === node.node_id && ["ready", "loading"].includes(replica.state),
+    (replica) => replica.node_id === node.node_id && ["ready", "loading", "unresponsive"].includes(replica.state),
   );
   const tile = (label, holders) =>
     element(holders.length ? "div.gpu.taken" : "div.gpu", element("small", label), holders.map(nameOf).join(", ") || "free");
@@ -146,7 +146,7 @@ function draw() {
   $("totals").replaceChildren(
     ...Object.entries(totals).map(([label, value]) => element("div", element("dt", label), element("dd", value))),
   );
-  $("nodes").replaceChildren(...orElse(nodes.map(nodeCard), "No node has joined yet."));
+  $("nodes").replaceChildren(...orElse(nodes.map(nodeCard), "No node has joined yet."), ...errors(cluster.refused));
   $("models").replaceChildren(...orElse(names.map(modelEntry), "Add a .kcpps file to a node's folder of models."));
   offerModels([...new Set(replicas.filter((r) => r.mcp_enabled && r.public_id && !r.disabled).map(nameOf))]);
 }
@@ -160,7 +160,8 @@ function offerModels(names) {
 async function refresh() {
   try {
     const [nodes, replicas] = await Promise.all([admin("nodes"), admin("models")]);
-    cluster = { nodes: nodes.data, replicas: replicas.data };
+    const refused = nodes.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`);
+    cluster = { nodes: nodes.data, replicas: replicas.data, refused };
     if (noticeIsFromPoll || nodes.store_error) notify(nodes.store_error ?? "", true);
     draw();
     return true;

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import stat
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ class Artifacts:
         self._config = config
         self._overlays = config.models.config_dir / OVERLAY_FOLDER
         self._lock = threading.Lock()
+        self._in_step: dict[str, Model | None] = {}  # by name, what its files were last matched to
         # Remembered on disk, so that a model deleted while we were down leaves no secrets behind.
         self._record = state_dir(config) / "generated.json"
         try:
@@ -39,17 +41,22 @@ class Artifacts:
         return self._config.mcp.directory / name / "servers.json"
 
     def reconcile(self, scan: Scan) -> dict[str, list[Problem]]:
-        """Make the generated files match the models. Returns the problems, by model."""
+        """Matches the files of each model that has changed. Returns the problems, by model."""
         wanted = {name: model for name, model in scan.models.items() if model.tools.enabled}
+        earlier, self._in_step = self._in_step, {}
         with self._lock:
             for name in {*self._generated, *scan.models, *scan.broken} - wanted.keys():
-                self._remove(self.servers_file(name))
-                self._remove(self._overlays / f"{name}.kcpps")
+                if name not in earlier or name in self._generated:
+                    self._remove(self.servers_file(name))
+                    self._remove(self._overlays / f"{name}.kcpps")
+                self._in_step[name] = None
             self._remember(set(wanted))
         problems = {}
         for name, model in wanted.items():
             try:
-                self.write(model)
+                if earlier.get(name) is not model:
+                    self.write(model)
+                self._in_step[name] = model
             except ConfigError as error:
                 problems[name] = error.problems
         return problems
@@ -62,7 +69,7 @@ class Artifacts:
             try:
                 _write(servers, {"mcpServers": self._definitions(model)})
             except OSError as error:
-                message = f"cannot write {servers} ({error.strerror}); choose a writable folder"
+                message = f"cannot write {servers} ({error.strerror}); choose a writable folder with room"
                 raise ConfigError([Problem(str(self._config.file), "mcp.directory", message)]) from error
             if not _has_overlay(model):
                 self._remove(overlay)
@@ -82,7 +89,7 @@ class Artifacts:
             paths.append(self._overlays)
         messages = [f"{path} is a symbolic link; remove it" for path in paths if os.path.islink(path)]
         with suppress(OSError):
-            if folder.exists() and model.name not in os.listdir(folder.parent):
+            if folder.exists() and not _has_exact_name(folder):
                 messages.append(
                     f"{folder} collides with another name on this case-insensitive disk; rename one"
                 )
@@ -99,7 +106,7 @@ class Artifacts:
         """Deletes our one file, and its folder only if that leaves it empty."""
         folder = file.parent
         with suppress(OSError):
-            exact = folder.name in os.listdir(folder.parent) and file.name in os.listdir(folder)
+            exact = file.exists() and _has_exact_name(folder) and _has_exact_name(file)
             if exact and not folder.is_symlink() and not file.is_symlink():
                 file.unlink()
                 folder.rmdir()
@@ -116,6 +123,23 @@ def _has_overlay(model: Model) -> bool:
     return model.engine.kind == KOBOLD and model.tools.host == "backend"
 
 
+def _has_exact_name(path: Path) -> bool:
+    """False if a case-insensitive disk has it under another spelling. Other disks need no listing."""
+    return not path.with_name(path.name.swapcase()).exists() or path.name in os.listdir(path.parent)
+
+
 def _write(file: Path, content: dict[str, Any]) -> None:
+    """A file that is already right is left alone, so a full or read-only disk does not matter to it."""
+    data = json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+    with suppress(OSError):
+        status = file.lstat()
+        is_private = os.name == "nt" or not (status.st_mode | file.parent.stat().st_mode) & 0o077
+        if (
+            stat.S_ISREG(status.st_mode)
+            and is_private
+            and status.st_size == len(data)
+            and file.read_bytes() == data
+        ):
+            return
     make_private_dir(file.parent)
-    write_private(file, json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    write_private(file, data)

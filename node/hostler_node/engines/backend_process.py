@@ -5,8 +5,10 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 
 from hostler_common.tasks import wait_for_event
+from hostler_node.system import keeper
+from hostler_node.system.child import Child
 from hostler_node.system.lines import Output
-from hostler_node.system.processes import Child, Launcher
+from hostler_node.system.processes import Launcher
 from hostler_node.system.redaction import Redactor
 
 
@@ -23,8 +25,13 @@ class BackendProcess:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port: int = probe.getsockname()[1]
 
-    async def start(self, launcher: Launcher, command: Sequence[str], env: Mapping[str, str]) -> None:
-        self.child = await launcher.start(command, env, self.output.splitter(), self.output.splitter())
+    async def start(
+        self, launcher: Launcher, command: Sequence[str], env: Mapping[str, str], *, hosts_tools: bool
+    ) -> None:
+        # Its MCP servers get no signal at first, so that they can end when their stdin closes.
+        first_step = keeper.SIGNAL_LEADER if hosts_tools else keeper.SIGNAL_ALL
+        stdout, stderr = self.output.splitter(), self.output.splitter()
+        self.child = await launcher.start(command, env, stdout, stderr, first_step=first_step)
 
     async def exits_within(self, seconds: float) -> bool:
         assert self.child is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -19,9 +20,11 @@ from hostler_node.engines.endpoint import Endpoint
 from hostler_node.models.model import EngineSpec
 from hostler_node.system.processes import Launcher
 from hostler_node.system.redaction import Redactor
+from hostler_node.wire.exact_json import well_formed
 from hostler_node.wire.results import ToolResult
 
 HEALTH_POLL_SECONDS = 0.05  # neither engine announces that it is ready
+SLOT_ALLOWANCE = 1  # waits inside the backend, so that a slot that frees is never idle
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,20 @@ class Launch:
         return {} if self.devices is None else device_environment(self.devices)
 
 
+def flag_number(arguments: Sequence[str], *flags: str) -> int | None:
+    """The last whole number that the arguments give to any of these flags."""
+    found = re.findall(rf"(?:^|\s)(?:{'|'.join(flags)})[=\s]+(-?\d{{1,9}})(?!\S)", " ".join(arguments))
+    return int(found[-1]) if found else None
+
+
 class Backend(ABC):
     """One run of an engine, for one model. It owns its processes and endpoints, and the runner owns it."""
 
     program: ClassVar[str]
     section: ClassVar[str]  # of the router's YAML
     can_cancel_tools: ClassVar[bool]
-    default_slots: ClassVar[int]  # the requests that it runs at once, unless the model says otherwise
+    paths_without_slot: ClassVar[frozenset[str]]
+    callers_mistakes: ClassVar[re.Pattern[bytes]]  # found in the body of a 500 that the request caused
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -66,6 +76,16 @@ class Backend(ABC):
     @abstractmethod
     def lacks(cls, spec: EngineSpec, path: str) -> str | None:
         """Why a path cannot work, where that is known without loading."""
+
+    @classmethod
+    @abstractmethod
+    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
+        """The requests that it runs at once, or None if its settings do not say."""
+
+    @classmethod
+    def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
+        slots = cls.slots(spec, config)
+        return None if slots is None else slots + SLOT_ALLOWANCE
 
     @abstractmethod
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
@@ -115,14 +135,22 @@ class Backend(ABC):
     ) -> None:
         """Starts it, gives it an endpoint, and returns once `health_path` answers 200."""
         url = f"http://127.0.0.1:{process.port}"
-        endpoint = Endpoint(self.program, url, process.key, process.output.redactor)
+        endpoint = Endpoint(self.program, url, health_path, process.key, process.output.redactor)
         self.processes.append(process)
         self.endpoints.append(endpoint)
-        await process.start(self.launch.launcher, command, {**self.launch.environment, **env})
+        environment, hosts_tools = {**self.launch.environment, **env}, bool(self.launch.spec.servers)
+        await process.start(self.launch.launcher, command, environment, hosts_tools=hosts_tools)
         while not await process.exits_within(HEALTH_POLL_SECONDS):
-            if await endpoint.is_healthy(health_path):
+            if await endpoint.is_healthy():
                 return
         raise BackendFailed(f"could not start: {await process.wait()}")
+
+    async def _fetch_tools_json(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
+    ) -> tuple[int, bytes]:
+        limit = self.launch.config.limits.control_bytes
+        status, reply = await self.endpoints[0].fetch(method, path, body, limit, headers)
+        return status, well_formed(reply)
 
     def _decode(self, status: int, body: bytes, kind: Any) -> Any:
         try:

@@ -1,25 +1,33 @@
 """The HTTP client for one address of a backend. It knows nothing of the process behind it."""
 
 import asyncio
+import errno
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 
 import aiohttp
 from yarl import URL
 
-from hostler_common.errors import BackendFailed, BackendUnreachable
+from hostler_common.errors import BackendFailed, BackendUnreachable, Blame, Phase, Refusal, Unavailable
 from hostler_node.system.redaction import Redactor
+from hostler_node.system.silence import Silence
 
 PROBE_SECONDS = 5
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
+# The node could not make a socket, which says nothing about the backend.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Endpoint:
-    """Owns a pool of connections until `close`, and turns every transport error into BackendFailed."""
+    """Owns a pool of connections until `close`, and turns every transport error into a Refusal."""
 
-    def __init__(self, program: str, url: str, key: str, redactor: Redactor) -> None:
+    def __init__(self, program: str, url: str, health_path: str, key: str, redactor: Redactor) -> None:
         self.program = program
         self.redactor = redactor
+        self.silence = Silence()
+        self._health_path = health_path
         self._url = cache(URL(url).with_path)
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._session = aiohttp.ClientSession(
@@ -35,19 +43,28 @@ class Endpoint:
     async def close(self) -> None:
         await self._session.close()
 
-    async def is_healthy(self, path: str) -> bool:
+    async def is_healthy(self) -> bool:
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                return (await self.fetch("GET", path, None, 1024 * 1024))[0] == 200
-        except (BackendFailed, TimeoutError):
+                return (await self.fetch("GET", self._health_path, None, 1024 * 1024))[0] == 200
+        except (Refusal, TimeoutError):
             return False
+
+    async def probe(self, seconds: float) -> None:
+        """Any answer breaks the silence, whatever its status."""
+        try:
+            with suppress(BackendFailed, TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.fetch("GET", self._health_path, None, 1024 * 1024)
+        except Unavailable:
+            self.silence.was_broken = True  # it could not be asked, so it has not failed to answer
 
     async def open(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
     ) -> aiohttp.ClientResponse:
         """The caller releases the response. Releasing it early hangs up, which stops the work."""
         try:
-            return await self._session.request(
+            response = await self._session.request(
                 method,
                 self._url(path),
                 data=body,
@@ -55,15 +72,24 @@ class Endpoint:
                 allow_redirects=False,
             )
         except aiohttp.ClientConnectorError as error:
+            if error.errno in _SHORTAGES:
+                cause = os.strerror(error.errno)
+                raise Unavailable(
+                    f"the node cannot open another connection ({cause}); retry shortly"
+                ) from error
             raise BackendUnreachable(f"{self.program} is not accepting connections") from error
         except TRANSPORT_ERRORS as error:
             raise self.lost() from error
+        self.silence.was_broken = True
+        return response
 
     async def read_some(self, response: aiohttp.ClientResponse) -> bytes:
         try:
-            return await response.content.readany()
+            data = await response.content.readany()
         except TRANSPORT_ERRORS as error:
             raise self.lost() from error
+        self.silence.was_broken = True
+        return data
 
     async def read_all(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
         chunks = []
@@ -72,7 +98,9 @@ class Endpoint:
             size += len(chunk)
             if size > limit:
                 raise BackendFailed(
-                    f"{self.program}'s reply is over the limit of {limit} bytes", started=True
+                    f"{self.program}'s reply is over the limit of {limit} bytes",
+                    phase=Phase.RUNNING,
+                    blame=Blame.REQUEST,
                 )
             chunks.append(chunk)
         return b"".join(chunks)
@@ -87,8 +115,10 @@ class Endpoint:
             response.release()
 
     def lost(self) -> BackendFailed:
-        return BackendFailed(f"{self.program} hung up before its reply was complete", started=True)
+        return BackendFailed(f"{self.program} hung up before its reply was complete", phase=Phase.RUNNING)
 
     def unexpected(self, status: int, body: bytes) -> BackendFailed:
         text = self.redactor.text(body.decode(errors="replace"))[:300]
-        return BackendFailed(f"{self.program} gave an unexpected reply (HTTP {status}): {text}", started=True)
+        return BackendFailed(
+            f"{self.program} gave an unexpected reply (HTTP {status}): {text}", phase=Phase.RUNNING
+        )

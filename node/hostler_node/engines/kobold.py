@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import msgspec
 import psutil
 
-from hostler_common.api_paths import EMBEDDING_PATHS
-from hostler_common.errors import BackendFailed
+from hostler_common.api_paths import EMBEDDING_PATHS, TOKEN_COUNT_PATHS
+from hostler_common.config import Config
+from hostler_common.errors import BackendFailed, Phase
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.base import Backend, Launch
+from hostler_node.engines.base import Backend, Launch, flag_number
 from hostler_node.models.model import EngineSpec
+from hostler_node.system.child import is_running
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
-from hostler_node.system.processes import is_running
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_error, relayed_result, unknown_tool
 
@@ -60,6 +62,10 @@ def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
     return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
 
 
+def _extra_args(spec: EngineSpec, config: Config) -> list[str]:
+    return [*spec.settings.router_extra_args, *config.kobold.extra_args]
+
+
 def _download_dir(launch: Launch) -> Path:
     return launch.config.kobold.data_dir or launch.config.cluster.store_dir / "downloads"
 
@@ -74,7 +80,8 @@ class KoboldCpp(Backend):
     program = "koboldcpp"
     section = "kobold"
     can_cancel_tools = False
-    default_slots = 1
+    paths_without_slot = TOKEN_COUNT_PATHS
+    callers_mistakes = re.compile(rb'"type": ?"bad_input"')
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -100,11 +107,9 @@ class KoboldCpp(Backend):
         ]
         if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += ["--skiplauncher", "--quiet", *launch.spec.settings.router_extra_args]
+        command += ["--skiplauncher", "--quiet", *_extra_args(launch.spec, launch.config)]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
-        await self._start_process(
-            process, [*command, *launch.config.kobold.extra_args], env, "/api/extra/version"
-        )
+        await self._start_process(process, command, env, "/api/extra/version")
 
     async def stop(self) -> None:
         await super().stop()
@@ -125,6 +130,18 @@ class KoboldCpp(Backend):
         if path in EMBEDDING_PATHS and not spec.settings.embeddingsmodel:
             return "KoboldCpp would answer with empty vectors; set embeddingsmodel in the model's .kcpps"
         return None
+
+    @classmethod
+    def slots(cls, spec: EngineSpec, config: Config) -> int:
+        given = flag_number(_extra_args(spec, config), "--parallelrequests")
+        return max(spec.settings.parallelrequests if given is None else given, 1)
+
+    @classmethod
+    def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
+        """With `multiuser` at 0 it has no queue, and would refuse the allowance."""
+        given = flag_number(_extra_args(spec, config), "--multiuser")
+        multiuser = config.kobold.multiuser or spec.passthrough.get("multiuser") if given is None else given
+        return cls.slots(spec, config) if multiuser == 0 else super().max_running(spec, config)
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
         await self._tools_loaded.wait()
@@ -154,13 +171,15 @@ class KoboldCpp(Backend):
         if has_stdio and not (self._tool_processes and all(map(is_running, self._tool_processes))):
             self.needs_restart = True
             raise BackendFailed(
-                f"an MCP server crashed, so {name} failed; the model is restarting", started=True
+                f"an MCP server crashed, so {name} failed; the model is restarting", phase=Phase.RUNNING
             )
-        raise BackendFailed(f"the MCP server of {name} failed or took over {TOOL_SECONDS} s", started=True)
+        raise BackendFailed(
+            f"the MCP server of {name} failed or took over {TOOL_SECONDS} s", phase=Phase.RUNNING
+        )
 
     async def _rpc(self, method: str, params: dict[str, Any]) -> tuple[int, bytes]:
         # Ids in replies may be random, so they are never matched.
         request = msgspec.json.encode(
             {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
         )
-        return await self.endpoints[0].fetch("POST", "/mcp", request, self.launch.config.limits.control_bytes)
+        return await self._fetch_tools_json("POST", "/mcp", request)

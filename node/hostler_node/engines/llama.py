@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
+from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS, TOKEN_COUNT_PATHS
+from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.base import Backend
+from hostler_node.engines.base import Backend, flag_number
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
 from hostler_node.models.gguf import declares_pooling
@@ -42,7 +43,12 @@ class LlamaServer(Backend):
     program = "llama-server"
     section = "llama"
     can_cancel_tools = True
-    default_slots = 4
+    paths_without_slot = TOKEN_COUNT_PATHS | EMBEDDING_PATHS  # embeddings have a process of their own
+    callers_mistakes = re.compile(
+        rb"input is not supported|too large to process|\[json\.exception\.|Jinja Exception"
+        rb"|Failed to (load image|parse (messages|tools|tool call arguments))"
+        rb"|logits computation|elements must be a string"
+    )
 
     _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
 
@@ -101,13 +107,18 @@ class LlamaServer(Backend):
             return "llama-server has no KoboldCpp routes; use /v1/completions or /v1/chat/completions"
         return None
 
+    @classmethod
+    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
+        """Builds differ in their default."""
+        given = flag_number([*spec.settings.router_extra_args, *config.llama.extra_args], "--parallel", "-np")
+        slots = spec.settings.parallelrequests if given is None else given
+        return slots if slots > 0 and spec.settings.model_param else None
+
     def endpoint_for(self, path: str) -> Endpoint:
         return self.endpoints[-1 if path in EMBEDDING_PATHS else 0]
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        status, body = await self.endpoints[0].fetch(
-            "GET", "/tools", None, self.launch.config.limits.control_bytes
-        )
+        status, body = await self._fetch_tools_json("GET", "/tools", None)
         try:
             # Entries of another type are llama-server's own shell and file tools.
             entries = [entry for entry in exact_json.decode(body) if entry.get("type", "mcp") == "mcp"]
@@ -139,9 +150,7 @@ class LlamaServer(Backend):
                 return text_result(f"llama-server would drop the argument {key}; {USE_NODE}", is_error=True)
         endpoint = self.endpoints[0]
         request = msgspec.json.encode({"tool": name, "params": arguments})
-        status, body = await endpoint.fetch(
-            "POST", "/tools", request, self.launch.config.limits.control_bytes, headers
-        )
+        status, body = await self._fetch_tools_json("POST", "/tools", request, headers)
         if status == 404:
             raise unknown_tool(name)
         reply: _ToolReply = self._decode(status, body, _ToolReply)

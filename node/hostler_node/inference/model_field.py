@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.errors import BackendFailed, BadRequest
+from hostler_common.errors import BackendFailed, BadRequest, Blame, Phase
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
@@ -17,7 +17,8 @@ _ENVELOPES = ("response", "message")
 
 def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str, bytes]) -> bytes:
     """Splice new values into an object. `members` is that object, decoded one level deep."""
-    pieces = []
+    pieces: list[bytes | memoryview] = []
+    view = memoryview(data)  # slices of the bytes would copy a large body once more
     kept = position = 0
     for key, value in members.items():
         prefix = _KEY.match(data, position)
@@ -25,11 +26,11 @@ def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str,
             break
         position = prefix.end() + len(value)
         if key in changes:
-            pieces += [data[kept : prefix.end()], changes[key]]
+            pieces += [view[kept : prefix.end()], changes[key]]
             kept = position
     else:
         if _END.match(data, position) and changes.keys() <= members.keys():
-            return b"".join([*pieces, data[kept:]])
+            return b"".join([*pieces, view[kept:]])
     # A key is new or repeated, so only the spacing of the top level is lost.
     return msgspec.json.encode(members | {key: msgspec.Raw(value) for key, value in changes.items()})
 
@@ -72,7 +73,9 @@ class ReplyRewriter:
         head, newline, rest = chunk.rpartition(b"\n")
         if len(self._partial) + len(chunk) > self._max_line:
             raise BackendFailed(
-                f"a line of the stream is over the limit of {self._max_line} bytes", started=True
+                f"a line of the stream is over the limit of {self._max_line} bytes",
+                phase=Phase.RUNNING,
+                blame=Blame.REQUEST,
             )
         if not newline:
             self._partial += rest

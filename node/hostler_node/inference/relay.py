@@ -7,12 +7,13 @@ import aiohttp
 import msgspec
 
 from hostler_common.api_paths import CHAT, KOBOLD_STREAM, OLLAMA_PATHS
-from hostler_common.errors import BackendUnreachable, UnsupportedRoute
+from hostler_common.errors import BackendUnreachable, Phase, UnsupportedRoute
 from hostler_common.route_pb2 import Reply
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import Model
+from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import JSON, Exchange
 
@@ -25,55 +26,53 @@ _LAST_EVENT = re.compile(
 _LAST_KOBOLD_EVENT = re.compile(rb'"finish_reason": ?"(?!null)|^data: ?\[DONE\]', re.M)
 
 
-async def relay(exchange: Exchange, model: Model, body: bytes, runner: Runner, limit: int) -> None:
+async def relay(exchange: Exchange, model: Model, runner: Runner, limit: int) -> None:
     request, policy = exchange.request, model.policy
     path, public_id = request.path, request.public_id
     if not model.weights:
         raise UnsupportedRoute(f"{public_id} has no weights and serves tools only; use /router/mcp")
-    if reason := ENGINES[model.engine.kind].lacks(model.engine, path):
+    engine = ENGINES[model.engine.kind]
+    if reason := engine.lacks(model.engine, path):
         raise UnsupportedRoute(f"{public_id} does not serve {path}: {reason}")
-    body = rewrite_request(
-        body,
+    exchange.body = body = rewrite_request(
+        exchange.body,
         model.name if request.names_model and public_id != model.name else None,
         policy.template_kwargs if path == CHAT else {},
         policy.client_kwargs_win,
     )
     headers = {**request.headers, "X-Request-Id": request.request_id}
-    for is_last_try in (False, True):
-        with await runner.hold(model.engine, exchange.trailer, len(body)) as backend:
-            endpoint = backend.endpoint_for(path)
-            try:
-                response = await endpoint.open("POST", path, body, headers)
-            except BackendUnreachable:
-                runner.report_dead(backend)
-                if is_last_try:
-                    raise
-                continue
-            try:
-                await _relay_reply(exchange, endpoint, response, ReplyRewriter(public_id, limit), limit)
-            finally:
-                response.release()
-            return
+    takes_slot = path not in engine.paths_without_slot
+    hold = await runner.hold(model.engine, exchange.trailer, len(body), takes_slot=takes_slot)
+    with hold as backend:
+        hold.phase = Phase.RUNNING
+        endpoint = backend.endpoint_for(path)
+        try:
+            response = await endpoint.open("POST", path, body, headers)
+        except BackendUnreachable as error:
+            raise runner.report_dead(backend) from error
+        try:
+            await _relay_reply(exchange, hold, endpoint, response, limit)
+        finally:
+            response.release()
 
 
 async def _relay_reply(
-    exchange: Exchange,
-    endpoint: Endpoint,
-    response: aiohttp.ClientResponse,
-    rewriter: ReplyRewriter,
-    limit: int,
+    exchange: Exchange, hold: Hold, endpoint: Endpoint, response: aiohttp.ClientResponse, limit: int
 ) -> None:
     request = exchange.request
+    rewriter = ReplyRewriter(request.public_id, limit)
     reply = Reply(status=response.status, content_type=response.headers.get("Content-Type", JSON))
     if response.status == 200 and reply.content_type.startswith(_STREAM_TYPES):
-        await _relay_stream(exchange, endpoint, response, rewriter, reply)
+        await _relay_stream(exchange, hold, endpoint, response, rewriter, reply)
         return
     data = await endpoint.read_all(response, limit)
+    hold.stay()
     if response.status == 404:
         raise UnsupportedRoute(
             f"{request.public_id} runs on {endpoint.program}, which does not serve {request.path}"
         )
     if response.status >= 400:
+        reply.callers_mistake = hold.backend.callers_mistakes.search(data) is not None
         data = _error_body(data, endpoint, response.status, request.path)
         reply.content_type = JSON
     await exchange.send(rewriter.body(data), reply, end=True)
@@ -81,6 +80,7 @@ async def _relay_reply(
 
 async def _relay_stream(
     exchange: Exchange,
+    hold: Hold,
     endpoint: Endpoint,
     response: aiohttp.ClientResponse,
     rewriter: ReplyRewriter,
@@ -93,11 +93,14 @@ async def _relay_stream(
     while chunk := await endpoint.read_some(response):
         if lines := rewriter.feed(chunk):
             complete = complete or last_event.search(lines) is not None
+            if head is not None:
+                hold.stay()
             await exchange.send(lines, head)
             head = None
     rest = rewriter.finish()
     if not complete and not last_event.search(rest):
         raise endpoint.lost()
+    hold.stay()
     await exchange.send(rest, head, end=True)
 
 

@@ -1,9 +1,10 @@
 """Reads the folder of `.kcpps` files into models. Blocking: the node calls it from a thread."""
 
+import errno
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.fingerprints import Fingerprints
-from hostler_node.models.from_kcpps import build_model, measure_files, rule_problems
+from hostler_node.models.from_kcpps import build_model, measure_files, redactor_for, rule_problems
 from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
 from hostler_node.models.model import Model
 from hostler_node.system.private_files import state_dir
@@ -24,9 +25,19 @@ SAVE_SECONDS = 0.25
 class Scan:
     models: dict[str, Model] = field(default_factory=dict)
     broken: dict[str, list[Problem]] = field(default_factory=dict)
+    kept: dict[str, list[Problem]] = field(default_factory=dict)  # broken, but still among `models`
 
     def error(self, name: str) -> str:
-        return "; ".join(map(str, self.broken[name]))[:1000]
+        """Empty if nothing is wrong with its files."""
+        text = "; ".join(map(str, self.broken.get(name) or self.kept.get(name, [])))[:1000]
+        return f"{text}; it serves with its last good settings meanwhile" if name in self.kept else text
+
+    def with_problems(self, problems: Mapping[str, list[Problem]], in_use: Mapping[str, Model]) -> "Scan":
+        """These models are broken too. A broken one that is in use stays as it is in `in_use`."""
+        broken = {**self.broken, **problems, **self.kept}
+        kept = {name: broken.pop(name) for name in broken.keys() & in_use.keys()}
+        models = {name: model for name, model in self.models.items() if name not in broken}
+        return Scan(models | {name: in_use[name] for name in kept}, broken, kept)
 
     def warnings(self) -> list[str]:
         groups = defaultdict(list)
@@ -96,12 +107,13 @@ class ModelFolder:
         if len(paths) > 1:
             return [Problem(str(file), "", f"{paths[1].name} gives the same model ID; rename one")]
         problems: list[Problem] = []
+        source = None
         try:
             source = self._parse(file)
             problems += rule_problems(file, source.settings, self._config)
             fingerprints, size = measure_files(file, source.settings, self.fingerprints)
             if problems:
-                return problems
+                return self._redacted(problems, source)
             known_source, known = self._built.get(file.stem, (None, None))
             if known and known_source == source and known.engine.fingerprints == fingerprints:
                 return known
@@ -111,9 +123,15 @@ class ModelFolder:
             self._built[file.stem] = source, model
             return model
         except ConfigError as error:
-            return problems + error.problems
+            return self._redacted(problems + error.problems, source) if source else error.problems
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # no fault of this file's, so the scan is void
+                raise ConfigError([Problem(str(file), "", f"cannot be read ({error.strerror})")]) from error
             return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
+
+    def _redacted(self, problems: list[Problem], source: Kcpps) -> list[Problem]:
+        redactor = redactor_for(source, self._config)
+        return [replace(problem, message=redactor.text(problem.message)) for problem in problems]
 
     def _parse(self, file: Path) -> Kcpps:
         if not file.is_file():

@@ -11,10 +11,16 @@ from hostler_node.models import identity
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.gguf import shards
 from hostler_node.models.kcpps import Kcpps, Settings, is_url
-from hostler_node.models.mcp_servers import url_secrets
 from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
 from hostler_node.system.digest import digest
+from hostler_node.system.processes import inherited_secrets
 from hostler_node.system.redaction import Redactor
+from hostler_node.system.secret_values import (
+    secrets_in_arguments,
+    secrets_in_settings,
+    secrets_in_text,
+    suggests_secret,
+)
 
 # `mcp_servers` is withheld because KoboldCpp prints all that it is given, and `password` because
 # even a null would beat the key in its environment.
@@ -76,8 +82,12 @@ def build_model(
         weights=identity.weights_digest(settings, fingerprints),
         size=size,
         created=int(file.stat().st_mtime),
-        redactor=Redactor([*config.credentials, *_secrets(source)]),
+        redactor=redactor_for(source, config),
     )
+
+
+def redactor_for(source: Kcpps, config: Config) -> Redactor:
+    return Redactor(_secrets(source, config))
 
 
 def _kobold_keys(source: Kcpps) -> dict[str, Any]:
@@ -114,11 +124,16 @@ def _broken_rules(settings: Settings, config: Config) -> Iterator[tuple[str, str
             yield f"{key}.command", str(error)
 
 
-def _secrets(source: Kcpps) -> Iterator[str]:
-    for definition in source.settings.servers.values():
+def _secrets(source: Kcpps, config: Config) -> Iterator[str]:
+    settings = source.settings
+    yield from config.credentials
+    yield from secrets_in_text(config.cluster.store_url)
+    for arguments in (settings.router_extra_args, config.llama.extra_args, config.kobold.extra_args):
+        yield from secrets_in_arguments(arguments)
+    for definition in settings.servers.values():
         yield from definition.secrets()
-    for locations in source.settings.locations().values():
+    for locations in settings.locations().values():
         for url in filter(is_url, locations):
-            yield from url_secrets(url)
-    passwords: list[Any] = [source.raw.get(key) for key in ("password", "adminpassword", "hordekey")]
-    yield from (password for password in passwords if isinstance(password, str))
+            yield from secrets_in_text(url)
+    yield from secrets_in_settings({key: value for key, value in source.raw.items() if suggests_secret(key)})
+    yield from inherited_secrets()

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
-from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from hostler_common.validation import fold_key
+from hostler_node.system.secret_values import (
+    secrets_in_arguments,
+    secrets_in_settings,
+    secrets_in_text,
+    secrets_in_variables,
+)
 
 Text = Annotated[str, StringConstraints(strict=True)]
 
@@ -61,12 +66,13 @@ class Definition(BaseModel):
         return {key: value for key, value in self.model_dump().items() if value is not None}
 
     def secrets(self) -> Iterator[str]:
-        yield from (self.env or {}).values()
-        for value in (self.headers or {}).values():
-            yield from (value, value.rpartition(" ")[2])  # the token without its scheme
+        yield from secrets_in_arguments([self.command or "", *(self.args or [])])
+        yield from secrets_in_variables(self.env or {})
+        yield from secrets_in_variables(self.headers or {})
+        yield from secrets_in_settings(self.model_extra)
         if self.url:
             yield self.url
-            yield from url_secrets(self.url)
+            yield from secrets_in_text(self.url)
 
 
 class ServerEntry(BaseModel):
@@ -80,13 +86,3 @@ class ServerEntry(BaseModel):
         if not self.name.strip():
             raise ValueError("name is blank; give the server a name")
         return self
-
-
-def url_secrets(url: str) -> Iterator[str]:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        return
-    yield parts.password or ""
-    yield parts.query
-    yield from (value for _, value in parse_qsl(parts.query) if len(value) >= 8)

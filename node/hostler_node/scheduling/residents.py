@@ -14,6 +14,7 @@ WHOLE_GPU = 1_000_000  # shares are counted in integers, so that ten tenths make
 class State(StrEnum):
     LOADING = "loading"
     READY = "ready"
+    UNRESPONSIVE = "unresponsive"
     STOPPING = "stopping"
 
 
@@ -23,6 +24,7 @@ class Needs:
     gpus: float = 1
     ttl: float | None = None
     pinned: bool = False
+    max_running: int | None = None  # requests that take a slot; None where the slots are unknown
 
     @property
     def devices(self) -> int:
@@ -44,9 +46,20 @@ class Resident(Generic[M]):
     since: float
     state: State = State.LOADING
     holds: int = 0
+    running: int = 0  # the holds that take a slot
+    load_seconds: float = 0
+    has_evicted: bool = False  # another model had to leave for it
     last_granted: float = 0
     last_used: float = 0
     leaving: bool = False  # stops once idle, and takes nothing new
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.state is State.READY and not self.leaving
+
+    @property
+    def free_slots(self) -> int | None:
+        return None if self.needs.max_running is None else self.needs.max_running - self.running
 
     @property
     def is_departing(self) -> bool:

@@ -5,14 +5,17 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from hostler_common.config import Config
 from hostler_common.errors import (
     BackendFailed,
-    BackendUnreachable,
+    Blame,
     ConfigError,
     DeadlineExceeded,
+    Phase,
     Refusal,
     StaleModel,
 )
@@ -22,8 +25,11 @@ from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend, Launch
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.model import EngineSpec, Model
+from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
-from hostler_node.scheduling.scheduler import Scheduler, Ticket
+from hostler_node.scheduling.scheduler import Scheduler
+from hostler_node.scheduling.watchdog import watch
 from hostler_node.system.processes import Launcher
 
 log = logging.getLogger("hostler.node")
@@ -31,39 +37,13 @@ log = logging.getLogger("hostler.node")
 TICK_SECONDS = 0.2
 
 
-def needs_of(model: Model) -> Needs:
-    return Needs(model.name, model.engine.settings.router_gpus, model.policy.ttl, model.policy.pinned)
-
-
 @dataclass
 class _Run:
     backend: Backend
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class Hold:
-    """Keeps one backend loaded until it is released. Use it in a `with` block."""
-
-    def __init__(
-        self, scheduler: Scheduler[EngineSpec], ticket: Ticket[EngineSpec], backend: Backend
-    ) -> None:
-        self._scheduler = scheduler
-        self._ticket = ticket
-        self.backend = backend
-
-    def __enter__(self) -> Backend:
-        return self.backend
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def release(self) -> None:
-        self._scheduler.finish(self._ticket)
-
-    def share(self) -> "Hold":
-        """A second hold on the same backend, for work that may outlive the request."""
-        return Hold(self._scheduler, self._scheduler.share_hold(self._ticket), self.backend)
+    movable: set[Hold] = field(default_factory=set)
+    is_hung: bool = False
 
 
 class Runner:
@@ -80,7 +60,10 @@ class Runner:
         self._artifacts = artifacts
         self._on_change = on_change
         self._tasks = Tasks()
+        self._reloads = Tasks()
         self._models: dict[str, Model] = {}
+        self.needs: dict[str, Needs] = {}
+        self.evicted_in_vain: set[EngineSpec] = set()
         self._runs: dict[EngineSpec, _Run] = {}
         self._newly_loaded: asyncio.Queue[Backend] = asyncio.Queue()
         self.scheduler: Scheduler[EngineSpec] = Scheduler(
@@ -100,17 +83,22 @@ class Runner:
             if new is None or (new is not old and new.engine != old.engine):
                 self.scheduler.retire(old.engine)
                 self.last_error.pop(name, None)
-            elif new.policy != old.policy:
-                self.scheduler.change_policy(new.engine, needs_of(new))
+            elif new is not old:
+                self.scheduler.backoff.allow_load(new.engine)
+                self.scheduler.change_policy(new.engine, self._needs_of(new))
         self._models = dict(models)
+        self.needs = {name: self._needs_of(model) for name, model in models.items()}
+        self._report_backoffs()
 
-    async def hold(self, spec: EngineSpec, trailer: Trailer, size: int = 0) -> Hold:
-        """Waits until the backend is loaded. The wait goes in `trailer`, however it ends."""
+    async def hold(
+        self, spec: EngineSpec, trailer: Trailer, size: int = 0, *, takes_slot: bool = False
+    ) -> Hold:
+        """Waits until the backend is loaded and has room. The wait goes in `trailer`, however it ends."""
         model = self._models.get(spec.name)
         if model is None or (model.engine is not spec and model.engine != spec):
             raise StaleModel(f"{spec.name} has just changed on its node; send the request again")
         answered = Wakeup()
-        ticket = Ticket(spec, needs_of(model), size, on_answer=answered.fire)
+        ticket = Ticket(spec, self.needs[spec.name], size, takes_slot, on_answer=answered.fire)
         self.scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
@@ -119,13 +107,13 @@ class Runner:
                 trailer.queue_seconds += queued
                 trailer.load_seconds += loading
             if ticket.error is not None:
-                raise ticket.error
-            if (run := self._runs.get(spec)) is None:
-                raise BackendUnreachable(f"{spec.name}'s backend stopped as soon as it was ready")
+                raise ticket.error.reworded(str(ticket.error))  # a copy, as raising adds a traceback
+            if (run := self._runs.get(spec)) is None or run.is_hung:
+                raise StaleModel(f"{spec.name}'s backend has just stopped; send the request again")
         except BaseException:
             self.scheduler.finish(ticket)
             raise
-        return Hold(self.scheduler, ticket, run.backend)
+        return Hold(self.scheduler, ticket, run.backend, run.movable)
 
     def ready_backend(self, spec: EngineSpec) -> Backend | None:
         resident = self.scheduler.residents.get(spec)
@@ -143,18 +131,25 @@ class Runner:
         if self.ready_backend(backend.launch.spec) is backend:
             self.scheduler.unload(backend.launch.spec)
 
-    def report_dead(self, backend: Backend) -> None:
-        """For a backend that refuses connections, whether or not its exit has been seen yet."""
-        if self.ready_backend(backend.launch.spec) is backend:
-            self.scheduler.died(self.scheduler.residents[backend.launch.spec])
+    def report_dead(self, backend: Backend) -> Refusal:
+        """For a backend that refuses connections, whether or not its exit has been seen yet.
+
+        Returns the error for the request, which a new backend can serve.
+        """
+        spec = backend.launch.spec
+        if self.ready_backend(spec) is backend:
+            self.scheduler.died(self.scheduler.residents[spec])
+        return StaleModel(f"{spec.name}'s backend has just stopped; send the request again")
 
     async def keep_time(self) -> None:
         """Drives TTLs, back-offs and queue deadlines, as the scheduler has no timers of its own."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.scheduler.tick()
+            self._report_backoffs()
 
     async def close(self) -> None:
+        await self._reloads.close()
         for spec in list(self.scheduler.waiting):
             self.scheduler.retire(spec)
         for run in self._runs.values():
@@ -179,6 +174,33 @@ class Runner:
         self._runs[resident.model].stop.set()
         self._on_change()
 
+    def _needs_of(self, model: Model) -> Needs:
+        spec, policy = model.engine, model.policy
+        max_running = ENGINES[spec.kind].max_running(spec, self._config) if model.weights else None
+        return Needs(model.name, spec.settings.router_gpus, policy.ttl, policy.pinned, max_running)
+
+    def _report_backoffs(self) -> None:
+        if (specs := self.scheduler.backoff.evicted_in_vain(time.monotonic())) != self.evicted_in_vain:
+            self.evicted_in_vain = specs
+            self._on_change()
+
+    def _set_hang(self, resident: Resident[EngineSpec], run: _Run, cause: str) -> None:
+        """`cause` is empty once the backend has woken."""
+        name, run.is_hung = resident.model.name, bool(cause)
+        self.last_error[name] = cause
+        log.warning("%s: %s", name, cause or f"{run.backend.program} answers again")
+        self.scheduler.set_responsive(resident, not cause)
+        for hold in list(run.movable) if cause else ():
+            hold.interrupt(f"{name}: {cause}")
+        self._on_change()
+
+    async def _reload(self, spec: EngineSpec, run: _Run) -> None:
+        """Replaces a backend that hung, unless another model has claimed its room by then."""
+        await run.gone.wait()
+        if spec.name in self.needs and self.scheduler.fits(self.needs[spec.name]):
+            with suppress(Refusal):  # a failed load is logged
+                (await self.hold(spec, Trailer())).release()
+
     async def _unload(self, spec: EngineSpec) -> None:
         if run := self._runs.get(spec):
             self.scheduler.unload(spec)
@@ -188,26 +210,32 @@ class Runner:
     async def _supervise(self, model: Model, resident: Resident[EngineSpec], run: _Run) -> None:
         load_error = None
         try:
-            await race(self._serve(model, resident, run.backend), run.stop.wait())
+            await race(self._serve(model, resident, run), run.stop.wait())
         except Refusal as error:
-            load_error = type(error)(model.redactor.text(f"{model.name}: {error}"))
+            message = model.redactor.text(f"{model.name}: {error}")
+            load_error = type(error)(message, phase=Phase.LOADING, blame=Blame.MODEL)
             self.last_error[model.name] = str(load_error)
             log.error("%s", load_error)
         except Exception:
-            load_error = BackendFailed(f"{model.name} could not start; the node's log has the cause")
+            message = f"{model.name} could not start; the node's log has the cause"
+            load_error = BackendFailed(message, phase=Phase.LOADING, blame=Blame.MODEL)
             raise
         finally:
+            if run.is_hung:
+                self.last_error[model.name] = f"{run.backend.program} had stopped answering, and was stopped"
             try:
                 await run.backend.stop()
             finally:
                 del self._runs[resident.model]
                 self.scheduler.stopped(resident, load_error)
                 run.gone.set()
+                self._report_backoffs()
                 self._on_change()
                 log.info("%s is unloaded", model.name)
 
-    async def _serve(self, model: Model, resident: Resident[EngineSpec], backend: Backend) -> None:
-        seconds = self._config.limits.load_timeout
+    async def _serve(self, model: Model, resident: Resident[EngineSpec], run: _Run) -> None:
+        backend, limits = run.backend, self._config.limits
+        seconds = limits.load_timeout
         log.info("loading %s", model.name)
         try:
             async with asyncio.timeout(seconds):
@@ -223,6 +251,10 @@ class Runner:
         self.scheduler.loaded(resident)
         self._newly_loaded.put_nowait(backend)
         self._on_change()
-        self.last_error[model.name] = await backend.wait()
+        self.last_error[model.name] = await race(
+            backend.wait(), watch(backend, resident, limits, partial(self._set_hang, resident, run))
+        )
         log.error("%s: %s", model.name, self.last_error[model.name])
+        if run.is_hung and not resident.leaving:
+            self._reloads.spawn(self._reload(model.engine, run))
         self.scheduler.died(resident)

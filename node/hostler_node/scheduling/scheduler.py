@@ -5,36 +5,18 @@ locks or does I/O. Effects must not call back before they return.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from hostler_common.config import MB, Limits
-from hostler_common.errors import DeadlineExceeded, QueueFull, Refusal, StaleModel, Unavailable
+from hostler_common.config import Limits
+from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, Refusal, StaleModel, Unavailable
+from hostler_node.scheduling.backoff import Backoff
+from hostler_node.scheduling.queues import Queue, Queues, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State, plan_room
 
 M = TypeVar("M", bound=Hashable)
 
-MAX_BACKOFF_SECONDS = 30
-STABLE_SECONDS = 60  # a backend that ran this long starts its back-off afresh
-
-
-@dataclass(eq=False, slots=True)
-class Ticket(Generic[M]):
-    """One request's claim on a model. While `resident` is set, it is a hold on that backend."""
-
-    model: M
-    needs: Needs
-    size: int = 0
-    arrived: float = 0
-    resident: Resident[M] | None = None
-    error: Refusal | None = None
-    on_answer: Callable[[], object] = lambda: None
-    loading_since: float | None = None  # when it stopped waiting for room, and began to wait for the load
-
-    def waits(self, now: float) -> tuple[float, float]:
-        """The seconds that it has spent queued, and then waiting for its model to load."""
-        loading_since = now if self.loading_since is None else self.loading_since
-        return loading_since - self.arrived, now - loading_since
+# Two long queues that share a GPU then spend at most a fifth of their time on swaps.
+TURN_IN_LOAD_TIMES = 4
 
 
 class Effects(Protocol[M]):
@@ -55,42 +37,34 @@ class Scheduler(Generic[M]):
         self._effects = effects
         self._clock = clock
         self.residents: dict[M, Resident[M]] = {}
-        self.waiting: dict[M, dict[Ticket[M], None]] = {}  # each queue is in order of arrival
-        self._queued = 0
-        self._queued_bytes = 0
-        self._crashes: dict[M, tuple[int, float]] = {}  # how many in a row, and when to try again
+        self.waiting: Queues[M] = Queues(limits)
+        self.backoff: Backoff[M] = Backoff()
 
     def request(self, ticket: Ticket[M]) -> None:
         """The ticket is answered now or later, with a hold or an error. `finish` ends it either way."""
         ticket.arrived = self._clock()
         resident = self.residents.get(ticket.model)
-        if resident and resident.state is State.READY and not resident.leaving and not self.waiting:
+        if resident and resident.takes_requests and not self.waiting and resident.free_slots != 0:
             self._grant(ticket, resident)
             return
         if resident and resident.state is State.LOADING:
             ticket.loading_since = ticket.arrived
-        self.waiting.setdefault(ticket.model, {})[ticket] = None
-        self._queued += 1
-        self._queued_bytes += ticket.size
-        # Judged before any load starts, so that a refused request loads nothing.
-        overflows = (
-            self._queued > self._limits.max_queue or self._queued_bytes > self._limits.max_queue_mb * MB
-        )
-        if overflows and not (resident and resident.state is State.READY):
-            self._refuse_overflow(ticket)
+        self.waiting.add(ticket)
+        if not (resident and resident.takes_requests):
+            self._refuse_surplus(ticket)  # before any load starts, so that a refused request loads nothing
         self._advance()
-        if overflows and ticket in self.waiting.get(ticket.model, ()):
-            self._refuse_overflow(ticket)
+        self._refuse_surplus(ticket)
 
     def finish(self, ticket: Ticket[M]) -> None:
         resident, ticket.resident = ticket.resident, None
         if resident is not None:
             resident.holds -= 1
+            resident.running -= ticket.takes_slot
             resident.last_used = self._clock()
-            if resident.holds == 0 and (self.waiting or resident.leaving):
+            if self.waiting or resident.leaving:
                 self._advance()
-        elif ticket in self.waiting.get(ticket.model, ()):
-            self._dequeue(ticket)
+        elif self.waiting.has(ticket):
+            self.waiting.remove(ticket)
             self._advance()
 
     def share_hold(self, ticket: Ticket[M]) -> Ticket[M]:
@@ -102,25 +76,34 @@ class Scheduler(Generic[M]):
     def loaded(self, resident: Resident[M]) -> None:
         if resident.state is not State.LOADING:
             return
-        resident.state = State.READY
-        resident.since = resident.last_used = self._clock()
-        self._grant_all(resident)  # whoever waited for the load is served before any eviction
+        now = self._clock()
+        resident.state, resident.load_seconds = State.READY, now - resident.since
+        resident.since = resident.last_used = now
+        self.backoff.allow_load(resident.model)
+        for ticket in self.waiting.get(resident.model, ()):
+            ticket.load_seconds, ticket.loading_since = ticket.waits(now)[1], None
+        self._grant_waiters(resident)  # whoever waited for the load is served before any eviction
         self._advance()
 
+    def set_responsive(self, resident: Resident[M], is_responsive: bool) -> None:
+        """An unresponsive backend keeps its holds and its GPUs, and its waiters go back to the master."""
+        if resident.state in (State.READY, State.UNRESPONSIVE):
+            resident.state = State.READY if is_responsive else State.UNRESPONSIVE
+            self._advance()
+
     def died(self, resident: Resident[M]) -> None:
-        if resident.state is not State.READY:
-            return
-        now = self._clock()
-        earlier = (
-            self._crashes.get(resident.model, (0, 0.0))[0] if now - resident.since < STABLE_SECONDS else 0
-        )
-        delay = min(2.0 ** min(earlier - 2, 10), MAX_BACKOFF_SECONDS) if earlier else 0
-        self._crashes[resident.model] = (earlier + 1, now + delay)
-        self._stop(resident)
+        if resident.state in (State.READY, State.UNRESPONSIVE):
+            now = self._clock()
+            self.backoff.crashed(resident.model, now - resident.since, now)
+            self._stop(resident)
 
     def stopped(self, resident: Resident[M], load_error: Refusal | None = None) -> None:
         del self.residents[resident.model]
         if load_error is not None:
+            if not resident.leaving:
+                self.backoff.load_failed(
+                    resident.model, load_error, self._clock(), evicted=resident.has_evicted
+                )
             self._reject_all(resident.model, load_error)
         self._advance()
 
@@ -141,17 +124,19 @@ class Scheduler(Generic[M]):
     def retire(self, model: M) -> None:
         """The model was removed, or needs another backend. Its waiters go back to the master."""
         self._reject_all(model, StaleModel("the model changed while the request waited; send it again"))
-        self._crashes.pop(model, None)
+        self.backoff.forget(model)
         if resident := self.residents.get(model):
             resident.leaving = True
         self._advance()
 
     def tick(self) -> None:
-        now = self._clock()
+        now, timeout = self._clock(), self._limits.queue_timeout
         for queue in list(self.waiting.values()):
-            while queue and now - (oldest := next(iter(queue))).arrived >= self._limits.queue_timeout:
-                message = f"{oldest.needs.name} was not ready within limits.queue_timeout"
-                self._reject(oldest, DeadlineExceeded(f"{message} ({self._limits.queue_timeout:g} s)"))
+            while queue and now - queue.oldest.arrived >= timeout:
+                message = (
+                    f"{queue.oldest.needs.name} was not ready within limits.queue_timeout ({timeout:g} s)"
+                )
+                self._reject(queue.oldest, DeadlineExceeded(message))
         for resident in self.residents.values():
             ttl = resident.needs.ttl
             if (
@@ -169,57 +154,84 @@ class Scheduler(Generic[M]):
         return plan is not None and all(victim.is_departing and not victim.holds for victim in plan.victims)
 
     def _advance(self) -> None:
-        """Serve each model's waiters as a group, the group with the oldest waiter first.
+        """Serve each model's waiters as a group.
 
-        1. A ready model serves all its waiters, unless an older group has closed it.
-        2. A model that is loading, leaving or backing off keeps its waiters.
-        3. Any other model claims room, which younger groups may not take from it.
+        1. Models that are not resident claim room, the longest in line first, unless they are backing off.
+        2. A ready model serves as many waiters as it has slots, unless a claim has closed it.
+        3. An unresponsive model gives its waiters up. One that is loading or leaving keeps them.
         """
-        now = self._clock()
         closed: set[Resident[M]] = set()
         unclaimed = list(self._devices)
-        for oldest in sorted((next(iter(queue)) for queue in self.waiting.values()), key=lambda t: t.arrived):
-            resident = self.residents.get(oldest.model)
-            if resident is not None:
-                if resident.state is State.READY and not resident.leaving and resident not in closed:
-                    self._grant_all(resident)
-            elif now >= self._crashes.get(oldest.model, (0, 0.0))[1]:
-                self._claim_room(oldest, unclaimed, closed)
+        homeless = [queue for model, queue in self.waiting.items() if model not in self.residents]
+        for queue in sorted(homeless, key=lambda queue: queue.in_line_since):
+            if not self._backs_off(queue.oldest):
+                self._claim_room(queue, unclaimed, closed)
         for resident in self.residents.values():
+            if resident.takes_requests and resident not in closed:
+                self._grant_waiters(resident)
+            elif resident.state is State.UNRESPONSIVE and resident.model in self.waiting:
+                message = f"the backend of {resident.needs.name} has stopped answering"
+                self._reject_all(resident.model, Unavailable(message, blame=Blame.REPLICA))
             if resident.leaving and self._is_idle(resident):
                 self._stop(resident)
 
-    def _claim_room(self, oldest: Ticket[M], unclaimed: list[int], closed: set[Resident[M]]) -> None:
+    def _backs_off(self, ticket: Ticket[M]) -> bool:
         now = self._clock()
-        residents = self.residents.values()
-        plan = plan_room(oldest.needs, unclaimed, residents, self.waiting)
+        if refusal := self.backoff.refusal(ticket.model, now, would_evict=not self.fits(ticket.needs)):
+            self._reject_all(ticket.model, refusal)
+            return True
+        return not self.backoff.may_restart(ticket.model, now)
+
+    def _claim_room(self, queue: Queue[M], unclaimed: list[int], closed: set[Resident[M]]) -> None:
+        now, residents = self._clock(), self.residents.values()
+        model, needs = queue.oldest.model, queue.oldest.needs
+        plan = plan_room(needs, unclaimed, residents, self.waiting)
         if plan is None:
-            if plan_room(oldest.needs, self._devices, residents, self.waiting) is None:
+            if plan_room(needs, self._devices, residents, self.waiting) is None:
                 pinned = ", ".join(sorted(r.needs.name for r in residents if r.needs.pinned))
                 remedy = (
                     f"beside the pinned {pinned}; unload or unpin one" if pinned else "on this node's GPUs"
                 )
-                self._reject_all(oldest.model, Unavailable(f"{oldest.needs.name} cannot fit {remedy}"))
+                self._reject_all(model, Unavailable(f"{needs.name} cannot fit {remedy}"))
             return
         if not plan.victims:
-            resident = Resident(
-                oldest.model, oldest.needs, plan.devices, now, last_granted=now, last_used=now
+            resident = self.residents[model] = Resident(
+                model,
+                needs,
+                plan.devices,
+                now,
+                has_evicted=queue.has_evicted,
+                last_granted=now,
+                last_used=now,
             )
-            self.residents[oldest.model] = resident
-            for ticket in self.waiting[oldest.model]:
+            for ticket in queue:
                 ticket.loading_since = now
             self._effects.start(resident)
             return
         unclaimed[:] = [device for device in unclaimed if device not in plan.devices]
-        if all(map(self._is_idle, plan.victims)):
+        if now - queue.in_line_since >= self._limits.swap_patience:
+            closed.update(victim for victim in plan.victims if not self._is_in_its_turn(victim))
+        if all(self._is_idle(victim, is_closed=victim in closed) for victim in plan.victims):
             for victim in plan.victims:
+                queue.has_evicted |= not victim.is_departing
+                if victim.model in self.waiting:
+                    self.waiting[victim.model].gave_way_at = now
                 self._stop(victim, evicted=not victim.leaving)
-        elif now - oldest.arrived >= self._limits.swap_patience:
-            closed.update(plan.victims)
 
-    def _is_idle(self, resident: Resident[M]) -> bool:
-        if resident.state is State.LOADING:
-            return resident.model not in self.waiting
+    def _is_in_its_turn(self, resident: Resident[M]) -> bool:
+        """Requests that waited for a load get a while to use it, though they outnumber its slots."""
+        queue = self.waiting.get(resident.model)
+        turn = max(self._limits.swap_patience, TURN_IN_LOAD_TIMES * resident.load_seconds)
+        return (
+            resident.state is State.READY
+            and queue is not None
+            and queue.oldest.arrived <= resident.since
+            and self._clock() - resident.since < turn
+        )
+
+    def _is_idle(self, resident: Resident[M], *, is_closed: bool = False) -> bool:
+        if resident.state is State.LOADING or (resident.takes_requests and not is_closed):
+            return resident.model not in self.waiting and not resident.holds
         return resident.holds == 0 or resident.state is State.STOPPING
 
     def _stop(self, resident: Resident[M], *, evicted: bool = False) -> None:
@@ -229,33 +241,27 @@ class Scheduler(Generic[M]):
 
     def _grant(self, ticket: Ticket[M], resident: Resident[M]) -> None:
         resident.holds += 1
+        resident.running += ticket.takes_slot
         resident.last_granted = self._clock()
         ticket.resident = resident
         ticket.on_answer()
 
-    def _grant_all(self, resident: Resident[M]) -> None:
-        for ticket in list(self.waiting.get(resident.model, ())):
-            self._dequeue(ticket)
-            self._grant(ticket, resident)
+    def _grant_waiters(self, resident: Resident[M]) -> None:
+        if queue := self.waiting.get(resident.model):
+            for ticket in queue.next_to_run(resident.free_slots):
+                self.waiting.remove(ticket)
+                self._grant(ticket, resident)
 
-    def _refuse_overflow(self, ticket: Ticket[M]) -> None:
-        self._reject(
-            ticket, QueueFull("the node's queue is full (limits.max_queue, max_queue_mb); retry shortly")
-        )
+    def _refuse_surplus(self, newcomer: Ticket[M]) -> None:
+        message = "the node's queue is full (limits.max_queue, max_queue_mb); retry shortly"
+        while (ticket := self.waiting.surplus(newcomer)) is not None:
+            self._reject(ticket, QueueFull(message))
 
     def _reject(self, ticket: Ticket[M], error: Refusal) -> None:
-        self._dequeue(ticket)
-        ticket.error = type(error)(str(error))  # its own copy, as raising adds a traceback
+        self.waiting.remove(ticket)
+        ticket.error = error
         ticket.on_answer()
 
     def _reject_all(self, model: M, error: Refusal) -> None:
         for ticket in list(self.waiting.get(model, ())):
             self._reject(ticket, error)
-
-    def _dequeue(self, ticket: Ticket[M]) -> None:
-        queue = self.waiting[ticket.model]
-        del queue[ticket]
-        if not queue:
-            del self.waiting[ticket.model]
-        self._queued -= 1
-        self._queued_bytes -= ticket.size

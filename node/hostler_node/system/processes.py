@@ -1,30 +1,25 @@
-"""Child processes: what they inherit, and how they and their descendants are stopped."""
+"""Starts child processes, and decides what they inherit."""
 
 import asyncio
 import os
 import re
-import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
-from hostler_common.tasks import wait_for_event
+from hostler_node.system import keeper
+from hostler_node.system.child import Child
 from hostler_node.system.digest import digest
 from hostler_node.system.lines import LineSplitter
-
-# Descendants inherit this tag, so they are found even after leaving their process group.
-OWNER_VARIABLE = "ROUTER_CHILD_OF"
-TERM_GRACE_SECONDS = 5
+from hostler_node.system.orphans import OWNER_VARIABLE, end_orphans, owner_tag
+from hostler_node.system.pacing import LoopShare
+from hostler_node.system.secret_values import secrets_in_settings
 
 _INHERITED = re.compile(
     r"""PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|LANG|LANGUAGE|TMPDIR|TE?MP
@@ -46,69 +41,14 @@ def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]
     }
 
 
-class Child(asyncio.SubprocessProtocol):
-    """One process and its descendants. Whoever started it must call `stop`, even after it has exited."""
-
-    def __init__(self, tag: str, stdout: LineSplitter, stderr: LineSplitter) -> None:
-        self._tag = tag
-        self._splitters = {1: stdout, 2: stderr}
-        self._drained = asyncio.Event()
-        self.exited = asyncio.Event()
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport: asyncio.SubprocessTransport = transport
-        self.pid: int = transport.get_pid()
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._splitters[fd].feed(data)
-
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if splitter := self._splitters.pop(fd, None):
-            splitter.flush()
-        if not self._splitters:
-            self._drained.set()
-
-    def process_exited(self) -> None:
-        self.exited.set()
-
-    def write(self, data: bytes) -> None:
-        stdin: Any = self._transport.get_pipe_transport(0)
-        if stdin is not None and not stdin.is_closing():
-            stdin.write(data)
-
-    async def wait(self) -> str:
-        """How the process ended, once the last of its output has been read."""
-        await self.exited.wait()
-        await wait_for_event(self._drained, 0.05)  # a grandchild may hold the pipes open
-        code = self._transport.get_returncode() or 0
-        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-
-    def descendants(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).children(recursive=True)
-        return []
-
-    async def stop(self) -> None:
-        """End the process and all that it started: with SIGTERM, then SIGKILL."""
-        try:
-            self._signal(force=False)
-            await wait_for_event(self.exited, TERM_GRACE_SECONDS)
-        finally:
-            self._signal(force=True)
-            await asyncio.to_thread(_kill_tagged, self._tag.__eq__)
-            await wait_for_event(self.exited, TERM_GRACE_SECONDS)
-            self._transport.close()
-
-    def _signal(self, *, force: bool) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            if sys.platform == "win32":
-                self._transport.kill()
-            else:
-                os.killpg(self.pid, signal.SIGKILL if force else signal.SIGTERM)
+@cache
+def inherited_secrets() -> list[str]:
+    """Such as the password in a proxy's URL."""
+    return list(secrets_in_settings(inherited_environment(os.environ, ())))
 
 
 class Launcher:
-    """Starts each child in its own process group, with a filtered environment and an owner tag."""
+    """Starts each child under a keeper, in a session of its own, with a filtered environment."""
 
     def __init__(self, config: Config) -> None:
         self._environment = inherited_environment(os.environ, config.credentials)
@@ -122,64 +62,50 @@ class Launcher:
         env: Mapping[str, str],
         stdout: LineSplitter,
         stderr: LineSplitter,
+        *,
         cwd: str | None = None,
+        first_step: str = keeper.SIGNAL_ALL,
+        share: LoopShare | None = None,
     ) -> Child:
-        tag = f"{self._family}:{os.getpid()}:{secrets.token_hex(8)}"
-        environment = {**self._environment, **env, OWNER_VARIABLE: tag}
+        """`first_step` is how it will be asked to end, and `share` what reading its output may cost."""
+        environment = {**self._environment, **env, OWNER_VARIABLE: owner_tag(self._family)}
         folder = self._folder / (cwd or "")
-        program = (
-            shutil.which(command[0], path=environment.get("PATH"))
-            if Path(command[0]).name == command[0]
-            else None
-        )
-        group: dict[str, Any] = {"start_new_session": True}
-        if sys.platform == "win32":
-            group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+        is_bare_name = Path(command[0]).name == command[0]
+        program = shutil.which(command[0], path=environment.get("PATH")) if is_bare_name else None
+        arguments = [program or str(folder / os.path.expanduser(command[0])), *command[1:]]
+        child, loop = Child(stdout, stderr, share or LoopShare()), asyncio.get_running_loop()
         try:
-            _, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Child(tag, stdout, stderr),
-                program or str(folder / os.path.expanduser(command[0])),
-                *command[1:],
-                stdin=subprocess.PIPE,
-                env=environment,
-                cwd=folder,
-                **group,
-            )
+            if sys.platform == "win32":
+                flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+                await loop.subprocess_exec(
+                    lambda: child, *arguments, env=environment, cwd=folder, creationflags=flags
+                )
+            else:
+                order = {"command": arguments, "env": environment, "cwd": str(folder)}
+                await child.start_under_keeper(
+                    await self._keeper_for(child), {**order, "first_step": first_step}
+                )
         except OSError as error:
             raise BackendFailed(f"cannot run {command[0]} ({error.strerror}); check its path") from error
         return child
 
-    async def reap_orphans(self) -> None:
-        """End what an earlier run of this node left behind when it was killed."""
+    async def end_orphans(self) -> None:
+        await end_orphans(self._family)
 
-        def is_orphan(tag: str) -> bool:
-            family, _, rest = tag.partition(":")
-            owner = rest.partition(":")[0]
-            return family == self._family and owner.isdecimal() and not _is_other_live_process(int(owner))
-
-        await asyncio.to_thread(_kill_tagged, is_orphan)
-
-
-def is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _is_other_live_process(pid: int) -> bool:
-    try:
-        return pid != os.getpid() and is_running(psutil.Process(pid))
-    except psutil.Error:
-        return False
-
-
-def _kill_tagged(is_ours: Callable[[str], bool]) -> None:
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if is_ours(process.environ().get(OWNER_VARIABLE, "")):
-                found += [process, *process.children(recursive=True)]
-    for process in found:
-        with suppress(psutil.Error):
-            process.kill()
+    async def _keeper_for(self, child: Child) -> socket.socket:
+        """Starts a keeper that has no order yet, and returns our end of its socket."""
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs:
+                await asyncio.get_running_loop().subprocess_exec(
+                    lambda: child,
+                    *(sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())),
+                    stdin=subprocess.PIPE,
+                    env=self._environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        except BaseException:
+            ours.close()
+            raise
+        return ours

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hostler_common.errors import BackendFailed
+from hostler_common.errors import BackendFailed, Blame
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
@@ -49,7 +49,7 @@ class ToolList:
 
     def require_usable(self) -> "ToolList":
         if self.clash:
-            raise BackendFailed(self.clash)
+            raise BackendFailed(self.clash, blame=Blame.MODEL)
         return self
 
     def check(self, call: ToolCall) -> None:

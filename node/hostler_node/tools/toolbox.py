@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, RpcError
+from hostler_common.errors import BackendFailed, Phase, RpcError
 from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, Request, Trailer
 from hostler_common.selection import Selection
 from hostler_node.models.model import Model
@@ -28,8 +28,8 @@ class Toolbox:
         self._hosts = hosts
         self._ranker = ranker
 
-    async def answer(self, exchange: Exchange, model: Model, body: bytes) -> None:
-        request, trailer = exchange.request, exchange.trailer
+    async def answer(self, exchange: Exchange, model: Model) -> None:
+        request, body, trailer = exchange.request, exchange.body, exchange.trailer
         try:
             with self._hosts.use(model.name) as host:
                 if request.operation == CALL_TOOL:
@@ -43,7 +43,7 @@ class Toolbox:
         except RpcError as error:
             result = ToolResult(msgspec.json.encode(error.as_object()), is_rpc_error=True)
         if len(result.body) > self._limits.control_bytes:
-            raise BackendFailed("the reply is over limits.max_control_body_mb", started=True)
+            raise BackendFailed("the reply is over limits.max_control_body_mb", phase=Phase.RUNNING)
         await exchange.send_json(result.body, rpc_error=result.is_rpc_error)
 
     async def _call(self, host: ToolHost, request: Request, body: bytes, trailer: Trailer) -> ToolResult:

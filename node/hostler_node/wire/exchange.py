@@ -1,6 +1,9 @@
 """One request from a master, as the code that answers it sees it."""
 
-from hostler_common.errors import Refusal, TooLarge
+import io
+
+from hostler_common.body_budget import BodyBudget
+from hostler_common.errors import Phase, Refusal, TooLarge
 from hostler_common.features import TRAILER
 from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
@@ -13,7 +16,7 @@ JSON = "application/json"
 class Exchange:
     """Reads one request and sends its reply. The code that answers fills in `trailer` before the end."""
 
-    def __init__(self, link: Link, stream: Stream) -> None:
+    def __init__(self, link: Link, stream: Stream, budget: BodyBudget) -> None:
         assert stream.request is not None
         self.request = stream.request
         self.stream = stream
@@ -22,18 +25,27 @@ class Exchange:
         self.trailer = Trailer()
         self._master_reads_trailers = TRAILER in link.peer_features
         self._mux = link.mux
+        self.body = b""  # kept here alone, so that a rewritten body frees the first
+        self._budget = budget
+        self._held = 0
 
-    async def read_body(self, limit: int) -> bytes:
-        chunks = []
-        size = 0
+    async def read_body(self, limit: int) -> None:
+        body = io.BytesIO()
         while True:
-            chunks.append(self._mux.read(self.stream))
-            size += len(chunks[-1])
-            if size > limit:
+            data = self._mux.read(self.stream)
+            self._budget.take(len(data), self._held)
+            self._held += body.write(data)
+            if self._held > limit:
                 raise TooLarge(f"the request is over this node's limit of {limit} bytes")
             if self.stream.ended:
-                return b"".join(chunks)
+                self.body = body.getvalue()
+                return
             await self.changed.wait()
+
+    def close(self) -> None:
+        self.stream.on_change = None
+        self._budget.give_back(self._held)
+        self.body, self._held = b"", 0
 
     async def send(self, data: bytes, reply: Reply | None = None, *, end: bool = False) -> None:
         """Waits while the client is behind, which in turn stops our reading from the backend."""
@@ -53,7 +65,13 @@ class Exchange:
 
     def fail(self, error: Refusal) -> None:
         self.status = error.status
-        failure = Failure(code=error.code, message=str(error)[:2000], started=error.started)
+        failure = Failure(
+            code=error.code,
+            message=str(error)[:2000],
+            started=error.phase is Phase.RUNNING,
+            phase=error.phase,
+            blame=error.blame,
+        )
         self._mux.fail(self.stream, failure, self._trailer_to_send())
 
     def _trailer_to_send(self) -> Trailer | None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hostler_common.errors import BackendFailed, RpcError
+from hostler_common.errors import BackendFailed, Phase, RpcError
 from hostler_node.system.redaction import Redactor
 from hostler_node.wire import exact_json
 
@@ -28,7 +28,9 @@ def relayed_result(body: bytes, redactor: Redactor) -> ToolResult:
         if msgspec.json.decode(body, type=_Status).isError:
             body = exact_json.encode(redactor.json(exact_json.decode(body)))
     except (ValueError, RecursionError) as error:
-        raise BackendFailed("the MCP server's result is not a usable JSON object", started=True) from error
+        raise BackendFailed(
+            "the MCP server's result is not a usable JSON object", phase=Phase.RUNNING
+        ) from error
     return ToolResult(body)
 
 

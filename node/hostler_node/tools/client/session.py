@@ -15,12 +15,16 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
 from hostler_common import __version__
 from hostler_common.errors import BackendFailed
-from hostler_node.tools.client.transports import Streams
 
 MAX_TOOLS = 50_000
 MAX_PAGES = 5_000
 
+Streams = tuple[Any, Any]  # the SDK reads from the first, and writes to the second
 Arguments = msgspec.Raw | dict[str, Any]  # stdio takes a client's bytes; the SDK's HTTP needs values
+
+
+def too_large(limit: int) -> str:
+    return f"the result is over limits.max_control_body_mb ({limit} bytes)"
 
 
 class McpSession:

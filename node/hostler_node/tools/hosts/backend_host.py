@@ -11,7 +11,8 @@ from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import Model
-from hostler_node.scheduling.runner import Hold, Runner
+from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
 from hostler_node.tools.tool_list import REFRESH_SECONDS, ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
@@ -24,6 +25,8 @@ ABANDONED_CALL_SECONDS = 200  # past KoboldCpp's own limit
 class BackendHost:
     """Owns the cached tool list, and any call that the backend runs on after its caller has left."""
 
+    runs_servers = False
+
     def __init__(self, model: Model, runner: Runner, limits: Limits, on_change: Callable[[], None]) -> None:
         self._spec = model.engine
         self._runner = runner
@@ -34,6 +37,7 @@ class BackendHost:
         self._listed_by: Backend | None = None
         self._listed_at = 0.0
         self._server_errors: dict[str, str] = {}
+        self._last_timeout = ""
         self._refreshing = asyncio.Lock()
         self._turn = asyncio.Lock()
 
@@ -41,7 +45,10 @@ class BackendHost:
         backend = self._runner.ready_backend(self._spec)
         if self._tool_list is None or (backend is not None and backend is not self._listed_by):
             with await self._runner.hold(self._spec, trailer) as backend:
-                return await self._tool_list_of(backend)
+                try:
+                    return await self._tool_list_of(backend)
+                except BackendUnreachable as error:
+                    raise self._runner.report_dead(backend) from error
         if backend is not None and time.monotonic() - self._listed_at > REFRESH_SECONDS:
             self.refresh(backend)
         return self._tool_list
@@ -49,10 +56,21 @@ class BackendHost:
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         if self._tool_list is not None and self._runner.ready_backend(self._spec) is None:
             self._tool_list.check(call)  # a call that cannot work loads nothing
-        try:
-            return await self._call(call, trailer)
-        except BackendUnreachable:  # it was never sent, and the next hold starts a new backend
-            return await self._call(call, trailer)
+        hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
+        with hold as backend:
+            try:
+                (await self._tool_list_of(backend)).check(call)
+                trailer.tool = call.name
+                async with asyncio.timeout(self._limits.tool_timeout):
+                    result = await self._send(call, hold)
+            except TimeoutError:
+                error = tool_timed_out(call.name, self._limits.tool_timeout)
+                self._set_timeout(f"{error}; if its server hangs, `hostler unload` restarts it")
+                raise error from None
+            except BackendUnreachable as error:
+                raise self._runner.report_dead(backend) from error
+        self._set_timeout("")
+        return result
 
     def adopt(self, model: Model) -> bool:
         """The cached list stays good while the same engine hosts the same servers."""
@@ -68,7 +86,8 @@ class BackendHost:
             self._tasks.spawn(self._refresh(backend))
 
     def errors(self) -> dict[str, str]:
-        return self._server_errors | tool_list_errors(self._tool_list)
+        last_call = {"last call": self._last_timeout} if self._last_timeout else {}
+        return self._server_errors | last_call | tool_list_errors(self._tool_list)
 
     def output(self) -> list[str]:
         return []  # the servers write to the backend's output
@@ -76,28 +95,23 @@ class BackendHost:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
-        hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
-        with hold as backend:
-            try:
-                (await self._tool_list_of(backend)).check(call)
-                trailer.tool = call.name
-                async with asyncio.timeout(self._limits.tool_timeout):
-                    if backend.can_cancel_tools:
-                        return await backend.call_tool(call.name, call.arguments)
-                    # Waiting here and not in the backend lets a caller leave before its tool starts.
-                    await self._turn.acquire()
-                    outcome = await asyncio.shield(
-                        self._tasks.spawn(self._call_to_the_end(call, hold.share()))
-                    )
-                    if isinstance(outcome, Refusal):
-                        raise outcome
-                    return outcome
-            except TimeoutError:
-                raise tool_timed_out(call.name, self._limits.tool_timeout) from None
-            except BackendUnreachable:
-                self._runner.report_dead(backend)
-                raise
+    async def _send(self, call: ToolCall, hold: Hold) -> ToolResult:
+        if hold.backend.can_cancel_tools:
+            hold.stay()
+            return await hold.backend.call_tool(call.name, call.arguments)
+        # Waiting here and not in the backend lets a caller leave before its tool starts.
+        await self._turn.acquire()
+        hold.stay()
+        outcome = await asyncio.shield(self._tasks.spawn(self._call_to_the_end(call, hold.share())))
+        if isinstance(outcome, Refusal):
+            raise outcome
+        return outcome
+
+    def _set_timeout(self, message: str) -> None:
+        """The node cannot probe a backend's servers, so it cannot tell a hung one from a slow tool."""
+        if message != self._last_timeout:
+            self._last_timeout = message
+            self._on_change()
 
     async def _call_to_the_end(self, call: ToolCall, hold: Hold) -> ToolResult | Refusal:
         """The tool runs on when its caller leaves, so it keeps the model loaded until it returns."""

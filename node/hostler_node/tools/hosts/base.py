@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from hostler_common.errors import DeadlineExceeded
+from hostler_common.errors import DeadlineExceeded, Phase
 from hostler_common.route_pb2 import Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.tool_list import ToolCall, ToolList
@@ -20,6 +20,10 @@ class ToolHost(Protocol):
     def adopt(self, model: Model) -> bool:
         """Carries on with a new revision of its model, or returns False if that needs a new host."""
 
+    @property
+    def runs_servers(self) -> bool:
+        """Whether it has started servers of its own, whose state would end with it."""
+
     def errors(self) -> dict[str, str]:
         """What is wrong, by server or tool."""
 
@@ -29,7 +33,9 @@ class ToolHost(Protocol):
 
 
 def tool_timed_out(name: str, seconds: float) -> DeadlineExceeded:
-    return DeadlineExceeded(f"{name} did not answer within limits.tool_timeout ({seconds:g} s)", started=True)
+    return DeadlineExceeded(
+        f"{name} did not answer within limits.tool_timeout ({seconds:g} s)", phase=Phase.RUNNING
+    )
 
 
 def tool_list_errors(tool_list: ToolList | None) -> dict[str, str]:

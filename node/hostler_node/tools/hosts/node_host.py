@@ -2,12 +2,13 @@
 
 import asyncio
 import importlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed
+from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable
 from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
 from hostler_node.models.model import Model
@@ -18,6 +19,8 @@ from hostler_node.wire.results import ToolResult
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
+
+log = logging.getLogger("hostler.node")
 
 
 @dataclass(eq=False)
@@ -54,7 +57,11 @@ class NodeHost:
         await self._changes.wait_until(self._all_tried)
         if self._servers and not self._tool_list.sources:
             causes = "; ".join(f"{name}: {error}" for name, error in self.errors().items())
-            raise BackendFailed(f"none of the MCP servers of {self._model.name} is running: {causes}")
+            raise BackendFailed(
+                f"none of the MCP servers of {self._model.name} is running: {causes}",
+                phase=Phase.LOADING,
+                blame=Blame.MODEL,
+            )
         return self._tool_list
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
@@ -83,6 +90,10 @@ class NodeHost:
             self._match_definitions(self._connection_class)
         return True
 
+    @property
+    def runs_servers(self) -> bool:
+        return bool(self._servers)
+
     def errors(self) -> dict[str, str]:
         errors = {name: server.connection.error for name, server in self._servers.items()}
         return {name: error for name, error in errors.items() if error} | tool_list_errors(self._tool_list)
@@ -102,10 +113,17 @@ class NodeHost:
             self._first_start = self._tasks.spawn(self._start())
         if self._first_start is not None and not self._first_start.done():
             await asyncio.shield(self._first_start)
+            if self._connection_class is None:
+                raise Unavailable("the node could not load its MCP client; its log has the cause")
 
     async def _start(self) -> None:
         # The SDK takes a second and 40 MB to import, which only nodes that host tools should pay.
-        module = await asyncio.to_thread(importlib.import_module, "hostler_node.tools.client.connection")
+        try:
+            module = await asyncio.to_thread(importlib.import_module, "hostler_node.tools.client.connection")
+        except (OSError, ImportError) as error:  # as when descriptors have run out
+            log.error("cannot load the MCP client, and will try again: %s", error)
+            self._first_start = None
+            return
         self._connection_class = module.ServerConnection
         self._match_definitions(module.ServerConnection)
         await self._changes.wait_until(self._all_tried)  # so that a clash of names shows before any call

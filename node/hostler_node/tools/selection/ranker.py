@@ -14,6 +14,9 @@ from mcp_tool_router.embedders import cached_embedder, sentence_transformers_emb
 
 log = logging.getLogger("hostler.node")
 
+FIRST_RETRY_SECONDS = 5
+MAX_RETRY_SECONDS = 600
+
 
 class Ranker:
     """Owns the ranking thread, the embedding model, and an index for each tool list still in use."""
@@ -22,7 +25,8 @@ class Ranker:
         self.max_tools = options.max_tools
         self._model_name = options.embedding_model
         self._embed: Embedder | None = None
-        self._routers: WeakKeyDictionary[ToolList, ToolRouter] = WeakKeyDictionary()
+        self._routers: WeakKeyDictionary[ToolList, dict[Embedder | None, ToolRouter]] = WeakKeyDictionary()
+        self._closed = threading.Event()
         # One thread: ranking holds the GIL, and an embedding model uses every core by itself.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="ranking")
         self.status = f"keywords, while {self._model_name} loads" if self._model_name else "keywords"
@@ -36,39 +40,51 @@ class Ranker:
             threading.Thread(target=self._load_model, name="embedder", daemon=True).start()
 
     def close(self) -> None:
+        self._closed.set()
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     async def best(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
         return await self._loop.run_in_executor(self._worker, self._rank, tool_list, query, history, limit)
 
     def _rank(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
-        embed = self._embed
-        router = self._routers.get(tool_list)
-        if router is None or router.embed is not embed:
-            router = self._routers[tool_list] = ToolRouter(tool_list.tools.values(), embed=embed)
-        try:
-            return [name for name, _ in router.rank(query, history, limit=limit)]
-        except Exception as error:
-            if embed is None:
-                raise
-            self._fall_back(error)
-            return self._rank(tool_list, query, history, limit)
+        """If the embedder fails, only this question goes without it, as the question may be the cause."""
+
+        def rank_with(embed: Embedder | None) -> list[str]:
+            routers = self._routers.setdefault(tool_list, {})
+            if embed not in routers:
+                routers[embed] = ToolRouter(tool_list.tools.values(), embed=embed)
+            return [name for name, _ in routers[embed].rank(query, history, limit=limit)]
+
+        if self._embed is not None:
+            try:
+                names = rank_with(self._embed)
+            except Exception as error:
+                self._report(self.status, f"the last question was ranked by keywords alone: {error}"[:500])
+            else:
+                self._report(self.status, "")
+                return names
+        return rank_with(None)
 
     def _load_model(self) -> None:
-        try:
-            self._embed = cached_embedder(sentence_transformers_embedder(self._model_name))
-        except Exception as error:
-            self._fall_back(error)
-        else:
-            self._report(f"keywords and meaning ({self._model_name})")
+        """Tries until it works, as the hub or the disk may be away for a while."""
+        seconds = FIRST_RETRY_SECONDS
+        while True:
+            try:
+                self._embed = cached_embedder(sentence_transformers_embedder(self._model_name))
+            except Exception as error:
+                self._report("keywords", f"ranking by keywords alone: {error}"[:500])
+            else:
+                self._report(f"keywords and meaning ({self._model_name})", "")
+                return
+            if self._closed.wait(seconds):
+                return
+            seconds = min(seconds * 2, MAX_RETRY_SECONDS)
 
-    def _fall_back(self, error: Exception) -> None:
-        self._embed = None
-        self.error = f"ranking by keywords alone: {error}"[:500]
-        log.warning("%s", self.error)
-        self._report("keywords")
-
-    def _report(self, status: str) -> None:
-        self.status = status
+    def _report(self, status: str, error: str) -> None:
+        if (status, error) == (self.status, self.error):
+            return
+        if error:
+            log.warning("%s", error)
+        self.status, self.error = status, error
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._on_change)

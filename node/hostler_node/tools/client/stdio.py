@@ -1,34 +1,34 @@
-"""Carries the MCP SDK's messages to one server, with our own limits on processes and sizes."""
+"""Carries the MCP SDK's messages to a child process, with our own limits on sizes and time."""
 
 import asyncio
 import math
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import anyio
-import httpx2
 import mcp_types
 import msgspec
-from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from hostler_common.json_depth import is_too_deep
 from hostler_common.tasks import Tasks
 from hostler_node.models.mcp_servers import Definition
+from hostler_node.system import keeper
 from hostler_node.system.lines import LineSplitter, Output
+from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher
+from hostler_node.tools.client.session import Streams, too_large
 from hostler_node.wire import exact_json
 
-Streams = tuple[Any, Any]
+MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
+MAX_UNHANDLED_MESSAGES = 64
+# The SDK's work on a request or a notification is done later, in a task, so it cannot be measured here.
+MESSAGE_SECONDS = 0.001
+_UNUSED_NOTIFICATIONS = ("notifications/message", "notifications/progress")
 
 _ID_AT_START = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d+)')
 _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
-
-
-def _too_large(limit: int) -> str:
-    return f"the result is over limits.max_control_body_mb ({limit} bytes)"
 
 
 def _as_line(message: mcp_types.JSONRPCMessage) -> bytes:
@@ -38,6 +38,7 @@ def _as_line(message: mcp_types.JSONRPCMessage) -> bytes:
 
 
 def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
+    line = exact_json.well_formed(line)
     if not is_too_deep(line):
         with suppress(msgspec.DecodeError):
             return mcp_types.jsonrpc_message_adapter.validate_python(exact_json.decode(line), by_name=False)
@@ -52,9 +53,14 @@ async def stdio_streams(
     """The SDK's own stdio client reads lines of any length, and would own the process in our place."""
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
     outgoing, collect = anyio.create_memory_object_stream[SessionMessage](math.inf)
-    chatter = output.splitter()
+    chatter, share = output.splitter(), LoopShare()
 
     def on_message(message: mcp_types.JSONRPCMessage) -> None:
+        if isinstance(message, mcp_types.JSONRPCNotification) and message.method in _UNUSED_NOTIFICATIONS:
+            return
+        is_reply = isinstance(message, mcp_types.JSONRPCResponse | mcp_types.JSONRPCError)
+        if not is_reply or deliver.statistics().current_buffer_used > MAX_UNHANDLED_MESSAGES:
+            share.spend(MESSAGE_SECONDS)
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             deliver.send_nowait(SessionMessage(message))
 
@@ -72,12 +78,14 @@ async def stdio_streams(
         return found is not None
 
     def on_overlong(start: bytes, end: bytes) -> None:
-        fail_request(start, end, _too_large(limit))
+        fail_request(start, end, too_large(limit))
 
     async def write() -> None:
         async for item in collect:
             waiting = [collect.receive_nowait() for _ in range(collect.statistics().current_buffer_used)]
-            child.write(b"".join(_as_line(one.message) for one in (item, *waiting)))
+            unread = child.write(b"".join(_as_line(one.message) for one in (item, *waiting)))
+            if unread > MAX_UNREAD_BODIES * limit and not ended.done():
+                ended.set_result("had stopped reading, and is being restarted")
 
     async def watch() -> None:
         how = await child.wait()
@@ -88,7 +96,15 @@ async def stdio_streams(
     command = [definition.command or "", *(definition.args or [])]
     stdout = LineSplitter(limit, on_line, on_overlong)
     with deliver, incoming, outgoing, collect:
-        child = await launcher.start(command, definition.env or {}, stdout, output.splitter(), definition.cwd)
+        child = await launcher.start(
+            command,
+            definition.env or {},
+            stdout,
+            output.splitter(),
+            cwd=definition.cwd,
+            first_step=keeper.CLOSE_STDIN,
+            share=share,
+        )
         tasks = Tasks()
         try:
             tasks.spawn(write())
@@ -97,40 +113,3 @@ async def stdio_streams(
         finally:
             await tasks.close()
             await child.stop()
-
-
-class _BoundedBody(httpx2.AsyncByteStream):
-    def __init__(self, body: Any, limit: int) -> None:
-        self._body = body
-        self._limit = limit
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._body:
-            size += len(chunk)
-            if size > self._limit:
-                raise httpx2.StreamError(_too_large(self._limit))
-            yield chunk
-
-    async def aclose(self) -> None:
-        await self._body.aclose()
-
-
-@asynccontextmanager
-async def http_streams(definition: Definition, limit: int) -> AsyncIterator[Streams]:
-    async def bound(response: httpx2.Response) -> None:
-        if not response.headers.get("content-type", "").startswith("text/event-stream"):
-            response.stream = _BoundedBody(response.stream, limit)
-
-    client = await asyncio.to_thread(  # loading the certificates blocks
-        httpx2.AsyncClient,
-        headers={"Accept-Encoding": "identity", **(definition.headers or {})},
-        timeout=httpx2.Timeout(10, read=None, pool=None),
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
-        event_hooks={"response": [bound]},
-    )
-    connect = streamable_http_client(
-        definition.url or "", http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
-    )
-    async with client, connect as streams:
-        yield streams

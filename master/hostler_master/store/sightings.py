@@ -1,0 +1,30 @@
+"""The table in which each master that shares a store lists the nodes that are connected to it. Blocking."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sql
+
+_table = sql.table(
+    "hostler_sightings", sql.column("master"), sql.column("beat", sql.BigInteger), sql.column("nodes")
+)
+
+
+class Sighting(NamedTuple):
+    master: str  # new with each process
+    beat: int  # it rises while the master lives, so that no two clocks need agree
+    nodes: dict[str, bool]  # by node ID, whether it is stopping
+
+
+def exchange(connection: sql.Connection, ours: Sighting, forget: Collection[str]) -> list[Sighting]:
+    """Stores our row, deletes those of the masters in `forget`, and returns the others."""
+    values = {"beat": ours.beat, "nodes": msgspec.json.encode(ours.nodes).decode()}
+    if not connection.execute(_table.update().where(_table.c.master == ours.master).values(values)).rowcount:
+        connection.execute(_table.insert().values(master=ours.master, **values))
+    if forget:
+        connection.execute(_table.delete().where(_table.c.master.in_(forget)))
+    rows = connection.execute(sql.select(_table).where(_table.c.master != ours.master))
+    return [
+        Sighting(row.master, row.beat, msgspec.json.decode(row.nodes, type=dict[str, bool])) for row in rows
+    ]

@@ -1,0 +1,61 @@
+"""One request's claim on a loaded backend."""
+
+import asyncio
+
+from hostler_common.errors import BackendFailed, Blame, Phase
+from hostler_node.engines.base import Backend
+from hostler_node.models.model import EngineSpec
+from hostler_node.scheduling.queues import Ticket
+from hostler_node.scheduling.scheduler import Scheduler
+
+
+class Hold:
+    """Keeps one backend loaded until it is released. Use it in a `with` block.
+
+    If the backend hangs, the block ends with BackendFailed, so that the master can move the request.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler[EngineSpec],
+        ticket: Ticket[EngineSpec],
+        backend: Backend,
+        movable: set["Hold"],
+    ) -> None:
+        """`movable` has the backend's holds whose requests could still go elsewhere."""
+        self.backend = backend
+        self.phase = Phase.QUEUED  # its user advances it
+        self._scheduler = scheduler
+        self._ticket = ticket
+        self._movable = movable
+        self._task: asyncio.Task[object] | None = None
+        self._cause = ""
+
+    def __enter__(self) -> Backend:
+        self._task = asyncio.current_task()
+        self._movable.add(self)
+        return self.backend
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task, self._task = self._task, None
+        self.release()
+        if self._cause and task is not None and task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise BackendFailed(self._cause, phase=self.phase, blame=Blame.REPLICA)
+
+    def stay(self) -> None:
+        """For a request that can no longer move. It waits for a hung backend to wake or be restarted."""
+        self._movable.discard(self)
+
+    def interrupt(self, cause: str) -> None:
+        assert self._task is not None
+        self.stay()
+        self._cause = cause
+        self._task.cancel()
+
+    def release(self) -> None:
+        self.stay()
+        self._scheduler.finish(self._ticket)
+
+    def share(self) -> "Hold":
+        """A second hold on the same backend, for work that may outlive the request, and never moves."""
+        return Hold(self._scheduler, self._scheduler.share_hold(self._ticket), self.backend, set())

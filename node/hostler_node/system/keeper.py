@@ -1,0 +1,151 @@
+"""Runs one command for a node, and ends every process that the command started.
+
+This file is a program of its own, run once for each child, and imports only the standard library.
+On Linux it is a subreaper: a descendant that loses its parent becomes its child, so none can hide
+in another session, and none is left once `waitpid` finds no child.
+
+It talks to the node over a socket, a line at a time. The node sends an order as JSON, and later
+`stop`. The keeper answers `started PID` or `failed ERRNO`, and later `exited CODE`. The socket
+closes when the node dies, even by SIGKILL, and the keeper then stops the command by itself.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+# How a command is first asked to end. After that, all its processes get SIGTERM, and then SIGKILL.
+CLOSE_STDIN = "close stdin"  # done by the node, which has the other end
+SIGNAL_LEADER = "signal leader"  # its own children then see their stdin close
+SIGNAL_ALL = "signal all"
+
+FIRST_STEP_SECONDS = 2
+TERM_SECONDS = 5
+HURRIED = 0.4  # the share of those waits that is left once the node or the command has died
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
+
+
+class Keeper:
+    """Owns one command's processes, and exits only when they are all gone."""
+
+    def __init__(self, link: int) -> None:
+        self._link = link
+        self._leader_has_exited = False
+        self._wakeup, on_signal = os.pipe()
+        os.set_blocking(on_signal, False)
+        signal.set_wakeup_fd(on_signal)
+        # SIGCHLD only has to wake us. A service manager sends the others to all of a node's processes.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        with open(self._link, "rb", closefd=False) as lines:
+            order = json.loads(lines.readline() or "null")
+        if order is None:
+            return
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        try:
+            self._leader = subprocess.Popen(
+                order["command"],
+                env=order["env"],
+                cwd=order["cwd"],
+                start_new_session=True,
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # in case we are killed
+            )
+        except OSError as error:
+            self._tell(f"failed {error.errno}")
+            return
+        os.closerange(0, 3)  # the pipes are the command's, and must close when it closes them
+        self._tell(f"started {self._leader.pid}")
+        self._end_all(order["first_step"], 1 if self._await_stop() else HURRIED)
+
+    def _await_stop(self) -> bool:
+        """True if the node asks for it, and False if the node or the command dies."""
+        while True:
+            self._reap()
+            watched = [self._link, self._wakeup]
+            readable, _, _ = select.select(watched, [], [], 0 if self._leader_has_exited else None)
+            if self._link in readable:
+                with suppress(OSError):
+                    return bool(os.read(self._link, 64))
+                return False
+            if self._leader_has_exited:
+                return False
+            os.read(self._wakeup, 4096)
+
+    def _end_all(self, first_step: str, patience: float) -> None:
+        signalled = []
+        if first_step == SIGNAL_LEADER and not self._leader_has_exited:
+            signalled = [self._leader.pid]
+            _signal(signalled, signal.SIGTERM, signal.SIGCONT)
+        if self._all_end_within(0 if first_step == SIGNAL_ALL else FIRST_STEP_SECONDS * patience):
+            return
+        # A second SIGTERM would cut llama-server's clean-up short. A stopped process needs the SIGCONT.
+        _signal([pid for pid in self._family() if pid not in signalled], signal.SIGTERM, signal.SIGCONT)
+        seconds = TERM_SECONDS * patience
+        while not self._all_end_within(seconds):
+            _signal(self._family(), signal.SIGKILL)
+            seconds = 0.1
+
+    def _all_end_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._reap() or (sys.platform != "linux" and _signal([-self._leader.pid], 0)):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            if select.select([self._wakeup], [], [], min(left, 0.1))[0]:
+                os.read(self._wakeup, 4096)
+        return True
+
+    def _reap(self) -> bool:
+        """Collects the children that have ended. Returns whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._leader.pid and not self._leader_has_exited:
+                    self._leader_has_exited = True
+                    self._tell(f"exited {os.waitstatus_to_exitcode(ended[1])}")
+        except ChildProcessError:
+            return False
+        return True
+
+    def _family(self) -> list[int]:
+        """Every descendant. Where the system does not list them, the command's process group."""
+        return _descendants(os.getpid()) or [-self._leader.pid]
+
+    def _tell(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(self._link, f"{line}\n".encode())
+
+
+def _descendants(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as listed:
+                children += map(int, listed.read().split())
+    return children + [descendant for child in children for descendant in _descendants(child)]
+
+
+def _signal(pids: list[int], *numbers: int) -> bool:
+    """Returns whether any of them was there."""
+    was_there = False
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            for number in numbers:
+                os.kill(pid, number)
+            was_there = True
+    return was_there
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+if __name__ == "__main__":
+    Keeper(int(sys.argv[1])).run()

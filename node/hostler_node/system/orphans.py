@@ -1,0 +1,46 @@
+"""Ends, once at start, the processes that no keeper was left to end.
+
+They remain when the keepers were killed together with their node, or when the node was a release
+that had no keepers. Only a variable that they have all inherited can then lead to them.
+"""
+
+import asyncio
+import os
+import threading
+from contextlib import suppress
+
+import psutil
+
+from hostler_node.system.child import is_running, kill_all
+
+OWNER_VARIABLE = "ROUTER_CHILD_OF"
+SEARCH_SECONDS = 5
+
+
+def owner_tag(family: str) -> str:
+    return f"{family}:{os.getpid()}"
+
+
+async def end_orphans(family: str) -> None:
+    # A daemon, because reading the environment of a stuck process can block for ever.
+    search = threading.Thread(target=_find_and_kill, args=(family, psutil.pids()), daemon=True)
+    search.start()
+    await asyncio.to_thread(search.join, SEARCH_SECONDS)
+
+
+def _find_and_kill(family: str, pids: list[int]) -> None:
+    """`pids` were listed before this node started any child."""
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            its_family, _, rest = process.environ().get(OWNER_VARIABLE, "").partition(":")
+            owner = rest.partition(":")[0]
+            if its_family == family and owner.isdecimal() and not _is_other_live_process(int(owner)):
+                kill_all([process, *process.children(recursive=True)])
+
+
+def _is_other_live_process(pid: int) -> bool:
+    try:
+        return pid != os.getpid() and is_running(psutil.Process(pid))
+    except psutil.Error:
+        return False

@@ -1,0 +1,58 @@
+"""Decides whether an MCP server still reads its requests, and when to give up on it. No I/O.
+
+A server with one thread answers nothing during a long call, just as a hung one does. So it is not
+restarted while someone waits for a call that it may have begun.
+"""
+
+from enum import Enum, auto
+
+from hostler_common.config import Limits
+from hostler_node.system.silence import Silence
+
+PROBE_AFTER_SECONDS = 2
+UNREAD_BODIES = 4  # of the largest size
+MESSAGE_BYTES = 1024  # the least that a request counts for
+
+
+class Health(Enum):
+    FINE = auto()
+    QUIET = auto()  # it should be asked something
+    SILENT = auto()  # it has not answered that either
+    HUNG = auto()
+
+
+class Liveness:
+    """For one session. A request is known by its position: the bytes sent up to its end."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._max_unread = UNREAD_BODIES * limits.control_bytes
+        self._silent_at = PROBE_AFTER_SECONDS + limits.probe_timeout
+        self._hung_at = max(
+            self._silent_at + limits.probe_timeout, min(limits.hang_timeout, limits.tool_timeout)
+        )
+        self._silence = Silence()
+        self._sent = 0
+        self._read = 0  # an answer shows that all before its request has been read
+        self._sent_before_probe = 0
+        self.awaited_calls: set[int] = set()
+
+    def has_room_for(self, size: int) -> bool:
+        return self._sent - self._read + size <= self._max_unread
+
+    def sending(self, size: int = 0) -> int:
+        self._sent += max(size, MESSAGE_BYTES)
+        return self._sent
+
+    def answered(self, position: int) -> None:
+        self._read = max(self._read, position)
+        self._silence.was_broken = True
+
+    def tick(self) -> Health:
+        seconds = self._silence.tick(has_work=self._sent > self._read)
+        if seconds <= PROBE_AFTER_SECONDS:
+            self._sent_before_probe = self._sent
+            return Health.FINE
+        if seconds < self._silent_at:
+            return Health.QUIET
+        may_be_busy = any(position <= self._sent_before_probe for position in self.awaited_calls)
+        return Health.SILENT if seconds < self._hung_at or may_be_busy else Health.HUNG
