@@ -73,8 +73,11 @@ class _Writer(logging.Handler):
                 else ""
             )
             try:
-                sys.stderr.write(notice + "".join(lines))
-                sys.stderr.flush()
+                # A stream of our own, as an unbuffered sys.stderr would not report a partial write.
+                with open(
+                    2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False
+                ) as out:
+                    out.write(notice + "".join(lines))
                 self._lost = 0
             except (OSError, ValueError):  # a full disk, say, which may have room again later
                 self._lost += len(lines)

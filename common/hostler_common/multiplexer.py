@@ -10,7 +10,7 @@ This file does no I/O and knows nothing of asyncio. Its rules:
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from hostler_common.errors import ProtocolError
 from hostler_common.route_pb2 import Batch, Failure, Frame, Reply, Request, Trailer
@@ -19,6 +19,15 @@ WINDOW = 256 * 1024
 # gRPC drops the whole connection at 4 MiB, so a batch stops growing well before that.
 BATCH_BYTES = 1024 * 1024
 BATCH_FRAMES = 1024
+
+M = TypeVar("M", Request, Reply, Failure, Trailer)
+
+
+def _detached(part: M) -> M:
+    """A copy, because any part of a parsed batch keeps all of it in memory, with other streams' data."""
+    copy = type(part)()
+    copy.CopyFrom(part)
+    return copy
 
 
 class Stream:
@@ -89,8 +98,8 @@ class Multiplexer:
             self._queue(stream)
 
     def read(self, stream: Stream) -> bytes:
-        data = bytes(stream.inbox)
-        stream.inbox.clear()
+        # Not `clear`, which shrinks the buffer in place and leaves a hole too small for the next one.
+        data, stream.inbox = bytes(stream.inbox), bytearray()
         stream.uncredited += len(data)
         if stream.uncredited >= WINDOW // 2 and not stream.ended and not stream.cancelled:
             stream.extras["credit"] = stream.extras.get("credit", 0) + stream.uncredited
@@ -137,7 +146,7 @@ class Multiplexer:
                 if stream is not None or not self._answers:
                     raise ProtocolError("the peer opened a stream that it may not open")
                 stream = self.streams[frame.stream] = Stream(frame.stream)
-                stream.request = frame.request
+                stream.request = _detached(frame.request)
                 opened.append(stream)
             if stream is not None:
                 self._apply(stream, frame)
@@ -174,7 +183,7 @@ class Multiplexer:
             if stream.outbox:
                 self._queue(stream)
         if stream.reply is None and frame.HasField("reply"):
-            stream.reply = frame.reply
+            stream.reply = _detached(frame.reply)
         data = frame.data
         if data or frame.end:
             if stream.ended:
@@ -182,9 +191,9 @@ class Multiplexer:
             if len(stream.inbox) + stream.uncredited + len(data) > WINDOW:
                 raise ProtocolError("the peer sent more than its credit")
             if frame.end and frame.HasField("failure"):
-                stream.failure = frame.failure
+                stream.failure = _detached(frame.failure)
             if frame.end and frame.HasField("trailer"):
-                stream.trailer = frame.trailer
+                stream.trailer = _detached(frame.trailer)
             if stream.reply is None and stream.request is None and (data or stream.failure is None):
                 raise ProtocolError("the peer sent a body with no head")
             stream.inbox += data

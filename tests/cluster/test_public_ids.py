@@ -1,8 +1,10 @@
 import shutil
 import signal
 
-from tests.support.processes import until
-from tests.support.router import content
+import pytest
+
+from tests.support.processes import hostler, until
+from tests.support.router import KEYS, content
 
 
 def await_ids(master, expected):
@@ -80,3 +82,36 @@ def test_a_disabled_model_is_404_across_restarts(fleet):
     assert router.get("/v1/models", "inference").json()["data"] == []
     router.admin("enable", model="M")
     assert content(router.chat("M")) == "solo"
+
+
+@pytest.mark.parametrize("a_is", ["drained", "killed"])
+def test_an_edit_of_the_last_replica_that_takes_requests_keeps_the_id_serving(fleet, a_is):
+    master = fleet.master()
+    a, b = (fleet.node(name, {"M": {}}) for name in "ab")
+    if a_is == "drained":
+        master.admin("drain", node_id="a")
+    else:
+        a.stop(signal.SIGKILL)
+        until(lambda: master.nodes(state="down"))
+    b.write_model("M", {"model_param": fleet.weights("newer")})
+    master.row(node_id="a", public_id="M-2")
+    assert content(master.chat("M", {"weights": True})) == "newer.gguf"
+
+
+def test_a_node_refused_for_its_token_shows_in_the_log_in_status_and_to_clients(fleet):
+    master, node = fleet.cluster({"M": {}})
+    node.stop()
+    node.launch(cluster={"token": "another-token-5e1f"})
+
+    def refused():
+        return master.get("/router/v1/nodes").json()["refused"]
+
+    (row,) = until(lambda: [row for row in refused() if row["attempts"] >= 4])
+    assert (row["node_id"], row["address"]) == ("a", "127.0.0.1") and "cluster.token differs" in row["reason"]
+    assert "a at 127.0.0.1 is refused: cluster.token" in hostler("status", "--config", master.config).stdout
+    assert master.log.count("refused node a at 127.0.0.1") == 1 and "another-token" not in master.log
+    reply = master.chat("M")
+    assert reply.status_code == 503 and "cluster.token differs" in reply.text and "forget" not in reply.text
+    node.stop()
+    node.start(cluster={"token": KEYS["cluster"]})
+    until(lambda: not refused())

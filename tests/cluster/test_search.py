@@ -7,7 +7,8 @@ import pytest
 
 from mcp_tool_router import ToolRouter
 from tests.support.fleet import tool
-from tests.support.processes import until
+from tests.support.processes import spawned, until
+from tests.support.router import FAKES
 
 CATALOG = json.loads((Path(__file__).parents[2] / "examples/tools.json").read_text())
 
@@ -128,6 +129,22 @@ def test_a_node_whose_embedding_model_cannot_load_ranks_by_keywords_and_says_so(
     )
     assert search(router, "tax")[0] == "get_metric"
     assert "keywords alone" in until(lambda: router.nodes()[0]["ranking_error"], 100)
+
+
+def test_meaning_returns_after_the_embedder_fails_to_load_or_raises(fleet):
+    router = fleet.standalone(
+        {"M": fleet.with_tools(fleet.server(tools=CATALOG))},
+        ranking={"embedding_model": str(fleet.home / "embedder")},
+        env={"PYTHONPATH": str(FAKES / "libraries")},
+        launch=spawned,
+    )
+    until(lambda: router.nodes()[0]["ranking_error"])
+    (fleet.home / "embedder").mkdir()
+    until(lambda: "meaning" in router.nodes()[0]["ranking"])
+    assert search(router, "tax overflow")[0] == "get_metric"
+    assert "not enough memory" in until(lambda: router.nodes()[0]["ranking_error"])
+    assert search(router, "revenue")[0] == "get_sales_data"
+    until(lambda: not router.nodes()[0]["ranking_error"])
 
 
 @pytest.mark.model

@@ -1,14 +1,16 @@
 """Stock clients, through a master and a node, to a real llama-server and a real model."""
 
 import json
+import signal
 import sys
 
 import anthropic
 import openai
+import psutil
 import pytest
 
 from examples.tool_loop import answer
-from tests.support.processes import hostler
+from tests.support.processes import hostler, until
 from tests.support.router import KEYS, content, tokens
 
 DESK = {
@@ -86,6 +88,26 @@ def test_a_hang_up_frees_the_servers_only_slot(fleet, weights, new_build):
     with router.stream("Smol", ignore_eos=True) as endless:
         next(tokens(endless.iter_lines()))
     assert content(router.chat("Smol", max_tokens=2))
+
+
+@pytest.mark.parametrize("build", ["new_build", "old_build"])
+def test_a_real_server_is_blamed_for_a_freeze_and_not_for_an_image_or_a_long_prompt(
+    fleet, weights, build, request
+):
+    model = {"model_param": weights, **SMALL}
+    router = fleet.standalone(
+        {"Smol": model}, llama=request.getfixturevalue(build), limits={"probe_timeout": 2}
+    )
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    assert [router.chat("Smol", messages=image).status_code for _ in range(3)] == [500] * 3
+    assert router.chat("Smol", messages=[{"role": "user", "content": "word " * 600}], max_tokens=1).is_success
+    assert not router.rows(resting=True) and "stopped answering" not in router.log
+    server = psutil.Process(router.process.pid).children(recursive=True)[-1]
+    server.send_signal(signal.SIGSTOP)
+    assert "llama-server has stopped answering" in router.chat("Smol").text
+    server.send_signal(signal.SIGCONT)
+    until(lambda: router.rows(state="ready", loads=1))
+    assert router.chat("Smol", max_tokens=1).is_success
 
 
 def test_a_real_embedding_model_answers_through_the_master(fleet, provided, old_build):

@@ -37,6 +37,15 @@ def test_masters_agree_on_conflicting_nodes_and_one_serves_on_when_the_other_is_
     assert masters[1].call_json("T", "whoami")["calls"] == 9
 
 
+def test_a_master_knows_of_a_node_that_reaches_only_the_other(fleet, masters):
+    fleet.router("a", "node", {"M": {}}, cluster={"master": masters[0].settings["cluster"]["bind"]}).start()
+    masters[0].row(public_id="M")
+    until(lambda: masters[1].chat("M").status_code == 503)
+    fleet.node("b", {"M": {"contextsize": 1}})  # it would inherit the ID if a counted as gone
+    until(lambda: all(master.ids().get("b/M") == "M-2" for master in masters))
+    assert masters[1].admin("forget", model="M").status_code == 409
+
+
 def test_known_models_are_served_while_the_database_is_down(fleet, postgres, masters):
     node = fleet.node("a", {"M": fleet.with_tools()})
     fleet.node("b", {"M": fleet.with_tools()})

@@ -54,6 +54,20 @@ def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fle
         assert_serves_everything(master, serving)
 
 
+@pytest.mark.parametrize("released", ["master", "node"])
+def test_failures_move_requests_between_a_release_and_this_one(fleet, release, released):
+    master = fleet.master(launch=release.launch if released == "master" else None)
+    failing = fleet.node("a", {"M": {}}, launch=release.launch if released == "node" else None)
+    fleet.node("b", {"M": {}})
+    for behaviour in ({"fail_start": True}, {"status": 503}):
+        failing.behave(**behaviour)
+        master.admin("unload", node_id="b")
+        until(lambda: content(master.chat("M")) == "b" and fleet.events("start", node="a"))
+    failing.behave()
+    assert master.chat("M", {"die": True}).status_code == 502
+    assert master.chat("M").is_success
+
+
 def test_a_releases_store_opens_whole_and_the_release_still_opens_it_afterwards(fleet, release):
     def decisions():
         until(lambda: len(master.nodes(available=True)) == 2 and master.nodes(state="drained"))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -142,6 +143,9 @@ class Router:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
         return tuple(int(re.search(rf"{key}:\s+(\d+)", status)[1]) / 1024 for key in ("VmRSS", "VmHWM"))
+
+    def cpu_seconds(self):
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
 
     def stop(self, number=signal.SIGTERM):
         if self.process is not None and self.process.poll() is None:

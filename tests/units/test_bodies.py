@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from hostler_common.errors import BackendFailed
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
+from hostler_node.wire.exact_json import well_formed
 
 texts = st.text(max_size=8) | st.sampled_from(["model", '"model":"local"', "\\", '\\"', "]}", "data: "])
 documents = st.recursive(
@@ -75,3 +77,17 @@ def test_depth_counts_structure_and_never_text(document, wrappers, padding):
     for level in range(wrappers):
         document = ["[" * padding * (level == 5), document]
     assert is_too_deep(json.dumps(document).encode()) == (depth(document) > MAX_JSON_DEPTH)
+
+
+@pytest.mark.parametrize("escape", ['\\"', "\\\\", '\\\\\\"'])
+def test_depth_is_right_wherever_an_escape_falls_in_a_long_body(escape):
+    for padding in range(65_530, 65_538):
+        start = f'["{"x" * padding}{escape}'
+        assert not is_too_deep(f'{start}{"[" * 200}"]'.encode())
+        assert is_too_deep(f'{start}",{"[" * 200}{"]" * 200}]'.encode())
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\U0001f600", "\\", "ud83d", "é"])).map("".join))
+def test_only_halves_of_characters_are_mended(text):
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert msgspec.json.decode(well_formed(json.dumps(text).encode())) == expected

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from hostler_common import route_pb2
 from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
+from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
@@ -102,3 +103,17 @@ def test_a_spill_never_evicts_on_a_node_that_is_serving(fits, other_requests, ex
     registry, pool = saturated()
     joined(registry, "cold", state="stopped", fits=fits).leases = other_requests
     assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS) == ["full", expected]
+
+
+def test_refused_nodes_cost_few_log_lines_and_bounded_memory():
+    now = [0]
+    refused = RefusedNodes(lambda: now[0])
+
+    def lines(names):
+        return sum(bool(refused.add("here", route_pb2.Hello(node_id=name), "no")) for name in names)
+
+    assert lines("a" * 50) == 1
+    assert lines(map(str, range(1000))) == 9 and len(refused.recent()) == 100
+    now[0] = 61
+    assert not refused.recent() and lines("aa") == 1
+    assert refused.add("there", route_pb2.Hello(node_id="forged\nline"), "no").node_id == ""

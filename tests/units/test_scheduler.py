@@ -1,3 +1,5 @@
+from itertools import groupby, pairwise
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -23,9 +25,9 @@ class Bench:
     def stop(self, resident, *, evicted):
         self.stopped.append((resident.model, resident.holds))
 
-    def ask(self, name, size=0, **needs):
+    def ask(self, name, size=0, takes_slot=True, **needs):
         self.now += 0.001
-        ticket = Ticket(name, Needs(name, **needs), size)
+        ticket = Ticket(name, Needs(name, **needs), size, takes_slot)
         self.scheduler.request(ticket)
         return ticket
 
@@ -139,10 +141,66 @@ def test_a_backend_that_keeps_dying_waits_longer_each_time():
     assert pauses == [0, 0, 0.5, 1, 2]
 
 
+def fail_load(bench, name):
+    ticket = bench.ask(name)
+    for resident in bench.in_state(State.STOPPING):
+        bench.scheduler.stopped(resident)
+    for resident in bench.in_state(State.LOADING):
+        bench.scheduler.stopped(resident, BackendFailed("out of memory"))
+    return ticket
+
+
+def test_a_load_that_keeps_failing_waits_longer_each_time_and_gives_its_cause():
+    bench, tries = Bench(), []
+    for second in range(1000):
+        bench.serve(bench.ask("good"))
+        evictions = len(bench.stopped)
+        assert "out of memory" in str(fail_load(bench, "bad").error)
+        if len(bench.stopped) > evictions:
+            tries.append(second)
+        bench.now = second + 1.01 + second / 1e4
+    assert [later - earlier for earlier, later in pairwise(tries)] == [5, 10, 20, 40, 80, 160, 300, 300]
+
+
+def test_waiters_get_slots_in_order_and_a_tool_call_needs_none():
+    bench = Bench()
+    tickets = [bench.ask("A", max_running=2) for _ in range(4)]
+    bench.settle()
+    assert bench.ask("A", takes_slot=False, max_running=2).resident
+    bench.scheduler.finish(tickets[1])
+    assert [bool(ticket.resident) for ticket in tickets] == [True, False, True, False]
+
+
+def test_one_models_backlog_does_not_shut_another_out_of_the_queue():
+    bench = Bench(max_queue=4)
+    backlog = [bench.ask("A") for _ in range(5)]
+    other = bench.ask("B")
+    assert [type(ticket.error) for ticket in backlog[3:]] == [QueueFull] * 2
+    bench.serve(*backlog[:3], other)
+
+
+def test_two_long_queues_take_turns_that_are_worth_their_loads():
+    bench, served = Bench(swap_patience="1s"), []
+    tickets = [bench.ask(name, max_running=1) for name in "AB" * 50]
+    while tickets:
+        if bench.in_state(State.LOADING):
+            bench.wait(5)
+            bench.settle()
+        for ticket in [ticket for ticket in tickets if ticket.resident]:
+            bench.wait(1)
+            served.append(ticket.model)
+            tickets.remove(ticket)
+            bench.scheduler.finish(ticket)
+        for resident in bench.in_state(State.STOPPING):
+            bench.scheduler.stopped(resident)
+    turns = [len(list(turn)) for _, turn in groupby(served)]
+    assert len(turns) == 6 and set(turns[:4]) <= {20, 21}  # four times the load
+
+
 NEEDS = {
-    "whole": {},
+    "whole": {"max_running": 1},
     "other": {"ttl": 5},
-    "half": {"gpus": 0.5},
+    "half": {"gpus": 0.5, "max_running": 2},
     "third": {"gpus": 0.3},
     "double": {"gpus": 2},
     "cpu": {"gpus": 0},
@@ -158,9 +216,14 @@ class Scheduling(RuleBasedStateMachine):
         self.scheduler = self.bench.scheduler
         self.tickets = []
 
-    @rule(name=names)
-    def request(self, name):
-        self.tickets.append(self.bench.ask(name, **NEEDS[name]))
+    @rule(name=names, takes_slot=st.sampled_from([True, True, False]))
+    def request(self, name, takes_slot):
+        self.tickets.append(self.bench.ask(name, takes_slot=takes_slot, **NEEDS[name]))
+
+    @rule(pick=picks, is_responsive=st.booleans())
+    def hang_or_wake(self, pick, is_responsive):
+        if residents := list(self.scheduler.residents.values()):
+            self.scheduler.set_responsive(residents[pick % len(residents)], is_responsive)
 
     @rule(pick=picks)
     def finish_or_cancel(self, pick):
@@ -199,6 +262,12 @@ class Scheduling(RuleBasedStateMachine):
         assert not any(holds for _, holds in self.bench.stopped)
         for resident in self.scheduler.residents.values():
             assert resident.holds == sum(ticket.resident is resident for ticket in self.tickets)
+
+    @invariant()
+    def no_backend_runs_more_than_its_slots(self):
+        for resident in self.scheduler.residents.values():
+            running = sum(ticket.resident is resident and ticket.takes_slot for ticket in self.tickets)
+            assert running == resident.running <= (resident.needs.max_running or running)
 
     def teardown(self):
         """Every waiter is answered, long before its deadline."""

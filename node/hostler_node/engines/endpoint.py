@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -18,6 +18,13 @@ PROBE_SECONDS = 5
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
 # The node could not make a socket, which says nothing about the backend.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_JOINED_BYTES = 16 * 1024
+
+
+async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
+    """aiohttp joins the first piece of a body to the headers, which would hold a large body twice."""
+    yield memoryview(body)[:_JOINED_BYTES]
+    yield memoryview(body)[_JOINED_BYTES:]
 
 
 class Endpoint:
@@ -63,13 +70,13 @@ class Endpoint:
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
     ) -> aiohttp.ClientResponse:
         """The caller releases the response. Releasing it early hangs up, which stops the work."""
+        data: bytes | AsyncIterator[memoryview] | None = body
+        headers = {**headers, **self._headers}
+        if body is not None and len(body) > _JOINED_BYTES:
+            data, headers["Content-Length"] = _uncopied(body), str(len(body))
         try:
             response = await self._session.request(
-                method,
-                self._url(path),
-                data=body,
-                headers={**headers, **self._headers},
-                allow_redirects=False,
+                method, self._url(path), data=data, headers=headers, allow_redirects=False
             )
         except aiohttp.ClientConnectorError as error:
             if error.errno in _SHORTAGES:

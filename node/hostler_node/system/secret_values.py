@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+_NAME = re.compile(r"[\w.-]+")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_WORD = re.compile(
     r".*(key|token|secret|password|passwd|passphrase|credential|cookie)"
@@ -59,7 +60,7 @@ def secrets_in_arguments(arguments: Iterable[str]) -> Iterator[str]:
     previous = ""
     for argument in arguments:
         flag, has_value, value = argument.partition("=")
-        if has_value and " " not in flag and suggests_secret(flag):
+        if has_value and _NAME.fullmatch(flag) and suggests_secret(flag):
             yield from _whole(value)
         elif previous.startswith("-") and "=" not in previous and not argument.startswith("-"):
             if suggests_secret(previous):

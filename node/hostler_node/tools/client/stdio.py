@@ -24,7 +24,7 @@ from hostler_node.wire import exact_json
 MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
 MAX_UNHANDLED_MESSAGES = 64
 # The SDK's work on a request or a notification is done later, in a task, so it cannot be measured here.
-MESSAGE_SECONDS = 0.001
+MESSAGE_SECONDS = 0.0003
 _UNUSED_NOTIFICATIONS = ("notifications/message", "notifications/progress")
 
 _ID_AT_START = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d+)')

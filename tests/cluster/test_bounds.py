@@ -1,0 +1,148 @@
+"""What callers and children can make a router hold."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support import wire
+from tests.support.processes import until
+from tests.support.router import chat_body, content
+
+ONE_SLOT = {"parallelrequests": 1}
+MB = 2**20
+
+
+@pytest.mark.parametrize("model", [ONE_SLOT, {"backend_mode": "kobold"}, {"router_extra_args": ["-np", "1"]}])
+def test_requests_beyond_the_slots_wait_on_the_node_within_its_limits(fleet, model):
+    router = fleet.standalone({"M": model}, limits={"max_queue": 2})
+    content(router.chat("M"))
+    replies = [fleet.later(router.chat, "M", {"gate": "end"}) for _ in range(40)]
+    until(lambda: sum(reply.done() for reply in replies) == 36)
+    router.row(queued=2)
+    fleet.wait_for("request", 3)
+    assert len(fleet.events("request")) == 1 + 2
+    fleet.open("end")
+    assert sorted(reply.result().status_code for reply in replies) == [200] * 4 + [503] * 36
+
+
+def test_koboldcpp_is_never_sent_more_than_it_can_queue(fleet):
+    router = fleet.standalone({"M": {"backend_mode": "kobold"}})
+    replies = [fleet.later(router.chat, "M", {"gate": "end"}, "done") for _ in range(40)]
+    router.row(leases=40, loaded=True)
+    fleet.open("end")
+    assert {content(reply.result()) for reply in replies} == {"done"}
+
+
+def test_where_slots_are_unknown_there_is_no_limit(fleet):
+    router = fleet.standalone({"M": {}})
+    replies = [fleet.later(router.chat, "M", {"gate": "end"}) for _ in range(20)]
+    fleet.wait_for("request", 20)
+    fleet.open("end")
+    assert all(reply.result().is_success for reply in replies)
+
+
+def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node(fleet):
+    model = fleet.with_tools(host="llama", **ONE_SLOT)
+    master, first = fleet.cluster({"M": model})
+    replies = [fleet.later(master.chat, "M", {"gate": "end"}, "done") for _ in range(5)]
+    master.row(queued=3)
+    assert master.call_json("M", "S_whoami")["node"] == "a"
+    assert master.post("/v1/messages/count_tokens", {"model": "M"}).is_success
+    fleet.node("b", {"M": model})
+    first.stop(9)
+    fleet.open("end")
+    assert {content(reply.result()) for reply in replies} == {"done"}
+
+
+@pytest.mark.parametrize("refusal", ["queue full", "cannot load", "cannot fit", "hung up"])
+def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
+    models = {
+        "M": {**ONE_SLOT, "router_pinned": True},
+        "bad": {"router_extra_args": ["--no-flash-attn"], "router_gpus": 0},
+        "big": {},
+    }
+    master, node = fleet.cluster(models, limits={"memory_budget_mb": 64, "max_queue": 2})
+    master.admin("load", model="M").raise_for_status()
+    held = [
+        fleet.later(master.chat, "M", {"gate": "end"}) for _ in range(4 if refusal == "queue full" else 2)
+    ]
+    fleet.wait_for("request", 2)
+    master.row(public_id="M", leases=len(held))
+    before = [router.memory()[0] for router in (master, node)]
+    name, padding = {"cannot load": "bad", "cannot fit": "big"}.get(refusal, "M"), "x" * 4 * MB
+    for count in range(1, 41 if refusal != "hung up" else 16):
+        if refusal == "hung up":
+            with wire.send(master, chat_body(name, padding=padding)):
+                master.row(public_id="M", leases=3)
+            until(lambda count=count: node.log.count("status=499") == count)
+        else:
+            assert master.chat(name, padding=padding).status_code in (502, 503)
+    growth = [router.memory()[0] - earlier for router, earlier in zip((master, node), before, strict=True)]
+    fleet.open("end")
+    assert max(growth) < 24
+
+
+@pytest.mark.parametrize(
+    ("role", "size"), [("cluster", MB // 4), ("cluster", 4 * MB), ("standalone", MB // 2)]
+)
+def test_real_growth_stays_within_one_and_a_half_budgets(fleet, role, size):
+    limits, budget = {"memory_budget_mb": 64}, 64
+    routers = (
+        fleet.cluster({"M": {}}, limits=limits)
+        if role == "cluster"
+        else [fleet.standalone({"M": {}}, limits=limits)]
+    )
+    master = routers[0]
+    routers[-1].behave(load_gate="loaded")
+    master.row(public_id="M")
+    before = [router.memory()[0] for router in routers]
+    body = chat_body("M", padding='a "quoted" line\n' * (size // 19))
+    connections = [wire.send(master, body) for _ in range(2 * budget * MB // size)]
+    fleet.open("loaded")
+    assert {wire.status(connection) for connection in connections} == {200, 503}
+    for connection in connections:
+        connection.close()
+    growth = [router.memory()[1] - earlier for router, earlier in zip(routers, before, strict=True)]
+    assert max(growth) <= 1.5 * budget
+
+
+def test_a_node_keeps_to_its_own_budget(fleet):
+    master = fleet.master()
+    fleet.node("a", {"M": {}}, limits={"memory_budget_mb": 1})
+    assert "the node is holding" in master.chat("M", padding="x" * 2 * MB).text
+    assert content(master.chat("M", padding="x" * (MB // 2))) == "a"
+
+
+@pytest.fixture(scope="module")
+def quiet(shared_fleet):
+    master, node = shared_fleet.cluster({"quiet": {}}, limits={"tool_timeout": 1})
+    content(master.chat("quiet"))
+    return master, node
+
+
+@pytest.mark.parametrize(
+    "kind", ["text", "stderr", "no newline", "logs", "changes", "replies", "pings", "logs over HTTP"]
+)
+def test_a_flood_of_output_gets_a_bounded_share_of_memory_and_of_the_node(shared_fleet, quiet, kind):
+    fleet, (master, node), model = shared_fleet, quiet, kind.replace(" ", "-")
+    flood, is_http, _ = kind.partition(" over HTTP")
+    node.write_model(model, fleet.with_tools(fleet.http_server(mode="events") if is_http else fleet.server()))
+    until(lambda: master.try_call(model, "echo").is_success)
+    before, floods = node.memory()[0], len(fleet.events("flooding"))
+    call = fleet.later(master.try_call, model, "echo", {"flood": flood, "seconds": 60})
+    server = fleet.wait_for("flooding", floods + 1)["pid"]
+    began, cpu = time.monotonic(), node.cpu_seconds()
+    assert content(master.chat("quiet")) == "a"
+    assert call.result().status_code == 504
+    share, growth = (node.cpu_seconds() - cpu) / (time.monotonic() - began), node.memory()[1] - before
+    (node.models / f"{model}.kcpps").unlink()
+    os.kill(server, signal.SIGKILL)
+    assert share < 0.6 and growth < 40 and "left" not in master.log
+
+
+@pytest.mark.parametrize("kind", ["text", "logs"])
+def test_a_result_behind_a_flood_arrives(fleet, kind):
+    router = fleet.standalone({"M": fleet.with_tools()})
+    assert router.call("M", "echo", {"flood": kind, "seconds": 0.1})["content"][0]["text"] == "flooded"
