@@ -16,8 +16,10 @@ from benchmarks.clients import megabytes
 from benchmarks.report import command_line, print_table
 from benchmarks.rig import new_fleet, process_of
 from benchmarks.soak import network
-from benchmarks.soak.cluster import MEANINGS, TOOL_MODELS, Cluster
+from benchmarks.soak.cluster import MEANINGS, TOOL_MODELS, UNLOADABLE, Cluster
 from benchmarks.soak.faults import Faults
+from benchmarks.soak.memory import MemoryWatch
+from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.traffic import Traffic
 from tests.support.processes import until
 
@@ -26,34 +28,48 @@ IDLE = {"leases": 0, "active": 0, "queued": 0}
 MIN_RIGHT_SHARE = 0.5  # or refusing everything would pass
 
 
-def strike(kinds, rng, seconds, struck):
-    """Goes through the faults in shuffled rounds, so that a long run misses none."""
-    deadline, pending = time.monotonic() + seconds, []
-    while time.monotonic() < deadline:
-        pending = pending or rng.sample(kinds, len(kinds))
-        fault = pending.pop()
+def rounds(kinds, rng):
+    """The faults in shuffled rounds, so that a long run misses none."""
+    while True:
+        yield from rng.sample(kinds, len(kinds))
+
+
+def strike(faults, rng, seconds, struck, at_least=1):
+    deadline = time.monotonic() + seconds
+    for count, fault in enumerate(faults, 1):
         print(time.strftime("%X"), fault.__name__, file=sys.stderr)
         fault()
         struck[fault.__name__] += 1
         time.sleep(rng.uniform(0, 2))
+        if count >= at_least and time.monotonic() > deadline:
+            return
 
 
-def bring_to_rest(cluster):
-    """Returns once no lease is left, and every model has served under its first ID and been unloaded."""
+def await_recovery(cluster):
+    """Returns once every replica has its first ID and has been loaded, and every model has served."""
     master = cluster.master
     try:
-        until(lambda: master.ids() == cluster.first_ids and len(master.nodes(**IDLE)) == 3, 60)
+        until(lambda: master.ids() == cluster.first_ids, 60)
     except AssertionError as error:
         error.add_note(f"IDs at first: {cluster.first_ids}\nIDs now: {master.ids()}\nNodes: {master.nodes()}")
         raise
-    for name in cluster.nodes:
-        until(lambda name=name: master.admin("load", model="tools", node_id=name).is_success, 60)
+    for replica, model in cluster.first_ids.items():
+        where = {"model": model, "node_id": replica.partition("/")[0]}
+        if model != UNLOADABLE:
+            until(lambda where=where: master.admin("load", **where).is_success, 60)
     for model in MEANINGS:
         until(lambda model=model: master.chat(model).is_success, 60)
     for model, prefix in TOOL_MODELS.items():
         until(lambda model=model, prefix=prefix: master.try_call(model, f"{prefix}echo").is_success, 60)
+
+
+def bring_to_rest(cluster):
+    """Returns once every model has served and been unloaded, and no lease is left."""
+    master = cluster.master
+    await_recovery(cluster)
     for name in cluster.nodes:
         master.admin("unload", node_id=name).raise_for_status()
+    until(lambda: len(master.nodes(**IDLE)) == 3, 60)
     master.reconnect()
     time.sleep(3)  # for idle connections to close
 
@@ -78,17 +94,23 @@ def soak(fleet, seed, seconds):
     """A row of figures, and what went wrong."""
     cluster, rng, struck = Cluster(fleet), random.Random(seed), Counter()
     traffic = Traffic(cluster.master, seed)
-    faults = Faults(cluster, traffic, rng)
+    faults, model_faults = Faults(cluster, traffic, rng), ModelFaults(cluster, traffic, rng).kinds()
+    of_hosts, of_models = rounds(faults.kinds(), rng), rounds(model_faults, rng)
     bring_to_rest(cluster)
-    before = holdings(cluster)
-    with traffic.running():
-        faults.kill_master()
-        # The master then lives through the rest, so that its memory tells.
-        strike([*faults.kinds(), faults.kill_master], rng, seconds * 0.3, struck)
-        strike(faults.kinds(), rng, seconds * 0.2, struck)
+    before, memory = holdings(cluster), MemoryWatch([cluster.master, *cluster.nodes.values()])
+    with memory.running(), traffic.running():
+        with traffic.blaming():
+            faults.kill_master()
+            # The master then lives through the rest, so that its memory tells.
+            strike(rounds([*faults.kinds(), faults.kill_master], rng), rng, seconds * 0.2, struck)
+            await_recovery(cluster)
+        strike(of_models, rng, seconds * 0.3, struck, at_least=len(model_faults))
         lasting = [process_of(cluster.master), process_of(cluster.nodes["a"])]
         halfway = list(map(megabytes, lasting))
-        strike(faults.kinds(), rng, seconds * 0.5, struck)
+        with traffic.blaming():
+            strike(of_hosts, rng, seconds * 0.3, struck)
+            await_recovery(cluster)
+        strike(of_models, rng, seconds * 0.2, struck)
     growth = [megabytes(process) - earlier for process, earlier in zip(lasting, halfway, strict=True)]
     bring_to_rest(cluster)
     leaked = leaks(cluster, before)
@@ -102,6 +124,7 @@ def soak(fleet, seed, seconds):
         "leaks": leaked,
         "processes left behind": fleet.survivors(),
         "memory growth, MB": [round(amount) for amount in growth if amount > MAX_GROWTH_MB],
+        "memory peaks, MB": memory.excesses(),
         "too few right answers": outcomes["right"] < MIN_RIGHT_SHARE * outcomes.total(),
     }
     figures = {
@@ -111,8 +134,11 @@ def soak(fleet, seed, seconds):
             kind: f"{outcomes[kind]:,}"
             for kind in ("right", "clear error", "hung up", "master was down", "wrong")
         },
+        "right beside another model's fault": f"{traffic.spared:,}",
         "slowest, s": f"{traffic.slowest:.0f}",
         "master and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
+        "highest rise of a router, MB": f"{max(memory.rises.values()):.0f}",
+        "largest child, MB": f"{max(memory.child_peaks.values()):.0f}",
     }
     return figures, traffic.violations + [f"{what}: {found}" for what, found in broken.items() if found]
 

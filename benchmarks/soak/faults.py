@@ -1,4 +1,4 @@
-"""What the soak does to the cluster. Each fault is undone before its method returns."""
+"""Faults of hosts and links, which may fail any request. Each is undone before its method returns."""
 
 import math
 import signal

@@ -109,12 +109,18 @@ def test_a_server_with_one_thread_is_not_restarted_during_a_long_call(fleet):
     assert len(fleet.events("server")) == 1 and "stopped answering" in router.log
 
 
-def test_a_timeout_of_a_tool_that_the_backend_hosts_shows_in_status(fleet):
+def test_a_server_that_the_backend_hosts_is_restarted_after_two_timeouts_in_a_row(fleet):
     router = fleet.standalone({"M": fleet.with_tools(host="llama")}, limits={"tool_timeout": 1})
-    assert router.try_call("M", "S_wait", {"gate": "never"}).status_code == 504
-    assert "S_wait did not answer" in until(lambda: router.rows()[0]["tool_errors"])["last call"]
-    until(lambda: router.try_call("M", "S_echo").is_success)
-    router.row(tool_errors={})
+    for _ in range(2):
+        slow = [fleet.later(router.try_call, "M", "S_wait", {"gate": "never"}) for _ in range(2)]
+        assert [call.result().status_code for call in slow] == [504] * 2
+        assert "S_wait did not answer" in until(lambda: router.rows()[0]["tool_errors"])["last call"]
+        frozen = router.call_json("M", "S_whoami")["pid"]
+        router.row(tool_errors={})
+    assert fleet.loads() == ["M"]
+    os.kill(frozen, signal.SIGSTOP)
+    assert [router.try_call("M", "S_echo").status_code for _ in range(2)] == [504] * 2
+    assert router.call_json("M", "S_whoami")["calls"] == 1 and not is_alive(frozen)
 
 
 @pytest.mark.parametrize("stream", [True, False])

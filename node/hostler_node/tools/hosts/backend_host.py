@@ -38,6 +38,7 @@ class BackendHost:
         self._listed_at = 0.0
         self._server_errors: dict[str, str] = {}
         self._last_timeout = ""
+        self._first_timeout: tuple[Backend, float] | None = None  # since a call was last answered
         self._refreshing = asyncio.Lock()
         self._turn = asyncio.Lock()
 
@@ -57,6 +58,7 @@ class BackendHost:
         if self._tool_list is not None and self._runner.ready_backend(self._spec) is None:
             self._tool_list.check(call)  # a call that cannot work loads nothing
         hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
+        began = time.monotonic()
         with hold as backend:
             try:
                 (await self._tool_list_of(backend)).check(call)
@@ -65,11 +67,12 @@ class BackendHost:
                     result = await self._send(call, hold)
             except TimeoutError:
                 error = tool_timed_out(call.name, self._limits.tool_timeout)
-                self._set_timeout(f"{error}; if its server hangs, `hostler unload` restarts it")
+                self._show_timeout(f"{error}; {self._judge_timeout(backend, began)}")
                 raise error from None
             except BackendUnreachable as error:
                 raise self._runner.report_dead(backend) from error
-        self._set_timeout("")
+        self._first_timeout = None
+        self._show_timeout("")
         return result
 
     def adopt(self, model: Model) -> bool:
@@ -107,8 +110,17 @@ class BackendHost:
             raise outcome
         return outcome
 
-    def _set_timeout(self, message: str) -> None:
-        """The node cannot probe a backend's servers, so it cannot tell a hung one from a slow tool."""
+    def _judge_timeout(self, backend: Backend, began: float) -> str:
+        """The node cannot probe a backend's servers, so one timeout may be just a slow tool."""
+        if self._first_timeout is None or self._first_timeout[0] is not backend:
+            self._first_timeout = backend, time.monotonic()
+        if began < self._first_timeout[1]:
+            return "the model is unloaded, to restart its servers, if the next call times out too"
+        log.warning("%s: its tools have stopped answering, so it is unloaded", self._spec.name)
+        self._runner.restart_when_idle(backend)
+        return "the model was unloaded, to restart its servers"
+
+    def _show_timeout(self, message: str) -> None:
         if message != self._last_timeout:
             self._last_timeout = message
             self._on_change()
