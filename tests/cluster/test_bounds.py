@@ -100,6 +100,7 @@ def test_real_growth_stays_within_one_and_a_half_budgets(fleet, role, size):
     before = [router.memory()[0] for router in routers]
     body = chat_body("M", padding='a "quoted" line\n' * (size // 19))
     connections = [wire.send(master, body) for _ in range(2 * budget * MB // size)]
+    until(lambda: "status=503" in master.log)
     fleet.open("loaded")
     assert {wire.status(connection) for connection in connections} == {200, 503}
     for connection in connections:

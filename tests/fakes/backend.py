@@ -41,6 +41,12 @@ def announce(model, **facts):
         script = f'"{sys.executable}" -S -c "import time; time.sleep(600)" >/dev/null 2>&1 & echo $!'
         pid = subprocess.check_output(script, shell=True, start_new_session=True)
         stage.record("child", child=int(pid))
+    if megabytes := stage.behaviour.get("gpu_mb"):
+        import gpu
+
+        gpu.hold(megabytes)
+        worker = subprocess.Popen([sys.executable, gpu.__file__, str(megabytes)], stdout=subprocess.PIPE)
+        worker.stdout.readline()
     if stage.behaviour.get("fail_start"):
         sys.exit(f"error: failed to load with {dict(os.environ)}")
 

@@ -23,7 +23,7 @@ class Stage:
         while not (self.home / "gates" / gate).exists():
             if given_up():
                 return False
-            time.sleep(0.005)
+            time.sleep(0.02)
         return True
 
     def flood(self, line, seconds, pipe):

@@ -38,10 +38,11 @@ def free_port():
 
 def until(condition, seconds=20):
     """The first true value of `condition`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still false after {seconds} s"
+        time.sleep(min(0.01 + waited / 5, 0.2))  # most conditions cost a request, which slows other tests
     return value
 
 
