@@ -153,11 +153,12 @@ def main():
     with new_fleet() as fleet:
         try:
             figures, violations = soak(fleet, options.seed, options.minutes * 60)
+            print_table(list(figures), [figures.values()])
+            print(*violations, sep="\n", file=sys.stderr)
         finally:
             if options.keep:
                 shutil.copytree(fleet.home, options.keep, dirs_exist_ok=True)
-    print_table(list(figures), [figures.values()])
-    sys.exit("\n".join(violations) or None)
+    sys.exit(bool(violations))
 
 
 main()

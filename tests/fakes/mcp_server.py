@@ -164,7 +164,7 @@ def answer(message, headers):
 
 def send(message):
     if message is not None:
-        with writing:
+        with writing, suppress(BrokenPipeError):  # its host may have crashed
             print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
