@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,14 @@ from hostler_common.errors import StartupError, Unavailable
 MODEL = "demo"
 NODES = ("node-1", "node-2")
 START_SECONDS = 60
+HTTP_PORTS = (8080, 0, 0)  # tried in turn; 0 is any free one
 QUESTION = "How much stock is left in the north warehouse?"
+SHARED_SETTINGS = {
+    "mcp": {"enabled": True, "host": "node"},
+    "limits": {"drain_timeout": 3, "tool_start_timeout": 60},
+}
+
+Processes = dict[str, "subprocess.Popen[bytes]"]
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
@@ -38,16 +45,15 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
     keys = {role: new_key(role) for role in ("inference", "admin", "cluster")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hostler-demo-")))
-        with _listener(8080) as http, _listener(0) as route:
-            bind, route_bind = (f"127.0.0.1:{held.getsockname()[1]}" for held in (http, route))
         _write_model(folder / "models", weights)
         console.print("Starting a master and two nodes...")
-        processes = {
-            name: stack.enter_context(_serving(folder, name, settings))
-            for name, settings in _configs(bind, route_bind, keys, program).items()
-        }
+        processes: Processes = {}
+        processes["master"], bind, route_bind = stack.enter_context(_serving_master(folder, keys))
+        for name in NODES:
+            settings = _node_settings(name, route_bind, keys["cluster"], program)
+            processes[name] = stack.enter_context(_serving(folder, name, settings))
         master = AdminClient(bind, keys["admin"])
-        _await_nodes(master, processes, folder)
+        _await_start(lambda: _have_nodes_joined(master), processes, folder)
         _tour(master)
         if weights:
             _chat(AdminClient(bind, keys["inference"]))
@@ -77,33 +83,51 @@ def _write_model(folder: Path, weights: Path | None) -> None:
     (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "mcp_enabled": True, "mcp_servers": servers}))
 
 
-def _configs(bind: str, route_bind: str, keys: dict[str, str], program: str | None) -> dict[str, Any]:
-    common = {
-        "mcp": {"enabled": True, "host": "node"},
-        "limits": {"drain_timeout": 3, "tool_start_timeout": 60},
-    }
-    master = {
+def _master_settings(bind: str, route_bind: str, keys: dict[str, str]) -> dict[str, Any]:
+    return {
         "server": {"bind": bind},
         "auth": {"inference_keys": [keys["inference"]], "admin_keys": [keys["admin"]]},
         "cluster": {"role": "master", "bind": route_bind, "token": keys["cluster"]},
     }
-    nodes = {
-        name: {
-            "models": {"config_dir": "../models"},
-            "backend": {"mode": "llama_sdcpp"},
-            "llama": {"binary_path": program and os.path.abspath(program)},
-            "cluster": {"role": "node", "node_id": name, "master": route_bind, "token": keys["cluster"]},
-        }
-        for name in NODES
+
+
+def _node_settings(name: str, route_bind: str, token: str, program: str | None) -> dict[str, Any]:
+    return {
+        "models": {"config_dir": "../models"},
+        "backend": {"mode": "llama_sdcpp"},
+        "llama": {"binary_path": program and os.path.abspath(program)},
+        "cluster": {"role": "node", "node_id": name, "master": route_bind, "token": token},
     }
-    return {name: {**common, **own} for name, own in {"master": master, **nodes}.items()}
+
+
+@contextmanager
+def _serving_master(
+    folder: Path, keys: dict[str, str]
+) -> Iterator[tuple["subprocess.Popen[bytes]", str, str]]:
+    """A master that holds its ports, with its HTTP and route addresses.
+
+    Another program can take a free port before the master binds it. So only the master's own log says that it
+    is up, and nothing is sent to either port until then.
+    """
+    for attempt, port in enumerate(HTTP_PORTS, 1):
+        with _listener(port) as http, _listener(0) as route:
+            bind, route_bind = (f"127.0.0.1:{held.getsockname()[1]}" for held in (http, route))
+        with _serving(folder, "master", _master_settings(bind, route_bind, keys)) as process:
+            try:
+                _await_start(lambda: "serving http://" in _log(folder, "master"), {"master": process}, folder)
+            except StartupError:
+                if attempt < len(HTTP_PORTS) and "cannot listen" in _log(folder, "master"):
+                    continue
+                raise
+            yield process, bind, route_bind
+            return
 
 
 @contextmanager
 def _serving(folder: Path, name: str, settings: dict[str, Any]) -> Iterator["subprocess.Popen[bytes]"]:
     config = folder / name / "config.yaml"
-    config.parent.mkdir()
-    config.write_text(yaml.safe_dump(settings))
+    config.parent.mkdir(exist_ok=True)
+    config.write_text(yaml.safe_dump({**SHARED_SETTINGS, **settings}))
     # The user's own keys and store would replace the demo's.
     environment = {key: value for key, value in os.environ.items() if not key.startswith(PREFIXES)}
     command = [sys.executable, "-m", "hostler_cli", "serve", "--config", str(config)]
@@ -118,16 +142,24 @@ def _serving(folder: Path, name: str, settings: dict[str, Any]) -> Iterator["sub
             process.wait()
 
 
-def _await_nodes(master: AdminClient, processes: dict[str, "subprocess.Popen[bytes]"], folder: Path) -> None:
+def _log(folder: Path, name: str) -> str:
+    return (folder / f"{name}.log").read_text(errors="replace")
+
+
+def _have_nodes_joined(master: AdminClient) -> bool:
+    try:
+        return len([row for row in master.get("models")["data"] if row["available"]]) == len(NODES)
+    except Unavailable:
+        return False
+
+
+def _await_start(is_ready: Callable[[], bool], processes: Processes, folder: Path) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while True:
-        with suppress(Unavailable):
-            if sum(row["available"] for row in master.get("models")["data"]) == len(NODES):
-                return
+    while not is_ready():
         stopped = [name for name, process in processes.items() if process.poll() is not None]
         if stopped or time.monotonic() > deadline:
-            log = (folder / f"{(stopped or NODES)[0]}.log").read_text(errors="replace")
-            raise StartupError(f"the demo cluster did not start:\n{log[-2000:]}")
+            suspect = stopped[0] if stopped else list(processes)[-1]
+            raise StartupError(f"the demo cluster did not start:\n{_log(folder, suspect)[-2000:]}")
         time.sleep(0.1)
 
 

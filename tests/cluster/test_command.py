@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -39,6 +40,12 @@ def test_the_demo_runs_until_ctrl_c_and_leaves_nothing_behind():
     # Three routers, and two tool servers with their keepers.
     assert len(children) == 7 and not any(is_alive(child.pid) for child in children)
     assert not Path(re.search(r"Logs are in (\S+)\.", text)[1]).exists()
+
+
+def test_two_demos_that_start_together_each_get_their_own_port():
+    with ThreadPoolExecutor() as pool:
+        demos = list(pool.map(lambda _: hostler("demo", "--once"), range(2)))
+    assert [(demo.returncode, demo.stderr) for demo in demos] == [(0, "")] * 2
 
 
 def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path):
