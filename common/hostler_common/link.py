@@ -27,6 +27,7 @@ class Link:
         self._output_queued = Wakeup()
         self.mux = Multiplexer(answers=on_request is not None, on_output=self._output_queued.fire)
         self.closed = False
+        self.batches_received = 0
 
     async def run(self) -> None:
         """Move frames until the pipe ends, then raise LinkDown."""
@@ -41,7 +42,9 @@ class Link:
 
     async def _read(self) -> None:
         while True:
-            for stream in self.mux.receive(await self._pipe.read(Batch)):
+            batch = await self._pipe.read(Batch)
+            self.batches_received += 1
+            for stream in self.mux.receive(batch):
                 assert self._on_request is not None
                 self._on_request(self, stream)
 

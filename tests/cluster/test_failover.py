@@ -86,6 +86,17 @@ def test_a_silent_node_is_out_within_ten_seconds_and_its_requests_move(fleet):
     until(lambda: master.nodes(node_id="a", state="up"))
 
 
+def test_a_node_that_answers_is_kept_while_its_reports_are_delayed(fleet):
+    master = fleet.master()
+    with Relay(master.settings["cluster"]["bind"]) as relay:
+        fleet.node("a", {"M": {}}, cluster={"master": relay.address})
+        content(master.chat("M"))
+        # Reports use a node's first connection. The stream outlasts the 8 s that a node may be silent.
+        with relay.stalled(0), master.stream("M", *["token", {"pause": 0.5}] * 19) as reply:
+            assert list(tokens(reply.iter_lines())) == ["token"] * 19
+        assert "node a left" not in master.log
+
+
 def test_a_saturated_route_a_slow_load_and_a_paused_master_make_no_node_flap(fleet):
     master, node = fleet.cluster({"M": {"router_gpus": 0}, "slow": {}})
     content(master.chat("M"))

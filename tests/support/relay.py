@@ -1,8 +1,8 @@
-"""A TCP relay that a test can cut."""
+"""A TCP relay that a test can cut or stall."""
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from tests.support.processes import free_port
 
@@ -15,6 +15,7 @@ class Relay:
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", free_port()))
         self._sockets = []
+        self._gates = []  # one for each connection, set while its bytes may pass
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -31,6 +32,15 @@ class Relay:
             with suppress(OSError), end:
                 end.shutdown(socket.SHUT_RDWR)
 
+    @contextmanager
+    def stalled(self, number):
+        """Holds back the bytes of one connection, counted from 0 in the order that they were made."""
+        self._gates[number].clear()
+        try:
+            yield
+        finally:
+            self._gates[number].set()
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -41,13 +51,16 @@ class Relay:
                     near.close()
                     continue
                 self._sockets += [near, far]
+                self._gates.append(gate := threading.Event())
+                gate.set()
                 for pair in ((near, far, self._edit), (far, near, bytes)):
-                    threading.Thread(target=_pump, args=pair, daemon=True).start()
+                    threading.Thread(target=_pump, args=(*pair, gate), daemon=True).start()
 
 
-def _pump(source, sink, edit):
+def _pump(source, sink, edit, gate):
     with suppress(OSError):
         while data := source.recv(65536):
+            gate.wait()
             sink.sendall(edit(data))
     with suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)

@@ -34,10 +34,22 @@ class _Session:
     member: Member
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     silent_sweeps: int = 0
+    batches_at_last_sweep: int = 0
     twins: set[str] = field(default_factory=set)  # other processes that asked for its node ID
     heard: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     outbox: asyncio.Queue[MasterMessage] = field(default_factory=asyncio.Queue)
+
+    def count_sweep(self) -> None:
+        """Replies end a silence as reports do.
+
+        After packet loss, TCP backs off on each connection separately. So a node can be answering
+        requests again for seconds before its next report arrives.
+        """
+        batches = self.member.link.batches_received if self.member.link else 0
+        if batches != self.batches_at_last_sweep:
+            self.batches_at_last_sweep, self.silent_sweeps = batches, 0
+        self.silent_sweeps += 1
 
 
 class NodeSessions:
@@ -90,7 +102,7 @@ class NodeSessions:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             for session in list(self._by_node.values()):
-                session.silent_sweeps += 1
+                session.count_sweep()
                 if session.silent_sweeps > SILENT_SWEEPS:
                     self._end(session, "it fell silent")
                 else:
