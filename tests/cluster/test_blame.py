@@ -84,6 +84,23 @@ def test_tool_failures_and_inference_failures_count_apart(fleet):
     assert router.rows(public_id="working", resting=True)
 
 
+@pytest.mark.parametrize(("host", "name"), [("llama", "S_echo"), ("kobold", "echo")])
+@pytest.mark.parametrize("is_listed_first", [False, True])
+def test_a_server_that_dies_while_its_backend_starts_is_started_again(fleet, host, name, is_listed_first):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="exit-once"), host=host)})
+    if is_listed_first:
+        content(router.chat("M"))
+        assert "S" in until(lambda: router.rows()[0]["tool_errors"])
+        assert name in router.tool_names("M")
+    assert router.call_json("M", name, {"a": 1}) == {"a": 1} and len(fleet.loads()) == 2
+
+
+def test_a_server_that_never_starts_costs_its_backend_one_restart(fleet):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="exit"), host="kobold")})
+    assert [router.tools("M") for _ in range(3)] == [[]] * 3 and len(fleet.loads()) == 2
+    assert "failed to start" in until(lambda: router.rows()[0]["tool_errors"])["S"]
+
+
 def test_a_clash_of_tool_names_does_not_load_the_model_on_every_node(fleet):
     servers = [fleet.server(name, tools=[tool("same")]) for name in "AB"]
     master = fleet.master()

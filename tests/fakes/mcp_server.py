@@ -26,6 +26,7 @@ parser.add_argument(
     choices=[
         "silent",
         "exit",
+        "exit-once",
         "pages",
         "loop",
         "slow",
@@ -235,6 +236,9 @@ def serve_http():
 
 
 stage.record("server", token=os.environ.get("TOKEN"))
+if options.mode == "exit-once" and not (marker := stage.home / "exited-once").exists():
+    marker.touch()
+    options.mode = "exit"
 if options.mode == "exit":
     sys.exit(f"error: cannot start with {os.environ.get('TOKEN')}")
 serve_http() if options.http else serve_stdio()

@@ -150,9 +150,12 @@ class KoboldCpp(Backend):
             self._tool_processes = await asyncio.to_thread(child.descendants)
         status, body = await self._rpc("tools/list", {})
         try:
-            return list(exact_json.decode(body)["result"]["tools"]), {}
+            tools = list(exact_json.decode(body)["result"]["tools"])
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise self._unexpected(status, body) from error
+        # The list does not say whose each tool is, so only an empty one shows which servers were skipped.
+        skipped = "KoboldCpp lists none of its tools, so it has none or failed to start"
+        return tools, {} if tools else dict.fromkeys(self.launch.spec.servers, skipped)
 
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
         status, body = await self._rpc("tools/call", {"name": name, "arguments": arguments})

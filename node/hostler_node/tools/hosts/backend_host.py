@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal
+from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal, StaleModel
 from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
@@ -36,6 +36,7 @@ class BackendHost:
         self._tool_list: ToolList | None = None  # outlives the backend, so that listing loads nothing
         self._listed_by: Backend | None = None
         self._listed_at = 0.0
+        self._first_without_tools: Backend | None = None  # since a backend last listed some
         self._server_errors: dict[str, str] = {}
         self._last_timeout = ""
         self._first_timeout: tuple[Backend, float] | None = None  # since a call was last answered
@@ -44,10 +45,11 @@ class BackendHost:
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         backend = self._runner.ready_backend(self._spec)
-        if self._tool_list is None or (backend is not None and backend is not self._listed_by):
+        is_outdated = backend is not None and backend is not self._listed_by
+        if self._tool_list is None or is_outdated or self._is_in_doubt:
             with await self._runner.hold(self._spec, trailer) as backend:
                 try:
-                    return await self._tool_list_of(backend)
+                    return await self._trusted_list_of(backend)
                 except BackendUnreachable as error:
                     raise self._runner.report_dead(backend) from error
         if backend is not None and time.monotonic() - self._listed_at > REFRESH_SECONDS:
@@ -55,13 +57,14 @@ class BackendHost:
         return self._tool_list
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
-        if self._tool_list is not None and self._runner.ready_backend(self._spec) is None:
+        is_unloaded = self._runner.ready_backend(self._spec) is None
+        if self._tool_list is not None and is_unloaded and not self._is_in_doubt:
             self._tool_list.check(call)  # a call that cannot work loads nothing
         hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
         began = time.monotonic()
         with hold as backend:
             try:
-                (await self._tool_list_of(backend)).check(call)
+                (await self._trusted_list_of(backend)).check(call)
                 trailer.tool = call.name
                 async with asyncio.timeout(self._limits.tool_timeout):
                     result = await self._send(call, hold)
@@ -140,6 +143,18 @@ class BackendHost:
                     self._runner.restart_when_idle(backend)
                 self._turn.release()
 
+    @property
+    def _is_in_doubt(self) -> bool:
+        """Backends skip a server that fails to start, so an empty list is believed only from a second one."""
+        return self._listed_by is not None and self._listed_by is self._first_without_tools
+
+    async def _trusted_list_of(self, backend: Backend) -> ToolList:
+        tool_list = await self._tool_list_of(backend)
+        if self._is_in_doubt:
+            self._runner.restart_when_idle(backend)
+            raise StaleModel(f"{self._spec.name} listed no tools, and is restarting; send the request again")
+        return tool_list
+
     async def _tool_list_of(self, backend: Backend) -> ToolList:
         if self._listed_by is not backend:
             async with self._refreshing:
@@ -172,5 +187,6 @@ class BackendHost:
             self._tool_list = ToolList({"": tools})
         for server in errors.keys() - self._server_errors.keys():
             log.warning("%s: MCP server %s: %s", backend.launch.spec.name, server, errors[server])
+        self._first_without_tools = None if tools else self._first_without_tools or backend
         self._listed_by, self._listed_at, self._server_errors = backend, time.monotonic(), errors
         self._on_change()
