@@ -95,6 +95,14 @@ def test_a_server_that_dies_while_its_backend_starts_is_started_again(fleet, hos
     assert router.call_json("M", name, {"a": 1}) == {"a": 1} and len(fleet.loads()) == 2
 
 
+def test_a_server_that_dies_at_a_later_start_too_is_started_again(fleet):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="exit-once"), host="kobold")})
+    router.call("M", "echo")
+    router.admin("unload", model="M").raise_for_status()
+    (fleet.home / "exited-once").unlink()
+    assert router.call_json("M", "echo", {"a": 1}) == {"a": 1} and len(fleet.loads()) == 4
+
+
 def test_a_server_that_never_starts_costs_its_backend_one_restart(fleet):
     router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="exit"), host="kobold")})
     assert [router.tools("M") for _ in range(3)] == [[]] * 3 and len(fleet.loads()) == 2
