@@ -29,7 +29,9 @@ class SimulatedNode:
     stopping = False
 
     def __init__(self, number):
-        self.config = SimpleNamespace(cluster=SimpleNamespace(node_id=f"node-{number}"))
+        self.config = SimpleNamespace(
+            cluster=SimpleNamespace(node_id=f"node-{number}", token=[KEYS["cluster"]])
+        )
         self.instance = f"instance-{number}"
         self.listeners = set()
         facets = {f"facet-{facet}": "0" * 32 for facet in range(7)}
@@ -52,7 +54,9 @@ class SimulatedNode:
 
 
 async def run(address, count):
-    dialer = GrpcDialer(address, address, KEYS["cluster"], None)
+    dialer = GrpcDialer(
+        address, address, SimpleNamespace(config=SimpleNamespace(cluster=SimpleNamespace(tls=None)))
+    )
     await asyncio.gather(*(Uplink(SimulatedNode(number), dialer, set()).run() for number in range(count)))
 
 

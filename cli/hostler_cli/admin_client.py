@@ -1,6 +1,8 @@
 """The command's connection to a master."""
 
 import os
+import ssl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +10,34 @@ import httpx
 
 from hostler_common.config_file import read_config
 from hostler_common.credentials import secret_from_environment
-from hostler_common.errors import BadRequest, ConfigError, Refusal, Unavailable
+from hostler_common.errors import BadRequest, ConfigError, Refusal, Unauthorized, Unavailable
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
 
 class AdminClient:
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, *keys: str, ca_file: Path | None = None) -> None:
+        """Keys are tried in turn, as a config that has not been reloaded yet may list a new one first."""
         self.url = url.rstrip("/") if "://" in url else f"http://{url}"
-        if not (key.isascii() and key.isprintable()):
+        self._keys: Sequence[str] = keys or [""]
+        if not all(key.isascii() and key.isprintable() for key in keys):
             raise BadRequest("the admin key must be printable ASCII")
         # The master bounds every wait, and a load may take many minutes.
-        self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=httpx.Timeout(10, read=None)
-        )
+        self._http = httpx.Client(timeout=httpx.Timeout(10, read=None), verify=_trust(ca_file))
 
     @classmethod
-    def find(cls, url: str | None, config_file: Path | None) -> "AdminClient":
+    def find(cls, url: str | None, config_file: Path | None, ca_file: Path | None) -> "AdminClient":
         """The flag and the environment win over the config file."""
         key = secret_from_environment("ADMIN_TOKEN", os.environ) or ""
         if config_file is None:
-            return cls(url or DEFAULT_URL, key)
+            return cls(url or DEFAULT_URL, key, ca_file=ca_file)
         findings = read_config(config_file)
         if (config := findings.config) is None:
             raise ConfigError(findings.problems)
-        key = next(iter(config.auth.admin_keys), key)
-        return cls(url or f"http://{config.server.bind.from_this_host}", key)
+        own_url = f"{config.scheme}://{config.server.bind.from_this_host}"
+        return cls(url or own_url, *config.auth.admin_keys or [key], ca_file=ca_file)
 
-    def get(self, route: str, **query: str | None) -> Any:
+    def get(self, route: str, **query: object) -> Any:
         return self.request("GET", f"/router/v1/{route}", params=_given(query))
 
     def post(self, route: str, **body: Any) -> Any:
@@ -47,19 +49,44 @@ class AdminClient:
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         try:
-            response = self._http.request(method, self.url + path, **options)
+            for key in self._keys:
+                headers = {"Authorization": f"Bearer {key}"} if key else {}
+                response = self._http.request(method, self.url + path, headers=headers, **options)
+                if response.status_code != 401:
+                    break
             body = response.json()
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise Unavailable(f"cannot reach {self.url} ({error}); give --url or --config") from error
+            raise Unavailable(f"cannot reach {self.url} ({error}); {self._remedy(error)}") from error
+        except UnicodeEncodeError:
+            raise BadRequest("an argument is not valid text in this terminal's encoding") from None
         except ValueError as error:
             raise Unavailable(f"{self.url} is not a Hostler master; give --url or --config") from error
-        if response.status_code == 401:
-            raise Refusal("the admin key is missing or wrong; set HOSTLER_ADMIN_TOKEN or give --config")
         if isinstance(body, dict) and isinstance(refusal := body.get("error"), dict):
+            if response.status_code == 401:
+                cause = refusal.get("message") if key else "no key was given"
+                raise Unauthorized(
+                    f"{cause}\nThe command takes its key from HOSTLER_ADMIN_TOKEN or --config."
+                )
             raise Refusal(str(refusal.get("message")))
         if response.is_error:
             raise Unavailable(f"{self.url} answered {response.status_code}; is it a Hostler master?")
         return body
+
+    def _remedy(self, error: Exception) -> str:
+        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            is_plain = self.url.startswith("http:") and not isinstance(error, httpx.ConnectError)
+            return "give --url or --config" + (", with https:// if it has server.tls" if is_plain else "")
+        if "mismatch" in str(error):
+            return "give --url with a name that its certificate holds"
+        return "to trust a private CA, give --ca-file or HOSTLER_CA_FILE"
+
+
+def _trust(ca_file: Path | None) -> ssl.SSLContext | bool:
+    try:
+        return True if ca_file is None else ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise BadRequest(f"--ca-file: cannot use {ca_file}: {cause}") from error
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -42,6 +42,8 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
     if weights and not program:
         raise StartupError(f"--model needs {llama_server}; put it on PATH or name it with --llama-server")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32":  # the routers take a closed terminal's signal for a reload, and would stay
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     keys = {role: new_key(role) for role in ("inference", "admin", "cluster")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hostler-demo-")))

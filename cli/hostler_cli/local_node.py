@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-from hostler_common.config import Config
 from hostler_common.pipes import MemoryPipe, Pipe
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.sessions import NodeSessions
@@ -19,10 +18,10 @@ class _LocalDialer:
     def __init__(self, sessions: NodeSessions) -> None:
         self._sessions = sessions
 
-    def control(self) -> AbstractAsyncContextManager[Pipe]:
+    def control(self, token: str) -> AbstractAsyncContextManager[Pipe]:
         return _connected(lambda pipe: self._sessions.serve_control(pipe, "local"))
 
-    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]:
+    def route(self, token: str, session: str) -> AbstractAsyncContextManager[Pipe]:
         return _connected(lambda pipe: self._sessions.serve_route(pipe, session))
 
 
@@ -39,15 +38,15 @@ async def _connected(serve: Callable[[Pipe], Awaitable[None]]) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def local_node(config: Config, master: Master) -> AsyncIterator[None]:
+async def local_node(master: Master) -> AsyncIterator[None]:
     """Enters once the node has joined, so that the first client already finds its models."""
-    node, tasks = Node(config), Tasks()
+    node, tasks = Node(master.live), Tasks()
     try:
         await node.start()
         uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), set()).run())
-        registry = master.registry
+        registry, node_id = master.registry, master.config.cluster.node_id
         uplink.add_done_callback(lambda _: registry.changes.notify())
-        await registry.changes.wait_until(lambda: config.cluster.node_id in registry.members or uplink.done())
+        await registry.changes.wait_until(lambda: node_id in registry.members or uplink.done())
         await master.directory.caught_up()
         yield
     finally:

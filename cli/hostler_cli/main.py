@@ -2,25 +2,26 @@
 
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostler_cli import verbs
+from hostler_cli import key_commands, reports, verbs
+from hostler_cli.options import DEFAULT_CONFIG
 from hostler_common import __version__
 from hostler_common.errors import HostlerError
 from hostler_common.logs import escape_controls
 
 if TYPE_CHECKING:
-    from hostler_common.config import Config
+    from hostler_common.config_file import Findings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 ConfigFile = Annotated[Path, typer.Option("--config", envvar="HOSTLER_CONFIG", help="The router's YAML.")]
 Profile = Annotated[str | None, typer.Option("--security-profile", help="secure or trusted_lan.")]
-DEFAULT_CONFIG = verbs.DEFAULT_CONFIG
 
 
 def main() -> None:
@@ -41,13 +42,13 @@ def _say(text: str) -> None:
     print(escape_controls(text), file=sys.stderr)
 
 
-def _load(file: Path, profile: str | None = None) -> "Config":
+def _load(file: Path, profile: str | None = None) -> "Findings":
     from hostler_common.config_file import read_config
 
     findings = read_config(file, profile=profile)
     for warning in findings.warnings:
         _say(f"warning: {warning}")
-    return findings.require_config()
+    return findings
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,10 +69,15 @@ def serve(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
     """Run a standalone router, a master or a node.
 
     On SIGTERM or Ctrl-C it finishes running requests, then exits. A second signal exits at once.
+    On SIGHUP it reads its config again.
     """
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from hostler_cli.serve import run
+    from hostler_common.reloading import LiveConfig
 
-    run(_load(config, security_profile))
+    findings = _load(config, security_profile)
+    run(LiveConfig(findings.require_config(), findings.certificates, security_profile))
 
 
 @app.command()
@@ -85,7 +91,7 @@ def init(
     from hostler_cli import starter
 
     print(starter.write_config(config))
-    for line in starter.write_models(_load(config).models.config_dir, models):
+    for line in starter.write_models(_load(config).require_config().models.config_dir, models):
         print(escape_controls(line))
     print(f"Next: hostler check --config {config}, then hostler serve --config {config}")
 
@@ -141,8 +147,12 @@ def keys(files: list[Path]) -> None:
     """Write a fresh random key into each of these files that does not exist yet."""
     from hostler_cli import starter
 
+    if str(files[0]) in ("add", "list", "rotate", "revoke"):
+        _say(f"warning: this writes key files; did you mean `hostler key {files[0]}`?")
     for file in files:
         print(starter.write_key(file))
 
 
 app.add_typer(verbs.app)
+app.add_typer(reports.app)
+app.add_typer(key_commands.app, name="key")

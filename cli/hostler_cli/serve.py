@@ -1,4 +1,4 @@
-"""Runs a role until it is told to stop, and then drains it."""
+"""Runs a role, reloads it on SIGHUP, and drains it when it is told to stop."""
 
 import asyncio
 import ctypes
@@ -11,8 +11,10 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from hostler_common.config import MB, Config
-from hostler_common.logs import configure_logging
+from hostler_common.config import MB, Limits
+from hostler_common.errors import ConfigError
+from hostler_common.logs import adjust_logging, configure_logging
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks, race, wait_for_event
 
 log = logging.getLogger("hostler")
@@ -24,10 +26,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's 
 class Shutdown:
     """The first signal lets running requests finish. A second, or `limits.drain_timeout`, aborts them."""
 
-    def __init__(self, drain_seconds: float) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.asked = asyncio.Event()
         self._asked_again = asyncio.Event()
-        self._drain_seconds = drain_seconds
+        self._limits = limits
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             if sys.platform == "win32":
@@ -37,19 +39,39 @@ class Shutdown:
 
     async def drain(self, finished: Coroutine[Any, Any, Any]) -> None:
         log.info("stopping once running requests end; signal again to exit at once")
-        await race(finished, wait_for_event(self._asked_again, self._drain_seconds))
+        await race(finished, wait_for_event(self._asked_again, self._limits.drain_timeout))
 
     def _on_signal(self) -> None:
         (self._asked_again if self.asked.is_set() else self.asked).set()
 
 
-def run(config: Config) -> None:
+async def _reload_on_hangup(live: LiveConfig) -> None:
+    if sys.platform == "win32":
+        return
+    asked = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+    while await asked.wait():
+        asked.clear()
+        with suppress(ConfigError):  # it has been logged
+            await live.reload("SIGHUP")
+
+
+def _start_reloading(live: LiveConfig, stack: AsyncExitStack) -> Tasks:
+    tasks = Tasks()
+    stack.push_async_callback(tasks.close)
+    tasks.spawn(_reload_on_hangup(live))
+    return tasks
+
+
+def run(live: LiveConfig) -> None:
+    config = live.config
     if platform.libc_ver()[0] == "glibc":
         _tune_malloc()
     configure_logging(config.logging.level, config.logging.format)
+    live.listeners.append(lambda: adjust_logging(config.logging.level, config.logging.format))
     role = _run_node if config.cluster.role == "node" else _run_master
     if sys.platform == "win32":
-        asyncio.run(role(config))
+        asyncio.run(role(live))
         return
 
     import resource
@@ -59,7 +81,7 @@ def run(config: Config) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # the usual 1,024 would hold only a few hundred streams
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_DESCRIPTORS)), hard))
-    uvloop.run(role(config))
+    uvloop.run(role(live))
 
 
 def _tune_malloc() -> None:
@@ -77,16 +99,19 @@ def _settle_memory() -> None:
     gc.set_threshold(10_000)
 
 
-async def _run_node(config: Config) -> None:
+async def _run_node(live: LiveConfig) -> None:
+    from hostler_cli.reload_mailbox import answer_requests
     from hostler_node.node import Node
     from hostler_node.uplink.masters import Masters
 
-    shutdown = Shutdown(config.limits.drain_timeout)
-    node = Node(config)
+    shutdown = Shutdown(live.config.limits)
+    node = Node(live)
     masters = Masters(node)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(node.close)
+        reloading = _start_reloading(live, stack)
         await node.start()
+        reloading.spawn(answer_requests(live))
         stack.push_async_callback(masters.close)
         masters.start()
         _settle_memory()
@@ -95,29 +120,31 @@ async def _run_node(config: Config) -> None:
         await shutdown.drain(masters.released())
 
 
-async def _run_master(config: Config) -> None:
+async def _run_master(live: LiveConfig) -> None:
     from hostler_master.api.app import build_app
     from hostler_master.http.port import HttpPort
     from hostler_master.master import Master
     from hostler_master.store.store import Store
 
-    shutdown = Shutdown(config.limits.drain_timeout)
-    master = Master(config, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
+    config = live.config
+    shutdown = Shutdown(config.limits)
+    master = Master(live, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(master.close)
         # Bound first: if this config is already running, we must fail before touching its files.
-        port = HttpPort(config, build_app(master))
+        port = HttpPort(live, build_app(master))
+        _start_reloading(live, stack)
         await master.start()
         if config.hosts_models:
             from hostler_cli.local_node import local_node
 
-            await stack.enter_async_context(local_node(config, master))
+            await stack.enter_async_context(local_node(master))
         tasks = Tasks()
         stack.push_async_callback(tasks.join)
         stack.callback(port.abort)
         tasks.spawn(port.serve()).add_done_callback(lambda _: shutdown.asked.set())
         nodes = f"; nodes join at {config.route_bind}" if config.cluster.role == "master" else ""
-        log.info("serving http://%s%s", config.server.bind, nodes)
+        log.info("serving %s://%s%s", config.scheme, config.server.bind, nodes)
         _settle_memory()
         await shutdown.asked.wait()
         port.stop()

@@ -29,7 +29,7 @@ server:
 
 auth:
   inference_keys: ["{inference}"]  # for OpenAI and Anthropic clients
-  admin_keys: ["{admin}"]  # for MCP clients, /ui and the hostler command
+  admin_keys: ["{admin}"]  # for /ui and the hostler command; `hostler key add` makes a colleague's
 
 models:
   config_dir: "./kcpps"  # each .kcpps file is a model, named by its stem

@@ -1,67 +1,43 @@
 """A command for each admin route. The key comes from HOSTLER_ADMIN_TOKEN or the config file."""
 
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from hostler_common.logs import escape_controls
-
-if TYPE_CHECKING:
-    from hostler_cli.admin_client import AdminClient
+from hostler_cli.options import AsJson, Target, say, with_target
 
 app = typer.Typer()
 
-DEFAULT_CONFIG = Path("config.yaml")
-
-Url = Annotated[str | None, typer.Option(envvar="HOSTLER_URL", help="The master's URL.")]
-File = Annotated[
-    Path | None, typer.Option(envvar="HOSTLER_CONFIG", help="A router's YAML, for its URL and admin key.")
-]
 Model = Annotated[str, typer.Argument(help="A public model ID.")]
 OnNode = Annotated[str | None, typer.Option("--node", help="Only on the node with this ID.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _connect(url: str | None, config: Path | None) -> "AdminClient":
-    from hostler_cli.admin_client import AdminClient
-
-    # Not with a URL: this file's key belongs to this file's master.
-    if config is None and url is None and DEFAULT_CONFIG.is_file():
-        config = DEFAULT_CONFIG
-    return AdminClient.find(url, config)
-
-
-def _say(text: str) -> None:
-    print(escape_controls(text))
 
 
 @app.command()
+@with_target
 def status(
+    target: Target,
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    url: Url = None,
-    config: File = None,
 ) -> None:
     """Show nodes, GPUs, models, queues and errors."""
     from hostler_cli import views
 
-    views.show_status(_connect(url, config), as_json=as_json, watch=watch)
+    views.show_status(target.connect(), as_json=as_json, watch=watch)
 
 
 @app.command()
+@with_target
 def tools(
+    target: Target,
     model: Model,
     question: Annotated[str | None, typer.Argument(help="Show only the tools that fit this.")] = None,
     as_json: AsJson = False,
-    url: Url = None,
-    config: File = None,
 ) -> None:
     """List a model's tools, or those that fit a question."""
     from hostler_cli import views
 
-    master = _connect(url, config)
+    master = target.connect()
     catalog = chosen = master.mcp(model, "tools/list")["tools"]
     if question is not None:
         chosen = master.post("tools/select", model=model, query=question, order="rank")["tools"]
@@ -72,72 +48,118 @@ def tools(
 
 
 @app.command()
-def load(model: Model, node: OnNode = None, url: Url = None, config: File = None) -> None:
+@with_target
+def load(target: Target, model: Model, node: OnNode = None) -> None:
     """Load a model, and wait until it is ready."""
     from hostler_cli import views
 
-    master = _connect(url, config)
+    master = target.connect()
     done = views.with_load_progress(master, model, lambda: master.post("load", model=model, node_id=node))
-    _say(f"{model} is ready on {done['node_id']}")
+    say(f"{model} is ready on {done['node_id']}")
 
 
 @app.command()
+@with_target
 def unload(
+    target: Target,
     model: Annotated[str | None, typer.Argument(help="Left out, every model of the node.")] = None,
     node: OnNode = None,
-    url: Url = None,
-    config: File = None,
 ) -> None:
     """Unload a model once its running requests end."""
-    _connect(url, config).post("unload", model=model, node_id=node)
-    _say(f"unloaded {model or 'every model'}")
+    target.connect().post("unload", model=model, node_id=node)
+    say(f"unloaded {model or 'every model'}")
 
 
 @app.command()
-def disable(model: Model, url: Url = None, config: File = None) -> None:
+@with_target
+def disable(target: Target, model: Model) -> None:
     """Make a model answer 404 until it is enabled."""
-    _connect(url, config).post("disable", model=model)
-    _say(f"disabled {model}")
+    target.connect().post("disable", model=model)
+    say(f"disabled {model}")
 
 
 @app.command()
-def enable(model: Model, url: Url = None, config: File = None) -> None:
+@with_target
+def enable(target: Target, model: Model) -> None:
     """Serve a disabled model again."""
-    _connect(url, config).post("enable", model=model)
-    _say(f"enabled {model}")
+    target.connect().post("enable", model=model)
+    say(f"enabled {model}")
 
 
 @app.command()
-def forget(model: Model, url: Url = None, config: File = None) -> None:
+@with_target
+def forget(target: Target, model: Model) -> None:
     """Free the ID of a model that is gone, for the model that waits for it."""
-    heir = _connect(url, config).post("forget", model=model).get("handed_to")
-    _say(f"{model} now names the model that was {heir}" if heir else f"forgot {model}")
+    heir = target.connect().post("forget", model=model).get("handed_to")
+    say(f"{model} now names the model that was {heir}" if heir else f"forgot {model}")
 
 
 @app.command()
-def drain(node: str, url: Url = None, config: File = None) -> None:
+@with_target
+def drain(
+    target: Target,
+    node: str,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once it has no request left.")] = False,
+    unload: Annotated[bool, typer.Option("--unload", help="Wait, and then unload its models.")] = False,
+) -> None:
     """Give a node no new requests until it is resumed."""
-    _connect(url, config).post("drain", node_id=node)
-    _say(f"{node} takes nothing new; `hostler status` shows what it still runs")
+    master = target.connect()
+    replicas = master.get("models")["data"]
+    for home in (row["public_id"] for row in replicas if row["node_id"] == node and row["tool_home"]):
+        others = (row for row in replicas if row["public_id"] == home and row["node_id"] != node)
+        can_move = any(row["available"] and row["mcp_enabled"] for row in others)
+        fate = "move to another node" if can_move else "have no other node, and will fail"
+        say(f"{node} is the tool home of {home}: its calls {fate}; its servers' state will be left behind")
+    master.post("drain", node_id=node)
+    if not (wait or unload):
+        say(f"{node} takes nothing new; `hostler status` shows what it still runs")
+        return
+    say(f"{node} takes nothing new; waiting for its requests to end")
+    master.post("drain", node_id=node, wait=True)
+    is_down = any(row["node_id"] == node and row["state"] == "down" for row in master.get("nodes")["data"])
+    if unload and not is_down:
+        master.post("unload", node_id=node)
+    say(
+        f"{node} is down"
+        if is_down
+        else f"{node} is idle" + (", and its models are unloaded" if unload else "")
+    )
 
 
 @app.command()
-def resume(node: str, url: Url = None, config: File = None) -> None:
+@with_target
+def reload(target: Target, node: OnNode = None) -> None:
+    """Read the YAML, key files and certificates again, on the master and its nodes.
+
+    With a node's own config, it reloads that node, joined or not.
+    """
+    from hostler_cli import reload_command
+
+    reload_command.run(target, node)
+
+
+@app.command()
+@with_target
+def resume(target: Target, node: str) -> None:
     """Give a drained node requests again."""
-    _connect(url, config).post("resume", node_id=node)
-    _say(f"resumed {node}")
+    target.connect().post("resume", node_id=node)
+    say(f"resumed {node}")
 
 
 @app.command()
-def logs(model: Model, node: OnNode = None, url: Url = None, config: File = None) -> None:
+@with_target
+def logs(target: Target, model: Model, node: OnNode = None) -> None:
     """Show the recent output of a model's backend and tool servers, without secrets."""
-    for log in _connect(url, config).get("logs", model=model, node_id=node)["data"]:
+    for log in target.connect().get("logs", model=model, node_id=node)["data"]:
         for line in log["lines"]:
-            _say(f"{log['node_id']}: {line}")
+            say(f"{log['node_id']}: {line}")
 
 
 @app.command()
-def shutdown(url: Url = None, config: File = None) -> None:
+@with_target
+def shutdown(
+    target: Target,
+) -> None:
     """Stop the master once its running requests end."""
-    _connect(url, config).post("shutdown")
-    _say("the master is stopping")
+    target.connect().post("shutdown")
+    say("the master is stopping")

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from datetime import datetime
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -20,9 +21,9 @@ from hostler_common.logs import escape_controls
 Row = dict[str, Any]
 
 _STYLES = {
-    **dict.fromkeys(("up", "ready"), "green"),
+    **dict.fromkeys(("up", "ready", "active"), "green"),
     **dict.fromkeys(("loading", "stopping", "drained", "resting", "disabled"), "yellow"),
-    **dict.fromkeys(("down", "broken", "unresponsive"), "red"),
+    **dict.fromkeys(("down", "broken", "unresponsive", "revoked", "expired"), "red"),
 }
 
 
@@ -40,6 +41,21 @@ def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
         cells = zip(names, row, strict=True)
         table.add_row(*(plain(cell, _STYLES.get(str(cell), "") * (name == "STATE")) for name, cell in cells))
     return table
+
+
+def print_table(columns: str, rows: Sequence[Sequence[object]]) -> None:
+    """Numbers go to the right. No line is folded, so that an ID or a name can be copied or searched for."""
+    table = _table(
+        columns, [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
+    )
+    for column, cell in zip(table.columns, rows[0] if rows else (), strict=False):
+        column.justify = "right" if isinstance(cell, int) else "left"
+    Console(width=10_000).print(table)
+
+
+def when(moment: str | None, form: str = "%Y-%m-%d %H:%M") -> str:
+    """In the local time zone."""
+    return datetime.fromisoformat(moment).astimezone().strftime(form) if moment else ""
 
 
 def _read_status(master: AdminClient) -> Row:

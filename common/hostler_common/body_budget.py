@@ -10,7 +10,7 @@ SLACK = 1.125  # a growing buffer is allocated an eighth too large
 class BodyBudget:
     def __init__(self, limits: Limits, holder: str, copies: int = 1) -> None:
         """`copies` is how many times this process holds each body."""
-        self._limit = int(limits.memory_budget_mb * MB)
+        self._limits = limits
         self._holder = holder
         self._copies = copies
         self._held = 0
@@ -23,7 +23,7 @@ class BodyBudget:
         needed, requests = self._held + size, self._requests + (own == 0)
         if requests > 1:  # alone, a body may be as large as the budget
             needed = (int(needed * SLACK) + requests * REQUEST_BYTES) * self._copies
-        if needed > self._limit:
+        if needed > self._limits.memory_budget_mb * MB:
             raise Unavailable(
                 f"the {self._holder} is holding all the request bodies that limits.memory_budget_mb allows"
             )

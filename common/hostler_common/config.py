@@ -26,8 +26,8 @@ MB = 1024 * 1024
 ROUTE_PORT = 8081
 NODE_ID = re.compile(r"[\w.@:-]{1,128}")
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h)\s*"
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)\s*"
 _SPELLINGS = {"slave": "node", "llama": "llama_sdcpp", "llama.cpp": "llama_sdcpp", "koboldcpp": "kobold"}
 
 
@@ -65,12 +65,12 @@ def parse_address(value: object, default_port: int | None = None) -> Address:
     return Address(parts.hostname or "0.0.0.0", port)
 
 
-def _seconds(value: object) -> float:
+def parse_duration(value: object) -> float:
     text = str(value).strip().lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         text += "s"
     if not re.fullmatch(f"({_DURATION_PART})+", text):
-        raise ValueError("must be a duration such as 30s, 15m or 1h30m")
+        raise ValueError("must be a duration such as 30s, 15m, 1h30m or 7d")
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
     if seconds <= 0:
         raise ValueError("must be longer than zero")
@@ -127,7 +127,7 @@ def _no_listener_flags(arguments: list[str]) -> list[str]:
 
 
 Word = BeforeValidator(_word)
-Duration = Annotated[float, PlainValidator(_seconds)]
+Duration = Annotated[float, PlainValidator(parse_duration)]
 Location = Annotated[Path, PlainValidator(_location)]
 Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))]
 MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]
@@ -145,15 +145,27 @@ def default(text: Any) -> Any:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+    """A reload changes the running sections in place, and nothing else may. Read a value when you use it."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
 
 
 class Security(Section):
     profile: Annotated[Literal["secure", "trusted_lan"], Word] = "secure"
 
 
+class ServerTls(Section):
+    cert_file: Location | None = None
+    key_file: Location | None = None
+
+
+class Tls(ServerTls):
+    ca_file: Location | None = None
+
+
 class Server(Section):
     bind: Listener = default("127.0.0.1:8080")
+    tls: ServerTls | None = None
     allowed_cidrs: Annotated[list[Network], BeforeValidator(_as_items)] = default(
         ["127.0.0.0/8", "::1/128", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
     )
@@ -203,19 +215,13 @@ class Ranking(Section):
     max_tools: PositiveInt = 8
 
 
-class Tls(Section):
-    cert_file: Location | None = None
-    key_file: Location | None = None
-    ca_file: Location | None = None
-
-
 class Cluster(Section):
     role: Annotated[Literal["standalone", "master", "node"], Word] = "standalone"
     node_id: str = Field(default_factory=socket.gethostname)
     bind: Listener | None = None
     master: Annotated[list[MasterAddress], BeforeValidator(_as_items)] = []
     master_url: str = ""
-    token: str = Field(default="", repr=False)
+    token: Keys = []
     tls: Tls | None = None
     store_dir: Location = default("./router-store")
     store_url: str = Field(default="", repr=False)
@@ -284,6 +290,10 @@ class Config(Section):
     logging: Logging = default({})
 
     @property
+    def scheme(self) -> str:
+        return "http" if self.server.tls is None else "https"
+
+    @property
     def route_bind(self) -> Address:
         return self.cluster.bind or Address(self.server.bind.host, ROUTE_PORT)
 
@@ -300,5 +310,5 @@ class Config(Section):
 
     @property
     def credentials(self) -> list[str]:
-        keys = [*self.auth.inference_keys, *self.auth.admin_keys, self.cluster.token, self.cluster.store_url]
+        keys = [*self.auth.inference_keys, *self.auth.admin_keys, *self.cluster.token, self.cluster.store_url]
         return [key for key in keys if key]

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from hostler_common.certificates import Certificates, read_certificates
 from hostler_common.config import Config
 from hostler_common.credentials import credential_problems, secret_from_environment
 from hostler_common.errors import ConfigError, Problem
@@ -50,6 +51,7 @@ class Findings:
 
     file: str
     config: Config | None = None
+    certificates: Certificates = field(default_factory=Certificates)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
@@ -88,10 +90,22 @@ def read_config(
     findings.config = config = _validate(settings, path, windows, findings)
     if config is not None:
         reported = {problem.key.partition("[")[0] for problem in findings.problems}
-        for key, message in (*credential_problems(config), *_cluster_problems(config)):
+        for key, message in rule_problems(config):
             if key not in reported:
                 findings.add(key, message)
+        if not findings.problems:
+            try:
+                findings.certificates = read_certificates(config)
+            except ConfigError as error:
+                findings.problems += error.problems
     return findings
+
+
+def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key and message of a rule that is about several settings together."""
+    yield from credential_problems(config)
+    yield from _cluster_problems(config)
+    yield from _tls_problems(config)
 
 
 def _compose(path: Path) -> yaml.Node:
@@ -175,8 +189,10 @@ def _merge_bearer_keys(settings: dict[str, Any], findings: Findings) -> None:
 def _apply_environment(settings: dict[str, Any], environ: Mapping[str, str], findings: Findings) -> None:
     for name, (section, key) in _SECRET_VARIABLES.items():
         try:
-            if (value := secret_from_environment(name, environ)) is not None:
-                settings.setdefault(section, {})[key] = value
+            is_list = name == "CLUSTER_TOKEN"  # one on each line, while the token is rotated
+            if (value := secret_from_environment(name, environ, several=is_list)) is not None:
+                lines = [line.strip() for line in value.splitlines() if line.strip()]
+                settings.setdefault(section, {})[key] = lines if is_list else value
         except ConfigError as error:
             findings.problems += error.problems
     for variable, (section, key) in _DEFAULT_VARIABLES.items():
@@ -206,9 +222,18 @@ def _cluster_problems(config: Config) -> Iterator[tuple[str, str]]:
         yield "cluster.bind", "uses the port of server.bind; give the node route a port of its own"
     if cluster.store_url and not re.match(r"postgres(ql)?(\+psycopg)?://", cluster.store_url):
         yield "cluster.store_url", "must start with postgresql://; leave it out to use SQLite"
-    if tls := cluster.tls:
-        if bool(tls.cert_file) != bool(tls.key_file) or (cluster.role == "master" and not tls.cert_file):
-            yield "cluster.tls", "set both cert_file and key_file"
+
+
+def _tls_problems(config: Config) -> Iterator[tuple[str, str]]:
+    role = config.cluster.role
+    for name, tls, is_served in (
+        ("cluster.tls", config.cluster.tls, role == "master"),
+        ("server.tls", None if role == "node" else config.server.tls, True),
+    ):
+        if tls is None:
+            continue
+        if bool(tls.cert_file) != bool(tls.key_file) or (is_served and not tls.cert_file):
+            yield name, "set both cert_file and key_file"
         for key, file in tls:
             if file and not (file.is_file() and os.access(file, os.R_OK)):
-                yield f"cluster.tls.{key}", f"{file} cannot be read; check the path and its permissions"
+                yield f"{name}.{key}", f"{file} cannot be read; check the path and its permissions"

@@ -1,5 +1,6 @@
 """Where credentials come from, which are acceptable, and how they are compared."""
 
+import hashlib
 import hmac
 import re
 import secrets
@@ -14,11 +15,22 @@ PREFIXES = ("HOSTLER_", "TENSORS_ROUTER_")
 MAX_SECRET_FILE_BYTES = 16 * 1024
 
 _PLACEHOLDER = re.compile(r"(change|replace)[-_]?me|replace[-_]with([-_].*)?|<.*>|\$\{.*\}", re.IGNORECASE)
+_MADE_BY_US = re.compile(r"hostler-[a-z]+-[0-9a-f]{16,}")
 _MAKE_ONE = "make one with `openssl rand -hex 24`"
 
 
 def new_key(role: str) -> str:
     return f"hostler-{role}-{secrets.token_hex(24)}"
+
+
+def without_keys(text: str) -> str:
+    """For a client's text, which may hold a key that was pasted in the wrong place."""
+    return _MADE_BY_US.sub("[redacted]", text) if "hostler-" in text else text
+
+
+def token_proof(token: str, instance: str) -> bytes:
+    """Shows that a node's process holds a cluster token, without giving it to a master that lacks it."""
+    return hmac.digest(token.encode(), instance.encode(), hashlib.sha256)
 
 
 def matches_any(offered: bytes, keys: Iterable[bytes]) -> bool:
@@ -38,8 +50,11 @@ def peer_is_allowed(host: str, networks: Iterable[IPv4Network | IPv6Network]) ->
     return any(address in network for network in networks)
 
 
-def secret_from_environment(name: str, environ: Mapping[str, str]) -> str | None:
-    """The value of HOSTLER_<name>, of its _FILE form, or of their TENSORS_ROUTER_ spellings."""
+def secret_from_environment(name: str, environ: Mapping[str, str], *, several: bool = False) -> str | None:
+    """The value of HOSTLER_<name>, of its _FILE form, or of their TENSORS_ROUTER_ spellings.
+
+    With `several`, the file may have more than one line.
+    """
     for prefix in PREFIXES:
         variable = prefix + name
         value, file = environ.get(variable), environ.get(f"{variable}_FILE")
@@ -48,20 +63,20 @@ def secret_from_environment(name: str, environ: Mapping[str, str]) -> str | None
         if value:
             return value.strip()
         if file:
-            return _read_secret(Path(file), f"{variable}_FILE")
+            return _read_secret(Path(file), f"{variable}_FILE", several)
     return None
 
 
-def _read_secret(path: Path, variable: str) -> str:
+def _read_secret(path: Path, variable: str, several: bool) -> str:
     try:
         usable = path.is_file() and path.stat().st_size <= MAX_SECRET_FILE_BYTES
         lines = path.read_text("utf-8-sig").strip().splitlines() if usable else []
     except (OSError, UnicodeError):
         lines = []
-    if len(lines) != 1:
+    if not lines or (len(lines) > 1 and not several):
         message = f"{path} must be a readable UTF-8 file of one line, at most 16 KiB"
         raise ConfigError([Problem("environment", variable, message)])
-    return lines[0]
+    return "\n".join(lines)
 
 
 def credential_problems(config: Config) -> Iterator[tuple[str, str]]:
@@ -71,7 +86,7 @@ def credential_problems(config: Config) -> Iterator[tuple[str, str]]:
     for key, values in (
         ("auth.inference_keys", auth.inference_keys),
         ("auth.admin_keys", auth.admin_keys),
-        ("cluster.token", [cluster.token] if cluster.token else []),
+        ("cluster.token", cluster.token),
     ):
         for value in values:
             if _PLACEHOLDER.fullmatch(value.strip()):

@@ -5,9 +5,12 @@ HostlerError
 ├── StartupError        a port, folder or program is not usable
 ├── StoreError          the database did not answer
 ├── LinkDown            a stream between master and node ended
-│   └── ProtocolError   the peer broke the rules of the node route
+│   ├── ProtocolError   the peer broke the rules of the node route
+│   └── WrongToken      the master does not accept this cluster token
 └── Refusal             one request cannot be served
-    ├── BadRequest, Unauthorized, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge
+    ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
+    ├── Unauthorized
+    │   └── KeyRevoked, KeyExpired
     ├── NotFound
     │   └── UnsupportedRoute
     ├── RpcError        carries its own JSON-RPC code
@@ -65,6 +68,10 @@ class ProtocolError(LinkDown):
     pass
 
 
+class WrongToken(LinkDown):
+    pass
+
+
 class Phase(StrEnum):
     """How far a request had come when it failed."""
 
@@ -110,6 +117,14 @@ class Unauthorized(Refusal):
     status, code = 401, "unauthorized"
 
 
+class KeyRevoked(Unauthorized):
+    code = "key_revoked"
+
+
+class KeyExpired(Unauthorized):
+    code = "key_expired"
+
+
 class Forbidden(Refusal):
     status, code = 403, "forbidden"
 
@@ -140,6 +155,14 @@ class Conflict(Refusal):
 
 class TooLarge(Refusal):
     status, code = 413, "request_too_large"
+
+
+class OverLimit(Refusal):
+    status, code = 429, "rate_limit_exceeded"
+
+    def __init__(self, message: str, *, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class RpcError(Refusal):
@@ -205,7 +228,8 @@ def _family(kind: type[Refusal]) -> Iterator[type[Refusal]]:
         yield from _family(child)
 
 
-_BY_CODE = {kind.code: kind for kind in _family(Refusal) if kind not in (RpcError, MethodNotAllowed)}
+_NEVER_FROM_A_NODE = (RpcError, MethodNotAllowed, OverLimit)
+_BY_CODE = {kind.code: kind for kind in _family(Refusal) if kind not in _NEVER_FROM_A_NODE}
 
 
 def refusal_of_code(code: str) -> type[Refusal]:

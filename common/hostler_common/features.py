@@ -5,5 +5,7 @@ none of these, and a name that we do not know is ignored.
 """
 
 TRAILER = "trailer"  # a reply ends with the node's part of the request's record
+TOOL_PATTERNS = "tool_patterns"  # the node hides the tools outside a request's patterns
+RELOAD = "reload"  # the node reads its config again when asked
 
-FEATURES = frozenset({TRAILER})
+FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD})

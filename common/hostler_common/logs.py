@@ -12,6 +12,7 @@ from functools import lru_cache
 MAX_PENDING_LINES = 50_000
 FLUSH_SECONDS = 0.1
 
+_NEEDS_QUOTES = re.compile(r'[\s"=]')
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -27,10 +28,16 @@ def _local_time(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
+def _quoted(value: object) -> object:
+    """Keeps a message from passing for further fields."""
+    needs_quotes = isinstance(value, str) and _NEEDS_QUOTES.search(value)
+    return json.dumps(value, ensure_ascii=False) if needs_quotes else value
+
+
 class _ReadableFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
-        filled = "".join(f" {key}={value}" for key, value in fields.items() if value != "")
+        filled = "".join(f" {key}={_quoted(value)}" for key, value in fields.items() if value != "")
         text = escape_controls(record.message + filled)
         return f"{_local_time(int(record.created))} {record.levelname:<7} {text}"
 
@@ -102,13 +109,25 @@ class _Writer(logging.Handler):
 
 def configure_logging(level: str, log_format: str) -> None:
     writer = _Writer()
-    writer.setFormatter(_JsonFormatter() if log_format == "json" else _ReadableFormatter())
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.basicConfig(level=logging.WARNING, handlers=[writer], force=True)
-    logging.getLogger("hostler").setLevel(level.upper())
+    logging.getLogger("hostler.audit").setLevel(logging.INFO)  # who changed what is kept at every level
+    adjust_logging(level, log_format)
     # These libraries log URLs and server output, which may hold an MCP server's secrets.
     for library in ("mcp", "client", "httpx2", "httpcore2"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+
+
+def adjust_logging(level: str, log_format: str) -> None:
+    logging.getLogger("hostler").setLevel(level.upper())
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonFormatter() if log_format == "json" else _ReadableFormatter())
+
+
+def audit(caller: str, action: str, **details: object) -> None:
+    """One line for a change that an admin has made."""
+    fields = {"action": action, "caller": caller, **details}
+    logging.getLogger("hostler.audit").info("admin change", extra={"fields": fields})
 
 
 def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:

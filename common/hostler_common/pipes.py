@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from hostler_common.errors import LinkDown, ProtocolError
+from hostler_common.errors import LinkDown, ProtocolError, WrongToken
 
 ROUTE_VERSION = 1
 SERVICE = "hostler.NodeRoute"
@@ -64,7 +64,8 @@ class GrpcPipe:
 
 def _link_down(error: Exception) -> LinkDown:
     if isinstance(error, grpc.aio.AioRpcError):
-        return LinkDown(error.details() or error.code().name)
+        kind = WrongToken if error.code() is grpc.StatusCode.UNAUTHENTICATED else LinkDown
+        return kind(error.details() or error.code().name)
     return LinkDown("the stream has ended")
 
 

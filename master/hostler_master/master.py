@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from hostler_common.config import Config
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
+from hostler_master.accounts.accounts import Accounts
 from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.sessions import NodeSessions
@@ -15,7 +16,9 @@ from hostler_master.routing.placement import Placement
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.cluster_status import ClusterStatus
+from hostler_master.status.history import History
 from hostler_master.status.metrics import Metrics
+from hostler_master.status.reporter import Reporter
 from hostler_master.store.store import Store
 
 PRUNE_SECONDS = 2
@@ -26,15 +29,17 @@ class Master:
 
     def __init__(
         self,
-        config: Config,
+        live: LiveConfig,
         store: Store,
         stopping: asyncio.Event,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.config = config
+        self.live = live
+        self.config = config = live.config
         self.stopping = stopping
         self.registry = Registry(clock)
-        self.sessions = NodeSessions(self.registry)
+        self.sessions = NodeSessions(config, self.registry)
+        self.accounts = Accounts(config, store, clock)
         self.directory = Directory(store, self.registry)
         self.resolver = Resolver(self.registry, self.directory)
         self._homes = ToolHomes(self.directory)
@@ -42,12 +47,20 @@ class Master:
         self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
         self.status = ClusterStatus(self.registry, self.directory, self._homes)
         self.metrics = Metrics()
+        self.history = History()
+        self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history)
         self._store = store
-        self._port = NodePort(config, self.sessions) if config.cluster.role == "master" else None
+        self._port = NodePort(live, self.sessions) if config.cluster.role == "master" else None
         self._tasks = Tasks()
+        live.listeners += [lambda: self.accounts.keyring.follow(config.auth), self.sessions.doubt_all]
+
+    @property
+    def store_error(self) -> str:
+        return self.directory.store_error or self.accounts.store_error
 
     async def start(self) -> None:
         await self.directory.load()
+        await self.accounts.start()
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
@@ -60,6 +73,7 @@ class Master:
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()
+        await self.accounts.close()
         await asyncio.to_thread(self._store.close)
 
     async def _drop_long_gone(self) -> None:

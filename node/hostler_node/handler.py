@@ -9,12 +9,20 @@ import msgspec
 from hostler_common import route_pb2
 from hostler_common.api_paths import RELAYED_PATHS
 from hostler_common.body_budget import BodyBudget
-from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, BadRequest, Phase, Refusal, StaleModel, drop_frames
+from hostler_common.errors import (
+    BackendFailed,
+    BadRequest,
+    ConfigError,
+    Phase,
+    Refusal,
+    StaleModel,
+    drop_frames,
+)
 from hostler_common.link import Link
 from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
 from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_node.inference.relay import relay
 from hostler_node.models.model import Model
@@ -32,15 +40,20 @@ class Handler:
     """Owns each request's task. A request ends with a reply or a failure, unless its master cancels it."""
 
     def __init__(
-        self, limits: Limits, watcher: Watcher, runner: Runner, hosts: ToolHosts, ranker: Ranker
+        self, live: LiveConfig, watcher: Watcher, runner: Runner, hosts: ToolHosts, ranker: Ranker
     ) -> None:
-        self._limits = limits
+        self._live = live
+        self._limits = limits = live.config.limits
         self._watcher = watcher
         self._runner = runner
         self._hosts = hosts
         self._toolbox = Toolbox(limits, hosts, ranker)
         self._requests = Tasks()
         self._budget = BodyBudget(limits, "node")
+
+    @property
+    def running(self) -> int:
+        return len(self._requests)
 
     def accept(self, link: Link, stream: Stream) -> None:
         if stream.cancelled:
@@ -114,6 +127,11 @@ class Handler:
             if request.local_id in self._watcher.scan.broken:
                 raise BackendFailed(self._watcher.scan.error(request.local_id))
             await exchange.send_json(b"{}")
+        elif operation == route_pb2.RELOAD:
+            try:
+                await exchange.send_json(msgspec.json.encode(await self._live.reload(request.caller)))
+            except ConfigError as error:
+                raise BadRequest(str(error)) from error
         else:
             raise BadRequest("this node does not know the operation; run the same version as the master")
 

@@ -6,14 +6,16 @@ import secrets
 from contextlib import suppress
 
 from hostler_common import route_pb2
-from hostler_common.config import Config
+from hostler_common.credentials import token_proof
 from hostler_common.errors import Refusal
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_load, describe_models
 from hostler_node.system.processes import Launcher
+from hostler_node.system.redaction import Redactor
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
@@ -24,8 +26,9 @@ log = logging.getLogger("hostler.node")
 class Node:
     """Builds the parts, and owns their background tasks from `start` to `close`. Uplinks call it."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, live: LiveConfig) -> None:
+        self.live = live
+        self.config = config = live.config
         self.instance = secrets.token_hex(8)
         self.listeners: set[asyncio.Event] = set()  # each is set when the snapshot may have changed
         self.stopping = False
@@ -35,9 +38,10 @@ class Node:
         self._runner = Runner(config, self._launcher, artifacts, self._announce)
         self._hosts = ToolHosts(config.limits, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(config, artifacts, self._runner, self._hosts, self._announce)
-        self._handler = Handler(config.limits, self._watcher, self._runner, self._hosts, self._ranker)
+        self._handler = Handler(live, self._watcher, self._runner, self._hosts, self._ranker)
         self._tasks = Tasks()
         self.accept = self._handler.accept
+        live.listeners.append(self._follow_reload)
 
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
@@ -68,10 +72,15 @@ class Node:
             ranking=self._ranker.status,
             ranking_error=self._ranker.error,
             error=self._watcher.folder_error,
+            token_proofs=[token_proof(token, self.instance) for token in self.config.cluster.token],
         )
 
     def heartbeat(self) -> route_pb2.Heartbeat:
-        return describe_load(self._runner)
+        return describe_load(self._runner, self._handler.running)
+
+    def _follow_reload(self) -> None:
+        Redactor.hide_everywhere(self.config.credentials)
+        self._announce()
 
     def _announce(self) -> None:
         for listener in self.listeners:

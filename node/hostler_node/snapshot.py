@@ -26,13 +26,13 @@ def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
     ]
 
 
-def describe_load(runner: Runner) -> route_pb2.Heartbeat:
+def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
     active: Counter[str] = Counter()
     for spec, resident in runner.scheduler.residents.items():
         if resident.holds:
             active[spec.name] += resident.holds
     queued = {spec.name: len(queue) for spec, queue in runner.scheduler.waiting.items()}
-    return route_pb2.Heartbeat(active=active, queued=queued)
+    return route_pb2.Heartbeat(active=active, queued=queued, requests=requests)
 
 
 def _describe_model(

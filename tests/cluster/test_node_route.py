@@ -94,7 +94,8 @@ def test_unknown_features_are_ignored_and_impossible_times_in_a_trailer_are_drop
         welcome = route.MasterMessage.FromString(next(messages)).welcome
         with opened(master, "Route", session=welcome.session) as (send, batches):
             master.row(public_id="rogue", available=True)
-            assert master.nodes(node_id="rogue")[0]["features"] == list(welcome.features) == ["trailer"]
+            assert master.nodes(node_id="rogue")[0]["features"] == ["trailer"]
+            assert "trailer" in welcome.features and "from a later release" not in welcome.features
             reply = shared_fleet.later(master.chat, "rogue")
             stream = route.Batch.FromString(next(batches)).frames[0].stream
             trailer = {"queue_seconds": math.nan, "load_seconds": math.inf, "ranking_seconds": -1}

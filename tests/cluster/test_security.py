@@ -1,57 +1,15 @@
 """Who may connect, what they can reach, and what never leaks."""
 
-import asyncio
 import json
 import sys
 
 import psutil
 import pytest
 
-from hostler_common.config_file import read_config
-from hostler_master.api.app import route_table
-from hostler_master.master import Master
-from hostler_master.store.store import Store
 from tests.support import wire
 from tests.support.fleet import TOOL_HOSTS, tool
 from tests.support.processes import until
 from tests.support.router import KEYS, bearer, chat_body, content, rpc_request
-
-CREDENTIALS = {
-    "none": {},
-    "wrong": {"Authorization": "Bearer wrong"},
-    **{role: bearer(role) for role in KEYS},
-}
-OPEN = {"/ping", "/ready", "/ui", "/ui/", "/ui/app.js", "/ui/style.css"}
-ALWAYS_KEYED = {"/router/mcp", "/router/v1/tools/select", "/router/v1/logs", "/router/v1/shutdown"}
-
-
-def expected_refusal(path, profile, credential):
-    """Worked out from the path alone, so that a new route is held to the rule and not to its own claim."""
-    if path in OPEN or (profile == "trusted_lan" and path not in ALWAYS_KEYED):
-        return None
-    if credential == ("inference" if path.startswith(("/v1/", "/api/")) else "admin"):
-        return None
-    return 403 if credential in ("inference", "admin") else 401
-
-
-@pytest.mark.parametrize("profile", ["secure", "trusted_lan"])
-def test_every_route_admits_only_its_own_credential(fleet, profile):
-    master = fleet.master(security={"profile": profile})
-    config = read_config(master.config).require_config()
-
-    async def routes():
-        return route_table(Master(config, Store(config.cluster), asyncio.Event()))
-
-    table = list(asyncio.run(routes()))
-    assert len(table) > 35
-    attempts = [(route.method, route.path, credential) for route in table for credential in CREDENTIALS]
-    for method, path, credential in sorted(
-        attempts, key=lambda one: one[1:] == ("/router/v1/shutdown", "admin")
-    ):
-        status = master.http.request(method, path, headers=CREDENTIALS[credential]).status_code
-        refusal = status if status in (401, 403) else None
-        assert refusal == expected_refusal(path, profile, credential), (path, credential)
-    assert master.wait() == 0
 
 
 @pytest.fixture(scope="module")

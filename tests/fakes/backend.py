@@ -3,6 +3,7 @@
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
 {"print": SECONDS} floods the process's output, and {"die": true} ends the process.
+Every prompt counts as 7 tokens.
 """
 
 import hashlib
@@ -23,6 +24,7 @@ from itertools import count
 from stage import Stage
 
 stage = Stage(sys.argv.pop(1))
+PROMPT_TOKENS = 7
 STUBBORN = "import signal, time; signal.signal(15, signal.SIG_IGN); print(flush=True); time.sleep(600)"
 
 
@@ -112,6 +114,7 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     model = ""  # the name that replies carry
     chunked = True
+    sends_timings = False
 
     def do_GET(self):
         self.raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -180,24 +183,40 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"0\r\n\r\n" * self.chunked)
 
     def complete(self, **message_extras):
-        def chunk(delta, finish=None):
+        def chunk(delta, finish=None, **extras):
             choice = {"index": 0, "delta": delta, "text": delta.get("content"), "finish_reason": finish}
-            return event({**head, "object": "chat.completion.chunk", "choices": [choice]})
+            return event({**head, "object": "chat.completion.chunk", "choices": [choice], **extras})
 
         def chunks():
-            for number, token in enumerate(self.tokens()):
-                if number == 0:
+            number = 0
+            for number, token in enumerate(self.tokens(), 1):
+                if number == 1:
                     yield chunk({"role": "assistant", "content": None})
                 yield chunk({"content": token})
-            yield from (chunk({}, "stop"), "data: [DONE]\n\n")
+            timings = {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": number}
+            last = {"timings": timings} if self.sends_timings else {}
+            if self.body.get("stream_options", {}).get("include_usage"):
+                yield chunk({}, "stop")
+                yield event(
+                    {**head, "object": "chat.completion.chunk", "choices": [], **usage(number), **last}
+                )
+            else:
+                yield chunk({}, "stop", **last)
+            yield "data: [DONE]\n\n"
+
+        def usage(number):
+            counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": number}
+            return {"usage": {**counts, "total_tokens": PROMPT_TOKENS + number}}
 
         head = {"id": "chatcmpl-1", "created": 1, "model": self.model}
         if self.body.get("stream"):
             return self.stream(chunks())
-        content = "".join(self.tokens())
+        content = "".join(pieces := list(self.tokens()))
         message = {"role": "assistant", "content": content, **message_extras}
         choice = {"index": 0, "message": message, "text": content, "finish_reason": "stop"}
-        return self.reply(200, {**head, "object": "chat.completion", "choices": [choice]})
+        return self.reply(
+            200, {**head, "object": "chat.completion", "choices": [choice], **usage(len(pieces))}
+        )
 
 
 def event(data, name=None):

@@ -62,9 +62,10 @@ def reply(body):
     return web.Response(body=encode(body), content_type="application/json")
 
 
-def event(delta, finish=None):
+def event(delta, finish=None, **extras):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
-    return b"data: " + encode({**HEAD, "object": "chat.completion.chunk", "choices": [choice]}) + b"\n\n"
+    chunk = {**HEAD, "object": "chat.completion.chunk", "choices": [choice], **extras}
+    return b"data: " + encode(chunk) + b"\n\n"
 
 
 async def mcp(request):
@@ -99,7 +100,8 @@ async def chat(request):
     for number in range(body["max_tokens"]):
         await response.write(event({"content": f"neigh{number}{padding}"}))
         await asyncio.sleep(body.get("pace", 0.005))
-    await response.write_eof(event({}, "stop") + b"data: [DONE]\n\n")
+    timings = {"cache_n": 0, "prompt_n": 9, "predicted_n": body["max_tokens"]}
+    await response.write_eof(event({}, "stop", timings=timings) + b"data: [DONE]\n\n")
     return response
 
 

@@ -38,6 +38,7 @@ def discover(file):
 
 class Llama(Handler):
     model = flag("--alias")
+    sends_timings = True
 
     def route(self):
         if self.path != "/health" and not self.has_key("LLAMA_API_KEY"):
@@ -48,6 +49,8 @@ class Llama(Handler):
             return self.reply(*error(503, "Loading model", "unavailable_error"))
         if self.path == "/health":
             return self.reply(200, {"status": "ok"})
+        if self.path == "/props":
+            return self.reply(200, {"total_slots": stage.behaviour.get("total_slots")})
         if self.path == "/tools":
             return self.reply(*(self.call_tool() if self.command == "POST" else self.list_tools()))
         self.record_request()
@@ -118,6 +121,7 @@ class Llama(Handler):
 
 
 if "--help" in sys.argv:
+    print("--props enable changing global properties via POST /props")
     print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
     sys.exit()
 announce(Llama.model)

@@ -46,7 +46,9 @@ def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fle
     assert master.ids() == {f"{node}/{name}": name for node in ("released", "new") for name in models(fleet)}
     features = {row["node_id"]: row.get("features") for row in master.nodes()}
     assert features == (
-        {"released": [], "new": ["trailer"]} if master_is == "new" else dict.fromkeys(features)
+        {"released": [], "new": ["reload", "tool_patterns", "trailer"]}
+        if master_is == "new"
+        else dict.fromkeys(features)
     )
     for serving, drained in (("released", "new"), ("new", "released")):
         master.admin("resume", node_id=serving)

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from hostler_common import route_pb2
 from hostler_common.config_file import read_config
+from hostler_common.reloading import LiveConfig
 from hostler_master.fleet.replicas import Member
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
@@ -18,7 +19,7 @@ class Embedded(Master):
     def __init__(self, folder):
         (folder / "config.yaml").write_text("logging: {level: info}")
         config = read_config(folder / "config.yaml").require_config()
-        super().__init__(config, Store(config.cluster), asyncio.Event(), lambda: self.now)
+        super().__init__(LiveConfig(config), Store(config.cluster), asyncio.Event(), lambda: self.now)
 
     async def join(self, node_id, features=(), **report):
         """A node with one model, M, whose MCP is on unless the report says otherwise."""

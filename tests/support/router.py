@@ -21,7 +21,8 @@ MODERN = "2026-07-28"
 
 
 def bearer(role):
-    return {"Authorization": f"Bearer {KEYS[role]}"}
+    """For a role in KEYS, or for a key itself."""
+    return {"Authorization": f"Bearer {KEYS.get(role, role)}"}
 
 
 def merged(base, changes):
@@ -89,7 +90,8 @@ class Router:
         self.settings = merged(programs, settings)
         if self.settings["cluster"]["role"] != "master":
             self.models.mkdir()
-        self.url = f"http://{self.settings.get('server', {}).get('bind', 'localhost')}"
+        server = self.settings.get("server", {})
+        self.url = f"{'https' if 'tls' in server else 'http'}://{server.get('bind', 'localhost')}"
         self.http = self._connect()
 
     def _connect(self):
@@ -117,8 +119,7 @@ class Router:
         self.config.write_text(yaml.safe_dump(self.settings))
 
     def launch(self, **changes):
-        self.settings = merged(self.settings, changes)
-        self.write_config()
+        self.edit(**changes)
         self._log_start = len(self.log)
         self.process = self.launcher(["serve", "--config", str(self.config)], self.env, self.folder / "log")
         return self
@@ -182,16 +183,16 @@ class Router:
     def post(self, path, body, **options):
         return self.http.post(path, json=body, **{"headers": bearer("inference"), **options})
 
-    def chat(self, model, *script, **extra):
-        return self.post("/v1/chat/completions", chat_body(model, *script, **extra))
+    def chat(self, model, *script, key="inference", **extra):
+        return self.post("/v1/chat/completions", chat_body(model, *script, **extra), headers=bearer(key))
 
-    def stream(self, model, *script, **extra):
+    def stream(self, model, *script, key="inference", **extra):
         body = chat_body(model, *script, stream=True, **extra)
-        return self.http.stream("POST", "/v1/chat/completions", json=body, headers=bearer("inference"))
+        return self.http.stream("POST", "/v1/chat/completions", json=body, headers=bearer(key))
 
-    def mcp(self, model, method, params=None, *, modern=False, id=1, headers=None, **query):
+    def mcp(self, model, method, params=None, *, modern=False, id=1, headers=None, key="admin", **query):
         body, own = rpc_request(method, params, modern=modern, id=id)
-        headers = bearer("admin") | own | (headers or {})
+        headers = bearer(key) | own | (headers or {})
         return self.post("/router/mcp", body, params={"model": model, **query}, headers=headers)
 
     def try_call(self, model, tool, arguments=None, **options):
@@ -211,6 +212,28 @@ class Router:
 
     def admin(self, verb, **body):
         return self.post(f"/router/v1/{verb}", body, headers=bearer("admin"))
+
+    def add_key(self, name, allow="inference,tools", **settings):
+        return (
+            self.admin("keys", name=name, allow=allow.split(","), **settings).raise_for_status().json()["key"]
+        )
+
+    def revoke(self, name):
+        return self.http.delete(f"/router/v1/keys/{name}", headers=bearer("admin"))
+
+    def listed(self, route, role="admin", **query):
+        return self.get(f"/router/v1/{route}", role, **query).raise_for_status().json()["data"]
+
+    def used(self, key):
+        """Requests, prompt tokens, completion tokens and tool calls."""
+        return tuple(self.listed("usage", by="", key=key)[0].values())
+
+    def record_of(self, reply):
+        return until(lambda: self.listed("requests", id=reply.headers["x-request-id"]))[0]
+
+    def edit(self, **changes):
+        self.settings = merged(self.settings, changes)
+        self.write_config()
 
     def get(self, path, role="admin", **query):
         return self.http.get(path, params=query, headers=bearer(role))

@@ -6,6 +6,7 @@ import pytest
 
 from hostler_common.errors import NotFound, Unavailable
 from hostler_common.route_pb2 import CALL_TOOL, INFER, LOAD
+from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
 from hostler_master.routing.resolver import REJOIN_SECONDS
@@ -39,7 +40,7 @@ async def test_after_a_restart_tools_wait_for_their_node_when_one_without_mcp_re
             await master.place(CALL_TOOL)
     async with embedded_master(tmp_path) as master:
         await master.join("off", mcp=False)
-        handshake = asyncio.ensure_future(master.resolver.resolve("M", tools=True))
+        handshake = asyncio.ensure_future(master.resolver.resolve("M", ANONYMOUS, tools=True))
         assert await answered_after_the_join(master, master.place(CALL_TOOL), "on") == "on"
         assert (await handshake)[1].has_mcp
 
@@ -107,8 +108,8 @@ async def test_a_tool_home_without_a_feature_refuses_that_work_and_keeps_the_res
 
 async def test_a_long_gone_node_leaves_the_listing_the_metrics_and_the_ledger(master):
     def traces():
-        in_metrics = b'node="gone"' in master.metrics.render([], [], True)
-        in_listing = "gone" in [row.node_id for row in master.status.nodes()]
+        in_metrics = b'node="gone"' in master.metrics.render(ANONYMOUS, [], [], True)
+        in_listing = "gone" in [row.node_id for row in master.status.nodes(ANONYMOUS)]
         return [in_listing, in_metrics, "gone" in master.directory.by_id["M"].holders]
 
     await master.join("here")

@@ -11,12 +11,13 @@ from fastapi.responses import StreamingResponse
 
 from hostler_common.config_file import read_config
 from hostler_common.errors import Conflict, Unavailable
+from hostler_common.reloading import LiveConfig
+from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_router
 from hostler_master.http.gate import Gate
 from hostler_master.http.port import HttpPort
 from hostler_master.http.routes import RouteTable
-from hostler_master.status.metrics import Metrics
 from tests.support.processes import free_port
 from tests.support.router import KEYS, bearer
 
@@ -69,7 +70,8 @@ async def client(tmp_path, feed):
     config, table = read_config(tmp_path / "config.yaml").require_config(), RouteTable()
     for right, router in routers(feed).items():
         add_router(table, router, right, config.limits)
-    port = HttpPort(config, Gate(config, table, Metrics()))
+    live = LiveConfig(config)
+    port = HttpPort(live, Gate(live, Keyring(config.auth), table, lambda record: None))
     serving = asyncio.create_task(port.serve())
     url = f"http://{config.server.bind}"
     async with httpx.AsyncClient(base_url=url, headers=bearer("inference"), timeout=20) as client:

@@ -1,7 +1,9 @@
 """Every HTTP route, with the right that it demands."""
 
+from collections.abc import Awaitable
+
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostler_common.api_paths import RELAYED_PATHS
 from hostler_master.api.admin import Admin
@@ -9,6 +11,9 @@ from hostler_master.api.dashboard import dashboard_routes
 from hostler_master.api.discovery import discovery_routes
 from hostler_master.api.health import health_routes
 from hostler_master.api.inference import Inference
+from hostler_master.api.keys import Keys
+from hostler_master.api.maintenance import Maintenance
+from hostler_master.api.monitoring import Monitoring
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.tools import SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
@@ -18,14 +23,29 @@ from hostler_master.http.rendering import MCP_PATH
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.master import Master
 
+_HEADERS_FOR_PAGES = ("X-Request-Id", "X-Hostler-Node", "Server-Timing", "Retry-After")
+
 
 def build_app(master: Master) -> ASGIApp:
     table = route_table(master)
-    gate = Gate(master.config, table, master.metrics)
-    if not (origins := master.config.server.allowed_origins):
-        return gate
+    gate = Gate(master.live, master.accounts.keyring, table, master.reporter.report)
     methods = sorted({route.method for route in table})
-    return CORSMiddleware(gate, allow_origins=origins, allow_methods=methods, allow_headers=["*"])
+    entrance: ASGIApp = gate
+
+    def follow_origins() -> None:
+        nonlocal entrance
+        origins = master.config.server.allowed_origins
+        with_cors = CORSMiddleware(
+            gate, origins, methods, allow_headers=["*"], expose_headers=_HEADERS_FOR_PAGES
+        )
+        entrance = with_cors if origins else gate
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return entrance(scope, receive, send)
+
+    follow_origins()
+    master.live.listeners.append(follow_origins)
+    return app
 
 
 def route_table(master: Master) -> RouteTable:
@@ -42,20 +62,24 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
         table.add(Route("POST", path, Right.INFERENCE, inference))
     for path, serve in ((MCP_PATH, tools.mcp), (SELECT_PATH, tools.select)):
         if master.config.mcp.enabled:
-            table.add(Route("POST", path, Right.ADMIN_KEY, serve))
+            table.add(Route("POST", path, Right.TOOLS, serve))
         else:
             table.switched_off[path] = "mcp.enabled"
 
 
 def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
-    admin = Admin(master)
+    admin, monitoring = Admin(master), Monitoring(master)
     routers = [
         (health_routes(master.stopping), Right.OPEN),
         (dashboard_routes(), Right.OPEN),
         (discovery_routes(master.status, master.directory), Right.INFERENCE),
+        (monitoring.routes(), Right.MONITOR),
+        (monitoring.usage_routes(), Right.OWN_USAGE),
         (admin.routes(), Right.ADMIN),
+        (Maintenance(master).routes(), Right.ADMIN),
+        (Keys(master).routes(), Right.ADMIN_KEY),
         (admin.keyed_routes(), Right.ADMIN_KEY),
     ]
     schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)
-    for router, right in (*routers, (schema, Right.ADMIN)):
+    for router, right in (*routers, (schema, Right.MONITOR)):
         add_router(table, router, right, master.config.limits)

@@ -7,8 +7,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from hostler_common import __version__, route_pb2
-from hostler_common.errors import NotFound
+from hostler_master.accounts.caller import Caller
+from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.routing.directory import Directory
+from hostler_master.routing.resolver import not_found
 from hostler_master.status.cluster_status import ClusterStatus
 
 _DETAILS = {
@@ -29,33 +31,36 @@ class Shown(BaseModel):
 def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
-    def report_of(public_id: str) -> route_pb2.Model:
+    def report_of(public_id: str, caller: Caller) -> route_pb2.Model:
         entry = directory.by_id.get(public_id)
-        for name, report, _ in status.served():
+        for name, report, _ in status.served(caller):
             if entry is not None and name == entry.ids[0]:
                 return report
-        raise NotFound(f'model "{public_id[:200]}" was not found')
+        raise not_found(public_id)
 
     @routes.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
+    async def list_models(caller: CallerOf) -> dict[str, Any]:
         await directory.caught_up()
-        return {"object": "list", "data": [_openai(name, report) for name, report, _ in status.served()]}
+        return {
+            "object": "list",
+            "data": [_openai(name, report) for name, report, _ in status.served(caller)],
+        }
 
     @routes.get("/v1/models/{model}")
-    async def get_model(model: str) -> dict[str, Any]:
-        return _openai(model, report_of(model))
+    async def get_model(model: str, caller: CallerOf) -> dict[str, Any]:
+        return _openai(model, report_of(model, caller))
 
     @routes.get("/api/version")
     async def version() -> dict[str, Any]:
         return {"version": __version__}
 
     @routes.get("/api/tags")
-    async def tags() -> dict[str, Any]:
-        return {"models": [_ollama(name, report) for name, report, _ in status.served()]}
+    async def tags(caller: CallerOf) -> dict[str, Any]:
+        return {"models": [_ollama(name, report) for name, report, _ in status.served(caller)]}
 
     @routes.get("/api/ps")
-    async def loaded() -> dict[str, Any]:
-        served = status.served()
+    async def loaded(caller: CallerOf) -> dict[str, Any]:
+        served = status.served(caller)
         return {
             "models": [
                 {**_ollama(name, report), "size_vram": report.size} for name, report, on in served if on
@@ -63,8 +68,8 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
         }
 
     @routes.post("/api/show")
-    async def show(shown: Shown) -> dict[str, Any]:
-        described = _ollama(shown.model or shown.name, report_of(shown.model or shown.name))
+    async def show(shown: Shown, caller: CallerOf) -> dict[str, Any]:
+        described = _ollama(shown.model or shown.name, report_of(shown.model or shown.name, caller))
         return {
             "model_info": {},
             **{key: described[key] for key in ("details", "capabilities", "modified_at")},

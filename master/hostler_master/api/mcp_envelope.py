@@ -169,6 +169,17 @@ def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
     return status, _encode({"jsonrpc": "2.0", "id": message.id, "error": Raw(body)})
 
 
+def describe_error(body: bytes) -> str:
+    """For the record, and so without the error's own message, which may quote arguments."""
+    try:
+        error = msgspec.json.decode(body, type=_Code)
+    except (ValueError, RecursionError):
+        return "the MCP server's error is malformed"
+    if error.message.startswith("Unknown tool"):
+        return "there is no such tool, or it is outside the key's patterns"
+    return f"the call was answered with the JSON-RPC error {error.code}"
+
+
 def _check_modern(method: str, params: _Params, version: str | None, headers: Headers) -> None:
     meta = params.meta or {}
     if not isinstance(meta.get(_VERSION_KEY), str) or not isinstance(meta.get(_CAPABILITIES_KEY), dict):

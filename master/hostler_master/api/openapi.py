@@ -44,7 +44,7 @@ def _describe_selection() -> dict[str, Any]:
     """By hand, because the route is forwarded and FastAPI does not know it."""
     body = msgspec.json.schema(Selection)["$defs"]["Selection"]
     return {
-        "tags": ["admin"],
+        "tags": ["tools"],
         "summary": "The tools that fit a question",
         "security": _NEEDS_KEY,
         "requestBody": {"content": {"application/json": {"schema": body}}},

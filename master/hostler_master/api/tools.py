@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hostler_common import route_pb2
-from hostler_common.errors import BackendFailed, BadRequest, Refusal, RpcError
+from hostler_common.errors import BackendFailed, BadRequest, Phase, Refusal, RpcError
+from hostler_common.features import TOOL_PATTERNS
 from hostler_common.selection import Selection
 from hostler_master.api import mcp_envelope
 from hostler_master.api.mcp_envelope import Envelope, Message
@@ -14,6 +15,7 @@ from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
 from hostler_master.http.request import HttpRequest
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
+from hostler_master.routing.record import message_of
 
 SELECT_PATH = "/router/v1/tools/select"
 
@@ -50,11 +52,16 @@ def _parse_selection(body: bytes) -> Selection:
 
 class ToolRoutes:
     def __init__(self, master: Master) -> None:
-        self._limits = limits = master.config.limits
+        self._limits = master.config.limits
+        self._accounts = master.accounts
         self._resolver = master.resolver
         self._dispatcher = master.dispatcher
-        # The node enforces each of these limits. Their sum is a backstop, in case it fails to.
-        self._deadline = limits.queue_timeout + 2 * limits.tool_timeout + limits.tool_start_timeout + 10
+
+    @property
+    def _deadline(self) -> float:
+        """The node enforces each of these limits. Their sum is a backstop, in case it fails to."""
+        limits = self._limits
+        return limits.queue_timeout + 2 * limits.tool_timeout + limits.tool_start_timeout + 10
 
     async def mcp(self, http: HttpRequest) -> None:
         target = _target(http)
@@ -73,7 +80,9 @@ class ToolRoutes:
         selection = await http.parse(body, _parse_selection)
         http.watch(self._deadline)
         request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=selection.model)
-        _, result = await self._forward(Job(http.record, request, body, affinity=_target(http).affinity))
+        _, result = await self._forward(
+            Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
+        )
         await http.respond(200, result)
 
     async def _read(self, http: HttpRequest) -> bytes:
@@ -85,11 +94,11 @@ class ToolRoutes:
         http.rpc_id = mcp_envelope.usable_id(envelope) or NULL_ID
         message = mcp_envelope.check(envelope, http.headers)
         if message is None or not message.method.startswith("tools/"):
-            await self._resolver.resolve(target.model, tools=True)
+            await self._resolver.resolve(target.model, http.caller, tools=True)
             return (202, b"") if message is None else (200, mcp_envelope.handshake_result(message))
         reply, result = await self._forward(self._job(http, target, message))
         if reply.rpc_error:
-            http.record.error = RpcError.code
+            http.record.error, http.record.message = RpcError.code, mcp_envelope.describe_error(result)
             return mcp_envelope.relayed_error(message, result)
         if message.method == "tools/list":
             return 200, mcp_envelope.listing_result(message, result)
@@ -99,7 +108,7 @@ class ToolRoutes:
         self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
     ) -> tuple[int, bytes]:
         mcp_envelope.check_batch(batch, http.headers)
-        await self._resolver.resolve(target.model, tools=True)
+        await self._resolver.resolve(target.model, http.caller, tools=True)
         answers = []
         room = self._limits.control_bytes
         for item in batch:
@@ -112,6 +121,7 @@ class ToolRoutes:
                 if len(answer) > room:
                     raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
             except Refusal as error:
+                http.record.error, http.record.message = error.code, message_of(error)
                 answer = error_body(error, MCP_PATH, http.rpc_id)
             room -= len(answer)
             if answer:
@@ -130,11 +140,24 @@ class ToolRoutes:
         for name, value in http.headers.items() if message.modern else ():
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
-        return Job(
-            http.record, request, memoryview(message.params) if is_call else b"", affinity=target.affinity
-        )
+        body = memoryview(message.params) if is_call else b""
+        return Job(http.record, request, body, http.caller, affinity=target.affinity)
 
     async def _forward(self, job: Job) -> tuple[route_pb2.Reply, bytes]:
-        node_request, reply = await self._dispatcher.send(job)
-        with node_request:
-            return reply, await node_request.read_all(self._limits.control_bytes)
+        if patterns := job.caller.grant.tools:
+            job.request.tool_patterns.extend(patterns)
+            job.features = frozenset({TOOL_PATTERNS})  # any other node would serve every tool
+        record, is_call = job.record, job.request.operation == route_pb2.CALL_TOOL
+        with self._accounts.admit(job.caller, spends_tokens=False):
+            earlier_jobs, may_have_run = record.jobs, True
+            try:
+                node_request, reply = await self._dispatcher.send(job)
+                with node_request:
+                    result = await node_request.read_all(self._limits.control_bytes)
+                may_have_run = not reply.rpc_error or bool(node_request.attempt.tool)
+                return reply, result
+            except Refusal as error:
+                may_have_run = error.phase is Phase.RUNNING
+                raise
+            finally:
+                record.tool_calls += is_call and may_have_run and record.jobs > earlier_jobs

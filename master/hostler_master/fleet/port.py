@@ -9,11 +9,11 @@ from urllib.parse import unquote
 
 import grpc
 
-from hostler_common.config import Config, Tls
-from hostler_common.credentials import matches_any, peer_is_allowed
 from hostler_common.errors import LinkDown, StartupError
 from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe
+from hostler_common.reloading import LiveConfig
 from hostler_common.route_pb2 import Hello, NodeMessage
+from hostler_master.fleet.admittance import WRONG_TOKEN, accepts_token, address_refusal
 from hostler_master.fleet.sessions import NodeSessions
 
 log = logging.getLogger("hostler.master")
@@ -32,10 +32,10 @@ _OPTIONS = [
 
 
 class NodePort:
-    def __init__(self, config: Config, sessions: NodeSessions) -> None:
-        self._config = config
+    def __init__(self, live: LiveConfig, sessions: NodeSessions) -> None:
+        self._live = live
+        self._config = live.config
         self._sessions = sessions
-        self._token = f"Bearer {config.cluster.token}".encode()
         self._server = grpc.aio.server(options=_OPTIONS)
 
     async def start(self) -> None:
@@ -46,7 +46,7 @@ class NodePort:
             if tls is None:
                 self._server.add_insecure_port(address)
             else:
-                self._server.add_secure_port(address, _server_credentials(tls))
+                self._server.add_secure_port(address, self._credentials())
         except RuntimeError as error:
             advice = "free the port or change it" + (", and check the files of cluster.tls" if tls else "")
             raise StartupError(
@@ -57,8 +57,18 @@ class NodePort:
     async def stop(self) -> None:
         await self._server.stop(grace=1)
 
+    def _credentials(self) -> grpc.ServerCredentials:
+        """gRPC asks for the certificate at each new connection, so a reload reaches the next one."""
+
+        def current() -> grpc.ServerCertificateConfiguration:
+            files = self._live.certificates
+            assert files.route_key is not None and files.route_chain is not None
+            return grpc.ssl_server_certificate_configuration([(files.route_key, files.route_chain)])
+
+        return grpc.dynamic_ssl_server_credentials(current(), current)
+
     async def _control(self, context: Context, host: str) -> None:
-        await self._sessions.serve_control(GrpcPipe(context), host)
+        await self._sessions.serve_control(GrpcPipe(context), host, _token(context))
 
     async def _route(self, context: Context, host: str) -> None:
         await self._sessions.serve_route(GrpcPipe(context), _metadata(context, "session"))
@@ -67,14 +77,12 @@ class NodePort:
         async def handle(_requests: object, context: Context) -> None:
             # As in ipv4:10.0.0.7:51234, or ipv6:%5B::1%5D:51234.
             host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
-            if not peer_is_allowed(host, self._config.server.allowed_cidrs):
-                refusal = f"{host} is outside the master's server.allowed_cidrs"
+            if refusal := address_refusal(self._config, host):
                 self._sessions.note_refusal(host, Hello(), refusal)
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
-            if not matches_any(_metadata(context, "authorization").encode(), [self._token]):
-                refusal = "cluster.token differs from the master's"
-                self._sessions.note_refusal(host, await _claimed_hello(context), refusal)
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal)
+            if not accepts_token(self._config, _token(context)):
+                self._sessions.note_refusal(host, await _claimed_hello(context), WRONG_TOKEN)
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
             await serve(context, host)
 
         return grpc.stream_stream_rpc_method_handler(handle)
@@ -92,6 +100,6 @@ def _metadata(context: Context, key: str) -> str:
     return next((str(value) for name, value in pairs if name == key), "")
 
 
-def _server_credentials(tls: Tls) -> grpc.ServerCredentials:
-    assert tls.key_file is not None and tls.cert_file is not None
-    return grpc.ssl_server_credentials([(tls.key_file.read_bytes(), tls.cert_file.read_bytes())])
+def _token(context: Context) -> str:
+    scheme, _, token = _metadata(context, "authorization").partition(" ")
+    return token if scheme == "Bearer" else ""

@@ -25,17 +25,18 @@ class Member:
     leases: int = 0
     stopping: bool = False
     drained: bool = False
+    expelled: str = ""  # why a reload has taken away its right to be here
     departed_at: float | None = None
 
     @property
     def state(self) -> Literal["up", "drained", "stopping", "down"]:
         if self.departed_at is not None:
             return "down"
-        return "stopping" if self.stopping else "drained" if self.drained else "up"
+        return "stopping" if self.stopping or self.expelled else "drained" if self.drained else "up"
 
     @property
     def accepts_requests(self) -> bool:
-        return not (self.stopping or self.drained) and self.departed_at is None
+        return not (self.stopping or self.drained or self.expelled) and self.departed_at is None
 
 
 @dataclass(eq=False)

@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hostler_common import __version__
-from hostler_common.config import NODE_ID
+from hostler_common.config import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
+from hostler_master.fleet.admittance import reason_to_expel
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 
@@ -27,11 +28,14 @@ SWEEP_SECONDS = 0.5
 SILENT_SECONDS = 8
 SILENT_SWEEPS = SILENT_SECONDS / SWEEP_SECONDS
 MAX_TWINS = 100
+EXPEL_SWEEPS = 5 / SWEEP_SECONDS  # time for a node that is reloaded just after its master
 
 
 @dataclass(eq=False)
 class _Session:
     member: Member
+    cluster_token: str | None  # that it joined with; None for the node in this process
+    doubted_sweeps: int | None = None  # set from a reload, until it is seen to be still admissible
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     silent_sweeps: int = 0
     batches_at_last_sweep: int = 0
@@ -55,14 +59,15 @@ class _Session:
 class NodeSessions:
     """Owns one session for each node ID. A node is in the registry while both its streams are open."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, config: Config, registry: Registry) -> None:
+        self._config = config
         self._registry = registry
         self._instance = secrets.token_hex(8)
         self._by_node: dict[str, _Session] = {}
         self._by_token: dict[str, _Session] = {}
         self._reserved: dict[str, _Session] = {}  # by node ID, those just ended, whose twins must wait on
 
-    async def serve_control(self, pipe: Pipe, address: str) -> None:
+    async def serve_control(self, pipe: Pipe, address: str, cluster_token: str | None = None) -> None:
         with suppress(LinkDown, TimeoutError):
             async with asyncio.timeout(HELLO_SECONDS):
                 hello = (await pipe.read(NodeMessage)).hello
@@ -76,7 +81,7 @@ class NodeSessions:
                 member = Member(
                     hello.node_id, hello.instance, hello.version, address, hello.snapshot, features
                 )
-                await self._run_session(pipe, member)
+                await self._run_session(pipe, _Session(member, cluster_token))
 
     def note_refusal(self, address: str, hello: Hello, reason: str) -> None:
         if node := self._registry.refused.add(address, hello, reason):
@@ -107,11 +112,25 @@ class NodeSessions:
                     self._end(session, "it fell silent")
                 else:
                     self._release_if_done(session)
+                    self._expel_if_inadmissible(session)
             for node_id, session in list(self._reserved.items()):
                 session.silent_sweeps += 1
                 # Its pause may have begun as late as one heartbeat after the last that we heard.
                 if session.silent_sweeps > (SILENT_SECONDS + HEARTBEAT_SECONDS) / SWEEP_SECONDS:
                     del self._reserved[node_id]
+
+    def doubt_all(self) -> None:
+        """After a reload, which may have taken away a token or a network."""
+        for session in self._by_node.values():
+            session.doubted_sweeps = session.doubted_sweeps or 0
+
+    async def is_idle(self, node_id: str) -> bool:
+        """Whether the node has no request from any master, by a heartbeat that is asked for now."""
+        if (session := self._by_node.get(node_id)) is None:
+            return True
+        member, has_answered = session.member, await _probe(session)
+        load = member.heartbeat
+        return has_answered and not (member.leases or load.requests or load.active or load.queued)
 
     def close(self) -> None:
         for session in list(self._by_node.values()):
@@ -141,9 +160,7 @@ class NodeSessions:
                 self._end(existing, "it connected again")
                 break
             # If its host has restarted, writing to the old connection ends it.
-            existing.heard.clear()
-            existing.outbox.put_nowait(MasterMessage(probe=True))
-            await wait_for_event(existing.heard, PROBE_SECONDS)
+            await _probe(existing)
             if not existing.ended.is_set():
                 if len(existing.twins) < MAX_TWINS:
                     existing.twins.add(hello.instance)
@@ -151,8 +168,8 @@ class NodeSessions:
         ended = self._reserved.get(hello.node_id)
         return ended.member if ended and hello.instance in ended.twins else None
 
-    async def _run_session(self, pipe: Pipe, member: Member) -> None:
-        session = _Session(member)
+    async def _run_session(self, pipe: Pipe, session: _Session) -> None:
+        member = session.member
         self._by_node[member.node_id] = self._by_token[session.token] = session
         session.outbox.put_nowait(
             MasterMessage(welcome=Welcome(session=session.token, master=self._instance, features=FEATURES))
@@ -192,6 +209,17 @@ class NodeSessions:
         if member.stopping and not member.leases and session.outbox.empty():
             session.outbox.put_nowait(MasterMessage(release=True))
 
+    def _expel_if_inadmissible(self, session: _Session) -> None:
+        """It is given nothing new, and is disconnected once its running requests end."""
+        if session.doubted_sweeps is None or session.cluster_token is None:
+            return
+        member = session.member
+        reason = reason_to_expel(self._config, member, session.cluster_token)
+        session.doubted_sweeps = session.doubted_sweeps + 1 if reason else None
+        member.expelled = reason if (session.doubted_sweeps or 0) > EXPEL_SWEEPS else ""
+        if member.expelled and not member.leases:
+            self._end(session, member.expelled)
+
     def _end(self, session: _Session, cause: str) -> None:
         if session.ended.is_set():
             return
@@ -206,6 +234,12 @@ class NodeSessions:
         if member.link is not None:
             member.link.close()
             log.info("node %s left: %s", member.node_id, "it stopped" if member.stopping else cause)
+
+
+async def _probe(session: _Session) -> bool:
+    session.heard.clear()
+    session.outbox.put_nowait(MasterMessage(probe=True))
+    return await wait_for_event(session.heard, PROBE_SECONDS)
 
 
 def _is_well_formed(snapshot: Snapshot) -> bool:

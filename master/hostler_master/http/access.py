@@ -1,5 +1,6 @@
 """Decides who may use a route: by address, by origin and by key, in that order. No I/O."""
 
+import time
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import lru_cache
@@ -7,46 +8,74 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from hostler_common.config import Config
-from hostler_common.credentials import matches_any, peer_is_allowed
+from hostler_common.credentials import peer_is_allowed
 from hostler_common.errors import Forbidden, Unauthorized
+from hostler_master.accounts.caller import ANONYMOUS, Caller
+from hostler_master.accounts.keyring import Keyring
 
 
 class Right(Enum):
+    """What a route demands."""
+
     OPEN = auto()
     INFERENCE = auto()
+    TOOLS = auto()
+    MONITOR = auto()
+    OWN_USAGE = auto()  # monitor, or any named key, which the route must then hold to its own rows
     ADMIN = auto()
-    ADMIN_KEY = auto()  # runs tools, or shows their output: no profile waives the key
+    ADMIN_KEY = auto()  # it makes keys, stops the master or shows tools' output: no profile waives the key
+
+
+_KEY_RIGHTS = {
+    Right.INFERENCE: "inference",
+    Right.TOOLS: "tools",
+    Right.MONITOR: "monitor",
+    Right.OWN_USAGE: "monitor",
+    Right.ADMIN: "admin",
+    Right.ADMIN_KEY: "admin",
+}
+
+
+def keyless_rights(config: Config) -> set[Right]:
+    """The routes that the profile leaves open."""
+    auth = config.auth
+    if config.security.profile == "trusted_lan" or not (auth.inference_keys or auth.admin_keys):
+        return {Right.OPEN, Right.INFERENCE, Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
+    return {Right.OPEN} if auth.inference_keys else {Right.OPEN, Right.INFERENCE}
 
 
 class Access:
-    def __init__(self, config: Config) -> None:
-        server, auth = config.server, config.auth
+    """For the config as it was when this was made."""
+
+    def __init__(self, config: Config, keyring: Keyring) -> None:
+        server = config.server
+        self._keyring = keyring
         self._allows_peer = lru_cache(4096)(lambda host: peer_is_allowed(host, server.allowed_cidrs))
         self._origins = set(server.allowed_origins)
         self._named_hosts = {urlsplit(origin).hostname for origin in self._origins}
         self._on_loopback = server.bind.is_loopback
-        self._inference_keys = [key.encode() for key in auth.inference_keys]
-        self._admin_keys = [key.encode() for key in auth.admin_keys]
-        self._keyless = {Right.OPEN}
-        if config.security.profile == "trusted_lan" or not (auth.inference_keys or auth.admin_keys):
-            self._keyless |= {Right.INFERENCE, Right.ADMIN}
-        elif not auth.inference_keys:
-            self._keyless.add(Right.INFERENCE)
+        self._has_admin_keys = bool(config.auth.admin_keys)
+        self._keyless = keyless_rights(config)
 
-    def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> str:
-        """Returns the role of the key that admits the request, or "" where no key is needed."""
+    def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> Caller:
         if not self._allows_peer(peer):
             raise Forbidden(f"{peer} is outside server.allowed_cidrs")
         if right is Right.OPEN:
-            return ""
+            return ANONYMOUS
         keyless = right in self._keyless
         if b"origin" in headers:
             self._check_origin(headers, keyless)
-        if keyless:
-            self._check_not_a_page(headers)
-            return ""
-        self._check_key(right, headers)
-        return "inference" if right is Right.INFERENCE else "admin"
+        if not keyless:
+            return self._check_key(right, _key_in(headers))
+        self._check_not_a_page(headers)
+        try:
+            return self._keyring.identify(_key_in(headers), time.time())
+        except Unauthorized:
+            return ANONYMOUS  # stock clients must be given some key, even for an open route
+
+    def name_behind(self, headers: Mapping[bytes, bytes]) -> str:
+        """For the record of a request that was refused."""
+        return self._keyring.name_of(_key_in(headers))
 
     def _check_origin(self, headers: Mapping[bytes, bytes], keyless: bool) -> None:
         origin, host = headers[b"origin"].decode("latin-1").lower(), _host(headers)
@@ -69,18 +98,24 @@ class Access:
                 "without keys, reach the router as localhost, or add its URL to server.allowed_origins"
             )
 
-    def _check_key(self, right: Right, headers: Mapping[bytes, bytes]) -> None:
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        key = key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
-        is_inference, is_admin = matches_any(key, self._inference_keys), matches_any(key, self._admin_keys)
-        if is_inference if right is Right.INFERENCE else is_admin:
-            return
-        role = "an inference" if right is Right.INFERENCE else "an admin"
-        if right is not Right.INFERENCE and not self._admin_keys:
-            raise Forbidden("this route needs an admin key, and auth.admin_keys has none")
-        if is_inference or is_admin:
-            raise Forbidden(f"this key has another role; this route needs {role} key")
-        raise Unauthorized(f"send {role} key as `Authorization: Bearer KEY`")
+    def _check_key(self, right: Right, key: bytes) -> Caller:
+        needed = _KEY_RIGHTS[right]
+        try:
+            if not key:
+                raise Unauthorized(f"send a key with the right `{needed}` as `Authorization: Bearer KEY`")
+            caller = self._keyring.identify(key, time.time())
+        except Unauthorized as error:
+            if right is Right.INFERENCE or self._has_admin_keys or type(error) is not Unauthorized:
+                raise
+            raise Forbidden("this route needs an admin key, and auth.admin_keys has none") from None
+        if needed in caller.rights or (right is Right.OWN_USAGE and caller.is_named):
+            return caller
+        raise Forbidden(f"the key of {caller.name} lacks the right `{needed}`, which this route needs")
+
+
+def _key_in(headers: Mapping[bytes, bytes]) -> bytes:
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
 
 
 def _host(headers: Mapping[bytes, bytes]) -> str:

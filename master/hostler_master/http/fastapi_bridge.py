@@ -2,8 +2,9 @@
 
 import asyncio
 from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
@@ -11,33 +12,49 @@ from starlette.types import Message
 
 from hostler_common.config import Limits
 from hostler_common.errors import BadRequest, NotFound
+from hostler_master.accounts.caller import Caller
 from hostler_master.http.access import Right
 from hostler_master.http.request import JSON, UNBUFFERED, HttpRequest
 from hostler_master.http.routes import Route, RouteTable
+from hostler_master.routing.record import RequestRecord
+
+
+async def _caller(request: Request) -> Caller:
+    http: HttpRequest = request.state.http
+    return http.caller
+
+
+async def _record(request: Request) -> RequestRecord:
+    http: HttpRequest = request.state.http
+    return http.record
+
+
+CallerOf = Annotated[Caller, Depends(_caller)]
+RecordOf = Annotated[RequestRecord, Depends(_record)]
 
 
 def add_router(table: RouteTable, router: APIRouter, right: Right, limits: Limits) -> None:
-    """A route finds its request's record in `request.state.record`, and refuses by raising a Refusal."""
+    """A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a Refusal."""
     # An app for each router, so that FastAPI's own matching can never reach a route with another right.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(router)
     for kind in (RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _leave_to_the_gate)
-    serve = partial(_serve, app, limits.control_bytes)
+    serve = partial(_serve, app, limits)
     for route in router.routes:
         assert isinstance(route, APIRoute) and route.methods
         for method in sorted(route.methods):
             table.add(Route(method, route.path, right, serve))
 
 
-async def _serve(app: FastAPI, body_limit: int, http: HttpRequest) -> None:
-    body = await http.parse(await http.read_body(body_limit, "max_control_body_mb"), bytes)
+async def _serve(app: FastAPI, limits: Limits, http: HttpRequest) -> None:
+    body = await http.parse(await http.read_body(limits.control_bytes, "max_control_body_mb"), bytes)
     # After the body, `receive` waits for ever: a hang-up cancels this task instead.
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
     # Always JSON, so that a plain `curl -d` works. The gate has already turned web forms away.
     headers = [*{**http.headers, b"content-type": JSON}.items()]
-    scope = {**http.scope, "headers": headers, "state": {"record": http.record}}
+    scope = {**http.scope, "headers": headers, "state": {"http": http}}
     await app(scope, incoming.get, partial(_send, http))
 
 
@@ -56,7 +73,10 @@ async def _send(http: HttpRequest, message: Message) -> None:
 async def _leave_to_the_gate(_: Request, error: Exception) -> Response:
     """Raises in place of answering, so that the gate renders every error."""
     if isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:5])
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()[:5]
+        )
         raise BadRequest("; ".join(faults))
     if isinstance(error, HTTPException):
         raise (NotFound if error.status_code == 404 else BadRequest)(error.detail)

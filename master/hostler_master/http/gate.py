@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
 from hostler_common.body_budget import BodyBudget
-from hostler_common.config import Config
 from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable, drop_frames
+from hostler_common.reloading import LiveConfig
+from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Access, Right
 from hostler_master.http.request import HttpRequest
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.routing.record import RequestRecord
-from hostler_master.status.metrics import Metrics
-from hostler_master.status.request_log import log_record
 
 log = logging.getLogger("hostler.master")
 
@@ -21,13 +21,21 @@ log = logging.getLogger("hostler.master")
 class Gate:
     """The ASGI app. No route runs, and no body is read, until the caller has shown the route's right."""
 
-    def __init__(self, config: Config, routes: RouteTable, metrics: Metrics) -> None:
+    def __init__(
+        self, live: LiveConfig, keyring: Keyring, routes: RouteTable, report: Callable[[RequestRecord], None]
+    ) -> None:
+        config = live.config
         self._routes = routes
-        self._access = Access(config)
+        self._access = Access(config, keyring)
         self._limits = config.limits
         # A node in this process keeps a copy of its own.
         self._budget = BodyBudget(config.limits, "master", copies=2 if config.hosts_models else 1)
-        self._metrics = metrics
+        self._report = report
+
+        def follow_reload() -> None:
+            self._access = Access(config, keyring)
+
+        live.listeners.append(follow_reload)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive, send, self._limits, self._budget)
@@ -35,6 +43,7 @@ class Gate:
             await self._admit(http).serve(http)
         except Refusal as error:
             drop_frames(error)
+            http.record.caller = http.record.caller or self._access.name_behind(http.headers)
             await http.refuse(error)
         except asyncio.CancelledError as error:
             drop_frames(error)
@@ -50,7 +59,8 @@ class Gate:
     def _admit(self, http: HttpRequest) -> Route:
         peer = http.scope["client"][0] if http.scope.get("client") else ""
         if route := self._routes.find(http.record.method, http.path):
-            http.record.caller = self._access.check(route.right, peer, http.headers)
+            http.caller = self._access.check(route.right, peer, http.headers)
+            http.record.caller = "" if route.right is Right.OPEN else http.caller.name
             return route
         others = self._routes.at(http.path)
         self._access.check(others[0].right if others else Right.OPEN, peer, http.headers)
@@ -59,9 +69,3 @@ class Gate:
             raise MethodNotAllowed(f"use {' or '.join(methods)} on this route", allow=", ".join(methods))
         setting = self._routes.switched_off.get(http.path)
         raise NotFound(f"there is no such route; {setting} is off" if setting else "there is no such route")
-
-    def _report(self, record: RequestRecord) -> None:
-        if record.method == "GET" and record.status == 200 and not log.isEnabledFor(logging.DEBUG):
-            return  # probes, scrapes and dashboards poll, and would bury the rest
-        self._metrics.observe(record)
-        log_record(record)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,9 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from hostler_common.config import Config
+from hostler_common.config import Limits
 from hostler_common.errors import StartupError
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import race
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -23,7 +25,7 @@ IDLE_SECONDS = 75  # above the 60 s of most reverse proxies, so that they close 
 class _BoundedProtocol(HttpToolsProtocol):
     """uvicorn would wait for a request's headers forever, and keep any amount of them."""
 
-    head_seconds: float
+    limits: Limits
     _head_bytes: int | None = None  # None outside a head
     _timer: asyncio.TimerHandle | None = None
     _unsent = 0  # at the last look
@@ -31,7 +33,7 @@ class _BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._timer = self.loop.call_later(self.head_seconds, transport.abort)
+        self._timer = self.loop.call_later(self.limits.read_timeout, transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
@@ -45,7 +47,7 @@ class _BoundedProtocol(HttpToolsProtocol):
                 self.send_400_response("The request's headers are over 64 KiB.")
         # With no request running, these bytes were part of a head or of a refused body.
         if self._timer is None and (self.cycle is None or self.cycle.response_complete):
-            self._timer = self.loop.call_later(self.head_seconds, self.transport.abort)
+            self._timer = self.loop.call_later(self.limits.read_timeout, self.transport.abort)
 
     def on_message_begin(self) -> None:
         self._head_bytes = 0
@@ -87,8 +89,20 @@ class _Server(uvicorn.Server):
         yield  # the command owns the signals, as it must also stop the node in this process
 
 
+def _renewable_context(live: LiveConfig) -> ssl.SSLContext:
+    """Each handshake switches to the certificate of the last reload, whether or not it names a server."""
+
+    def use_current(connection: Any, *_: object) -> None:
+        connection.context = live.certificates.http
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.sni_callback = use_current
+    return context
+
+
 class HttpPort:
-    def __init__(self, config: Config, app: ASGIApp) -> None:
+    def __init__(self, live: LiveConfig, app: ASGIApp) -> None:
+        config = live.config
         host, port = address = config.server.bind
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -98,7 +112,7 @@ class HttpPort:
         except OSError as error:
             advice = f"cannot listen on {address} ({error.strerror}); free the port or change it"
             raise StartupError(f"{config.file}: server.bind: {advice}") from error
-        protocol = type("Protocol", (_BoundedProtocol,), {"head_seconds": config.limits.read_timeout})
+        protocol = type("Protocol", (_BoundedProtocol,), {"limits": config.limits})
         options = uvicorn.Config(
             app,
             http=protocol,
@@ -111,9 +125,10 @@ class HttpPort:
             server_header=False,
             backlog=4096,
             timeout_keep_alive=IDLE_SECONDS,
+            ssl_context_factory=(lambda *_: _renewable_context(live)) if config.server.tls else None,
         )
         self._server = _Server(options)
-        self._stall_seconds = config.limits.stall_timeout
+        self._limits = config.limits
         # The gate logs its own failures, and leaves a reply unfinished on purpose, to drop the connection.
         logging.getLogger("uvicorn.error").addFilter(
             lambda record: "ASGI callable returned" not in str(record.msg)
@@ -133,9 +148,9 @@ class HttpPort:
 
     async def _abort_stalled_clients(self) -> None:
         """By connection and not by request, as the end of a reply can stall after its request is over."""
-        pause = min(self._stall_seconds / 4, 1)
         while True:
+            pause = min(self._limits.stall_timeout / 4, 1)
             await asyncio.sleep(pause)
             for connection in list(self._server.server_state.connections):
                 if isinstance(connection, _BoundedProtocol):
-                    connection.abort_if_stalled(pause, self._stall_seconds)
+                    connection.abort_if_stalled(pause, self._limits.stall_timeout)

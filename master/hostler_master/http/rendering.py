@@ -1,18 +1,19 @@
 """How a refusal looks to each kind of client. Nothing else turns errors into bytes."""
 
+from math import ceil
 from typing import Any
 
 import msgspec
 
 from hostler_common.api_paths import OLLAMA_PATHS
-from hostler_common.errors import MethodNotAllowed, Refusal, RpcError
+from hostler_common.errors import MethodNotAllowed, OverLimit, Refusal, RpcError
 
 MCP_PATH = "/router/mcp"
 NULL_ID = msgspec.Raw(b"null")
 RETRY_AFTER_SECONDS = 2
 
 _OLLAMA_PATHS = OLLAMA_PATHS | {"/api/tags", "/api/ps", "/api/show", "/api/version"}
-_TYPES = {401: "authentication_error", 403: "permission_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> bytes:
@@ -38,6 +39,8 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
 def error_headers(error: Refusal) -> list[tuple[bytes, bytes]]:
     if isinstance(error, MethodNotAllowed):
         return [(b"allow", error.allow.encode())]
+    if isinstance(error, OverLimit):
+        return [(b"retry-after", b"%d" % max(ceil(error.retry_after), 1))]
     return {
         401: [(b"www-authenticate", b"Bearer")],
         408: [(b"connection", b"close")],

@@ -9,17 +9,19 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
 from hostler_common.body_budget import BodyBudget
 from hostler_common.config import Limits
+from hostler_common.credentials import without_keys
 from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
+from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
-from hostler_master.routing.record import RequestRecord
+from hostler_master.routing.record import RequestRecord, message_of
 
 T = TypeVar("T")
 
@@ -28,6 +30,7 @@ SSE = b"text/event-stream"
 NDJSON = b"application/x-ndjson"
 
 CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
+MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
 # Most requests end sooner, and so never start the task that watches for a hang-up.
@@ -55,7 +58,9 @@ class HttpRequest:
         request_id = (
             given.decode() if given and _GIVEN_ID.fullmatch(given) else f"{_ID_PREFIX}-{next(_ids):x}"
         )
-        self.record = RequestRecord(request_id, scope["method"], self.path, time.monotonic())
+        shown_path = without_keys(self.path)[:MAX_RECORDED_PATH]
+        self.record = RequestRecord(request_id, scope["method"], shown_path, time.monotonic())
+        self.caller = ANONYMOUS
         self.rpc_id: msgspec.Raw = NULL_ID
         self.status = 0
         self.stream_type: bytes | None = None  # set while the client expects a stream that has not begun
@@ -117,6 +122,7 @@ class HttpRequest:
         self._held = 0
         self.record.status = CLIENT_LEFT if self.hung_up else self.status
         self.record.seconds = time.monotonic() - self.record.began
+        self.record.ended_at = time.time()
 
     async def respond(
         self,
@@ -133,6 +139,8 @@ class HttpRequest:
     ) -> None:
         self.status, self.content_type = status, content_type
         sent = [(b"content-type", content_type), (b"x-request-id", self.record.request_id.encode()), *headers]
+        if self.record.attempts and self.stream_type is None:  # after a keepalive, the request may yet move
+            sent += _timing_headers(self.record)
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
 
     async def write(self, data: bytes, *, end: bool = False) -> None:
@@ -142,7 +150,7 @@ class HttpRequest:
             self._stop_watching()
 
     async def refuse(self, error: Refusal) -> None:
-        self.record.error, self.stream_type = error.code, None
+        self.record.error, self.record.message, self.stream_type = error.code, message_of(error), None
         body = error_body(error, self.path, self.rpc_id)
         if self.status:
             await self.end_with_error(body)
@@ -181,6 +189,17 @@ class HttpRequest:
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None
+
+
+def _timing_headers(record: RequestRecord) -> list[tuple[bytes, bytes]]:
+    (queue, load), total = record.waits(), time.monotonic() - record.began
+    timing = b"queue;dur=%d, load;dur=%d, total;dur=%.1f" % (queue * 1000, load * 1000, total * 1000)
+    return [(b"x-hostler-node", _header_value(record.node)), (b"server-timing", timing)]
+
+
+@lru_cache(4096)
+def _header_value(node_id: str) -> bytes:
+    return quote(node_id, safe="@:").encode()  # a node ID may have letters outside ASCII
 
 
 def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:

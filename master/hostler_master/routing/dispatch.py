@@ -1,5 +1,6 @@
 """Sends a job to a replica, and to another when the retry table says so."""
 
+import re
 from collections.abc import Callable
 
 from hostler_common import route_pb2
@@ -10,10 +11,13 @@ from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import NodeRequest
 from hostler_master.routing.placement import Placement
+from hostler_master.routing.record import message_of
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.retry import Retry, fault_of
 
 BACKEND_STATUS = "backend_status"  # the error code of a reply that a backend gave an error status
+
+_PINNED_MODELS = re.compile(r"(?<=cannot fit beside )the pinned .*(?=;)")
 
 
 class Dispatcher:
@@ -24,8 +28,20 @@ class Dispatcher:
 
     async def send(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
         """Returns once a reply has begun. The caller closes the NodeRequest."""
-        job.request.request_id = job.record.request_id
-        job.record.operation = OPERATION_NAMES[job.request.operation]
+        request, record, caller = job.request, job.record, job.caller
+        request.request_id, request.caller, request.priority = record.request_id, caller.name, caller.priority
+        record.operation = OPERATION_NAMES[request.operation]
+        earlier_attempts = len(record.attempts)
+        try:
+            return await self._send_until_answered(job)
+        except Unavailable as error:
+            if caller.grant.models:  # only this message of a node names other models
+                raise error.reworded(_PINNED_MODELS.sub("a pinned model", str(error))) from None
+            raise
+        finally:
+            record.jobs += len(record.attempts) > earlier_attempts
+
+    async def _send_until_answered(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
         failure: Refusal | None = None
         while True:
             try:
@@ -48,7 +64,8 @@ class Dispatcher:
             if reply.status < 500:
                 job.answered(replica, reply.status, self._clock())
                 return node_request, reply
-            node_request.attempt.error = BACKEND_STATUS
+            attempt = node_request.attempt
+            attempt.error, attempt.message = BACKEND_STATUS, f"the backend answered {reply.status}"
             retry = job.failed(replica, *fault_of(reply), self._clock(), evicted=evicts)
             if retry is Retry.NO or not any(map(job.may_go_to, pool.replicas.values())):
                 return node_request, reply
@@ -64,5 +81,5 @@ class Dispatcher:
         except BaseException as error:
             node_request.close()
             if isinstance(error, Refusal):
-                node_request.attempt.error = error.code
+                node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise

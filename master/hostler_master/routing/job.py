@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hostler_common import route_pb2
 from hostler_common.errors import Blame, Phase
 from hostler_common.operations import TOOL_OPERATIONS
+from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.record import RequestRecord
@@ -16,6 +17,7 @@ class Job:
     record: RequestRecord
     request: route_pb2.Request
     body: bytes | memoryview = b""
+    caller: Caller = ANONYMOUS
     conversation: int | None = None
     affinity: str = ""
     node_id: str = ""  # only this node will do

@@ -1,5 +1,7 @@
 """One request on one node: its lease, its stream and its reply."""
 
+import time
+
 from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, refusal_of_code
 from hostler_common.route_pb2 import Failure, Reply, Request, Trailer
 from hostler_common.tasks import Wakeup
@@ -13,6 +15,7 @@ class NodeRequest:
 
     def __init__(self, lease: Lease, request: Request, body: bytes | memoryview) -> None:
         self.attempt = Attempt(lease.replica.node.node_id)
+        self._began = time.monotonic()
         self._lease = lease
         self.replica = lease.replica
         link = self.replica.node.link
@@ -34,6 +37,7 @@ class NodeRequest:
     def close(self) -> None:
         self._mux.close(self._stream)
         self._lease.release()
+        self.attempt.seconds = time.monotonic() - self._began
         stream = self._stream
         if stream.trailer is not None:
             self.attempt.add_trailer(stream.trailer)
@@ -54,6 +58,7 @@ class NodeRequest:
             raise BackendFailed(
                 f"node {self.replica.node.node_id} sent a malformed reply", phase=Phase.RUNNING
             )
+        self.attempt.add_waits(self._stream.reply)
         return self._stream.reply
 
     async def read(self) -> bytes:

@@ -22,10 +22,10 @@ class Placement:
     async def place(self, job: Job) -> tuple[Pool, Replica]:
         """The replica takes requests, has the job's features, and has not failed it yet."""
         public_id, tools = job.request.public_id, job.is_for_tools
-        job.record.model = self._resolver.known_id(public_id)
+        job.record.model = self._resolver.known_id(public_id, job.caller)
         if self._resolver.nodes_may_be_rejoining:
             await self._resolver.await_rejoining_nodes(public_id, partial(self._has_enough_nodes, job))
-        entry, pool = await self._resolver.resolve(public_id, tools=tools)
+        entry, pool = await self._resolver.resolve(public_id, job.caller, tools=tools)
         job.record.model = entry.ids[0]
         if pool.evicted_in_vain and job.request.operation != LOAD:
             job.may_evict = False  # or a client that retries would empty one node after another

@@ -1,30 +1,41 @@
-"""The one record of each request. The log and the metrics read nothing else.
+"""The one record of each request. The log, the metrics, usage and the history read nothing else.
 
 It never holds a prompt, an argument or a result. No I/O.
 """
 
+import re
 from dataclasses import dataclass, field
 
-from hostler_common.route_pb2 import Trailer
+from hostler_common.credentials import without_keys
+from hostler_common.errors import Refusal
+from hostler_common.route_pb2 import Reply, Trailer
 
 MAX_TOOL_NAME = 200
+MAX_MESSAGE = 500
 MAX_PHASE_SECONDS = 365 * 24 * 3600
+
+_QUOTED_REPLY = re.compile(r"(?<=unexpected reply \(HTTP \d{3}\)):.*", re.DOTALL)  # it may be a tool's result
 
 
 @dataclass(slots=True)
 class Attempt:
-    """One try on one node. The times and the tool are the node's, and stay empty if it sent no trailer."""
+    """One try on one node. Its waits, its ranking and its tool stay empty unless the node tells them."""
 
     node: str
     error: str = ""  # the code of the failure, if this try had one before its reply began
+    message: str = ""
+    seconds: float = 0
     queue_seconds: float = 0
     load_seconds: float = 0
     ranking_seconds: float | None = None
     tool: str = ""
 
+    def add_waits(self, report: Reply | Trailer) -> None:
+        self.queue_seconds = _duration(report.queue_seconds)
+        self.load_seconds = _duration(report.load_seconds)
+
     def add_trailer(self, trailer: Trailer) -> None:
-        self.queue_seconds = _duration(trailer.queue_seconds)
-        self.load_seconds = _duration(trailer.load_seconds)
+        self.add_waits(trailer)
         if trailer.HasField("ranking_seconds"):
             self.ranking_seconds = _duration(trailer.ranking_seconds)
         self.tool = trailer.tool[:MAX_TOOL_NAME]
@@ -38,18 +49,43 @@ class RequestRecord:
     method: str
     path: str
     began: float
-    caller: str = ""  # the role of the key that admitted it; empty on a route that needs none
+    caller: str = ""  # the name of its key
     operation: str = "other"
     model: str = ""  # a public ID that the ledger knows, never the client's own text
     attempts: list[Attempt] = field(default_factory=list)  # in an MCP batch, those of every message
+    jobs: int = 0  # that reached a node, however many attempts each took; several only in a batch
+    tool_calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    tokens_are_estimated: bool = False
     first_token_seconds: float | None = None
     status: int = 0
     error: str = ""
+    message: str = ""
     seconds: float = 0
+    ended_at: float = 0  # Unix time
 
     @property
     def node(self) -> str:
         return self.attempts[-1].node if self.attempts else ""
+
+    @property
+    def tool(self) -> str:
+        """In a batch, the last."""
+        return next((attempt.tool for attempt in reversed(self.attempts) if attempt.tool), "")
+
+    def waits(self) -> tuple[float, float]:
+        """The seconds spent waiting for room or a slot, and for a backend to start."""
+        queue = load = 0.0
+        for attempt in self.attempts:
+            queue += attempt.queue_seconds
+            load += attempt.load_seconds
+        return queue, load
+
+
+def message_of(error: Refusal) -> str:
+    """As much of it as a record may hold."""
+    return without_keys(_QUOTED_REPLY.sub("", str(error)))[:MAX_MESSAGE]
 
 
 def _duration(seconds: float) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hostler_common import route_pb2
 from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_master.accounts.caller import Caller
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
@@ -16,17 +17,24 @@ REJOIN_SECONDS = 5  # after the master starts, a request waits this long for its
 SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
 
 
+def not_found(public_id: str) -> NotFound:
+    return NotFound(f'model "{public_id[:200]}" was not found')
+
+
 class Resolver:
     def __init__(self, registry: Registry, directory: Directory) -> None:
         self._registry = registry
         self._directory = directory
 
-    async def resolve(self, public_id: str, *, tools: bool = False) -> tuple[LedgerEntry, Pool]:
+    async def resolve(
+        self, public_id: str, caller: Caller, *, tools: bool = False
+    ) -> tuple[LedgerEntry, Pool]:
         """With `tools`, some replica in the pool has MCP on."""
 
         def will_do(pool: Pool) -> bool:
             return not tools or pool.has_mcp
 
+        self.known_id(public_id, caller)
         entry, pool = self._look_up(public_id)
         if entry is not None and pool is not None and will_do(pool):
             return entry, pool
@@ -34,16 +42,22 @@ class Resolver:
             await self._directory.caught_up()
             await self._recheck_broken(public_id)
         await self.await_rejoining_nodes(public_id, lambda _, pool: will_do(pool))
+        self.known_id(public_id, caller)  # again, as the ID may have passed to another model meanwhile
         entry, pool = self._look_up(public_id)
         if entry is None or pool is None:
-            raise self._no_replica(public_id, entry)
+            raise self._no_replica(public_id, entry, caller)
         if not will_do(pool):
             raise self._no_tools(public_id, entry)
         return entry, pool
 
-    def known_id(self, public_id: str) -> str:
-        """The model's own ID, even for an alias. Empty if there is no such model."""
+    def known_id(self, public_id: str, caller: Caller) -> str:
+        """The model's own ID, even for an alias. Empty if there is no such model.
+
+        Raises NotFound for one outside the caller's patterns, before any other error could betray it.
+        """
         entry = self._directory.by_id.get(public_id)
+        if not caller.sees(entry.ids[0] if entry else public_id):
+            raise not_found(public_id)
         return entry.ids[0] if entry else ""
 
     def has_several_replicas(self, public_id: str) -> bool:
@@ -101,7 +115,7 @@ class Resolver:
                 await self.await_report_after(replica, replica.report)
                 return
 
-    def _no_replica(self, public_id: str, entry: LedgerEntry | None) -> Refusal:
+    def _no_replica(self, public_id: str, entry: LedgerEntry | None, caller: Caller) -> Refusal:
         if entry is None and self._directory.store_error:
             offered = any(name == public_id for name, _ in self._registry.pools)
             if offered:
@@ -117,9 +131,9 @@ class Resolver:
             )
         heir = entry and public_ids.heir(self._directory.ledger, public_id, self._registry.view())
         if entry is None or not (entry.holders or heir):
-            return NotFound(f'model "{public_id[:200]}" was not found')
+            return not_found(public_id)
         remedy = f"if it is gone for good, `hostler forget {public_id}` frees the ID"
-        if heir:
+        if heir and caller.sees(heir.ids[0]):
             remedy += f" for the different model that is now served as {heir.ids[0]}"
         return Unavailable(f"{public_id} has no replica that is up; {remedy}")
 

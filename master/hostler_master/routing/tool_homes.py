@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from hostler_master.routing.directory import Directory
 from hostler_master.routing.job import Job
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS
+
+log = logging.getLogger("hostler.master")
 
 MAX_AFFINITY_KEYS = 100_000
 
@@ -57,7 +60,9 @@ class ToolHomes:
                     new = pool.cheapest(job.may_go_to, tools=True)
                 if new is None:
                     return None
+                old = self.node_of(entry)
                 await self._move(entry, new.node.node_id)
+                _log_move(f"the tools of {entry.ids[0]}", old, new.node.node_id)
         entry = self._directory.by_key.get(entry.key, entry)
         return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
 
@@ -68,6 +73,7 @@ class ToolHomes:
         cache, hashed = self._affinities[pool], _hash(job.affinity)
         home = _usable(pool, cache.get(hashed), job) or _rendezvous(pool, hashed, job)
         if home is not None:
+            _log_move(f"an affinity key's tools of {job.record.model}", cache.get(hashed), home.node.node_id)
             cache.put(hashed, home.node.node_id)
         return home
 
@@ -100,6 +106,11 @@ class ToolHomes:
         await self._directory.change(edit, TIMEOUT_SECONDS)
         for key in moves:
             self._unsaved.pop(key, None)
+
+
+def _log_move(tools: str, old: str, new: str) -> None:
+    if old not in ("", new):
+        log.warning("%s moved from node %s to node %s; their servers' state is left behind", tools, old, new)
 
 
 def _usable(pool: Pool, node_id: str, job: Job) -> Replica | None:

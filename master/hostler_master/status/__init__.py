@@ -1,1 +1,1 @@
-"""What operators see: model and node listings, and metrics."""
+"""What operators see: model and node listings, metrics, the request log and the history."""

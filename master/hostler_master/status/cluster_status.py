@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from hostler_common import route_pb2
+from hostler_master.accounts.caller import Caller
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.directory import Directory
@@ -80,23 +81,24 @@ class ClusterStatus:
         self._directory = directory
         self._homes = homes
 
-    def served(self) -> list[tuple[str, route_pb2.Model, bool]]:
+    def served(self, caller: Caller) -> list[tuple[str, route_pb2.Model, bool]]:
         """Each enabled model that has weights and a replica: its ID, a report, and whether it is loaded."""
         models = []
         for entry in self._directory.by_key.values():
             pool = self._registry.pools.get(entry.key)
-            if pool is not None and entry.weights and not entry.disabled:
+            if pool is not None and entry.weights and not entry.disabled and caller.sees(entry.ids[0]):
                 oldest = min((replica.report for replica in pool.replicas.values()), key=lambda r: r.created)
                 models.append((entry.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
         return sorted(models, key=lambda model: model[0])
 
-    def default_model(self, capability: str) -> str | None:
+    def default_model(self, capability: str, caller: Caller) -> str | None:
         """The only loaded model that can do this, or else the only one at all."""
-        able = [(name, loaded) for name, report, loaded in self.served() if capability in report.capabilities]
+        served = self.served(caller)
+        able = [(name, loaded) for name, report, loaded in served if capability in report.capabilities]
         names = [name for name, loaded in able if loaded] or [name for name, _ in able]
         return names[0] if len(names) == 1 else None
 
-    def replicas(self) -> list[ReplicaRow]:
+    def replicas(self, caller: Caller) -> list[ReplicaRow]:
         differences = self._differences()
         holdings = {(r.local_id, node): r for r in self._directory.by_key.values() for node in r.holders}
         rows = []
@@ -118,10 +120,13 @@ class ClusterStatus:
                         disabled=entry.disabled,
                     )
                 )
+        if caller.grant.models or caller.grant.tools:
+            rows = [_narrowed(row, caller) for row in rows if caller.sees(row.public_id or row.local_id)]
         return sorted(rows, key=lambda row: (row.public_id or row.local_id, row.node_id or ""))
 
-    def nodes(self) -> list[NodeRow]:
-        return [_node_row(member) for _, member in sorted(self._registry.members.items())]
+    def nodes(self, caller: Caller) -> list[NodeRow]:
+        members = sorted(self._registry.members.items())
+        return [_node_row(member, self._visible_on(member, caller)) for _, member in members]
 
     def refused(self) -> list[RefusedRow]:
         return [
@@ -130,6 +135,16 @@ class ClusterStatus:
             )
             for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
         ]
+
+    def _visible_on(self, member: Member, caller: Caller) -> dict[str, Replica]:
+        if not caller.grant.models:
+            return member.replicas
+        by_key = self._directory.by_key
+        return {
+            name: replica
+            for name, replica in member.replicas.items()
+            if caller.sees(by_key[replica.key].ids[0] if replica.key in by_key else name)
+        }
 
     def _replica_row(self, replica: Replica, entry: LedgerEntry | None) -> ReplicaRow:
         member, report = replica.node, replica.report
@@ -187,7 +202,14 @@ def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     return sorted(field for field in ours if ours[field] != theirs.get(field))
 
 
-def _node_row(member: Member) -> NodeRow:
+def _narrowed(row: ReplicaRow, caller: Caller) -> ReplicaRow:
+    """Without what may name another model, or a tool that the caller does not see."""
+    row.differs = {other: fields for other, fields in row.differs.items() if caller.sees(other)}
+    row.tool_errors = {} if caller.grant.tools else row.tool_errors
+    return row
+
+
+def _node_row(member: Member, replicas: dict[str, Replica]) -> NodeRow:
     is_up = member.departed_at is None
     return NodeRow(
         node_id=member.node_id,
@@ -197,12 +219,12 @@ def _node_row(member: Member) -> NodeRow:
         version=member.version,
         features=sorted(member.features),
         gpus=list(member.snapshot.gpus),
-        models=len(member.replicas),
-        loaded=sorted(name for name, replica in member.replicas.items() if is_up and replica.is_loaded),
+        models=len(replicas),
+        loaded=sorted(name for name, replica in replicas.items() if is_up and replica.is_loaded),
         leases=member.leases,
         active=sum(member.heartbeat.active.values()) if is_up else 0,
         queued=sum(member.heartbeat.queued.values()) if is_up else 0,
         ranking=member.snapshot.ranking,
         ranking_error=member.snapshot.ranking_error or None,
-        error=member.snapshot.error or None,
+        error=member.expelled or member.snapshot.error or None,
     )

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label value comes from the cluster or a fixed set, never from a client."""
+"""Prometheus metrics. A label's value comes from the cluster or from an admin, never from a client."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from hostler_master.accounts.caller import Caller
 from hostler_master.routing.record import RequestRecord
 from hostler_master.status.cluster_status import NodeRow, ReplicaRow
 
@@ -30,6 +31,7 @@ class Metrics:
             "tool_calls": Counter(
                 "hostler_tool_calls", "Tool calls", [*_PLACE, "outcome"], registry=registry
             ),
+            "tokens": Counter("hostler_tokens", "Tokens", [*_PLACE, "key", "kind"], registry=registry),
             "latency": Histogram(
                 "hostler_request_seconds",
                 "Time to a reply's end",
@@ -64,6 +66,9 @@ class Metrics:
         if operation == "call_tool":
             outcome = "failed" if record.error or record.status != 200 else "answered"
             self._series("tool_calls", model, node, outcome).inc()
+        if record.prompt_tokens or record.completion_tokens:
+            self._series("tokens", model, node, record.caller, "prompt").inc(record.prompt_tokens)
+            self._series("tokens", model, node, record.caller, "completion").inc(record.completion_tokens)
         if record.first_token_seconds is not None:
             self._series("first_token", model, node).observe(record.first_token_seconds)
         for attempt in record.attempts:
@@ -75,9 +80,27 @@ class Metrics:
             family.remove_by_labels({"node": node_id})
         self._series.cache_clear()
 
-    def render(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> bytes:
+    def render(
+        self, caller: Caller, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool
+    ) -> bytes:
         """Safe to call from a thread."""
-        return generate_latest(self._registry) + generate_latest(_Gauges(replicas, nodes, store_is_up))
+        counted = _Visible(self._registry, caller) if caller.grant.models else self._registry
+        return generate_latest(counted) + generate_latest(_Gauges(replicas, nodes, store_is_up))
+
+
+class _Visible(Collector):
+    def __init__(self, registry: CollectorRegistry, caller: Caller) -> None:
+        self._registry = registry
+        self._caller = caller
+
+    def collect(self) -> Iterable[Metric]:
+        for family in self._registry.collect():
+            family.samples = [
+                sample
+                for sample in family.samples
+                if not (model := sample.labels.get("model")) or self._caller.sees(model)
+            ]
+            yield family
 
 
 class _Gauges(Collector):

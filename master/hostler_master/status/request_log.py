@@ -17,13 +17,15 @@ def log_record(record: RequestRecord) -> None:
         "ms": round(record.seconds * 1000),
     }
     if record.error:
-        fields["error"] = record.error
+        fields["error"], fields["error_message"] = record.error, record.message
     if record.caller:
         fields["caller"] = record.caller
-    queue = load = ranking = 0.0
+    if record.prompt_tokens or record.completion_tokens:
+        fields["prompt_tokens"], fields["completion_tokens"] = record.prompt_tokens, record.completion_tokens
+        if record.tokens_are_estimated:
+            fields["tokens_estimated"] = True
+    (queue, load), ranking = record.waits(), 0.0
     for attempt in record.attempts:
-        queue += attempt.queue_seconds
-        load += attempt.load_seconds
         ranking += attempt.ranking_seconds or 0
         if attempt.tool:
             fields["tool"] = attempt.tool
@@ -35,7 +37,7 @@ def log_record(record: RequestRecord) -> None:
         fields["first_token_ms"] = round(record.first_token_seconds * 1000)
     if len(record.attempts) > 1:
         fields["attempts"] = ",".join(map(_describe, record.attempts))
-    log_request(log, f"{record.method} {record.path[:200]}", fields)
+    log_request(log, f"{record.method} {record.path}", fields)
 
 
 def _describe(attempt: Attempt) -> str:

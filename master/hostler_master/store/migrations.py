@@ -49,7 +49,55 @@ def create_sightings(connection: sql.Connection) -> None:
     ).create(connection)
 
 
-STEPS: Sequence[Step] = (create_ledger, create_sightings)
+def create_accounts(connection: sql.Connection) -> None:
+    tables = sql.MetaData()
+    counters = sql.Table(
+        "hostler_counters",
+        tables,
+        sql.Column("name", sql.Text, primary_key=True),
+        sql.Column("value", sql.BigInteger, nullable=False),
+    )
+    sql.Table(
+        "hostler_keys",
+        tables,
+        sql.Column("digest", sql.Text, primary_key=True),
+        sql.Column("name", sql.Text, nullable=False, index=True),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("ends_at", sql.Double),
+        sql.Column("document", sql.Text, nullable=False),
+    )
+    sql.Table(
+        "hostler_usage",
+        tables,
+        sql.Column("hour", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("key", sql.Text, primary_key=True),
+        sql.Column("model", sql.Text, primary_key=True),
+        *(
+            sql.Column(name, sql.BigInteger, nullable=False)
+            for name in ("requests", "prompt_tokens", "completion_tokens", "tool_calls")
+        ),
+    )
+    sql.Table(
+        "hostler_key_activity",
+        tables,
+        sql.Column("name", sql.Text, primary_key=True),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("last_used", sql.Double, nullable=False),
+        sql.Column("day", sql.BigInteger, nullable=False),
+        sql.Column("tokens", sql.BigInteger, nullable=False),
+    )
+    sql.Table(
+        "hostler_usage_writers",
+        tables,
+        sql.Column("writer", sql.Text, primary_key=True),
+        sql.Column("batch", sql.BigInteger, nullable=False),
+        sql.Column("sealed_at", sql.Double, nullable=False),
+    )
+    tables.create_all(connection)
+    connection.execute(counters.insert(), [{"name": "keys", "value": 0}, {"name": "usage", "value": 0}])
+
+
+STEPS: Sequence[Step] = (create_ledger, create_sightings, create_accounts)
 
 
 def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:

@@ -1,7 +1,8 @@
-"""Keeps the ledger in SQLite or PostgreSQL: one row, changed by compare-and-swap. Blocking."""
+"""The database, SQLite or PostgreSQL, and its ledger: one row, changed by compare-and-swap. Blocking."""
 
 import os
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -45,6 +46,7 @@ class Store:
         self._password = ""
         self._last_seen = _Version(0, "{}")
         self._has_failed = False
+        self._setting_up = threading.Lock()  # or one thread could use the file that another is still making
         with self._translated():
             self._engine = self._postgres(cluster.store_url) if self.is_shared else self._sqlite()
             self._set_up()
@@ -79,14 +81,20 @@ class Store:
         with self._transaction() as connection:
             return exchange(connection, ours, forget)
 
+    def transact(self, work: Callable[[sql.Connection], T]) -> T:
+        """For the tables beside the ledger."""
+        with self._transaction() as connection:
+            return work(connection)
+
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
     def _transaction(self) -> Iterator[sql.Connection]:
         with self._translated():
-            if self._has_failed or not (self.is_shared or self._file.exists()):
-                self._set_up()
+            with self._setting_up:
+                if self._has_failed or not (self.is_shared or self._file.exists()):
+                    self._set_up()
             with self._engine.begin() as connection:
                 yield connection
 

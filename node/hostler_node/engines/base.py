@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from hostler_common.api_paths import TOKEN_COUNT_PATHS
 from hostler_common.config import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
 from hostler_node.engines.backend_process import BackendProcess
@@ -59,7 +60,7 @@ class Backend(ABC):
     program: ClassVar[str]
     section: ClassVar[str]  # of the router's YAML
     can_cancel_tools: ClassVar[bool]
-    paths_without_slot: ClassVar[frozenset[str]]
+    streams_usage_unasked: ClassVar[bool]  # without `stream_options.include_usage`
     callers_mistakes: ClassVar[re.Pattern[bytes]]  # found in the body of a 500 that the request caused
 
     def __init__(self, launch: Launch) -> None:
@@ -67,6 +68,7 @@ class Backend(ABC):
         self.processes: list[BackendProcess] = []
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
+        self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots
 
     @abstractmethod
     async def start(self) -> None:
@@ -81,6 +83,10 @@ class Backend(ABC):
     @abstractmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int | None:
         """The requests that it runs at once, or None if its settings do not say."""
+
+    @classmethod
+    def takes_slot(cls, spec: EngineSpec, path: str) -> bool:
+        return path not in TOKEN_COUNT_PATHS
 
     @classmethod
     def max_running(cls, spec: EngineSpec, config: Config) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from hostler_common.api_paths import EMBEDDING_PATHS, TOKEN_COUNT_PATHS
+from hostler_common.api_paths import EMBEDDING_PATHS
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, Phase
 from hostler_node.engines.backend_process import BackendProcess
@@ -80,7 +80,7 @@ class KoboldCpp(Backend):
     program = "koboldcpp"
     section = "kobold"
     can_cancel_tools = False
-    paths_without_slot = TOKEN_COUNT_PATHS
+    streams_usage_unasked = False
     callers_mistakes = re.compile(rb'"type": ?"bad_input"')
 
     def __init__(self, launch: Launch) -> None:

@@ -2,18 +2,19 @@
 
 import asyncio
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS, TOKEN_COUNT_PATHS
+from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
 from hostler_common.config import Config
-from hostler_common.errors import BackendFailed
+from hostler_common.errors import BackendFailed, Refusal
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.base import Backend, flag_number
-from hostler_node.engines.endpoint import Endpoint
+from hostler_node.engines.base import SLOT_ALLOWANCE, Backend, flag_number
+from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
 from hostler_node.models.gguf import declares_pooling
 from hostler_node.models.kcpps import is_url
@@ -31,6 +32,10 @@ class _ToolReply(msgspec.Struct):
     error: Any = None
 
 
+class _Properties(msgspec.Struct):
+    total_slots: Annotated[int, msgspec.Meta(ge=1)]
+
+
 class _Reserved(msgspec.Struct):
     """Arguments that llama-server silently removes."""
 
@@ -43,7 +48,9 @@ class LlamaServer(Backend):
     program = "llama-server"
     section = "llama"
     can_cancel_tools = True
-    paths_without_slot = TOKEN_COUNT_PATHS | EMBEDDING_PATHS  # embeddings have a process of their own
+    streams_usage_unasked = (
+        True  # as `timings`, which asking would move to an event that the client never gets
+    )
     callers_mistakes = re.compile(
         rb"input is not supported|too large to process|\[json\.exception\.|Jinja Exception"
         rb"|Failed to (load image|parse (messages|tools|tool call arguments))"
@@ -67,6 +74,16 @@ class LlamaServer(Backend):
             commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
         for flags in commands:
             await self._start_server(program, flags)
+        if "/props" in help_text:
+            await self._ask_for_slots()
+
+    async def _ask_for_slots(self) -> None:
+        """Without a number, every request would wait inside the backend, where keys cannot take turns."""
+        with suppress(Refusal, TimeoutError, ValueError):
+            async with asyncio.timeout(PROBE_SECONDS):
+                _, body = await self.endpoints[0].fetch("GET", "/props", None, 1024 * 1024)
+            slots = msgspec.json.decode(body, type=_Properties).total_slots
+            self.reported_max_running = slots + SLOT_ALLOWANCE
 
     async def _start_server(self, program: Path, flags: list[str]) -> None:
         spec, options = self.launch.spec, self.launch.config.llama
@@ -113,6 +130,12 @@ class LlamaServer(Backend):
         given = flag_number([*spec.settings.router_extra_args, *config.llama.extra_args], "--parallel", "-np")
         slots = spec.settings.parallelrequests if given is None else given
         return slots if slots > 0 and spec.settings.model_param else None
+
+    @classmethod
+    def takes_slot(cls, spec: EngineSpec, path: str) -> bool:
+        """The slots are the first process's. Beside a text model, embeddings have a second one."""
+        has_own_process = path in EMBEDDING_PATHS and bool(spec.settings.model_param)
+        return super().takes_slot(spec, path) and not has_own_process
 
     def endpoint_for(self, path: str) -> Endpoint:
         return self.endpoints[-1 if path in EMBEDDING_PATHS else 0]

@@ -36,22 +36,36 @@ def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str,
 
 
 def rewrite_request(
-    body: bytes, local_id: str | None, template_kwargs: Mapping[str, Any], client_wins: bool
+    body: bytes,
+    local_id: str | None,
+    template_kwargs: Mapping[str, Any],
+    client_wins: bool,
+    *,
+    ask_for_usage: bool = False,
 ) -> bytes:
-    """Name `local_id`, if given, and merge the model's own `jinja_kwargs`."""
-    if local_id is None and not template_kwargs:
+    """Name `local_id`, if given, merge the model's own `jinja_kwargs`, and ask for a stream's usage."""
+    if local_id is None and not template_kwargs and not ask_for_usage:
         return body
     changes = {} if local_id is None else {"model": msgspec.json.encode(local_id)}
     try:
         members = _members(body)
         if template_kwargs:
-            given = members.get("chat_template_kwargs", msgspec.Raw(b"null"))
-            theirs = msgspec.json.decode(given, type=dict[str, msgspec.Raw] | None) or {}
+            theirs = _inner_object(members, "chat_template_kwargs")
             merged = {**template_kwargs, **theirs} if client_wins else {**theirs, **template_kwargs}
             changes["chat_template_kwargs"] = msgspec.json.encode(merged)
+        if ask_for_usage:
+            options = {**_inner_object(members, "stream_options"), "include_usage": True}
+            changes["stream_options"] = msgspec.json.encode(options)
     except ValueError as error:
         raise BadRequest("the body, and any chat_template_kwargs in it, must be a JSON object") from error
     return _replace(body, members, changes)
+
+
+def _inner_object(members: Mapping[str, msgspec.Raw], key: str) -> dict[str, msgspec.Raw]:
+    inner: dict[str, msgspec.Raw] | None = msgspec.json.decode(
+        members.get(key, b"null"), type=dict[str, msgspec.Raw] | None
+    )
+    return inner or {}
 
 
 class ReplyRewriter:

@@ -14,6 +14,7 @@ from hostler_node.engines.endpoint import Endpoint
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import Model
 from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import JSON, Exchange
 
@@ -39,10 +40,11 @@ async def relay(exchange: Exchange, model: Model, runner: Runner, limit: int) ->
         model.name if request.names_model and public_id != model.name else None,
         policy.template_kwargs if path == CHAT else {},
         policy.client_kwargs_win,
+        ask_for_usage=request.may_ask_for_usage and not engine.streams_usage_unasked,
     )
     headers = {**request.headers, "X-Request-Id": request.request_id}
-    takes_slot = path not in engine.paths_without_slot
-    hold = await runner.hold(model.engine, exchange.trailer, len(body), takes_slot=takes_slot)
+    takes_slot, sender = engine.takes_slot(model.engine, path), Sender(request.caller, request.priority)
+    hold = await runner.hold(model.engine, exchange.trailer, len(body), takes_slot=takes_slot, sender=sender)
     with hold as backend:
         hold.phase = Phase.RUNNING
         endpoint = backend.endpoint_for(path)

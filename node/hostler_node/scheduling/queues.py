@@ -1,15 +1,28 @@
 """The requests that wait on a node, in a queue for each model. No I/O."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from hostler_common.config import MB, Limits
 from hostler_common.errors import Refusal
 from hostler_node.scheduling.residents import Needs, Resident
 
 M = TypeVar("M", bound=Hashable)
+
+MAX_PASSED_OVER = 10  # turns in a row that higher priorities may take from a lower one
+HEAD_START_SECONDS = 60  # in the line for a GPU, for each step of priority
+
+
+class Sender(NamedTuple):
+    """The key that a request came with. A released master names none."""
+
+    name: str = ""
+    priority: int = 0
+
+
+NOBODY = Sender()
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +33,7 @@ class Ticket(Generic[M]):
     needs: Needs
     size: int = 0
     takes_slot: bool = False
+    sender: Sender = NOBODY
     arrived: float = 0
     resident: Resident[M] | None = None
     error: Refusal | None = None
@@ -33,15 +47,12 @@ class Ticket(Generic[M]):
         return now - self.arrived - loading, loading
 
 
-class Queue(Generic[M]):
-    """One model's waiters, in order of arrival."""
+class Line(Generic[M]):
+    """Waiters in order of arrival."""
 
     def __init__(self) -> None:
         self.tickets: dict[Ticket[M], None] = {}
         self.size = 0
-        self.without_slot = 0  # how many of them take none
-        self.gave_way_at = 0.0
-        self.has_evicted = False
 
     def __len__(self) -> int:
         return len(self.tickets)
@@ -53,14 +64,76 @@ class Queue(Generic[M]):
     def oldest(self) -> Ticket[M]:
         return next(iter(self.tickets))
 
+    def add(self, ticket: Ticket[M]) -> None:
+        self.tickets[ticket] = None
+        self.size += ticket.size
+
+    def remove(self, ticket: Ticket[M]) -> None:
+        del self.tickets[ticket]
+        self.size -= ticket.size
+
+
+class Queue(Line[M]):
+    """One model's waiters. Those that need a slot also stand in a line for their key, and keys take turns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.without_slot: Line[M] = Line()
+        self.gave_way_at = 0.0
+        self.has_evicted = False
+        self._lines: dict[int, dict[str, Line[M]]] = {}  # by priority, then by key; the last served is last
+        self._passed_over: Counter[int] = Counter()
+
     @property
     def in_line_since(self) -> float:
         """A model that was evicted with requests still waiting goes to the back of the line."""
         return max(self.oldest.arrived, self.gave_way_at)
 
-    def next_to_run(self, free_slots: int | None) -> list[Ticket[M]]:
-        for_slots = list(islice((ticket for ticket in self.tickets if ticket.takes_slot), free_slots))
-        return for_slots + list(islice((t for t in self.tickets if not t.takes_slot), self.without_slot))
+    @property
+    def place_in_line(self) -> float:
+        """For a GPU. Priority is a head start and no more, so the oldest waiter comes first in the end."""
+        return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
+
+    def lines(self) -> list[Line[M]]:
+        return [*(line for lines in self._lines.values() for line in lines.values()), self.without_slot]
+
+    def line_of(self, ticket: Ticket[M]) -> Line[M]:
+        name, priority = ticket.sender
+        return self._lines[priority][name] if ticket.takes_slot else self.without_slot
+
+    def add(self, ticket: Ticket[M]) -> None:
+        super().add(ticket)
+        if ticket.takes_slot:
+            self._lines.setdefault(ticket.sender.priority, {}).setdefault(ticket.sender.name, Line())
+        self.line_of(ticket).add(ticket)
+
+    def remove(self, ticket: Ticket[M]) -> None:
+        super().remove(ticket)
+        line, (name, priority) = self.line_of(ticket), ticket.sender
+        line.remove(ticket)
+        if ticket.takes_slot and not line:
+            del self._lines[priority][name]
+            if not self._lines[priority]:
+                del self._lines[priority], self._passed_over[priority]
+
+    def take_turn(self, running: Mapping[str, int]) -> Ticket[M] | None:
+        """Says who gets a free slot. `running` has the slots that each key holds.
+
+        1. The highest priority, unless a lower one has been passed over too often.
+        2. Within it, the key that holds the fewest slots, so that long requests earn no larger share.
+        3. Among those, the key that has waited longest for a turn.
+        """
+        if not self._lines:
+            return None
+        starved = [priority for priority in self._lines if self._passed_over[priority] >= MAX_PASSED_OVER]
+        chosen = min(starved) if starved else max(self._lines)
+        self._passed_over[chosen] = 0
+        self._passed_over.update(priority for priority in self._lines if priority < chosen)
+        lines = self._lines[chosen]
+        name = next((name for name in lines if name not in running), None)
+        name = min(lines, key=running.__getitem__) if name is None else name
+        lines[name] = lines.pop(name)
+        return lines[name].oldest
 
 
 class Queues(dict[M, Queue[M]]):
@@ -74,29 +147,26 @@ class Queues(dict[M, Queue[M]]):
         return ticket.model in self and ticket in self[ticket.model].tickets
 
     def add(self, ticket: Ticket[M]) -> None:
-        queue = self.setdefault(ticket.model, Queue())
-        queue.tickets[ticket] = None
-        queue.size += ticket.size
-        queue.without_slot += not ticket.takes_slot
+        if ticket.model not in self:
+            self[ticket.model] = Queue()
+        self[ticket.model].add(ticket)
 
     def remove(self, ticket: Ticket[M]) -> None:
-        queue = self[ticket.model]
-        del queue.tickets[ticket]
-        queue.size -= ticket.size
-        queue.without_slot -= not ticket.takes_slot
-        if not queue:
+        self[ticket.model].remove(ticket)
+        if not self[ticket.model]:
             del self[ticket.model]
 
     def surplus(self, newcomer: Ticket[M]) -> Ticket[M] | None:
-        """Past a limit, the last of the longest queue, so that no model's backlog shuts out another."""
+        """Past a limit, the last of the longest line, so that no model or key can shut out another."""
         if not self.has(newcomer):
             return None
-        measures: list[tuple[Callable[[Queue[M]], int], float]] = [
+        measures: list[tuple[Callable[[Line[M]], int], float]] = [
             (len, self._limits.max_queue),
-            (lambda queue: queue.size, self._limits.max_queue_mb * MB),
+            (lambda line: line.size, self._limits.max_queue_mb * MB),
         ]
         for measure, limit in measures:
             if sum(map(measure, self.values())) > limit:
-                longest = max(self[newcomer.model], *self.values(), key=measure)  # its own wins a tie
+                lines = (line for queue in self.values() for line in queue.lines())
+                longest = max(self[newcomer.model].line_of(newcomer), *lines, key=measure)  # its own on a tie
                 return next(reversed(longest.tickets))
         return None

@@ -1,7 +1,8 @@
 """What occupies a node's GPUs, and what must leave to make room. No I/O."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from math import ceil
 from typing import Generic, TypeVar
@@ -47,6 +48,8 @@ class Resident(Generic[M]):
     state: State = State.LOADING
     holds: int = 0
     running: int = 0  # the holds that take a slot
+    running_by_key: Counter[str] = field(default_factory=Counter)  # with no zeros
+    reported_max_running: int | None = None  # from the backend itself, where its settings do not say
     load_seconds: float = 0
     has_evicted: bool = False  # another model had to leave for it
     last_granted: float = 0
@@ -59,7 +62,14 @@ class Resident(Generic[M]):
 
     @property
     def free_slots(self) -> int | None:
-        return None if self.needs.max_running is None else self.needs.max_running - self.running
+        most = self.needs.max_running or self.reported_max_running
+        return None if most is None else most - self.running
+
+    def count_running(self, key: str, change: int) -> None:
+        self.running += change
+        self.running_by_key[key] += change
+        if not self.running_by_key[key]:
+            del self.running_by_key[key]
 
     @property
     def is_departing(self) -> bool:

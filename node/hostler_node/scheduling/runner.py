@@ -26,7 +26,7 @@ from hostler_node.engines.base import Backend, Launch
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.scheduling.hold import Hold
-from hostler_node.scheduling.queues import Ticket
+from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.scheduler import Scheduler
 from hostler_node.scheduling.watchdog import watch
@@ -91,14 +91,20 @@ class Runner:
         self._report_backoffs()
 
     async def hold(
-        self, spec: EngineSpec, trailer: Trailer, size: int = 0, *, takes_slot: bool = False
+        self,
+        spec: EngineSpec,
+        trailer: Trailer,
+        size: int = 0,
+        *,
+        takes_slot: bool = False,
+        sender: Sender = NOBODY,
     ) -> Hold:
         """Waits until the backend is loaded and has room. The wait goes in `trailer`, however it ends."""
         model = self._models.get(spec.name)
         if model is None or (model.engine is not spec and model.engine != spec):
             raise StaleModel(f"{spec.name} has just changed on its node; send the request again")
         answered = Wakeup()
-        ticket = Ticket(spec, self.needs[spec.name], size, takes_slot, on_answer=answered.fire)
+        ticket = Ticket(spec, self.needs[spec.name], size, takes_slot, sender, on_answer=answered.fire)
         self.scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
@@ -248,7 +254,7 @@ class Runner:
             raise BackendFailed(f"could not start: {error}") from error
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
-        self.scheduler.loaded(resident)
+        self.scheduler.loaded(resident, backend.reported_max_running)
         self._newly_loaded.put_nowait(backend)
         self._on_change()
         self.last_error[model.name] = await race(

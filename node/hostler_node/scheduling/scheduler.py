@@ -59,7 +59,8 @@ class Scheduler(Generic[M]):
         resident, ticket.resident = ticket.resident, None
         if resident is not None:
             resident.holds -= 1
-            resident.running -= ticket.takes_slot
+            if ticket.takes_slot:
+                resident.count_running(ticket.sender.name, -1)
             resident.last_used = self._clock()
             if self.waiting or resident.leaving:
                 self._advance()
@@ -73,9 +74,11 @@ class Scheduler(Generic[M]):
         ticket.resident.holds += 1
         return Ticket(ticket.model, ticket.needs, resident=ticket.resident)
 
-    def loaded(self, resident: Resident[M]) -> None:
+    def loaded(self, resident: Resident[M], max_running: int | None = None) -> None:
+        """`max_running` follows from the slots that the backend says it has."""
         if resident.state is not State.LOADING:
             return
+        resident.reported_max_running = max_running
         now = self._clock()
         resident.state, resident.load_seconds = State.READY, now - resident.since
         resident.since = resident.last_used = now
@@ -156,14 +159,14 @@ class Scheduler(Generic[M]):
     def _advance(self) -> None:
         """Serve each model's waiters as a group.
 
-        1. Models that are not resident claim room, the longest in line first, unless they are backing off.
+        1. Models that are not resident claim room, the first in line first, unless they are backing off.
         2. A ready model serves as many waiters as it has slots, unless a claim has closed it.
         3. An unresponsive model gives its waiters up. One that is loading or leaving keeps them.
         """
         closed: set[Resident[M]] = set()
         unclaimed = list(self._devices)
         homeless = [queue for model, queue in self.waiting.items() if model not in self.residents]
-        for queue in sorted(homeless, key=lambda queue: queue.in_line_since):
+        for queue in sorted(homeless, key=lambda queue: queue.place_in_line):
             if not self._backs_off(queue.oldest):
                 self._claim_room(queue, unclaimed, closed)
         for resident in self.residents.values():
@@ -241,14 +244,18 @@ class Scheduler(Generic[M]):
 
     def _grant(self, ticket: Ticket[M], resident: Resident[M]) -> None:
         resident.holds += 1
-        resident.running += ticket.takes_slot
+        if ticket.takes_slot:
+            resident.count_running(ticket.sender.name, 1)
         resident.last_granted = self._clock()
         ticket.resident = resident
         ticket.on_answer()
 
     def _grant_waiters(self, resident: Resident[M]) -> None:
         if queue := self.waiting.get(resident.model):
-            for ticket in queue.next_to_run(resident.free_slots):
+            while resident.free_slots != 0 and (next_up := queue.take_turn(resident.running_by_key)):
+                self.waiting.remove(next_up)
+                self._grant(next_up, resident)
+            for ticket in list(queue.without_slot):
                 self.waiting.remove(ticket)
                 self._grant(ticket, resident)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 # Hiding values like "1" or "on" would shred every message and protect nothing.
@@ -11,6 +11,8 @@ MIN_SECRET_LENGTH = 4
 
 
 class Redactor:
+    _everywhere: ClassVar["Redactor | None"] = None
+
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = list(secrets)
         spellings = {
@@ -23,11 +25,17 @@ class Redactor:
         longest_first = sorted(spellings, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
+    @classmethod
+    def hide_everywhere(cls, secrets: Iterable[str]) -> None:
+        """For credentials that a reload has brought, which running backends and servers must not show."""
+        cls._everywhere = Redactor({*secrets, *(cls._everywhere._secrets if cls._everywhere else ())})
+
     def including(self, secret: str) -> "Redactor":
         return Redactor([*self._secrets, secret])
 
     def text(self, text: str) -> str:
-        return self._pattern.sub("[redacted]", text)
+        text = self._pattern.sub("[redacted]", text)
+        return text if self._everywhere is None else self._everywhere._pattern.sub("[redacted]", text)
 
     def json(self, value: Any) -> Any:
         if isinstance(value, str):

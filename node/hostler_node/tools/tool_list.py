@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hostler_common.errors import BackendFailed, Blame
+from hostler_common.patterns import Patterns, matches
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
 
 REFRESH_SECONDS = 30
+MAX_VIEWS = 64  # sets of patterns, each of which may have a ranking index
 
 Tool = dict[str, Any]
 
@@ -20,6 +22,7 @@ class ToolCall(NamedTuple):
     name: str
     arguments: msgspec.Raw
     headers: Mapping[str, str] | None  # None if the client is not expected to repeat arguments in them
+    patterns: Patterns = ()  # of the caller's key
 
 
 class ToolList:
@@ -32,6 +35,7 @@ class ToolList:
         self.errors: dict[str, str] = {}  # by tool, for those left out
         self.clash = ""
         self._header_arguments: dict[str, HeaderArguments] = {}
+        self._views: dict[Patterns, ToolList] = {}  # the last used is last
         tools = {}
         for server, listed in sources.items():
             for position, tool in enumerate(listed):
@@ -47,6 +51,21 @@ class ToolList:
                 self.owners[name] = server
         self.tools: dict[str, Tool] = dict(sorted(tools.items()))
 
+    def visible_to(self, patterns: Patterns) -> "ToolList":
+        """The list as if it had no other tools, so that not even a ranking or a clash shows them."""
+        if not patterns:
+            return self
+        view = self._views.pop(patterns, None) or ToolList(
+            {
+                server: [tool for tool in listed if not _fault(tool) and matches(patterns, tool["name"])]
+                for server, listed in self.sources.items()
+            }
+        )
+        self._views[patterns] = view
+        if len(self._views) > MAX_VIEWS:
+            del self._views[next(iter(self._views))]
+        return view
+
     def require_usable(self) -> "ToolList":
         if self.clash:
             raise BackendFailed(self.clash, blame=Blame.MODEL)
@@ -54,8 +73,7 @@ class ToolList:
 
     def check(self, call: ToolCall) -> None:
         """Raises unless the call may be sent to a server."""
-        self.require_usable()
-        if call.name not in self.tools:
+        if call.name not in self.visible_to(call.patterns).require_usable().tools:
             raise unknown_tool(call.name)
         if call.headers is None:
             return

@@ -9,8 +9,9 @@ from typing import Any
 
 import grpc
 
-from hostler_common.config import Address, Config
+from hostler_common.config import Address
 from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe, Pipe
+from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_node.node import Node
 from hostler_node.uplink.health import mark_joined
@@ -21,24 +22,11 @@ log = logging.getLogger("hostler.node")
 RESOLVE_SECONDS = 2
 
 
-def _channel_credentials(config: Config) -> grpc.ChannelCredentials | None:
-    tls = config.cluster.tls
-    if tls is None:
-        return None
-    authority, key, certificate = (
-        file.read_bytes() if file else None for file in (tls.ca_file, tls.key_file, tls.cert_file)
-    )
-    return grpc.ssl_channel_credentials(authority, key, certificate)
-
-
 class GrpcDialer:
-    def __init__(
-        self, named: Address, address: Address, token: str, tls: grpc.ChannelCredentials | None
-    ) -> None:
+    def __init__(self, named: Address, address: Address, live: LiveConfig) -> None:
         self.name = f"the master at {address}"
         self._target = str(address)
-        self._metadata = (("authorization", f"Bearer {token}"),)
-        self._tls = tls
+        self._live = live
         self._options: list[tuple[str, Any]] = [
             *KEEPALIVE_OPTIONS,
             ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each stream
@@ -47,25 +35,29 @@ class GrpcDialer:
             ("grpc.default_authority", str(named)),  # the name that the certificate must hold
         ]
 
-    def control(self) -> AbstractAsyncContextManager[Pipe]:
-        return self._open("Control", ())
+    def control(self, token: str) -> AbstractAsyncContextManager[Pipe]:
+        return self._open("Control", token)
 
-    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]:
-        return self._open("Route", (("session", session),))
+    def route(self, token: str, session: str) -> AbstractAsyncContextManager[Pipe]:
+        return self._open("Route", token, ("session", session))
 
     @asynccontextmanager
-    async def _open(self, method: str, metadata: tuple[tuple[str, str], ...]) -> AsyncIterator[Pipe]:
+    async def _open(self, method: str, token: str, *metadata: tuple[str, str]) -> AsyncIterator[Pipe]:
         # A new channel for each attempt, so that gRPC's own long back-off never applies.
-        async with (
-            grpc.aio.secure_channel(self._target, self._tls, self._options)
-            if self._tls
-            else grpc.aio.insecure_channel(self._target, self._options)
-        ) as channel:
-            call: Any = channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self._metadata + metadata)
+        async with self._channel() as channel:
+            headers = (("authorization", f"Bearer {token}"), *metadata)
+            call: Any = channel.stream_stream(f"/{SERVICE}/{method}")(metadata=headers)
             try:
                 yield GrpcPipe(call)
             finally:
                 call.cancel()
+
+    def _channel(self) -> grpc.aio.Channel:
+        if self._live.config.cluster.tls is None:
+            return grpc.aio.insecure_channel(self._target, self._options)
+        files = self._live.certificates
+        credentials = grpc.ssl_channel_credentials(files.route_authority, files.route_key, files.route_chain)
+        return grpc.aio.secure_channel(self._target, credentials, self._options)
 
 
 class Masters:
@@ -73,7 +65,6 @@ class Masters:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._tls = _channel_credentials(node.config)
         self._joined: set[str] = set()
         self._uplinks: dict[Address, tuple[Uplink, asyncio.Task[None]]] = {}
         self._unresolved: set[Address] = set()
@@ -97,15 +88,12 @@ class Masters:
     async def _follow_names(self) -> None:
         config = self._node.config
         while True:
-            found = await asyncio.gather(*map(self._resolve, config.masters))
-            wanted = {
-                address: named
-                for named, group in zip(config.masters, found, strict=True)
-                for address in group
-            }
+            names = config.masters  # a reload may change them while they are resolved
+            found = await asyncio.gather(*map(self._resolve, names))
+            wanted = {address: named for named, group in zip(names, found, strict=True) for address in group}
             self._drop_unjoined(keep=wanted)
             for address in wanted.keys() - self._uplinks.keys():
-                dialer = GrpcDialer(wanted[address], address, config.cluster.token, self._tls)
+                dialer = GrpcDialer(wanted[address], address, self._node.live)
                 uplink = Uplink(self._node, dialer, self._joined)
                 self._uplinks[address] = uplink, self._running.spawn(uplink.run())
             await asyncio.sleep(RESOLVE_SECONDS if self._joined else 0.5)

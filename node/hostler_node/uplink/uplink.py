@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import random
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol
 
 from hostler_common import __version__
-from hostler_common.errors import LinkDown
+from hostler_common.errors import LinkDown, WrongToken
 from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
@@ -24,9 +24,9 @@ MAX_RETRY_SECONDS = 1.5
 class Dialer(Protocol):
     name: str
 
-    def control(self) -> AbstractAsyncContextManager[Pipe]: ...
+    def control(self, token: str) -> AbstractAsyncContextManager[Pipe]: ...
 
-    def route(self, session: str) -> AbstractAsyncContextManager[Pipe]: ...
+    def route(self, token: str, session: str) -> AbstractAsyncContextManager[Pipe]: ...
 
 
 class Uplink:
@@ -48,7 +48,7 @@ class Uplink:
         try:
             while not self._node.stopping:
                 try:
-                    await self._join_and_serve()
+                    await self._try_each_token()
                 except (LinkDown, TimeoutError) as error:
                     self._warn_once(str(error) or f"no answer within {JOIN_SECONDS} s")
                 delay = 0.05 if self.is_joined else min(delay * 2, MAX_RETRY_SECONDS)
@@ -58,7 +58,14 @@ class Uplink:
         finally:
             self._node.listeners.discard(self._changed)
 
-    async def _join_and_serve(self) -> None:
+    async def _try_each_token(self) -> None:
+        *earlier, last = self._node.config.cluster.token or [""]  # a standalone router needs none
+        for token in earlier:
+            with suppress(WrongToken):
+                return await self._join_and_serve(token)
+        return await self._join_and_serve(last)
+
+    async def _join_and_serve(self, token: str) -> None:
         node, snapshot = self._node, self._node.snapshot()
         hello = Hello(
             route_version=ROUTE_VERSION,
@@ -69,7 +76,7 @@ class Uplink:
             snapshot=snapshot,
             features=FEATURES,
         )
-        async with self._dialer.control() as control:
+        async with self._dialer.control(token) as control:
             async with asyncio.timeout(JOIN_SECONDS):
                 await control.write(NodeMessage(hello=hello))
                 answer = await control.read(MasterMessage)
@@ -79,7 +86,7 @@ class Uplink:
                 raise LinkDown(answer.refusal)
             self._joined.add(answer.welcome.master)
             try:
-                async with self._dialer.route(answer.welcome.session) as route:
+                async with self._dialer.route(token, answer.welcome.session) as route:
                     self.is_joined, self._last_warning = True, ""
                     log.info("joined %s as %s", self._dialer.name, hello.node_id)
                     link = Link(route, FEATURES.intersection(answer.welcome.features), node.accept)

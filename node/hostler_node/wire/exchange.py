@@ -50,7 +50,9 @@ class Exchange:
     async def send(self, data: bytes, reply: Reply | None = None, *, end: bool = False) -> None:
         """Waits while the client is behind, which in turn stops our reading from the backend."""
         if reply is not None:
-            self.status = reply.status
+            self.status, trailer = reply.status, self.trailer
+            if trailer.queue_seconds or trailer.load_seconds:
+                reply.queue_seconds, reply.load_seconds = trailer.queue_seconds, trailer.load_seconds
         self._mux.send(
             self.stream, data, reply=reply, end=end, trailer=self._trailer_to_send() if end else None
         )

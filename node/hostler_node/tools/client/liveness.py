@@ -25,11 +25,8 @@ class Liveness:
     """For one session. A request is known by its position: the bytes sent up to its end."""
 
     def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._max_unread = UNREAD_BODIES * limits.control_bytes
-        self._silent_at = PROBE_AFTER_SECONDS + limits.probe_timeout
-        self._hung_at = max(
-            self._silent_at + limits.probe_timeout, min(limits.hang_timeout, limits.tool_timeout)
-        )
         self._silence = Silence()
         self._sent = 0
         self._read = 0  # an answer shows that all before its request has been read
@@ -52,7 +49,10 @@ class Liveness:
         if seconds <= PROBE_AFTER_SECONDS:
             self._sent_before_probe = self._sent
             return Health.FINE
-        if seconds < self._silent_at:
+        limits = self._limits
+        silent_at = PROBE_AFTER_SECONDS + limits.probe_timeout
+        if seconds < silent_at:
             return Health.QUIET
+        hung_at = max(silent_at + limits.probe_timeout, min(limits.hang_timeout, limits.tool_timeout))
         may_be_busy = any(position <= self._sent_before_probe for position in self.awaited_calls)
-        return Health.SILENT if seconds < self._hung_at or may_be_busy else Health.HUNG
+        return Health.SILENT if seconds < hung_at or may_be_busy else Health.HUNG

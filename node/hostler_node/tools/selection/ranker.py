@@ -22,7 +22,7 @@ class Ranker:
     """Owns the ranking thread, the embedding model, and an index for each tool list still in use."""
 
     def __init__(self, options: Ranking) -> None:
-        self.max_tools = options.max_tools
+        self.options = options
         self._model_name = options.embedding_model
         self._embed: Embedder | None = None
         self._routers: WeakKeyDictionary[ToolList, dict[Embedder | None, ToolRouter]] = WeakKeyDictionary()

@@ -1,0 +1,72 @@
+"""`hostler usage` and `hostler requests`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from hostler_cli.options import AsJson, Target, with_target
+from hostler_common.errors import BadRequest, NotFound
+
+app = typer.Typer()
+
+OfKey = Annotated[str | None, typer.Option("--key", help="Only the key with this name.")]
+OfModel = Annotated[str | None, typer.Option("--model", help="Only this model.")]
+
+
+@app.command()
+@with_target
+def usage(
+    target: Target,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(help="Of key, model, hour and day, with commas.", show_default="key,model"),
+    ] = None,
+    since: Annotated[str, typer.Option(help="How far back, such as 24h or 30d.")] = "7d",
+    key: OfKey = None,
+    model: OfModel = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
+) -> None:
+    """Show requests, tokens and tool calls. A key without `monitor` sees its own."""
+    from hostler_cli import report_views
+
+    if as_json and as_csv:
+        raise BadRequest("give --json or --csv, and not both")
+    groups = list(dict.fromkeys(",".join(by or ["key,model"]).lower().replace(",", " ").split()))
+    rows = target.connect().get("usage", by=",".join(groups), since=since, key=key, model=model)["data"]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        (report_views.write_usage_csv if as_csv else report_views.show_usage)(groups, rows)
+
+
+@app.command()
+@with_target
+def requests(
+    target: Target,
+    request_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A reply's X-Request-Id, to show that one in full.")
+    ] = None,
+    key: OfKey = None,
+    model: OfModel = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
+    limit: Annotated[int, typer.Option(help="The most to show.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Show this master's latest requests, and where their time went."""
+    from hostler_cli import report_views
+
+    filters = {"id": request_id, "key": key, "model": model, "failed": failed, "limit": limit}
+    rows = target.connect().get("requests", **filters)["data"]
+    if request_id and not rows:
+        raise NotFound(
+            "this master has no such request: it is still running, went to another master, or is too old; "
+            "the log keeps them all"
+        )
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif request_id:
+        report_views.explain_requests(rows)
+    else:
+        report_views.show_requests(rows)

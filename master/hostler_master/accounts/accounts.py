@@ -1,0 +1,65 @@
+"""The parts that know keys, limits and usage, and the tasks that keep them current."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from hostler_common.config import Config
+from hostler_common.errors import StoreError
+from hostler_common.tasks import Tasks
+from hostler_master.accounts.allowances import UNLIMITED, Admission, Allowances, require_tokens_left
+from hostler_master.accounts.caller import Caller
+from hostler_master.accounts.key_book import KeyBook
+from hostler_master.accounts.keyring import Keyring
+from hostler_master.accounts.usage_book import UsageBook
+from hostler_master.store.store import Store
+
+FIRST_TIDY_SECONDS = 5
+TIDY_SECONDS = 3600
+
+
+class Accounts:
+    """Owns its tasks from `start` to `close`. No request for a model waits on the store here."""
+
+    def __init__(self, config: Config, store: Store, clock: Callable[[], float]) -> None:
+        self.keyring = Keyring(config.auth)
+        self.keys = KeyBook(store, self.keyring)
+        self.usage = UsageBook(store, config.cluster.store_dir)
+        self._allowances = Allowances()
+        self._clock = clock
+        self._tasks = Tasks()
+
+    @property
+    def store_error(self) -> str:
+        return self.keys.calls.error or self.usage.calls.error
+
+    async def start(self) -> None:
+        """Raises StoreError."""
+        await self.keys.refresh()
+        await self.usage.load()
+        for job in (self.keys.run(), self.usage.run(), self._tidy()):
+            self._tasks.spawn(job)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self.usage.close()
+        self.keys.calls.close()
+
+    def admit(self, caller: Caller, *, spends_tokens: bool) -> Admission:
+        """Raises OverLimit."""
+        if not caller.is_limited:
+            return UNLIMITED
+        if spends_tokens and caller.grant.tokens_per_day:
+            now = time.time()
+            require_tokens_left(caller, self.usage.tally.tokens_today(caller.name, now), now)
+        return self._allowances.admit(caller, self._clock())
+
+    async def _tidy(self) -> None:
+        await asyncio.sleep(FIRST_TIDY_SECONDS)
+        while True:
+            self._allowances.forget_idle(self._clock())
+            with suppress(StoreError):  # the other tasks report an outage
+                await self.keys.tidy()
+                await self.usage.tidy()
+            await asyncio.sleep(TIDY_SECONDS)

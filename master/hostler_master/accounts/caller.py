@@ -1,0 +1,26 @@
+"""Who sent a request, and what their key allows. No I/O."""
+
+from hostler_common.patterns import matches
+from hostler_master.store.keys import Grant
+
+PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+
+
+class Caller:
+    __slots__ = ("grant", "is_limited", "is_named", "name", "priority", "rights")
+
+    def __init__(self, name: str, grant: Grant, *, is_named: bool = False) -> None:
+        """`is_named` is for a key from the store, and not from the YAML."""
+        self.name = name
+        self.grant = grant
+        self.is_named = is_named
+        self.rights = (*grant.allow, "monitor", "tools") if "admin" in grant.allow else grant.allow
+        self.priority = PRIORITIES.get(grant.priority, 0)
+        self.is_limited = bool(grant.requests_per_minute or grant.tokens_per_day or grant.concurrency)
+
+    def sees(self, public_id: str) -> bool:
+        """For a model's own ID, and not for an alias."""
+        return matches(self.grant.models, public_id)
+
+
+ANONYMOUS = Caller("anonymous", Grant(allow=()))  # on a route that needs no key

@@ -1,0 +1,82 @@
+"""Keeps the keyring in step with the store, and makes every change to a named key."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from hostler_common.credentials import new_key
+from hostler_common.errors import StoreError, Unavailable
+from hostler_master.accounts import key_changes
+from hostler_master.accounts.keyring import Keyring, digest_of
+from hostler_master.accounts.store_calls import StoreCalls
+from hostler_master.store import keys
+from hostler_master.store.keys import Grant, StoredKey
+from hostler_master.store.store import Store
+from hostler_master.store.usage import DAY
+
+POLL_SECONDS = 1
+ENDED_DAYS = 90  # for this long, a key that has ended is listed, and is told why it fails
+
+
+class KeyBook:
+    """A change is in the store before it is in the keyring. While the store is down, the keyring stays."""
+
+    def __init__(self, store: Store, keyring: Keyring) -> None:
+        self.calls = StoreCalls(store, "known keys keep working, and changes to keys wait")
+        self._keyring = keyring
+        self._revision = 0
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                await self.refresh()
+                self.calls.note(None)
+            except StoreError as error:
+                self.calls.note(error)
+
+    async def refresh(self) -> None:
+        """Raises StoreError."""
+        seen = self._revision
+        revision, changed = await self.calls.run(partial(keys.read_since, seen=seen))
+        if revision < seen:  # it was emptied or restored, which must neither lose a key nor revive one
+            await self.calls.run(partial(keys.restore, keys=list(self._keyring.named.values()), seen=seen))
+        elif revision > self._revision:  # or else a later reading has overtaken this one
+            self._revision = revision
+            self._keyring.update(changed)
+
+    async def add(self, name: str, grant: Grant, lifetime: float | None) -> tuple[StoredKey, str]:
+        """Returns the secret too, which nothing keeps."""
+        secret, now = new_key("key"), time.time()
+        new = StoredKey(digest_of(secret.encode()), name, grant, now, now + lifetime if lifetime else None)
+        return await self._change(name, lambda earlier: key_changes.add(earlier, new)), secret
+
+    async def rotate(self, name: str, overlap: float, lifetime: float | None) -> tuple[StoredKey, str]:
+        secret = new_key("key")
+        digest = digest_of(secret.encode())
+        edit = partial(
+            key_changes.rotate, name=name, digest=digest, now=time.time(), overlap=overlap, lifetime=lifetime
+        )
+        return await self._change(name, edit), secret
+
+    async def revoke(self, name: str) -> StoredKey:
+        return await self._change(name, partial(key_changes.revoke, name=name, now=time.time()))
+
+    async def tidy(self) -> None:
+        """Raises StoreError."""
+        before = time.time() - ENDED_DAYS * DAY
+        await self.calls.run(partial(keys.drop_ended, before=before))
+        self._keyring.drop_ended(before)
+
+    async def _change(self, name: str, edit: Callable[[list[StoredKey]], list[StoredKey]]) -> StoredKey:
+        try:
+            await self.refresh()
+            changed = await self.calls.run(partial(keys.change, name=name, edit=edit))
+        except StoreError as error:
+            raise Unavailable(f"the change may not have been saved: {error}") from error
+        try:
+            await self.refresh()
+        except StoreError:
+            self._keyring.update(changed)  # it is saved, so it must hold here too
+        return changed[-1]

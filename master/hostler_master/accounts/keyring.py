@@ -1,0 +1,78 @@
+"""Every key that a master knows, found by the hash of its secret. No I/O."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from hostler_common.config import Auth
+from hostler_common.errors import KeyExpired, KeyRevoked, Unauthorized
+from hostler_master.accounts.caller import Caller
+from hostler_master.store.keys import Grant, StoredKey
+
+
+def digest_of(secret: bytes) -> str:
+    """A fast hash is enough for 192 random bits. Looking it up takes the same time for a near miss."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+def why_ended(key: StoredKey, now: float) -> Unauthorized | None:
+    if key.revoked_at is not None:
+        return KeyRevoked(f"the key of {key.name} was revoked on {_date(key.revoked_at)}; ask an admin")
+    if key.expires_at is not None and now >= key.expires_at:
+        return KeyExpired(
+            f"the key of {key.name} expired on {_date(key.expires_at)}; ask an admin to renew it"
+        )
+    if key.replaced_at is not None and now >= key.replaced_at:
+        when = _date(key.replaced_at)
+        return KeyRevoked(f"this key of {key.name} was revoked by a rotation on {when}; use the new one")
+    return None
+
+
+class Keyring:
+    """The key book fills in the named keys, and a reload the YAML's."""
+
+    def __init__(self, auth: Auth) -> None:
+        self.named: dict[str, StoredKey] = {}  # by digest, as are the next two
+        self.built_in: dict[str, Caller] = {}
+        self._callers: dict[str, Caller] = {}  # for the named keys that have been used
+        self.follow(auth)
+
+    def follow(self, auth: Auth) -> None:
+        self.built_in = {
+            digest_of(secret.encode()): Caller(right if number == 1 else f"{right}-{number}", Grant((right,)))
+            for right, secrets in (("inference", auth.inference_keys), ("admin", auth.admin_keys))
+            for number, secret in enumerate(secrets, 1)
+        }
+
+    def update(self, keys: Iterable[StoredKey]) -> None:
+        for key in keys:
+            self.named[key.digest] = key
+            self._callers.pop(key.digest, None)
+
+    def drop_ended(self, before: float) -> None:
+        self.named = {digest: key for digest, key in self.named.items() if (key.ends_at or before) >= before}
+        self._callers.clear()
+
+    def identify(self, secret: bytes, now: float) -> Caller:
+        """Raises Unauthorized, with the reason."""
+        digest = digest_of(secret)
+        key = self.named.get(digest)
+        if key is None:
+            if (caller := self.built_in.get(digest)) is None:
+                raise Unauthorized("this key is wrong: the router does not know it; check that it is whole")
+            return caller
+        if refusal := why_ended(key, now):
+            raise refusal
+        if digest not in self._callers:
+            self._callers[digest] = Caller(key.name, key.grant, is_named=True)
+        return self._callers[digest]
+
+    def name_of(self, secret: bytes) -> str:
+        """Even for a key that has ended. Empty for a wrong one."""
+        digest = digest_of(secret)
+        known = self.named.get(digest) or self.built_in.get(digest)
+        return known.name if known else ""
+
+
+def _date(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"

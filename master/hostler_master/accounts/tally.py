@@ -1,0 +1,80 @@
+"""The usage that this master has counted and not yet saved, and each key's tokens today. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from hostler_master.store.usage import DAY, HOUR, Activity, Batch, UsageRow
+
+MAX_UNSAVED_ROWS = 200_000  # one for each hour, key and model, while the store is down
+
+_UNUSED = Activity()
+
+
+class Tally:
+    """Each count is in exactly one place: the open rows, a sealed batch, or the store."""
+
+    def __init__(self, writer: str) -> None:
+        self.batches: list[Batch] = []  # sealed and not yet saved, the oldest first
+        self.dropped = 0  # requests that there was no room to count
+        self._writer = writer
+        self._sealed = 0
+        self._rows: dict[tuple[int, str, str], UsageRow] = {}
+        self._last_uses: dict[str, float] = {}
+        self._stored: dict[str, Activity] = {}
+        self._unsaved_tokens: Counter[tuple[str, int]] = Counter()  # by key and day
+
+    def note_use(self, key: str, now: float) -> None:
+        self._last_uses[key] = now
+
+    def add(
+        self, now: float, key: str, model: str, requests: int, prompt: int, completion: int, tool_calls: int
+    ) -> None:
+        place = int(now // HOUR), key, model
+        if (row := self._rows.get(place)) is None:
+            if len(self._rows) >= MAX_UNSAVED_ROWS:
+                self.dropped += requests
+                return
+            row = self._rows[place] = UsageRow(*place)
+        row.requests += requests
+        row.tool_calls += tool_calls
+        if prompt or completion:
+            row.prompt_tokens += prompt
+            row.completion_tokens += completion
+            self._unsaved_tokens[key, row.hour // 24] += prompt + completion
+
+    def tokens_today(self, key: str, now: float) -> int:
+        """Of all masters, as far as this one has heard."""
+        today, stored = int(now // DAY), self._stored.get(key, _UNUSED)
+        return (stored.tokens if stored.day == today else 0) + self._unsaved_tokens.get((key, today), 0)
+
+    def last_used(self, key: str) -> float:
+        unsaved = (uses.get(key, 0) for uses in (self._last_uses, *(b.last_uses for b in self.batches)))
+        return max(self._stored.get(key, _UNUSED).last_used, *unsaved)
+
+    def seal(self, now: float) -> None:
+        if self._rows or self._last_uses:
+            self._sealed += 1
+            self.batches.append(
+                Batch(self._writer, self._sealed, now, [*self._rows.values()], self._last_uses)
+            )
+            self._rows, self._last_uses = {}, {}
+
+    def inherit(self, batches: Iterable[Batch]) -> None:
+        """Takes on what an earlier process could not save."""
+        for batch in batches:
+            self.batches.append(batch)
+            self._unsaved_tokens += _tokens_in(batch)
+
+    def hear(self, activity: Mapping[str, Activity], saved: Batch | None) -> None:
+        """`activity` is from the store, and includes the batch that was saved with its reading."""
+        self._stored.update(activity)
+        if saved is not None:
+            self.batches.remove(saved)
+            self._unsaved_tokens -= _tokens_in(saved)
+
+
+def _tokens_in(batch: Batch) -> Counter[tuple[str, int]]:
+    tokens: Counter[tuple[str, int]] = Counter()
+    for row in batch.rows:
+        tokens[row.key, row.hour // 24] += row.prompt_tokens + row.completion_tokens
+    return tokens

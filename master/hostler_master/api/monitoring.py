@@ -1,0 +1,138 @@
+"""The routes that show the cluster, its requests and its usage. They change nothing."""
+
+import asyncio
+import time
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+
+from hostler_common.errors import Forbidden
+from hostler_master.api.shapes import AnyCase, Body, CommaList, Duration, Listing
+from hostler_master.http.access import Right, keyless_rights
+from hostler_master.http.fastapi_bridge import CallerOf
+from hostler_master.master import Master
+from hostler_master.routing.record import RequestRecord
+from hostler_master.status.cluster_status import NodeRow, RefusedRow, ReplicaRow
+from hostler_master.status.history import RequestRow, row_of
+from hostler_master.store.usage import DAY, HOUR, UsageQuery
+
+MAX_REQUESTS_LISTED = 1000
+
+Group = Annotated[Literal["key", "model", "hour", "day"], AnyCase]
+Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
+
+
+class ReplicaList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ReplicaRow]
+
+
+class NodeList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[NodeRow]
+    store_error: str | None = None
+    refused: list[RefusedRow] = Field(default=[], description="Nodes that tried to join in the last 30 s")
+
+
+class RequestFilter(Body):
+    id: Name = ""
+    key: Name = ""
+    model: Name = ""
+    failed: bool = Field(default=False, description="Only those with an error, or whose client left")
+    limit: int = Field(default=100, ge=1, le=MAX_REQUESTS_LISTED)
+
+    def admits(self, record: RequestRecord) -> bool:
+        return (
+            self.id in ("", record.request_id)
+            and self.key in ("", record.caller)
+            and self.model in ("", record.model)
+            and (not self.failed or bool(record.error) or record.status >= 400)
+        )
+
+
+class UsageFilter(Body):
+    by: Annotated[list[Group], CommaList] = Field(default=["key", "model"])
+    since: Duration = Field(default=7 * DAY, description="It reaches back to the start of that hour")
+    key: Name = ""
+    model: Name = ""
+
+
+class Usage(BaseModel):
+    """Of the first four fields, it has those in `by`."""
+
+    key: str | None = None
+    model: str | None = None
+    hour: datetime | None = None
+    day: datetime | None = None
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    tool_calls: int
+
+
+class Monitoring:
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._status = master.status
+
+    def routes(self) -> APIRouter:
+        routes = APIRouter(tags=["monitor"])
+        routes.get("/metrics", response_class=Response)(self.metrics)
+        for listing in (self.models, self.nodes, self.requests):
+            routes.get(f"/router/v1/{listing.__name__}")(listing)
+        return routes
+
+    def usage_routes(self) -> APIRouter:
+        routes = APIRouter(tags=["monitor"])
+        routes.get("/router/v1/usage", response_model=Listing[Usage])(self.usage)
+        return routes
+
+    async def models(self, caller: CallerOf) -> ReplicaList:
+        """Every replica of every model, with its state and errors."""
+        await self._master.directory.caught_up()
+        return ReplicaList(data=self._status.replicas(caller))
+
+    async def nodes(self, caller: CallerOf) -> NodeList:
+        """Every node, with those that left in the last hour."""
+        await self._master.directory.caught_up()
+        return NodeList(
+            data=self._status.nodes(caller),
+            store_error=self._master.store_error or None,
+            refused=self._status.refused(),
+        )
+
+    async def metrics(self, caller: CallerOf) -> Response:
+        """Prometheus metrics."""
+        state = self._status.replicas(caller), self._status.nodes(caller), not self._master.store_error
+        text = await asyncio.to_thread(self._master.metrics.render, caller, *state)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def requests(
+        self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]
+    ) -> Listing[RequestRow]:
+        """This master's latest finished requests, the newest first."""
+        records = filter(wanted.admits, self._master.history.visible_to(caller))
+        return Listing(data=list(map(row_of, islice(records, wanted.limit))))
+
+    async def usage(self, caller: CallerOf, wanted: Annotated[UsageFilter, Query()]) -> Response:
+        """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""
+        key = wanted.key
+        if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(self._master.config):
+            if key not in ("", caller.name):
+                raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
+            key = caller.name
+        query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
+        rows = await self._master.accounts.usage.summarize(query, caller.grant.models)
+        return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
+
+
+def _usage_json(rows: list[dict[str, Any]]) -> bytes:
+    for row in rows:
+        for period in row.keys() & {"hour", "day"}:
+            row[period] = datetime.fromtimestamp(row[period] * HOUR, UTC)
+    return msgspec.json.encode({"object": "list", "data": rows})

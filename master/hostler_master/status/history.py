@@ -1,0 +1,123 @@
+"""The records of this master's latest requests, in memory. No I/O."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from heapq import merge
+
+from pydantic import BaseModel, Field
+
+from hostler_common.patterns import matches
+from hostler_master.accounts.caller import Caller
+from hostler_master.routing.record import Attempt, RequestRecord
+
+MAX_RECORDS = 10_000
+MAX_TURNED_AWAY = 1_000
+MAX_ATTEMPTS_KEPT = 8  # of an MCP batch, which may have hundreds
+
+
+class AttemptRow(BaseModel):
+    node: str
+    error: str | None
+    error_code: str | None
+    queue_ms: int
+    load_ms: int
+    ms: int
+
+
+class RequestRow(BaseModel):
+    id: str
+    time: datetime = Field(description="When it arrived")
+    key: str | None = Field(description="The name of the caller's key")
+    method: str
+    path: str
+    operation: str
+    model: str | None
+    node: str | None
+    tool: str | None
+    status: int = Field(description="499 if the client left")
+    error: str | None = Field(description="The error's message")
+    error_code: str | None
+    queue_ms: int
+    load_ms: int
+    first_token_ms: int | None
+    ms: int
+    prompt_tokens: int
+    completion_tokens: int
+    tokens_estimated: bool
+    attempts: list[AttemptRow]
+
+
+class History:
+    def __init__(self) -> None:
+        self._served: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
+        # Apart, so that a client that retries a bad key or a limit cannot push out the others.
+        self._turned_away: deque[RequestRecord] = deque(maxlen=MAX_TURNED_AWAY)
+
+    def add(self, record: RequestRecord) -> None:
+        """The record is the history's from now on."""
+        del record.attempts[:-MAX_ATTEMPTS_KEPT]
+        is_turned_away = not record.attempts and 400 <= record.status < 499
+        (self._turned_away if is_turned_away else self._served).append(record)
+
+    def visible_to(self, caller: Caller) -> Iterator[RequestRecord]:
+        """The last to end comes first. Use it up before the next `add`."""
+        records = merge(
+            reversed(self._served),
+            reversed(self._turned_away),
+            key=lambda record: record.began + record.seconds,
+            reverse=True,
+        )
+        return (record for record in records if _is_visible(record, caller))
+
+
+def _is_visible(record: RequestRecord, caller: Caller) -> bool:
+    """A failure's message may name any model or tool, so a restricted key sees only its own failures."""
+    grant = caller.grant
+    if record.caller == caller.name or not (grant.models or grant.tools):
+        return True
+    tools = (attempt.tool for attempt in record.attempts if attempt.tool)
+    has_failed = record.error or any(attempt.error for attempt in record.attempts)
+    is_allowed = record.model and caller.sees(record.model) and all(matches(grant.tools, t) for t in tools)
+    return bool(is_allowed and not has_failed)
+
+
+def row_of(record: RequestRecord) -> RequestRow:
+    (queue, load), first_token = record.waits(), record.first_token_seconds
+    return RequestRow(
+        id=record.request_id,
+        time=datetime.fromtimestamp(round(record.ended_at - record.seconds, 3), UTC),
+        key=record.caller or None,
+        method=record.method,
+        path=record.path,
+        operation=record.operation,
+        model=record.model or None,
+        node=record.node or None,
+        tool=record.tool or None,
+        status=record.status,
+        error=record.message or None,
+        error_code=record.error or None,
+        queue_ms=_ms(queue),
+        load_ms=_ms(load),
+        first_token_ms=None if first_token is None else _ms(first_token),
+        ms=_ms(record.seconds),
+        prompt_tokens=record.prompt_tokens,
+        completion_tokens=record.completion_tokens,
+        tokens_estimated=record.tokens_are_estimated,
+        attempts=list(map(_attempt_row, record.attempts)),
+    )
+
+
+def _attempt_row(attempt: Attempt) -> AttemptRow:
+    return AttemptRow(
+        node=attempt.node,
+        error=attempt.message or None,
+        error_code=attempt.error or None,
+        queue_ms=_ms(attempt.queue_seconds),
+        load_ms=_ms(attempt.load_seconds),
+        ms=_ms(attempt.seconds),
+    )
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,24 @@
+"""Numbers the changes to a table, so that a master can read only the rows that are new to it. Blocking."""
+
+import sqlalchemy as sql
+from sqlalchemy.dialects import postgresql, sqlite
+
+_counters = sql.table("hostler_counters", sql.column("name"), sql.column("value", sql.BigInteger))
+
+
+def last_revision(connection: sql.Connection, counter: str) -> int:
+    query = sql.select(_counters.c.value).where(_counters.c.name == counter)
+    return int(connection.execute(query).scalar_one())
+
+
+def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
+    """Other writers wait until the transaction ends, so revisions become visible in their order."""
+    value = _counters.c.value
+    raised = sql.case((value < above, above), else_=value) + 1
+    connection.execute(_counters.update().where(_counters.c.name == counter).values(value=raised))
+    return last_revision(connection, counter)
+
+
+def upsert(connection: sql.Connection, table: sql.TableClause) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that has `on_conflict_do_update`."""
+    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
