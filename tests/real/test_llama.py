@@ -81,6 +81,27 @@ def test_the_anthropic_and_openai_clients_chat_and_stream(fleet, weights, new_bu
     )
 
 
+def test_the_tokens_counted_on_every_api_are_those_that_the_server_reports(fleet, weights, new_build):
+    router = fleet.standalone({"Smol": {"model_param": weights, **SMALL}}, llama=new_build)
+    chat = {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 3}
+    for path, body in (
+        ("/v1/chat/completions", chat),
+        ("/v1/completions", {"prompt": "One, two,", "max_tokens": 3}),
+        ("/v1/messages", chat),
+        ("/v1/responses", {"input": "Count to ten.", "max_output_tokens": 3}),
+    ):
+        plain, streamed = (
+            router.post(path, {"model": "Smol", "ignore_eos": True, "stream": on, **body})
+            for on in (False, True)
+        )
+        usage = plain.json()["usage"]
+        prompt = usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+        for record in map(router.record_of, (plain, streamed)):
+            counted = record["prompt_tokens"], record["completion_tokens"], record["tokens_estimated"]
+            assert counted == (prompt, 3, False), path
+        assert '"choices":[]' not in streamed.text
+
+
 def test_a_hang_up_frees_the_servers_only_slot(fleet, weights, new_build):
     router = fleet.standalone(
         {"Smol": {"model_param": weights, **SMALL, "contextsize": 8192}}, llama=new_build

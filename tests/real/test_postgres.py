@@ -60,3 +60,27 @@ def test_known_models_are_served_while_the_database_is_down(fleet, postgres, mas
     until(lambda: all(master.chat("New").is_success for master in masters))
     assert [master.call_json("M", "whoami")["calls"] for master in masters] == [3, 4]
     assert not any("db-secret" in master.log for master in masters)
+
+
+def test_keys_usage_and_a_daily_limit_are_shared_and_outlast_an_outage(fleet, postgres, masters):
+    def statuses(key):
+        return {master.get("/v1/models", key).status_code for master in masters}
+
+    fleet.node("a", {"M": {}})
+    ann, bob = masters[0].add_key("ann", tokens_per_day=32), masters[1].add_key("bob")
+    until(lambda: statuses(ann) == statuses(bob) == {200}, 5)
+    assert all(master.chat("M", key=ann).is_success for master in masters * 2)
+    until(lambda: all(master.used("ann") == (4, 28, 4, 0) for master in masters))
+    for master in masters:  # each has itself served only half of the limit
+        until(lambda master=master: master.listed("keys")[1]["tokens_today"] == 32, 5)
+        assert master.chat("M", key=ann).status_code == 429
+    masters[0].revoke("ann").raise_for_status()
+    until(lambda: statuses(ann) == {401}, 5)
+
+    postgres.stop()
+    until(lambda: all("usage is counted in memory" in master.log for master in masters))
+    assert all(master.chat("M", key=bob).is_success for master in masters) and statuses(ann) == {401}
+    assert masters[0].revoke("bob").status_code == 503 and len(masters[0].listed("keys")) == 4
+    postgres.start()
+    until(lambda: all(master.get("/router/v1/usage").is_success for master in masters))
+    assert masters[0].used("bob") == (2, 14, 2, 0)

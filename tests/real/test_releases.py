@@ -8,7 +8,7 @@ import pytest
 from tests.support.fleet import tool
 from tests.support.processes import Forked, until
 from tests.support.release import CHECKOUT
-from tests.support.router import content, tokens
+from tests.support.router import bearer, content, tokens
 
 
 def models(fleet):
@@ -115,6 +115,50 @@ def test_a_released_master_and_a_new_one_share_a_postgresql_store(release, postg
     assert [master.call_json("T", "whoami")["calls"] for master in (new, released)] == [1, 2]
     new.admin("enable", model="off")
     until(lambda: released.chat("off").is_success)
+
+
+def test_a_released_master_damages_no_key_and_no_usage(release, postgres, fleet):
+    store = {"store_url": postgres.url}
+    first, second = (fleet.master(name, cluster=store) for name in ("first", "second"))
+    key, revoked = first.add_key("ann", models=["M"]), first.add_key("bob")
+    first.revoke("bob")
+    released = fleet.master("released", launch=release.launch, cluster=store)
+    fleet.node("a", {"M": {}, "other": {}})
+    until(lambda: second.get("/v1/models", key).is_success)
+    assert [master.chat("M", key=key).status_code for master in (first, second, released)] == [200, 200, 401]
+    for verb in ("disable", "enable"):
+        assert released.admin(verb, model="other").is_success and released.chat("M").is_success
+    for master in (released, first, second):
+        master.stop()
+    first.start()
+    assert (
+        first.used("ann") == (2, 14, 2, 0)
+        and first.chat("M", key=revoked).json()["error"]["code"] == "key_revoked"
+    )
+    assert [first.chat(model, key=key).status_code for model in ("M", "other")] == [200, 404]
+
+
+def test_a_released_node_is_metered_and_never_serves_tools_to_a_restricted_key(fleet, release):
+    master, model = fleet.master(), {"M": fleet.with_tools()}
+    fleet.node("released", model, launch=release.launch)
+    key = master.add_key("ann", models=["M"], tools=["echo"])
+    assert master.chat("M", "a", "b", key=key, stream=True).is_success
+    until(lambda: master.used("ann") == (1, 7, 2, 0))
+
+    def attempts():
+        return [
+            master.mcp("M", "tools/list", key=key),
+            master.try_call("M", "whoami", key=key),
+            master.try_call("M", "whoami", key=key, affinity="x"),
+            master.post("/router/v1/tools/select", {"model": "M", "query": "x"}, headers=bearer(key)),
+        ]
+
+    assert all(reply.status_code == 503 and "upgrade" in reply.text for reply in attempts())
+    assert master.call_json("M", "whoami")["calls"] == 1
+    assert master.admin("reload").json()["nodes"][0]["skipped"]
+    fleet.node("new", model)
+    master.admin("drain", node_id="released", wait=True).raise_for_status()
+    assert master.tool_names("M", key=key) == ["echo"]
 
 
 def test_every_route_and_field_of_a_release_is_still_there(fleet, release):

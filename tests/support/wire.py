@@ -12,7 +12,12 @@ def connect(router):
 
 
 def head(path, role, *lines):
-    lines = [f"POST {path} HTTP/1.1", "Host: 127.0.0.1", f"Authorization: Bearer {KEYS[role]}", *lines]
+    lines = [
+        f"POST {path} HTTP/1.1",
+        "Host: 127.0.0.1",
+        f"Authorization: Bearer {KEYS.get(role, role)}",
+        *lines,
+    ]
     return ("\r\n".join(lines) + "\r\n\r\n").encode()
 
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from hostler_common.config import MB, Limits
 from hostler_common.errors import BackendFailed, DeadlineExceeded, QueueFull
-from hostler_node.scheduling.queues import Ticket
+from hostler_node.scheduling.queues import MAX_PASSED_OVER, Sender, Ticket
 from hostler_node.scheduling.residents import WHOLE_GPU, Needs, State
 from hostler_node.scheduling.scheduler import Scheduler
 
@@ -25,9 +25,9 @@ class Bench:
     def stop(self, resident, *, evicted):
         self.stopped.append((resident.model, resident.holds))
 
-    def ask(self, name, size=0, takes_slot=True, **needs):
+    def ask(self, name, size=0, takes_slot=True, key="", priority=0, **needs):
         self.now += 0.001
-        ticket = Ticket(name, Needs(name, **needs), size, takes_slot)
+        ticket = Ticket(name, Needs(name, **needs), size, takes_slot, Sender(key, priority))
         self.scheduler.request(ticket)
         return ticket
 
@@ -51,6 +51,56 @@ class Bench:
     def wait(self, seconds):
         self.now += seconds
         self.scheduler.tick()
+
+
+def turns(bench, tickets):
+    """The keys of these waiters for A, in the order that they get a slot."""
+    order = []
+    for ticket in tickets:
+        ticket.on_answer = lambda ticket=ticket: order.append(ticket.sender.name)
+    bench.serve(*tickets)
+    return order
+
+
+def test_one_request_passes_a_batch_of_500():
+    bench = Bench()
+    batch = [bench.ask("A", key="batch", max_running=2) for _ in range(502)]
+    bench.settle()
+    assert turns(bench, [*batch, bench.ask("A", key="ann", max_running=2)])[0] == "ann"
+
+
+def test_keys_of_one_priority_take_turns_and_a_lower_one_gets_every_eleventh():
+    bench = Bench()
+    senders = [("low", -1)] * 3 + [("a", 0)] * 12 + [("b", 0)] * 12 + [("high", 1)] * 2
+    order = turns(bench, [bench.ask("A", key=key, priority=rank, max_running=1) for key, rank in senders])
+    assert order[:6] == ["high", "high", "a", "b", "a", "b"]
+    assert [place for place, key in enumerate(order) if key == "low"][:2] == [MAX_PASSED_OVER, 21]
+
+
+def test_long_requests_earn_no_larger_share_of_the_slots():
+    bench = Bench()
+    slow = [bench.ask("A", key="slow", max_running=4) for _ in range(20)]
+    quick = [bench.ask("A", key="quick", max_running=4) for _ in range(20)]
+    bench.serve(*quick[:-2])
+    assert sum(ticket.resident is not None for ticket in slow) == 2
+
+
+def test_a_full_queue_refuses_the_batch_and_not_the_colleague():
+    bench = Bench(max_queue=5)
+    batch = [bench.ask("A", key="batch") for _ in range(5)]
+    colleague = bench.ask("A", key="ann")
+    assert colleague.error is None and isinstance(batch[-1].error, QueueFull)
+
+
+def test_priority_is_a_head_start_for_a_gpu_and_no_more():
+    for waited, first in ((1, "high"), (200, "low")):
+        bench = Bench()
+        running = bench.ask("busy")
+        bench.settle()
+        low = bench.ask("low", priority=-1)
+        bench.wait(waited)
+        bench.serve(running, low, bench.ask("high", priority=1))
+        assert bench.started[1] == first
 
 
 def test_waiters_are_grouped_by_model():

@@ -100,7 +100,7 @@ class StreamMeter:
     def tokens(self, request: bytes) -> Tokens:
         tokens = _settle(self._path, self._counts, request, self._events)
         if self._finished_choices:
-            return tokens._replace(completion=self._finished_choices)
+            tokens = tokens._replace(completion=self._finished_choices)
         if self._events and not tokens.is_estimate:  # it was cut short after an early count
             return Tokens(tokens.prompt, tokens.completion + self._events, is_estimate=True)
         return tokens

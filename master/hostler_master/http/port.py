@@ -77,6 +77,18 @@ class _BoundedProtocol(HttpToolsProtocol):
                 )
             self.transport.abort()
 
+    def skip_tls_farewell(self) -> None:
+        """A closing TLS connection waits 30 s for an answer that an idle client never sends.
+
+        That would hold up a stop. Ending our reading ends the wait, and what we wrote is still delivered.
+        """
+        if self.scheme == "https" and self.transport.is_closing() and not self._unsent:
+            with (
+                contextlib.suppress(OSError, AttributeError),
+                self.transport.get_extra_info("socket").dup() as copy,
+            ):
+                copy.shutdown(socket.SHUT_RD)
+
     def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -154,3 +166,4 @@ class HttpPort:
             for connection in list(self._server.server_state.connections):
                 if isinstance(connection, _BoundedProtocol):
                     connection.abort_if_stalled(pause, self._limits.stall_timeout)
+                    connection.skip_tls_farewell()

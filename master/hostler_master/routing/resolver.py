@@ -61,7 +61,8 @@ class Resolver:
         return entry.ids[0] if entry else ""
 
     def has_several_replicas(self, public_id: str) -> bool:
-        pool = self._look_up(public_id)[1]
+        entry = self._directory.by_id.get(public_id)
+        pool = self._registry.pools.get(entry.key) if entry else None
         return pool is not None and len(pool.replicas) > 1
 
     @property

@@ -1,0 +1,83 @@
+"""Every route, tried with every right."""
+
+import asyncio
+
+import pytest
+
+from hostler_common.config_file import read_config
+from hostler_common.reloading import LiveConfig
+from hostler_master.api.app import route_table
+from hostler_master.master import Master
+from hostler_master.store.store import Store
+from tests.support.router import KEYS, bearer
+
+# The credentials that open each kind of route. A name with `yaml` in it is a key from the config.
+INFERENCE = {"inference", "yaml inference"}
+ADMIN = {"admin", "yaml admin"}
+TOOLS = {"tools", *ADMIN}
+MONITOR = {"monitor", *ADMIN}
+NAMED = {"inference", "tools", *MONITOR}
+INVALID = {"none", "wrong", "cluster token", "revoked"}
+EVERYONE = NAMED | INFERENCE | INVALID
+
+# By route: who may use it under `secure`, and whether `trusted_lan` opens it. Add each new route here.
+ROUTES = {
+    route: (allowed, is_waived)
+    for allowed, is_waived, routes in [
+        (EVERYONE, True, "GET /ping, GET /ready, GET /ui, GET /ui/, GET /ui/app.js, GET /ui/style.css"),
+        (INFERENCE, True, "POST /v1/chat/completions, POST /v1/completions, POST /v1/embeddings"),
+        (INFERENCE, True, "POST /v1/responses, POST /v1/responses/input_tokens"),
+        (INFERENCE, True, "POST /v1/messages, POST /v1/messages/count_tokens"),
+        (INFERENCE, True, "POST /v1/rerank, POST /v1/reranking, GET /v1/models, GET /v1/models/{model}"),
+        (INFERENCE, True, "POST /api/v1/generate, POST /api/extra/generate/stream"),
+        (INFERENCE, True, "POST /api/extra/tokencount, POST /api/extra/embeddings"),
+        (INFERENCE, True, "POST /api/chat, POST /api/generate, POST /api/embed, POST /api/show"),
+        (INFERENCE, True, "GET /api/tags, GET /api/ps, GET /api/version"),
+        (TOOLS, False, "POST /router/mcp, POST /router/v1/tools/select"),
+        (MONITOR, True, "GET /metrics, GET /openapi.json, GET /router/v1/requests"),
+        (MONITOR, True, "GET /router/v1/models, GET /router/v1/nodes"),
+        (NAMED, True, "GET /router/v1/usage"),
+        (ADMIN, True, "POST /router/v1/load, POST /router/v1/unload, POST /router/v1/forget"),
+        (ADMIN, True, "POST /router/v1/disable, POST /router/v1/enable, POST /router/v1/reload"),
+        (ADMIN, True, "POST /router/v1/drain, POST /router/v1/resume"),
+        (ADMIN, False, "GET /router/v1/keys, POST /router/v1/keys"),
+        (ADMIN, False, "DELETE /router/v1/keys/{name}, POST /router/v1/keys/{name}/rotate"),
+        (ADMIN, False, "GET /router/v1/logs, POST /router/v1/shutdown"),
+    ]
+    for route in routes.split(", ")
+}
+
+
+async def test_every_route_is_in_the_table(fleet):
+    master = fleet.router("master", "master")
+    master.write_config()
+    config = read_config(master.config).require_config()
+    served = route_table(Master(LiveConfig(config), Store(config.cluster), asyncio.Event()))
+    assert {f"{route.method} {route.path}" for route in served} == set(ROUTES)
+
+
+@pytest.mark.parametrize("profile", ["secure", "trusted_lan"])
+def test_every_route_admits_only_its_own_rights(fleet, profile):
+    master = fleet.master(security={"profile": profile})
+    keys = {
+        right: master.add_key(f"only-{right}", right) for right in ("inference", "tools", "monitor", "admin")
+    }
+    keys |= {
+        "yaml inference": KEYS["inference"],
+        "yaml admin": KEYS["admin"],
+        "cluster token": KEYS["cluster"],
+    }
+    keys |= {"none": None, "wrong": "wrong", "revoked": master.add_key("gone", "inference,admin")}
+    master.revoke("gone").raise_for_status()
+    assert set(keys) == EVERYONE
+    attempts = [(route, name) for route in ROUTES for name in keys]
+    stopping = [(route, name) for route, name in attempts if "shutdown" in route and name in ADMIN]
+    for route, name in [*(attempt for attempt in attempts if attempt not in stopping), stopping[0]]:
+        allowed, is_waived = ROUTES[route]
+        is_admitted = name in allowed or (is_waived and profile == "trusted_lan")
+        expected = None if is_admitted else 401 if name in INVALID else 403
+        status = master.http.request(
+            *route.split(), headers=bearer(keys[name]) if keys[name] else {}
+        ).status_code
+        assert (status if status in (401, 403) else None) == expected and status < 500, (route, name)
+    assert master.wait() == 0
