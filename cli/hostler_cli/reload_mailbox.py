@@ -17,8 +17,8 @@ from hostler_common.errors import ConfigError, Unavailable
 from hostler_common.reloading import READ_SECONDS, LiveConfig
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
 
-POLL_SECONDS = 0.5
-PICK_UP_SECONDS = 3
+POLL_SECONDS = 1
+PICK_UP_SECONDS = 5
 
 
 def ask(config: Config) -> dict[str, Any]:

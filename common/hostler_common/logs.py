@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from functools import lru_cache
+from typing import NamedTuple
 
 MAX_PENDING_LINES = 50_000
 FLUSH_SECONDS = 0.1
@@ -28,26 +29,36 @@ def _local_time(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
+class _Line(NamedTuple):
+    created: float
+    level: str
+    message: str
+    fields: dict[str, object]
+    exception: str = ""
+
+
+def _as_text(line: _Line) -> str:
+    filled = "".join([f" {key}={_quoted(value)}" for key, value in line.fields.items() if value != ""])
+    text = f"{_local_time(int(line.created))} {line.level:<7} {escape_controls(line.message + filled)}"
+    return f"{text}\n{line.exception}" if line.exception else text
+
+
 def _quoted(value: object) -> object:
     """Keeps a message from passing for further fields."""
     needs_quotes = isinstance(value, str) and _NEEDS_QUOTES.search(value)
     return json.dumps(value, ensure_ascii=False) if needs_quotes else value
 
 
-class _ReadableFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {})
-        filled = "".join(f" {key}={_quoted(value)}" for key, value in fields.items() if value != "")
-        text = escape_controls(record.message + filled)
-        return f"{_local_time(int(record.created))} {record.levelname:<7} {text}"
+def _as_json(line: _Line) -> str:
+    head = {"time": line.created, "level": line.level.lower(), "message": line.message}
+    return json.dumps({**head, **({"exception": line.exception} if line.exception else {}), **line.fields})
 
 
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {"time": record.created, "level": record.levelname.lower(), "message": record.getMessage()}
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps({**line, **getattr(record, "fields", {})})
+def _line_of(record: logging.LogRecord) -> _Line:
+    exception = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+    return _Line(
+        record.created, record.levelname, record.getMessage(), getattr(record, "fields", {}), exception
+    )
 
 
 class _Writer(logging.Handler):
@@ -55,10 +66,13 @@ class _Writer(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pending: deque[logging.LogRecord] = deque(maxlen=MAX_PENDING_LINES)
+        self.pending: deque[logging.LogRecord | _Line] = deque(maxlen=MAX_PENDING_LINES)
+        self.render = _as_text
         self._writing = threading.Lock()
         self._stop = threading.Event()
         self._lost = 0  # lines, since the last write that worked
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -66,11 +80,11 @@ class _Writer(logging.Handler):
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._pending.append(record)
+        self.pending.append(record)
 
     def flush(self) -> None:
         with self._writing:
-            lines = [self._line(self._pending.popleft()) for _ in range(len(self._pending))]
+            lines = [self._line(self.pending.popleft()) for _ in range(len(self.pending))]
             if not lines:
                 return
             # The newline ends a line that the failed write may have cut.
@@ -93,24 +107,29 @@ class _Writer(logging.Handler):
         self._stop.set()
         super().close()
 
-    def _line(self, record: logging.LogRecord) -> str:
+    def _line(self, entry: logging.LogRecord | _Line) -> str:
         try:
-            return self.format(record) + "\n"
+            return self.render(entry if isinstance(entry, _Line) else _line_of(entry)) + "\n"
         except Exception:
-            return self._warning(f"a log line of {record.name} could not be formatted")
+            return self._warning(
+                f"a log line of {getattr(entry, 'name', 'a request')} could not be formatted"
+            )
 
     def _warning(self, message: str) -> str:
-        return self.format(logging.LogRecord("hostler", logging.WARNING, "", 0, message, None, None)) + "\n"
+        return self.render(_Line(time.time(), "WARNING", message, {})) + "\n"
 
     def _run(self) -> None:
         while not self._stop.wait(FLUSH_SECONDS):
             self.flush()
 
 
+_writer = _Writer()
+
+
 def configure_logging(level: str, log_format: str) -> None:
-    writer = _Writer()
+    _writer.start()
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging.basicConfig(level=logging.WARNING, handlers=[writer], force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=[_writer], force=True)
     logging.getLogger("hostler.audit").setLevel(logging.INFO)  # who changed what is kept at every level
     adjust_logging(level, log_format)
     # These libraries log URLs and server output, which may hold an MCP server's secrets.
@@ -120,8 +139,7 @@ def configure_logging(level: str, log_format: str) -> None:
 
 def adjust_logging(level: str, log_format: str) -> None:
     logging.getLogger("hostler").setLevel(level.upper())
-    for handler in logging.getLogger().handlers:
-        handler.setFormatter(_JsonFormatter() if log_format == "json" else _ReadableFormatter())
+    _writer.render = _as_json if log_format == "json" else _as_text
 
 
 def audit(caller: str, action: str, **details: object) -> None:
@@ -131,8 +149,6 @@ def audit(caller: str, action: str, **details: object) -> None:
 
 
 def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:
-    """One line for a finished request. Skips the stack walk that `log.info` pays for."""
+    """One line for a finished request. It makes no LogRecord, which would cost more than the rest."""
     if log.isEnabledFor(logging.INFO):
-        record = logging.LogRecord(log.name, logging.INFO, "", 0, message, None, None)
-        record.fields = fields
-        log.handle(record)
+        _writer.pending.append(_Line(time.time(), "INFO", message, fields))

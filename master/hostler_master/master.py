@@ -73,6 +73,7 @@ class Master:
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()
+        self.reporter.flush()
         await self.accounts.close()
         await asyncio.to_thread(self._store.close)
 

@@ -67,6 +67,17 @@ def test_each_tool_call_counts_and_a_refused_request_spends_nothing(master):
     assert_used(master, "cy", (5, 0, 0, 3))
 
 
+def test_a_call_whose_client_gives_up_is_still_counted_and_named(master, shared_fleet):
+    key, call = (
+        master.add_key("gus"),
+        rpc_request("tools/call", {"name": "wait", "arguments": {"gate": "no"}})[0],
+    )
+    with wire.send(master, call, "/router/mcp?model=llama", key):
+        shared_fleet.wait_for("tool", name="wait")
+    record = until(lambda: master.listed("requests", key="gus"))[0]
+    assert (record["tool"], record["status"], master.used("gus")) == ("wait", 499, (1, 0, 0, 1))
+
+
 def test_a_key_sees_its_own_usage_and_the_command_keeps_names_as_text(master):
     key = master.add_key("007", "inference")
     master.record_of(master.chat("=1+1", key=key))

@@ -44,7 +44,7 @@ class Accounts:
     async def close(self) -> None:
         await self._tasks.close()
         await self.usage.close()
-        self.keys.calls.close()
+        await self.keys.close()
 
     def admit(self, caller: Caller, *, spends_tokens: bool) -> Admission:
         """Raises OverLimit."""

@@ -7,7 +7,7 @@ PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
 class Caller:
-    __slots__ = ("grant", "is_limited", "is_named", "name", "priority", "rights")
+    __slots__ = ("_last_seen", "grant", "is_limited", "is_named", "name", "priority", "rights")
 
     def __init__(self, name: str, grant: Grant, *, is_named: bool = False) -> None:
         """`is_named` is for a key from the store, and not from the YAML."""
@@ -17,10 +17,15 @@ class Caller:
         self.rights = (*grant.allow, "monitor", "tools") if "admin" in grant.allow else grant.allow
         self.priority = PRIORITIES.get(grant.priority, 0)
         self.is_limited = bool(grant.requests_per_minute or grant.tokens_per_day or grant.concurrency)
+        self._last_seen: str | None = None
 
     def sees(self, public_id: str) -> bool:
         """For a model's own ID, and not for an alias."""
-        return matches(self.grant.models, public_id)
+        if public_id == self._last_seen:  # a request asks several times, and a client keeps to its model
+            return True
+        if is_seen := matches(self.grant.models, public_id):
+            self._last_seen = public_id
+        return is_seen
 
 
 ANONYMOUS = Caller("anonymous", Grant(allow=()))  # on a route that needs no key

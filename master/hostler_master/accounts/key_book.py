@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from hostler_common.credentials import new_key
@@ -15,7 +16,8 @@ from hostler_master.store.keys import Grant, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
 
-POLL_SECONDS = 1
+SHARED_POLL_SECONDS = 1
+LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
 ENDED_DAYS = 90  # for this long, a key that has ended is listed, and is told why it fails
 
 
@@ -29,7 +31,7 @@ class KeyBook:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(SHARED_POLL_SECONDS if self.calls.is_shared else LONE_POLL_SECONDS)
             try:
                 await self.refresh()
                 self.calls.note(None)
@@ -68,6 +70,12 @@ class KeyBook:
         before = time.time() - ENDED_DAYS * DAY
         await self.calls.run(partial(keys.drop_ended, before=before))
         self._keyring.drop_ended(before)
+
+    async def close(self) -> None:
+        if not (self.calls.is_shared or self.calls.error):
+            with suppress(StoreError):
+                await self.refresh()  # a store that was lost since the last poll gets its keys back
+        self.calls.close()
 
     async def _change(self, name: str, edit: Callable[[list[StoredKey]], list[StoredKey]]) -> StoredKey:
         try:

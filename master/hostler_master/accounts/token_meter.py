@@ -70,7 +70,15 @@ class BodyMeter:
         return data
 
     def tokens(self, request: bytes) -> Tokens:
-        counts = dict(_COUNT.findall(self._head + self._tail))
+        dialect, text, counts = _DIALECTS.get(self._path, _OPENAI), self._head + self._tail, {}
+        for field in (*dialect.prompt, dialect.completion):
+            # From the end, as a tool call's arguments may have fields of the same names.
+            if (
+                field
+                and (start := text.rfind(b'"%s":' % field)) >= 0
+                and (found := _COUNT.match(text, start))
+            ):
+                counts[field] = found[2]
         return _settle(self._path, counts, request, self._size // BYTES_PER_TOKEN)
 
 

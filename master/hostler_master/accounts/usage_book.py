@@ -23,7 +23,9 @@ from hostler_master.store.usage import Activity, Batch, UsageQuery
 
 log = logging.getLogger("hostler.master")
 
-SAVE_SECONDS = 2
+SHARED_SAVE_SECONDS = 2  # other masters need it for their daily limits
+LONE_SAVE_SECONDS = 5
+ANSWER_SECONDS = 10
 MAX_ANSWER_ROWS = 100_000
 _UNSAVED_FILES = "unsaved-usage-*.json"
 
@@ -48,7 +50,7 @@ class UsageBook:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(SAVE_SECONDS)
+            await asyncio.sleep(SHARED_SAVE_SECONDS if self.calls.is_shared else LONE_SAVE_SECONDS)
             try:
                 await self.save()
                 self.calls.note(None)
@@ -78,7 +80,7 @@ class UsageBook:
             return usage.summarize(connection, replace(query, among=among), MAX_ANSWER_ROWS + 1)
 
         try:
-            async with asyncio.timeout(5 * SAVE_SECONDS):
+            async with asyncio.timeout(ANSWER_SECONDS):
                 await self.save()
                 rows = await self.calls.run(read)
         except (StoreError, TimeoutError) as error:

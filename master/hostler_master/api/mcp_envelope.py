@@ -63,6 +63,7 @@ class Message:
     modern: bool
     params: Raw
     asked_version: Any = None
+    tool: Any = None  # text, in a `tools/call`
 
 
 _decode_body = msgspec.json.Decoder(Envelope | list[Raw]).decode
@@ -124,7 +125,7 @@ def check(envelope: Envelope, headers: Headers) -> Message | None:
         raise RpcError(RpcError.UNKNOWN_METHOD, message, status=404 if modern else 200)
     if fault := _params_fault(envelope.method, params):
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {fault}", status=200)
-    return Message(envelope.id, envelope.method, modern, envelope.params, params.protocolVersion)
+    return Message(envelope.id, envelope.method, modern, envelope.params, params.protocolVersion, params.name)
 
 
 def handshake_result(message: Message) -> bytes:

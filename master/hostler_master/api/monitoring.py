@@ -108,6 +108,7 @@ class Monitoring:
 
     async def metrics(self, caller: CallerOf) -> Response:
         """Prometheus metrics."""
+        self._master.reporter.flush()
         state = self._status.replicas(caller), self._status.nodes(caller), not self._master.store_error
         text = await asyncio.to_thread(self._master.metrics.render, caller, *state)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
@@ -116,6 +117,7 @@ class Monitoring:
         self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]
     ) -> Listing[RequestRow]:
         """This master's latest finished requests, the newest first."""
+        self._master.reporter.flush()
         records = filter(wanted.admits, self._master.history.visible_to(caller))
         return Listing(data=list(map(row_of, islice(records, wanted.limit))))
 

@@ -50,6 +50,12 @@ def _parse_selection(body: bytes) -> Selection:
         raise BadRequest(f"the body must be {{model, query, history?, max_tools?, ...}}: {error}") from error
 
 
+def _note_tool(http: HttpRequest, message: Message) -> None:
+    """For a call whose node has not named the tool."""
+    if message.method == "tools/call":
+        http.record.note_tool(message.tool)
+
+
 class ToolRoutes:
     def __init__(self, master: Master) -> None:
         self._limits = master.config.limits
@@ -96,7 +102,13 @@ class ToolRoutes:
         if message is None or not message.method.startswith("tools/"):
             await self._resolver.resolve(target.model, http.caller, tools=True)
             return (202, b"") if message is None else (200, mcp_envelope.handshake_result(message))
-        reply, result = await self._forward(self._job(http, target, message))
+        try:
+            reply, result = await self._forward(self._job(http, target, message))
+        except BaseException:
+            _note_tool(http, message)
+            raise
+        if not reply.rpc_error and not http.record.attempts[-1].tool:
+            _note_tool(http, message)
         if reply.rpc_error:
             http.record.error, http.record.message = RpcError.code, mcp_envelope.describe_error(result)
             return mcp_envelope.relayed_error(message, result)

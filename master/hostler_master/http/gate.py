@@ -13,6 +13,7 @@ from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Access, Right
 from hostler_master.http.request import HttpRequest
 from hostler_master.http.routes import Route, RouteTable
+from hostler_master.http.slow_requests import SlowRequests
 from hostler_master.routing.record import RequestRecord
 
 log = logging.getLogger("hostler.master")
@@ -30,6 +31,7 @@ class Gate:
         self._limits = config.limits
         # A node in this process keeps a copy of its own.
         self._budget = BodyBudget(config.limits, "master", copies=2 if config.hosts_models else 1)
+        self._slow_requests = SlowRequests()
         self._report = report
 
         def follow_reload() -> None:
@@ -38,7 +40,7 @@ class Gate:
         live.listeners.append(follow_reload)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http = HttpRequest(scope, receive, send, self._limits, self._budget)
+        http = HttpRequest(scope, receive, send, self._limits, self._budget, self._slow_requests)
         try:
             await self._admit(http).serve(http)
         except Refusal as error:

@@ -17,6 +17,7 @@ from hostler_common.config import Limits
 from hostler_common.errors import StartupError
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import race
+from hostler_master.http.request import BODY_HAS_ARRIVED
 
 MAX_HEAD_BYTES = 64 * 1024
 IDLE_SECONDS = 75  # above the 60 s of most reverse proxies, so that they close first
@@ -59,6 +60,10 @@ class _BoundedProtocol(HttpToolsProtocol):
         self._head_bytes = None
         self._stop_timer()
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self.scope[BODY_HAS_ARRIVED] = True  # type: ignore[literal-required]
+        super().on_message_complete()
 
     def resume_writing(self) -> None:
         self._stalled_seconds = 0

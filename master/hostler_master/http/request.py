@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from hostler_common.body_budget import BodyBudget
 from hostler_common.config import Limits
@@ -21,6 +21,7 @@ from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowReq
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
+from hostler_master.http.slow_requests import SlowRequests
 from hostler_master.routing.record import RequestRecord, message_of
 
 T = TypeVar("T")
@@ -33,8 +34,7 @@ CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
-# Most requests end sooner, and so never start the task that watches for a hang-up.
-WATCH_AFTER_SECONDS = 0.05
+BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
@@ -49,7 +49,13 @@ class HttpRequest:
     """
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, limits: Limits, budget: BodyBudget
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        limits: Limits,
+        budget: BodyBudget,
+        slow_requests: SlowRequests,
     ) -> None:
         self.scope = scope
         self.path: str = scope["path"]
@@ -71,14 +77,20 @@ class HttpRequest:
         self._send = send
         self._limits = limits
         self._budget = budget
+        self._slow_requests = slow_requests
         self._held = 0
         self._tail = b"\n\n"
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | None = None
 
     def query(self) -> Sequence[tuple[str, str]]:
         return _parse_query(self.scope["query_string"])
 
     async def read_body(self, limit: int, setting: str) -> bytes:
+        if BODY_HAS_ARRIVED in self.scope:  # as most have, and then there is no wait to put a timer on
+            whole = await self._next_piece()
+            if len(whole["body"]) > limit:
+                raise _too_large(limit, setting)
+            return bytes(whole["body"])
         body = io.BytesIO()  # it grows in place, where joining chunks would hold the body twice
         length = self.headers.get(b"content-length", b"")
         size = declared = int(length) if length.isdigit() else 0
@@ -86,12 +98,8 @@ class HttpRequest:
         try:
             async with asyncio.timeout_at(start) as deadline:
                 while size <= limit:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        self.hung_up = True
-                        raise asyncio.CancelledError
-                    self._budget.take(len(message["body"]), self._held)
-                    self._held += body.write(message["body"])
+                    message = await self._next_piece()
+                    body.write(message["body"])
                     size = max(declared, self._held)
                     if not message.get("more_body") and size <= limit:
                         return body.getvalue()
@@ -99,7 +107,7 @@ class HttpRequest:
                     deadline.reschedule(min(silence, start + self._held / MIN_UPLOAD_BYTES_PER_SECOND))
         except TimeoutError:
             raise SlowRequest("the body arrived too slowly (limits.read_timeout)") from None
-        raise TooLarge(f"the body is over limits.{setting} ({limit} bytes)")
+        raise _too_large(limit, setting)
 
     async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
         if len(body) < PARSE_IN_THREAD_BYTES:
@@ -108,13 +116,13 @@ class HttpRequest:
 
     def watch(self, seconds: float | None = None) -> None:
         """From now on, cancel the current task if the client leaves, or it runs past `seconds`."""
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        task = asyncio.current_task()
         assert task is not None
 
         def begin() -> None:
-            self._watcher = loop.create_task(self._watch(task, seconds))
+            self._watcher = asyncio.create_task(self._watch(task, seconds))
 
-        self._watcher = loop.call_later(WATCH_AFTER_SECONDS, begin)
+        self._slow_requests.add(self, begin)
 
     def close(self) -> None:
         self._stop_watching()
@@ -165,6 +173,15 @@ class HttpRequest:
             gap = b"" if at_boundary else b"\n\n" if is_sse else b"\n"
             await self.write(gap + error_event(body, self.path, is_sse=is_sse), end=True)
 
+    async def _next_piece(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            self.hung_up = True
+            raise asyncio.CancelledError
+        self._budget.take(len(message["body"]), self._held)
+        self._held += len(message["body"])
+        return message
+
     async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
         limits = self._limits
         while not self.hung_up and self.interruption is None:
@@ -186,9 +203,14 @@ class HttpRequest:
         await self.write(b": keepalive\n\n" if stream_type == SSE else b" ")
 
     def _stop_watching(self) -> None:
+        self._slow_requests.discard(self)
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None
+
+
+def _too_large(limit: int, setting: str) -> TooLarge:
+    return TooLarge(f"the body is over limits.{setting} ({limit} bytes)")
 
 
 def _timing_headers(record: RequestRecord) -> list[tuple[bytes, bytes]]:

@@ -14,7 +14,9 @@ MAX_TOOL_NAME = 200
 MAX_MESSAGE = 500
 MAX_PHASE_SECONDS = 365 * 24 * 3600
 
-_QUOTED_REPLY = re.compile(r"(?<=unexpected reply \(HTTP \d{3}\)):.*", re.DOTALL)  # it may be a tool's result
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+# Where a node, or the MCP SDK, quotes a reply that it could not read. That may be a tool's result.
+_QUOTED_REPLY = re.compile(r"((?<=unexpected reply \(HTTP \d{3}\)):|input_value=).*", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class RequestRecord:
     attempts: list[Attempt] = field(default_factory=list)  # in an MCP batch, those of every message
     jobs: int = 0  # that reached a node, however many attempts each took; several only in a batch
     tool_calls: int = 0
+    asked_tool: str = ""  # stands in where no node names the tool, as after a hang-up
     prompt_tokens: int = 0
     completion_tokens: int = 0
     tokens_are_estimated: bool = False
@@ -72,7 +75,11 @@ class RequestRecord:
     @property
     def tool(self) -> str:
         """In a batch, the last."""
-        return next((attempt.tool for attempt in reversed(self.attempts) if attempt.tool), "")
+        return next((attempt.tool for attempt in reversed(self.attempts) if attempt.tool), self.asked_tool)
+
+    def note_tool(self, name: str) -> None:
+        """It is the client's text, so it is kept only if it has the form that MCP gives a tool's name."""
+        self.asked_tool = without_keys(name) if _TOOL_NAME.fullmatch(name) else ""
 
     def waits(self) -> tuple[float, float]:
         """The seconds spent waiting for room or a slot, and for a backend to start."""

@@ -76,7 +76,7 @@ def _is_visible(record: RequestRecord, caller: Caller) -> bool:
     grant = caller.grant
     if record.caller == caller.name or not (grant.models or grant.tools):
         return True
-    tools = (attempt.tool for attempt in record.attempts if attempt.tool)
+    tools = [record.tool] if record.tool else []
     has_failed = record.error or any(attempt.error for attempt in record.attempts)
     is_allowed = record.model and caller.sees(record.model) and all(matches(grant.tools, t) for t in tools)
     return bool(is_allowed and not has_failed)

@@ -1,5 +1,6 @@
 """Gives each finished request's record to all that read it."""
 
+import asyncio
 import logging
 
 from hostler_master.accounts.tally import Tally
@@ -10,12 +11,20 @@ from hostler_master.status.request_log import log_record
 
 log = logging.getLogger("hostler.master")
 
+GATHER_SECONDS = 0.05
+
 
 class Reporter:
+    """Usage is counted at once, as limits depend on it.
+
+    The rest is done for many records together, at half the cost. Call `flush` before reading any of it.
+    """
+
     def __init__(self, tally: Tally, metrics: Metrics, history: History) -> None:
         self._tally = tally
         self._metrics = metrics
         self._history = history
+        self._gathered: list[RequestRecord] = []
 
     def report(self, record: RequestRecord) -> None:
         if record.caller and record.status != 401:
@@ -32,6 +41,13 @@ class Reporter:
                 record.completion_tokens,
                 record.tool_calls,
             )
-        self._metrics.observe(record)
-        log_record(record)
-        self._history.add(record)
+        if not self._gathered:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+        self._gathered.append(record)
+
+    def flush(self) -> None:
+        records, self._gathered = self._gathered, []
+        for record in records:
+            self._metrics.observe(record)
+            log_record(record)
+            self._history.add(record)

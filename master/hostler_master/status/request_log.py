@@ -27,8 +27,8 @@ def log_record(record: RequestRecord) -> None:
     (queue, load), ranking = record.waits(), 0.0
     for attempt in record.attempts:
         ranking += attempt.ranking_seconds or 0
-        if attempt.tool:
-            fields["tool"] = attempt.tool
+    if record.operation != "infer" and (tool := record.tool):
+        fields["tool"] = tool
     if queue or load:
         fields["queue_ms"], fields["load_ms"] = round(queue * 1000), round(load * 1000)
     if ranking:

@@ -1,6 +1,5 @@
 """What occupies a node's GPUs, and what must leave to make room. No I/O."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -48,7 +47,7 @@ class Resident(Generic[M]):
     state: State = State.LOADING
     holds: int = 0
     running: int = 0  # the holds that take a slot
-    running_by_key: Counter[str] = field(default_factory=Counter)  # with no zeros
+    running_by_key: dict[str, int] = field(default_factory=dict)  # with no zeros
     reported_max_running: int | None = None  # from the backend itself, where its settings do not say
     load_seconds: float = 0
     has_evicted: bool = False  # another model had to leave for it
@@ -67,9 +66,8 @@ class Resident(Generic[M]):
 
     def count_running(self, key: str, change: int) -> None:
         self.running += change
-        self.running_by_key[key] += change
-        if not self.running_by_key[key]:
-            del self.running_by_key[key]
+        if count := self.running_by_key.pop(key, 0) + change:
+            self.running_by_key[key] = count
 
     @property
     def is_departing(self) -> bool:
