@@ -50,6 +50,7 @@ def test_a_backend_whose_keeper_is_killed_is_started_again(fleet):
     content(router.chat("M"))
     keeper_of(fleet.wait_for("start")).kill()
     until(lambda: not fleet.survivors())
+    router.row(state="stopped")  # a killed process's last threads can still accept a request
     router.behave()
     assert content(router.chat("M")) == "solo"
 
