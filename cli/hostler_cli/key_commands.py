@@ -6,13 +6,15 @@ from urllib.parse import quote
 
 import typer
 
-from hostler_cli.options import AsJson, Target, say, with_target
+from hostler_cli.options import AsJson, Target, needs_unit, say, with_target
 from hostler_common.errors import BadRequest
 
 app = typer.Typer(no_args_is_help=True, help="Add, list, rotate and revoke named keys.")
 
 Name = Annotated[str, typer.Argument(help="The key's name, such as its owner's.")]
-Expires = Annotated[str | None, typer.Option(help="How long it lasts from now, such as 90d.")]
+Expires = Annotated[
+    str | None, typer.Option(callback=needs_unit, help="How long it lasts from now, such as 90d.")
+]
 
 
 @app.command()
@@ -75,7 +77,9 @@ def list_keys(target: Target, as_json: AsJson = False) -> None:
 def rotate(
     target: Target,
     name: Name,
-    overlap: Annotated[str, typer.Option(help="How long the old secret still works; 0 after a leak.")] = "1d",
+    overlap: Annotated[
+        str, typer.Option(callback=needs_unit, help="How long the old secret still works; 0 after a leak.")
+    ] = "1d",
     expires: Expires = None,
     as_json: AsJson = False,
 ) -> None:

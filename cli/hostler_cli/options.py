@@ -1,6 +1,7 @@
 """The options that the commands which talk to a master share."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -56,6 +57,13 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def needs_unit(duration: str | None) -> str | None:
+    """The route would read 90 as seconds, where days were probably meant."""
+    if duration and re.fullmatch(r"[0-9.]*[1-9][0-9.]*", duration.strip()):
+        raise typer.BadParameter(f"give a unit, as in {duration.strip()}d or {duration.strip()}h")
+    return duration
 
 
 def say(text: str, *, err: bool = False) -> None:

@@ -62,6 +62,8 @@ def explain_requests(rows: list[Row]) -> None:
     for number, row in enumerate(rows):
         print(end="\n" if number else "")
         tokens = f"{row['prompt_tokens']:,} prompt, {row['completion_tokens']:,} completion"
+        # A node tells the waits when it replies, so they are unknown if the client left before that.
+        has_waits = row["status"] != 499 or row["first_token_ms"] is not None
         lines = {
             "request": f"{row['id']}: {row['method']} {row['path']}",
             "arrived": when(row["time"], "%Y-%m-%d %H:%M:%S"),
@@ -70,8 +72,8 @@ def explain_requests(rows: list[Row]) -> None:
             "error": _error(row),
             "tokens": (row["prompt_tokens"] or row["completion_tokens"])
             and tokens + (", estimated" if row["tokens_estimated"] else ""),
-            "queued": f"{row['queue_ms']:,} ms",
-            "loading": f"{row['load_ms']:,} ms",
+            "queued": f"{row['queue_ms']:,} ms" if has_waits else "unknown",
+            "loading": f"{row['load_ms']:,} ms" if has_waits else "unknown",
             "first token": row["first_token_ms"] is not None and f"after {row['first_token_ms']:,} ms",
             "total": f"{row['ms']:,} ms",
             **{f"attempt {n}": _attempt(attempt) for n, attempt in enumerate(row["attempts"], 1)},

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hostler_cli.options import AsJson, Target, with_target
+from hostler_cli.options import AsJson, Target, needs_unit, with_target
 from hostler_common.errors import BadRequest, NotFound
 
 app = typer.Typer()
@@ -22,7 +22,7 @@ def usage(
         list[str] | None,
         typer.Option(help="Of key, model, hour and day, with commas.", show_default="key,model"),
     ] = None,
-    since: Annotated[str, typer.Option(help="How far back, such as 24h or 30d.")] = "7d",
+    since: Annotated[str, typer.Option(callback=needs_unit, help="How far back, such as 24h or 30d.")] = "7d",
     key: OfKey = None,
     model: OfModel = None,
     as_json: AsJson = False,

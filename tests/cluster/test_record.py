@@ -56,6 +56,7 @@ def test_a_call_is_logged_with_its_tool_and_never_with_a_clients_text(fleet, hos
     ]
     content(router.chat("M", "private words"))
     assert [router.logged(reply).get("tool") for reply in replies] == [echo, echo, "search_tools", None]
+    assert router.logged(replies[0])["load_ms"] > 0 and "load_ms" not in router.logged(replies[1])
     assert router.logged(replies[0])["caller"] == "admin" and router.metric("ranking_seconds_count") == 1
     router.stop()
     assert "private words" not in router.log

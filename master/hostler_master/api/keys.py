@@ -129,9 +129,11 @@ class Keys:
     async def add(self, wanted: NewKey, caller: CallerOf, response: Response) -> IssuedKey:
         """Make a key. Only its hash is stored."""
         key, secret = await self._book.add(wanted.name, wanted.grant(), wanted.expires)
-        granted = wanted.model_dump(exclude_none=True, exclude={"name"})
-        details = {name: ",".join(v) if isinstance(v, list) else v for name, v in granted.items()}
-        audit(caller.name, "key_add", key=key.name, **details)
+        granted = wanted.model_dump(exclude_none=True, exclude={"name", "expires"})
+        details = {
+            name: ",".join(value) if isinstance(value, list) else value for name, value in granted.items()
+        }
+        audit(caller.name, "key_add", key=key.name, **details, expires=_expiry(key))
         return self._issued(key, secret, None, response)
 
     async def list_keys(self) -> Response:
@@ -148,7 +150,9 @@ class Keys:
         """Give a key a new secret. Its rights, limits and usage stay."""
         wanted = wanted or Rotation()
         key, secret = await self._book.rotate(name, wanted.overlap, wanted.expires)
-        audit(caller.name, "key_rotate", key=name, overlap_seconds=wanted.overlap)
+        audit(
+            caller.name, "key_rotate", key=name, overlap_seconds=round(wanted.overlap), expires=_expiry(key)
+        )
         namesakes = [other for other in self._keyring.named.values() if other.name == name]
         return self._issued(key, secret, _overlaps(namesakes).get(name), response)
 
@@ -216,6 +220,10 @@ def _overlaps(keys: list[StoredKey]) -> dict[str, float]:
     now = time.time()
     working = [key for key in keys if key.replaced_at is not None and not why_ended(key, now)]
     return {key.name: key.ends_at or 0 for key in sorted(working, key=lambda key: key.ends_at or 0)}
+
+
+def _expiry(key: StoredKey) -> str:
+    return moment.isoformat() if (moment := _moment(key.expires_at)) else "never"
 
 
 def _moment(seconds: float | None) -> datetime | None:

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -53,7 +54,7 @@ class NodeHost:
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         """Waits until every server has had its first try, so that the list is whole."""
-        await self._start_once()
+        await self._start_once(trailer)
         await self._changes.wait_until(self._all_tried)
         if self._servers and not self._tool_list.sources:
             causes = "; ".join(f"{name}: {error}" for name, error in self.errors().items())
@@ -65,7 +66,7 @@ class NodeHost:
         return self._tool_list
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
-        await self._start_once()
+        await self._start_once(trailer)
         if call.name not in self._tool_list.tools:  # a running server's tool waits for no other server
             await self.tool_list(trailer)
         self._tool_list.check(call)
@@ -108,11 +109,13 @@ class NodeHost:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _start_once(self) -> None:
+    async def _start_once(self, trailer: Trailer) -> None:
         if self._first_start is None and self._model.tools.servers:
             self._first_start = self._tasks.spawn(self._start())
         if self._first_start is not None and not self._first_start.done():
+            began = time.monotonic()
             await asyncio.shield(self._first_start)
+            trailer.load_seconds += time.monotonic() - began
             if self._connection_class is None:
                 raise Unavailable("the node could not load its MCP client; its log has the cause")
 
