@@ -106,7 +106,7 @@ class Inference:
                 # Keepalives may have promised a stream, and the backend have answered with something else.
                 is_unpromised = http.status and not reply.content_type.encode().startswith(http.content_type)
                 if reply.status >= 400 or is_unpromised:
-                    await self._relay_error(http, node_request, reply)
+                    await self._relay_error(http, job, node_request, reply)
                 else:
                     await _relay(http, job, node_request, reply, admission)
 
@@ -133,10 +133,15 @@ class Inference:
         return job
 
     async def _relay_error(
-        self, http: HttpRequest, node_request: NodeRequest, reply: route_pb2.Reply
+        self, http: HttpRequest, job: Job, node_request: NodeRequest, reply: route_pb2.Reply
     ) -> None:
         body = await node_request.read_all(self._limits.inference_bytes)
-        http.record.error, http.record.message = BACKEND_STATUS, _backend_error(reply.status, body)
+        if reply.status >= 400:
+            http.record.error, http.record.message = BACKEND_STATUS, _backend_error(reply.status, body)
+        else:  # KoboldCpp mislabels its Ollama replies, and the client still gets their text
+            meter = BodyMeter(http.path)
+            meter.feed(body, end=True)
+            _note_tokens(job, meter)
         if http.status:
             await http.end_with_error(body)
         else:
@@ -160,7 +165,7 @@ async def _relay(
     http: HttpRequest, job: Job, node_request: NodeRequest, reply: route_pb2.Reply, admission: Admission
 ) -> None:
     """Only the reply that the client gets is metered, however it ends, so a retry never counts twice."""
-    content_type, record = reply.content_type.encode(), http.record
+    content_type = reply.content_type.encode()
     is_stream = content_type.startswith((SSE, NDJSON))
     meter = (
         StreamMeter(http.path, hides_usage=job.request.may_ask_for_usage)
@@ -183,9 +188,14 @@ async def _relay(
             if is_last:
                 return
     finally:
-        record.prompt_tokens, record.completion_tokens, record.tokens_are_estimated = meter.tokens(
-            bytes(job.body)
-        )
+        _note_tokens(job, meter)
+
+
+def _note_tokens(job: Job, meter: BodyMeter | StreamMeter) -> None:
+    record = job.record
+    record.prompt_tokens, record.completion_tokens, record.tokens_are_estimated = meter.tokens(
+        bytes(job.body)
+    )
 
 
 def _backend_error(status: int, body: bytes) -> str:
