@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,17 @@ from tests.support.release import RELEASES, Release, is_in_history
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The clients' modules last for the whole run, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _give_up(reason):

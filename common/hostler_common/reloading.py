@@ -76,7 +76,10 @@ class LiveConfig:
             raise ConfigError([Problem(str(self.config.file), "", message)]) from None
 
     def _read(self) -> tuple[Reloaded, Config, Certificates]:
-        wanted = read_config(self.config.file, profile=self._profile).require_config()
+        read = read_config(self.config.file, profile=self._profile)
+        for warning in read.warnings:
+            log.warning("%s", warning)
+        wanted = read.require_config()
         outcome = _compare(self.config, wanted, self._hosts_models)
         merged = self.config.model_copy(deep=True)
         for key in outcome.changed:

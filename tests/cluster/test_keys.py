@@ -148,6 +148,7 @@ def test_a_model_outside_the_patterns_answers_as_one_that_never_existed(master):
     assert "secret" in master.chat("qwen").text
     crowded_out = master.chat("qwen", key=key)
     assert crowded_out.status_code == 503 and "secret" not in crowded_out.text
+    assert "secret" not in json.dumps(master.record_of(crowded_out))
     for path in ("/v1/models", "/api/tags", "/router/v1/models", "/router/v1/usage", "/metrics"):
         assert "qwen" in (text := master.get(path, key).text) and "secret" not in text
     for path in ("/api/ps", "/router/v1/nodes", "/router/v1/requests?key=inference"):

@@ -4,7 +4,6 @@ import json
 import signal
 import sys
 
-import anthropic
 import openai
 import psutil
 import pytest
@@ -66,6 +65,8 @@ async def test_the_model_asks_for_a_tool_and_answers_from_its_result(
 
 
 def test_the_anthropic_and_openai_clients_chat_and_stream(fleet, weights, new_build):
+    import anthropic  # here, or every worker would spend four seconds on it
+
     master, _ = fleet.cluster({"Smol": {"model_param": weights, **SMALL}}, llama=new_build)
     asked = {"model": "Smol", "max_tokens": 5, "messages": [{"role": "user", "content": "Hello"}]}
     claude = anthropic.Anthropic(base_url=master.url, api_key=KEYS["inference"])

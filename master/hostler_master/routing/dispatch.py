@@ -34,10 +34,6 @@ class Dispatcher:
         earlier_attempts = len(record.attempts)
         try:
             return await self._send_until_answered(job)
-        except Unavailable as error:
-            if caller.grant.models:  # only this message of a node names other models
-                raise error.reworded(_PINNED_MODELS.sub("a pinned model", str(error))) from None
-            raise
         finally:
             record.jobs += len(record.attempts) > earlier_attempts
 
@@ -81,5 +77,7 @@ class Dispatcher:
         except BaseException as error:
             node_request.close()
             if isinstance(error, Refusal):
+                if job.caller.grant.models:  # only this message of a node names other models
+                    error.args = (_PINNED_MODELS.sub("a pinned model", str(error)),)
                 node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise
