@@ -82,12 +82,14 @@ def test_a_server_that_stops_reading_gets_a_bounded_buffer_is_reported_and_is_re
     until(lambda: master.try_call("M", "echo").is_success)
     before, _ = node.memory()
     frozen = freeze(fleet.wait_for("server"))
+    # The report lasts only until the restart, which may come before the last of these calls.
+    reported = fleet.later(until, lambda: master.rows()[0]["tool_errors"])
     replies = [master.try_call("M", "echo", {"padding": "x" * 1_900_000}) for _ in range(40)]
     assert [reply.status_code for reply in replies[:5]] == [504] * 4 + [503] and "yet to read" in replies[
         4
     ].text
     assert node.memory()[1] - before < 30
-    assert "stopped answering" in until(lambda: master.rows()[0]["tool_errors"])["S"]
+    assert "stopped answering" in reported.result()["S"]
     until(lambda: master.try_call("M", "echo").is_success)
     assert not is_alive(frozen) and len(fleet.events("server")) == 2 and not master.rows()[0]["tool_errors"]
 
