@@ -15,11 +15,11 @@ from tests.support.router import KEYS, content
 
 
 @contextmanager
-def opened(master, method, token=KEYS["cluster"], **metadata):
+def opened(master, method, token=KEYS["cluster"], options=(), **metadata):
     """A function that sends bytes, and an iterator over the answers."""
     outbox = queue.Queue()
     with grpc.insecure_channel(
-        master.settings["cluster"]["bind"], [("grpc.enable_http_proxy", 0)]
+        master.settings["cluster"]["bind"], [("grpc.enable_http_proxy", 0), *options]
     ) as channel:
         pairs = [("authorization", f"Bearer {token}"), *metadata.items()]
         try:
@@ -85,6 +85,22 @@ def test_a_node_that_sends_malformed_frames_harms_only_itself(master, shared_fle
             )
             assert reply.result().status_code == 502
     assert content(master.chat("M")) == "a"
+    until(lambda: master.nodes(node_id="rogue", state="down", leases=0))
+
+
+def test_a_route_that_ends_during_its_first_write_is_closed_cleanly(master, shared_fleet):
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with opened(master, "Control") as (report, messages):
+        report(hello())
+        session = route.MasterMessage.FromString(next(messages)).welcome.session
+        with opened(master, "Route", options=small_window, session=session) as (send, batches):
+            master.row(public_id="rogue", available=True)
+            reply = shared_fleet.later(master.chat, "rogue", padding="x" * 200_000)
+            until(lambda: master.nodes(node_id="rogue", leases=1))
+            send(b"\xff" * 9)
+            assert reply.result().status_code == 502
+            shared_fleet.later(list, batches).result(10)
+            assert batches.code() == grpc.StatusCode.OK
     until(lambda: master.nodes(node_id="rogue", state="down", leases=0))
 
 

@@ -83,6 +83,8 @@ class NodePort:
             if not accepts_token(self._config, _token(context)):
                 self._sessions.note_refusal(host, await _claimed_hello(context), WRONG_TOKEN)
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+            # Left to go with a first write that is then cancelled, gRPC would send these twice, and fail.
+            await context.send_initial_metadata(())
             await serve(context, host)
 
         return grpc.stream_stream_rpc_method_handler(handle)
