@@ -203,6 +203,8 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 yield chunk({}, "stop", **last)
             yield "data: [DONE]\n\n"
+            if gate := self.body.get("gate_after_done"):  # a real server's gap here is a moment long
+                stage.wait(gate, self.hung_up)
 
         def usage(number):
             counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": number}

@@ -177,7 +177,9 @@ async def _relay(
             data = await node_request.read()
             is_last = node_request.is_complete
             data = meter.feed(data, end=is_last)
-            if is_last or data.endswith(b"[DONE]\n\n"):
+            if data.endswith(b"[DONE]\n\n"):
+                http.has_sent_last_event = True
+            if is_last or http.has_sent_last_event:
                 admission.release()  # a client that has read this may send its next request at once
             if not http.status:
                 if is_last and not is_stream:

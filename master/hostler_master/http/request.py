@@ -73,6 +73,7 @@ class HttpRequest:
         self.content_type = b""
         self.interruption: Refusal | None = None
         self.hung_up = False
+        self.has_sent_last_event = False  # a client may leave at that, ahead of the body's end
         self._receive = receive
         self._send = send
         self._limits = limits
@@ -128,7 +129,7 @@ class HttpRequest:
         self._stop_watching()
         self._budget.give_back(self._held)
         self._held = 0
-        self.record.status = CLIENT_LEFT if self.hung_up else self.status
+        self.record.status = CLIENT_LEFT if self.hung_up and not self.has_sent_last_event else self.status
         self.record.seconds = time.monotonic() - self.record.began
         self.record.ended_at = time.time()
 
