@@ -59,6 +59,7 @@ def test_a_bad_file_changes_nothing_and_says_why(fleet):
         (with_new_key + "colour: red", "colour: unknown key"),
         (with_new_key.replace(KEYS["admin"], "new-key"), "repeats a value"),
         ("", "routes would be open"),
+        (good.replace(f"- {KEYS['inference']}", "  []"), "auth.inference_keys: has lost its last key"),
     ):
         router.config.write_text(text)
         reply = router.admin("reload")
