@@ -48,7 +48,7 @@ def test_a_stream_is_counted_and_only_a_client_that_asks_gets_its_usage(master, 
 
 
 def test_a_client_that_leaves_at_the_last_event_has_not_hung_up(master):
-    with master.stream("llama", "a", key=master.add_key("dee"), gate_after_done="never") as reply:
+    with master.stream("llama", "a", key=master.add_key("prompt-leaver"), gate_after_done="never") as reply:
         assert "data: [DONE]" in reply.iter_lines()  # the OpenAI client reads no further
     record = master.record_of(reply)
     assert (record["status"], record["tokens_estimated"]) == (200, False)
