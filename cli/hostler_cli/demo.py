@@ -23,6 +23,7 @@ from hostler_common.credentials import PREFIXES, new_key
 from hostler_common.errors import StartupError, Unavailable
 
 MODEL = "demo"
+TOOLSET = "office"
 NODES = ("node-1", "node-2")
 START_SECONDS = 60
 HTTP_PORTS = (8080, 0, 0)  # tried in turn; 0 is any free one
@@ -47,7 +48,7 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
     keys = {role: new_key(role) for role in ("inference", "admin", "cluster")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hostler-demo-")))
-        _write_model(folder / "models", weights)
+        _write_models(folder / "models", weights)
         console.print("Starting a master and two nodes...")
         processes: Processes = {}
         processes["master"], bind, route_bind = stack.enter_context(_serving_master(folder, keys))
@@ -61,7 +62,9 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
             _chat(AdminClient(bind, keys["inference"]))
         _show_access(master.url, keys)
         if not once:
-            console.print(f"\nLogs are in {folder}. Ctrl-C stops the cluster.")
+            console.print(
+                f"\nLogs are in {folder}. Add toolsets to its models folder. Ctrl-C stops the cluster."
+            )
             processes["master"].wait()
 
 
@@ -72,17 +75,16 @@ def _listener(preferred_port: int) -> socket.socket:
         return socket.create_server(("127.0.0.1", 0))
 
 
-def _write_model(folder: Path, weights: Path | None) -> None:
-    servers = [
-        {
-            "name": name,
-            "definition": {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]},
-        }
+def _write_models(folder: Path, weights: Path | None) -> None:
+    """A toolset, as a desktop client would have it, and a model that uses it."""
+    servers = {
+        name: {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]}
         for name in ("shop", "desk")
-    ]
+    }
     chat = {"model_param": str(weights.absolute()), "contextsize": 4096} if weights else {}
     folder.mkdir()
-    (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "mcp_enabled": True, "mcp_servers": servers}))
+    (folder / f"{TOOLSET}.mcp.json").write_text(json.dumps({"mcpServers": servers}, indent=2))
+    (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "router_toolsets": [TOOLSET]}, indent=2))
 
 
 def _master_settings(bind: str, route_bind: str, keys: dict[str, str]) -> dict[str, Any]:
@@ -150,7 +152,7 @@ def _log(folder: Path, name: str) -> str:
 
 def _have_nodes_joined(master: AdminClient) -> bool:
     try:
-        return len([row for row in master.get("models")["data"] if row["available"]]) == len(NODES)
+        return len([row for row in master.get("models")["data"] if row["available"]]) == 2 * len(NODES)
     except Unavailable:
         return False
 
@@ -172,7 +174,7 @@ def _heading(text: str) -> None:
 def _tour(master: AdminClient) -> None:
     _heading("The cluster")
     views.show_status(master)
-    _heading(f"The tools of the model {MODEL}, listed through the master")
+    _heading(f"The tools of the model {MODEL}, which come from the toolset {TOOLSET}.mcp.json")
     catalog = master.mcp(MODEL, "tools/list")["tools"]
     console.print(", ".join(tool["name"] for tool in catalog), soft_wrap=False)
     _heading(f'The tools for "{QUESTION}"')

@@ -69,6 +69,18 @@ def quote_shipping(kilograms: float, express: bool = False) -> float:
     return round((4.5 + 0.8 * kilograms) * (2 if express else 1), 2)
 
 
+@shop.resource("shop://prices", mime_type="application/json")
+def prices() -> dict[str, int]:
+    """The list price of every product, in euros."""
+    return PRICES
+
+
+@shop.prompt()
+def restock(warehouse: str) -> str:
+    """Plan an order for a warehouse."""
+    return f"Check the stock of each product in the {warehouse} warehouse, and say what to reorder."
+
+
 @desk.tool()
 def add(a: int, b: int) -> int:
     """Add two numbers."""

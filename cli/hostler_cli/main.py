@@ -106,10 +106,10 @@ def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
     findings = read_config(config, profile=security_profile)
     models: list[str] = []
     if findings.config is not None and findings.config.hosts_models:
-        scan, problems = check_models(findings.config)
+        scan, problems, warnings = check_models(findings.config)
         models = list(scan.models)
         findings.problems += problems
-        findings.warnings += scan.warnings()
+        findings.warnings += warnings
     for warning in findings.warnings:
         _say(f"warning: {warning}")
     if findings.problems:

@@ -32,7 +32,7 @@ auth:
   admin_keys: ["{admin}"]  # for /ui and the hostler command; `hostler key add` makes a colleague's
 
 models:
-  config_dir: "./kcpps"  # each .kcpps file is a model, named by its stem
+  config_dir: "./kcpps"  # each NAME.kcpps is a model, and each NAME.mcp.json a set of tools
 
 backend:
   mode: "{mode}"  # llama_sdcpp runs llama-server, and kobold runs koboldcpp

@@ -50,7 +50,7 @@ def tools(
 @app.command()
 @with_target
 def load(target: Target, model: Model, node: OnNode = None) -> None:
-    """Load a model, and wait until it is ready."""
+    """Load a model or start a toolset's servers, and wait until it is ready."""
     from hostler_cli import views
 
     master = target.connect()

@@ -208,6 +208,15 @@ class Mcp(Section):
     enabled: bool = False
     directory: Location = default("./mcp")
     host: ToolHostName = "backend"
+    prestart: bool = False
+    pass_env: Annotated[list[str], BeforeValidator(_as_items)] = []
+
+    @field_validator("pass_env")
+    @classmethod
+    def _variable_names(cls, names: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"[A-Za-z_]\w*", name) for name in names):
+            raise ValueError("must be whole names of variables, such as [HF_TOKEN, PIP_INDEX_URL]")
+        return names
 
 
 class Ranking(Section):

@@ -7,5 +7,7 @@ none of these, and a name that we do not know is ignored.
 TRAILER = "trailer"  # a reply ends with the node's part of the request's record
 TOOL_PATTERNS = "tool_patterns"  # the node hides the tools outside a request's patterns
 RELOAD = "reload"  # the node reads its config again when asked
+TOOLSETS = "toolsets"  # the node obeys a server's filters, prefix and variables
+MCP_METHODS = "mcp_methods"  # the MCP operation, progress, and results that ask for input
 
-FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD})
+FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS})

@@ -12,6 +12,10 @@ def matches(patterns: Patterns, name: str) -> bool:
     return not patterns or _compiled(patterns).match(name) is not None
 
 
+def restricts(patterns: Patterns) -> bool:
+    return bool(patterns) and "*" not in patterns
+
+
 @lru_cache(4096)
 def _compiled(patterns: Sequence[str]) -> re.Pattern[str]:
     # fnmatch's expressions never backtrack, however many stars a pattern has.

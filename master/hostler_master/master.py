@@ -42,10 +42,10 @@ class Master:
         self.accounts = Accounts(config, store, clock)
         self.directory = Directory(store, self.registry)
         self.resolver = Resolver(self.registry, self.directory)
-        self._homes = ToolHomes(self.directory)
-        self.placement = Placement(self.registry, self.resolver, self._homes)
+        self.homes = ToolHomes(self.registry, self.directory)
+        self.placement = Placement(self.registry, self.resolver, self.homes)
         self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
-        self.status = ClusterStatus(self.registry, self.directory, self._homes)
+        self.status = ClusterStatus(self.registry, self.directory, self.homes)
         self.metrics = Metrics()
         self.history = History()
         self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history)
@@ -64,7 +64,7 @@ class Master:
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
-        self._tasks.spawn(self._homes.save_after_outages())
+        self._tasks.spawn(self.homes.save_after_outages())
         self._tasks.spawn(self.sessions.sweep())
         self._tasks.spawn(self._drop_long_gone())
 

@@ -1,27 +1,36 @@
 """Finds everything that would keep this node's models from running. Starts and writes nothing."""
 
 import os
-import shutil
-from collections.abc import Iterator
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_node.engines.artifacts import Artifacts
+from hostler_node.engines.artifacts import Artifacts, has_artifacts
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import ModelFolder, Scan
-from hostler_node.models.model import Model
+from mcp_tool_router._servers.definition import Severity
 
 
-def check_models(config: Config) -> tuple[Scan, list[Problem]]:
+def check_models(config: Config) -> tuple[Scan, list[Problem], list[str]]:
+    """The models, their problems, and warnings."""
     try:
         scan = ModelFolder(config).scan()
     except ConfigError as error:
-        return Scan(), error.problems
+        return Scan(), error.problems, []
     problems = [problem for broken in scan.broken.values() for problem in broken]
     artifacts = Artifacts(config)
-    for model in scan.models.values():
-        if model.tools.enabled:
-            problems += [*artifacts.obstacles(model), *_missing_commands(model)]
+    warnings = scan.warnings()
+    for name, model in scan.models.items():
+        if has_artifacts(model):
+            problems += artifacts.obstacles(model)
+        for finding in scan.findings(name):
+            problem = Problem(str(model.file), finding.key, finding.message)
+            if finding.severity is Severity.WARNING:
+                warnings.append(str(problem))
+            else:
+                problems.append(problem)
+    for name in config.mcp.pass_env:
+        if name not in os.environ:
+            warnings.append(f"{config.file}: mcp.pass_env: {name} is not set here, so it is not passed on")
     kinds = {model.engine.kind for model in scan.models.values() if model.weights}
     for kind in sorted((kinds | ({config.backend.mode} if scan.broken else set())) & ENGINES.keys()):
         try:
@@ -30,16 +39,7 @@ def check_models(config: Config) -> tuple[Scan, list[Problem]]:
             problems += error.problems
     startup = config.models.startup_model
     if startup and startup not in scan.models and startup not in scan.broken:
-        message = f"there is no {startup}.kcpps in {config.models.config_dir}; IDs are case-sensitive"
+        files = f"{startup}.kcpps or {startup}.mcp.json"
+        message = f"there is no {files} in {config.models.config_dir}; IDs are case-sensitive"
         problems.append(Problem(str(config.file), "models.startup_model", message))
-    return scan, problems
-
-
-def _missing_commands(model: Model) -> Iterator[Problem]:
-    for index, server in enumerate(model.tools.servers.values()):
-        if server.command is None:
-            continue
-        beside = model.file.parent / (server.cwd or "") / os.path.expanduser(server.command)
-        if not shutil.which(server.command, path=(server.env or {}).get("PATH")) and not shutil.which(beside):
-            message = f"{server.command} is not an executable on this host; install it or give its full path"
-            yield Problem(str(model.file), f"mcp_servers[{index}].definition.command", message)
+    return scan, problems, warnings

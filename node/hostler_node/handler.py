@@ -75,8 +75,8 @@ class Handler:
             self._runner.scheduler.backoff.allow_load(model.engine)  # an admin may have mended the cause
             (await self._runner.hold(model.engine, trailer)).release()
         elif model.tools.enabled:
-            with self._hosts.use(model.name) as host:
-                await host.tool_list(trailer)
+            with self._hosts.use(model.name) as tools:
+                await tools.load(trailer)
 
     async def close(self) -> None:
         await self._requests.close()
@@ -142,5 +142,5 @@ class Handler:
         return model
 
     def _output(self, name: str) -> list[str]:
-        backend, host = self._runner.last_backend.get(name), self._hosts.get(name)
-        return (backend.output() if backend else []) + (host.output() if host else [])
+        backend, tools = self._runner.last_backend.get(name), self._hosts.get(name)
+        return (backend.output() if backend else []) + (tools.output() if tools else [])

@@ -15,10 +15,10 @@ from hostler_node.handler import Handler
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_load, describe_models
 from hostler_node.system.processes import Launcher
-from hostler_node.system.redaction import Redactor
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
+from mcp_tool_router._servers.redaction import Redactor
 
 log = logging.getLogger("hostler.node")
 
@@ -36,7 +36,7 @@ class Node:
         self._launcher = Launcher(config)
         self._ranker = Ranker(config.ranking)
         self._runner = Runner(config, self._launcher, artifacts, self._announce)
-        self._hosts = ToolHosts(config.limits, self._runner, self._launcher, self._announce)
+        self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(config, artifacts, self._runner, self._hosts, self._announce)
         self._handler = Handler(live, self._watcher, self._runner, self._hosts, self._ranker)
         self._tasks = Tasks()

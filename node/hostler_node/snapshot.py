@@ -8,7 +8,9 @@ from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
+from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
+from mcp_tool_router._servers.definition import Severity
 
 MAX_TOOL_ERRORS = 20
 MAX_SLOTS = 65_536
@@ -17,10 +19,7 @@ TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
 def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts) -> list[route_pb2.Model]:
-    usable = [
-        _describe_model(model, scan.error(model.name), config, runner, hosts)
-        for model in scan.models.values()
-    ]
+    usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
@@ -36,17 +35,20 @@ def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
 
 
 def _describe_model(
-    model: Model, file_error: str, config: Config, runner: Runner, hosts: ToolHosts
+    model: Model, scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
 ) -> route_pb2.Model:
     resident = runner.scheduler.residents.get(model.engine)
-    host = hosts.get(model.name)
-    tool_errors = list(host.errors().items())[:MAX_TOOL_ERRORS] if host else []
+    tools = hosts.get(model.name)
+    # Warnings come last, as only so many are sent.
+    findings = sorted(scan.findings(model.name), key=lambda finding: finding.severity is Severity.WARNING)
+    running = tools.errors() if tools else {}
+    tool_errors = list((running | errors_by_place(findings) | running).items())
     return route_pb2.Model(
         local_id=model.name,
         identity=model.identity,
         weights=model.weights,
         facets=model.facets,
-        error="; ".join(filter(None, (runner.last_error.get(model.name), file_error))),
+        error="; ".join(filter(None, (runner.last_error.get(model.name), scan.error(model.name)))),
         backend=model.engine.kind,
         state=resident.state if resident else "stopped",
         fits=runner.scheduler.fits(runner.needs[model.name]),
@@ -54,7 +56,11 @@ def _describe_model(
         slots=_slots(model, config),
         mcp=model.tools.enabled,
         tool_host=model.tools.host,
-        tool_errors={name[:200]: error[:500] for name, error in tool_errors},
+        tool_errors={name[:200]: error[:500] for name, error in tool_errors[:MAX_TOOL_ERRORS]},
+        toolsets=[model.name] if model.tools.toolset_digest else model.tools.toolsets,
+        toolset_digest=model.tools.toolset_digest,
+        mcp_capabilities=tools.capabilities if tools else [],
+        misread_by_old_nodes=model.tools.misread_by_old_nodes,
         capabilities=model.capabilities,
         gpus=resident.devices if resident and config.backend.gpus else [],
         size=model.size,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from hostler_common.config import Config
-from hostler_common.errors import ConfigError
+from hostler_common.errors import ConfigError, Problem
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.models.folder import ModelFolder, Scan
 from hostler_node.models.model import Model
@@ -71,8 +71,7 @@ class Watcher:
         return {
             name: model
             for name, model in self.scan.models.items()
-            if model.engine in self._runner.scheduler.residents
-            or ((host := self._hosts.get(name)) is not None and host.runs_servers)
+            if model.engine in self._runner.scheduler.residents or self._hosts.runs_servers(name)
         }
 
     def _read(self, in_use: dict[str, Model]) -> Scan:
@@ -89,6 +88,11 @@ class Watcher:
                 log.error("%s", scan.error(name))
         for warning in scan.warnings():
             log.warning("%s", warning)
+        for name, model in scan.models.items():
+            known = old.findings(name) if name in old.models else []
+            for finding in scan.findings(name):
+                if finding not in known:
+                    log.warning("%s", Problem(str(model.file), finding.key, finding.message))
         self._runner.follow(scan.models)
         self._hosts.follow(scan.models)
         self._on_change()

@@ -3,36 +3,44 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import mcp_types
-from fastmcp import Client
-from fastmcp.client.transports import SSETransport, StdioTransport, StreamableHttpTransport
 from fastmcp.exceptions import ToolError
 from fastmcp.server.providers import Provider
 from fastmcp.tools import Tool, ToolResult
-from pydantic import Field
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from pydantic import Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 
-from mcp_tool_router._client_config import ServerConfig
 from mcp_tool_router._names import public_names
+from mcp_tool_router._servers.definition import ServerConfig
+from mcp_tool_router._servers.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
+from mcp_tool_router._servers.http import Streams, http_streams
+from mcp_tool_router._servers.redaction import Redactor
+from mcp_tool_router._servers.session import McpSession, connect
 
 LISTING_SECONDS = 10  # how long the first listing waits for slow servers
 CONNECT_SECONDS = 120
 CALL_SECONDS = 300
 REFRESH_SECONDS = 5
 MAX_BACKOFF_SECONDS = 30
+MAX_HTTP_RESULT_BYTES = 256 * 1024 * 1024
 
 
 class _Upstream:
+    """Keeps one server connected for as long as `run` runs. Unlike a node's, it judges no hangs."""
+
     def __init__(self, config: ServerConfig, on_change: Callable[[], None]) -> None:
         self.config = config
         self.tools: list[mcp_types.Tool] = []
         self.error = ""
         self.tried = asyncio.Event()
         self._on_change = on_change
-        self._client: Client[Any] | None = None
+        self._redactor = Redactor(config.secrets())
+        self._listed: list[Any] | None = None
+        self._session: McpSession | None = None
         self._connected = asyncio.Event()
         self._stale = asyncio.Event()
 
@@ -40,66 +48,105 @@ class _Upstream:
         delay = 0.1
         while True:
             try:
-                async with Client(
-                    self._transport(), message_handler=self._on_message, init_timeout=CONNECT_SECONDS
-                ) as client:
-                    while True:
-                        await self._relist(client)
+                async with (
+                    asyncio.timeout(CONNECT_SECONDS) as deadline,
+                    connect(self.config, self._open_streams, self._stale.set) as session,
+                ):
+                    deadline.reschedule(None)
+                    while not session.is_dead:
+                        await self._relist(session)
                         delay = 0.1
                         with suppress(TimeoutError):
-                            await asyncio.wait_for(self._stale.wait(), REFRESH_SECONDS)
+                            async with asyncio.timeout(REFRESH_SECONDS):
+                                await self._stale.wait()
             except Exception as error:
-                self._client = None
-                self._connected.clear()
+                if (task := asyncio.current_task()) and task.cancelling():  # the SDK has made an error of it
+                    raise asyncio.CancelledError from error
                 self.complain(str(error) or type(error).__name__)
+            self._disconnect()
             await asyncio.sleep(delay)
             delay = min(delay * 2, MAX_BACKOFF_SECONDS)
 
     def complain(self, cause: str) -> None:
-        cause = self.config.redact(cause).partition("\n")[0]
+        cause = self._redactor.text(cause).partition("\n")[0]
         if cause != self.error:
-            print(f"warning: server {self.config.name!r}: {cause}", file=sys.stderr)
+            self._warn(cause)
         self.error = cause
         self.tried.set()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._connected.wait(), LISTING_SECONDS)
-        if self._client is None:
-            raise ToolError(f"server {self.config.name!r} is not running: {self.error}")
         try:
-            result = await self._client.call_tool_mcp(name, arguments, timeout=CALL_SECONDS)
-        except Exception as error:
-            self._stale.set()  # listing again shows whether the server is still there
-            raise ToolError(self.config.redact(f"server {self.config.name!r}: {error}")) from None
+            try:
+                raw = await self._send(name, arguments)
+            except NotReceived:
+                raw = await self._send(name, arguments)
+            if reason := cannot_relay(raw.get("resultType")):
+                raise ServerError(f"{name} cannot be called through this proxy: {reason}")
+            raw = self._redactor.json(raw) if raw.get("isError") else raw
+            result = mcp_types.CallToolResult.model_validate({"content": [], **raw})
+        except (ServerError, TimeoutError, ValidationError) as error:
+            cause = str(error) or f"did not answer within {CALL_SECONDS} s"
+            raise ToolError(self._redactor.text(f"server {self.config.name!r}: {cause}")) from None
         return ToolResult(
             content=result.content, structured_content=result.structured_content, is_error=result.is_error
         )
 
-    async def _relist(self, client: Client[Any]) -> None:
+    async def _send(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._connected.wait(), LISTING_SECONDS)
+        if (session := self._session) is None:
+            raise ServerError(f"is not running: {self.error}")
+        schema = next((tool.input_schema for tool in self.tools if tool.name == name), None)
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                params = {"name": name, "arguments": arguments}
+                return await session.request("tools/call", params, input_schema=schema)
+        finally:
+            if session.is_dead and session is self._session:
+                self._disconnect()
+                self._stale.set()
+
+    async def _relist(self, session: McpSession) -> None:
         self._stale.clear()
         async with asyncio.timeout(CALL_SECONDS):
-            listed = {tool.name: tool for tool in await client.list_tools() if self.config.offers(tool.name)}
-        if list(listed.values()) != self.tools:
-            self.tools = list(listed.values())
+            listed = await session.list_tools()
+        if session.is_dead:
+            raise ConnectionLost("the connection was lost")
+        if listed != self._listed:
+            self._listed, self.tools = listed, self._offered(listed)
             self._on_change()
-        self._client, self.error = client, ""
+        self._session, self.error = session, ""
         self._connected.set()
         self.tried.set()
 
-    async def _on_message(self, message: object) -> None:
-        if isinstance(message, mcp_types.ToolListChangedNotification):
-            self._stale.set()
+    def _offered(self, listed: list[Any]) -> list[mcp_types.Tool]:
+        tools = {}
+        for position, fields in enumerate(listed):
+            try:
+                tool = mcp_types.Tool.model_validate(fields)
+            except ValidationError:
+                self._warn(f"the tool at position {position} is malformed, and is left out")
+            else:
+                tools[tool.name] = tool
+        if unmatched := self.config.unmatched_filters(tools):
+            self._warn(f"includeTools or excludeTools names tools that it lacks: {', '.join(unmatched)}")
+        return [tool for name, tool in tools.items() if self.config.offers(name)]
 
-    def _transport(self) -> Any:
+    def _warn(self, text: str) -> None:
+        print(f"warning: server {self.config.name!r}: {text}", file=sys.stderr)
+
+    def _disconnect(self) -> None:
+        self._session = None
+        self._connected.clear()
+
+    def _open_streams(self, transport: str) -> AbstractAsyncContextManager[Streams]:
         config = self.config
-        if config.transport == "stdio":
-            return StdioTransport(
-                config.command, config.args, env=config.env, cwd=config.cwd, keep_alive=False
-            )
-        return (SSETransport if config.transport == "sse" else StreamableHttpTransport)(
-            config.url, headers=config.headers
+        if transport != "stdio":
+            return http_streams(config, transport, MAX_HTTP_RESULT_BYTES, lambda _: self._stale.set())
+        program = StdioServerParameters(
+            command=config.command, args=config.args, env=config.env, cwd=config.cwd
         )
+        return stdio_client(program, sys.stderr)
 
 
 class _RemoteTool(Tool):
@@ -154,7 +201,7 @@ class Upstreams(Provider):
 
     def _rename(self) -> None:
         offered = [(upstream, tool) for upstream in self._upstreams for tool in upstream.tools]
-        names = public_names([(upstream.config.name, tool.name) for upstream, tool in offered])
+        names = public_names([(up.config.name, up.config.prefix + tool.name) for up, tool in offered])
         self._tools = [
             _RemoteTool(
                 name=name,

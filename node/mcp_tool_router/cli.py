@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from mcp_tool_router import __version__, embedders
-from mcp_tool_router._client_config import load_servers
+from mcp_tool_router._client_config import KEY_VARIABLE, load_servers
 from mcp_tool_router._extras import import_extra
 from mcp_tool_router._files import load_cases, load_tools
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router.evaluate import Report, evaluate
 
-KEY_VARIABLE = "MCP_TOOL_ROUTER_KEY"
 PROGRESS_AFTER_SECONDS = 1
 
 
@@ -111,7 +110,7 @@ def _evaluate(options: argparse.Namespace) -> int:
         import_extra("fastmcp", "fastmcp")
         from mcp_tool_router._upstreams import fetch_tools
 
-        tools = asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ)))
+        tools = asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ, needs_all=True)))
     router = ToolRouter(
         tools,
         max_tools=options.max_tools,

@@ -1,6 +1,7 @@
 """Ranking as the nodes serve it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,25 @@ def test_a_node_selects_what_the_library_would(master, query, pinned, on_no_matc
 )
 def test_a_bad_selection_is_400(master, wrong):
     assert master.admin("tools/select", model="M", query="tax", **wrong).status_code == 400
+
+
+def test_names_that_a_provider_refuses_are_replaced_in_a_selection_and_taken_back_in_a_call(fleet):
+    schema = {"type": "object", "properties": {"$filter": {"type": "string"}}, "required": ["$filter"]}
+    real = ["orders.list", "orders_list", "x" * 70]
+    router = fleet.standalone(
+        {"M": fleet.with_tools(fleet.server(tools=[tool(n, inputSchema=schema) for n in real]))}
+    )
+    key = router.add_key("ann", tools=["orders.*"])
+    selected = select(router, "nothing fits", format="anthropic")
+    for name, declaration in zip(real, selected, strict=True):
+        [argument] = declaration["input_schema"]["required"]
+        assert re.fullmatch(r"[\w-]{1,64}", declaration["name"]) and argument != "$filter"
+        assert router.call_json("M", declaration["name"], {argument: name}, modern=True) == {"$filter": name}
+        assert fleet.events("tool")[-1]["name"] == name
+        assert ("result" in router.try_call("M", declaration["name"], key=key).json()) == (
+            name == "orders.list"
+        )
+    assert router.tool_names("M") == real
 
 
 def test_listing_and_search_follow_the_servers_tools(fleet):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.fleet import tool
+from tests.support.processes import until
 
 
 @pytest.mark.parametrize("transport", ["server", "http_server"])
@@ -15,13 +16,31 @@ def test_a_server_that_speaks_only_the_2026_protocol_serves_clients_of_both_eras
     assert "resultType" not in legacy and modern["resultType"] == "complete"
 
 
-def test_a_call_that_meets_an_expired_session_runs_once_in_a_new_one(fleet):
+def test_old_servers_that_exit_or_stay_silent_when_asked_for_the_2026_protocol_are_served(fleet):
+    servers = [fleet.server(mode, tools=[tool(mode)], mode=mode) for mode in ("strict", "deaf")]
+    router = fleet.standalone({"M": fleet.with_tools(*servers)})
+    assert router.tool_names("M") == ["deaf", "strict"] and "MCP server" not in router.log
+
+
+@pytest.mark.parametrize(("status", "is_sent_again"), [(404, True), (400, True), (500, False), (200, False)])
+def test_a_forgotten_session_is_replaced_and_only_a_refused_call_is_sent_again(fleet, status, is_sent_again):
     router = fleet.standalone({"M": fleet.with_tools(fleet.http_server(mode="sessions"))})
+    assert "result" not in router.try_call("M", "echo", {"status": 400, "tag": "ran"}).json()
     assert router.call_json("M", "environment")["mcp-session-id"] == "1"
-    fleet.open("expire")
-    assert router.call_json("M", "environment", {"tag": "late"})["mcp-session-id"] == "2"
-    assert len(fleet.events("session_refused", method="tools/call")) == 1
-    assert len(fleet.events("tool", tag="late")) == 1
+    (fleet.home / "gates/expire").write_text(str(status))
+    calls = [
+        fleet.later(router.try_call, "M", "echo", {"tag": "late"}) for _ in range(4 if is_sent_again else 1)
+    ]
+    assert all(("result" in call.result().json()) == is_sent_again for call in calls)
+    assert router.call_json("M", "environment")["mcp-session-id"] == "2"
+    assert [len(fleet.events("tool", tag=tag)) for tag in ("ran", "late")] == [1, 4 * is_sent_again]
+
+
+def test_a_refused_token_is_reported_with_its_status_and_a_remedy(fleet):
+    server = fleet.http_server(mode="locked", headers={"Authorization": "Bearer wrong-token"})
+    router = fleet.standalone({"M": fleet.with_tools(server)})
+    for text in (router.mcp("M", "tools/list").text, until(lambda: router.row()["tool_errors"].get("H"))):
+        assert "HTTP 401" in text and "headers" in text and "wrong-token" not in text
 
 
 def test_an_http_result_is_refused_at_the_limit_and_not_read_to_its_end(fleet):

@@ -1,9 +1,11 @@
 """An MCP server over stdio or HTTP, that can misbehave on request.
 
 It is of the legacy era, except in the mode `modern`, where it speaks only 2026-07-28. In the mode
-`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open. In `serial`
-it has one thread, in `events` it answers over HTTP with event streams, and in `tidy` it needs a
-moment to clean up after its stdin closes. Any call can have it `flood` its output for `seconds`.
+`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open, which
+may hold the status to answer with. `strict` exits at any request before `initialize`, as Rust's SDK does,
+`deaf` ignores it, and `locked` answers 401 unless its token is "right". In `serial` it has one thread,
+in `events` it answers over HTTP with event streams, and in `tidy` it needs a moment to clean up after its
+stdin closes. Any call can have it `flood` its output for `seconds`, or report `steps` of progress.
 """
 
 import argparse
@@ -16,6 +18,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from offers import Offers, RpcError
 from stage import Stage
 
 parser = argparse.ArgumentParser()
@@ -36,15 +39,21 @@ parser.add_argument(
         "serial",
         "events",
         "tidy",
+        "strict",
+        "deaf",
+        "locked",
     ],
 )
+parser.add_argument("--offers", help="a JSON file of prompts and resources")
 parser.add_argument("--http", type=int)
 options = parser.parse_args()
 stage = Stage(options.home)
 calls, sessions, cancelled, writing = count(1), count(1), set(), threading.Lock()
+offers, initialized = Offers(options.offers, stage), threading.Event()
 MODERN = "2026-07-28"
 
 NAMES = ["big", "crash", "echo", "environment", "fail", "image", "notify", "refuse", "wait", "whoami"]
+SCRIPT_KEYS = ("gives", "raises", "steps", "asks")
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 FLOODS = {
     "text": b"retry\n",
@@ -57,10 +66,6 @@ FLOODS = {
 }
 
 
-class RpcError(Exception):
-    pass
-
-
 def text(value):
     return {"content": [{"type": "text", "text": value if isinstance(value, str) else json.dumps(value)}]}
 
@@ -69,7 +74,7 @@ def list_tools(cursor):
     tools = [{"name": name, "description": name, "inputSchema": {"type": "object"}} for name in NAMES]
     if options.tools:
         tools = json.loads(Path(options.tools).read_text())
-    tools = [{key: value for key, value in tool.items() if key not in ("gives", "raises")} for tool in tools]
+    tools = [{key: value for key, value in tool.items() if key not in SCRIPT_KEYS} for tool in tools]
     if options.mode == "loop":
         return {"tools": [], "nextCursor": "again"}
     if options.mode == "pages":
@@ -79,12 +84,23 @@ def list_tools(cursor):
     return {"tools": tools}
 
 
-def call(request_id, name, arguments, headers):
+def call(request_id, params, headers):
+    name, arguments = params["name"], params.get("arguments") or {}
     stage.record("tool", name=name, tag=arguments.get("tag"))
     leak = f"{os.environ.get('TOKEN')} {headers.get('Authorization')}"
     scripted = (
         {tool["name"]: tool for tool in json.loads(Path(options.tools).read_text())} if options.tools else {}
     )
+    steps = arguments.get("steps") or scripted.get(name, {}).get("steps", 0)
+    for step in range(steps if "progressToken" in params.get("_meta", {}) else 0):
+        progress = {"progressToken": params["_meta"]["progressToken"], "progress": step, "total": steps}
+        send(
+            {"method": "notifications/progress", "params": {**progress, "message": arguments.get("tag", "")}}
+        )
+    if "asks" in scripted.get(name, {}):
+        if "inputResponses" in params:
+            return text(params)
+        return {"resultType": "input_required", "inputRequests": scripted[name]["asks"], "requestState": "s1"}
     if "raises" in scripted.get(name, {}):
         raise RpcError(scripted[name]["raises"])
     if "gives" in scripted.get(name, {}):
@@ -128,7 +144,11 @@ def check_modern(method, params, headers):
         raise RpcError({"code": -32602, "message": "_meta names no protocol version"})
     if "io.modelcontextprotocol/clientCapabilities" not in meta:
         raise RpcError({"code": -32602, "message": "_meta names no capabilities"})
-    mirrored = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method, "Mcp-Name": params.get("name")}
+    mirrored = {
+        "MCP-Protocol-Version": MODERN,
+        "Mcp-Method": method,
+        "Mcp-Name": params.get("name") or params.get("uri"),
+    }
     if options.http and any(headers.get(name) != value for name, value in mirrored.items()):
         raise RpcError({"code": -32020, "message": "a header differs from the body"})
 
@@ -139,27 +159,34 @@ def answer(message, headers):
         cancelled.add(params["requestId"])
     if "id" not in message or method is None:
         return None
+    if options.mode in ("strict", "deaf") and method != "initialize" and not initialized.is_set():
+        return None if options.mode == "deaf" else os._exit(1)
     try:
         if options.mode == "modern":
             check_modern(method, params, headers)
         if options.mode == "modern" and method == "server/discover":
-            result = {"supportedVersions": [MODERN], "capabilities": {"tools": {}}}
+            result = {"supportedVersions": [MODERN], "capabilities": offers.capabilities}
         elif method == "initialize":
             if options.mode == "slow":
                 stage.wait("server")
             server = {"name": "fake", "version": "1"}
-            result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": server}
-        elif method == "tools/list":
+            result = {
+                "protocolVersion": "2025-11-25",
+                "capabilities": offers.capabilities,
+                "serverInfo": server,
+            }
+            initialized.set()
+        elif method == "tools/list" and "tools" in offers.capabilities:
             result = list_tools(params.get("cursor"))
         elif method == "tools/call":
-            result = call(message["id"], params["name"], params.get("arguments") or {}, headers)
+            result = call(message["id"], params, headers)
         else:
-            raise RpcError({"code": -32601, "message": "Method not found"})
+            result = offers.answer(method, params)
     except RpcError as error:
         return {"jsonrpc": "2.0", "id": message["id"], "error": error.args[0]}
     if options.mode == "modern":
         cache_hints = {} if method == "tools/call" else {"ttlMs": 0, "cacheScope": "private"}
-        result = {**result, **cache_hints, "resultType": "complete"}
+        result = {"resultType": "complete", **result, **cache_hints}
     return {"jsonrpc": "2.0", "id": message["id"], "result": result}
 
 
@@ -194,14 +221,18 @@ def serve_http():
             message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if self.headers.get("Mcp-Session-Id") == "1" and (stage.home / "gates/expire").exists():
                 stage.record("session_refused", method=message.get("method"))
-                error = {"code": -32600, "message": "Session not found"}
-                return self.reply(404, {"jsonrpc": "2.0", "id": None, "error": error})
+                error = {"code": -32000, "message": "Bad Request"}
+                status = int((stage.home / "gates/expire").read_text() or 404)
+                return self.reply(status, {"jsonrpc": "2.0", "id": None, "error": error})
+            if options.mode == "locked" and self.headers.get("Authorization") != "Bearer right":
+                return self.reply(401, {"error": "invalid_token"})
             if options.mode == "events" and "id" in message:
                 return self.stream(message)
             reply = answer(message, self.headers)
             status = 200 if reply else 202
             if reply and "error" in reply and options.mode == "modern":
                 status = 404 if reply["error"]["code"] == -32601 else 400
+            status = (message.get("params") or {}).get("arguments", {}).get("status", status)
             opens_session = options.mode == "sessions" and message.get("method") == "initialize"
             self.reply(status, reply, next(sessions) if opens_session else None)
             if gate := (message.get("params") or {}).get("arguments", {}).get("body_ends_at"):

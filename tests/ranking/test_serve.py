@@ -47,11 +47,15 @@ async def test_serve_proxies_an_editors_config_and_outlives_a_broken_server(flee
     def entry(name, **options):
         return json.dumps(fleet.server(name, **options)["definition"])
 
-    remote = fleet.http_server(tools=[tool("search", "Find a horse"), tool("odd.name", "Polish a saddle")])
+    remote = fleet.http_server(
+        tools=[tool("search", "Find a horse"), tool("odd.name", "Polish a saddle")], mode="sessions"
+    )
     (config := fleet.home / "mcp.json").write_text(f"""\ufeff{{
       // as VS Code saves it
       "servers": {{
-        "local": {entry("local", tools=[tool("search", "Find a stable"), tool("echo")])},
+        "local": {entry("local", tools=[tool("search", "Find a stable"), tool("echo"), tool("crash")], disabledTools=["crash"])},
+        "odd": {{"command": "x", "env": {{"KEY": "${{input:key}}"}}}},
+        "asking": {entry("asking", tools=[tool("ask", asks={"a": {}})], mode="modern", prefix="my_")},
         "remote": {{"type": "http", "url": "{remote["definition"]["url"]}"}},
         "broken": {entry("broken", mode="exit")},
         "off": {{"command": "touch", "args": ["{fleet.home}/started"], "disabled": true}},
@@ -68,7 +72,18 @@ async def test_serve_proxies_an_editors_config_and_outlives_a_broken_server(flee
         ]
         result = await client.call_tool("call_tool", {"name": "echo", "arguments": {"n": 2**70}})
         assert result.structured_content == {"n": 2**70}
-    assert "'broken'" in log.read_text() and not (fleet.home / "started").exists()
+        for arguments, message in (
+            ({"name": "crash"}, "Unknown tool"),
+            ({"name": "echo", "tag": "stray"}, "tag"),
+            ({"name": "my_ask"}, "asks for more input"),
+        ):
+            assert message in (await client.call_tool_mcp("call_tool", arguments)).content[0].text
+        fleet.open("expire")
+        assert not (await client.call_tool_mcp("call_tool", {"name": "odd_name"})).is_error
+    assert [event["name"] for event in fleet.events("tool")] == ["echo", "ask", "odd.name"]
+    assert (
+        "'broken'" in log.read_text() and "'odd'" in log.read_text() and not (fleet.home / "started").exists()
+    )
 
 
 def write_config(fleet, catalog):

@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-from pathlib import Path
 
 import fastmcp
 import httpx2
@@ -15,14 +13,24 @@ from tests.support.fleet import tool
 from tests.support.relay import Relay
 from tests.support.router import KEYS, MODERN, bearer
 
-HERE = Path(__file__).parent
 LEGACY = "2025-11-25"
 BOTH_ERAS = [
     *("tools-list", "dns-rebinding-protection", "json-schema-2020-12", "server-sse-multiple-streams"),
     *(
         f"tools-call-{kind}"
-        for kind in ("simple-text", "image", "audio", "embedded-resource", "mixed-content", "error")
+        for kind in (
+            "simple-text",
+            "image",
+            "audio",
+            "embedded-resource",
+            "mixed-content",
+            "error",
+            "with-progress",
+        )
     ),
+    *(f"prompts-get-{kind}" for kind in ("simple", "with-args", "embedded-resource", "with-image")),
+    *(f"resources-{kind}" for kind in ("list", "read-text", "read-binary", "templates-read")),
+    *("prompts-list", "completion-complete"),
 ]
 SCENARIOS = {
     LEGACY: [*BOTH_ERAS, "server-initialize", "ping"],
@@ -32,6 +40,10 @@ SCENARIOS = {
         "http-header-validation",
         "http-custom-header-server-validation",
         "caching",
+        "sep-2164-resource-not-found",
+        "input-required-result-basic-elicitation",
+        "input-required-result-result-type",
+        "input-required-result-unsupported-methods",
     ],
 }
 
@@ -59,6 +71,10 @@ NEEDS_SAMPLING = {
     "message": "It needs sampling",
     "data": {"requiredCapabilities": {"sampling": {}}},
 }
+ASK_NAME = {
+    "method": "elicitation/create",
+    "params": {"message": "Who?", "requestedSchema": {"type": "object", "properties": {"name": STRING}}},
+}
 FIXTURES = [
     *(
         tool(name, gives={"content": [TEXT]})
@@ -77,23 +93,39 @@ FIXTURES = [
         "mirror",
         inputSchema={"type": "object", "properties": {"region": {**STRING, "x-mcp-header": "Region"}}},
     ),
+    tool("test_tool_with_progress", steps=3),
+    tool("test_input_required_result_elicitation", asks={"user_name": ASK_NAME}),
 ]
+OFFERS = {
+    "capabilities": ["tools", "prompts", "resources", "completions"],
+    "prompts": [
+        {"name": "test_simple_prompt", "description": "Simple"},
+        {"name": "test_prompt_with_arguments", "description": "With arguments"},
+        {"name": "test_prompt_with_embedded_resource", "description": "Embedded", "gives": [RESOURCE, TEXT]},
+        {"name": "test_prompt_with_image", "description": "An image", "gives": [IMAGE, TEXT]},
+    ],
+    "resources": [
+        {"uri": f"test://static-{kind}", "name": kind, "description": kind, "gives": content}
+        for kind, content in (
+            ("text", {"mimeType": "text/plain", "text": "A text."}),
+            ("binary", {"mimeType": "image/png", "blob": "AAAA"}),
+        )
+    ],
+    "resourceTemplates": [
+        {"uriTemplate": "test://template/{id}/data", "name": "data", "gives": {"text": "Data for 123"}}
+    ],
+}
 
 
 @pytest.fixture(scope="module")
 def master(shared_fleet):
-    return shared_fleet.cluster({"M": shared_fleet.with_tools(shared_fleet.server(tools=FIXTURES))})[0]
+    server = shared_fleet.server(tools=FIXTURES, offers=OFFERS, mode="modern")
+    return shared_fleet.cluster({"M": shared_fleet.with_tools(server)})[0]
 
 
 @pytest.fixture
 def url(master):
     return f"{master.url}/router/mcp?model=M"
-
-
-@pytest.fixture
-def node_js(provided):
-    program = provided("NODE", "Node 22, after running `npm install` in tests/real")
-    return lambda *arguments: subprocess.run([program, *arguments], cwd=HERE, capture_output=True, text=True)
 
 
 def add_key(data):
@@ -102,29 +134,28 @@ def add_key(data):
     return re.sub(rb"/router/mcp(\?model=M)? HTTP/1\.1\r\n", head.encode(), data)
 
 
-@pytest.mark.parametrize(
-    ("era", "scenario"), [(era, name) for era, names in SCENARIOS.items() for name in names]
-)
-def test_conformance(master, node_js, era, scenario):
+@pytest.mark.parametrize("era", SCENARIOS)
+def test_conformance(master, node_js, tmp_path, era):
+    """One run of an era's whole set is much quicker than a run of each scenario."""
     with Relay(master.settings["server"]["bind"], add_key) as relay:
-        result = node_js(
-            *("node_modules/@modelcontextprotocol/conformance/dist/index.js", "server"),
+        run = node_js(
             *(
-                "--url",
-                f"http://{relay.address}/router/mcp?model=M",
-                "--scenario",
-                scenario,
-                "--spec-version",
+                "node_modules/@modelcontextprotocol/conformance/dist/index.js",
+                "server",
+                "--requirements",
                 era,
             ),
-            *(["--expected-failures", "conformance-baseline.yml"] if scenario == "caching" else []),
+            *("--url", f"http://{relay.address}/router/mcp?model=M", "--output-dir", tmp_path),
         )
-    assert result.returncode == 0 and "Passed:" in result.stdout, result.stdout + result.stderr
-
-
-def test_the_typescript_client(url, node_js):
-    result = node_js("client.mjs", url, KEYS["admin"])
-    assert json.loads(result.stdout or "0") == [len(FIXTURES), TEXT["text"]], result.stderr
+    for scenario in SCENARIOS[era]:
+        files = list(tmp_path.glob(f"server-{scenario}-2*/checks.json"))
+        assert files, f"{scenario} did not run: {run.stdout[-2000:]} {run.stderr}"
+        checks = json.loads(files[0].read_text())
+        assert [check for check in checks if check["status"] == "FAILURE"] == []
+        # With no session to open streams on, that one has nothing to check.
+        assert (
+            any(check["status"] == "SUCCESS" for check in checks) or scenario == "server-sse-multiple-streams"
+        )
 
 
 @pytest.mark.parametrize(("mode", "version"), [("auto", MODERN), ("legacy", LEGACY)])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.fleet import tool
+from tests.support.fleet import tool, toolset
 from tests.support.processes import Forked, until
 from tests.support.release import CHECKOUT
 from tests.support.router import bearer, content, tokens
@@ -42,11 +42,16 @@ def assert_serves_everything(master, node):
 def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fleet, release, master_is):
     master = fleet.master(launch=release.launch if master_is == "released" else None)
     fleet.node("released", models(fleet), launch=release.launch)
-    fleet.node("new", models(fleet))
+    new = fleet.node("new", models(fleet))
     assert master.ids() == {f"{node}/{name}": name for node in ("released", "new") for name in models(fleet)}
+    new.write_model(
+        "dev.mcp.json", toolset(fleet.server("ask", tools=[tool("ask", asks={"a": {}})], mode="modern"))
+    )
+    asked = until(lambda: master.try_call("dev", "ask", modern=True).json().get("result"))
+    assert asked["isError"] if master_is == "released" else asked["resultType"] == "input_required"
     features = {row["node_id"]: row.get("features") for row in master.nodes()}
     assert features == (
-        {"released": [], "new": ["reload", "tool_patterns", "trailer"]}
+        {"released": [], "new": ["mcp_methods", "reload", "tool_patterns", "toolsets", "trailer"]}
         if master_is == "new"
         else dict.fromkeys(features)
     )
@@ -159,6 +164,20 @@ def test_a_released_node_is_metered_and_never_serves_tools_to_a_restricted_key(f
     fleet.node("new", model)
     master.admin("drain", node_id="released", wait=True).raise_for_status()
     assert master.tool_names("M", key=key) == ["echo"]
+
+
+def test_a_released_node_never_runs_a_tool_that_its_file_hides(fleet, release):
+    asking = fleet.server(tools=[tool("ask", asks={"a": {}})], mode="modern")
+    master, hiding = fleet.master(), {"M": fleet.with_tools(fleet.server(excludeTools=["echo"]))}
+    fleet.node("released", {**hiding, "old": fleet.with_tools(asking)}, launch=release.launch)
+    assert master.call_json("M", "whoami")["node"] == "released"
+    assert list(master.ask("old", "initialize")["capabilities"]) == ["tools"]
+    assert master.mcp("old", "prompts/list").json()["error"]["code"] == -32601
+    assert "upgrade that node" in master.call("old", "ask", modern=True)["content"][0]["text"]
+    fleet.node("new", hiding)
+    assert master.ids()["new/M"] == "M" and "error" in master.try_call("M", "echo").json()
+    master.admin("drain", node_id="new")
+    assert "upgrade" in master.try_call("M", "echo").text and not fleet.events("tool", name="echo")
 
 
 def test_every_route_and_field_of_a_release_is_still_there(fleet, release):

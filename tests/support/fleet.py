@@ -21,6 +21,11 @@ def tool(name, description=None, **fields):
     return {"name": name, "description": description or name, "inputSchema": {"type": "object"}, **fields}
 
 
+def toolset(*servers):
+    """A client's config file, for `models`."""
+    return {"mcpServers": {server["name"]: server["definition"] for server in servers}}
+
+
 class Fleet:
     def __init__(self, home, launch=Forked):
         self.home = home
@@ -96,13 +101,14 @@ class Fleet:
         write_atomically(self.home / f"{name}.tools.json", json.dumps(tools))
         return str(self.home / f"{name}.tools.json")
 
-    def server(self, name="S", *, tools=None, mode=None, **definition):
+    def server(self, name="S", *, tools=None, mode=None, offers=None, **definition):
         arguments = ["-S", str(FAKES / "mcp_server.py"), str(self.home), *(["--mode", mode] if mode else [])]
         arguments += [] if tools is None else ["--tools", self.write_tools(name, tools)]
+        arguments += [] if offers is None else ["--offers", self.write_tools(f"{name}-offers", offers)]
         return {"name": name, "definition": {"command": sys.executable, "args": arguments, **definition}}
 
-    def http_server(self, name="H", *, tools=None, mode=None, **definition):
-        port, stdio = free_port(), self.server(name, tools=tools, mode=mode)["definition"]
+    def http_server(self, name="H", *, tools=None, mode=None, offers=None, **definition):
+        port, stdio = free_port(), self.server(name, tools=tools, mode=mode, offers=offers)["definition"]
         self._helpers.append(subprocess.Popen([stdio["command"], *stdio["args"], "--http", str(port)]))
         self.wait_for("listening", port=port)
         return {"name": name, "definition": {"url": f"http://127.0.0.1:{port}/mcp", **definition}}

@@ -47,9 +47,11 @@ def rpc_request(method, params=None, *, modern=False, id=1):
         params["_meta"] = {
             "io.modelcontextprotocol/protocolVersion": MODERN,
             "io.modelcontextprotocol/clientCapabilities": {},
+            **params.get("_meta", {}),
         }
         headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method}
-        headers |= {"Mcp-Name": params["name"]} if "name" in params else {}
+        if target := params.get("name") or params.get("uri"):
+            headers["Mcp-Name"] = target
     return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}, headers
 
 
@@ -108,7 +110,11 @@ class Router:
         return str(program)
 
     def write_model(self, name, settings=None):
+        """A name that ends in .mcp.json is a toolset."""
         self.models.mkdir(exist_ok=True)
+        if name.endswith(".mcp.json"):
+            write_atomically(self.models / name, json.dumps(settings))
+            return
         settings = {"model_param": str(self._home / "weights.gguf"), **(settings or {})}
         write_atomically(self.models / f"{name}.kcpps", json.dumps(settings))
 
@@ -203,6 +209,9 @@ class Router:
 
     def call_json(self, model, tool, arguments=None, **options):
         return json.loads(self.call(model, tool, arguments, **options)["content"][0]["text"])
+
+    def ask(self, model, method, params=None, **options):
+        return _result(self.mcp(model, method, params, **options))
 
     def tools(self, model, **options):
         return _result(self.mcp(model, "tools/list", **options))["tools"]

@@ -60,7 +60,11 @@ def test_a_scan_in_the_middle_of_a_save_keeps_the_backend(scan, tmp_path, begin_
 
 RULES = {
     "a real mcpfile is rejected": ({"mcpfile": "servers.json"}, "mcpfile: is not supported"),
-    "mcp_servers is an array": ({"mcp_servers": {"S": {}}}, "mcp_servers: must be a list"),
+    "a wrong shape is shown the right ones": (
+        {"mcp_servers": {"command": "x"}},
+        'must be {"NAME": {"command"',
+    ),
+    "so is a flat entry": ({"mcpServers": [{"name": "S", "command": "x"}]}, '"definition": {...}'),
     "mcp_enabled is a boolean": ({"mcp_enabled": "true"}, "mcp_enabled: must be true or false"),
     "a server needs a name": ({"mcp_servers": [{"definition": {"command": "x"}}]}, "name: is missing"),
     "a name is not blank": (servers({"command": "x"}, name=" "), "name is blank"),
@@ -104,7 +108,10 @@ def test_an_empty_mcpfile_is_fine(unset):
 
 def test_server_names_are_case_sensitive():
     both = [*servers({"command": "x"}, name="s")["mcp_servers"], *servers({"command": "x"})["mcp_servers"]]
-    assert list(parse({"mcp_servers": both}).servers) == ["s", "S"]
+    assert list(parse_kcpps(json.dumps({"mcp_servers": both}).encode(), FILE).own.servers.usable) == [
+        "s",
+        "S",
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

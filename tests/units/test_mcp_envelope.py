@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.errors import RpcError
-from hostler_master.api import mcp_envelope
+from hostler_master.api import mcp_envelope, mcp_results
 from tests.support.router import rpc_request
 from tests.units.test_bodies import documents, objects
 
@@ -49,7 +49,7 @@ def test_an_unknown_modern_version_is_told_the_supported_ones():
 
 
 def test_legacy_faults_in_a_well_formed_request_travel_with_status_200():
-    assert refusal(rpc_request("resources/list")[0]) == (200, -32601)
+    assert refusal(rpc_request("resources/subscribe")[0]) == (200, -32601)
     assert refusal(rpc_request("tools/list", {"cursor": ""})[0]) == (200, -32602)
 
 
@@ -58,7 +58,7 @@ def test_legacy_faults_in_a_well_formed_request_travel_with_status_200():
 )
 def test_initialize_echoes_a_version_that_we_serve(asked, given_back):
     message = check(rpc_request("initialize", {"protocolVersion": asked})[0])
-    assert json.loads(mcp_envelope.handshake_result(message))["result"]["protocolVersion"] == given_back
+    assert json.loads(mcp_results.handshake_result(message))["result"]["protocolVersion"] == given_back
 
 
 @given(st.integers() | st.text(), objects, objects, st.booleans())
@@ -67,7 +67,7 @@ def test_ids_arguments_and_results_pass_through_exactly(request_id, arguments, e
         *rpc_request("tools/call", {"name": "t", "arguments": arguments}, id=request_id, modern=modern)
     )
     result = {**extras, "content": [], "structuredContent": arguments}
-    reply = json.loads(mcp_envelope.call_result(message, json.dumps(result).encode()))
+    reply = json.loads(mcp_results.call_result(message, json.dumps(result).encode()))
     assert json.loads(bytes(message.params))["arguments"] == arguments and reply["id"] == request_id
     assert reply["result"].items() >= result.items() and ("resultType" in reply["result"]) == modern
 
@@ -88,4 +88,4 @@ def test_any_damage_gives_a_message_or_a_json_rpc_error(method, modern, outer, i
     except RpcError as error:
         assert error.status in (200, 400, 404) and error.rpc_code < -32000
     else:
-        assert message is None or json.loads(mcp_envelope.handshake_result(message))["id"] == body["id"]
+        assert message is None or json.loads(mcp_results.handshake_result(message))["id"] == body["id"]

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, NotFound
 from hostler_common.logs import audit
+from hostler_master.api.mcp_capabilities import start_servers
 from hostler_master.api.shapes import Body, Done
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
@@ -69,12 +70,15 @@ class Admin:
         return routes
 
     async def load(self, wanted: Load, caller: CallerOf, record: RecordOf) -> Done:
-        """Load a model on one replica, and answer once it is ready. A hang-up does not stop it."""
+        """Load a model on one replica, and start its MCP servers. A hang-up does not stop it."""
         request = route_pb2.Request(operation=route_pb2.LOAD, public_id=wanted.model)
         job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
         node_request, _ = await self._master.dispatcher.send(job)
         node_request.close()
         audit(caller.name, "load", model=record.model, node=record.node)
+        report = node_request.replica.report
+        if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
+            await start_servers(self._master, wanted.model, caller, record.request_id)
         await self._await_reports([node_request.replica], loaded=bool(node_request.replica.report.weights))
         return Done(node_id=job.record.node)
 

@@ -1,7 +1,7 @@
-"""Checks an MCP request of either era, and wraps its result. No I/O.
+"""Checks an MCP request of either era. No I/O.
 
 A request is modern if its `_meta` names a protocol version, or its version header is not a legacy one.
-Ids, parameters and results stay raw bytes throughout.
+Ids and parameters stay raw bytes throughout.
 """
 
 from collections.abc import Mapping
@@ -10,25 +10,22 @@ from typing import Any
 
 import msgspec
 
-from hostler_common import __version__
-from hostler_common.errors import BackendFailed, Phase, RpcError
+from hostler_common.errors import RpcError
 from hostler_common.mcp_headers import decode_header
+from hostler_common.mcp_methods import CLIENT_CAPABILITIES_KEY, METHODS
 
 MODERN = "2026-07-28"
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 MAX_BATCH = 64
 
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
-_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
-_SERVER_KEY = "io.modelcontextprotocol/serverInfo"
-_SERVER = {"name": "hostler", "version": __version__}
 _METHODS = {
-    True: {"server/discover", "tools/list", "tools/call"},
-    False: {"initialize", "ping", "tools/list", "tools/call"},
+    True: {"server/discover", "tools/list", "tools/call", *METHODS},
+    False: {"initialize", "ping", "tools/list", "tools/call", *METHODS},
 }
-_BAD_REQUEST_CODES = (RpcError.HEADER_MISMATCH, RpcError.MISSING_CAPABILITY, RpcError.UNSUPPORTED_VERSION)
-# Tools may change at any moment, and the list is for key holders only.
-_CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
+_NAMED_BY = {"tools/call": "name", **{name: row.named_by for name, row in METHODS.items() if row.named_by}}
+_LISTINGS = {"tools/list", *(name for name, row in METHODS.items() if row.items)}
+_CALL_PARAMS = {"name", "arguments", "_meta", "task", "inputResponses", "requestState"}
 
 Raw = msgspec.Raw
 Headers = Mapping[bytes, bytes]
@@ -45,15 +42,11 @@ class Envelope(msgspec.Struct):
 
 class _Params(msgspec.Struct):
     name: Any = None
+    uri: Any = None
     arguments: Raw = msgspec.field(default_factory=Raw)
     cursor: Any = None
     protocolVersion: Any = None
     meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
-
-
-class _Code(msgspec.Struct):
-    code: int
-    message: str
 
 
 @dataclass(slots=True)
@@ -64,13 +57,13 @@ class Message:
     params: Raw
     asked_version: Any = None
     tool: Any = None  # text, in a `tools/call`
+    progress_token: str | int | None = None
 
 
 _decode_body = msgspec.json.Decoder(Envelope | list[Raw]).decode
 _decode_params = msgspec.json.Decoder(_Params | None).decode
 _decode_id = msgspec.json.Decoder(str | int).decode
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
-_encode = msgspec.json.encode
+decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decode(body: bytes) -> Envelope | list[Raw]:
@@ -121,79 +114,40 @@ def check(envelope: Envelope, headers: Headers) -> Message | None:
     if modern:
         _check_modern(envelope.method, params, version, headers)
     if envelope.method not in _METHODS[modern]:
-        message = f"Method not found: {envelope.method[:100]}"
-        raise RpcError(RpcError.UNKNOWN_METHOD, message, status=404 if modern else 200)
-    if fault := _params_fault(envelope.method, params):
+        raise unknown_method(envelope.method, modern)
+    if fault := _params_fault(envelope.method, params, envelope.params):
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {fault}", status=200)
-    return Message(envelope.id, envelope.method, modern, envelope.params, params.protocolVersion, params.name)
+    token = (params.meta or {}).get("progressToken")
+    return Message(
+        envelope.id,
+        envelope.method,
+        modern,
+        envelope.params if is_object(envelope.params) else Raw(b"{}"),
+        params.protocolVersion,
+        params.name,
+        token if type(token) in (str, int) else None,
+    )
 
 
-def handshake_result(message: Message) -> bytes:
-    """For `initialize`, `server/discover` and `ping`, which reach no node."""
-    result: dict[str, Any] = {}
-    if message.method == "initialize":
-        version = message.asked_version if message.asked_version in LEGACY else LEGACY[0]
-        result = {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": _SERVER}
-    elif message.method == "server/discover":
-        result = _complete(
-            {"supportedVersions": [MODERN, *LEGACY], "capabilities": {"tools": {}}, **_CACHE_HINTS}
-        )
-    return _answer(message, result)
-
-
-def listing_result(message: Message, tools: bytes) -> bytes:
-    result = {"tools": Raw(tools)}
-    return _answer(message, _complete({**result, **_CACHE_HINTS}) if message.modern else result)
-
-
-def call_result(message: Message, body: bytes) -> bytes:
-    try:
-        result: dict[str, Any] = _decode_members(body)
-        result.setdefault("content", [])
-        if message.modern:
-            meta = result.get("_meta", Raw())
-            return _answer(message, _complete(result, _decode_members(meta) if _is_object(meta) else {}))
-    except (ValueError, RecursionError) as error:
-        raise BackendFailed("the tool's result is not a JSON object", phase=Phase.RUNNING) from error
-    if not _is_object(result.get("structuredContent")):  # legacy clients accept nothing else there
-        result.pop("structuredContent", None)
-    return _answer(message, result)
-
-
-def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
-    """The HTTP status and body for a JSON-RPC error from a node or an MCP server."""
-    try:
-        code = msgspec.json.decode(body, type=_Code).code
-    except (ValueError, RecursionError) as error:
-        raise BackendFailed("the MCP server's error is malformed", phase=Phase.RUNNING) from error
-    status = 400 if message.modern and code in _BAD_REQUEST_CODES else 200
-    return status, _encode({"jsonrpc": "2.0", "id": message.id, "error": Raw(body)})
-
-
-def describe_error(body: bytes) -> str:
-    """For the record, and so without the error's own message, which may quote arguments."""
-    try:
-        error = msgspec.json.decode(body, type=_Code)
-    except (ValueError, RecursionError):
-        return "the MCP server's error is malformed"
-    if error.message.startswith("Unknown tool"):
-        return "there is no such tool, or it is outside the key's patterns"
-    return f"the call was answered with the JSON-RPC error {error.code}"
+def unknown_method(method: str, modern: bool) -> RpcError:
+    return RpcError(
+        RpcError.UNKNOWN_METHOD, f"Method not found: {method[:100]}", status=404 if modern else 200
+    )
 
 
 def _check_modern(method: str, params: _Params, version: str | None, headers: Headers) -> None:
     meta = params.meta or {}
-    if not isinstance(meta.get(_VERSION_KEY), str) or not isinstance(meta.get(_CAPABILITIES_KEY), dict):
-        message = f"Invalid params: _meta needs {_VERSION_KEY} and {_CAPABILITIES_KEY}"
+    if not isinstance(meta.get(_VERSION_KEY), str) or not isinstance(meta.get(CLIENT_CAPABILITIES_KEY), dict):
+        message = f"Invalid params: _meta needs {_VERSION_KEY} and {CLIENT_CAPABILITIES_KEY}"
         legacy = f"; without them, MCP-Protocol-Version must be one of {', '.join(LEGACY)}"
         raise RpcError(RpcError.INVALID_PARAMS, message + legacy)
     mirrored = [
         ("MCP-Protocol-Version", version, meta[_VERSION_KEY]),
         ("Mcp-Method", _header(headers, b"mcp-method"), method),
     ]
-    if method == "tools/call" and isinstance(params.name, str):
+    if method in _NAMED_BY and isinstance(target := getattr(params, _NAMED_BY[method]), str):
         name = _header(headers, b"mcp-name")
-        mirrored.append(("Mcp-Name", name and decode_header(name), params.name))
+        mirrored.append(("Mcp-Name", name and decode_header(name), target))
     for header, sent, expected in mirrored:
         if sent != expected:
             raise RpcError(
@@ -204,29 +158,23 @@ def _check_modern(method: str, params: _Params, version: str | None, headers: He
         raise RpcError(RpcError.UNSUPPORTED_VERSION, "Unsupported protocol version", data=data)
 
 
-def _params_fault(method: str, params: _Params) -> str:
-    if method == "tools/list" and params.cursor is not None:
+def _params_fault(method: str, params: _Params, raw: Raw) -> str:
+    if method in _LISTINGS and params.cursor is not None:
         return "the whole list comes in one page, so no cursor is valid"
-    if method == "tools/call":
-        if not isinstance(params.name, str):
-            return '"name" must be a string'
-        if params.arguments and not _is_object(params.arguments) and bytes(params.arguments) != b"null":
+    if method in _NAMED_BY and not isinstance(getattr(params, _NAMED_BY[method]), str):
+        return f'"{_NAMED_BY[method]}" must be a string'
+    if method in ("tools/call", "prompts/get") and not is_object(params.arguments):
+        if params.arguments and bytes(params.arguments) != b"null":
             return '"arguments" must be an object'
+        if stray := sorted(decode_members(raw).keys() - _CALL_PARAMS):  # it would run without them
+            return f'put {", ".join(stray)[:200]} inside "arguments"'
     return ""
 
 
-def _is_object(value: Raw | None) -> bool:
+def is_object(value: Raw | None) -> bool:
     return value is not None and bytes(memoryview(value)[:1]) == b"{"
 
 
 def _header(headers: Headers, name: bytes) -> str | None:
     value = headers.get(name)
     return None if value is None else value.decode("latin-1").strip()
-
-
-def _complete(result: dict[str, Any], meta: Mapping[str, Any] = {}) -> dict[str, Any]:
-    return {**result, "resultType": "complete", "_meta": {**meta, _SERVER_KEY: _SERVER}}
-
-
-def _answer(message: Message, result: Mapping[str, Any]) -> bytes:
-    return _encode({"jsonrpc": "2.0", "id": message.id, "result": result})

@@ -7,9 +7,11 @@ import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, Phase, Refusal, RpcError
-from hostler_common.features import TOOL_PATTERNS
+from hostler_common.features import MCP_METHODS, TOOL_PATTERNS
+from hostler_common.mcp_methods import METHODS, PROGRESS_LINES
 from hostler_common.selection import Selection
-from hostler_master.api import mcp_envelope
+from hostler_master.api import mcp_envelope, mcp_progress, mcp_results
+from hostler_master.api.mcp_capabilities import capabilities_of, serves_only_tools
 from hostler_master.api.mcp_envelope import Envelope, Message
 from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
 from hostler_master.http.request import HttpRequest
@@ -18,6 +20,12 @@ from hostler_master.routing.job import Job
 from hostler_master.routing.record import message_of
 
 SELECT_PATH = "/router/v1/tools/select"
+
+_OPERATIONS = {
+    "tools/list": route_pb2.LIST_TOOLS,
+    "tools/call": route_pb2.CALL_TOOL,
+    **dict.fromkeys(METHODS, route_pb2.MCP),
+}
 
 
 @dataclass(slots=True)
@@ -58,6 +66,7 @@ def _note_tool(http: HttpRequest, message: Message) -> None:
 
 class ToolRoutes:
     def __init__(self, master: Master) -> None:
+        self._master = master
         self._limits = master.config.limits
         self._accounts = master.accounts
         self._resolver = master.resolver
@@ -67,7 +76,7 @@ class ToolRoutes:
     def _deadline(self) -> float:
         """The node enforces each of these limits. Their sum is a backstop, in case it fails to."""
         limits = self._limits
-        return limits.queue_timeout + 2 * limits.tool_timeout + limits.tool_start_timeout + 10
+        return limits.queue_timeout + 2 * limits.tool_timeout + 8 * limits.tool_start_timeout + 10
 
     async def mcp(self, http: HttpRequest) -> None:
         target = _target(http)
@@ -78,17 +87,20 @@ class ToolRoutes:
         if isinstance(decoded, list):
             status, body = await self._answer_batch(http, target, decoded)
         else:
-            status, body = await self._answer(http, target, decoded)
-        await http.respond(status, body)
+            status, body = await self._answer(http, target, decoded, may_stream=True)
+        if http.status:  # progress has begun the reply
+            http.has_sent_last_event = True
+            await http.write(mcp_progress.event(body), end=True)
+        else:
+            await http.respond(status, body)
 
     async def select(self, http: HttpRequest) -> None:
         body = await self._read(http)
         selection = await http.parse(body, _parse_selection)
         http.watch(self._deadline)
         request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=selection.model)
-        _, result = await self._forward(
-            Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
-        )
+        job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
+        _, result = await self._forward(http, job)
         await http.respond(200, result)
 
     async def _read(self, http: HttpRequest) -> bytes:
@@ -96,25 +108,45 @@ class ToolRoutes:
             BOM_UTF8
         )
 
-    async def _answer(self, http: HttpRequest, target: _Target, envelope: Envelope) -> tuple[int, bytes]:
+    async def _answer(
+        self, http: HttpRequest, target: _Target, envelope: Envelope, *, may_stream: bool = False
+    ) -> tuple[int, bytes]:
         http.rpc_id = mcp_envelope.usable_id(envelope) or NULL_ID
         message = mcp_envelope.check(envelope, http.headers)
-        if message is None or not message.method.startswith("tools/"):
-            await self._resolver.resolve(target.model, http.caller, tools=True)
-            return (202, b"") if message is None else (200, mcp_envelope.handshake_result(message))
+        if message is None or message.method not in _OPERATIONS:
+            return await self._answer_here(http, target, message)
+        job = self._job(http, target, message)
+        if message.method in METHODS:
+            _, pool = await self._resolver.resolve(target.model, http.caller, tools=True)
+            if serves_only_tools(http, pool):
+                raise mcp_envelope.unknown_method(message.method, message.modern)
+            job.features = frozenset({MCP_METHODS})
+        if may_stream and message.progress_token is not None:
+            job.request.wants_progress = mcp_progress.accepts_events(http)
         try:
-            reply, result = await self._forward(self._job(http, target, message))
+            is_error, result = await self._forward(http, job, message.progress_token)
         except BaseException:
             _note_tool(http, message)
             raise
-        if not reply.rpc_error and not http.record.attempts[-1].tool:
+        if is_error:
+            http.record.error, http.record.message = RpcError.code, mcp_results.describe_error(result)
+            return mcp_results.relayed_error(message, result)
+        if not http.record.attempts[-1].tool:
             _note_tool(http, message)
-        if reply.rpc_error:
-            http.record.error, http.record.message = RpcError.code, mcp_envelope.describe_error(result)
-            return mcp_envelope.relayed_error(message, result)
-        if message.method == "tools/list":
-            return 200, mcp_envelope.listing_result(message, result)
-        return 200, mcp_envelope.call_result(message, result)
+        if message.method == "tools/call":
+            return 200, mcp_results.call_result(message, result)
+        wrap = mcp_results.listing_result if message.method == "tools/list" else mcp_results.method_result
+        return 200, wrap(message, result)
+
+    async def _answer_here(
+        self, http: HttpRequest, target: _Target, message: Message | None
+    ) -> tuple[int, bytes]:
+        """A notification, a ping or a handshake."""
+        if message is None or message.method == "ping":
+            await self._resolver.resolve(target.model, http.caller, tools=True)
+            return (202, b"") if message is None else (200, mcp_results.handshake_result(message))
+        capabilities = await capabilities_of(self._master, http, target.model, target.affinity)
+        return 200, mcp_results.handshake_result(message, capabilities)
 
     async def _answer_batch(
         self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
@@ -141,9 +173,9 @@ class ToolRoutes:
         return (200, b"[" + b",".join(answers) + b"]") if answers else (202, b"")
 
     def _job(self, http: HttpRequest, target: _Target, message: Message) -> Job:
-        is_call = message.method == "tools/call"
         request = route_pb2.Request(
-            operation=route_pb2.CALL_TOOL if is_call else route_pb2.LIST_TOOLS,
+            operation=_OPERATIONS[message.method],
+            method=message.method if message.method in METHODS else "",
             public_id=target.model,
             modern=message.modern,
             search=target.mode == "search",
@@ -152,22 +184,31 @@ class ToolRoutes:
         for name, value in http.headers.items() if message.modern else ():
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
-        body = memoryview(message.params) if is_call else b""
+        body = b"" if message.method == "tools/list" else memoryview(message.params)
         return Job(http.record, request, body, http.caller, affinity=target.affinity)
 
-    async def _forward(self, job: Job) -> tuple[route_pb2.Reply, bytes]:
+    async def _forward(
+        self, http: HttpRequest, job: Job, progress_token: object = None
+    ) -> tuple[bool, bytes]:
+        """Whether the outcome is a JSON-RPC error, and its body."""
         if patterns := job.caller.grant.tools:
             job.request.tool_patterns.extend(patterns)
-            job.features = frozenset({TOOL_PATTERNS})  # any other node would serve every tool
+            job.features |= {TOOL_PATTERNS}  # any other node would serve every tool
         record, is_call = job.record, job.request.operation == route_pb2.CALL_TOOL
+        limit = self._limits.control_bytes
         with self._accounts.admit(job.caller, spends_tokens=False):
             earlier_jobs, may_have_run = record.jobs, True
             try:
                 node_request, reply = await self._dispatcher.send(job)
                 with node_request:
-                    result = await node_request.read_all(self._limits.control_bytes)
-                may_have_run = not reply.rpc_error or bool(node_request.attempt.tool)
-                return reply, result
+                    if job.request.wants_progress and reply.content_type == PROGRESS_LINES:
+                        is_error, result = await mcp_progress.relay_progress(
+                            http, node_request, progress_token, limit
+                        )
+                    else:
+                        is_error, result = reply.rpc_error, await node_request.read_all(limit)
+                may_have_run = not is_error or bool(node_request.attempt.tool)
+                return is_error, result
             except Refusal as error:
                 may_have_run = error.phase is Phase.RUNNING
                 raise

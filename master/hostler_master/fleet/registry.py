@@ -7,6 +7,7 @@ from hostler_common.tasks import Changes
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS, Whereabouts
 from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
 
@@ -30,6 +31,14 @@ class Registry:
         self.offers_version = 0  # rises whenever public IDs may have to be assigned again
         self._offers: dict[str, dict[str, Offer]] = {}
         self._drained: Collection[str] = ()
+        self._groups: dict[ModelKey, ToolsetGroup] | None = None
+
+    @property
+    def toolset_groups(self) -> dict[ModelKey, ToolsetGroup]:
+        """Has each model whose pool names a toolset."""
+        if self._groups is None:
+            self._groups = toolset_groups(self.pools)
+        return self._groups
 
     def join(self, member: Member) -> None:
         if earlier := self.members.get(member.node_id):
@@ -48,6 +57,9 @@ class Registry:
             if name not in reports or reports[name].identity != replica.key[1]:
                 self._withdraw(member.replicas.pop(name))
         for name, report in reports.items():
+            earlier = member.replicas[name].report if name in member.replicas else route_pb2.Model()
+            if report.toolsets != earlier.toolsets or (report.toolsets and report.mcp != earlier.mcp):
+                self._groups = None
             if name in member.replicas:
                 member.replicas[name].update(report)
             else:
@@ -121,5 +133,7 @@ class Registry:
         pool = self.pools[replica.key]
         del pool.replicas[replica.node.node_id]
         pool.changed()
+        if replica.report.toolsets:
+            self._groups = None
         if not pool.replicas:
             del self.pools[replica.key]

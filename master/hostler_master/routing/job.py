@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from hostler_common import route_pb2
 from hostler_common.errors import Blame, Phase
+from hostler_common.features import TOOLSETS
 from hostler_common.operations import TOOL_OPERATIONS
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
@@ -23,6 +24,7 @@ class Job:
     node_id: str = ""  # only this node will do
     features: frozenset[str] = frozenset()  # it goes only to a node that has them all
     may_evict: bool = True
+    starts_tools: bool = False  # a load of a model that has nothing else
     _may_load: bool = True
     _tried: list[Replica] = field(default_factory=list)
     _suspects: list[Replica] = field(default_factory=list)
@@ -31,7 +33,7 @@ class Job:
 
     @property
     def is_for_tools(self) -> bool:
-        return self.request.operation in TOOL_OPERATIONS
+        return self.request.operation in TOOL_OPERATIONS or self.starts_tools
 
     def needs_backend_of(self, replica: Replica) -> bool:
         return not self.is_for_tools or replica.tools_need_backend
@@ -49,6 +51,7 @@ class Job:
             and replica not in self._tried
             and not (replica.is_hung and self.needs_backend_of(replica))
             and (replica.mcp or not self.is_for_tools)
+            and (TOOLSETS not in self.features or TOOLSETS in replica.node.features)
         )
 
     def may_go_to(self, replica: Replica) -> bool:

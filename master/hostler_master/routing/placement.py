@@ -3,6 +3,7 @@
 from functools import partial
 
 from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_common.features import TOOLSETS
 from hostler_common.route_pb2 import LOAD
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
@@ -29,12 +30,16 @@ class Placement:
         job.record.model = entry.ids[0]
         if pool.evicted_in_vain and job.request.operation != LOAD:
             job.may_evict = False  # or a client that retries would empty one node after another
+        if job.request.operation == LOAD and not entry.weights and pool.has_mcp:
+            job.starts_tools = tools = True
+        if tools and pool.is_misread_by_old_nodes:
+            job.features |= {TOOLSETS}  # an older node would run what the file hides, so even a home moves
         if job.node_id:
             replica = _named_replica(job, pool)
         elif not tools:
             replica = pool.choose(self._registry.clock(), job.may_go_to, job.conversation)
         elif job.affinity:
-            replica = self._homes.for_affinity_key(job, pool)
+            replica = self._homes.for_affinity_key(job, entry, pool)
         else:
             replica = await self._homes.for_model(job, entry, pool)
         if replica is None:
@@ -53,6 +58,8 @@ class Placement:
         if job.affinity:
             return False  # its home is a hash over all the nodes
         home = self._homes.node_of(entry)
+        if pool.toolsets and not self._homes.is_with_its_toolsets(entry, pool):
+            return False
         return (not home or home in self._registry.members) and has_replica
 
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hostler_common.errors import Blame, Phase
-from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, SELECT_TOOLS, Reply
+from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, MCP, SELECT_TOOLS, Reply
 
 MAX_ATTEMPTS = 4
 MAX_REPLAYS = 1  # a request that has brought one backend down could bring them all down
@@ -41,7 +41,7 @@ _MARK_AND_MOVE = Verdict(Retry.ELSEWHERE, Mark.YES)
 _REPLAY = Verdict(Retry.REPLAY, Mark.IF_ANOTHER_SERVES_IT)
 _CROSS_CHECK = Verdict(Retry.REPLAY_IF_LOADED, Mark.IF_ANOTHER_SERVES_IT)
 
-# The columns are inference or a load; listing or selecting tools; a tool call.
+# The columns are inference or a load; an MCP request that only reads; a tool call.
 # All that is not here is _STOP, such as a caller's mistake, a deadline, or a clash of tool names.
 _TABLE = {
     # The model was edited, or its backend or tool session had just ended.
@@ -62,7 +62,7 @@ _TABLE = {
     # A 500, which engines give both for their own faults and for a caller's.
     (Phase.ANSWERED, Blame.UNKNOWN): (_CROSS_CHECK, _STOP, _STOP),
 }
-_COLUMNS: dict[int, int] = {LIST_TOOLS: 1, SELECT_TOOLS: 1, CALL_TOOL: 2}
+_COLUMNS: dict[int, int] = {LIST_TOOLS: 1, SELECT_TOOLS: 1, MCP: 1, CALL_TOOL: 2}
 
 
 def verdict_for(operation: int, phase: Phase, blame: Blame) -> Verdict:

@@ -11,9 +11,11 @@ from weakref import WeakKeyDictionary
 from hostler_common.errors import Unavailable
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.recent_nodes import RecentNodes
+from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.job import Job
+from hostler_master.routing.shared_homes import nodes_with_all, plan_homes
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS
 
@@ -34,7 +36,8 @@ class ToolHomes:
     stored, so that masters agree on it. An affinity key's home is computed, and cached in memory.
     """
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, registry: Registry, directory: Directory) -> None:
+        self._registry = registry
         self._directory = directory
         self._moving = asyncio.Lock()
         self._unsaved: dict[ModelKey, _Move] = {}  # made while the store did not answer
@@ -47,6 +50,8 @@ class ToolHomes:
 
     async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
         """The model's home, moved first if it cannot take calls. Only a new home must suit the job."""
+        if pool.toolsets:
+            return await self._for_toolset_user(job, entry, pool)
         if home := _usable(pool, self.node_of(entry), job):
             return home
         async with self._moving:
@@ -55,26 +60,38 @@ class ToolHomes:
                 if home := _usable(pool, self.node_of(entry), job):
                     return home
                 if self._directory.store_error:  # masters can then agree only by computing the same thing
-                    new = _rendezvous(pool, _hash(entry.identity), job)
+                    new = _rendezvous(pool.replicas, _hash(entry.identity), job)
                 else:
                     new = pool.cheapest(job.may_go_to, tools=True)
                 if new is None:
                     return None
                 old = self.node_of(entry)
-                await self._move(entry, new.node.node_id)
+                await self._move({entry.key: _Move(entry.home, new.node.node_id)})
                 _log_move(f"the tools of {entry.ids[0]}", old, new.node.node_id)
         entry = self._directory.by_key.get(entry.key, entry)
         return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
 
-    def for_affinity_key(self, job: Job, pool: Pool) -> Replica | None:
+    def is_with_its_toolsets(self, entry: LedgerEntry, pool: Pool) -> bool:
+        home, group = self.node_of(entry), self._registry.toolset_groups[entry.key]
+        keys = (group.toolsets[name] for name in pool.toolsets if name in group.toolsets)
+        toolsets = filter(None, map(self._directory.by_key.get, keys))
+        return bool(home) and all(self.node_of(toolset) == home for toolset in toolsets)
+
+    def for_affinity_key(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
         """Rendezvous hashing gives every master the same choice. The cache keeps it when a node joins."""
-        if pool not in self._affinities:
-            self._affinities[pool] = RecentNodes(MAX_AFFINITY_KEYS)
-        cache, hashed = self._affinities[pool], _hash(job.affinity)
-        home = _usable(pool, cache.get(hashed), job) or _rendezvous(pool, hashed, job)
-        if home is not None:
-            _log_move(f"an affinity key's tools of {job.record.model}", cache.get(hashed), home.node.node_id)
-            cache.put(hashed, home.node.node_id)
+        cached_with, candidates = pool, pool.replicas
+        group = self._registry.toolset_groups[entry.key] if pool.toolsets else None
+        if group and group.toolsets and (complete := nodes_with_all(group) & candidates.keys()):
+            cached_with = group.members[group.toolsets[min(group.toolsets)]]
+            candidates = {node_id: candidates[node_id] for node_id in complete}
+        if cached_with not in self._affinities:
+            self._affinities[cached_with] = RecentNodes(MAX_AFFINITY_KEYS)
+        cache, hashed = self._affinities[cached_with], _hash(job.affinity)
+        home = _usable(pool, cache.get(hashed), job) or _rendezvous(candidates, hashed, job)
+        if home is None:
+            return _rendezvous(pool.replicas, hashed, job)
+        _log_move(f"an affinity key's tools of {job.record.model}", cache.get(hashed), home.node.node_id)
+        cache.put(hashed, home.node.node_id)
         return home
 
     async def save_after_outages(self) -> None:
@@ -86,13 +103,41 @@ class ToolHomes:
                 with suppress(Unavailable):
                     await self._save(dict(self._unsaved))
 
-    async def _move(self, entry: LedgerEntry, node_id: str) -> None:
-        move = _Move(entry.home, node_id)
+    async def _for_toolset_user(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
+        """One model's failure moves no home, as the other models would lose their state."""
+        home = _usable(pool, self.node_of(entry), job)
+        if home is not None and self.is_with_its_toolsets(entry, pool):
+            return home
+        if self._plan(entry.key):
+            async with self._moving:
+                plan = self._plan(entry.key)
+                entries = [self._directory.by_key[key] for key in plan]
+                for moved in entries:
+                    _log_move(f"the tools of {moved.ids[0]}", self.node_of(moved), plan[moved.key])
+                if plan:
+                    await self._move({moved.key: _Move(moved.home, plan[moved.key]) for moved in entries})
+        entry = self._directory.by_key.get(entry.key, entry)
+        group = self._registry.toolset_groups.get(entry.key)
+        stand_in = _hash(group.name if group else entry.identity)
+        return _usable(pool, self.node_of(entry), job) or _rendezvous(pool.replicas, stand_in, job)
+
+    def _plan(self, asked: ModelKey) -> dict[ModelKey, str]:
+        if (group := self._registry.toolset_groups.get(asked)) is None:
+            return {}
+        entries = filter(None, map(self._directory.by_key.get, group.members))
+        homes = {entry.key: self.node_of(entry) for entry in entries if not entry.disabled}
+        plan = plan_homes(asked, group, homes)
+        if self._registry.is_settled:
+            return plan
+        heard_from = {"", *self._registry.members}  # another member's home may yet rejoin, with its state
+        return {key: home for key, home in plan.items() if key == asked or homes[key] in heard_from}
+
+    async def _move(self, moves: Mapping[ModelKey, _Move]) -> None:
         if not self._directory.store_error:
             with suppress(Unavailable):
-                await self._save({entry.key: move})
+                await self._save(moves)
                 return
-        self._unsaved[entry.key] = move
+        self._unsaved.update(moves)
         self._directory.changes.notify()
 
     async def _save(self, moves: Mapping[ModelKey, _Move]) -> None:
@@ -122,10 +167,10 @@ def _hash(key: str) -> bytes:
     return hashlib.blake2b(key.encode(errors="replace"), digest_size=16).digest()
 
 
-def _rendezvous(pool: Pool, hashed_key: bytes, job: Job) -> Replica | None:
+def _rendezvous(replicas: Mapping[str, Replica], hashed_key: bytes, job: Job) -> Replica | None:
     """Masters of different releases may serve together, so this hash can never change."""
     return max(
-        filter(job.may_go_to, pool.replicas.values()),
+        filter(job.may_go_to, replicas.values()),
         key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),
         default=None,
     )

@@ -37,6 +37,7 @@ class ReplicaRow(BaseModel):
     tool_host: str = ""
     tool_home: bool = False
     tool_errors: dict[str, str] = {}
+    toolsets: list[str] = Field(default=[], description="Those that it uses. A toolset names itself")
     backend_mode: str = ""
     capabilities: list[str] = []
     has_llm: bool = False
@@ -167,7 +168,8 @@ class ClusterStatus:
             mcp_enabled=report.mcp,
             tool_host=report.tool_host,
             tool_home=bool(entry and self._homes.node_of(entry) == member.node_id),
-            tool_errors=dict(report.tool_errors),
+            tool_errors={**report.tool_errors, **self._odd_copy(replica)},
+            toolsets=list(report.toolsets),
             backend_mode=report.backend,
             capabilities=list(report.capabilities),
             has_llm="completion" in report.capabilities,
@@ -180,6 +182,14 @@ class ClusterStatus:
             loads=report.loads,
             evictions=report.evictions,
         )
+
+    def _odd_copy(self, replica: Replica) -> dict[str, str]:
+        """A toolset keeps its ID through any edit, so only this shows a copy that was missed."""
+        pool = self._registry.pools.get(replica.key) if replica.report.toolset_digest else None
+        first = next(iter(pool.replicas.values()), replica) if pool else replica
+        if first.report.toolset_digest == replica.report.toolset_digest:
+            return {}
+        return {"file": f"differs from the one on node {first.node.node_id}; give each node the same"}
 
     def _differences(self) -> dict[str, dict[str, list[str]]]:
         facets: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
@@ -199,12 +209,13 @@ class ClusterStatus:
 def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     if "router_identity" in ours or "router_identity" in theirs:
         return ["router_identity"]
-    return sorted(field for field in ours if ours[field] != theirs.get(field))
+    return sorted(field for field in ours | theirs if ours.get(field) != theirs.get(field))
 
 
 def _narrowed(row: ReplicaRow, caller: Caller) -> ReplicaRow:
     """Without what may name another model, or a tool that the caller does not see."""
     row.differs = {other: fields for other, fields in row.differs.items() if caller.sees(other)}
+    row.toolsets = [name for name in row.toolsets if caller.sees(name)]
     row.tool_errors = {} if caller.grant.tools else row.tool_errors
     return row
 

@@ -14,6 +14,7 @@ from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import KOBOLD, LLAMA, Model
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+from mcp_tool_router._servers.definition import ServerConfig
 
 log = logging.getLogger("hostler.node")
 
@@ -42,7 +43,7 @@ class Artifacts:
 
     def reconcile(self, scan: Scan) -> dict[str, list[Problem]]:
         """Matches the files of each model that has changed. Returns the problems, by model."""
-        wanted = {name: model for name, model in scan.models.items() if model.tools.enabled}
+        wanted = {name: model for name, model in scan.models.items() if has_artifacts(model)}
         earlier, self._in_step = self._in_step, {}
         with self._lock:
             for name in {*self._generated, *scan.models, *scan.broken} - wanted.keys():
@@ -96,11 +97,17 @@ class Artifacts:
         return [Problem(str(model.file), "mcp_enabled", message) for message in messages]
 
     def _definitions(self, model: Model) -> dict[str, Any]:
-        defaults = {}
-        if model.engine.kind == LLAMA and model.tools.host == "backend":
-            # llama-server would give up at 30 s. With one second more, our timeout fires first.
-            defaults["timeout_ms"] = round(self._config.limits.tool_timeout * 1000) + 1000
-        return {name: {**defaults, **server.as_json()} for name, server in model.tools.servers.items()}
+        if (
+            model.tools.host != "backend"
+        ):  # nothing reads the file, so the values of variables stay off the disk
+            return dict(model.tools.written)
+        # llama-server would give up at 30 s. With one second more, our timeout fires first.
+        timeout = {"timeout_ms": round(self._config.limits.tool_timeout * 1000) + 1000}
+        defaults = timeout if model.engine.kind == LLAMA else {}
+        return {
+            name: defaults | model.tools.written[name] | _filled_in(server, model.engine.kind)
+            for name, server in model.tools.servers.items()
+        }
 
     def _remove(self, file: Path) -> None:
         """Deletes our one file, and its folder only if that leaves it empty."""
@@ -117,6 +124,18 @@ class Artifacts:
             with suppress(OSError):
                 make_private_dir(self._record.parent)
                 write_private(self._record, json.dumps(sorted(names)).encode())
+
+
+def has_artifacts(model: Model) -> bool:
+    return model.tools.enabled and not model.tools.toolset_digest
+
+
+def _filled_in(server: ServerConfig, backend: str) -> dict[str, Any]:
+    fields = {key: getattr(server, key) for key in ("command", "args", "env", "cwd", "url", "headers")}
+    if server.cwd and backend == KOBOLD:  # it ignores `cwd`
+        script = 'cd -- "$0" && exec "$@"'
+        fields |= {"command": "/bin/sh", "args": ["-c", script, server.cwd, server.command, *server.args]}
+    return {key: value for key, value in fields.items() if value}
 
 
 def _has_overlay(model: Model) -> bool:

@@ -9,7 +9,7 @@ from hostler_node.system import keeper
 from hostler_node.system.child import Child
 from hostler_node.system.lines import Output
 from hostler_node.system.processes import Launcher
-from hostler_node.system.redaction import Redactor
+from mcp_tool_router._servers.redaction import Redactor
 
 
 class BackendProcess:

@@ -20,9 +20,9 @@ from hostler_node.engines.devices import device_environment, renumbered
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.models.model import EngineSpec
 from hostler_node.system.processes import Launcher
-from hostler_node.system.redaction import Redactor
-from hostler_node.wire.exact_json import well_formed
 from hostler_node.wire.results import ToolResult
+from mcp_tool_router._servers.redaction import Redactor
+from mcp_tool_router._servers.text import well_formed
 
 HEALTH_POLL_SECONDS = 0.05  # neither engine announces that it is ready
 SLOT_ALLOWANCE = 1  # waits inside the backend, so that a slot that frees is never idle
@@ -45,7 +45,7 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {} if self.devices is None else device_environment(self.devices)
+        return {**self.spec.env, **({} if self.devices is None else device_environment(self.devices))}
 
 
 def flag_number(arguments: Sequence[str], *flags: str) -> int | None:

@@ -11,8 +11,8 @@ import aiohttp
 from yarl import URL
 
 from hostler_common.errors import BackendFailed, BackendUnreachable, Blame, Phase, Refusal, Unavailable
-from hostler_node.system.redaction import Redactor
 from hostler_node.system.silence import Silence
+from mcp_tool_router._servers.redaction import Redactor
 
 PROBE_SECONDS = 5
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)

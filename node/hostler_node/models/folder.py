@@ -1,13 +1,16 @@
-"""Reads the folder of `.kcpps` files into models. Blocking: the node calls it from a thread."""
+"""Reads the folder of `.kcpps` and `.mcp.json` files into models. Blocking."""
 
 import errno
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
@@ -15,10 +18,24 @@ from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.from_kcpps import build_model, measure_files, redactor_for, rule_problems
 from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
 from hostler_node.models.model import Model
+from hostler_node.models.server_setup import missing_programs
+from hostler_node.models.toolsets import SUFFIX as TOOLSET_SUFFIX
+from hostler_node.models.toolsets import Toolset, build_toolset, missing_toolsets, parse_toolset
 from hostler_node.system.private_files import state_dir
+from mcp_tool_router._servers.definition import Finding
 
 MAX_MODELS = 2000
 SAVE_SECONDS = 0.25
+
+_CLIENTS_FILE = re.compile(r"\.?mcp\.json|[^.].*mcp.*\.json[c5]?|claude_desktop_config\.json", re.IGNORECASE)
+
+Source = Kcpps | Toolset
+
+
+class _Built(NamedTuple):
+    source: Source
+    stamps: dict[Path, tuple[int, int] | None]  # of the model's other files
+    model: Model
 
 
 @dataclass
@@ -26,6 +43,19 @@ class Scan:
     models: dict[str, Model] = field(default_factory=dict)
     broken: dict[str, list[Problem]] = field(default_factory=dict)
     kept: dict[str, list[Problem]] = field(default_factory=dict)  # broken, but still among `models`
+    # These two change with the host, and with no edit to a model.
+    missing_programs: dict[str, list[Finding]] = field(default_factory=dict)
+    misnamed: list[str] = field(default_factory=list)
+
+    def findings(self, name: str) -> list[Finding]:
+        """What is wrong with a usable model's tools, as far as that shows without starting a server."""
+        model = self.models[name]
+        found = [
+            *model.tools.findings,
+            *self.missing_programs.get(name, []),
+            *missing_toolsets(model, self.models),
+        ]
+        return [replace(finding, message=model.redactor.text(finding.message)) for finding in found]
 
     def error(self, name: str) -> str:
         """Empty if nothing is wrong with its files."""
@@ -37,14 +67,20 @@ class Scan:
         broken = {**self.broken, **problems, **self.kept}
         kept = {name: broken.pop(name) for name in broken.keys() & in_use.keys()}
         models = {name: model for name, model in self.models.items() if name not in broken}
-        return Scan(models | {name: in_use[name] for name in kept}, broken, kept)
+        return replace(self, models=models | {name: in_use[name] for name in kept}, broken=broken, kept=kept)
 
     def warnings(self) -> list[str]:
         groups = defaultdict(list)
         for name in sorted([*self.models, *self.broken]):
             groups[name.casefold()].append(name)
         twins = (" and ".join(names) for names in groups.values() if len(names) > 1)
-        return [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
+        return [
+            *(f"{names} would collide on a case-insensitive disk; rename one" for names in twins),
+            *(
+                f"{file} is not read; to serve it as a toolset, name it NAME{TOOLSET_SUFFIX}"
+                for file in self.misnamed
+            ),
+        ]
 
 
 class ModelFolder:
@@ -54,8 +90,8 @@ class ModelFolder:
         self._config = config
         self._sleep = sleep
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
-        self._parsed: dict[Path, tuple[bytes, Kcpps]] = {}
-        self._built: dict[str, tuple[Kcpps, Model]] = {}
+        self._parsed: dict[Path, tuple[bytes, Source | list[Problem]]] = {}
+        self._built: dict[str, _Built] = {}
 
     def scan(self) -> Scan:
         """An unchanged model stays the same object. Raises ConfigError if the folder is unreadable."""
@@ -68,32 +104,34 @@ class ModelFolder:
         return scan
 
     def _scan_once(self) -> Scan:
-        files = self._list_files()
-        self._parsed = {path: parsed for path, parsed in self._parsed.items() if path.stem in files}
+        scan = Scan()
+        files = self._list_files(scan.misnamed)
+        self._parsed = {path: parsed for path, parsed in self._parsed.items() if _name(path.name) in files}
         if self._built:
-            results = list(map(self._read, files.values()))
+            results = list(map(self._read, files, files.values()))
         else:
             with ThreadPoolExecutor(8) as pool:  # the first scan mostly waits for disks
-                results = list(pool.map(self._read, files.values()))
-        scan = Scan()
+                results = list(pool.map(self._read, files, files.values()))
+        folder = self._config.models.config_dir
+        programs: dict[object, str] = {}
         for name, result in zip(files, results, strict=True):
-            if isinstance(result, Model):
-                scan.models[name] = result
-            else:
+            if not isinstance(result, Model):
                 scan.broken[name] = result
+                continue
+            scan.models[name] = result
+            if missing := list(missing_programs(result.tools.servers.values(), folder, programs)):
+                scan.missing_programs[name] = missing
         return scan
 
-    def _list_files(self) -> dict[str, list[Path]]:
+    def _list_files(self, misnamed: list[str]) -> dict[str, list[Path]]:
         folder = self._config.models.config_dir
         files = defaultdict(list)
         try:
-            for name in sorted(os.listdir(folder)):
-                if (
-                    name.lower().endswith(SUFFIXES)
-                    and not name.startswith((".", "~$"))
-                    and name.isprintable()
-                ):
-                    files[Path(name).stem].append(folder / name)
+            for name in filter(str.isprintable, sorted(os.listdir(folder))):
+                if name.lower().endswith((*SUFFIXES, TOOLSET_SUFFIX)) and not name.startswith((".", "~$")):
+                    files[_name(name)].append(folder / name)
+                elif _CLIENTS_FILE.fullmatch(name):
+                    misnamed.append(str(folder / name))
         except OSError as error:
             message = f"cannot read {folder} ({error.strerror}); create the folder or correct the path"
         else:
@@ -102,42 +140,79 @@ class ModelFolder:
             message = f"{folder} holds more than {MAX_MODELS} models; split them between nodes"
         raise ConfigError([Problem(str(self._config.file), "models.config_dir", message)])
 
-    def _read(self, paths: list[Path]) -> Model | list[Problem]:
+    def _read(self, name: str, paths: list[Path]) -> Model | list[Problem]:
         file = paths[0]
         if len(paths) > 1:
             return [Problem(str(file), "", f"{paths[1].name} gives the same model ID; rename one")]
-        problems: list[Problem] = []
-        source = None
         try:
             source = self._parse(file)
-            problems += rule_problems(file, source.settings, self._config)
-            fingerprints, size = measure_files(file, source.settings, self.fingerprints)
-            if problems:
-                return self._redacted(problems, source)
-            known_source, known = self._built.get(file.stem, (None, None))
-            if known and known_source == source and known.engine.fingerprints == fingerprints:
+            if isinstance(source, Kcpps):
+                return self._read_kcpps(file, source)
+            if known := self._unchanged(name, source):
                 return known
-            model = build_model(file, source, fingerprints, size, self._config)
-            if known and known.engine == model.engine:
-                model = replace(model, engine=known.engine)  # requests then match it without comparing fields
-            self._built[file.stem] = source, model
-            return model
+            return self._remember(source, build_toolset(name, file, source, self._config))
         except ConfigError as error:
-            return self._redacted(problems + error.problems, source) if source else error.problems
+            return error.problems
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):  # no fault of this file's, so the scan is void
                 raise ConfigError([Problem(str(file), "", f"cannot be read ({error.strerror})")]) from error
             return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
 
-    def _redacted(self, problems: list[Problem], source: Kcpps) -> list[Problem]:
+    def _read_kcpps(self, file: Path, source: Kcpps) -> Model | list[Problem]:
+        problems = rule_problems(file, source, self._config)
+        try:
+            fingerprints, size = measure_files(file, source.settings, self.fingerprints)
+            if not problems:
+                known = self._unchanged(file.stem, source)
+                if known and known.engine.fingerprints == fingerprints:
+                    return known
+                return self._remember(source, build_model(file, source, fingerprints, size, self._config))
+        except ConfigError as error:
+            problems += error.problems
         redactor = redactor_for(source, self._config)
         return [replace(problem, message=redactor.text(problem.message)) for problem in problems]
 
-    def _parse(self, file: Path) -> Kcpps:
+    def _unchanged(self, name: str, source: Source) -> Model | None:
+        built = self._built.get(name)
+        if built and built.source == source and built.stamps == _stamps(built.model):
+            return built.model
+        return None
+
+    def _remember(self, source: Source, model: Model) -> Model:
+        if (built := self._built.get(model.name)) and built.model.engine == model.engine:
+            model = replace(
+                model, engine=built.model.engine
+            )  # requests then match it without comparing fields
+        self._built[model.name] = _Built(source, _stamps(model), model)
+        return model
+
+    def _parse(self, file: Path) -> Source:
+        """A failure is cached too, as a file with comments is slow to parse."""
         if not file.is_file():
             raise OSError(0, "Not a regular file")
         with file.open("rb") as handle:
             data = handle.read(min(os.fstat(handle.fileno()).st_size, MAX_FILE_BYTES) + 1)
         if file not in self._parsed or self._parsed[file][0] != data:
-            self._parsed[file] = (data, parse_kcpps(data, file))
-        return self._parsed[file][1]
+            parse = parse_toolset if file.name.lower().endswith(TOOLSET_SUFFIX) else parse_kcpps
+            try:
+                self._parsed[file] = (data, parse(data, file))
+            except ConfigError as error:
+                self._parsed[file] = (data, error.problems)
+        parsed = self._parsed[file][1]
+        if isinstance(parsed, list):
+            raise ConfigError(parsed)
+        return parsed
+
+
+def _name(filename: str) -> str:
+    is_toolset = filename.lower().endswith(TOOLSET_SUFFIX)
+    return filename[: -len(TOOLSET_SUFFIX)] if is_toolset else Path(filename).stem
+
+
+def _stamps(model: Model) -> dict[Path, tuple[int, int] | None]:
+    stamps: dict[Path, tuple[int, int] | None] = dict.fromkeys(model.other_files)
+    for file in model.other_files:
+        with suppress(OSError):
+            status = file.stat()
+            stamps[file] = status.st_ctime_ns, status.st_size
+    return stamps

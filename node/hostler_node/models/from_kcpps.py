@@ -6,21 +6,26 @@ from typing import Any
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.paths import resolve_path
+from hostler_common.validation import fold_key
 from hostler_node.models import identity
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.gguf import shards
 from hostler_node.models.kcpps import Kcpps, Settings, is_url
 from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
+from hostler_node.models.server_setup import USE_NODE, for_backend, node_variables
 from hostler_node.system.digest import digest
 from hostler_node.system.processes import inherited_secrets
-from hostler_node.system.redaction import Redactor
-from hostler_node.system.secret_values import (
+from mcp_tool_router._servers.definition import EntryError, Finding, Severity
+from mcp_tool_router._servers.entries import Servers
+from mcp_tool_router._servers.redaction import Redactor
+from mcp_tool_router._servers.secret_values import (
     secrets_in_arguments,
     secrets_in_settings,
     secrets_in_text,
+    secrets_in_variables,
     suggests_secret,
 )
+from mcp_tool_router._servers.variables import Variables
 
 # `mcp_servers` is withheld because KoboldCpp prints all that it is given, and `password` because
 # even a null would beat the key in its environment.
@@ -48,17 +53,29 @@ def measure_files(file: Path, settings: Settings, cache: Fingerprints) -> tuple[
     return fingerprints, total
 
 
-def rule_problems(file: Path, settings: Settings, config: Config) -> list[Problem]:
-    return [Problem(str(file), key, message) for key, message in _broken_rules(settings, config)]
+def rule_problems(file: Path, source: Kcpps, config: Config) -> list[Problem]:
+    return [Problem(str(file), key, message) for key, message in _broken_rules(source, config)]
 
 
 def build_model(
     file: Path, source: Kcpps, fingerprints: dict[str, list[str]], size: int, config: Config
 ) -> Model:
+    """Raises ConfigError if a variable of `router_env` cannot be filled in."""
     settings = source.settings
     backend, tool_host = _roles(settings, config)
-    tools = ToolSpec(config.mcp.enabled and settings.mcp_enabled, tool_host, settings.servers)
-    facets = identity.facets(settings, fingerprints, backend, tool_host)
+    variables = node_variables(config)
+    tools = _tool_spec(source, config, variables)
+    facets = identity.facets(source, fingerprints, backend, tool_host)
+    filled_in: dict[str, str] = {}
+    try:
+        env = {
+            name: variables.fill_text(text, f"router_env.{name}", filled_in)
+            for name, text in settings.router_env.items()
+        }
+    except EntryError as error:
+        raise ConfigError([Problem(str(file), error.key, str(error))]) from None
+    secrets = [*_secrets(source, config), *secrets_in_variables(env), *secrets_in_variables(filled_in)]
+    secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
     return Model(
         name=file.stem,
         file=file,
@@ -68,7 +85,8 @@ def build_model(
             settings=settings.for_engine(),
             passthrough=_kobold_keys(source) if backend == KOBOLD else {},
             fingerprints=fingerprints,
-            servers=tools.servers if tools.enabled and tool_host == "backend" else {},
+            servers=tools.servers if tool_host == "backend" else {},
+            env=env,
         ),
         policy=Policy(
             ttl=settings.router_ttl,
@@ -82,12 +100,54 @@ def build_model(
         weights=identity.weights_digest(settings, fingerprints),
         size=size,
         created=int(file.stat().st_mtime),
-        redactor=redactor_for(source, config),
+        redactor=Redactor(secrets),
+        other_files=frozenset(variables.files_read),
     )
 
 
 def redactor_for(source: Kcpps, config: Config) -> Redactor:
     return Redactor(_secrets(source, config))
+
+
+def _tool_spec(source: Kcpps, config: Config, variables: Variables) -> ToolSpec:
+    settings, own = source.settings, source.own
+    backend, tool_host = _roles(settings, config)
+    is_unsaid = "mcp_enabled" not in settings.model_fields_set
+    toolsets = settings.router_toolsets if config.mcp.enabled and (settings.mcp_enabled or is_unsaid) else []
+    has_own = config.mcp.enabled and settings.mcp_enabled
+    servers = variables.fill_all(own.servers) if has_own else Servers()
+    if tool_host == "backend":
+        servers = for_backend(servers, backend)
+    ignored = [Finding("", key, message, Severity.WARNING) for key, message in _ignored(source, config)]
+    changed = [
+        server.variables or server.include_tools is not None or server.exclude_tools or server.prefix
+        for server in servers.usable.values()
+    ]
+    return ToolSpec(
+        enabled=has_own or bool(toolsets),
+        host="node" if toolsets and not servers.usable else tool_host,
+        servers=servers.usable,
+        toolsets=tuple(toolsets),
+        findings=(*servers.findings, *ignored),
+        misread_by_old_nodes=has_own and (any(changed) or len(servers.usable) < len(own.written)),
+        written={name: own.written[name] for name in servers.usable},
+    )
+
+
+def _ignored(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
+    settings = source.settings
+    if source.own.written and "mcp_enabled" not in settings.model_fields_set:
+        yield "mcp_servers", 'are not served; add "mcp_enabled": true, or false if that is meant'
+    if settings.router_toolsets and not config.mcp.enabled:
+        yield "router_toolsets", "are not served; set mcp.enabled in the YAML"
+    for key in source.raw:
+        if fold_key(key) in ("servers", "toolsets"):
+            yield (
+                key,
+                f"is not used; did you mean {'mcp_servers' if key == 'servers' else 'router_toolsets'}?",
+            )
+        elif fold_key(key) in ("includetools", "excludetools", "disabledtools", "disabled"):
+            yield key, "is not used here; move it into a server's definition"
 
 
 def _kobold_keys(source: Kcpps) -> dict[str, Any]:
@@ -98,13 +158,14 @@ def _roles(settings: Settings, config: Config) -> tuple[str, str]:
     return settings.backend_mode or config.backend.mode, settings.router_mcp_host or config.mcp.host
 
 
-def _broken_rules(settings: Settings, config: Config) -> Iterator[tuple[str, str]]:
+def _broken_rules(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
+    settings, has_servers = source.settings, bool(source.own.written)
     backend, tool_host = _roles(settings, config)
-    use_node = 'set "router_mcp_host": "node"'
     units = len(config.backend.gpus) or 1
     if not settings.has_weights:
-        if tool_host != "node" or not (settings.mcp_servers or settings.mcp_enabled):
-            yield "model_param", f"is missing; name a text model's GGUF, or {use_node} to serve tools only"
+        hosts_its_own = tool_host == "node" and (has_servers or settings.mcp_enabled)
+        if not hosts_its_own and (has_servers or not settings.router_toolsets):
+            yield "model_param", f"is missing; name a text model's GGUF, or {USE_NODE} to serve tools only"
     elif backend == "vllm":
         yield "backend_mode", "vLLM is not served; use kobold or llama_sdcpp"
     elif settings.router_gpus > units:
@@ -114,14 +175,12 @@ def _broken_rules(settings: Settings, config: Config) -> Iterator[tuple[str, str
         for key in ("draftmodel", "lora", "jinjatemplate"):
             if any(map(is_url, settings.locations().get(key, []))):
                 yield key, "llama-server cannot fetch this from a URL; download it and give its path"
-    for index, entry in enumerate(settings.mcp_servers if settings.mcp_enabled else []):
-        key, definition = f"mcp_servers[{index}].definition", entry.definition
-        if definition.url and backend == LLAMA and tool_host == "backend":
-            yield f"{key}.url", f"llama-server cannot host the HTTP server {entry.name}; {use_node}"
-        try:
-            resolve_path(definition.command or "", Path())
-        except ValueError as error:
-            yield f"{key}.command", str(error)
+    for server in source.own.servers.usable.values() if settings.mcp_enabled else ():
+        if server.url and backend == LLAMA and tool_host == "backend":
+            yield f"{server.place}.url", f"llama-server cannot host the HTTP server {server.name}; {USE_NODE}"
+    for name in settings.router_env:
+        if name in ("LLAMA_API_KEY", "KCPP_PASSWORD") or (config.backend.gpus and "VISIBLE_DEVICES" in name):
+            yield f"router_env.{name}", "Hostler sets this for each backend; remove it"
 
 
 def _secrets(source: Kcpps, config: Config) -> Iterator[str]:
@@ -130,8 +189,8 @@ def _secrets(source: Kcpps, config: Config) -> Iterator[str]:
     yield from secrets_in_text(config.cluster.store_url)
     for arguments in (settings.router_extra_args, config.llama.extra_args, config.kobold.extra_args):
         yield from secrets_in_arguments(arguments)
-    for definition in settings.servers.values():
-        yield from definition.secrets()
+    for server in source.own.servers.usable.values():
+        yield from server.secrets()
     for locations in settings.locations().values():
         for url in filter(is_url, locations):
             yield from secrets_in_text(url)

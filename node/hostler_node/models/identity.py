@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import PureWindowsPath
 
-from hostler_node.models.kcpps import Settings
+from hostler_node.models.kcpps import Kcpps, Settings
 from hostler_node.system.digest import digest
 
 
@@ -16,17 +16,20 @@ def weights_digest(settings: Settings, fingerprints: Mapping[str, list[str]]) ->
 
 
 def facets(
-    settings: Settings, fingerprints: Mapping[str, list[str]], backend: str, tool_host: str
+    source: Kcpps, fingerprints: Mapping[str, list[str]], backend: str, tool_host: str
 ) -> dict[str, str]:
     """A digest for each thing that counts, so that a master can name a difference without seeing it."""
+    settings = source.settings
     if settings.router_identity:
         return {"router_identity": digest(settings.router_identity)}
     servers = {}
-    for name, definition in settings.servers.items():
-        servers[name] = {key: value for key, value in definition.as_json().items() if value not in ([], {})}
-        if definition.command:
-            servers[name]["command"] = PureWindowsPath(definition.command).name  # splits on both slashes
+    for name, written in source.own.written.items():  # variables count by their text, so secrets may differ
+        servers[name] = {key: value for key, value in written.items() if value not in ([], {})}
+        if isinstance(command := written.get("command"), str):
+            servers[name]["command"] = PureWindowsPath(command).name  # splits on both slashes
     adapter = settings.chatcompletionsadapter if backend == "kobold" else "AutoGuess"
+    # Stored identities were made without this facet, so it is there only when it is used.
+    toolsets = {"router_toolsets": digest(settings.router_toolsets)} if settings.router_toolsets else {}
     return {
         "weights": digest(weights_digest(settings, fingerprints)),
         "backend_mode": digest(backend if settings.has_weights else None),
@@ -35,4 +38,5 @@ def facets(
         "jinja_kwargs": digest(settings.jinja_kwargs),
         "router_mcp_host": digest(tool_host if servers else None),
         "mcp_servers": digest(servers),
+        **toolsets,
     }

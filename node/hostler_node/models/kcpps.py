@@ -21,7 +21,7 @@ from hostler_common.config import BackendMode, Duration, ExtraArgs, ToolHostName
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import ON_WINDOWS, resolve_path
 from hostler_common.validation import fold_key, problems_from, unknown_key
-from hostler_node.models.mcp_servers import Definition, ServerEntry
+from hostler_node.models.mcp_servers import OwnServers, read_own_servers
 
 SUFFIXES = (".kcpps", ".kcppt")
 MAX_FILE_BYTES = 8 * 1024 * 1024
@@ -140,26 +140,26 @@ class Settings(EngineSettings):
 
     backend_mode: BackendMode | None = None
     mcp_enabled: Annotated[bool, Field(strict=True)] = False
-    mcp_servers: list[ServerEntry] = []
+    mcp_servers: Any = []  # read into `Kcpps.own`
+    router_toolsets: Annotated[list[str], Listed] = []
+    router_env: dict[str, str] = {}
     router_mcp_host: ToolHostName | None = None
     router_ttl: Duration | None = None
     router_pinned: bool = False
     router_identity: str = ""
     router_jinja_kwargs_precedence: Annotated[Literal["config", "client"], Word] = "config"
 
-    @field_validator("mcp_servers")
+    @field_validator("router_toolsets")
     @classmethod
-    def _unique_names(cls, entries: list[ServerEntry]) -> list[ServerEntry]:
-        names = set()
-        for entry in entries:
-            if entry.name in names:
-                raise ValueError(f"two servers are named {entry.name}; rename one")
-            names.add(entry.name)
-        return entries
+    def _toolset_names(cls, names: list[str]) -> list[str]:
+        return sorted({re.sub(r"(?i)\.mcp\.json\Z", "", name) for name in names})
 
-    @property
-    def servers(self) -> dict[str, Definition]:
-        return {entry.name: entry.definition for entry in self.mcp_servers}
+    @field_validator("router_env")
+    @classmethod
+    def _variable_names(cls, env: dict[str, str]) -> dict[str, str]:
+        if any(not name or "=" in name or "\0" in name + value for name, value in env.items()):
+            raise ValueError('write each as "NAME": "value", with no = in a name and no NUL character')
+        return env
 
     def for_engine(self) -> EngineSettings:
         given = self.model_fields_set.intersection(EngineSettings.model_fields)
@@ -170,6 +170,7 @@ class Settings(EngineSettings):
 class Kcpps:
     settings: Settings
     raw: dict[str, Any]  # every key of the file, in KoboldCpp's spelling
+    own: OwnServers
 
 
 _OLDER_NAMES = {
@@ -196,12 +197,16 @@ def parse_kcpps(data: bytes, file: Path, *, windows: bool = ON_WINDOWS) -> Kcpps
     if raw.get("mcpfile"):
         problems.append(Problem(str(file), "mcpfile", "is not supported; move its servers to mcp_servers"))
     try:
+        own = read_own_servers(_in_use(raw).get("mcp_servers", []), str(file))
+    except ConfigError as error:
+        problems += error.problems
+    try:
         settings = Settings.model_validate(_in_use(raw), context={"base": file.parent, "windows": windows})
     except ValidationError as error:
         raise ConfigError(problems + problems_from(error, str(file))) from None
     if problems:
         raise ConfigError(problems)
-    return Kcpps(settings, raw)
+    return Kcpps(settings, raw, own)
 
 
 def _decode(data: bytes, file: str) -> dict[str, Any]:

@@ -1,88 +1,82 @@
-"""The `mcp_servers` entries of a model, and the rules that they obey."""
+"""The `mcp_servers` of a `.kcpps`: a list of named definitions, or a map as clients write it. No I/O."""
 
-import re
-from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from dataclasses import dataclass
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
-
+from hostler_common.errors import ConfigError, Problem
 from hostler_common.validation import fold_key
-from hostler_node.system.secret_values import (
-    secrets_in_arguments,
-    secrets_in_settings,
-    secrets_in_text,
-    secrets_in_variables,
-)
+from mcp_tool_router._servers.client_file import MAX_SERVERS
+from mcp_tool_router._servers.definition import Severity
+from mcp_tool_router._servers.entries import Servers
 
-Text = Annotated[str, StringConstraints(strict=True)]
+_SHAPE = 'must be {"NAME": {"command": "uvx", "args": [...]}} or [{"name": "NAME", "definition": {...}}]'
+_CORE_KEYS = ("command", "args", "env", "cwd", "url", "headers")
 
 
-class Definition(BaseModel):
-    """Unknown keys are kept, for the backend."""
+@dataclass
+class OwnServers:
+    servers: Servers  # with their variables not yet filled in
+    written: dict[str, Any]  # each definition as the file has it, even one that is disabled or faulty
 
-    model_config = ConfigDict(extra="allow", frozen=True)
 
-    command: Text | None = None
-    args: list[Text] | None = None
-    env: dict[str, Text] | None = None
-    cwd: Text | None = None
-    url: Text | None = None
-    headers: dict[str, Text] | None = None
+def read_own_servers(value: Any, file: str) -> OwnServers:
+    """A faulty entry is a finding. Raises ConfigError if names are unclear, or every entry is malformed."""
+    own = OwnServers(Servers(), {})
+    entries = _from_list(value, file) if isinstance(value, list) else _from_map(value, file)
+    if len(entries) > MAX_SERVERS:
+        raise ConfigError([Problem(file, "mcp_servers", f"has more than {MAX_SERVERS} servers; remove some")])
+    for name, definition, beside, place in entries:
+        if name in own.written:
+            raise ConfigError([Problem(file, "mcp_servers", f"two servers are named {name}; rename one")])
+        is_object = isinstance(definition, dict)
+        own.written[name] = _as_written(definition) if is_object else {}
+        own.servers.read(name, {**definition, **beside} if is_object else definition, place, strict=True)
+    malformed = [finding for finding in own.servers.findings if finding.severity is Severity.MALFORMED]
+    if malformed and len(malformed) == len(entries):
+        raise ConfigError(Problem(file, finding.key, finding.message) for finding in malformed)
+    return own
 
-    @model_validator(mode="after")
-    def _one_transport(self) -> Self:
-        for key in self.model_extra or {}:
-            if fold_key(key) in Definition.model_fields:
-                raise ValueError(f"write {key} as {fold_key(key)}")
-        if (self.command is None) == (self.url is None):
-            raise ValueError("needs exactly one of command and url")
-        if self.url is None:
-            self._check_stdio()
+
+_Entry = tuple[str, Any, dict[str, Any], str]  # its name, its definition, keys beside that, and its path
+
+
+def _from_map(value: Any, file: str) -> list[_Entry]:
+    if not isinstance(value, dict) or any(
+        isinstance(value.get(key), str) for key in ("name", "command", "url")
+    ):
+        raise ConfigError([Problem(file, "mcp_servers", _SHAPE)])
+    for key, inner in value.items():  # a client's whole file, pasted in
+        is_group = isinstance(inner, dict) and all(isinstance(entry, dict) for entry in inner.values())
+        if fold_key(key) in ("mcpservers", "servers") and is_group:
+            if any(other for name, other in value.items() if name != key):
+                message = (
+                    f"has keys beside {key}; keep its servers alone, or save the whole file as NAME.mcp.json"
+                )
+                raise ConfigError([Problem(file, "mcp_servers", message)])
+            value = inner
+    return [(name, definition, {}, f"mcp_servers.{name}") for name, definition in value.items()]
+
+
+def _from_list(value: list[Any], file: str) -> list[_Entry]:
+    entries, problems = [], []
+    for index, item in enumerate(value):
+        place, fields = f"mcp_servers[{index}]", dict(item) if isinstance(item, dict) else {}
+        name, definition = fields.pop("name", None), fields.pop("definition", None)
+        if not isinstance(name, str) or definition is None:
+            key = "definition" if isinstance(name, str) else "name"
+            problems.append(Problem(file, f"{place}.{key}", f"is missing; mcp_servers {_SHAPE}"))
+        elif not name.strip():
+            problems.append(Problem(file, place, "name is blank; give the server a name"))
         else:
-            self._check_http(self.url)
-        return self
-
-    def _check_stdio(self) -> None:
-        env = self.env or {}
-        if not (self.command or "").strip():
-            raise ValueError("command is blank; name a program")
-        if self.headers:
-            raise ValueError("headers go with url; give a command its secrets in env")
-        if any(not name or "=" in name for name in env):
-            raise ValueError('an env name is blank or holds \'=\'; write each as "NAME": "value"')
-        if any("\0" in text for text in (self.command or "", *(self.args or []), *env, *env.values())):
-            raise ValueError("holds a NUL character; remove it")
-
-    def _check_http(self, url: str) -> None:
-        if self.args or self.env:
-            raise ValueError("args and env go with command; give a url its secrets in headers")
-        if not re.fullmatch(r"https?://[^\s/?#]+[^\s#]*", url, re.IGNORECASE):
-            raise ValueError("url must start with http:// or https:// and have no #fragment")
-        for name, value in (self.headers or {}).items():
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or re.search(r"[^\t -~]", value):
-                raise ValueError("headers must be printable ASCII on one line, with no colon in a name")
-
-    def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in self.model_dump().items() if value is not None}
-
-    def secrets(self) -> Iterator[str]:
-        yield from secrets_in_arguments([self.command or "", *(self.args or [])])
-        yield from secrets_in_variables(self.env or {})
-        yield from secrets_in_variables(self.headers or {})
-        yield from secrets_in_settings(self.model_extra)
-        if self.url:
-            yield self.url
-            yield from secrets_in_text(self.url)
+            entries.append((name, definition, fields, f"{place}.definition"))
+    if problems:
+        raise ConfigError(problems)
+    return entries
 
 
-class ServerEntry(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: Text
-    definition: Definition
-
-    @model_validator(mode="after")
-    def _named(self) -> Self:
-        if not self.name.strip():
-            raise ValueError("name is blank; give the server a name")
-        return self
+def _as_written(definition: dict[str, Any]) -> dict[str, Any]:
+    return {
+        fold_key(key) if fold_key(key) in _CORE_KEYS else key: value
+        for key, value in definition.items()
+        if value is not None
+    }

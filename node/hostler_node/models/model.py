@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from hostler_node.models.kcpps import EngineSettings
-from hostler_node.models.mcp_servers import Definition
-from hostler_node.system.redaction import Redactor
+from mcp_tool_router._servers.definition import Finding, ServerConfig
+from mcp_tool_router._servers.redaction import Redactor
 
 KOBOLD = "kobold"
 LLAMA = "llama_sdcpp"
@@ -31,7 +31,8 @@ class EngineSpec:
     settings: EngineSettings = field(hash=False)
     passthrough: Mapping[str, Any] = field(hash=False)  # the file's keys, if the engine reads them itself
     fingerprints: Mapping[str, list[str]] = field(hash=False)  # so that replacing a file is an edit too
-    servers: Mapping[str, Definition] = field(hash=False)  # the MCP servers that it hosts
+    servers: Mapping[str, ServerConfig] = field(hash=False)  # the MCP servers that it hosts
+    env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,13 @@ class Policy:
 class ToolSpec:
     enabled: bool  # MCP is on for both the router and the model
     host: str  # "backend" or "node"
-    servers: Mapping[str, Definition]
+    servers: Mapping[str, ServerConfig]  # its own, without those that are disabled or cannot run
+    toolsets: tuple[str, ...] = ()  # the names of those that it uses, which the node hosts
+    findings: tuple[Finding, ...] = ()
+    toolset_digest: str = ""  # only a toolset has one
+    # A node without the `toolsets` feature gives this file the same identity, but ignores some of its keys.
+    misread_by_old_nodes: bool = False
+    written: Mapping[str, Any] = field(default_factory=dict, repr=False)  # with variables as their text
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +73,7 @@ class Model:
     size: int
     created: int
     redactor: Redactor
+    other_files: frozenset[Path] = frozenset()  # its servers' env files
 
     @property
     def capabilities(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from hostler_node.system.redaction import Redactor
+from mcp_tool_router._servers.redaction import Redactor
 
 RECENT_LINES = 200
 MAX_LOG_LINE = 64 * 1024

@@ -19,18 +19,31 @@ from hostler_node.system.digest import digest
 from hostler_node.system.lines import LineSplitter
 from hostler_node.system.orphans import OWNER_VARIABLE, end_orphans, owner_tag
 from hostler_node.system.pacing import LoopShare
-from hostler_node.system.secret_values import secrets_in_settings
+from mcp_tool_router._servers.secret_values import secrets_in_settings
 
 _INHERITED = re.compile(
     r"""PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|LANG|LANGUAGE|TMPDIR|TE?MP
     |(LC|XDG|LD|DYLD|SSL_CERT)_.*|(HTTPS?|ALL|NO)_PROXY
     |(CUDA|NVIDIA|NCCL|HIP|ROCR|ROCM|ROCBLAS|HSA|AMD|GPU|VK|VULKAN|MESA|RADV|GGML)_.*
     |(OMP|MKL|OPENBLAS|ONEAPI|SYCL|ZES?)_.*
-    |LLAMA_CACHE|HF_HOME|HF_ENDPOINT|UV_CACHE_DIR|NPM_CONFIG_CACHE|NODE_EXTRA_CA_CERTS|PYTHONPATH
+    |LLAMA_CACHE|HF_HOME|HF_ENDPOINT|UV_CACHE_DIR|NPM_CONFIG_CACHE|PYTHONPATH
+    |NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE
     |SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|USERPROFILE|USERNAME|HOMEDRIVE|HOMEPATH
     |(LOCAL)?APPDATA|PROGRAMDATA|PROGRAMFILES.*|PROCESSOR_.*""",
     re.VERBOSE | re.IGNORECASE,
 )
+
+
+# These may hold a login, or give the run of the host. So a child gets one only when it is asked for.
+_OFTEN_NEEDED = re.compile(
+    r"HF_TOKEN|DOCKER_(HOST|CONTEXT)|(PIP|UV)_.*INDEX.*|NPM_CONFIG_(REGISTRY|USERCONFIG)", re.IGNORECASE
+)
+
+
+def withheld_hint(given: Mapping[str, str]) -> str:
+    """For the error of a server that did not start. Empty if the node has no such variable to give."""
+    names = sorted(name for name in os.environ if _OFTEN_NEEDED.fullmatch(name) and name not in given)
+    return f" (if it needs the node's {', '.join(names)}, list that in mcp.pass_env)" if names else ""
 
 
 def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]) -> dict[str, str]:

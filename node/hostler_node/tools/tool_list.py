@@ -8,6 +8,8 @@ import msgspec
 
 from hostler_common.errors import BackendFailed, Blame
 from hostler_common.patterns import Patterns, matches
+from hostler_node.tools.aliases import alias
+from hostler_node.tools.asking import Asker
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
@@ -23,6 +25,7 @@ class ToolCall(NamedTuple):
     arguments: msgspec.Raw
     headers: Mapping[str, str] | None  # None if the client is not expected to repeat arguments in them
     patterns: Patterns = ()  # of the caller's key
+    asker: Asker = Asker()
 
 
 class ToolList:
@@ -45,8 +48,7 @@ class ToolList:
                     continue
                 name = tool["name"]
                 if name in tools:
-                    by = f"both {self.owners[name]} and {server}" if server else "more than one server"
-                    self.clash = f"the tool {name} is offered by {by}; remove or rename one"
+                    self.clash = _clash(name, self.owners[name], server)
                 tools[name] = _repaired(tool)
                 self.owners[name] = server
         self.tools: dict[str, Tool] = dict(sorted(tools.items()))
@@ -65,6 +67,14 @@ class ToolList:
         if len(self._views) > MAX_VIEWS:
             del self._views[next(iter(self._views))]
         return view
+
+    def real_name(self, name: str) -> str:
+        """For a name that a selection gave in place of one that a provider refuses."""
+        return name if name in self.tools else self._by_alias.get(name, name)
+
+    @cached_property
+    def _by_alias(self) -> dict[str, str]:
+        return {alias(name): name for name in self.tools}
 
     def require_usable(self) -> "ToolList":
         if self.clash:
@@ -100,6 +110,19 @@ def for_legacy(tool: Tool) -> Tool:
     if isinstance(output, dict) and output.get("type") == "object":
         return tool
     return {key: value for key, value in tool.items() if key != "outputSchema"}
+
+
+def _clash(name: str, first: str, second: str) -> str:
+    remedy = 'give one of them a "prefix", or hide it with "excludeTools"'
+    if not (first or second):
+        return (
+            f'the tool {name} is offered by more than one server; set "router_mcp_host": "node", and {remedy}'
+        )
+    if first == second:
+        return f'{first} offers the tool {name} twice; hide it with "excludeTools"'
+    return (
+        f"the tool {name} is offered by both {first or 'the backend'} and {second or 'the backend'}; {remedy}"
+    )
 
 
 def _fault(tool: Any) -> str:

@@ -1,24 +1,33 @@
-"""Answers every tool request: a listing, a call, a search or a selection."""
+"""Answers every MCP request: a listing, a call, a search, a selection, or one for prompts or resources."""
 
+import asyncio
 import time
+from typing import Any
 
 import msgspec
 
 from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, Phase, RpcError
-from hostler_common.patterns import matches
-from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, Request, Trailer
+from hostler_common.mcp_methods import ASK_CAPABILITIES, METHODS
+from hostler_common.patterns import matches, restricts
+from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, MCP, Request, Trailer
 from hostler_common.selection import Selection
 from hostler_node.models.model import Model
-from hostler_node.tools.hosts.base import ToolHost
+from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
+from hostler_node.tools.asking import Asker, OnProgress, asker_of
+from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection import search
 from hostler_node.tools.selection.formats import FORMATS
 from hostler_node.tools.selection.ranker import Ranker
+from hostler_node.tools.selection.schemas import argument_names
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire import exact_json
 from hostler_node.wire.exchange import Exchange
+from hostler_node.wire.progress import ProgressRelay
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
+
+FORMAT_IN_THREAD_TOOLS = 32
 
 _decode_call = msgspec.json.Decoder(search.Call).decode
 
@@ -30,50 +39,66 @@ class Toolbox:
         self._ranker = ranker
 
     async def answer(self, exchange: Exchange, model: Model) -> None:
+        if exchange.request.wants_progress:
+            relay = ProgressRelay(exchange)
+            await relay.send_with(self._outcome(exchange, model, relay.report))
+        else:
+            result = await self._outcome(exchange, model, None)
+            await exchange.send_json(result.body, rpc_error=result.is_rpc_error)
+
+    async def _outcome(self, exchange: Exchange, model: Model, on_progress: OnProgress | None) -> ToolResult:
         request, body, trailer = exchange.request, exchange.body, exchange.trailer
         try:
-            with self._hosts.use(model.name) as host:
-                if request.operation == CALL_TOOL:
-                    result = await self._call(host, request, body, trailer)
+            with self._hosts.use(model.name) as tools:
+                if request.operation in (CALL_TOOL, MCP):
+                    takes_input_requests = request.modern and exchange.master_relays_input
+                    asker = asker_of(body, takes_input_requests=takes_input_requests, on_progress=on_progress)
+                    answer = self._call if request.operation == CALL_TOOL else _other_method
+                    result = await answer(tools, request, body, asker, trailer)
                 elif request.operation == LIST_TOOLS:
-                    result = _list(await _visible_tools(host, request, trailer), request)
+                    result = _list(await _visible_tools(tools, request, trailer), request)
                 else:
-                    result = await self._select(await _visible_tools(host, request, trailer), body, trailer)
+                    result = await self._select(await _visible_tools(tools, request, trailer), body, trailer)
         except RpcError as error:
-            result = ToolResult(msgspec.json.encode(error.as_object()), is_rpc_error=True)
+            result = ToolResult(exact_json.encode(error.as_object()), is_rpc_error=True)
         if len(result.body) > self._limits.control_bytes:
             raise BackendFailed("the reply is over limits.max_control_body_mb", phase=Phase.RUNNING)
-        await exchange.send_json(result.body, rpc_error=result.is_rpc_error)
+        return result
 
-    async def _call(self, host: ToolHost, request: Request, body: bytes, trailer: Trailer) -> ToolResult:
+    async def _call(
+        self, tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
+    ) -> ToolResult:
         sent, patterns = _decode_call(body), tuple(request.tool_patterns)
-        call = ToolCall(
-            sent.name, sent.argument_object(), request.headers if request.modern else None, patterns
-        )
+        headers = request.headers if request.modern else None
+        call = ToolCall(sent.name, sent.argument_object(), headers, patterns, asker)
         try:
             if request.search and call.name == search.SEARCH:
                 query = msgspec.json.decode(call.arguments, type=search.SearchArguments).query
-                return await self._search(host, request, query, trailer)
+                return await self._search(tools, request, query, trailer)
             if request.search and call.name == search.CALL:
-                inner = _decode_call(call.arguments)
+                inner = search.inner_call(call.arguments)
                 # The client has not seen this tool's schema in a listing, so it mirrors no argument.
-                call = ToolCall(inner.name, inner.argument_object(), None, patterns)
+                call = ToolCall(inner.name, inner.argument_object(), None, patterns, asker)
         except msgspec.ValidationError as error:
             return text_result(f"Invalid arguments: {error}", is_error=True)
+        if may_be_alias(call.name) or may_hold_alias(call.arguments):
+            call = await _without_aliases(call, tools, trailer)
         if not matches(patterns, call.name):  # before the host, which may load a model to look for it
             raise unknown_tool(call.name)
-        return await host.call(call, trailer)
+        return await tools.call(call, trailer)
 
-    async def _search(self, host: ToolHost, request: Request, query: str, trailer: Trailer) -> ToolResult:
+    async def _search(self, tools: ModelTools, request: Request, query: str, trailer: Trailer) -> ToolResult:
         trailer.tool = search.SEARCH
-        tool_list = await _visible_tools(host, request, trailer)
+        tool_list = await _visible_tools(tools, request, trailer)
         wanted = Selection(request.public_id, query, always_include=list(request.always_visible))
         best, trailer.ranking_seconds = await self._best(tool_list, wanted)
         return search.search_result([tool_list.tools[name] for name in best or []])
 
     async def _select(self, tool_list: ToolList, body: bytes, trailer: Trailer) -> ToolResult:
         wanted = msgspec.json.decode(body, type=Selection)
-        pinned = list(dict.fromkeys(wanted.always_include or []))
+        wanted.always_include = pinned = list(
+            dict.fromkeys(map(tool_list.real_name, wanted.always_include or []))
+        )
         search.require_known(pinned, tool_list, "always_include")
         best, trailer.ranking_seconds = await self._best(tool_list, wanted)
         fails_open = best is None and wanted.on_no_match == "all"
@@ -81,7 +106,13 @@ class Toolbox:
         if wanted.order == "name":
             names.sort()
         shape = FORMATS[wanted.format]
-        return ToolResult(exact_json.encode({"tools": [shape(tool_list.tools[name]) for name in names]}))
+
+        def encoded() -> bytes:
+            return exact_json.encode({"tools": [shape(tool_list.tools[name]) for name in names]})
+
+        return ToolResult(
+            await asyncio.to_thread(encoded) if len(names) > FORMAT_IN_THREAD_TOOLS else encoded()
+        )
 
     async def _best(self, tool_list: ToolList, wanted: Selection) -> tuple[list[str] | None, float]:
         """The best tools besides the pinned ones, or None if no tool matches, and the seconds it took."""
@@ -92,8 +123,36 @@ class Toolbox:
         return best, time.perf_counter() - began
 
 
-async def _visible_tools(host: ToolHost, request: Request, trailer: Trailer) -> ToolList:
-    return (await host.tool_list(trailer)).visible_to(tuple(request.tool_patterns)).require_usable()
+async def _other_method(
+    tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
+) -> ToolResult:
+    await tools.start(trailer)
+    # A resource or a prompt may hold what a hidden tool would have given.
+    capabilities = ["tools"] if restricts(tuple(request.tool_patterns)) else tools.capabilities
+    result: Any = capabilities
+    if request.method != ASK_CAPABILITIES:
+        if request.method not in METHODS or METHODS[request.method].capability not in capabilities:
+            raise RpcError(RpcError.UNKNOWN_METHOD, f"Method not found: {request.method[:100]}")
+        await tools.await_offer(METHODS[request.method].capability)
+        result = await tools.catalog.answer(request.method, body, asker, modern=request.modern)
+    return ToolResult(exact_json.encode(result))
+
+
+async def _without_aliases(call: ToolCall, tools: ModelTools, trailer: Trailer) -> ToolCall:
+    if (tool := tools.known_tool(call.name)) is None:
+        visible = (await tools.tool_list(trailer)).visible_to(call.patterns)
+        tool = visible.tools.get(visible.real_name(call.name))
+    if tool is None:
+        return call
+    arguments = with_real_names(call.arguments, argument_names(tool["inputSchema"]))
+    if tool["name"] == call.name and arguments is call.arguments:
+        return call
+    # The client has these names from a selection, and not from a listing, so it mirrors no argument.
+    return call._replace(name=tool["name"], arguments=arguments, headers=None)
+
+
+async def _visible_tools(tools: ModelTools, request: Request, trailer: Trailer) -> ToolList:
+    return (await tools.tool_list(trailer)).visible_to(tuple(request.tool_patterns)).require_usable()
 
 
 def _list(tool_list: ToolList, request: Request) -> ToolResult:

@@ -1,22 +1,8 @@
 """JSON that keeps every digit of every number."""
 
-import re
 from decimal import Decimal
 
 import msgspec
 
 decode = msgspec.json.Decoder(float_hook=Decimal).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
-
-# An escaped backslash and a whole pair are matched too, so that neither is taken apart.
-_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))", re.IGNORECASE)
-
-
-def well_formed(text: bytes) -> bytes:
-    """JSON with U+FFFD in place of each half of a character, which parsers and clients would refuse.
-
-    JavaScript writes half an emoji when it cuts a string, and other programs cut inside UTF-8.
-    """
-    if b"\\ud" in text or b"\\uD" in text:
-        text = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], text)
-    return text if text.isascii() else text.decode(errors="replace").encode()

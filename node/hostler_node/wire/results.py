@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hostler_common.errors import BackendFailed, Phase, RpcError
-from hostler_node.system.redaction import Redactor
 from hostler_node.wire import exact_json
+from mcp_tool_router._servers.redaction import Redactor
 
 
 class ToolResult(NamedTuple):

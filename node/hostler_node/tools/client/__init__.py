@@ -1,1 +1,1 @@
-"""The MCP client for servers that the node hosts. Only this folder imports the MCP SDK."""
+"""Runs the MCP servers that the node hosts. Of the node, only this folder imports the MCP SDK."""

@@ -3,39 +3,42 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
-
-import mcp_types
-import msgspec
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, TypeVar
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, Phase, QueueFull, RpcError, StaleModel, Unavailable
-from hostler_common.tasks import Tasks, race, wait_for_event
+from hostler_common.errors import BackendFailed, Phase, QueueFull, Refusal, RpcError, Unavailable
+from hostler_common.tasks import Changes, Tasks, race, wait_for_event
 from hostler_node.models.model import Model
 from hostler_node.system.lines import Output
-from hostler_node.system.processes import Launcher
+from hostler_node.system.pacing import LoopShare
+from hostler_node.system.processes import Launcher, withheld_hint
 from hostler_node.system.silence import TICK_SECONDS
-from hostler_node.tools.client.http import http_streams
+from hostler_node.tools.asking import Asker
+from hostler_node.tools.client.links import RecentLinks
 from hostler_node.tools.client.liveness import Health, Liveness
-from hostler_node.tools.client.session import Arguments, McpSession, open_session
 from hostler_node.tools.client.stdio import stdio_streams
 from hostler_node.tools.tool_list import REFRESH_SECONDS
-from hostler_node.wire import exact_json
-from hostler_node.wire.results import ToolResult, relayed_error, relayed_result
+from mcp_tool_router._servers.errors import Answered, ConnectionLost, NotReceived, ServerError, first_cause
+from mcp_tool_router._servers.http import Streams, http_streams
+from mcp_tool_router._servers.session import McpSession, connect
 
 log = logging.getLogger("hostler.node")
+
+T = TypeVar("T")
 
 HANDSHAKE_SECONDS = 120  # room for `npx` or `uvx` to download a server
 MAX_BACKOFF_SECONDS = 30
 STABLE_SECONDS = 10
 MIN_RELIST_SECONDS = 0.2  # however often a server says that its tools have changed
+MIN_REDIAL_SECONDS = 1  # however many calls wait for an HTTP server that is down
+REFUSAL_SECONDS = 2  # for calls on a dead session to learn that they were refused, and so can be sent again
+LINE_SECONDS = 0.00005  # about what the SDK spends on each line of an event stream
 
 
 class ServerConnection:
-    """Owns one server's process and session for as long as `run` runs. NodeHost calls it."""
+    """Owns one server's process and session for as long as `run` runs. NodeHost starts and stops it."""
 
     def __init__(
         self, model: Model, name: str, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
@@ -49,12 +52,30 @@ class ServerConnection:
         self._session: McpSession | None = None
         self._liveness = Liveness(limits)
         self._connected = asyncio.Event()
+        self._wanted = asyncio.Event()
         self._stale = asyncio.Event()
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.tools: list[Any] | None = None  # the last whole list, kept through a restart
+        self._request_ends = Changes()
+        self._requests = 0
+        # These two are kept through a restart.
+        self.tools: list[Any] | None = None
+        self.capabilities: frozenset[str] = frozenset()
+        self.links = RecentLinks()
         self.error = ""
-        self.is_tried = False  # the first attempt has an outcome, or has run out of time
+        self.is_starting = True  # the first attempt has no outcome yet
+        self.is_tried = False  # it has one, or has run out of time
         self.output = Output(model.redactor)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
+
+    async def until_idle(self) -> None:
+        await self._request_ends.wait_until(lambda: self.is_idle)
 
     async def run(self) -> None:
         timer = asyncio.get_running_loop().call_later(self._limits.tool_start_timeout, self._report_if_silent)
@@ -63,93 +84,147 @@ class ServerConnection:
         finally:
             timer.cancel()
 
-    async def call(self, tool: Mapping[str, Any], raw: msgspec.Raw) -> ToolResult:
+    async def request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        asker: Asker,
+        *,
+        size: int = 0,
+        input_schema: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """It reaches the server at most once. The server's own error is raised as RpcError."""
+        result = await self._use(
+            lambda session: session.request(
+                method,
+                {**params, **asker.answers},
+                input_schema=input_schema,
+                client_capabilities=asker.capabilities,
+                on_progress=asker.on_progress,
+            ),
+            size,
+        )
+        if "resources" in self.capabilities:
+            self.links.note(result)
+        return result
+
+    async def list_all(self, method: str, key: str) -> list[Any]:
+        return await self._use(lambda session: session.list_all(method, key), 0)
+
+    async def _use(self, work: Callable[[McpSession], Awaitable[T]], size: int) -> T:
+        self._requests += 1
         try:
-            arguments: Arguments = msgspec.json.decode(raw) if self.definition.url else raw
-        except ValueError as error:
-            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
+            try:
+                return await self._send(work, size)
+            except NotReceived:
+                return await self._send(work, size)
+        except ServerError as error:
+            raise self._refusal(error) from error
+        finally:
+            self._requests -= 1
+            self._request_ends.notify()
+
+    async def _send(self, work: Callable[[McpSession], Awaitable[T]], size: int) -> T:
         if self._session is None:
+            self._wanted.set()
             await wait_for_event(self._connected, self._limits.tool_start_timeout)
         if (session := self._session) is None:
             raise Unavailable(f"{self._label} is restarting: {self.error}")
         liveness = self._liveness
-        if not liveness.has_room_for(len(raw)):
+        if not liveness.has_room_for(size):
             raise QueueFull(f"{self._label} has yet to read the calls before this one; retry shortly")
-        position = liveness.sending(len(raw))
+        position = liveness.sending(size)
         liveness.awaited_calls.add(position)
         try:
-            result = await self._call(session, tool, arguments)
+            result = await work(session)
+        except ServerError as error:
+            liveness.answered(position)
+            if session.is_dead and session is self._session:
+                self._disconnect()
+                self._end(str(error))
+            raise
         finally:
             liveness.awaited_calls.discard(position)
+            self._request_ends.notify()
         liveness.answered(position)
         return result
 
-    async def _call(self, session: McpSession, tool: Mapping[str, Any], arguments: Arguments) -> ToolResult:
-        try:
-            result = await session.call_tool(tool, arguments)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
-            if session is self._session:
-                self._disconnect()
-                self._end("the connection was lost")
-            if isinstance(error, SessionNotFoundError):  # the server refused the call unread
-                raise StaleModel(f"{self._label} has forgotten its session; send the call again") from error
-            raise BackendFailed(
+    def _refusal(self, error: ServerError) -> Refusal:
+        redactor = self.output.redactor
+        if isinstance(error, Answered):
+            shown = redactor.json(error.error)
+            return RpcError(error.code, shown["message"], data=shown.get("data"))
+        if isinstance(error, ConnectionLost):
+            return BackendFailed(
                 f"{self._label} stopped during the call; it is restarting", phase=Phase.RUNNING
-            ) from error
-        except MCPError as error:
-            if error.code == mcp_types.PARSE_ERROR:  # how both transports report an unusable reply
-                raise BackendFailed(
-                    self.output.redactor.text(f"{self._label}: {error}")[:500], phase=Phase.RUNNING
-                ) from error
-            return relayed_error(error.error.model_dump(exclude_none=True), self.output.redactor)
-        result.pop("resultType", None)  # the master adds it for the clients that know it
-        return relayed_result(exact_json.encode(result), self.output.redactor)
+            )
+        message = redactor.text(f"{self._label}: {error}")[:500]
+        return (
+            Unavailable(message)
+            if isinstance(error, NotReceived)
+            else BackendFailed(message, phase=Phase.RUNNING)
+        )
 
     def _report_if_silent(self) -> None:
         if not self.is_tried:
             seconds = self._limits.tool_start_timeout
-            self._report(f"has not answered after {seconds:g} s; its tools will be listed once it does")
+            message = f"has not answered after {seconds:g} s; its tools will be listed once it does"
+            self._report(message, is_starting=True)
 
     async def _keep_connected(self) -> None:
         failures = 0
         while True:
             began = time.monotonic()
-            self._ended = asyncio.get_running_loop().create_future()
             cause = ""
             try:
                 # In a task of its own: the SDK may turn a cancellation into an error, and we would reconnect.
                 await race(self._connect())
             except Exception as error:
                 cause = _describe(error)
-            self._report(self._ended.result() if self._ended.done() else cause)
+            cause = self._ended.result() if self._ended.done() else cause
+            has_never_run = self.tools is None and not self.definition.url
+            self._report(cause, hint=withheld_hint(self.definition.env) if has_never_run else "")
             failures = 0 if time.monotonic() - began > STABLE_SECONDS else failures + 1
-            await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))
+            await self._back_off(min(0.05 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))
 
-    def _report(self, error: str) -> None:
-        error = self.output.redactor.text(error)[:500]
+    async def _back_off(self, seconds: float) -> None:
+        """Dialling is cheap, so a waiting call cuts the pause short. Starting a process is not."""
+        self._wanted.clear()
+        least = min(seconds, MIN_REDIAL_SECONDS) if self.definition.url else seconds
+        await asyncio.sleep(least)
+        if not self._requests:
+            await wait_for_event(self._wanted, seconds - least)
+
+    def _report(self, error: str, *, is_starting: bool = False, hint: str = "") -> None:
+        error = self.output.redactor.text(error)[: 500 - len(hint)] + hint
         if error and error != self.error:
             log.warning("%s: %s", self._label, error)
-        self.error = error
-        self.is_tried = True
+        self.error, self.is_starting, self.is_tried = error, is_starting, True
         self._on_change()
 
+    def _open_streams(self, transport: str) -> AbstractAsyncContextManager[Streams]:
+        self._ended = ended = asyncio.get_running_loop().create_future()
+        ended.add_done_callback(lambda _: self._disconnect() if ended is self._ended else None)
+        limit, share = self._limits.control_bytes, LoopShare()
+        if transport == "stdio":
+            return stdio_streams(self.definition, self._launcher, self.output, limit, ended)
+
+        async def pace(lines: int) -> None:
+            share.spend(LINE_SECONDS * lines)
+            await asyncio.sleep(share.delay())
+
+        return http_streams(self.definition, transport, limit, self._end, pace)
+
     async def _connect(self) -> None:
-        definition, limit = self.definition, self._limits.control_bytes
-        self._ended.add_done_callback(lambda _: self._disconnect())
-        transport = (
-            http_streams(definition, limit)
-            if definition.url
-            else stdio_streams(definition, self._launcher, self.output, limit, self._ended)
-        )
         tasks = Tasks()
         async with (
-            transport as streams,
             asyncio.timeout(HANDSHAKE_SECONDS) as deadline,
-            open_session(streams, self._stale.set) as session,
+            connect(self.definition, self._open_streams, self._stale.set) as session,
         ):
             try:
                 self.tools = await session.list_tools()
                 deadline.reschedule(None)
+                self.capabilities = session.capabilities
                 self._session, self._liveness = session, Liveness(self._limits)
                 self._connected.set()
                 self._report("")
@@ -157,6 +232,9 @@ class ServerConnection:
                 tasks.spawn(self._follow_tools(session))
                 tasks.spawn(self._watch())
                 await asyncio.shield(self._ended)
+                if self.definition.url and session.is_dead:
+                    calls = self._liveness.awaited_calls
+                    await self._request_ends.wait_until(lambda: not calls, REFUSAL_SECONDS)
             finally:
                 self._disconnect()
                 await tasks.close()
@@ -171,12 +249,12 @@ class ServerConnection:
                 try:
                     async with asyncio.timeout(self._limits.tool_timeout):
                         self.tools = await session.list_tools()
-                except (ConnectionClosedError, SessionNotFoundError):
-                    if self.definition.url:
-                        self._end("the connection was lost")
+                except ServerError as error:
+                    error_text = str(error)
+                if session.is_dead:
+                    if self.definition.url:  # a process's end is reported with its last words
+                        self._end(error_text)
                     return
-                except (MCPError, BackendFailed) as error:
-                    error_text = _describe(error)
                 self._liveness.answered(position)
                 self._report(error_text)
             await asyncio.sleep(MIN_RELIST_SECONDS)
@@ -203,8 +281,7 @@ class ServerConnection:
 
 
 def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error)
     if isinstance(error, TimeoutError):
         return f"did not answer within {HANDSHAKE_SECONDS} s"
     return str(error) or type(error).__name__

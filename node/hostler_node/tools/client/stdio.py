@@ -13,19 +13,19 @@ from mcp.shared.message import SessionMessage
 
 from hostler_common.json_depth import is_too_deep
 from hostler_common.tasks import Tasks
-from hostler_node.models.mcp_servers import Definition
 from hostler_node.system import keeper
 from hostler_node.system.lines import LineSplitter, Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.client.session import Streams, too_large
 from hostler_node.wire import exact_json
+from mcp_tool_router._servers.definition import ServerConfig
+from mcp_tool_router._servers.http import Streams, too_large
+from mcp_tool_router._servers.text import well_formed
 
 MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
 MAX_UNHANDLED_MESSAGES = 64
 # The SDK's work on a request or a notification is done later, in a task, so it cannot be measured here.
 MESSAGE_SECONDS = 0.0003
-_UNUSED_NOTIFICATIONS = ("notifications/message", "notifications/progress")
 
 _ID_AT_START = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d+)')
 _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
@@ -38,7 +38,7 @@ def _as_line(message: mcp_types.JSONRPCMessage) -> bytes:
 
 
 def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
-    line = exact_json.well_formed(line)
+    line = well_formed(line)
     if not is_too_deep(line):
         with suppress(msgspec.DecodeError):
             return mcp_types.jsonrpc_message_adapter.validate_python(exact_json.decode(line), by_name=False)
@@ -48,7 +48,7 @@ def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
 
 @asynccontextmanager
 async def stdio_streams(
-    definition: Definition, launcher: Launcher, output: Output, limit: int, ended: asyncio.Future[str]
+    definition: ServerConfig, launcher: Launcher, output: Output, limit: int, ended: asyncio.Future[str]
 ) -> AsyncIterator[Streams]:
     """The SDK's own stdio client reads lines of any length, and would own the process in our place."""
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
@@ -56,7 +56,7 @@ async def stdio_streams(
     chatter, share = output.splitter(), LoopShare()
 
     def on_message(message: mcp_types.JSONRPCMessage) -> None:
-        if isinstance(message, mcp_types.JSONRPCNotification) and message.method in _UNUSED_NOTIFICATIONS:
+        if isinstance(message, mcp_types.JSONRPCNotification) and message.method == "notifications/message":
             return
         is_reply = isinstance(message, mcp_types.JSONRPCResponse | mcp_types.JSONRPCError)
         if not is_reply or deliver.statistics().current_buffer_used > MAX_UNHANDLED_MESSAGES:
@@ -93,12 +93,12 @@ async def stdio_streams(
             ended.set_result(f"{how}: {output.tail()}")
         deliver.close()
 
-    command = [definition.command or "", *(definition.args or [])]
+    command = [definition.command, *definition.args]
     stdout = LineSplitter(limit, on_line, on_overlong)
     with deliver, incoming, outgoing, collect:
         child = await launcher.start(
             command,
-            definition.env or {},
+            definition.env,
             stdout,
             output.splitter(),
             cwd=definition.cwd,

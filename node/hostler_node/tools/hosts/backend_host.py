@@ -56,6 +56,10 @@ class BackendHost:
             self.refresh(backend)
         return self._tool_list
 
+    @property
+    def known_tools(self) -> ToolList | None:
+        return self._tool_list
+
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         is_unloaded = self._runner.ready_backend(self._spec) is None
         if self._tool_list is not None and is_unloaded and not self._is_in_doubt:

@@ -1,5 +1,6 @@
 """The seam between the two programs that can run a model's MCP servers: its backend, or the node."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from hostler_common.errors import DeadlineExceeded, Phase
@@ -7,12 +8,17 @@ from hostler_common.route_pb2 import Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
+from mcp_tool_router._servers.definition import Finding, Severity
 
 
 class ToolHost(Protocol):
-    """Serves one model's tools. It notes in `trailer` what a request waited for, and what it ran."""
+    """Serves the tools of one file's servers. It notes in `trailer` what a request waited for, and ran."""
 
     async def tool_list(self, trailer: Trailer) -> ToolList: ...
+
+    @property
+    def known_tools(self) -> ToolList | None:
+        """The last list, if there is one to be had without a wait."""
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         """Checks the call against the tool list, then runs it at most once."""
@@ -42,3 +48,14 @@ def tool_list_errors(tool_list: ToolList | None) -> dict[str, str]:
     if tool_list is None:
         return {}
     return {**tool_list.errors, "listing": tool_list.clash} if tool_list.clash else dict(tool_list.errors)
+
+
+def errors_by_place(findings: Iterable[Finding]) -> dict[str, str]:
+    """A server's own name is kept for what stops it, so that a warning never hides that."""
+    errors = {}
+    for finding in findings:
+        if finding.severity is Severity.WARNING:
+            errors[finding.key or "file"] = finding.message
+        else:
+            errors[finding.server] = f"{finding.key}: {finding.message}"
+    return errors

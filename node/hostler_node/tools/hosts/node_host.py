@@ -1,4 +1,4 @@
-"""Tools whose servers the node runs itself. They start at first use and outlive model swaps."""
+"""Tools whose servers the node runs itself. They need no GPU, and outlive model swaps."""
 
 import asyncio
 import importlib
@@ -6,17 +6,21 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from hostler_common.config import Limits
-from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable
+from hostler_common.errors import RpcError, Unavailable
 from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
 from hostler_node.models.model import Model
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
+from hostler_node.tools.hosts.base import errors_by_place, tool_list_errors, tool_timed_out
 from hostler_node.tools.tool_list import ToolCall, ToolList
-from hostler_node.wire.results import ToolResult
+from hostler_node.wire import exact_json
+from hostler_node.wire.results import ToolResult, relayed_result, text_result
+from mcp_tool_router._servers.definition import ServerConfig, Severity
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
@@ -28,14 +32,13 @@ log = logging.getLogger("hostler.node")
 class _Server:
     connection: "ServerConnection"
     task: asyncio.Task[None]
-    calls: int = 0
 
 
 class NodeHost:
-    """Owns a connection to each of one model's servers.
+    """Owns a connection to each of the servers in one file, which is a model's or a toolset's.
 
-    An edit replaces only the servers whose definitions changed. Each of those takes no new call, and
-    stops once its running calls have ended.
+    An edit replaces only the servers that must be started differently. Each of those takes no new
+    call, and stops once its running calls have ended.
     """
 
     def __init__(
@@ -50,38 +53,42 @@ class NodeHost:
         self._servers: dict[str, _Server] = {}
         self._connection_class: type[ServerConnection] | None = None  # known from first use on
         self._first_start: asyncio.Task[None] | None = None
-        self._tool_list = ToolList({})
+        self._unmatched: dict[str, str] = {}
+        self.known_tools = ToolList({})
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         """Waits until every server has had its first try, so that the list is whole."""
-        await self._start_once(trailer)
+        await self.start(trailer)
         await self._changes.wait_until(self._all_tried)
-        if self._servers and not self._tool_list.sources:
-            causes = "; ".join(f"{name}: {error}" for name, error in self.errors().items())
-            raise BackendFailed(
-                f"none of the MCP servers of {self._model.name} is running: {causes}",
-                phase=Phase.LOADING,
-                blame=Blame.MODEL,
-            )
-        return self._tool_list
+        return self.known_tools
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
-        await self._start_once(trailer)
-        if call.name not in self._tool_list.tools:  # a running server's tool waits for no other server
-            await self.tool_list(trailer)
-        self._tool_list.check(call)
+        self.known_tools.check(call)
+        tool = self.known_tools.tools[call.name]
+        if isinstance(tool.get("execution"), dict) and tool["execution"].get("taskSupport") == "required":
+            return _cannot_be_called(call.name, "it runs only as a task, which needs a session")
+        connection = self._servers[self.known_tools.owners[call.name]].connection
+        definition = connection.definition
+        try:  # stdio takes the client's own bytes, but the SDK's HTTP needs values
+            arguments = msgspec.json.decode(call.arguments) if definition.url else call.arguments
+        except ValueError as error:
+            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
+        params = {"name": call.name.removeprefix(definition.prefix), "arguments": arguments}
         trailer.tool = call.name
-        server = self._servers[self._tool_list.owners[call.name]]
-        server.calls += 1
         try:
             async with asyncio.timeout(self._limits.tool_timeout):
-                return await server.connection.call(self._tool_list.tools[call.name], call.arguments)
+                result = await connection.request(
+                    "tools/call",
+                    params,
+                    call.asker,
+                    size=len(call.arguments),
+                    input_schema=tool["inputSchema"],
+                )
         except TimeoutError:
             raise tool_timed_out(call.name, self._limits.tool_timeout) from None
-        finally:
-            server.calls -= 1
-            if not server.calls:
-                self._changes.notify()
+        if reason := call.asker.final(result):
+            return _cannot_be_called(call.name, reason)
+        return relayed_result(exact_json.encode(result), connection.output.redactor)
 
     def adopt(self, model: Model) -> bool:
         if model.engine.servers:
@@ -95,9 +102,23 @@ class NodeHost:
     def runs_servers(self) -> bool:
         return bool(self._servers)
 
+    @property
+    def is_started(self) -> bool:
+        """Whether each server has had its first try."""
+        return not self._model.tools.servers or (self._connection_class is not None and self._all_tried())
+
+    @property
+    def connections(self) -> "dict[str, ServerConnection]":
+        return {name: server.connection for name, server in self._servers.items()}
+
     def errors(self) -> dict[str, str]:
         errors = {name: server.connection.error for name, server in self._servers.items()}
-        return {name: error for name, error in errors.items() if error} | tool_list_errors(self._tool_list)
+        failing = {name: error for name, error in errors.items() if error}
+        return failing | self._unmatched | tool_list_errors(self.known_tools)
+
+    def left_out(self) -> dict[str, str]:
+        """Why, for each server that its file keeps from running."""
+        return errors_by_place(f for f in self._model.tools.findings if f.severity is not Severity.WARNING)
 
     def output(self) -> list[str]:
         return [
@@ -109,9 +130,13 @@ class NodeHost:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _start_once(self, trailer: Trailer) -> None:
+    def begin_starting(self) -> None:
         if self._first_start is None and self._model.tools.servers:
             self._first_start = self._tasks.spawn(self._start())
+
+    async def start(self, trailer: Trailer) -> None:
+        """Waits only for the first start, so that a running server's tool waits for no later edit."""
+        self.begin_starting()
         if self._first_start is not None and not self._first_start.done():
             began = time.monotonic()
             await asyncio.shield(self._first_start)
@@ -135,7 +160,8 @@ class NodeHost:
         model, replaced, self._servers = self._model, self._servers, {}
         for name, definition in sorted(model.tools.servers.items()):
             old = replaced.get(name)
-            if old is not None and old.connection.definition == definition:
+            if old is not None and old.connection.definition.is_started_like(definition):
+                old.connection.definition = definition
                 old.connection.output.redactor = model.redactor
                 self._servers[name] = replaced.pop(name)
             else:
@@ -147,21 +173,48 @@ class NodeHost:
 
     async def _run(self, connection: "ServerConnection", replaces: _Server | None) -> None:
         # The old process may hold a port or a lock. But a long call on it must not keep the new one waiting.
-        if replaces is not None and not replaces.calls:
+        if replaces is not None and replaces.connection.is_idle:
             await asyncio.wait([replaces.task], timeout=self._limits.tool_start_timeout)
         await connection.run()
 
     async def _stop_when_idle(self, server: _Server) -> None:
-        await self._changes.wait_until(lambda: not server.calls)
+        await server.connection.until_idle()
         server.task.cancel()
 
     def _all_tried(self) -> bool:
         return all(server.connection.is_tried for server in self._servers.values())
 
     def _relist(self) -> None:
-        lists = {name: server.connection.tools for name, server in self._servers.items()}
-        sources = {name: tools for name, tools in lists.items() if tools is not None}
-        if sources != self._tool_list.sources:
-            self._tool_list = ToolList(sources)
+        sources, self._unmatched = {}, {}
+        for name, connection in self.connections.items():
+            if connection.tools is not None:
+                sources[name] = _as_offered(connection.tools, connection.definition)
+                if unmatched := connection.definition.unmatched_filters(
+                    filter(None, map(_name, connection.tools))
+                ):
+                    remedy = "use the server's own names, in which case counts"
+                    self._unmatched[f"{name} filters"] = (
+                        f"it has no tool named {', '.join(unmatched)}; {remedy}"
+                    )
+        if sources != self.known_tools.sources:
+            self.known_tools = ToolList(sources)
         self._changes.notify()
         self._on_change()
+
+
+def _name(tool: Any) -> str:
+    name = tool.get("name") if isinstance(tool, dict) else None
+    return name if isinstance(name, str) and name.strip() else ""
+
+
+def _as_offered(tools: list[Any], definition: ServerConfig) -> list[Any]:
+    """A tool without a name is kept, for the tool list to report."""
+    return [
+        {**tool, "name": definition.prefix + _name(tool)} if definition.prefix and _name(tool) else tool
+        for tool in tools
+        if not _name(tool) or definition.offers(_name(tool))
+    ]
+
+
+def _cannot_be_called(name: str, reason: str) -> ToolResult:
+    return text_result(f"{name} cannot be called through Hostler: {reason}", is_error=True)

@@ -1,49 +1,61 @@
-"""Gives each model its tool host, and closes the hosts that edits leave behind."""
+"""Gives each model and toolset its tool host, and closes the hosts that edits leave behind."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from hostler_common.config import Limits
+from hostler_common.config import Config
 from hostler_common.errors import StaleModel
 from hostler_common.tasks import Changes, Tasks
 from hostler_node.models.model import Model
+from hostler_node.models.toolsets import missing_toolsets
 from hostler_node.scheduling.runner import Runner
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.backend_host import BackendHost
-from hostler_node.tools.hosts.base import ToolHost
+from hostler_node.tools.hosts.base import ToolHost, errors_by_place
+from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.node_host import NodeHost
 
 
 class ToolHosts:
-    """Owns one host for each model that has MCP on. A host is never closed while a request uses it."""
+    """Owns one host for each file that has MCP on. A host is never closed while a request uses it."""
 
     def __init__(
-        self, limits: Limits, runner: Runner, launcher: Launcher, on_change: Callable[[], None]
+        self, config: Config, runner: Runner, launcher: Launcher, on_change: Callable[[], None]
     ) -> None:
-        self._limits = limits
+        self._config = config
         self._runner = runner
         self._launcher = launcher
-        self._on_change = on_change
+        self._announce = on_change
         self._hosts: dict[str, ToolHost] = {}
+        self._models: Mapping[str, Model] = {}
+        self._tools: dict[str, ModelTools] = {}
         self._users: Counter[ToolHost] = Counter()
+        self._uses = Changes()
         self._changes = Changes()
         self._closing = Tasks()
 
-    def get(self, name: str) -> ToolHost | None:
-        return self._hosts.get(name)
+    def get(self, name: str) -> ModelTools | None:
+        return self._tools.get(name)
+
+    def runs_servers(self, name: str) -> bool:
+        """Whether it has servers running, or a toolset of its has."""
+        tools = self._tools.get(name)
+        return tools is not None and any(host.runs_servers for host in tools.hosts.values())
 
     @contextmanager
-    def use(self, name: str) -> Iterator[ToolHost]:
-        host = self._hosts.get(name)
-        if host is None:
+    def use(self, name: str) -> Iterator[ModelTools]:
+        tools = self._tools.get(name)
+        if tools is None:
             raise StaleModel(f"MCP has been turned off for {name} on this node")
-        self._users[host] += 1
+        for host in tools.hosts.values():
+            self._users[host] += 1
         try:
-            yield host
+            yield tools
         finally:
-            self._users[host] -= 1
-            self._changes.notify()
+            for host in tools.hosts.values():
+                self._users[host] -= 1
+            self._uses.notify()
 
     def follow(self, models: Mapping[str, Model]) -> None:
         """Takes the node's models after a change."""
@@ -51,7 +63,11 @@ class ToolHosts:
         for name, model in models.items():
             if model.tools.enabled:
                 is_kept = name in left and left[name].adopt(model)
-                self._hosts[name] = left.pop(name) if is_kept else self._new_host(model)
+                self._hosts[name] = host = left.pop(name) if is_kept else self._new_host(model)
+                if self._config.mcp.prestart and isinstance(host, NodeHost):
+                    host.begin_starting()
+        self._tools = {name: self._tools_of(models[name], models) for name in self._hosts}
+        self._models = models
         for host in left.values():
             self._closing.spawn(self._close_when_unused(host))
 
@@ -66,12 +82,28 @@ class ToolHosts:
         self.follow({})
         await self._closing.join()
 
+    def _tools_of(self, model: Model, models: Mapping[str, Model]) -> ModelTools:
+        """The same object while its files are unchanged, as it holds the merged list and its index."""
+        files = (model.name, *model.tools.toolsets)
+        if model.name in self._tools and all(models.get(name) is self._models.get(name) for name in files):
+            return self._tools[model.name]
+        hosts = {"": self._hosts[model.name]}
+        for name in model.tools.toolsets:
+            if name in self._hosts and models[name].tools.toolset_digest:
+                hosts[name] = self._hosts[name]
+        missing = errors_by_place(missing_toolsets(model, models))
+        return ModelTools(model.name, hosts, missing, self._config.limits, self._changes, self._announce)
+
     def _new_host(self, model: Model) -> ToolHost:
         if model.engine.servers:
-            return BackendHost(model, self._runner, self._limits, self._on_change)
-        return NodeHost(model, self._launcher, self._limits, self._on_change)
+            return BackendHost(model, self._runner, self._config.limits, self._on_change)
+        return NodeHost(model, self._launcher, self._config.limits, self._on_change)
+
+    def _on_change(self) -> None:
+        self._changes.notify()
+        self._announce()
 
     async def _close_when_unused(self, host: ToolHost) -> None:
-        await self._changes.wait_until(lambda: not self._users[host])
+        await self._uses.wait_until(lambda: not self._users[host])
         del self._users[host]
         await host.close()

@@ -54,6 +54,18 @@ class Call(msgspec.Struct):
         return self.arguments if first == b"{" else msgspec.Raw(b"{}")
 
 
+class InnerCall(Call, forbid_unknown_fields=True):
+    """LLMs put a tool's arguments beside its name, and the tool would then run without them."""
+
+
+def inner_call(arguments: msgspec.Raw) -> Call:
+    try:
+        return msgspec.json.decode(arguments, type=InnerCall)
+    except msgspec.ValidationError as error:
+        shape = '{"name": "TOOL", "arguments": {...}}'
+        raise msgspec.ValidationError(f"{error}. Nothing was run; send {shape}") from None
+
+
 def require_known(names: Collection[str], tool_list: ToolList, parameter: str) -> None:
     if unknown := sorted(set(names) - tool_list.tools.keys()):
         raise BadRequest(f"{parameter} names tools that this model lacks: {', '.join(unknown)[:300]}")

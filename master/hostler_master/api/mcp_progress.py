@@ -1,0 +1,51 @@
+"""Relays a request's progress to its client, as server-sent events."""
+
+import msgspec
+
+from hostler_common.errors import BackendFailed, Phase
+from hostler_common.mcp_methods import ProgressLine
+from hostler_master.http.request import SSE, HttpRequest
+from hostler_master.routing.node_request import NodeRequest
+
+_FRAMING_BYTES = 1024
+
+_decode_line = msgspec.json.Decoder(ProgressLine).decode
+
+
+def accepts_events(http: HttpRequest) -> bool:
+    accepted = http.headers.get(b"accept", b"*/*").lower()
+    return SSE in accepted or b"*/*" in accepted
+
+
+def event(message: bytes) -> bytes:
+    return b"event: message\ndata: " + message + b"\n\n"
+
+
+async def relay_progress(
+    http: HttpRequest, node_request: NodeRequest, token: object, limit: int
+) -> tuple[bool, bytes]:
+    """Begins the reply, and leaves it open. Returns whether the outcome is an error, and its body."""
+    await http.start(200, SSE)
+    pending = bytearray()
+    while chunk := await node_request.read():
+        pending += chunk
+        if len(pending) > limit + len(chunk) + _FRAMING_BYTES:
+            raise BackendFailed(f"the reply is over the limit of {limit} bytes", phase=Phase.RUNNING)
+        if b"\n" not in chunk:
+            continue
+        *texts, pending = pending.split(b"\n")
+        try:
+            lines = list(map(_decode_line, texts))
+        except ValueError:
+            break
+        if reports := [_notification(line, token) for line in lines if line.progress is not None]:
+            await http.write(b"".join(map(event, reports)))
+        if lines[-1].progress is None:
+            await node_request.read()  # its end, which brings the trailer
+            return bool(lines[-1].error), bytes(lines[-1].error or lines[-1].result)
+    raise BackendFailed("the node sent a malformed reply", phase=Phase.RUNNING)
+
+
+def _notification(line: ProgressLine, token: object) -> bytes:
+    params = {**(line.progress or {}), "progressToken": token}
+    return msgspec.json.encode({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})

@@ -1,0 +1,92 @@
+"""Fits a file's MCP servers to this node: its variables, its programs, and its backend. Blocking."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from hostler_common.config import Config
+from hostler_common.credentials import PREFIXES
+from hostler_common.paths import ON_WINDOWS, resolve_path
+from hostler_node.models.model import KOBOLD, LLAMA
+from mcp_tool_router._servers.definition import EntryError, Finding, ServerConfig, Severity
+from mcp_tool_router._servers.entries import Servers
+from mcp_tool_router._servers.variables import Variables
+
+USE_NODE = 'set "router_mcp_host": "node"'
+
+
+def node_variables(config: Config) -> Variables:
+    """As a `.kcpps` has them."""
+    return Variables(
+        os.environ,
+        config.models.config_dir,
+        is_withheld=partial(_is_withheld, config),
+        passed=config.mcp.pass_env,
+        is_clients_file=False,
+    )
+
+
+def _is_withheld(config: Config, name: str, value: str) -> bool:
+    # A short key could be part of any path by chance.
+    holds_one = any(key in value if len(key) >= 8 else key == value for key in config.credentials)
+    return holds_one or name.upper().startswith(PREFIXES)
+
+
+def for_backend(servers: Servers, backend: str) -> Servers:
+    """Leaves out each server with a key that the backend would ignore."""
+    fitted = Servers()
+    read_by_backend = ".timeout_ms" if backend == LLAMA else None
+    for finding in servers.findings:
+        if not (read_by_backend and finding.key.endswith(read_by_backend)):
+            fitted.findings.append(finding)
+    for name, server in servers.usable.items():
+        try:
+            fitted.usable[name] = _on_backend(server, backend)
+        except EntryError as error:
+            fitted.findings.append(error.finding(name, server.place))
+    return fitted
+
+
+def _on_backend(server: ServerConfig, backend: str) -> ServerConfig:
+    beyond_it = {
+        "includeTools": server.include_tools not in (None, ["*"]),
+        "excludeTools": server.exclude_tools,
+        "prefix": server.prefix,
+        "type": server.transport == "sse" and backend == KOBOLD,
+        "cwd": server.cwd and backend == KOBOLD and ON_WINDOWS,
+    }
+    for key, is_used in beyond_it.items():
+        if is_used:
+            raise EntryError(
+                key, f"the backend cannot obey this, so {server.name} is not started; {USE_NODE}"
+            )
+    return server
+
+
+def missing_programs(
+    servers: Iterable[ServerConfig], folder: Path, found: dict[object, str]
+) -> Iterator[Finding]:
+    """`found` is a cache for one scan. A server is still tried, as its program may be on its way."""
+    for server in servers:
+        if server.transport == "stdio":
+            program = (server.command, server.cwd, server.env.get("PATH"))
+            if program not in found:
+                found[program] = _fault(*program, folder)
+            if fault := found[program]:
+                key, _, message = fault.partition(": ")
+                yield Finding(server.name, f"{server.place}.{key}", message, Severity.ERROR)
+
+
+def _fault(command: str, cwd: str | None, path: str | None, folder: Path) -> str:
+    start = folder / (cwd or "")
+    if not os.path.isdir(start):
+        return f"cwd: {cwd} is not a folder on this host; create it or correct the path"
+    try:
+        beside = resolve_path(command, start)
+    except ValueError as error:
+        return f"command: {error}"
+    if (Path(command).name == command and shutil.which(command, path=path)) or shutil.which(beside):
+        return ""
+    return f"command: {command} is not an executable on this host; install it or give its full path"

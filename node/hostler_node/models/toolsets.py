@@ -1,0 +1,85 @@
+"""Turns a `NAME.mcp.json`, which is an MCP client's config, into a model that only has tools. Blocking."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hostler_common.config import Config
+from hostler_common.errors import ConfigError, Problem
+from hostler_node.models.kcpps import EngineSettings
+from hostler_node.models.model import EngineSpec, Model, Policy, ToolSpec
+from hostler_node.models.server_setup import node_variables
+from hostler_node.system.digest import digest
+from hostler_node.system.processes import inherited_secrets
+from mcp_tool_router._servers.client_file import ClientFile, parse_client_file, project_of
+from mcp_tool_router._servers.definition import Finding, Severity
+from mcp_tool_router._servers.redaction import Redactor
+from mcp_tool_router._servers.secret_values import secrets_in_text
+
+SUFFIX = ".mcp.json"
+
+# A toolset is known by its name alone. So no edit changes an ID, not even while some nodes lack the edit.
+_FACETS = {"toolset": digest(True)}
+
+
+@dataclass(frozen=True)
+class Toolset:
+    parsed: ClientFile
+    digest: str  # of what it says, whatever its layout and wherever its variables lead
+
+
+def parse_toolset(data: bytes, file: Path) -> Toolset:
+    """Raises ConfigError if the file as a whole is unusable."""
+    try:
+        parsed = parse_client_file(data)
+    except ValueError as error:
+        raise ConfigError([Problem(str(file), "", str(error))]) from None
+    servers = parsed.servers
+    malformed = [finding for finding in servers.findings if finding.severity is Severity.MALFORMED]
+    if malformed and not servers.usable:
+        raise ConfigError(Problem(str(file), finding.key, finding.message) for finding in malformed)
+    said = {name: vars(replace(server, unused={}, place="")) for name, server in servers.usable.items()}
+    return Toolset(parsed, digest(said))
+
+
+def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Model:
+    project = project_of(file.resolve())  # the file may be a link into a workspace
+    variables = replace(
+        node_variables(config),
+        workspace=project or file.parent,
+        starts_in_workspace=project not in (None, Path.home()),
+        is_clients_file=True,
+        input_defaults=source.parsed.input_defaults,
+    )
+    servers = variables.fill_all(source.parsed.servers)
+    if not config.mcp.enabled:
+        servers.findings = [Finding("", "", "is not served; set mcp.enabled in the YAML", Severity.WARNING)]
+    secrets = [secret for server in servers.usable.values() for secret in server.secrets()]
+    secrets += [*config.credentials, *secrets_in_text(config.cluster.store_url), *inherited_secrets()]
+    return Model(
+        name=name,
+        file=file,
+        engine=EngineSpec(name, config.backend.mode, EngineSettings(), {}, {}, {}),
+        policy=Policy(ttl=None, pinned=False, template_kwargs={}, client_kwargs_win=False),
+        tools=ToolSpec(
+            config.mcp.enabled,
+            "node",
+            servers.usable if config.mcp.enabled else {},
+            findings=tuple(servers.findings),
+            toolset_digest=source.digest,
+        ),
+        facets=_FACETS,
+        identity=digest(_FACETS),
+        weights="",
+        size=0,
+        created=int(file.stat().st_mtime),
+        redactor=Redactor(secrets),
+        other_files=frozenset(variables.files_read),
+    )
+
+
+def missing_toolsets(model: Model, models: Mapping[str, Model]) -> Iterator[Finding]:
+    for name in model.tools.toolsets:
+        if name not in models or not models[name].tools.toolset_digest:
+            message = f"this node has no usable {name}{SUFFIX}; add or mend it (names are case-sensitive)"
+            yield Finding(f"toolset {name}", "router_toolsets", message)

@@ -1,0 +1,58 @@
+"""What a server is told about the client behind a request, and which results that client can take. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from hostler_common.errors import RpcError
+from hostler_common.mcp_methods import CLIENT_CAPABILITIES_KEY
+from mcp_tool_router._servers.errors import cannot_relay
+
+# These are asked for inside a result. Sampling is left out, as it would spend the client's own tokens.
+_RELAYED_CAPABILITIES = ("elicitation", "roots")
+_ANSWERS = ("inputResponses", "requestState")
+
+
+class OnProgress(Protocol):
+    async def __call__(self, progress: float, total: float | None, message: str | None) -> None: ...
+
+
+class Asker(NamedTuple):
+    takes_input_requests: bool = False
+    capabilities: Mapping[str, Any] = {}
+    answers: Mapping[str, Any] = {}  # to an earlier result that asked for input
+    on_progress: OnProgress | None = None
+
+    def final(self, result: dict[str, Any]) -> str:
+        """Readies a server's result for the master. Returns why the client cannot have it, if so."""
+        kind = result.pop("resultType", "complete")  # the master adds "complete" for the clients that know it
+        if kind == "input_required" and self.takes_input_requests:
+            result["resultType"] = kind
+            return ""
+        return cannot_relay(kind)
+
+
+class _Params(msgspec.Struct):
+    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
+    inputResponses: Any = None
+    requestState: Any = None
+
+
+_decode_params = msgspec.json.Decoder(_Params).decode
+
+
+def asker_of(params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None) -> Asker:
+    if not takes_input_requests:
+        return Asker(on_progress=on_progress)
+    try:
+        sent = _decode_params(params or b"{}")
+    except ValueError as error:
+        raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {error}") from error
+    declared = (sent.meta or {}).get(CLIENT_CAPABILITIES_KEY) or {}
+    return Asker(
+        True,
+        {name: declared[name] for name in _RELAYED_CAPABILITIES if name in declared},
+        {name: value for name in _ANSWERS if (value := getattr(sent, name)) is not None},
+        on_progress,
+    )

@@ -1,0 +1,1 @@
+"""The prompts and resources of the servers that the node hosts."""

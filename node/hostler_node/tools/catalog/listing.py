@@ -1,0 +1,59 @@
+"""Merges several servers' prompts, resources or templates into one listing. No I/O.
+
+A prompt takes its server's prefix, and a name that two servers share is refused. A URI can take no prefix,
+so one that two servers share is listed once for each, as `hostler:SERVER/URI`.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+SCHEME = "hostler:"
+
+_IDENTIFIERS = {"prompts": "name", "resources": "uri", "resourceTemplates": "uriTemplate"}
+
+
+class Target(NamedTuple):
+    server: str
+    name: str  # as that server knows it
+
+
+class Listing:
+    """Never changes."""
+
+    def __init__(self, kind: str, sources: Mapping[str, tuple[str, list[Any]]]) -> None:
+        """`sources` has each server's prefix and its items."""
+        self.sources = sources
+        key = _IDENTIFIERS[kind]
+        offers: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)  # by name, then by server
+        for server, (prefix, items) in sources.items():
+            for item in items:
+                # One item without these would make a client refuse the whole listing.
+                if (
+                    isinstance(item, dict)
+                    and isinstance(item.get(key), str)
+                    and isinstance(item.get("name"), str)
+                ):
+                    offers[prefix + item[key] if kind == "prompts" else item[key]][server] = item
+        self.items: list[dict[str, Any]] = []
+        self.targets: dict[str, Target] = {}
+        self.shared = {name: list(by_server) for name, by_server in offers.items() if len(by_server) > 1}
+        for name, by_server in sorted(offers.items()):
+            if name in self.shared and kind == "prompts":
+                continue
+            for server, item in by_server.items():
+                shown = qualified(server, name) if name in self.shared else name
+                self.targets[shown] = Target(server, item[key])
+                self.items.append(
+                    {field: value for field, value in item.items() if value is not None} | {key: shown}
+                )
+
+
+def qualified(server: str, uri: str) -> str:
+    return f"{SCHEME}{quote(server, safe='')}/{uri}"
+
+
+def split_qualified(uri: str) -> Target | None:
+    server, has_uri, own = uri.removeprefix(SCHEME).partition("/")
+    return Target(unquote(server), own) if has_uri and uri.startswith(SCHEME) else None

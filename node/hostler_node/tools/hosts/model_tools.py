@@ -1,0 +1,183 @@
+"""All that one model serves over MCP: what its own servers offer, and what its toolsets' do."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from hostler_common.config import Limits
+from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable
+from hostler_common.mcp_methods import CAPABILITIES
+from hostler_common.route_pb2 import Trailer
+from hostler_common.tasks import Changes
+from hostler_node.tools.catalog.catalog import Catalog
+from hostler_node.tools.hosts.base import ToolHost
+from hostler_node.tools.hosts.node_host import NodeHost
+from hostler_node.tools.tool_list import Tool, ToolCall, ToolList
+from hostler_node.wire.results import ToolResult, unknown_tool
+
+if TYPE_CHECKING:
+    from hostler_node.tools.client.connection import ServerConnection
+
+# With nothing else to list, a listing waits this many times `tool_start_timeout`. By default that is
+# enough for a cold `npx`, and just under the 60 s after which clients give up.
+COLD_START_PATIENCE = 5
+
+
+class ModelTools:
+    """A view over hosts that ToolHosts owns. A toolset's host is in the view of every model that uses it."""
+
+    def __init__(
+        self,
+        name: str,
+        hosts: Mapping[str, ToolHost],
+        missing: Mapping[str, str],
+        limits: Limits,
+        changes: Changes,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`hosts` has the model's own under "", and then each toolset's. `changes` follows them all."""
+        self._name = name
+        self.hosts = hosts
+        self.missing = missing  # why, for each toolset that this node lacks
+        self._node_hosts = {label: host for label, host in hosts.items() if isinstance(host, NodeHost)}
+        self._limits = limits
+        self._changes = changes
+        self._merged: tuple[list[ToolList | None], ToolList] = [], ToolList({})
+        self.catalog = Catalog(self._connections, limits, on_change)
+
+    @property
+    def capabilities(self) -> list[str]:
+        """Empty until the servers have been started. One that is still starting might have any."""
+        if not all(host.is_started for host in self._node_hosts.values()):
+            return []
+        servers = self._connections().values()
+        return [
+            name
+            for name in CAPABILITIES
+            if name == "tools" or any(name in server.capabilities or server.is_starting for server in servers)
+        ]
+
+    async def start(self, trailer: Trailer) -> None:
+        """Starts the servers that the node hosts, and waits for each one's first try."""
+        for host in self._node_hosts.values():
+            host.begin_starting()
+        for host in self._node_hosts.values():
+            await host.tool_list(trailer)
+
+    async def load(self, trailer: Trailer) -> None:
+        """Waits for even the slowest server. Raises if none runs."""
+        await self.start(trailer)
+        await self._changes.wait_until(lambda: not self._starting())
+        await self.tool_list(trailer)
+
+    async def tool_list(self, trailer: Trailer) -> ToolList:
+        await self.start(trailer)
+        if "" not in self._node_hosts:
+            await self.hosts[""].tool_list(trailer)
+        elif not self._known_tools().sources:
+            await self._await_any_server()
+        return self._known_tools()
+
+    async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
+        for node_host in self._node_hosts.values():
+            node_host.begin_starting()
+        for node_host in self._node_hosts.values():
+            await node_host.start(trailer)
+        host = self._host_of(call.name)
+        if host is None and len(self.hosts) == 1 and not self._node_hosts:
+            host = self.hosts[
+                ""
+            ]  # a backend checks for itself, and loads nothing for a call that cannot work
+        elif host is None:
+            (await self.tool_list(trailer)).visible_to(call.patterns).require_usable()
+            host = self._host_of(call.name)
+        if host is None:
+            raise unknown_tool(call.name)
+        if len(self.hosts) > 1:
+            self._known_tools().visible_to(call.patterns).require_usable()
+        return await host.call(call, trailer)
+
+    async def await_offer(self, capability: str) -> None:
+        """So that a listing is not empty just because its only server is slow to start."""
+
+        def is_decided() -> bool:
+            servers = self._connections().values()
+            return any(capability in server.capabilities for server in servers) or not self._starting()
+
+        await self._changes.wait_until(is_decided, COLD_START_PATIENCE * self._limits.tool_start_timeout)
+
+    def known_tool(self, name: str) -> Tool | None:
+        return self._known_tools().tools.get(name)
+
+    def errors(self) -> dict[str, str]:
+        """A toolset's own errors are shown with the toolset."""
+        errors = self.hosts[""].errors() | self.catalog.errors()
+        is_between_hosts = not any(
+            host.known_tools and host.known_tools.clash for host in self.hosts.values()
+        )
+        if is_between_hosts and (clash := self._known_tools().clash):
+            errors["listing"] = clash
+        return errors
+
+    def output(self) -> list[str]:
+        return [line for host in self.hosts.values() for line in host.output()]
+
+    async def _await_any_server(self) -> None:
+        """A slow start is no failure: that would move the tool home, and start the servers there too."""
+        seconds = COLD_START_PATIENCE * self._limits.tool_start_timeout
+        await self._changes.wait_until(lambda: self._known_tools().sources or not self._starting(), seconds)
+        if self._known_tools().sources:
+            return
+        if starting := self._starting():
+            raise Unavailable(
+                f"the MCP servers of {self._name} are still starting ({', '.join(starting)}); "
+                f"retry, or wait for them with `hostler load {self._name}`"
+            )
+        errors = dict(self.missing)
+        for label, host in self._node_hosts.items():
+            errors |= {
+                _labelled(label, name): error for name, error in (host.left_out() | host.errors()).items()
+            }
+        if errors:
+            causes = "; ".join(f"{name}: {error}" for name, error in errors.items())
+            raise BackendFailed(
+                f"none of the MCP servers of {self._name} is running: {causes}",
+                phase=Phase.LOADING,
+                blame=Blame.MODEL,
+            )
+
+    def _starting(self) -> list[str]:
+        return [label for label, server in self._connections().items() if server.is_starting]
+
+    def _connections(self) -> "dict[str, ServerConnection]":
+        return {
+            _labelled(label, name): connection
+            for label, host in self._node_hosts.items()
+            for name, connection in host.connections.items()
+        }
+
+    def _host_of(self, tool: str) -> ToolHost | None:
+        for host in self.hosts.values():
+            if host.known_tools is not None and tool in host.known_tools.tools:
+                return host
+        return None
+
+    def _known_tools(self) -> ToolList:
+        """Where one host has them all, its own list, so that the models of a toolset share one index."""
+        lists = [host.known_tools for host in self.hosts.values()]
+        if lists != self._merged[0]:
+            filled = {
+                label: tools
+                for label, tools in zip(self.hosts, lists, strict=True)
+                if tools and tools.sources
+            }
+            sources = {
+                _labelled(label, server): listed
+                for label, tools in filled.items()
+                for server, listed in tools.sources.items()
+            }
+            self._merged = lists, filled.popitem()[1] if len(filled) == 1 else ToolList(sources)
+        return self._merged[1]
+
+
+def _labelled(toolset: str, server: str) -> str:
+    return f"{toolset}/{server}" if toolset else server

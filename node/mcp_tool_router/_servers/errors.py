@@ -1,0 +1,66 @@
+"""How a request to an MCP server fails. The session translates the SDK's errors into these.
+
+ServerError
+├── NotReceived     it is safe to send again, in a new session
+├── ConnectionLost  it may have run
+├── HttpFailure     an HTTP error status, with no JSON-RPC error for the caller
+├── UnusableReply
+└── Answered        with a JSON-RPC error
+"""
+
+from typing import Any
+
+
+class ServerError(Exception):
+    pass
+
+
+class NotReceived(ServerError):
+    pass
+
+
+class ConnectionLost(ServerError):
+    pass
+
+
+class HttpFailure(ServerError):
+    def __init__(self, status: int, detail: str = "") -> None:
+        remedy = _REMEDIES.get(status, "see the server's own log")
+        super().__init__(f"answered HTTP {status}{f' ({detail})' if detail else ''}; {remedy}")
+        self.status = status
+
+
+class UnusableReply(ServerError):
+    pass
+
+
+class Answered(ServerError):
+    def __init__(self, error: dict[str, Any], status: int = 200) -> None:
+        super().__init__(error["message"])
+        self.error = error
+        self.code: int = error["code"]
+        self.status = status
+
+
+def cannot_relay(result_type: Any) -> str:
+    """Why a result is of no use to a client that takes only final ones. Empty if it is final."""
+    if result_type == "input_required":
+        return "its server asks for more input, which needs MCP 2026-07-28 in the client and in the router"
+    return (
+        "" if result_type in ("complete", None) else "its server answers with a task, which needs a session"
+    )
+
+
+def first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+_REMEDIES = {
+    401: 'give it a valid token in "headers", such as {"Authorization": "Bearer ${TOKEN}"}',
+    403: 'the token in its "headers" is missing or lacks the right',
+    **dict.fromkeys((404, 405), "check the path in its url, which often ends in /mcp or /sse"),
+    407: "put the proxy's login in HTTPS_PROXY",
+    429: "it is limiting requests, so retry later",
+}

@@ -1,0 +1,50 @@
+"""Where the tool calls of models that share toolsets go."""
+
+from hostler_common import route_pb2
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+from hostler_master.routing.shared_homes import plan_homes
+
+USES = {"dev": ["dev"], "ops": ["ops"], "A": ["dev"], "B": ["dev", "ops"], "C": ["ops"], "solo": ["solo"]}
+
+
+def plan(asked, nodes, homes=None, faulty=()):
+    registry = Registry(lambda: 0)
+    for node_id, names in nodes.items():
+        models = [
+            route_pb2.Model(
+                local_id=name,
+                identity="i",
+                mcp=True,
+                toolsets=USES[name],
+                toolset_digest="d" if name.islower() else "",
+                tool_errors={"S": "is missing"} if node_id in faulty else {},
+            )
+            for name in names.split()
+        ]
+        registry.join(Member(node_id, "", "", "", route_pb2.Snapshot(models=models)))
+    group = registry.toolset_groups[asked, "i"]
+    moves = plan_homes((asked, "i"), group, {key: (homes or {}).get(key[0], "") for key in group.members})
+    return {name: node_id for (name, _), node_id in moves.items()}
+
+
+def test_models_joined_through_another_go_to_the_node_that_has_them_all():
+    nodes = {"x": "dev A solo", "y": "dev ops A B C solo", "z": "ops C"}
+    assert plan("A", nodes) == dict.fromkeys(["dev", "ops", "A", "B", "C"], "y")
+
+
+def test_a_newcomer_joins_the_state_that_there_is():
+    for home, other in ("xy", "yx"):
+        assert plan("A", dict.fromkeys("xy", "dev A"), {"dev": home, "A": other}) == {"A": home}
+
+
+def test_a_first_home_avoids_a_node_whose_servers_cannot_start():
+    for faulty, healthy in ("xy", "yx"):
+        assert plan("dev", dict.fromkeys("xy", "dev"), faulty=[faulty]) == {"dev": healthy}
+
+
+def test_where_no_node_has_them_all_a_model_follows_its_toolset_and_moves_no_other():
+    nodes = {"x": "dev A", "y": "dev ops B", "z": "dev A ops C"}
+    assert plan("A", nodes, {"dev": "x"}) == {"A": "x"}
+    assert plan("B", nodes, {"dev": "x", "A": "x"}) == {"B": "y", "ops": "y"}
+    assert plan("B", nodes, {"dev": "x", "A": "x", "B": "y", "ops": "y"}) == {}
