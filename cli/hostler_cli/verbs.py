@@ -45,6 +45,7 @@ def tools(
         print(json.dumps(chosen, indent=2))
     else:
         views.show_tools(chosen, catalog)
+    views.warn_of_tool_errors(master, model)
 
 
 @app.command()
@@ -56,6 +57,7 @@ def load(target: Target, model: Model, node: OnNode = None) -> None:
     master = target.connect()
     done = views.with_load_progress(master, model, lambda: master.post("load", model=model, node_id=node))
     say(f"{model} is ready on {done['node_id']}")
+    views.warn_of_tool_errors(master, model)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """How the cluster looks in a terminal. Every name and message from it stays plain text."""
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -143,6 +144,19 @@ def show_tools(chosen: list[Row], catalog: list[Row]) -> None:
     console.print(_table("TOOL DESCRIPTION", rows))
     sent, whole = (len(json.dumps(tools)) // 4 for tools in (chosen, catalog))
     console.print(plain(f"{len(chosen)} of {len(catalog)} tools, about {sent:,} of {whole:,} tokens", "dim"))
+
+
+def warn_of_tool_errors(master: AdminClient, model: str) -> None:
+    """A listing leaves out a server that is broken or still starting, and cannot say so itself."""
+    try:
+        rows = [row for row in master.get("models")["data"] if row["tool_home"]]
+    except Refusal:  # the key may lack the right to monitor
+        return
+    homes = [row for row in rows if model in (row["public_id"], *row["aliases"])]
+    places = {(name, row["node_id"]) for row in homes for name in (row["local_id"], *row.get("toolsets", []))}
+    for row in (row for row in rows if (row["local_id"], row["node_id"]) in places):
+        for server, error in row["tool_errors"].items():
+            print(escape_controls(f"warning: {row['public_id']}: {server}: {error}"), file=sys.stderr)
 
 
 def with_load_progress(master: AdminClient, model: str, load: Callable[[], Any]) -> Any:

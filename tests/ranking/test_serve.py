@@ -47,13 +47,14 @@ async def test_serve_proxies_an_editors_config_and_outlives_a_broken_server(flee
     def entry(name, **options):
         return json.dumps(fleet.server(name, **options)["definition"])
 
+    local = [tool("search", "Find a stable"), tool("echo"), tool("crash")]
     remote = fleet.http_server(
         tools=[tool("search", "Find a horse"), tool("odd.name", "Polish a saddle")], mode="sessions"
     )
     (config := fleet.home / "mcp.json").write_text(f"""\ufeff{{
       // as VS Code saves it
       "servers": {{
-        "local": {entry("local", tools=[tool("search", "Find a stable"), tool("echo"), tool("crash")], disabledTools=["crash"])},
+        "local": {entry("local", tools=local, disabledTools=["crash"])},
         "odd": {{"command": "x", "env": {{"KEY": "${{input:key}}"}}}},
         "asking": {entry("asking", tools=[tool("ask", asks={"a": {}})], mode="modern", prefix="my_")},
         "remote": {{"type": "http", "url": "{remote["definition"]["url"]}"}},

@@ -31,7 +31,8 @@ server = MCPServer("asking")
 def greet(context: Context) -> str | types.InputRequiredResult:
     if context.input_responses:
         return "Hello, " + context.input_responses["who"].content["name"]
-    form = types.ElicitRequestFormParams(message="Who?", requested_schema={"type": "object", "properties": {}})
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}}
+    form = types.ElicitRequestFormParams(message="Who?", requested_schema=schema)
     return types.InputRequiredResult(input_requests={"who": types.ElicitRequest(params=form)})
 
 server.run()

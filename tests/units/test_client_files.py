@@ -89,6 +89,9 @@ CLIENTS = {
         },
         "theme": "dark",
     },
+    "JetBrains": {
+        "servers": {"run": RUN, "web": {"url": WEB["url"], "requestInit": {"headers": {"A": "b"}}}}
+    },
     "Windsurf": {"mcpServers": {"run": RUN, "web": {"serverUrl": WEB["url"], "headers": {"A": "b"}}}},
     "Zed": {
         "context_servers": {

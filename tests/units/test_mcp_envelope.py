@@ -51,6 +51,9 @@ def test_an_unknown_modern_version_is_told_the_supported_ones():
 def test_legacy_faults_in_a_well_formed_request_travel_with_status_200():
     assert refusal(rpc_request("resources/subscribe")[0]) == (200, -32601)
     assert refusal(rpc_request("tools/list", {"cursor": ""})[0]) == (200, -32602)
+    body = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "t", "\xff": 1}}'
+    with pytest.raises(RpcError, match="Invalid params"):
+        mcp_envelope.check(mcp_envelope.decode(body), {})
 
 
 @pytest.mark.parametrize(

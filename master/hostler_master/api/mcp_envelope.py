@@ -107,6 +107,7 @@ def check(envelope: Envelope, headers: Headers) -> Message | None:
         raise RpcError(RpcError.INVALID_REQUEST, 'Invalid request: "id" must be a string or an integer')
     try:
         params = (_decode_params(envelope.params) if envelope.params else None) or _Params()
+        fault = _params_fault(envelope.method, params, envelope.params)
     except ValueError as error:
         status = 400 if modern_header else 200
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {error}", status=status) from error
@@ -115,7 +116,7 @@ def check(envelope: Envelope, headers: Headers) -> Message | None:
         _check_modern(envelope.method, params, version, headers)
     if envelope.method not in _METHODS[modern]:
         raise unknown_method(envelope.method, modern)
-    if fault := _params_fault(envelope.method, params, envelope.params):
+    if fault:
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {fault}", status=200)
     token = (params.meta or {}).get("progressToken")
     return Message(

@@ -39,6 +39,9 @@ def argument_alias(name: str) -> str:
 def with_real_names(arguments: msgspec.Raw, names: Iterable[str]) -> msgspec.Raw:
     """`names` are the arguments that the tool's schema has."""
     real = {argument_alias(name): name for name in names}
-    given = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    try:
+        given = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except ValueError:  # a name that is not text, which is the server's to refuse
+        return arguments
     renamed = {real.get(name, name): value for name, value in given.items()}
     return arguments if renamed.keys() == given.keys() else msgspec.Raw(msgspec.json.encode(renamed))

@@ -47,7 +47,7 @@ _HARMLESS = {
     *("name", "id", "title", "displayname", "description", "icon", "icons", "tags", "category", "metadata"),
     *("version", "gallery", "source", "homepage", "extensionname"),
     *("trust", "autoapprove", "autoapproved", "alwaysallow"),  # approving a call is up to our own clients
-    *("dev", "watchpaths"),  # an editor's restart after a source file changes
+    *("dev", "watchpaths", "startonlaunch"),  # when an editor starts or restarts it
     "timeout",  # seconds in some clients and milliseconds in others
 }
 _SIGN_IN = ("oauth", "auth", "authprovidertype", "headershelper")
@@ -89,7 +89,7 @@ class _EntryReader:
         self._unused: dict[str, Any] = {}
         self.warnings: list[EntryError] = []
         for key, value in _flattened(entry):
-            if value is None:
+            if value is None or (value is False and fold(key) in _SIGN_IN):
                 continue
             if meaning := _MEANINGS.get(fold(key)):
                 self._given.setdefault(meaning, []).append((key, value))
@@ -220,10 +220,10 @@ class _EntryReader:
 
 
 def _flattened(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Zed nests the program under `command`, and some clients nest it or the url under `transport`."""
+    """Zed nests the program under `command`, and other clients nest under `transport` or `requestInit`."""
     pairs = []
     for key, value in entry.items():
-        if fold(key) in ("command", "transport") and isinstance(value, dict):
+        if fold(key) in ("command", "transport", "requestinit") and isinstance(value, dict):
             pairs += [("command" if inner == "path" else inner, item) for inner, item in value.items()]
         else:
             pairs.append((key, value))

@@ -80,7 +80,8 @@ class Variables:
 
         if server.transport != "stdio":
             url, headers = self.fill_text(server.url, "url", used), each(server.headers, "headers")
-            filled = replace(server, url=url, headers=headers, variables=used)
+            trimmed = {name: value.strip() for name, value in headers.items()}
+            filled = replace(server, url=url, headers=trimmed, variables=used)
         else:
             env = {
                 **{name: value for name in self.passed if (value := self._look_up(name, "env", {}))},

@@ -3,17 +3,21 @@
 from decimal import Decimal
 from typing import Any
 
-from hostler_node.tools.selection.schemas import Inliner, Schema, all_of, properties, required, types
+from hostler_node.tools.selection.schemas import (
+    KEYWORD_TYPES,
+    Inliner,
+    Schema,
+    all_of,
+    properties,
+    required,
+    types,
+)
 
 MAX_PARTS = 5000  # each alternative gets a copy of its siblings, so nested ones multiply
 
-_NUMBER = (int, float, Decimal)
-_KEYWORDS: dict[str, Any] = {
-    **dict.fromkeys(("title", "description", "pattern"), str),
-    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), int),
-    **dict.fromkeys(("minimum", "maximum"), _NUMBER),
-    "nullable": bool,
-    "default": object,
+_KEYWORDS = {
+    *("title", "description", "pattern", "nullable", "default"),
+    *("minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"),
 }
 _FORMATS = {"string": ("enum", "date-time"), "integer": ("int32", "int64"), "number": ("float", "double")}
 _VALUE_TYPES = {
@@ -83,7 +87,11 @@ def _implied_type(schema: Schema) -> str:
 
 
 def _plain_keywords(schema: Schema, kind: str) -> Schema:
-    kept = {key: value for key, value in schema.items() if isinstance(value, _KEYWORDS.get(key, ()))}
+    kept = {
+        key: value
+        for key, value in schema.items()
+        if key in _KEYWORDS and isinstance(value, KEYWORD_TYPES.get(key, object))
+    }
     if "null" in types(schema):
         kept["nullable"] = True
     if schema.get("format") in _FORMATS.get(kind, ()):

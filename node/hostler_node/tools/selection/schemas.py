@@ -5,6 +5,7 @@ schema allows more than the first, and the tool's own server still checks each c
 """
 
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,7 +18,23 @@ _REFUSED_AT_ROOT = ("$ref", "allOf", *_CHOICES, "enum", "const", "not")
 _ONE_SCHEMA = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
 _SCHEMA_LISTS = ("allOf", *_CHOICES, "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+KEYWORD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("title", "description", "pattern", "format", "$ref"), str),
+    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), int),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), (int, float, Decimal)),
+    **dict.fromkeys(("nullable", "uniqueItems", "deprecated", "readOnly"), bool),
+    **dict.fromkeys(("enum", "examples"), list),
+}
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_PYTHON_TYPES = {
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "str": "string",
+    "float": "number",
+    "int": "integer",
+    "bool": "boolean",
+}
 
 
 class Inliner:
@@ -107,7 +124,8 @@ def required(schema: Schema) -> list[str]:
 
 def types(schema: Schema) -> list[str]:
     """Without those that JSON Schema lacks, such as "any"."""
-    return [kind for kind in _TYPES if kind in [str(given).lower() for given in _listed(schema.get("type"))]]
+    given = [str(kind).lower() for kind in _listed(schema.get("type"))]
+    return [kind for kind in _TYPES if kind in [_PYTHON_TYPES.get(name, name) for name in given]]
 
 
 def argument_names(schema: Schema) -> Iterable[str]:
@@ -127,6 +145,9 @@ def _mended(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema if isinstance(schema, bool) else {}
     mended = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
+    mended = {
+        key: value for key, value in mended.items() if isinstance(value, KEYWORD_TYPES.get(key, object))
+    }
     if isinstance(mended.get("items"), list):
         mended["prefixItems"] = mended.pop("items")
         mended["items"] = mended.pop("additionalItems", {})
