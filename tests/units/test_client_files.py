@@ -196,7 +196,9 @@ def test_keys_and_files_in_the_wrong_place_are_warnings(node):
     node.toolset(RUN, excludeTools=["x"])
     node.read("M.kcpps", {"router_toolsets": "dev", "mcpServers": {"S": RUN}, "servers": {}})
     assert node.model.tools.toolsets == ("dev",) and not node.model.tools.servers
-    (node.folder / "mcp.json").write_text("{}")
+    for name in ("mcp.json", "M.mcp.json"):
+        (node.folder / name).write_text("{}")
+    assert "M" in node.models.scan().models and "M.kcpps has that ID" in node.models.scan().warnings()[-1]
     warnings = "\n".join(check_models(node.config)[2])
     for expected in (
         "excludeTools: not used",

@@ -45,7 +45,7 @@ class Scan:
     kept: dict[str, list[Problem]] = field(default_factory=dict)  # broken, but still among `models`
     # These two change with the host, and with no edit to a model.
     missing_programs: dict[str, list[Finding]] = field(default_factory=dict)
-    misnamed: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # why, for each file that looks like a toolset
 
     def findings(self, name: str) -> list[Finding]:
         """What is wrong with a usable model's tools, as far as that shows without starting a server."""
@@ -74,13 +74,8 @@ class Scan:
         for name in sorted([*self.models, *self.broken]):
             groups[name.casefold()].append(name)
         twins = (" and ".join(names) for names in groups.values() if len(names) > 1)
-        return [
-            *(f"{names} would collide on a case-insensitive disk; rename one" for names in twins),
-            *(
-                f"{file} is not read; to serve it as a toolset, name it NAME{TOOLSET_SUFFIX}"
-                for file in self.misnamed
-            ),
-        ]
+        collisions = [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
+        return collisions + self.unread
 
 
 class ModelFolder:
@@ -105,8 +100,8 @@ class ModelFolder:
 
     def _scan_once(self) -> Scan:
         scan = Scan()
-        files = self._list_files(scan.misnamed)
-        self._parsed = {path: parsed for path, parsed in self._parsed.items() if _name(path.name) in files}
+        files = self._list_files(scan.unread)
+        self._parsed = {path: parsed for path, parsed in self._parsed.items() if _name(path) in files}
         if self._built:
             results = list(map(self._read, files, files.values()))
         else:
@@ -123,18 +118,22 @@ class ModelFolder:
                 scan.missing_programs[name] = missing
         return scan
 
-    def _list_files(self, misnamed: list[str]) -> dict[str, list[Path]]:
+    def _list_files(self, unread: list[str]) -> dict[str, list[Path]]:
         folder = self._config.models.config_dir
         files = defaultdict(list)
         try:
             for name in filter(str.isprintable, sorted(os.listdir(folder))):
                 if name.lower().endswith((*SUFFIXES, TOOLSET_SUFFIX)) and not name.startswith((".", "~$")):
-                    files[_name(name)].append(folder / name)
+                    files[_name(folder / name)].append(folder / name)
                 elif _CLIENTS_FILE.fullmatch(name):
-                    misnamed.append(str(folder / name))
+                    unread.append(f"{folder / name} is not read; to serve it, name it NAME{TOOLSET_SUFFIX}")
         except OSError as error:
             message = f"cannot read {folder} ({error.strerror}); create the folder or correct the path"
         else:
+            for paths in files.values():  # a model must not break because its servers are saved beside it
+                if len(paths) == 2 and sum(map(_is_toolset, paths)) == 1:
+                    paths.sort(key=_is_toolset)
+                    unread.append(f"{paths.pop()} is not read, as {paths[0].name} has that ID; rename it")
             if len(files) <= MAX_MODELS:
                 return files
             message = f"{folder} holds more than {MAX_MODELS} models; split them between nodes"
@@ -193,7 +192,7 @@ class ModelFolder:
         with file.open("rb") as handle:
             data = handle.read(min(os.fstat(handle.fileno()).st_size, MAX_FILE_BYTES) + 1)
         if file not in self._parsed or self._parsed[file][0] != data:
-            parse = parse_toolset if file.name.lower().endswith(TOOLSET_SUFFIX) else parse_kcpps
+            parse = parse_toolset if _is_toolset(file) else parse_kcpps
             try:
                 self._parsed[file] = (data, parse(data, file))
             except ConfigError as error:
@@ -204,9 +203,12 @@ class ModelFolder:
         return parsed
 
 
-def _name(filename: str) -> str:
-    is_toolset = filename.lower().endswith(TOOLSET_SUFFIX)
-    return filename[: -len(TOOLSET_SUFFIX)] if is_toolset else Path(filename).stem
+def _is_toolset(file: Path) -> bool:
+    return file.name.lower().endswith(TOOLSET_SUFFIX)
+
+
+def _name(file: Path) -> str:
+    return file.name[: -len(TOOLSET_SUFFIX)] if _is_toolset(file) else file.stem
 
 
 def _stamps(model: Model) -> dict[Path, tuple[int, int] | None]:
