@@ -52,6 +52,7 @@ class Node:
 def node(tmp_path, monkeypatch):
     for name, value in {
         "X": "set",
+        "LATIN": "pass\udce9word",
         "COPY": f"Bearer {ADMIN_KEY}",
         "HOSTLER_OTHER": "x",
         "MCP_INPUT_API_KEY": "k",
@@ -140,7 +141,9 @@ def test_comments_trailing_commas_and_encodings(node, encoding):
         (b'{"command": "sh"}', 'has no "mcpServers"'),
         (b'"mcpServers": {}', "not valid JSON"),
         (b'{"a": "\xe9"}', "save it as UTF-8"),
+        (b'{"servers": {"\\ud83d": {"command": "sh"}}}', "half of a character"),
         (b"[" * 100_000, "nested too deeply"),
+        (b'{"servers": {"a": {"command": "sh", "x": ' + b"[" * 600 + b"]" * 600 + b"}}}", "too deeply"),
         (b'{"mcpServers": {"a": {}}}', "mcpServers.a: needs exactly one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -170,6 +173,8 @@ both_files = pytest.mark.parametrize("kind", ["toolset", "kcpps"])
         ({**WEB, "headers": {"A": "${env:COPY:-d}"}}, "router's own"),
         ({"url": "${X}/mcp"}, "url must start with"),
         ({**RUN, "envFile": "nowhere"}, "nowhere is not a file"),
+        ({**RUN, "envFile": "~\0"}, "holds a NUL"),
+        ({**RUN, "env": {"K": "${LATIN}"}}, "LATIN is not UTF-8"),
     ],
 )
 def test_an_odd_entry_is_reported_and_not_run_and_stops_no_other(node, kind, entry, message):

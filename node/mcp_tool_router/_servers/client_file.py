@@ -13,6 +13,7 @@ from mcp_tool_router._servers.entries import REPEATED, Servers, is_comment
 MAX_FILE_BYTES = 8 * 1024 * 1024
 MAX_JSON5_CHARACTERS = 256 * 1024  # its parser reads about 40 kB a second
 MAX_SERVERS = 1000
+MAX_DEPTH = 64
 
 _GROUPS = ("mcpservers", "servers", "contextservers")
 _SWITCHED_OFF = ("disabledmcpservers", "disabledmcpjsonservers")
@@ -77,8 +78,9 @@ def _decode(data: bytes) -> dict[str, Any]:
             document = json.loads(text, object_pairs_hook=_marking_repeats)
         except json.JSONDecodeError:
             document = _decode_json5(text)
+        document = _in_whole_characters(document, MAX_DEPTH)
     except UnicodeError:
-        raise ValueError("is not UTF-8 text; save it as UTF-8") from None
+        raise ValueError("is not UTF-8 text, or holds half of a character; save it as UTF-8") from None
     except RecursionError:
         raise ValueError("is nested too deeply; is this an MCP client's config?") from None
     if not isinstance(document, dict):
@@ -102,6 +104,17 @@ def _decode_json5(text: str) -> Any:
     except ValueError as error:
         remedy = "check its commas, quotes and braces"
         raise ValueError(f"not valid JSON: {str(error).replace('<string>:', 'line ')}; {remedy}") from None
+
+
+def _in_whole_characters(value: Any, depth: int) -> Any:
+    """json5 leaves an escaped emoji in two halves, and a lone half could not be shown or sent."""
+    if depth < 0:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {_in_whole_characters(k, depth): _in_whole_characters(v, depth - 1) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_in_whole_characters(item, depth - 1) for item in value]
+    return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
 
 
 def _marking_repeats(pairs: Any) -> dict[str, Any]:

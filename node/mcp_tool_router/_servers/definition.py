@@ -100,14 +100,15 @@ def fold(key: str) -> str:
 
 def check_values(server: ServerConfig, severity: Severity) -> None:
     """For what no process or HTTP request can carry. It runs before variables are filled in, and after."""
+    texts = [server.command, server.url, server.cwd or "", server.env_file or "", *server.args]
+    if "\0" in "".join([*texts, *server.env, *server.env.values()]):
+        raise EntryError("", "holds a NUL character; remove it", severity)
     if server.transport != "stdio":
         _check_http(server.url, server.headers, severity)
     elif not server.command.strip():
         raise EntryError("command", "is blank; name a program", severity)
     elif any(not name or "=" in name for name in server.env):
         raise EntryError("env", 'a name is blank or holds \'=\'; write each as "NAME": "value"', severity)
-    elif "\0" in "".join([server.command, server.cwd or "", *server.args, *server.env, *server.env.values()]):
-        raise EntryError("", "holds a NUL character; remove it", severity)
 
 
 def _check_http(url: str, headers: Mapping[str, str], severity: Severity) -> None:

@@ -66,7 +66,7 @@ class Servers:
             reader = _EntryReader(entry, strict)
             if reader.is_disabled():
                 return
-            self.usable[name] = reader.server(_whole_text(name, ""), place)
+            self.usable[name] = reader.server(name, place)
         except EntryError as error:
             self.findings.append(error.finding(name, place))
         else:
@@ -100,6 +100,8 @@ class _EntryReader:
         return self._switch("disabled") is True or self._switch("enabled") is False
 
     def server(self, name: str, place: str) -> ServerConfig:
+        if not name.strip():
+            raise EntryError("", "its name is blank; give the server a name", Severity.MALFORMED)
         command, url = self._one("command"), self._one("url")
         if not self._strict:  # some clients save both keys, and leave one empty
             command, url = command or None, url or None
@@ -175,7 +177,7 @@ class _EntryReader:
 
     def _text(self, key: str, value: Any, severity: Severity = Severity.MALFORMED) -> str:
         if isinstance(value, str):
-            return _whole_text(value, key)
+            return value
         if isinstance(value, int | float) and not self._strict:
             return str(value).lower()
         remedy = "appears twice; keep one" if value is REPEATED else "must be text; put it in quotes"
@@ -191,7 +193,7 @@ class _EntryReader:
         if not isinstance(pairs, dict):
             raise EntryError(meaning, 'must be an object, such as {"NAME": "value"}', Severity.MALFORMED)
         return {
-            _whole_text(name, meaning): self._text(f"{meaning}.{name}", value)
+            name: self._text(f"{meaning}.{name}", value)
             for name, value in pairs.items()
             if value is not None or self._strict
         }
@@ -233,12 +235,4 @@ def _flattened(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
 def _tools(key: str, value: Any) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise EntryError(key, 'must be one list of tool names, such as ["delete_note"]')
-    return [_whole_text(name, key).strip() for name in value]
-
-
-def _whole_text(text: str, key: str) -> str:
-    """json5 leaves an escaped emoji in two halves."""
-    try:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16")
-    except UnicodeError:
-        raise EntryError(key, "holds half of a character; retype it", Severity.MALFORMED) from None
+    return [name.strip() for name in value]

@@ -166,6 +166,8 @@ class Variables:
             if self.is_withheld(name, value):
                 remedy = "give the server a secret of its own, under another name"
                 raise EntryError(key, f"{name} is one of the router's own settings or credentials; {remedy}")
+            if re.search("[\ud800-\udfff]", value):
+                raise EntryError(key, f"the variable {name} is not UTF-8 text; set it again")
             used[name] = value
         return value
 
