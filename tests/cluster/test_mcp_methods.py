@@ -207,7 +207,7 @@ def test_a_request_for_input_reaches_a_modern_client_and_its_answer_the_server(m
     assert received["_meta"]["io.modelcontextprotocol/clientCapabilities"] == {"elicitation": {}}
 
 
-@pytest.mark.parametrize(("name", "reason"), [("ask", "asks for more input"), ("task", "only as a task")])
+@pytest.mark.parametrize(("name", "reason"), [("ask", "needs MCP 2026-07-28"), ("task", "only as a task")])
 def test_a_tool_that_cannot_be_called_through_us_says_so(master, name, reason):
     result = master.call("plain", name)
     assert result["isError"] and reason in result["content"][0]["text"]

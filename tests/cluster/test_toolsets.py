@@ -141,6 +141,19 @@ def test_a_slow_start_is_waited_for_on_one_node(fleet):
     assert "echo" in master.tool_names("dev") and len(fleet.events("server")) == 1
 
 
+def test_a_handshake_does_not_wait_out_a_slow_start_and_rules_out_nothing(fleet):
+    files = {"dev.mcp.json": toolset(fleet.server(mode="slow"))}
+    router = fleet.standalone(files, limits={"tool_start_timeout": 100})
+    assert list(router.ask("dev", "initialize")["capabilities"]) == [
+        "tools",
+        "prompts",
+        "resources",
+        "completions",
+    ]
+    fleet.open("server")
+    assert router.tools("dev") and list(router.ask("dev", "initialize")["capabilities"]) == ["tools"]
+
+
 def test_servers_start_ahead_of_any_call_and_a_mistyped_command_needs_no_start(fleet):
     typo = {"name": "typo", "definition": {"command": "npxx"}}
     router = fleet.standalone({"dev.mcp.json": toolset(fleet.server(), typo), "A": USES_DEV})

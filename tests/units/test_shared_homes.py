@@ -3,26 +3,33 @@
 from hostler_common import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
+from hostler_master.routing.job import Job
+from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.shared_homes import plan_homes
+from tests.support.embedded import embedded_master
 
 USES = {"dev": ["dev"], "ops": ["ops"], "A": ["dev"], "B": ["dev", "ops"], "C": ["ops"], "solo": ["solo"]}
+
+
+def member(node_id, names, *, is_faulty=False):
+    models = [
+        route_pb2.Model(
+            local_id=name,
+            identity="i",
+            mcp=True,
+            toolsets=USES[name],
+            toolset_digest="d" if name.islower() else "",
+            tool_errors={"S": "is missing"} if is_faulty else {},
+        )
+        for name in names.split()
+    ]
+    return Member(node_id, "", "", "", route_pb2.Snapshot(models=models))
 
 
 def plan(asked, nodes, homes=None, faulty=()):
     registry = Registry(lambda: 0)
     for node_id, names in nodes.items():
-        models = [
-            route_pb2.Model(
-                local_id=name,
-                identity="i",
-                mcp=True,
-                toolsets=USES[name],
-                toolset_digest="d" if name.islower() else "",
-                tool_errors={"S": "is missing"} if node_id in faulty else {},
-            )
-            for name in names.split()
-        ]
-        registry.join(Member(node_id, "", "", "", route_pb2.Snapshot(models=models)))
+        registry.join(member(node_id, names, is_faulty=node_id in faulty))
     group = registry.toolset_groups[asked, "i"]
     moves = plan_homes((asked, "i"), group, {key: (homes or {}).get(key[0], "") for key in group.members})
     return {name: node_id for (name, _), node_id in moves.items()}
@@ -48,3 +55,17 @@ def test_where_no_node_has_them_all_a_model_follows_its_toolset_and_moves_no_oth
     assert plan("A", nodes, {"dev": "x"}) == {"A": "x"}
     assert plan("B", nodes, {"dev": "x", "A": "x"}) == {"B": "y", "ops": "y"}
     assert plan("B", nodes, {"dev": "x", "A": "x", "B": "y", "ops": "y"}) == {}
+
+
+async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_rejoin(tmp_path):
+    async def home_of(master, name):
+        job = Job(
+            RequestRecord("", "", "", 0), route_pb2.Request(operation=route_pb2.CALL_TOOL, public_id=name)
+        )
+        return (await master.placement.place(job))[1].node.node_id
+
+    for node_id, names, asked in (("x", "dev", "dev"), ("y", "dev A", "A")):
+        async with embedded_master(tmp_path) as master:
+            master.registry.join(member(node_id, names))
+            await master.directory.caught_up()
+            assert await home_of(master, asked) == node_id and master.directory.by_id["dev"].home == "x"

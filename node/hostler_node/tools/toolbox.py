@@ -9,7 +9,7 @@ import msgspec
 from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, Phase, RpcError
 from hostler_common.mcp_methods import ASK_CAPABILITIES, METHODS
-from hostler_common.patterns import matches, restricts
+from hostler_common.patterns import matches
 from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, MCP, Request, Trailer
 from hostler_common.selection import Selection
 from hostler_node.models.model import Model
@@ -127,8 +127,7 @@ async def _other_method(
     tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
 ) -> ToolResult:
     await tools.start(trailer)
-    # A resource or a prompt may hold what a hidden tool would have given.
-    capabilities = ["tools"] if restricts(tuple(request.tool_patterns)) else tools.capabilities
+    capabilities = tools.capabilities
     result: Any = capabilities
     if request.method != ASK_CAPABILITIES:
         if request.method not in METHODS or METHODS[request.method].capability not in capabilities:
