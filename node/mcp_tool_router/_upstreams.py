@@ -17,9 +17,10 @@ from pydantic.json_schema import SkipJsonSchema
 from mcp_tool_router._names import public_names
 from mcp_tool_router._servers.definition import ServerConfig
 from mcp_tool_router._servers.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
+from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
 from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.session import McpSession, connect
+from mcp_tool_router._servers.session import McpSession
 
 LISTING_SECONDS = 10  # how long the first listing waits for slow servers
 CONNECT_SECONDS = 120

@@ -18,8 +18,9 @@ def test_a_server_that_speaks_only_the_2026_protocol_serves_clients_of_both_eras
 
 def test_old_servers_that_exit_or_stay_silent_when_asked_for_the_2026_protocol_are_served(fleet):
     servers = [fleet.server(mode, tools=[tool(mode)], mode=mode) for mode in ("strict", "deaf")]
+    servers.append(fleet.http_server(tools=[tool("brittle")], mode="brittle"))
     router = fleet.standalone({"M": fleet.with_tools(*servers)})
-    assert router.tool_names("M") == ["deaf", "strict"] and "MCP server" not in router.log
+    assert router.tool_names("M") == ["brittle", "deaf", "strict"] and "MCP server" not in router.log
 
 
 @pytest.mark.parametrize(("status", "is_sent_again"), [(404, True), (400, True), (500, False), (200, False)])

@@ -1,11 +1,12 @@
-"""An MCP server over stdio or HTTP, that can misbehave on request.
+"""An MCP server over stdio or HTTP, that can misbehave on request. It is of the legacy era, and by mode:
 
-It is of the legacy era, except in the mode `modern`, where it speaks only 2026-07-28. In the mode
-`sessions` it gives out HTTP session IDs, and forgets the first once the gate `expire` is open, which
-may hold the status to answer with. `strict` exits at any request before `initialize`, as Rust's SDK does,
-`deaf` ignores it, and `locked` answers 401 unless its token is "right". In `serial` it has one thread,
-in `events` it answers over HTTP with event streams, and in `tidy` it needs a moment to clean up after its
-stdin closes. Any call can have it `flood` its output for `seconds`, or report `steps` of progress.
+- `modern` speaks only 2026-07-28, `serial` has one thread, and `events` answers with event streams.
+- `sessions` forgets its first session once the gate `expire` is open, which may hold the status to give.
+- `strict` exits at a request before `initialize`, and `deaf` ignores it.
+- `brittle` exits at an unknown method, as the Python SDK's 1.6 and 1.9 do.
+- `locked` answers 401 unless its token is "right", and `tidy` needs a moment after its stdin closes.
+
+Any call can have it `flood` its output for `seconds`, or report `steps` of progress.
 """
 
 import argparse
@@ -41,6 +42,7 @@ parser.add_argument(
         "tidy",
         "strict",
         "deaf",
+        "brittle",
         "locked",
     ],
 )
@@ -159,6 +161,8 @@ def answer(message, headers):
         cancelled.add(params["requestId"])
     if "id" not in message or method is None:
         return None
+    if options.mode == "brittle" and method not in ("initialize", "tools/list", "tools/call"):
+        os._exit(1)
     if options.mode in ("strict", "deaf") and method != "initialize" and not initialized.is_set():
         return None if options.mode == "deaf" else os._exit(1)
     try:
@@ -219,6 +223,10 @@ def serve_http():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if options.mode == "sessions" and self.path == "/mcp":  # as the Python SDK's first releases do
+                self.send_response(307)
+                self.send_header("Location", "/mcp/")
+                return self.end_headers()
             if self.headers.get("Mcp-Session-Id") == "1" and (stage.home / "gates/expire").exists():
                 stage.record("session_refused", method=message.get("method"))
                 error = {"code": -32000, "message": "Bad Request"}

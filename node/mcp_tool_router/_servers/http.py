@@ -93,7 +93,7 @@ async def http_streams(
         if transport == "sse":
             end(str(HttpFailure(response.status_code)))
             raise ErrorStatus(HttpFailure(response.status_code))
-        if method == "POST" and {"id", "method"} <= json.loads(response.request.content).keys():
+        if method == "POST" and {"id", "method"} <= json.loads(await response.request.aread()).keys():
             raise ErrorStatus(await _failure(response))
 
     client = await asyncio.to_thread(  # loading the certificates blocks

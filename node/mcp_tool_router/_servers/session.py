@@ -1,9 +1,8 @@
-"""An MCP session with one server, in whichever era and transport it speaks. Results stay plain JSON."""
+"""An MCP session with one server, in whichever era it speaks. Results stay plain JSON."""
 
 import asyncio
-import re
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import httpx2
@@ -15,21 +14,17 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.inbound import NAME_BEARING_METHODS, encode_header_value, mcp_param_headers, x_mcp_header_map
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
-from mcp_tool_router import __version__
-from mcp_tool_router._servers.definition import ServerConfig
 from mcp_tool_router._servers.errors import (
     Answered,
     ConnectionLost,
     HttpFailure,
     NotReceived,
     UnusableReply,
-    first_cause,
 )
-from mcp_tool_router._servers.http import ErrorStatus, Streams
+from mcp_tool_router._servers.http import ErrorStatus
 
 MAX_ITEMS = 50_000
 MAX_PAGES = 5_000
-DISCOVER_SECONDS = 2  # an old stdio server may meet `server/discover` with silence
 SESSION_CHECK_SECONDS = 5
 
 _BUSY_STATUSES = (408, 429, 502, 503, 504)
@@ -136,11 +131,7 @@ class McpSession:
             headers["mcp-method"] = method
             if method in NAME_BEARING_METHODS:
                 headers["mcp-name"] = encode_header_value(params[NAME_BEARING_METHODS[method]])
-            meta = {
-                mcp_types.PROTOCOL_VERSION_META_KEY: version,
-                mcp_types.CLIENT_CAPABILITIES_META_KEY: client_capabilities,
-            }
-            params = {**params, "_meta": meta}
+            params = {**params, "_meta": modern_meta(version, client_capabilities)}
         return {"headers": headers}, params
 
     async def _send(self, method: str, params: dict[str, Any], options: CallOptions) -> dict[str, Any]:
@@ -148,94 +139,17 @@ class McpSession:
         try:
             return await self._dispatcher.send_raw_request(method, params, options)
         except MCPError as error:
-            raise _translated(error) from None
+            raise translated(error) from None
 
 
-@asynccontextmanager
-async def connect(
-    server: ServerConfig,
-    open_streams: Callable[[str], AbstractAsyncContextManager[Streams]],
-    on_tools_changed: Callable[[], None],
-) -> AsyncIterator[McpSession]:
-    """`open_streams` is given a transport, and may be called twice.
-
-    Clients disagree on what a url without a type means, so both transports are tried. A command is started
-    again if it exits when asked for the modern era, as some old servers do.
-    """
-    ways = {
-        "stdio": [("stdio", True), ("stdio", False)],
-        "http": [("http", True), ("sse", False)],
-        "sse": [("sse", False), ("http", True)],
+def modern_meta(version: str, client_capabilities: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        mcp_types.PROTOCOL_VERSION_META_KEY: version,
+        mcp_types.CLIENT_CAPABILITIES_META_KEY: client_capabilities,
     }
-    failures: list[BaseException] = []
-    for transport, tries_modern in ways[
-        "sse" if re.search(r"/sse/?(\?|$)", server.url) else server.transport
-    ]:
-        session = None
-        try:
-            async with (
-                open_streams(transport) as streams,
-                _open_session(streams, transport, tries_modern, on_tools_changed) as session,
-            ):
-                yield session
-            return
-        except Exception as error:
-            failures.append(_translated(first_cause(error)))
-            task = asyncio.current_task()
-            if session is not None or (task and task.cancelling()) or not _suggests_other_way(failures[-1]):
-                raise failures[-1] from None
-    raise failures[0]
 
 
-def _suggests_other_way(error: BaseException) -> bool:
-    if isinstance(error, Answered | HttpFailure):
-        return error.status in (400, 404, 405, 406, 415, 501)
-    return isinstance(error, ConnectionLost | UnusableReply | httpx2.SSEError)
-
-
-@asynccontextmanager
-async def _open_session(
-    streams: Streams, transport: str, tries_modern: bool, on_tools_changed: Callable[[], None]
-) -> AsyncIterator[McpSession]:
-    async def on_message(message: object) -> None:
-        if isinstance(message, mcp_types.ToolListChangedNotification):
-            on_tools_changed()
-
-    dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(*streams)
-    identity = mcp_types.Implementation(name="hostler", version=__version__)
-    async with ClientSession(
-        dispatcher=dispatcher, message_handler=on_message, client_info=identity
-    ) as client:
-        # Modern first: a server of both eras keeps to the first that it hears, and `input_required` needs it.
-        if not (tries_modern and await _discover(client, DISCOVER_SECONDS if transport == "stdio" else None)):
-            try:
-                await client.initialize()
-            except MCPError as error:
-                # A modern server that was slow to start has by now read the first request.
-                if not (isinstance(_translated(error), Answered) and await _discover(client, None)):
-                    raise
-        yield McpSession(client, dispatcher, transport)
-
-
-async def _discover(client: ClientSession, seconds: float | None) -> bool:
-    try:
-        async with asyncio.timeout(seconds):
-            await client.discover()
-    except MCPError as error:
-        if isinstance(_translated(error), NotReceived) or (
-            seconds and isinstance(error, ConnectionClosedError)
-        ):
-            raise
-    except (
-        TimeoutError,
-        ValueError,
-        RuntimeError,
-    ):  # silence, a result of another shape, or no common version
-        pass
-    return client.discover_result is not None
-
-
-def _translated(error: BaseException) -> BaseException:
+def translated(error: BaseException) -> BaseException:
     cause = error.__cause__ if isinstance(error, MCPError) else error
     if isinstance(cause, ErrorStatus):
         return cause.error

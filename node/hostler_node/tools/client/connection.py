@@ -21,8 +21,9 @@ from hostler_node.tools.client.liveness import Health, Liveness
 from hostler_node.tools.client.stdio import stdio_streams
 from hostler_node.tools.tool_list import REFRESH_SECONDS
 from mcp_tool_router._servers.errors import Answered, ConnectionLost, NotReceived, ServerError, first_cause
+from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
-from mcp_tool_router._servers.session import McpSession, connect
+from mcp_tool_router._servers.session import McpSession
 
 log = logging.getLogger("hostler.node")
 
@@ -73,6 +74,10 @@ class ServerConnection:
     @property
     def is_idle(self) -> bool:
         return not self._requests
+
+    def want(self) -> None:
+        """Has an HTTP server that is down dialled again soon, however long the back-off has grown."""
+        self._wanted.set()
 
     async def until_idle(self) -> None:
         await self._request_ends.wait_until(lambda: self.is_idle)
@@ -126,7 +131,7 @@ class ServerConnection:
 
     async def _send(self, work: Callable[[McpSession], Awaitable[T]], size: int) -> T:
         if self._session is None:
-            self._wanted.set()
+            self.want()
             await wait_for_event(self._connected, self._limits.tool_start_timeout)
         if (session := self._session) is None:
             raise Unavailable(f"{self._label} is restarting: {self.error}")

@@ -59,6 +59,8 @@ class NodeHost:
     async def tool_list(self, trailer: Trailer) -> ToolList:
         """Waits until every server has had its first try, so that the list is whole."""
         await self.start(trailer)
+        for server in self._servers.values():
+            server.connection.want()
         await self._changes.wait_until(self._all_tried)
         return self.known_tools
 
