@@ -17,9 +17,9 @@ from hostler_node.wire.results import ToolResult, unknown_tool
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
 
-# With nothing else to list, a listing waits this many times `tool_start_timeout`. By default that is
-# enough for a cold `npx`, and just under the 60 s after which clients give up.
-COLD_START_PATIENCE = 5
+# With nothing to list after `tool_start_timeout`, a listing waits this many times as long again. By default
+# that is enough for a cold `npx`, and ends before the 60 s after which clients give up.
+COLD_START_PATIENCE = 4
 
 
 class ModelTools:
@@ -123,9 +123,12 @@ class ModelTools:
 
     async def _await_any_server(self) -> None:
         """A slow start is no failure: that would move the tool home, and start the servers there too."""
-        seconds = COLD_START_PATIENCE * self._limits.tool_start_timeout
-        await self._changes.wait_until(lambda: self._known_tools().sources or not self._starting(), seconds)
-        if self._known_tools().sources:
+        seconds = self._limits.tool_start_timeout
+        await self._changes.wait_until(
+            lambda: self._known_tools().sources or not self._starting(), COLD_START_PATIENCE * seconds
+        )
+        if self._known_tools().sources:  # downloads that began together tend to end together
+            await self._changes.wait_until(lambda: not self._starting(), seconds)
             return
         if starting := self._starting():
             raise Unavailable(
