@@ -1,6 +1,7 @@
 """What a node tells its masters about itself. Nothing here may hold a secret."""
 
 from collections import Counter
+from itertools import islice
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
@@ -41,8 +42,9 @@ def _describe_model(
     tools = hosts.get(model.name)
     # Warnings come last, as only so many are sent.
     findings = sorted(scan.findings(model.name), key=lambda finding: finding.severity is Severity.WARNING)
-    running = tools.errors() if tools else {}
-    tool_errors = list((running | errors_by_place(findings) | running).items())
+    tool_errors = tools.errors() if tools else {}
+    for place, error in errors_by_place(findings).items():
+        tool_errors.setdefault(place, error)  # a running server's own error says more
     return route_pb2.Model(
         local_id=model.name,
         identity=model.identity,
@@ -56,7 +58,7 @@ def _describe_model(
         slots=_slots(model, config),
         mcp=model.tools.enabled,
         tool_host=model.tools.host,
-        tool_errors={name[:200]: error[:500] for name, error in tool_errors[:MAX_TOOL_ERRORS]},
+        tool_errors={name[:200]: error[:500] for name, error in islice(tool_errors.items(), MAX_TOOL_ERRORS)},
         toolsets=[model.name] if model.tools.toolset_digest else model.tools.toolsets,
         toolset_digest=model.tools.toolset_digest,
         mcp_capabilities=tools.capabilities if tools else [],

@@ -23,8 +23,8 @@ def load_servers(path: Path, environ: Mapping[str, str], *, needs_all: bool = Fa
         environ,
         project or path.absolute().parent,
         is_withheld=lambda name, _: name == KEY_VARIABLE,
-        starts_in_workspace=project
-        not in (None, Path.home()),  # settings in the home folder are for all work
+        # Settings in the home folder are for all work.
+        starts_in_workspace=project not in (None, Path.home()),
         input_defaults=parsed.input_defaults,
     )
     servers = variables.fill_all(parsed.servers)

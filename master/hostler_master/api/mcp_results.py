@@ -93,9 +93,9 @@ def describe_error(body: bytes) -> str:
     return f"the request was answered with the JSON-RPC error {error.code}"
 
 
-def _members(body: bytes) -> dict[str, Any]:
+def _members(body: bytes | Raw) -> dict[str, Any]:
     try:
-        return dict(decode_members(body))
+        return decode_members(body)
     except (ValueError, RecursionError) as error:
         raise BackendFailed("the server's result is not a JSON object", phase=Phase.RUNNING) from error
 
@@ -105,7 +105,7 @@ def _asks_for_input(message: Message, result: Mapping[str, Any]) -> bool:
 
 
 def _modern(result: dict[str, Any], kind: str = "complete") -> dict[str, Any]:
-    meta = decode_members(result["_meta"]) if is_object(result.get("_meta")) else {}
+    meta = _members(result["_meta"]) if is_object(result.get("_meta")) else {}
     return {**result, "resultType": kind, "_meta": {**meta, _SERVER_KEY: _SERVER}}
 
 

@@ -76,6 +76,7 @@ class ToolRoutes:
     def _deadline(self) -> float:
         """The node enforces each of these limits. Their sum is a backstop, in case it fails to."""
         limits = self._limits
+        # A cold start may take six times `tool_start_timeout`, and a resent call waits for two restarts.
         return limits.queue_timeout + 2 * limits.tool_timeout + 8 * limits.tool_start_timeout + 10
 
     async def mcp(self, http: HttpRequest) -> None:

@@ -44,7 +44,7 @@ _CROSS_CHECK = Verdict(Retry.REPLAY_IF_LOADED, Mark.IF_ANOTHER_SERVES_IT)
 # The columns are inference or a load; an MCP request that only reads; a tool call.
 # All that is not here is _STOP, such as a caller's mistake, a deadline, or a clash of tool names.
 _TABLE = {
-    # The model was edited, or its backend or tool session had just ended.
+    # The model was edited, or its backend had just ended.
     (Phase.NOT_SENT, Blame.NOBODY): (_AGAIN, _AGAIN, _AGAIN),
     # The node was lost before it had the whole request.
     (Phase.NOT_SENT, Blame.REPLICA): (_MARK_AND_MOVE, _MARK_AND_MOVE, _MARK_AND_MOVE),

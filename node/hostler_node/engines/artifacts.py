@@ -97,9 +97,8 @@ class Artifacts:
         return [Problem(str(model.file), "mcp_enabled", message) for message in messages]
 
     def _definitions(self, model: Model) -> dict[str, Any]:
-        if (
-            model.tools.host != "backend"
-        ):  # nothing reads the file, so the values of variables stay off the disk
+        if model.tools.host != "backend":
+            # Nothing reads the file, so the values of variables stay off the disk.
             return dict(model.tools.written)
         # llama-server would give up at 30 s. With one second more, our timeout fires first.
         timeout = {"timeout_ms": round(self._config.limits.tool_timeout * 1000) + 1000}

@@ -108,7 +108,7 @@ class ModelFolder:
             with ThreadPoolExecutor(8) as pool:  # the first scan mostly waits for disks
                 results = list(pool.map(self._read, files, files.values()))
         folder = self._config.models.config_dir
-        programs: dict[object, str] = {}
+        programs: dict[object, tuple[str, str] | None] = {}
         for name, result in zip(files, results, strict=True):
             if not isinstance(result, Model):
                 scan.broken[name] = result
@@ -179,9 +179,8 @@ class ModelFolder:
 
     def _remember(self, source: Source, model: Model) -> Model:
         if (built := self._built.get(model.name)) and built.model.engine == model.engine:
-            model = replace(
-                model, engine=built.model.engine
-            )  # requests then match it without comparing fields
+            # Requests then match it without comparing fields.
+            model = replace(model, engine=built.model.engine)
         self._built[model.name] = _Built(source, _stamps(model), model)
         return model
 

@@ -12,9 +12,8 @@ from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.gguf import shards
 from hostler_node.models.kcpps import Kcpps, Settings, is_url
 from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
-from hostler_node.models.server_setup import USE_NODE, for_backend, node_variables
+from hostler_node.models.server_setup import USE_NODE, for_backend, node_secrets, node_variables
 from hostler_node.system.digest import digest
-from hostler_node.system.processes import inherited_secrets
 from mcp_tool_router._servers.definition import EntryError, Finding, Severity
 from mcp_tool_router._servers.entries import Servers
 from mcp_tool_router._servers.redaction import Redactor
@@ -119,10 +118,7 @@ def _tool_spec(source: Kcpps, config: Config, variables: Variables) -> ToolSpec:
     if tool_host == "backend":
         servers = for_backend(servers, backend)
     ignored = [Finding("", key, message, Severity.WARNING) for key, message in _ignored(source, config)]
-    changed = [
-        server.variables or server.include_tools is not None or server.exclude_tools or server.prefix
-        for server in servers.usable.values()
-    ]
+    changed = [server.variables or server.changes_tools for server in servers.usable.values()]
     return ToolSpec(
         enabled=has_own or bool(toolsets),
         host="node" if toolsets and not servers.usable else tool_host,
@@ -185,8 +181,7 @@ def _broken_rules(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
 
 def _secrets(source: Kcpps, config: Config) -> Iterator[str]:
     settings = source.settings
-    yield from config.credentials
-    yield from secrets_in_text(config.cluster.store_url)
+    yield from node_secrets(config)
     for arguments in (settings.router_extra_args, config.llama.extra_args, config.kobold.extra_args):
         yield from secrets_in_arguments(arguments)
     for server in source.own.servers.usable.values():
@@ -195,4 +190,3 @@ def _secrets(source: Kcpps, config: Config) -> Iterator[str]:
         for url in filter(is_url, locations):
             yield from secrets_in_text(url)
     yield from secrets_in_settings({key: value for key, value in source.raw.items() if suggests_secret(key)})
-    yield from inherited_secrets()

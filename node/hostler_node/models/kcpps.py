@@ -196,12 +196,13 @@ def parse_kcpps(data: bytes, file: Path, *, windows: bool = ON_WINDOWS) -> Kcpps
         raw[key] = value
     if raw.get("mcpfile"):
         problems.append(Problem(str(file), "mcpfile", "is not supported; move its servers to mcp_servers"))
+    values = _in_use(raw)
     try:
-        own = read_own_servers(_in_use(raw).get("mcp_servers", []), str(file))
+        own = read_own_servers(values.get("mcp_servers", []), str(file))
     except ConfigError as error:
         problems += error.problems
     try:
-        settings = Settings.model_validate(_in_use(raw), context={"base": file.parent, "windows": windows})
+        settings = Settings.model_validate(values, context={"base": file.parent, "windows": windows})
     except ValidationError as error:
         raise ConfigError(problems + problems_from(error, str(file))) from None
     if problems:

@@ -10,8 +10,10 @@ from hostler_common.config import Config
 from hostler_common.credentials import PREFIXES
 from hostler_common.paths import ON_WINDOWS, resolve_path
 from hostler_node.models.model import KOBOLD, LLAMA
-from mcp_tool_router._servers.definition import EntryError, Finding, ServerConfig, Severity
+from hostler_node.system.processes import inherited_secrets
+from mcp_tool_router._servers.definition import EntryError, Finding, ServerConfig
 from mcp_tool_router._servers.entries import Servers
+from mcp_tool_router._servers.secret_values import secrets_in_text
 from mcp_tool_router._servers.variables import Variables
 
 USE_NODE = 'set "router_mcp_host": "node"'
@@ -26,6 +28,11 @@ def node_variables(config: Config) -> Variables:
         passed=config.mcp.pass_env,
         is_clients_file=False,
     )
+
+
+def node_secrets(config: Config) -> list[str]:
+    """Those that any child of this node might come to print."""
+    return [*config.credentials, *secrets_in_text(config.cluster.store_url), *inherited_secrets()]
 
 
 def _is_withheld(config: Config, name: str, value: str) -> bool:
@@ -66,7 +73,7 @@ def _on_backend(server: ServerConfig, backend: str) -> ServerConfig:
 
 
 def missing_programs(
-    servers: Iterable[ServerConfig], folder: Path, found: dict[object, str]
+    servers: Iterable[ServerConfig], folder: Path, found: dict[object, tuple[str, str] | None]
 ) -> Iterator[Finding]:
     """`found` is a cache for one scan. A server is still tried, as its program may be on its way."""
     for server in servers:
@@ -75,18 +82,18 @@ def missing_programs(
             if program not in found:
                 found[program] = _fault(*program, folder)
             if fault := found[program]:
-                key, _, message = fault.partition(": ")
-                yield Finding(server.name, f"{server.place}.{key}", message, Severity.ERROR)
+                yield EntryError(*fault).finding(server.name, server.place)
 
 
-def _fault(command: str, cwd: str | None, path: str | None, folder: Path) -> str:
+def _fault(command: str, cwd: str | None, path: str | None, folder: Path) -> tuple[str, str] | None:
+    """The key and the message."""
     start = folder / (cwd or "")
     if not os.path.isdir(start):
-        return f"cwd: {cwd} is not a folder on this host; create it or correct the path"
+        return "cwd", f"{cwd} is not a folder on this host; create it or correct the path"
     try:
         beside = resolve_path(command, start)
     except ValueError as error:
-        return f"command: {error}"
+        return "command", str(error)
     if (Path(command).name == command and shutil.which(command, path=path)) or shutil.which(beside):
-        return ""
-    return f"command: {command} is not an executable on this host; install it or give its full path"
+        return None
+    return "command", f"{command} is not an executable on this host; install it or give its full path"

@@ -8,13 +8,11 @@ from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model, Policy, ToolSpec
-from hostler_node.models.server_setup import node_variables
+from hostler_node.models.server_setup import node_secrets, node_variables
 from hostler_node.system.digest import digest
-from hostler_node.system.processes import inherited_secrets
 from mcp_tool_router._servers.client_file import ClientFile, parse_client_file, project_of
 from mcp_tool_router._servers.definition import Finding, Severity
 from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.secret_values import secrets_in_text
 
 SUFFIX = ".mcp.json"
 
@@ -55,7 +53,6 @@ def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Mod
     if not config.mcp.enabled:
         servers.findings = [Finding("", "", "is not served; set mcp.enabled in the YAML", Severity.WARNING)]
     secrets = [secret for server in servers.usable.values() for secret in server.secrets()]
-    secrets += [*config.credentials, *secrets_in_text(config.cluster.store_url), *inherited_secrets()]
     return Model(
         name=name,
         file=file,
@@ -73,7 +70,7 @@ def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Mod
         weights="",
         size=0,
         created=int(file.stat().st_mtime),
-        redactor=Redactor(secrets),
+        redactor=Redactor([*secrets, *node_secrets(config)]),
         other_files=frozenset(variables.files_read),
     )
 

@@ -66,6 +66,11 @@ class ServerConfig:
         keys = ("transport", "command", "args", "cwd", "url", "env", "headers")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
+    @property
+    def changes_tools(self) -> bool:
+        """Whether it hides or renames any."""
+        return self.include_tools is not None or bool(self.exclude_tools or self.prefix)
+
     def offers(self, tool: str) -> bool:
         """For the server's own name. Hiding also goes by the prefixed one, which is what people see."""
         if _names(self.exclude_tools, tool) or _names(self.exclude_tools, self.prefix + tool):

@@ -48,9 +48,8 @@ async def connect(
         "sse": [("sse", False), ("http", True)],
     }
     failures: list[BaseException] = []
-    for transport, tries_modern in ways[
-        "sse" if re.search(r"/sse/?(\?|$)", server.url) else server.transport
-    ]:
+    first = "sse" if re.search(r"/sse/?(\?|$)", server.url) else server.transport
+    for transport, tries_modern in ways[first]:
         session = None
         try:
             async with (

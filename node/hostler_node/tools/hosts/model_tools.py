@@ -37,7 +37,7 @@ class ModelTools:
         """`hosts` has the model's own under "", and then each toolset's. `changes` follows them all."""
         self._name = name
         self.hosts = hosts
-        self.missing = missing  # why, for each toolset that this node lacks
+        self._missing = missing  # why, for each toolset that this node lacks
         self._node_hosts = {label: host for label, host in hosts.items() if isinstance(host, NodeHost)}
         self._limits = limits
         self._changes = changes
@@ -84,9 +84,8 @@ class ModelTools:
             await node_host.start(trailer)
         host = self._host_of(call.name)
         if host is None and len(self.hosts) == 1 and not self._node_hosts:
-            host = self.hosts[
-                ""
-            ]  # a backend checks for itself, and loads nothing for a call that cannot work
+            # A backend checks for itself, and loads nothing for a call that cannot work.
+            host = self.hosts[""]
         elif host is None:
             (await self.tool_list(trailer)).visible_to(call.patterns).require_usable()
             host = self._host_of(call.name)
@@ -135,7 +134,7 @@ class ModelTools:
                 f"the MCP servers of {self._name} are still starting ({', '.join(starting)}); "
                 f"retry, or wait for them with `hostler load {self._name}`"
             )
-        errors = dict(self.missing)
+        errors = dict(self._missing)
         for label, host in self._node_hosts.items():
             errors |= {
                 _labelled(label, name): error for name, error in (host.left_out() | host.errors()).items()

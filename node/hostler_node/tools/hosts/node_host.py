@@ -189,15 +189,16 @@ class NodeHost:
     def _relist(self) -> None:
         sources, self._unmatched = {}, {}
         for name, connection in self.connections.items():
-            if connection.tools is not None:
-                sources[name] = _as_offered(connection.tools, connection.definition)
-                if unmatched := connection.definition.unmatched_filters(
-                    filter(None, map(_name, connection.tools))
-                ):
-                    remedy = "use the server's own names, in which case counts"
-                    self._unmatched[f"{name} filters"] = (
-                        f"it has no tool named {', '.join(unmatched)}; {remedy}"
-                    )
+            tools, definition = connection.tools, connection.definition
+            if tools is None:
+                continue
+            if not definition.changes_tools:  # as most do not, and then the lists compare by identity
+                sources[name] = tools
+                continue
+            sources[name] = _as_offered(tools, definition)
+            if unmatched := ", ".join(definition.unmatched_filters(filter(None, map(_name, tools)))):
+                remedy = "use the server's own names, in which case counts"
+                self._unmatched[f"{name} filters"] = f"it has no tool named {unmatched}; {remedy}"
         if sources != self.known_tools.sources:
             self.known_tools = ToolList(sources)
         self._changes.notify()
