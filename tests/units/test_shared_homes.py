@@ -1,5 +1,7 @@
 """Where the tool calls of models that share toolsets go."""
 
+import asyncio
+
 from hostler_common import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
@@ -69,3 +71,17 @@ async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_r
             master.registry.join(member(node_id, names))
             await master.directory.caught_up()
             assert await home_of(master, asked) == node_id and master.directory.by_id["dev"].home == "x"
+
+
+async def test_a_load_just_after_a_restart_waits_for_the_tool_home_to_rejoin(tmp_path):
+    async with embedded_master(tmp_path) as master:
+        await master.join("home", weights="")
+        assert await master.place(route_pb2.LOAD) == "home"
+    async with embedded_master(tmp_path) as master:
+        await master.join("other", weights="")
+        load = asyncio.create_task(master.place(route_pb2.LOAD))
+        await master.directory.change(
+            lambda ledger: None
+        )  # the load is placed meanwhile, if it does not wait
+        await master.join("home", weights="")
+        assert await load == "home"

@@ -30,7 +30,7 @@ class Placement:
         job.record.model = entry.ids[0]
         if pool.evicted_in_vain and job.request.operation != LOAD:
             job.may_evict = False  # or a client that retries would empty one node after another
-        if job.request.operation == LOAD and not entry.weights and pool.has_mcp:
+        if _starts_tools(job, entry, pool):
             job.starts_tools = tools = True
         if tools and pool.is_misread_by_old_nodes:
             job.features |= {TOOLSETS}  # an older node would run what the file hides, so even a home moves
@@ -53,7 +53,7 @@ class Placement:
         if job.node_id:
             return job.node_id in pool.replicas
         has_replica = any(map(job.may_go_to, pool.replicas.values()))
-        if not job.is_for_tools:
+        if not (job.is_for_tools or _starts_tools(job, entry, pool)):
             return has_replica
         if job.affinity:
             return False  # its home is a hash over all the nodes
@@ -61,6 +61,10 @@ class Placement:
         if pool.toolsets and not self._homes.is_with_its_toolsets(entry, pool):
             return False
         return (not home or home in self._registry.members) and has_replica
+
+
+def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
+    return job.request.operation == LOAD and not entry.weights and pool.has_mcp
 
 
 def _named_replica(job: Job, pool: Pool) -> Replica | None:
