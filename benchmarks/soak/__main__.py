@@ -23,6 +23,7 @@ from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.traffic import Traffic
 from tests.support.processes import until
 
+LOG_LINES = 10
 MAX_GROWTH_MB = 8
 IDLE = {"leases": 0, "active": 0, "queued": 0}
 MIN_RIGHT_SHARE = 0.5  # or refusing everything would pass
@@ -143,6 +144,13 @@ def soak(fleet, seed, seconds):
     return figures, traffic.violations + [f"{what}: {found}" for what, found in broken.items() if found]
 
 
+def print_last_log_lines(fleet):
+    """The logs are deleted with the fleet, and a failure may not come again."""
+    for router in fleet.routers:
+        lines = [line for line in router.log.splitlines() if "request_id=" not in line]
+        print(f"The end of {router.name}'s log:", *lines[-LOG_LINES:], sep="\n  ", file=sys.stderr)
+
+
 def main():
     parser = command_line(__doc__)
     parser.add_argument("--seed", type=int, default=1)
@@ -155,6 +163,9 @@ def main():
             figures, violations = soak(fleet, options.seed, options.minutes * 60)
             print_table(list(figures), [figures.values()])
             print(*violations, sep="\n", file=sys.stderr)
+        except AssertionError:
+            print_last_log_lines(fleet)
+            raise
         finally:
             if options.keep:
                 shutil.copytree(fleet.home, options.keep, dirs_exist_ok=True)

@@ -27,9 +27,9 @@ TOOL_MODELS = {"tools": "", "chat": "S_", "kobold": ""}
 UNLOADABLE = "unloadable"
 
 
-def _small_disk():
-    """For the master's store and the nodes' generated files. The soak has a /run of its own."""
-    folder = Path("/run/small")
+def _small_disk(name):
+    """The soak has a /run of its own."""
+    folder = Path("/run", name)
     folder.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder], check=True)
     return folder
@@ -38,10 +38,12 @@ def _small_disk():
 class Cluster:
     def __init__(self, fleet):
         self.fleet = fleet
-        self.small_disk = disk = _small_disk()
+        # Two disks, because SQLite deletes its journal after each write. On a shared disk that was
+        # filled during a write, that would give the nodes room again.
+        self.store_disk, self.mcp_disk = _small_disk("store"), _small_disk("mcp")
         port = free_port()
         self.master = fleet.master(
-            cluster={"bind": f"0.0.0.0:{port}", "store_dir": str(disk / "store")}, limits=LIMITS
+            cluster={"bind": f"0.0.0.0:{port}", "store_dir": str(self.store_disk)}, limits=LIMITS
         )
         self.nodes, self.links, self.models = {}, {}, {}
         twins = {name: fleet.weights(name) for name in ("first", "second")}
@@ -64,7 +66,7 @@ class Cluster:
                 launch=partial(spawned, prefix=link.prefix),
                 cluster={"master": f"{link.master_address}:{port}"},
                 backend={"gpus": [0, 1]},
-                mcp={"directory": str(disk / name)},
+                mcp={"directory": str(self.mcp_disk / name)},
                 limits=LIMITS,
             )
             until(lambda name=name: f"{name}/twin" in self.master.ids())

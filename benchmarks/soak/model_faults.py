@@ -96,17 +96,16 @@ class ModelFaults:
             node.write_model(model, self._cluster.models[node.name][model])
 
     def fill_disk(self):
-        """Then a new model needs room there, for its generated files and for its public ID."""
-        node, filler = self._cluster.nodes[self._rng.choice("abc")], self._cluster.small_disk / "filler"
-        try:
-            filler.write_bytes(bytes(8 << 20))
-        except OSError as error:
-            assert error.errno == errno.ENOSPC
-        node.write_model("extra", self._cluster.models[node.name]["kobold"])
-        until(lambda: self._master.rows(local_id="extra", state="broken"))
-        time.sleep(self._rng.uniform(2, 5))
-        (node.models / "extra.kcpps").unlink()
-        filler.unlink()
+        """The master has no room for usage, and a new model has none for its generated files."""
+        node = self._cluster.nodes[self._rng.choice("abc")]
+        with _filled(self._cluster.store_disk), _filled(self._cluster.mcp_disk):
+            node.write_model("extra", self._cluster.models[node.name]["kobold"])
+            (row,) = until(lambda: self._master.rows(local_id="extra"))
+            assert row["state"] == "broken" and os.strerror(errno.ENOSPC) in row["error"], row
+            time.sleep(self._rng.uniform(2, 5))
+            (node.models / "extra.kcpps").unlink()
+            # Given room before it sees the deletion, the node would write those files after all.
+            until(lambda: not self._master.rows(local_id="extra"))
 
     @contextmanager
     def _blame(self, models):
@@ -136,6 +135,17 @@ class ModelFaults:
             os.kill(pid, signal.SIGSTOP)
             until(lambda: not is_alive(pid) or time.monotonic() > deadline, 30)
             os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def _filled(disk):
+    filler = disk / "filler"
+    try:
+        filler.write_bytes(bytes(8 << 20))
+    except OSError as error:
+        assert error.errno == errno.ENOSPC
+    yield
+    filler.unlink()
 
 
 def _succeeded(reply):
