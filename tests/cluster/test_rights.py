@@ -49,9 +49,10 @@ ROUTES = {
 
 
 async def test_every_route_is_in_the_table(fleet):
-    master = fleet.router("master", "master")
-    master.write_config()
-    config = read_config(master.config).require_config()
+    # A master has the same routes, but would start gRPC's poller thread in this process for good.
+    router = fleet.router("solo", "standalone")
+    router.write_config()
+    config = read_config(router.config).require_config()
     served = route_table(Master(LiveConfig(config), Store(config.cluster), asyncio.Event()))
     assert {f"{route.method} {route.path}" for route in served} == set(ROUTES)
 
