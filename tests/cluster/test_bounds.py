@@ -1,5 +1,6 @@
 """What callers and children can make a router hold."""
 
+import json
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support import wire
 from tests.support.processes import until
-from tests.support.router import chat_body, content
+from tests.support.router import bearer, chat_body, content
 
 ONE_SLOT = {"parallelrequests": 1}
 MB = 2**20
@@ -72,13 +73,15 @@ def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
     master.row(public_id="M", leases=len(held))
     before = [router.memory()[0] for router in (master, node)]
     name, padding = {"cannot load": "bad", "cannot fit": "big"}.get(refusal, "M"), "x" * 4 * MB
+    body = json.dumps(chat_body(name, padding=padding)).encode()
     for count in range(1, 41 if refusal != "hung up" else 16):
         if refusal == "hung up":
             with wire.send(master, chat_body(name, padding=padding)):
                 master.row(public_id="M", leases=3)
             until(lambda count=count: node.log.count("status=499") == count)
         else:
-            assert master.chat(name, padding=padding).status_code in (502, 503)
+            reply = master.http.post("/v1/chat/completions", content=body, headers=bearer("inference"))
+            assert reply.status_code in (502, 503)
     growth = [router.memory()[0] - earlier for router, earlier in zip((master, node), before, strict=True)]
     fleet.open("end")
     assert max(growth) < 24

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -18,7 +17,8 @@ from tests.support.processes import hostler, is_alive, until
 from tests.support.router import KEYS
 
 
-def test_the_demo_runs_until_ctrl_c_and_leaves_nothing_behind():
+def test_the_demo_runs_until_ctrl_c_beside_another_and_leaves_nothing_behind(fleet):
+    other = fleet.later(hostler, "demo", "--once")  # started together, they race for one port
     command = [sys.executable, "-u", "-m", "hostler_cli", "demo"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as demo:
         try:
@@ -40,12 +40,7 @@ def test_the_demo_runs_until_ctrl_c_and_leaves_nothing_behind():
     # Three routers, and two tool servers with their keepers.
     assert len(children) == 7 and not any(is_alive(child.pid) for child in children)
     assert not Path(re.search(r"Logs are in (\S+)\.", text)[1]).exists()
-
-
-def test_two_demos_that_start_together_each_get_their_own_port():
-    with ThreadPoolExecutor() as pool:
-        demos = list(pool.map(lambda _: hostler("demo", "--once"), range(2)))
-    assert [(demo.returncode, demo.stderr) for demo in demos] == [(0, "")] * 2
+    assert (other.result().returncode, other.result().stderr) == (0, "")
 
 
 def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path):

@@ -16,7 +16,6 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -82,6 +81,8 @@ class Upstream:
         """Raises OSError if the server is gone or late."""
         request = {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
         if url := self.definition.get("url"):
+            import urllib.request  # here, as hundreds of fakes start and few need it
+
             post = urllib.request.Request(
                 url, json.dumps(request).encode(), self.definition.get("headers", {})
             )

@@ -6,9 +6,16 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage
+from stage import Stage
 
-IS_OLD = stage.behaviour.get("old")
+IS_OLD = Stage(sys.argv[1]).behaviour.get("old")
+if "--help" in sys.argv:  # every node asks, so it is answered before the slow import of the HTTP server
+    print("--props enable changing global properties via POST /props")
+    print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
+    sys.exit()
+
+from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage  # noqa: E402
+
 ready = threading.Event()
 tools = {}
 
@@ -120,10 +127,6 @@ class Llama(Handler):
         return 200, {"error" if reply["result"].get("isError") else "plain_text_response": text}
 
 
-if "--help" in sys.argv:
-    print("--props enable changing global properties via POST /props")
-    print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
-    sys.exit()
 announce(Llama.model)
 for rejected in {"--no-flash-attn", *["--mcp-servers-config"] * bool(IS_OLD)} & set(sys.argv):
     sys.exit(f"error: invalid argument: {rejected}")
