@@ -170,6 +170,7 @@ both_files = pytest.mark.parametrize("kind", ["toolset", "kcpps"])
         ({**RUN, "env": {"K": "${UNSET}"}}, "env.K: the variable UNSET is not set"),
         ({**RUN, "env": {"K": "${input:token}"}}, "set the variable MCP_INPUT_TOKEN"),
         ({**RUN, "env": {"K": "${HOSTLER_OTHER}"}}, "router's own"),
+        ({**RUN, "env": {"K": "${HOSTLER_UNSET}"}}, "router's own"),
         ({**WEB, "headers": {"A": "${env:COPY:-d}"}}, "router's own"),
         ({"url": "${X}/mcp"}, "url must start with"),
         ({**RUN, "envFile": "nowhere"}, "nowhere is not a file"),

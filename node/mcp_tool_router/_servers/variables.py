@@ -65,6 +65,7 @@ class Variables:
                 raise EntryError(
                     key, "holds a ${...} that is not a variable's name; write $${ to keep it as text"
                 )
+            self._refuse_if_withheld(name, "", key)  # as setting it would not help
             raise EntryError(
                 key, f"the variable {name} is not set; set it, or write ${{env:{name}:-default}}"
             )
@@ -163,13 +164,16 @@ class Variables:
         if name in ("userHome", "pathSeparator", "/"):
             return os.path.expanduser("~") if name == "userHome" else os.sep
         if (value := self.environ.get(name)) is not None:
-            if self.is_withheld(name, value):
-                remedy = "give the server a secret of its own, under another name"
-                raise EntryError(key, f"{name} is one of the router's own settings or credentials; {remedy}")
+            self._refuse_if_withheld(name, value, key)
             if re.search("[\ud800-\udfff]", value):
                 raise EntryError(key, f"the variable {name} is not UTF-8 text; set it again")
             used[name] = value
         return value
+
+    def _refuse_if_withheld(self, name: str, value: str, key: str) -> None:
+        if self.is_withheld(name, value):
+            remedy = "give the server a secret of its own, under another name"
+            raise EntryError(key, f"{name} is one of the router's own settings or credentials; {remedy}")
 
     def _input(self, input_id: str, key: str, used: dict[str, str]) -> str:
         """An editor would ask its user. The prefix keeps an input such as `path` from meaning PATH."""
