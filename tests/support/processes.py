@@ -14,7 +14,15 @@ import psutil
 # Forking from a process that has done the imports saves two seconds on every router.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 _forker = multiprocessing.get_context("forkserver")
-_forker.set_forkserver_preload(["tests.support.preloaded", __name__])
+_forker.set_forkserver_preload(
+    [
+        *("hostler_cli.main", "hostler_cli.serve", "hostler_cli.local_node", "hostler_common.config_file"),
+        *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.masters"),
+        *("hostler_node.tools.client.connection", "hostler_cli.reload_mailbox", "encodings.idna"),
+        *("pydantic.v1", "sqlalchemy.dialects.sqlite", "sqlite3", "uvloop", __name__),
+        "tests.support.preloaded",
+    ]
+)
 
 # Below the range that the kernel hands out, with a block for each pytest worker.
 _first_port = 20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw11")[2:])
