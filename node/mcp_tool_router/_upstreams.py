@@ -19,6 +19,7 @@ from mcp_tool_router._servers.definition import ServerConfig
 from mcp_tool_router._servers.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
 from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
+from mcp_tool_router._servers.npx import NpxStarts
 from mcp_tool_router._servers.redaction import Redactor
 from mcp_tool_router._servers.session import McpSession
 
@@ -33,11 +34,12 @@ MAX_HTTP_RESULT_BYTES = 256 * 1024 * 1024
 class _Upstream:
     """Keeps one server connected for as long as `run` runs. Unlike a node's, it judges no hangs."""
 
-    def __init__(self, config: ServerConfig, on_change: Callable[[], None]) -> None:
+    def __init__(self, config: ServerConfig, npx_starts: NpxStarts, on_change: Callable[[], None]) -> None:
         self.config = config
         self.tools: list[mcp_types.Tool] = []
         self.error = ""
         self.tried = asyncio.Event()
+        self._npx_starts = npx_starts
         self._on_change = on_change
         self._redactor = Redactor(config.secrets())
         self._listed: list[Any] | None = None
@@ -50,9 +52,11 @@ class _Upstream:
         while True:
             try:
                 async with (
+                    self._npx_starts.turn(self.config) as note_running,
                     asyncio.timeout(CONNECT_SECONDS) as deadline,
                     connect(self.config, self._open_streams, self._stale.set) as session,
                 ):
+                    note_running()
                     deadline.reschedule(None)
                     while not session.is_dead:
                         await self._relist(session)
@@ -163,7 +167,8 @@ class Upstreams(Provider):
 
     def __init__(self, servers: Sequence[ServerConfig]) -> None:
         super().__init__()
-        self._upstreams = [_Upstream(server, self._rename) for server in servers]
+        npx_starts = NpxStarts()
+        self._upstreams = [_Upstream(server, npx_starts, self._rename) for server in servers]
         self._tools: list[Tool] = []
         self._listed = asyncio.Event()
 

@@ -141,6 +141,22 @@ def test_a_slow_start_is_waited_for_on_one_node(fleet):
     assert "echo" in master.tool_names("dev") and len(fleet.events("server")) == 1
 
 
+def test_npx_installs_a_package_once_and_a_server_that_then_hangs_holds_up_no_other(fleet):
+    router = fleet.standalone({"one.mcp.json": toolset(fleet.npx_server("hung", "slow", mode="slow"))})
+    fleet.later(router.admin, "load", model="one")
+    fleet.wait_for("install")
+    packages = {"code": "slow", "docs": "slow", "y": "other", "z": "other"}
+    servers = [fleet.npx_server(name, package) for name, package in packages.items()]
+    router.write_model("two.mcp.json", toolset(*servers))
+    router.row(public_id="two")
+    listing = fleet.later(router.tool_names, "two")
+    fleet.wait_for("server", 2)  # y and z run, so code and docs have had time to start
+    fleet.open("install")
+    assert listing.result() == list(packages)
+    assert [event["package"] for event in fleet.events("install")] == ["slow", "other"]
+    fleet.open("server")
+
+
 def test_a_handshake_does_not_wait_out_a_slow_start_and_rules_out_nothing(fleet):
     files = {"dev.mcp.json": toolset(fleet.server(mode="slow"))}
     router = fleet.standalone(files, limits={"tool_start_timeout": 100})

@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from mcp_tool_router import RouterSearchTransform
 from mcp_tool_router._client_config import load_servers
 from mcp_tool_router._names import public_names
+from mcp_tool_router._upstreams import fetch_tools
 from mcp_tool_router.cli import main
 from tests.ranking.conftest import EXAMPLES
-from tests.support.fleet import tool
+from tests.support.fleet import tool, toolset
 from tests.support.processes import free_port, until
 
 
@@ -135,6 +136,18 @@ def test_eval_can_ask_live_servers(fleet, catalog, capfd):
         == 0
     )
     assert json.loads(capfd.readouterr().out)["total_tools"] == 8
+
+
+async def test_two_servers_of_one_package_do_not_have_npx_install_it_at_once(fleet, capfd):
+    servers = [
+        fleet.npx_server("code", "slow"),
+        fleet.npx_server("docs", "slow"),
+        fleet.npx_server("z", "other"),
+    ]
+    (config := fleet.home / "mcp.json").write_text(json.dumps(toolset(*servers)))
+    fleet.later(lambda: fleet.wait_for("server") and fleet.open("install"))
+    assert [found.name for found in await fetch_tools(load_servers(config, {}))] == ["code", "docs", "z"]
+    assert len(fleet.events("install")) == 2 and capfd.readouterr().err.count("npm warn") == 2
 
 
 @pytest.fixture

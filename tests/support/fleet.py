@@ -107,6 +107,14 @@ class Fleet:
         arguments += [] if offers is None else ["--offers", self.write_tools(f"{name}-offers", offers)]
         return {"name": name, "definition": {"command": sys.executable, "args": arguments, **definition}}
 
+    def npx_server(self, name, package, **options):
+        """A fake server whose one tool has its name, behind a fake `npx`."""
+        if not (npx := self.home / "npx").exists():
+            npx.symlink_to(FAKES / "npx.py")
+        server = self.server(name, tools=[tool(name)], **options)
+        server["definition"]["args"][1:2] = [str(npx), "-y", package]
+        return server
+
     def http_server(self, name="H", *, tools=None, mode=None, offers=None, **definition):
         port, stdio = free_port(), self.server(name, tools=tools, mode=mode, offers=offers)["definition"]
         self._helpers.append(subprocess.Popen([stdio["command"], *stdio["args"], "--http", str(port)]))

@@ -4,6 +4,7 @@ from hostler_common.config_file import read_config
 from hostler_node.models.folder import ModelFolder
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.client.connection import ServerConnection
+from mcp_tool_router._servers.npx import NpxStarts
 
 
 async def test_a_connection_stops_at_whichever_point_of_its_handshake_it_is_cancelled(fleet):
@@ -14,7 +15,7 @@ async def test_a_connection_stops_at_whichever_point_of_its_handshake_it_is_canc
     model, loop = ModelFolder(config).scan().models["M"], asyncio.get_running_loop()
     seconds, handshakes_done = 0.0, 0
     while handshakes_done < 10:
-        connection = ServerConnection(model, "H", Launcher(config), config.limits, lambda: None)
+        connection = ServerConnection(model, "H", Launcher(config), NpxStarts(), config.limits, lambda: None)
         task = asyncio.create_task(connection.run())
         loop.call_later(seconds, task.cancel)
         await asyncio.wait([task], timeout=seconds + 10)

@@ -23,6 +23,7 @@ from hostler_node.tools.tool_list import REFRESH_SECONDS
 from mcp_tool_router._servers.errors import Answered, ConnectionLost, NotReceived, ServerError, first_cause
 from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
+from mcp_tool_router._servers.npx import NpxStarts, is_servers_own
 from mcp_tool_router._servers.session import McpSession
 
 log = logging.getLogger("hostler.node")
@@ -42,12 +43,20 @@ class ServerConnection:
     """Owns one server's process and session for as long as `run` runs. NodeHost starts and stops it."""
 
     def __init__(
-        self, model: Model, name: str, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
+        self,
+        model: Model,
+        name: str,
+        launcher: Launcher,
+        npx_starts: NpxStarts,
+        limits: Limits,
+        on_change: Callable[[], None],
     ) -> None:
         self.name = name
         self._label = f"{model.name}: MCP server {name}"
         self.definition = model.tools.servers[name]
         self._launcher = launcher
+        self._npx_starts = npx_starts
+        self._note_running: Callable[[], None] = lambda: None
         self._limits = limits
         self._on_change = on_change
         self._session: McpSession | None = None
@@ -65,7 +74,7 @@ class ServerConnection:
         self.error = ""
         self.is_starting = True  # the first attempt has no outcome yet
         self.is_tried = False  # it has one, or has run out of time
-        self.output = Output(model.redactor)
+        self.output = Output(model.redactor, self._on_output)
 
     @property
     def is_connected(self) -> bool:
@@ -170,6 +179,11 @@ class ServerConnection:
             else BackendFailed(message, phase=Phase.RUNNING)
         )
 
+    def _on_output(self, line: str) -> None:
+        # A server that runs but never answers, as one that waits for a sign-in does, must hold up no other.
+        if is_servers_own(line):
+            self._note_running()
+
     def _report_if_silent(self) -> None:
         if not self.is_tried:
             seconds = self._limits.tool_start_timeout
@@ -223,9 +237,11 @@ class ServerConnection:
     async def _connect(self) -> None:
         tasks = Tasks()
         async with (
+            self._npx_starts.turn(self.definition) as self._note_running,
             asyncio.timeout(HANDSHAKE_SECONDS) as deadline,
             connect(self.definition, self._open_streams, self._stale.set) as session,
         ):
+            self._note_running()
             try:
                 self.tools = await session.list_tools()
                 deadline.reschedule(None)

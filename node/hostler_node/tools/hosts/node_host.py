@@ -21,6 +21,7 @@ from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_result, text_result
 from mcp_tool_router._servers.definition import ServerConfig, Severity
+from mcp_tool_router._servers.npx import NpxStarts
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
@@ -42,10 +43,16 @@ class NodeHost:
     """
 
     def __init__(
-        self, model: Model, launcher: Launcher, limits: Limits, on_change: Callable[[], None]
+        self,
+        model: Model,
+        launcher: Launcher,
+        npx_starts: NpxStarts,
+        limits: Limits,
+        on_change: Callable[[], None],
     ) -> None:
         self._model = model
         self._launcher = launcher
+        self._npx_starts = npx_starts
         self._limits = limits
         self._on_change = on_change
         self._tasks = Tasks()
@@ -167,7 +174,9 @@ class NodeHost:
                 old.connection.output.redactor = model.redactor
                 self._servers[name] = replaced.pop(name)
             else:
-                connection = connection_class(model, name, self._launcher, self._limits, self._relist)
+                connection = connection_class(
+                    model, name, self._launcher, self._npx_starts, self._limits, self._relist
+                )
                 self._servers[name] = _Server(connection, self._tasks.spawn(self._run(connection, old)))
         for server in replaced.values():
             self._tasks.spawn(self._stop_when_idle(server))

@@ -15,6 +15,7 @@ from hostler_node.tools.hosts.backend_host import BackendHost
 from hostler_node.tools.hosts.base import ToolHost, errors_by_place
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.node_host import NodeHost
+from mcp_tool_router._servers.npx import NpxStarts
 
 
 class ToolHosts:
@@ -26,6 +27,7 @@ class ToolHosts:
         self._config = config
         self._runner = runner
         self._launcher = launcher
+        self._npx_starts = NpxStarts()
         self._announce = on_change
         self._hosts: dict[str, ToolHost] = {}
         self._models: Mapping[str, Model] = {}
@@ -97,7 +99,7 @@ class ToolHosts:
     def _new_host(self, model: Model) -> ToolHost:
         if model.engine.servers:
             return BackendHost(model, self._runner, self._config.limits, self._on_change)
-        return NodeHost(model, self._launcher, self._config.limits, self._on_change)
+        return NodeHost(model, self._launcher, self._npx_starts, self._config.limits, self._on_change)
 
     def _on_change(self) -> None:
         self._changes.notify()
