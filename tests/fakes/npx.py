@@ -1,6 +1,7 @@
 """npm 10's `npx -y PACKAGE HOME ...`, where every package is the fake MCP server.
 
-Two installs at once break the package for good. That of `slow` lasts until the gate `install` is open.
+Two installs at once always break the package for good, as they only sometimes do in npm.
+The install of `slow` lasts until the gate `install` is open.
 """
 
 import os

@@ -1,7 +1,7 @@
 """Keeps two servers from having `npx` install one package at the same time.
 
 npm 10, which comes with Node 20 and 22, takes no lock on the folder in which `npx` installs a package.
-Two installs at once leave it broken, and every later start fails until someone deletes it.
+Two installs at once can leave it broken, and every later start fails until someone deletes it.
 """
 
 import asyncio
