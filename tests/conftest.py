@@ -1,11 +1,13 @@
 import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.driver import Driver, build_library
 from tests.support.fleet import Fleet
 from tests.support.postgres import Postgres
 from tests.support.release import RELEASES, Release, is_in_history
@@ -52,6 +54,18 @@ def provided():
         return _give_up(f"set HOSTLER_TEST_{name} to {what}")
 
     return path
+
+
+@pytest.fixture(scope="session")
+def driver_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        _give_up("install a C compiler, for the stand-in of NVIDIA's library")
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(driver_library, tmp_path):
+    return Driver(driver_library, tmp_path)
 
 
 @pytest.fixture

@@ -88,33 +88,38 @@ def init(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
-    from hostler_cli import starter
+    from hostler_cli.starter import write_config
+    from hostler_cli.starter_models import write_models
 
-    print(starter.write_config(config))
-    for line in starter.write_models(_load(config).require_config().models.config_dir, models):
+    print(write_config(config))
+    for line in write_models(_load(config).require_config(), models):
         print(escape_controls(line))
     print(f"Next: hostler check --config {config}, then hostler serve --config {config}")
 
 
 @app.command()
 def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
-    """Report every problem in the YAML, the models, their weights and the programs. Starts nothing."""
+    """Report every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
+    from hostler_cli.views import print_table
     from hostler_common.config_file import read_config
     from hostler_common.errors import ConfigError
-    from hostler_node.check import check_models
+    from hostler_node.check import Report, check_models
 
     findings = read_config(config, profile=security_profile)
-    models: list[str] = []
-    if findings.config is not None and findings.config.hosts_models:
-        scan, problems, warnings = check_models(findings.config)
-        models = list(scan.models)
-        findings.problems += problems
-        findings.warnings += warnings
-    for warning in findings.warnings:
+    report = check_models(findings.config) if findings.config and findings.config.hosts_models else Report()
+    for columns, rows in (
+        ("GPU NAME MEMORY IN-USE", report.devices),
+        ("MODEL NEEDS FROM FITS-ON", report.needs),
+    ):
+        if rows:
+            print_table(columns, rows)
+            print()
+    for warning in findings.warnings + report.warnings:
         _say(f"warning: {warning}")
-    if findings.problems:
-        raise ConfigError(findings.problems)
-    print(f"{config} is fine. Models: {', '.join(models) or 'none'}")
+    if problems := findings.problems + report.problems:
+        raise ConfigError(problems)
+    verdict = "can be served, but some settings do nothing" if report.has_idle_settings else "is fine"
+    print(f"{config} {verdict}. Models: {', '.join(report.models) or 'none'}")
 
 
 @app.command()

@@ -11,10 +11,11 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from hostler_common.config import MB, Limits
+from hostler_common.config import Limits
 from hostler_common.errors import ConfigError
 from hostler_common.logs import adjust_logging, configure_logging
 from hostler_common.reloading import LiveConfig
+from hostler_common.sizes import MB
 from hostler_common.tasks import Tasks, race, wait_for_event
 
 log = logging.getLogger("hostler")
@@ -101,11 +102,12 @@ def _settle_memory() -> None:
 
 async def _run_node(live: LiveConfig) -> None:
     from hostler_cli.reload_mailbox import answer_requests
+    from hostler_node.engines.hardware import find_devices_in_time
     from hostler_node.node import Node
     from hostler_node.uplink.masters import Masters
 
     shutdown = Shutdown(live.config.limits)
-    node = Node(live)
+    node = Node(live, await find_devices_in_time(live.config))
     masters = Masters(node)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(node.close)

@@ -18,6 +18,7 @@ from rich.text import Text
 from hostler_cli.admin_client import AdminClient
 from hostler_common.errors import Refusal
 from hostler_common.logs import escape_controls
+from hostler_common.sizes import format_size
 
 Row = dict[str, Any]
 
@@ -82,11 +83,28 @@ def _complaints(status: Row) -> Iterator[str]:
         yield f"{node['node_id'] or 'a node'} at {node['address']} is refused: {node['reason']}"
     for node in status["nodes"]:
         yield from (f"{node['node_id']}: {node[key]}" for key in ("error", "ranking_error") if node[key])
+        for device in node.get("devices", []):
+            if device["error"]:
+                yield f"{node['node_id']}: GPU {device['index'] or 0}: {device['error']}"
     for row in status["models"]:
         place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
         if row["error"]:
             yield f"{place}: {row['error']}"
         yield from (f"{place}: {server}: {error}" for server, error in row["tool_errors"].items())
+
+
+def _warnings(status: Row) -> Iterator[str]:
+    for row in status["models"]:
+        place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
+        if row.get("spills_to_ram"):
+            yield f"{place}: it is larger than the devices, so it takes them all and spills to RAM"
+        elif row.get("too_large"):
+            yield f"{place}: it is larger than the devices, and is refused"
+        yield from (f"{place}: {warning}" for warning in row.get("warnings", []))
+
+
+def _size(size: int | None) -> str:
+    return "" if size is None else format_size(size)
 
 
 def _status_view(status: Row) -> RenderableType:
@@ -97,7 +115,9 @@ def _status_view(status: Row) -> RenderableType:
             row["public_id"] or row["local_id"],
             row["node_id"] or "",
             _model_state(row),
-            *(row[field] for field in ("gpus", "leases", "queued", "capabilities")),
+            row["gpus"],
+            _size(row.get("memory")),
+            *(row[field] for field in ("leases", "queued", "capabilities")),
         ]
         for row in status["models"]
     ]
@@ -107,10 +127,23 @@ def _status_view(status: Row) -> RenderableType:
         for other, fields in row["differs"].items()
         if row["public_id"] > other
     }
+    devices = [
+        [
+            node["node_id"],
+            "all" if device["index"] is None else device["index"],
+            device["name"],
+            *(_size(device[field]) for field in ("total", "used_by_others", "reserved")),
+            "" if device["utilization"] is None else f"{device['utilization']}%",
+        ]
+        for node in status["nodes"]
+        for device in node.get("devices", [])  # an older master has none
+    ]
     return Group(
         _table("NODE STATE GPUS LOADED RUNNING QUEUED RANKING", nodes),
         "",
-        _table("MODEL NODE STATE GPUS RUNNING QUEUED SERVES", models),
+        *([Group(_table("NODE GPU NAME MEMORY OTHERS RESERVED BUSY", devices), "")] if devices else []),
+        _table("MODEL NODE STATE GPUS NEEDS RUNNING QUEUED SERVES", models),
+        *(plain(warning, "yellow") for warning in _warnings(status)),
         *(plain(note, "dim") for note in namesakes),
         *(plain(complaint, "red") for complaint in _complaints(status)),
     )

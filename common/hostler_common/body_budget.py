@@ -1,7 +1,8 @@
 """Counts the request bodies that a master or a node holds against `limits.memory_budget_mb`. No I/O."""
 
-from hostler_common.config import MB, Limits
+from hostler_common.config import Limits
 from hostler_common.errors import Unavailable
+from hostler_common.sizes import MB
 
 REQUEST_BYTES = 24 * 1024  # measured: a waiting request's task, socket and record
 SLACK = 1.125  # a growing buffer is allocated an eighth too large

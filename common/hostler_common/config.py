@@ -21,8 +21,8 @@ from pydantic import (
 )
 
 from hostler_common.paths import resolve_path
+from hostler_common.sizes import MB, parse_size
 
-MB = 1024 * 1024
 ROUTE_PORT = 8081
 NODE_ID = re.compile(r"[\w.@:-]{1,128}")
 
@@ -92,6 +92,11 @@ def _as_items(value: object) -> object:
     return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
 
 
+def _as_sizes(value: object) -> object:
+    """A comma between digits may be a decimal one, and is left to be refused."""
+    return re.split(r"(?<=[A-Za-z])[\s,;]+", value.strip()) if isinstance(value, str) else value
+
+
 def _location(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be a path")
@@ -128,6 +133,7 @@ def _no_listener_flags(arguments: list[str]) -> list[str]:
 
 Word = BeforeValidator(_word)
 Duration = Annotated[float, PlainValidator(parse_duration)]
+Size = Annotated[int, PlainValidator(parse_size)]
 Location = Annotated[Path, PlainValidator(_location)]
 Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))]
 MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]
@@ -185,6 +191,7 @@ class Models(Section):
 class Backend(Section):
     mode: BackendMode = "kobold"
     gpus: Annotated[list[Annotated[int, Field(ge=0, lt=1024)]], BeforeValidator(_as_items)] = []
+    gpu_memory: Annotated[list[Size], BeforeValidator(_as_sizes)] = []
 
     @field_validator("gpus")
     @classmethod

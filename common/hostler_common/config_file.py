@@ -16,8 +16,7 @@ from hostler_common.credentials import credential_problems, secret_from_environm
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import ON_WINDOWS
 from hostler_common.validation import fold_key, problems_from, unknown_key
-
-MAX_FILE_BYTES = 1024 * 1024
+from hostler_common.yaml_file import MAX_FILE_BYTES, compose, is_unset, plain_value
 
 # Settings of tensors-router that mean nothing here, by the section that holds them.
 _IGNORED = {
@@ -41,6 +40,7 @@ _DEFAULT_VARIABLES = {
     "HOSTLER_NODE_ID": ("cluster", "node_id"),
     "HOSTLER_LOG_FORMAT": ("logging", "format"),
     "HOSTLER_GPUS": ("backend", "gpus"),
+    "HOSTLER_GPU_MEMORY": ("backend", "gpu_memory"),
     "HOSTLER_EMBEDDING_MODEL": ("ranking", "embedding_model"),
 }
 
@@ -106,30 +106,20 @@ def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
     yield from credential_problems(config)
     yield from _cluster_problems(config)
     yield from _tls_problems(config)
+    sizes, devices = len(config.backend.gpu_memory), len(config.backend.gpus)
+    if sizes > 1 and sizes != devices:
+        yield (
+            "backend.gpu_memory",
+            f"has {sizes} sizes, and backend.gpus {devices}; give one, or one for each",
+        )
 
 
 def _compose(path: Path) -> yaml.Node:
-    """Nodes keep each scalar as typed, so a key like 0123 or `no` is not turned into something else."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError("is larger than 1 MiB; is this the router's YAML?")
-        document: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
+            return compose(file.read(MAX_FILE_BYTES + 1), "the router's YAML")
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror}); `hostler init` writes a new one") from error
-    except yaml.MarkedYAMLError as error:
-        # PyYAML quotes the text near the fault, which may be a key.
-        cause = re.sub(r"'[^']{4,}'", "...", error.problem or "")
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(
-            f"line {line}: not valid YAML ({cause}); check quotes, and indent with spaces"
-        ) from None
-    except yaml.YAMLError:
-        raise ValueError("is not UTF-8 text; save it as UTF-8") from None
-    except RecursionError:
-        raise ValueError("is nested too deeply; is this the router's YAML?") from None
-    return document or yaml.MappingNode("", [])
 
 
 def _section(node: yaml.Node, model: type[BaseModel], prefix: str, findings: Findings) -> dict[str, Any]:
@@ -154,28 +144,19 @@ def _section(node: yaml.Node, model: type[BaseModel], prefix: str, findings: Fin
             # A key pasted on the wrong line of `auth` would be a secret.
             shown = f"(line {key_node.start_mark.line + 1})" if prefix == "auth." else name
             findings.add(prefix + shown, unknown_key(name, known))
-        elif not _is_unset(value):
+        elif not is_unset(value):
             inner = _inner_section(model, name)
-            settings[name] = _section(value, inner, f"{prefix}{name}.", findings) if inner else _value(value)
+            settings[name] = (
+                _section(value, inner, f"{prefix}{name}.", findings) if inner else plain_value(value)
+            )
         seen.add(name)
     return settings
-
-
-def _is_unset(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and (node.tag.endswith(":null") or node.value == "")
 
 
 def _inner_section(model: type[BaseModel], name: str) -> type[BaseModel] | None:
     annotation = model.model_fields[name].annotation if name in model.model_fields else None
     kinds = (annotation, *get_args(annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
-
-
-def _value(node: yaml.Node) -> Any:
-    """A string or a list of strings. Anything deeper becomes {}, which no key accepts."""
-    if isinstance(node, yaml.SequenceNode):
-        return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
-    return node.value if isinstance(node, yaml.ScalarNode) else {}
 
 
 def _merge_bearer_keys(settings: dict[str, Any], findings: Findings) -> None:

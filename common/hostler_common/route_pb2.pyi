@@ -77,7 +77,7 @@ class Snapshot(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes")
+    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings")
     class FacetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +116,11 @@ class Model(_message.Message):
     TOOLSET_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MCP_CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     MISREAD_BY_OLD_NODES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
+    SPILLS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -140,10 +145,15 @@ class Model(_message.Message):
     toolset_digest: str
     mcp_capabilities: _containers.RepeatedScalarFieldContainer[str]
     misread_by_old_nodes: bool
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ...) -> None: ...
+    memory: int
+    memory_source: str
+    too_large: bool
+    spills: bool
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("active", "queued", "requests")
+    __slots__ = ("active", "queued", "requests", "devices")
     class ActiveEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -161,10 +171,30 @@ class Heartbeat(_message.Message):
     ACTIVE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     active: _containers.ScalarMap[str, int]
     queued: _containers.ScalarMap[str, int]
     requests: int
-    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ...) -> None: ...
+    devices: _containers.RepeatedCompositeFieldContainer[Device]
+    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
+
+class Device(_message.Message):
+    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    USED_BY_OTHERS_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    UTILIZATION_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    name: str
+    total: int
+    used_by_others: int
+    reserved: int
+    utilization: int
+    error: str
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
     __slots__ = ("welcome", "refusal", "already_joined", "probe", "release")

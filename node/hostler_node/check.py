@@ -1,45 +1,139 @@
-"""Finds everything that would keep this node's models from running. Starts and writes nothing."""
+"""Finds everything that would keep this node's models from running. Starts no model and writes nothing."""
 
 import os
+from dataclasses import dataclass, field
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
+from hostler_common.sizes import format_size
+from hostler_node.devices.reading import Reading
+from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts, has_artifacts
+from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.by_name import ENGINES
+from hostler_node.engines.hardware import find_devices
 from hostler_node.models.folder import ModelFolder, Scan
+from hostler_node.models.model import Model
+from hostler_node.scheduling.residents import Needs
+from hostler_node.scheduling.room import Capacity, Plan, is_too_large, plan_room, why_it_cannot_fit
+from hostler_node.scheduling.sizing import Sizing
 from mcp_tool_router._servers.definition import Severity
 
 
-def check_models(config: Config) -> tuple[Scan, list[Problem], list[str]]:
-    """The models, their problems, and warnings."""
+@dataclass
+class Report:
+    models: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    has_idle_settings: bool = False
+    devices: list[list[str]] = field(default_factory=list)  # index, name, total, used
+    needs: list[list[str]] = field(default_factory=list)  # model, need, its source, where it would go
+
+
+def check_models(config: Config) -> Report:
     try:
         scan = ModelFolder(config).scan()
     except ConfigError as error:
-        return Scan(), error.problems, []
+        return Report(problems=error.problems)
     problems = [problem for broken in scan.broken.values() for problem in broken]
+    report = Report(list(scan.models), problems, scan.warnings())
+    _check_files(config, scan, report)
+    _check_config(config, scan, report)
+    if models := {name: model for name, model in scan.models.items() if model.weights}:
+        _check_memory(config, models, report)
+    return report
+
+
+def _check_files(config: Config, scan: Scan, report: Report) -> None:
     artifacts = Artifacts(config)
-    warnings = scan.warnings()
     for name, model in scan.models.items():
+        report.warnings += map(str, model.warnings)
+        report.has_idle_settings |= bool(model.warnings)
         if has_artifacts(model):
-            problems += artifacts.obstacles(model)
+            report.problems += artifacts.obstacles(model)
+        if model.weights and (fault := ENGINES[model.engine.kind].program_fault(model, config)):
+            report.problems.append(Problem(str(model.file), *fault))
         for finding in scan.findings(name):
             problem = Problem(str(model.file), finding.key, finding.message)
             if finding.severity is Severity.WARNING:
-                warnings.append(str(problem))
+                report.warnings.append(str(problem))
             else:
-                problems.append(problem)
+                report.problems.append(problem)
+
+
+def _check_config(config: Config, scan: Scan, report: Report) -> None:
     for name in config.mcp.pass_env:
         if name not in os.environ:
-            warnings.append(f"{config.file}: mcp.pass_env: {name} is not set here, so it is not passed on")
+            report.warnings.append(
+                f"{config.file}: mcp.pass_env: {name} is not set here, so it is not passed on"
+            )
     kinds = {model.engine.kind for model in scan.models.values() if model.weights}
-    for kind in sorted((kinds | ({config.backend.mode} if scan.broken else set())) & ENGINES.keys()):
+    if any(
+        problem.file.lower().endswith((".kcpps", ".kcppt"))
+        for found in scan.broken.values()
+        for problem in found
+    ):
+        kinds.add(config.backend.mode)
+    for engine in (ENGINES[kind] for kind in sorted(kinds)):
         try:
-            ENGINES[kind].find_program(config)
+            if issubclass(engine, BuiltIn):
+                engine.find_program(config)
         except ConfigError as error:
-            problems += error.problems
+            report.problems += error.problems
     startup = config.models.startup_model
     if startup and startup not in scan.models and startup not in scan.broken:
-        files = f"{startup}.kcpps or {startup}.mcp.json"
+        files = f"{startup}.kcpps, {startup}.model.yaml or {startup}.mcp.json"
         message = f"there is no {files} in {config.models.config_dir}; IDs are case-sensitive"
-        problems.append(Problem(str(config.file), "models.startup_model", message))
-    return scan, problems, warnings
+        report.problems.append(Problem(str(config.file), "models.startup_model", message))
+
+
+def _check_memory(config: Config, models: dict[str, Model], report: Report) -> None:
+    """Against empty devices, as what is in use now may be this node's own models."""
+    devices = find_devices(config)
+    readings = devices.read()
+    report.devices = [_device_row(devices, index, reading) for index, reading in readings.items()]
+    for index, reading in readings.items():
+        if reading.error:
+            report.problems.append(Problem(str(config.file), "backend.gpus", f"GPU {index}: {reading.error}"))
+    capacity = devices.capacity(readings, dict.fromkeys(readings, 0))
+    sizing = Sizing(config, devices)
+    sizing.prepare(models)
+    for name, model in models.items():
+        needs = sizing.needs_of(model)
+        report.needs.append([name, *_need(model, needs), _place(needs, capacity)])
+        if is_too_large(needs, capacity) and capacity and not needs.can_spill:
+            report.problems.append(Problem(str(model.file), "memory", why_it_cannot_fit(needs, capacity, ())))
+    if None in capacity.values() and any(
+        model.engine.settings.is_placed_by_memory for model in models.values()
+    ):
+        cause = "a device cannot be measured, so a model that is placed by memory takes all of it"
+        report.warnings.append(f"{config.file}: backend.gpu_memory: {cause}; give its size here")
+
+
+def _device_row(devices: Devices, index: int, reading: Reading) -> list[str]:
+    total = devices.stated_total(index) or reading.total
+    return [
+        str(index) if devices.config.backend.gpus else "all",
+        reading.name,
+        format_size(total) if total else "unknown",
+        "unknown" if reading.used is None else format_size(reading.used),
+    ]
+
+
+def _need(model: Model, needs: Needs) -> tuple[str, str]:
+    if needs.memory:
+        return format_size(needs.memory), needs.memory_source
+    if not needs.gpus:
+        return "no GPU", ""
+    source = "size unknown" if model.engine.settings.is_placed_by_memory else "share"
+    return f"{needs.gpus:g} GPU{'s' if needs.gpus > 1 else ''}", source
+
+
+def _place(needs: Needs, capacity: Capacity) -> str:
+    plan: Plan[str] | None = plan_room(needs, capacity, [], [])
+    if plan is None:
+        return "nowhere"
+    if plan.spills:
+        return "all, and spills to RAM"
+    count = len(plan.reserved)
+    return f"{count} device{'s' if count > 1 else ''}" if count else ""

@@ -10,8 +10,10 @@ from hostler_common.credentials import token_proof
 from hostler_common.errors import Refusal
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
+from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
+from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_load, describe_models
 from hostler_node.system.processes import Launcher
@@ -26,7 +28,7 @@ log = logging.getLogger("hostler.node")
 class Node:
     """Builds the parts, and owns their background tasks from `start` to `close`. Uplinks call it."""
 
-    def __init__(self, live: LiveConfig) -> None:
+    def __init__(self, live: LiveConfig, devices: Devices) -> None:
         self.live = live
         self.config = config = live.config
         self.instance = secrets.token_hex(8)
@@ -35,7 +37,7 @@ class Node:
         artifacts = Artifacts(config)
         self._launcher = Launcher(config)
         self._ranker = Ranker(config.ranking)
-        self._runner = Runner(config, self._launcher, artifacts, self._announce)
+        self._runner = Runner(devices, self._launcher, artifacts, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(config, artifacts, self._runner, self._hosts, self._announce)
         self._handler = Handler(live, self._watcher, self._runner, self._hosts, self._ranker)
@@ -46,10 +48,13 @@ class Node:
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
         await self._launcher.end_orphans()
+        await self._runner.gauge.read()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.spawn(self._watcher.run())
         self._tasks.spawn(self._runner.keep_time())
+        self._tasks.spawn(self._runner.gauge.keep_reading())
+        self._tasks.spawn(Externals(self._runner).run())
         self._tasks.spawn(self._hosts.list_after_each_load())
         if name := self.config.models.startup_model:
             self._tasks.spawn(self._load_at_start(name))

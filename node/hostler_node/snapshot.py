@@ -1,6 +1,8 @@
 """What a node tells its masters about itself. Nothing here may hold a secret."""
 
 from collections import Counter
+from dataclasses import replace
+from functools import cache
 from itertools import islice
 
 from hostler_common import route_pb2
@@ -8,6 +10,7 @@ from hostler_common.config import Config
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import Model
+from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
@@ -20,7 +23,10 @@ TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
 def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts) -> list[route_pb2.Model]:
+    fits = cache(runner.scheduler.fits)  # many models have the same needs, but for their names
     usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
+    for report in usable:
+        report.fits = fits(replace(runner.needs[report.local_id], name=""))
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
@@ -32,14 +38,16 @@ def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
         if resident.holds:
             active[spec.name] += resident.holds
     queued = {spec.name: len(queue) for spec, queue in runner.scheduler.waiting.items()}
-    return route_pb2.Heartbeat(active=active, queued=queued, requests=requests)
+    devices = runner.gauge.describe(list(runner.scheduler.residents.values()))
+    return route_pb2.Heartbeat(active=active, queued=queued, requests=requests, devices=devices)
 
 
 def _describe_model(
     model: Model, scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
 ) -> route_pb2.Model:
     resident = runner.scheduler.residents.get(model.engine)
-    tools = hosts.get(model.name)
+    tools, needs = hosts.get(model.name), runner.needs[model.name]
+    too_large = is_too_large(needs, runner.scheduler.capacity)
     # Warnings come last, as only so many are sent.
     findings = sorted(scan.findings(model.name), key=lambda finding: finding.severity is Severity.WARNING)
     tool_errors = tools.errors() if tools else {}
@@ -53,7 +61,11 @@ def _describe_model(
         error="; ".join(filter(None, (runner.last_error.get(model.name), scan.error(model.name)))),
         backend=model.engine.kind,
         state=resident.state if resident else "stopped",
-        fits=runner.scheduler.fits(runner.needs[model.name]),
+        memory=needs.memory,
+        memory_source=needs.memory_source,
+        too_large=too_large,
+        spills=resident.spills if resident else too_large and needs.can_spill,
+        warnings=[f"{each.key}: {each.message}" for each in model.warnings[:MAX_TOOL_ERRORS]],
         evicted_in_vain=model.engine in runner.evicted_in_vain,
         slots=_slots(model, config),
         mcp=model.tools.enabled,

@@ -77,7 +77,10 @@ class Watcher:
     def _read(self, in_use: dict[str, Model]) -> Scan:
         found = self._folder.scan().with_problems({}, in_use)
         self._folder.fingerprints.save()
-        return found.with_problems(self._artifacts.reconcile(found), in_use)
+        found = found.with_problems(self._artifacts.reconcile(found), in_use)
+        self._runner.sizing.prepare(found.models)
+        self._runner.sizing.save()
+        return found
 
     def _apply(self, scan: Scan) -> None:
         old, self.scan = self.scan, scan
@@ -89,6 +92,8 @@ class Watcher:
         for warning in scan.warnings():
             log.warning("%s", warning)
         for name, model in scan.models.items():
+            for problem in model.warnings if old.models.get(name) is not model else ():
+                log.warning("%s", problem)
             known = old.findings(name) if name in old.models else []
             for finding in scan.findings(name):
                 if finding not in known:

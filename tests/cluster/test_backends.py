@@ -170,7 +170,7 @@ def test_models_run_side_by_side_each_seeing_only_its_own_gpus(fleet):
     starts = fleet.events("start")
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"):
         assert [start["env"][variable] for start in starts] == ["4", "5,6", ""]
-    assert (starts[0]["settings"]["usecuda"], starts[0]["settings"]["maingpu"]) == (["normal", "0", "mmq"], 0)
+    assert (starts[0]["settings"]["usecuda"], starts[0]["settings"]["maingpu"]) == (["normal", "mmq"], 0)
     assert [(row["loaded"], row["gpus"]) for row in router.rows()] == [
         (True, [4]),
         (True, [5, 6]),

@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 from hostler_common.config_file import read_config
+from tests.support.driver import card
+from tests.support.gguf import write_gguf
 from tests.support.processes import hostler, is_alive, until
 from tests.support.router import KEYS
 
@@ -43,37 +45,51 @@ def test_the_demo_runs_until_ctrl_c_beside_another_and_leaves_nothing_behind(fle
     assert (other.result().returncode, other.result().stderr) == (0, "")
 
 
-def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path):
-    files = [
-        "Chat.gguf",
+def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path, driver):
+    folder, bert = tmp_path / "gguf", {"context_length": 32768, "attention.causal": False}
+    for name in (
         "Big-00001-of-00002.gguf",
         "Big-00002-of-00002.gguf",
+        "Half-00001-of-00002.gguf",
         "v/Eyes.GGUF",
-        "v/mmproj-f16.gguf",
-    ]
-    (tmp_path / "gguf/v").mkdir(parents=True)
-    for name in files:
-        (tmp_path / "gguf" / name).write_text("GGUF")
-    (tmp_path / "gguf/Embed.gguf").write_text("GGUF bert.pooling_type")
-    for program, output in (
-        ("nvidia-smi", "GPU 0: A (UUID: x)\\nGPU 1: B (UUID: y)\\n"),
-        ("llama-server", ""),
     ):
-        (tmp_path / program).write_text(f"#!/bin/sh\nprintf '{output}'\n")
-        (tmp_path / program).chmod(0o755)
-    options = {"cwd": tmp_path, "env": {"PATH": str(tmp_path)}}
-    assert hostler("init", "gguf", **options).returncode == 0
+        write_gguf(folder / name)
+    write_gguf(
+        folder / "Chat.gguf",
+        shape={"context_length": 2048},
+        keys={"tokenizer.chat_template": "x.pooling_type"},
+    )
+    write_gguf(folder / "v/vision.gguf", "clip")
+    write_gguf(
+        folder / "Embed.gguf", "bert", {**bert, "pooling_type": 1}, keys={"words": ["long" * 100] * 3000}
+    )
+    write_gguf(folder / "Rank.gguf", "bert", bert, {"cls.weight": 4})
+    write_gguf(folder / "lora.gguf", keys={"general.type": "adapter"})
+    write_gguf(tmp_path / "elsewhere/Linked.gguf")
+    (folder / "page.gguf").write_text("<html>")
+    for link, target in {"more": "elsewhere", "up": "gguf", "unmounted": "nothing"}.items():
+        (folder / link).symlink_to(tmp_path / target)
+    (tmp_path / "llama-server").write_text("#!/bin/sh\n")
+    (tmp_path / "llama-server").chmod(0o755)
+    driver.report(*[card()] * 4)
+    options = {"cwd": tmp_path, "env": {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3", **driver.env}}
+    left_out = re.findall(r"left out \S+/(\S+): ", hostler("init", "gguf", **options).stdout)
+    assert sorted(left_out) == ["Half-00001-of-00002.gguf", "lora.gguf", "page.gguf", "unmounted"]
     config = read_config(tmp_path / "config.yaml").require_config()
-    assert (config.backend.gpus, config.mcp.host, len(set(config.credentials))) == ([0, 1], "node", 3)
+    assert (config.backend.gpus, config.mcp.host, len(set(config.credentials))) == ([2, 3], "node", 3)
     assert config.file.stat().st_mode & 0o077 == 0
     models = {file.stem: json.loads(file.read_text()) for file in config.models.config_dir.iterdir()}
+    assert {settings["router_gpus"] for settings in models.values()} == {"auto"}
     assert (
-        "mmproj" in models["Eyes"] and "embeddingsmodel" in models["Embed"] and "mmproj" not in models["Chat"]
+        "mmproj" in models["Eyes"] and "mmproj" not in models["Chat"] and "embeddingsmodel" in models["Rank"]
     )
-    assert hostler("check", **options).stdout == "config.yaml is fine. Models: Big, Chat, Embed, Eyes\n"
+    assert (models["Chat"]["contextsize"], models["Embed"]["embeddingsmaxctx"]) == (2048, 8192)
+    checked = hostler("check", **options).stdout
+    assert checked.endswith("config.yaml is fine. Models: Big, Chat, Embed, Eyes, Linked, Rank\n")
+    assert re.search(r"3 +RTX +24.0 GB.*Chat +30\d MB +estimated +1 device", checked, re.DOTALL)
     before = config.file.read_text()
     (tmp_path / "kcpps/Chat.kcpps").write_text("mine")
-    assert hostler("init", "gguf", **options).stdout.count("kept") == 5
+    assert hostler("init", "gguf", **options).stdout.count("kept") == 7
     assert (config.file.read_text(), (tmp_path / "kcpps/Chat.kcpps").read_text()) == (before, "mine")
 
 

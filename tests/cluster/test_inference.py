@@ -104,7 +104,6 @@ def test_ollama_discovery_loads_nothing(master, shared_fleet):
         ("M-2", "/api/v1/generate", "no KoboldCpp routes"),
         ("M-2", "/api/generate", "llama-server, which does not serve"),
         ("K-2", "/v1/rerank", "koboldcpp, which does not serve"),
-        ("K-2", "/v1/embeddings", "set embeddingsmodel"),
     ],
 )
 def test_a_route_that_the_backend_lacks_says_so(master, model, path, cause):

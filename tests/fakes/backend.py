@@ -1,4 +1,4 @@
-"""What the two fake backends share: inference that a request can script, and an MCP client.
+"""What the fake backends share: inference that a request can script, and an MCP client.
 
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
@@ -48,6 +48,8 @@ def announce(model, **facts):
         gpu.hold(megabytes)
         worker = subprocess.Popen([sys.executable, gpu.__file__, str(megabytes)], stdout=subprocess.PIPE)
         worker.stdout.readline()
+    if (times := stage.behaviour.get("out_of_memory", {}).get(model)) and times >= stage.starts(model):
+        sys.exit("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory")
     if stage.behaviour.get("fail_start"):
         sys.exit(f"error: failed to load with {dict(os.environ)}")
 
@@ -66,6 +68,10 @@ class Upstream:
         self._ids = count(1)
 
     def start(self, seconds):
+        self.spawn()
+        self.ask("initialize", {}, seconds)
+
+    def spawn(self):
         if command := self.definition.get("command"):
             self.process = subprocess.Popen(
                 [command, *self.definition.get("args", [])],
@@ -75,7 +81,6 @@ class Upstream:
             )
             self._lines = queue.Queue()
             threading.Thread(target=self._read, args=(self.process, self._lines), daemon=True).start()
-        self.ask("initialize", {}, seconds)
 
     def ask(self, method, params, seconds, given_up=lambda: False):
         """Raises OSError if the server is gone or late."""
@@ -92,7 +97,7 @@ class Upstream:
         while time.monotonic() < deadline and not given_up():
             with suppress(queue.Empty):
                 if (reply := self._lines.get(timeout=0.02)) is None:
-                    self.process.wait()
+                    os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)  # KoboldCpp reaps none
                     raise OSError("transport closed")
                 if reply.get("id") == request["id"]:
                     return reply

@@ -105,7 +105,7 @@ async def chat(request):
     return response
 
 
-if options.help:
+if options.help or "--list-devices" in sys.argv:
     print("--ctx-size N --mcp-servers-config PATH")
 elif options.port:
     app = web.Application()

@@ -5,26 +5,41 @@ import os
 import random
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage
 
 file = Path(flag("--config"))
 settings = json.loads(file.read_text())
-tools = []
+servers, tools = [], []
+generating = []  # the `genkey` of each request that runs
+aborted = set()
 one_lock = threading.Lock()
 queue_places = threading.Semaphore(10)
 PARSE_ERROR = 400, {"error": {"code": -32700, "message": "Parse error"}}
 
+# Frozen by PyInstaller, it ignores PYTHONUNBUFFERED.
+sys.stdout = os.fdopen(1, "w", buffering=1 if os.isatty(1) else 65536)
+if not settings.get("tensor_split"):
+    for digit in {"0", "1", "2", "3"}.intersection(settings.get("usecuda") or ()):
+        os.environ |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), digit)
+
 
 def load_tools(servers_file):
     """Runs after the port is open, so the list grows while it is being served."""
-    for definition in json.loads(Path(servers_file).read_text())["mcpServers"].values():
-        server = Upstream(definition)
-        with suppress(OSError):
-            server.start(180)
+    for name, definition in json.loads(Path(servers_file).read_text())["mcpServers"].items():
+        print(f"Connecting to MCP Server {name}...")
+        try:
+            (server := Upstream(definition)).spawn()  # it ignores `cwd`
+            servers.append(server)
+        except OSError as error:
+            print(f"MCP Init Error: {error}")
+    for server in servers:
+        try:
+            server.ask("initialize", {}, 180)
             tools.extend((server, tool) for tool in server.ask("tools/list", {}, 180)["result"]["tools"])
+        except OSError as error:
+            print(f"MCP Setup Error: {error}")
     print(f"Completed load of MCP json file at {servers_file}.")
 
 
@@ -37,6 +52,11 @@ class Kobold(Handler):
             return self.reply(200, {"result": "KoboldCpp", "version": "1.115.1", "llm": True, "mcp": True})
         if not self.has_key("KCPP_PASSWORD"):
             return self.reply(401, {"detail": {"error": "Unauthorized", "type": "unauthorized"}})
+        if self.path == "/api/extra/perf":
+            return self.reply(200, {"idle": int(not generating), "queue": 0})
+        if self.path == "/api/extra/abort":
+            aborted.update({self.body.get("genkey", "")}.intersection(generating))
+            return self.reply(200, {"success": "true", "done": "true"})
         if self.path == "/mcp":
             with one_lock:
                 return self.reply(*self.mcp())
@@ -46,10 +66,24 @@ class Kobold(Handler):
         if not queue_places.acquire(blocking=False):
             busy = {"msg": "Server is busy; please try again later.", "type": "service_unavailable"}
             return self.reply(503, {"detail": busy})
+        generating.append(genkey := self.body.get("genkey", ""))
         try:
-            return self.infer()
+            throws = not all(isinstance(self.body.get(key, ""), str) for key in ("prompt", "memory"))
+            return self.throw() if throws else self.infer()
         finally:
+            generating.remove(genkey)
             queue_places.release()
+
+    def hung_up(self):
+        """A plain request runs on until it is aborted."""
+        return super().hung_up() if self.body.get("stream") else self.body.get("genkey", "") in aborted
+
+    def throw(self):
+        if not self.body.get("stream"):
+            return self.reply(200, None)
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        return self.end_headers()  # and the connection stays open
 
     def infer(self):
         match self.path:
@@ -102,4 +136,5 @@ port = settings["port_param"] if settings.get("port_param", 5001) != 5001 else i
 listener = Listener((flag("--host"), port), Kobold)
 if servers_file := flag("--mcpfile") or settings.get("mcpfile"):
     threading.Thread(target=load_tools, args=(servers_file,), daemon=True).start()
+print("Please connect to custom endpoint", flush=True)
 listener.serve_forever()

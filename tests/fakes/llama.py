@@ -1,6 +1,7 @@
 """llama-server as it was seen to behave, quirks included, with no model behind it."""
 
 import json
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -11,7 +12,20 @@ from stage import Stage
 IS_OLD = Stage(sys.argv[1]).behaviour.get("old")
 if "--help" in sys.argv:  # every node asks, so it is answered before the slow import of the HTTP server
     print("--props enable changing global properties via POST /props")
+    print("--fit [on|off] --kv-unified")
     print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
+    sys.exit()
+if "--list-devices" in sys.argv:
+    # A Vulkan build. It leaves software devices out, unless the variable names them.
+    raw = json.loads((Path(sys.argv[1]) / "devices.json").read_text())
+    shown = [index for index, (name, _) in enumerate(raw) if name != "llvmpipe"]
+    if (named := os.environ.get("GGML_VK_VISIBLE_DEVICES")) is not None:
+        shown = list(map(int, named.split(",")))
+    if max(shown) >= len(raw):
+        sys.exit("ggml_vulkan: Invalid device index in GGML_VK_VISIBLE_DEVICES.")
+    print("Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)")
+    for number, (name, megabytes) in enumerate(raw[index] for index in shown):
+        print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
 from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage  # noqa: E402

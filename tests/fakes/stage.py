@@ -18,6 +18,10 @@ class Stage:
         os.write(descriptor, line.encode())
         os.close(descriptor)
 
+    def starts(self, model):
+        events = map(json.loads, (self.home / "events.jsonl").read_text().splitlines())
+        return sum(event["event"] == "start" and event["model"] == model for event in events)
+
     def wait(self, gate, given_up=lambda: False):
         """True once the gate is open, and False if the caller gives up first."""
         while not (self.home / "gates" / gate).exists():

@@ -103,6 +103,14 @@ def test_the_tokens_counted_on_every_api_are_those_that_the_server_reports(fleet
         assert '"choices":[]' not in streamed.text
 
 
+def test_each_of_several_slots_may_use_the_whole_context(fleet, weights, old_build):
+    model = {"model_param": weights, **SMALL, "contextsize": 1024, "parallelrequests": 4}
+    router = fleet.standalone({"Smol": model}, llama=old_build)
+    assert router.post(
+        "/v1/completions", {"model": "Smol", "prompt": "word " * 300, "max_tokens": 1}
+    ).is_success
+
+
 def test_a_hang_up_frees_the_servers_only_slot(fleet, weights, new_build):
     router = fleet.standalone(
         {"Smol": {"model_param": weights, **SMALL, "contextsize": 8192}}, llama=new_build

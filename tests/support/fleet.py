@@ -5,7 +5,11 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
+
+from hostler_node.system.child import kill_all
 from tests.support.processes import Forked, free_port, is_alive, until
 from tests.support.router import FAKES, KEYS, Router, merged, write_atomically
 
@@ -47,7 +51,9 @@ class Fleet:
                 router.send_signal(signal.SIGCONT)
             router.stop()
             router.http.close()
-        for helper in self._helpers:
+        for helper in (helper for helper in self._helpers if helper.poll() is None):
+            with suppress(psutil.Error):
+                kill_all(psutil.Process(helper.pid).children(recursive=True))
             helper.kill()
             helper.wait()
         self._pool.shutdown(cancel_futures=True)
@@ -117,9 +123,18 @@ class Fleet:
 
     def http_server(self, name="H", *, tools=None, mode=None, offers=None, **definition):
         port, stdio = free_port(), self.server(name, tools=tools, mode=mode, offers=offers)["definition"]
-        self._helpers.append(subprocess.Popen([stdio["command"], *stdio["args"], "--http", str(port)]))
+        self.helper([stdio["command"], *stdio["args"], "--http", str(port)])
         self.wait_for("listening", port=port)
         return {"name": name, "definition": {"url": f"http://127.0.0.1:{port}/mcp", **definition}}
+
+    def server_command(self, *arguments):
+        """For the fake OpenAI-compatible server."""
+        return [sys.executable, "-S", str(FAKES / "server.py"), str(self.home), *map(str, arguments)]
+
+    def helper(self, command, **options):
+        """A process that ends with the fleet."""
+        self._helpers.append(subprocess.Popen(command, **options))
+        return self._helpers[-1]
 
     def with_tools(self, *servers, host="node", **settings):
         """The settings of a model that has these MCP servers, or else the usual fake one."""

@@ -105,14 +105,17 @@ class Router:
 
     def fake(self, name):
         program = self.folder / f"fake-{name}"
-        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{FAKES / name}.py" "{self._home}" "$@"\n')
+        # Every node asks for the devices, and few tests have any.
+        no_gpus = f'[ "$1" = --list-devices ] && [ ! -e "{self._home}/devices.json" ] && exit'
+        run = f'exec "{sys.executable}" -S "{FAKES / name}.py" "{self._home}" "$@"'
+        program.write_text(f"#!/bin/sh\n{no_gpus}\n{run}\n")
         program.chmod(0o755)
         return str(program)
 
     def write_model(self, name, settings=None):
-        """A name that ends in .mcp.json is a toolset."""
+        """A name that ends in .mcp.json or .model.yaml is that file."""
         self.models.mkdir(exist_ok=True)
-        if name.endswith(".mcp.json"):
+        if name.endswith((".mcp.json", ".model.yaml")):
             write_atomically(self.models / name, json.dumps(settings))
             return
         settings = {"model_param": str(self._home / "weights.gguf"), **(settings or {})}
@@ -255,6 +258,10 @@ class Router:
 
     def nodes(self, **wanted):
         return _matching(self.get("/router/v1/nodes").json()["data"], wanted)
+
+    def devices(self):
+        """Those of the first node."""
+        return until(lambda: self.nodes()[0]["devices"])
 
     def ids(self):
         """The public ID of each available replica, by node and local ID."""

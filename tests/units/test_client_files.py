@@ -181,7 +181,7 @@ both_files = pytest.mark.parametrize("kind", ["toolset", "kcpps"])
 def test_an_odd_entry_is_reported_and_not_run_and_stops_no_other(node, kind, entry, message):
     servers, findings = getattr(node, kind)(entry)
     assert list(servers) == ["other"] and message in findings and ADMIN_KEY not in findings
-    assert message in "\n".join(map(str, check_models(node.config)[1]))
+    assert message in "\n".join(map(str, check_models(node.config).problems))
 
 
 def test_a_repeated_name_or_key_stops_that_server_alone(node):
@@ -194,7 +194,8 @@ def test_a_repeated_name_or_key_stops_that_server_alone(node):
 @pytest.mark.parametrize("key", ["frobnicate", "oauth", "timeout_ms", "evn"])
 def test_a_key_with_no_effect_is_a_warning(node, kind, key):
     servers, _ = getattr(node, kind)({**RUN, key: {"a": "b"}})
-    _, problems, [warning] = check_models(node.config)
+    report = check_models(node.config)
+    problems, [warning] = report.problems, report.warnings
     assert "S" in servers and not problems and f"{key}: is not used" in warning
 
 
@@ -205,7 +206,7 @@ def test_keys_and_files_in_the_wrong_place_are_warnings(node):
     for name in ("mcp.json", "M.mcp.json"):
         (node.folder / name).write_text("{}")
     assert "M" in node.models.scan().models and "M.kcpps has that ID" in node.models.scan().warnings()[-1]
-    warnings = "\n".join(check_models(node.config)[2])
+    warnings = "\n".join(check_models(node.config).warnings)
     for expected in (
         "excludeTools: not used",
         'add "mcp_enabled"',

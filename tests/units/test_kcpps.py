@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from hostler_common.config_file import read_config
 from hostler_common.errors import ConfigError
-from hostler_node.engines.devices import renumbered
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
+from hostler_node.engines.renumbering import renumbered
 from hostler_node.models.fingerprints import fingerprint
 from hostler_node.models.folder import ModelFolder
+from hostler_node.models.gguf import read_header
 from hostler_node.models.kcpps import Settings, parse_kcpps
+from tests.support.gguf import write_gguf
 from tests.units.test_config import values
 
 FILE = Path("/models/M.kcpps")
@@ -167,15 +169,24 @@ def test_an_older_build_gets_its_own_memory_flags():
 
 
 def test_a_chat_model_used_for_embeddings_is_given_a_pooling():
-    flags = embedding_flags(parse({"embeddingsmodel": "/e"}), declares_pooling=False)
+    flags = embedding_flags(parse({"embeddingsmodel": "/e"}), None)
     assert flags == ["--model", "/e", "--embeddings", "--pooling", "mean"]
+
+
+@pytest.mark.parametrize(("trained", "tokens"), [(512, "512"), (32768, "8192")])
+def test_an_embedders_batch_holds_its_whole_context(tmp_path, trained, tokens):
+    header = read_header(
+        write_gguf(tmp_path / "e.gguf", "bert", {"pooling_type": 4, "context_length": trained})
+    )
+    flags = embedding_flags(parse({"embeddingsmodel": "/e"}), header)
+    assert flags[2:] == ["--reranking", "--ctx-size", tokens, "--batch-size", tokens, "--ubatch-size", tokens]
 
 
 def test_device_indexes_are_made_to_agree_with_the_devices_shown():
     settings = parse(
         {"usevulkan": [2, 3], "tensor_split": [0, 0, 2, 1], "device": "Vulkan2,Vulkan3", "maingpu": 2}
     )
-    assert renumbered(settings, 2) == {
+    assert renumbered(settings, [2, 3]) == {
         "usevulkan": [0, 1],
         "tensor_split": [2, 1],
         "device": "Vulkan0,Vulkan1",
@@ -241,7 +252,7 @@ def test_any_values_give_flags_or_a_problem_that_names_its_key(settings):
     except ConfigError as error:
         assert all(problem.key for problem in error.problems)
     else:
-        assert chat_flags(parsed.model_copy(update=renumbered(parsed, 2)), "")[0].startswith("--model")
+        assert chat_flags(parsed.model_copy(update=renumbered(parsed, [0, 1])), "")[0].startswith("--model")
 
 
 @given(st.data())

@@ -1,11 +1,12 @@
 from itertools import groupby, pairwise
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from hostler_common.config import MB, Limits
+from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, DeadlineExceeded, QueueFull
+from hostler_common.sizes import GB, MB
 from hostler_node.scheduling.queues import MAX_PASSED_OVER, Sender, Ticket
 from hostler_node.scheduling.residents import WHOLE_GPU, Needs, State
 from hostler_node.scheduling.scheduler import Scheduler
@@ -255,7 +256,15 @@ NEEDS = {
     "double": {"gpus": 2},
     "cpu": {"gpus": 0},
     "pinned": {"gpus": 0.5, "pinned": True},
+    "tiny": {"gpus": 0, "memory": 1 * GB},
+    "small": {"gpus": 0, "memory": 7 * GB, "max_running": 1},
+    "large": {"gpus": 0, "memory": 20 * GB},
+    "split": {"gpus": 0, "memory": 30 * GB, "can_spill": True, "per_further_device": GB},
+    "even": {"gpus": 2, "memory": 10 * GB},
+    "spilling": {"gpus": 0, "memory": 99 * GB, "can_spill": True},
+    "refused": {"gpus": 0, "memory": 99 * GB},
 }
+TOTALS = {0: 24 * GB, 1: 16 * GB}
 names, picks = st.sampled_from(list(NEEDS)), st.integers(0, 20)
 
 
@@ -265,6 +274,22 @@ class Scheduling(RuleBasedStateMachine):
         self.bench = Bench((0, 1), max_queue=6, queue_timeout="100h")
         self.scheduler = self.bench.scheduler
         self.tickets = []
+        self.scheduler.measured(TOTALS)
+        self.bench.start = self.check_room
+
+    def check_room(self, newcomer):
+        """At each load, against the latest reading. Others may take memory back afterwards."""
+        for device in newcomer.devices:
+            capacity = self.scheduler.capacity[device]
+            here = [r for r in self.scheduler.residents.values() if device in r.devices]
+            shares = sum(r.needs.share for r in here if not r.needs.memory)
+            reserved = sum(r.reserved[device] for r in here if r.needs.memory)
+            assert reserved + capacity * shares // WHOLE_GPU <= capacity
+        assert newcomer.spills or sum(newcomer.reserved.values()) >= newcomer.needs.memory
+
+    @rule(others=st.sampled_from([0, 0, 3, 12]), is_lost=st.sampled_from([False, False, False, True]))
+    def reading(self, others, is_lost):
+        self.scheduler.measured({0: TOTALS[0] - others * GB} | ({} if is_lost else {1: TOTALS[1]}))
 
     @rule(name=names, takes_slot=st.sampled_from([True, True, False]))
     def request(self, name, takes_slot):
@@ -303,9 +328,11 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def no_gpu_is_oversubscribed(self):
         residents = self.scheduler.residents.values()
-        assert all(len(resident.devices) == resident.needs.devices for resident in residents)
-        for device in (0, 1):
-            assert sum(r.needs.share for r in residents if device in r.devices) <= WHOLE_GPU
+        assert all(len(r.devices) == r.needs.devices for r in residents if r.needs.gpus)
+        for device, total in TOTALS.items():
+            here = [resident for resident in residents if device in resident.devices]
+            assert sum(r.needs.share for r in here if not r.needs.memory) <= WHOLE_GPU
+            assert sum(r.reserved[device] for r in here if r.needs.memory) <= total
 
     @invariant()
     def nothing_held_is_unloaded(self):
@@ -332,3 +359,27 @@ class Scheduling(RuleBasedStateMachine):
 
 TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(max_examples=120)
+
+
+@given(wanted=names, rivals=st.lists(st.tuples(names, st.integers(1, 6)), min_size=1, max_size=6))
+@settings(max_examples=40)
+def test_no_request_starves_while_other_models_are_never_idle(wanted, rivals):
+    """Each rival is asked again every second, and its requests take some seconds each."""
+    bench, running, ticket = Bench((0, 1), queue_timeout="100h"), {}, None
+    bench.scheduler.measured(TOTALS)
+    for second in range(150):
+        if second == 10:
+            ticket = bench.ask(wanted, key="patient", **NEEDS[wanted])
+        for name, seconds in rivals:
+            if sum(other.model == name and not other.resident for other in running) < 2:
+                running[bench.ask(name, **NEEDS[name])] = seconds
+        bench.settle()
+        for other in list(running):
+            running[other] -= other.resident is not None
+            if other.error or not running[other]:
+                bench.scheduler.finish(other)
+                del running[other]
+        if ticket and (ticket.resident or ticket.error):
+            break
+        bench.wait(1)
+    assert ticket.resident or wanted == "refused" or "beside the pinned" in str(ticket.error)

@@ -95,7 +95,7 @@ class Pool:
 
         1. The replica that had this conversation's last turn, unless it is overloaded.
         2. The least busy one that has the model, unless those have been saturated for a while.
-        3. One that can load without evicting, then the least busy.
+        3. One that can load without evicting, then one that it is not too large for, then the least busy.
         4. One whose circuit breaker is open, when there is nothing else.
         """
 
@@ -136,9 +136,10 @@ class Pool:
     def cheapest(self, is_fit: Callable[[Replica], bool], *, tools: bool = False) -> Replica | None:
         """The fit replica that is cheapest to use: loaded, else able to load without evicting."""
 
-        def cost(replica: Replica) -> tuple[bool, bool, int, int]:
+        def cost(replica: Replica) -> tuple[bool, bool, bool, int, int]:
             failures = (replica.tool_breaker if tools else replica.breaker).failures
-            return not replica.is_warm, not replica.report.fits, failures, replica.node.leases
+            report = replica.report
+            return not replica.is_warm, report.too_large, not report.fits, failures, replica.node.leases
 
         return min(filter(is_fit, self.replicas.values()), key=cost, default=None)
 
@@ -153,7 +154,8 @@ class Pool:
         if not all(replica.is_loaded for replica in self._warm or ()):
             return None  # one load at a time
         # Extra capacity is not worth interrupting another model's work.
-        return self.cheapest(lambda r: is_fit(r) and not r.is_warm and (r.report.fits or not r.node.leases))
+        spare = self.cheapest(lambda r: is_fit(r) and not r.is_warm and (r.report.fits or not r.node.leases))
+        return spare if spare and (best.report.too_large or not spare.report.too_large) else None
 
 
 def _load(replica: Replica) -> tuple[bool, float]:

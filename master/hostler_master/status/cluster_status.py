@@ -33,6 +33,11 @@ class ReplicaRow(BaseModel):
     leases: int = Field(default=0, description="Requests that this master has on it")
     queued: int = 0
     gpus: list[int] = []
+    memory: int | None = Field(default=None, description="The bytes that it needs, if it is placed by memory")
+    memory_source: str | None = Field(default=None, description="declared, measured, estimated or raised")
+    too_large: bool = Field(default=False, description="For its node's devices, so it spills or is refused")
+    spills_to_ram: bool = False
+    warnings: list[str] = Field(default=[], description="Of settings that do nothing")
     mcp_enabled: bool = False
     tool_host: str = ""
     tool_home: bool = False
@@ -51,6 +56,18 @@ class ReplicaRow(BaseModel):
     evictions: int = 0
 
 
+class DeviceRow(BaseModel):
+    """Sizes are in bytes. What cannot be measured is null."""
+
+    index: int | None = Field(description="As in backend.gpus; null when the machine is one unit")
+    name: str
+    total: int | None
+    used_by_others: int | None
+    reserved: int | None = Field(description="For this node's models")
+    utilization: int | None = Field(description="In percent")
+    error: str | None = Field(description="Why nothing is placed on it")
+
+
 class NodeRow(BaseModel):
     node_id: str
     state: Literal["up", "drained", "stopping", "down"]
@@ -59,6 +76,7 @@ class NodeRow(BaseModel):
     version: str
     features: list[str] = Field(description="What both it and this master can do beyond route version 1")
     gpus: list[int] = Field(description="Empty when the machine is one unit")
+    devices: list[DeviceRow] = Field(description="At its last heartbeat")
     models: int
     loaded: list[str]
     leases: int = Field(description="Requests that this master has on it")
@@ -165,6 +183,11 @@ class ClusterStatus:
             leases=replica.leases,
             queued=member.heartbeat.queued.get(report.local_id, 0) if is_up else 0,
             gpus=list(report.gpus) if is_up else [],
+            memory=report.memory or None,
+            memory_source=report.memory_source or None,
+            too_large=report.too_large,
+            spills_to_ram=report.spills,
+            warnings=list(report.warnings),
             mcp_enabled=report.mcp,
             tool_host=report.tool_host,
             tool_home=bool(entry and self._homes.node_of(entry) == member.node_id),
@@ -220,6 +243,18 @@ def _narrowed(row: ReplicaRow, caller: Caller) -> ReplicaRow:
     return row
 
 
+def _device_row(device: route_pb2.Device) -> DeviceRow:
+    return DeviceRow(
+        index=device.index if device.HasField("index") else None,
+        name=device.name,
+        total=device.total if device.HasField("total") else None,
+        used_by_others=device.used_by_others if device.HasField("used_by_others") else None,
+        reserved=device.reserved if device.HasField("total") else None,
+        utilization=device.utilization if device.HasField("utilization") else None,
+        error=device.error or None,
+    )
+
+
 def _node_row(member: Member, replicas: dict[str, Replica]) -> NodeRow:
     is_up = member.departed_at is None
     return NodeRow(
@@ -230,6 +265,7 @@ def _node_row(member: Member, replicas: dict[str, Replica]) -> NodeRow:
         version=member.version,
         features=sorted(member.features),
         gpus=list(member.snapshot.gpus),
+        devices=list(map(_device_row, member.heartbeat.devices)) if is_up else [],
         models=len(replicas),
         loaded=sorted(name for name, replica in replicas.items() if is_up and replica.is_loaded),
         leases=member.leases,

@@ -1,6 +1,6 @@
 """Prometheus metrics. A label's value comes from the cluster or from an admin, never from a client."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -11,10 +11,17 @@ from prometheus_client.registry import Collector
 
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.record import RequestRecord
-from hostler_master.status.cluster_status import NodeRow, ReplicaRow
+from hostler_master.status.cluster_status import DeviceRow, NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _PLACE = ["model", "node"]
+_DEVICE_GAUGES: list[tuple[str, str, Callable[[DeviceRow], float | None]]] = [
+    ("up", "1 while models can be placed on a device", lambda device: not device.error),
+    ("memory_total_bytes", "A device's memory", lambda device: device.total),
+    ("memory_others_bytes", "Used by other programs", lambda device: device.used_by_others),
+    ("memory_reserved_bytes", "Reserved for the node's models", lambda device: device.reserved),
+    ("utilization_ratio", "How busy it is", lambda device: device.utilization and device.utilization / 100),
+]
 
 
 class Metrics:
@@ -132,4 +139,12 @@ class _Gauges(Collector):
         for node in self._nodes:
             up.add_metric([node.node_id], node.available)
         yield up
+        for name, description, value_of in _DEVICE_GAUGES:
+            gauge = GaugeMetricFamily(f"hostler_gpu_{name}", description, labels=["node", "gpu", "name"])
+            for node in self._nodes:
+                for device in node.devices:
+                    if (value := value_of(device)) is not None:
+                        index = "all" if device.index is None else str(device.index)
+                        gauge.add_metric([node.node_id, index, device.name], value)
+            yield gauge
         yield GaugeMetricFamily("hostler_store_up", "1 while the store answers", value=self._store_is_up)

@@ -16,10 +16,15 @@ class BackendProcess:
     """Owns a child and its recent output. It picks the loopback port and the key to start it with."""
 
     def __init__(
-        self, program: str, redactor: Redactor, on_line: Callable[[str], None] = lambda line: None
+        self,
+        program: str,
+        redactor: Redactor,
+        on_line: Callable[[str], None] = lambda line: None,
+        key: str = "",
     ) -> None:
         self.program = program
-        self.key = secrets.token_hex(24)
+        self.on_terminal = False  # for a program that flushes its output only there
+        self.key = key or secrets.token_hex(24)
         self.output = Output(redactor.including(self.key), on_line)
         self.child: Child | None = None
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -31,7 +36,9 @@ class BackendProcess:
         # Its MCP servers get no signal at first, so that they can end when their stdin closes.
         first_step = keeper.SIGNAL_LEADER if hosts_tools else keeper.SIGNAL_ALL
         stdout, stderr = self.output.splitter(), self.output.splitter()
-        self.child = await launcher.start(command, env, stdout, stderr, first_step=first_step)
+        self.child = await launcher.start(
+            command, env, stdout, stderr, first_step=first_step, on_terminal=self.on_terminal
+        )
 
     async def exits_within(self, seconds: float) -> bool:
         assert self.child is not None

@@ -1,67 +1,50 @@
 """What the rest of the node knows of a backend."""
 
 import asyncio
-import os
 import re
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
+import aiohttp
 import msgspec
 
 from hostler_common.api_paths import TOKEN_COUNT_PATHS
-from hostler_common.config import Config, Program
-from hostler_common.errors import BackendFailed, ConfigError, Problem
+from hostler_common.config import Config
+from hostler_common.errors import BackendFailed, Refusal
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.devices import device_environment, renumbered
 from hostler_node.engines.endpoint import Endpoint
-from hostler_node.models.model import EngineSpec
-from hostler_node.system.processes import Launcher
-from hostler_node.wire.results import ToolResult
-from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.text import well_formed
+from hostler_node.engines.estimate import Estimate
+from hostler_node.engines.launch import Launch
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.wire.results import ToolResult, unknown_tool
 
-HEALTH_POLL_SECONDS = 0.05  # neither engine announces that it is ready
+HEALTH_POLL_SECONDS = 0.05  # no engine announces that it is ready
 SLOT_ALLOWANCE = 1  # waits inside the backend, so that a slot that frees is never idle
 
+# As llama.cpp and its GPU runtimes, PyTorch, vLLM and SGLang say it.
+_OUT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|OutOf(Device)?Memory|(failed|unable) to allocate .*buffer"
+    r"|No available memory for the cache|larger than the available KV|less than desired GPU memory"
+    r"|Not enough memory|leave no GPU memory",
+    re.IGNORECASE,
+)
 
-@dataclass(frozen=True)
-class Launch:
-    """All that one start of a backend needs."""
-
-    spec: EngineSpec
-    redactor: Redactor
-    config: Config
-    launcher: Launcher
-    servers_file: Path
-    devices: Sequence[int] | None  # None leaves the choice of GPUs to the model's own settings
-
-    @property
-    def device_changes(self) -> dict[str, Any]:
-        return {} if self.devices is None else renumbered(self.spec.settings, len(self.devices))
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return {**self.spec.env, **({} if self.devices is None else device_environment(self.devices))}
-
-
-def flag_number(arguments: Sequence[str], *flags: str) -> int | None:
-    """The last whole number that the arguments give to any of these flags."""
-    found = re.findall(rf"(?:^|\s)(?:{'|'.join(flags)})[=\s]+(-?\d{{1,9}})(?!\S)", " ".join(arguments))
-    return int(found[-1]) if found else None
+KeepLoaded = Callable[[], Callable[[], None]]  # takes a further hold, and gives what releases it
 
 
 class Backend(ABC):
     """One run of an engine, for one model. It owns its processes and endpoints, and the runner owns it."""
 
-    program: ClassVar[str]
-    section: ClassVar[str]  # of the router's YAML
-    can_cancel_tools: ClassVar[bool]
+    program: ClassVar[str]  # as messages name it
     streams_usage_unasked: ClassVar[bool]  # without `stream_options.include_usage`
     callers_mistakes: ClassVar[re.Pattern[bytes]]  # found in the body of a 500 that the request caused
+    can_cancel_tools: ClassVar[bool] = False
+    needs_model_name: ClassVar[bool] = False  # in every request's body
+    is_external: ClassVar[bool] = False  # so a start is only a probe
+    can_spill: ClassVar[bool] = False  # to RAM; such an engine can also be split unevenly
+    fills_its_reservation: ClassVar[bool] = False  # so what it used says nothing of what it needs
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -76,13 +59,33 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
-        """Why a path cannot work, where that is known without loading."""
-
-    @classmethod
-    @abstractmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int | None:
         """The requests that it runs at once, or None if its settings do not say."""
+
+    @classmethod
+    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
+        """Why a path cannot work, where that is known without loading."""
+        return None
+
+    @classmethod
+    def program_fault(cls, model: Model, config: Config) -> tuple[str, str] | None:
+        """The key and the message, if a program that the model's own file names is missing. Blocking."""
+        return None
+
+    @classmethod
+    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
+        """Blocking."""
+        return Estimate()
+
+    @classmethod
+    def model_name(cls, spec: EngineSpec) -> str:
+        """What the engine knows the model by."""
+        return spec.name
+
+    @classmethod
+    def own_fields(cls, path: str, body: bytes) -> dict[str, Any]:
+        """The fields that it needs set in a request. Raises BadRequest for one that would break it."""
+        return {}
 
     @classmethod
     def takes_slot(cls, spec: EngineSpec, path: str) -> bool:
@@ -93,15 +96,30 @@ class Backend(ABC):
         slots = cls.slots(spec, config)
         return None if slots is None else slots + SLOT_ALLOWANCE
 
-    @abstractmethod
-    async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        """The whole list as MCP tools, and what is wrong with any server, by name."""
-
-    @abstractmethod
-    async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult: ...
-
     def endpoint_for(self, path: str) -> Endpoint:
         return self.endpoints[0]
+
+    async def send(
+        self,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        own_fields: Mapping[str, Any],
+        keep: KeepLoaded,
+    ) -> aiohttp.ClientResponse:
+        """As `Endpoint.open`. `keep` is for work that goes on after the caller has left."""
+        return await self.endpoint_for(path).open("POST", path, body, headers)
+
+    def own_fault(self, status: int, body: bytes) -> Refusal | None:
+        """For an error status that is about the model's file, and not about the request."""
+        return None
+
+    async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
+        """The tools that it hosts itself, as MCP has them, and what is wrong with any server, by name."""
+        return [], {}
+
+    async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
+        raise unknown_tool(name)
 
     async def wait(self) -> str:
         """Returns when any of its processes ends, saying how."""
@@ -122,19 +140,13 @@ class Backend(ABC):
     def output(self) -> list[str]:
         return [line for process in self.processes for line in process.output.lines]
 
-    @classmethod
-    def find_program(cls, config: Config) -> Path:
-        """Raises ConfigError."""
-        options: Program = getattr(config, cls.section)
-        beside_config = config.file.parent / "bin" / cls.section / cls.program
-        wanted = options.binary_path or shutil.which(cls.program) or beside_config
-        if found := shutil.which(os.fspath(wanted)):
-            return Path(found).absolute()
-        missing = (
-            f"{wanted} is not an executable file" if options.binary_path else f"{cls.program} is not on PATH"
-        )
-        message = f"{missing}; install {cls.program} and give its path here"
-        raise ConfigError([Problem(str(config.file), f"{cls.section}.binary_path", message)])
+    def pids(self) -> list[int]:
+        """Blocking."""
+        return [pid for process in self.processes if process.child for pid in process.child.pids()]
+
+    def ran_out_of_memory(self) -> bool:
+        """After a failed start."""
+        return any(map(_OUT_OF_MEMORY.search, self.output()))
 
     async def _start_process(
         self, process: BackendProcess, command: Sequence[str], env: Mapping[str, str], health_path: str
@@ -147,22 +159,6 @@ class Backend(ABC):
         environment, hosts_tools = {**self.launch.environment, **env}, bool(self.launch.spec.servers)
         await process.start(self.launch.launcher, command, environment, hosts_tools=hosts_tools)
         while not await process.exits_within(HEALTH_POLL_SECONDS):
-            if await endpoint.is_healthy():
-                return
+            with suppress(Refusal):
+                return await endpoint.check_health()
         raise BackendFailed(f"could not start: {await process.wait()}")
-
-    async def _fetch_tools_json(
-        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
-    ) -> tuple[int, bytes]:
-        limit = self.launch.config.limits.control_bytes
-        status, reply = await self.endpoints[0].fetch(method, path, body, limit, headers)
-        return status, well_formed(reply)
-
-    def _decode(self, status: int, body: bytes, kind: Any) -> Any:
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except (ValueError, RecursionError) as error:
-            raise self._unexpected(status, body) from error
-
-    def _unexpected(self, status: int, body: bytes) -> BackendFailed:
-        return self.endpoints[0].unexpected(status, body)

@@ -5,16 +5,24 @@ import errno
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import aiohttp
 from yarl import URL
 
-from hostler_common.errors import BackendFailed, BackendUnreachable, Blame, Phase, Refusal, Unavailable
+from hostler_common.errors import (
+    BackendFailed,
+    BackendUnreachable,
+    Blame,
+    DeadlineExceeded,
+    Phase,
+    Unavailable,
+)
 from hostler_node.system.silence import Silence
 from mcp_tool_router._servers.redaction import Redactor
 
 PROBE_SECONDS = 5
+HEALTH_BYTES = 8 * 1024 * 1024  # a list of models may be long
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
 # The node could not make a socket, which says nothing about the backend.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
@@ -27,6 +35,14 @@ async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
     yield memoryview(body)[_JOINED_BYTES:]
 
 
+def _address(base: URL, path: str) -> URL:
+    """As for OpenAI's clients, a base with a path of its own stands for `/v1`."""
+    prefix = base.path.rstrip("/")
+    if prefix and path.startswith("/v1/"):
+        return base.with_path(prefix + path.removeprefix("/v1"))
+    return base.with_path(prefix.removesuffix("/v1") + path)
+
+
 class Endpoint:
     """Owns a pool of connections until `close`, and turns every transport error into a Refusal."""
 
@@ -35,8 +51,10 @@ class Endpoint:
         self.redactor = redactor
         self.silence = Silence()
         self._health_path = health_path
-        self._url = cache(URL(url).with_path)
-        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._url = cache(partial(_address, URL(url)))
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {key}"} if key else {}
+        )
         self._session = aiohttp.ClientSession(
             # llama-server drops idle connections at 5 s; leaving first avoids a race with it.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -50,19 +68,22 @@ class Endpoint:
     async def close(self) -> None:
         await self._session.close()
 
-    async def is_healthy(self) -> bool:
+    async def check_health(self) -> None:
+        """Raises DeadlineExceeded if it is silent, and another Refusal if it is unhealthy."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                return (await self.fetch("GET", self._health_path, None, 1024 * 1024))[0] == 200
-        except (Refusal, TimeoutError):
-            return False
+                status, _ = await self.fetch("GET", self._health_path, None, HEALTH_BYTES)
+        except TimeoutError:
+            raise DeadlineExceeded(f"{self.program} does not answer within {PROBE_SECONDS} s") from None
+        if not 200 <= status < 300:
+            raise BackendFailed(f"{self.program} answers {self._health_path} with {status}")
 
     async def probe(self, seconds: float) -> None:
         """Any answer breaks the silence, whatever its status."""
         try:
             with suppress(BackendFailed, TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self.fetch("GET", self._health_path, None, 1024 * 1024)
+                    await self.fetch("GET", self._health_path, None, HEALTH_BYTES)
         except Unavailable:
             self.silence.was_broken = True  # it could not be asked, so it has not failed to answer
 
@@ -84,6 +105,8 @@ class Endpoint:
                 raise Unavailable(
                     f"the node cannot open another connection ({cause}); retry shortly"
                 ) from error
+            if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                raise BackendUnreachable(f"{self.program}'s certificate is not trusted") from error
             raise BackendUnreachable(f"{self.program} is not accepting connections") from error
         except TRANSPORT_ERRORS as error:
             raise self.lost() from error

@@ -3,26 +3,41 @@
 import asyncio
 import json
 import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import msgspec
 import psutil
 
-from hostler_common.api_paths import EMBEDDING_PATHS
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, Phase
+from hostler_common.paths import ON_WINDOWS
+from hostler_common.tasks import wait_for_event
+from hostler_node.engines import kobold_requests
+from hostler_node.engines.arguments import flag_number
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.base import Backend, Launch, flag_number
-from hostler_node.models.model import EngineSpec
+from hostler_node.engines.base import KeepLoaded
+from hostler_node.engines.built_in import BuiltIn
+from hostler_node.engines.estimate import Estimate, estimate_ggufs
+from hostler_node.engines.kobold_tool_log import ToolLog
+from hostler_node.engines.launch import Launch
+from hostler_node.engines.llama_flags import server_flags
+from hostler_node.engines.renumbering import cuda_digit, without_cuda_digit
+from hostler_node.models.gguf import header_of
+from hostler_node.models.kcpps import EngineSettings
+from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.child import is_running
 from hostler_node.system.private_files import make_private_dir, state_dir, write_private
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_error, relayed_result, unknown_tool
 
-# The only sign that every server's tools are in the list.
-TOOLS_LOADED_LINE = "Completed load of MCP json file"
+DEFAULT_CONTEXT = 16384
 TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
 
 # Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
@@ -52,7 +67,7 @@ def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
         base["jinja_kwargs"] = json.dumps(base["jinja_kwargs"])
     if spec.settings.model_param:
         base |= {"model_param": spec.settings.model_param, "model": []}
-    changes = launch.device_changes
+    changes = {key: value for key, value in launch.device_changes.items() if key != "router_extra_args"}
     if "usecuda" in changes:
         base.pop("usecublas", None)
     if options.multiuser:
@@ -62,8 +77,43 @@ def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
     return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
 
 
-def _extra_args(spec: EngineSpec, config: Config) -> list[str]:
-    return [*spec.settings.router_extra_args, *config.kobold.extra_args]
+def _extra_args(settings: EngineSettings, config: Config) -> list[str]:
+    return [*settings.router_extra_args, *config.kobold.extra_args]
+
+
+def _within_inherited_devices(launch: Launch) -> Launch:
+    """On a node that hands out no GPUs, the one that `usecuda` names must still be among those inherited."""
+    digit = cuda_digit(launch.spec.settings)
+    if launch.devices is not None or digit is None or not launch.visibility.limited_by:
+        return launch
+    visibility = replace(launch.visibility, gpus=[digit])
+    is_one_of_them = visibility.position(digit) is not None and not launch.spec.settings.tensor_split
+    if is_one_of_them:
+        return replace(launch, visibility=visibility, devices=[digit])
+    spec = replace(
+        launch.spec, settings=launch.spec.settings.model_copy(update=without_cuda_digit(launch.spec.settings))
+    )
+    return replace(launch, spec=spec)
+
+
+def _own_children(leader: int) -> list[psutil.Process]:
+    """Oldest first, with those that have ended. A frozen KoboldCpp runs as the child of a copy of itself."""
+    with suppress(psutil.Error):
+        parent = psutil.Process(leader)
+        while len(children := parent.children()) == 1 and _is_copy(children[0], parent):
+            parent = children[0]
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))
+    return []
+
+
+def _is_copy(child: psutil.Process, parent: psutil.Process) -> bool:
+    return is_running(child) and child.cmdline() == parent.cmdline()
+
+
+def _write_launch_file(launch: Launch, file: Path, port: int) -> None:
+    make_private_dir(file.parent)
+    _download_dir(launch).mkdir(parents=True, exist_ok=True)
+    write_private(file, json.dumps(launch_settings(launch, port)).encode())
 
 
 def _download_dir(launch: Launch) -> Path:
@@ -76,26 +126,34 @@ class _RpcReply(msgspec.Struct):
     error: dict[str, Any] | None = None
 
 
-class KoboldCpp(Backend):
+class KoboldCpp(BuiltIn):
     program = "koboldcpp"
     section = "kobold"
-    can_cancel_tools = False
     streams_usage_unasked = False
     callers_mistakes = re.compile(rb'"type": ?"bad_input"')
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._tools_loaded = asyncio.Event()
+        self._tool_log = ToolLog(launch.spec.servers)
+        self._server_errors: dict[str, str] | None = None
+        self._generations: kobold_requests.Generations | None = None
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._tool_processes: list[psutil.Process] = []
         self._ids = count(1)
         self._file: Path | None = None
 
     async def start(self) -> None:
-        launch = self.launch
+        launch = _within_inherited_devices(self.launch)
         program = await asyncio.to_thread(self.find_program, launch.config)
-        process = BackendProcess(self.program, launch.redactor, self._watch_output)
+        process = BackendProcess(self.program, launch.redactor, self._tool_log.read)
+        # A release is frozen by PyInstaller, which ignores PYTHONUNBUFFERED.
+        process.on_terminal = bool(launch.spec.servers)
         self._file = state_dir(launch.config) / f"launch-{process.port}.kcpps"
-        await asyncio.to_thread(self._write_launch_file, self._file, process.port)
+        await asyncio.to_thread(_write_launch_file, launch, self._file, process.port)
+        # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
+        self._temporary = tempfile.TemporaryDirectory(
+            prefix="hostler-kobold-", dir=launch.spec.env.get("TMPDIR"), ignore_cleanup_errors=True
+        )
         command = [
             str(program),
             "--config",
@@ -107,55 +165,89 @@ class KoboldCpp(Backend):
         ]
         if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += ["--skiplauncher", "--quiet", *_extra_args(launch.spec, launch.config)]
+        command += ["--skiplauncher", "--quiet", *_extra_args(launch.settings, launch.config)]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
+        env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temporary.name)
         await self._start_process(process, command, env, "/api/extra/version")
+        self._generations = kobold_requests.Generations(self.endpoints[0])
 
     async def stop(self) -> None:
+        if self._generations is not None:
+            await self._generations.close()
         await super().stop()
         if self._file is not None:
             await asyncio.to_thread(self._file.unlink, missing_ok=True)
-
-    def _write_launch_file(self, file: Path, port: int) -> None:
-        make_private_dir(file.parent)
-        _download_dir(self.launch).mkdir(parents=True, exist_ok=True)
-        write_private(file, json.dumps(launch_settings(self.launch, port)).encode())
-
-    def _watch_output(self, line: str) -> None:
-        if line.lstrip().startswith(TOOLS_LOADED_LINE):
-            self._tools_loaded.set()
+        if self._temporary is not None:
+            await asyncio.to_thread(self._temporary.cleanup)
 
     @classmethod
-    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
-        if path in EMBEDDING_PATHS and not spec.settings.embeddingsmodel:
-            return "KoboldCpp would answer with empty vectors; set embeddingsmodel in the model's .kcpps"
-        return None
+    def own_fields(cls, path: str, body: bytes) -> dict[str, Any]:
+        return kobold_requests.own_fields(path, body)
+
+    async def send(
+        self,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        own_fields: Mapping[str, Any],
+        keep: KeepLoaded,
+    ) -> aiohttp.ClientResponse:
+        assert self._generations is not None
+        return await self._generations.send(path, body, headers, own_fields.get("genkey", ""), keep)
+
+    @classmethod
+    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
+        """It is built on llama.cpp, and takes the main flags too."""
+        settings = model.engine.settings
+        if settings.model_param and settings.contextsize <= 0:
+            settings = settings.model_copy(update={"contextsize": DEFAULT_CONTEXT})
+        commands = server_flags(settings, "", header_of(settings.embeddingsmodel))
+        commands[0] += _extra_args(settings, config)
+        return estimate_ggufs(commands, on_gpu=on_gpu, has_all_logits=True)
 
     @classmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int:
-        given = flag_number(_extra_args(spec, config), "--parallelrequests")
+        given = flag_number(_extra_args(spec.settings, config), "--parallelrequests")
         return max(spec.settings.parallelrequests if given is None else given, 1)
 
     @classmethod
     def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
         """With `multiuser` at 0 it has no queue, and would refuse the allowance."""
-        given = flag_number(_extra_args(spec, config), "--multiuser")
+        given = flag_number(_extra_args(spec.settings, config), "--multiuser")
         multiuser = config.kobold.multiuser or spec.passthrough.get("multiuser") if given is None else given
         return cls.slots(spec, config) if multiuser == 0 else super().max_running(spec, config)
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        await self._tools_loaded.wait()
-        child = self.processes[0].child
-        if child is not None and not self._tool_processes:
-            self._tool_processes = await asyncio.to_thread(child.descendants)
+        if self._server_errors is None:
+            await self._await_its_servers()
+            child = self.processes[0].child
+            assert child is not None
+            self._tool_processes = await asyncio.to_thread(
+                lambda: list(filter(is_running, child.descendants()))
+            )
+            still_running = await asyncio.to_thread(lambda: list(map(is_running, _own_children(child.pid))))
+            self._server_errors = self.endpoints[0].redactor.json(self._tool_log.failures(still_running))
+        tools = await self._listed_tools()
+        # The list does not say whose each tool is, so only an empty one shows a server that has none.
+        skipped = "KoboldCpp lists none of its tools, so it has none or failed to start"
+        return tools, (
+            {} if tools else dict.fromkeys(self.launch.spec.servers, skipped)
+        ) | self._server_errors
+
+    async def _await_its_servers(self) -> None:
+        """Windows has no terminal to give it, so there a list that has stopped growing must do."""
+        seconds, counts = self.launch.config.limits.tool_start_timeout, [0]
+        while not await wait_for_event(self._tool_log.is_complete, seconds):
+            counts.append(len(await self._listed_tools()) if ON_WINDOWS else 0)
+            if counts[-1] == counts[-2] > 0:
+                return
+
+    async def _listed_tools(self) -> list[Any]:
         status, body = await self._rpc("tools/list", {})
         try:
-            tools = list(exact_json.decode(body)["result"]["tools"])
+            return list(exact_json.decode(body)["result"]["tools"])
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise self._unexpected(status, body) from error
-        # The list does not say whose each tool is, so only an empty one shows which servers were skipped.
-        skipped = "KoboldCpp lists none of its tools, so it has none or failed to start"
-        return tools, {} if tools else dict.fromkeys(self.launch.spec.servers, skipped)
 
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
         status, body = await self._rpc("tools/call", {"name": name, "arguments": arguments})

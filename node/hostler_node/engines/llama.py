@@ -10,20 +10,21 @@ import msgspec
 
 from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
 from hostler_common.config import Config
-from hostler_common.errors import BackendFailed, Refusal
-from hostler_common.tasks import wait_for_event
+from hostler_common.errors import BackendFailed, ConfigError, Refusal
+from hostler_common.tasks import in_daemon_thread
+from hostler_node.engines.arguments import flag_number
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.base import SLOT_ALLOWANCE, Backend, flag_number
+from hostler_node.engines.base import SLOT_ALLOWANCE
+from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
-from hostler_node.engines.llama_flags import chat_flags, embedding_flags
-from hostler_node.models.gguf import declares_pooling
-from hostler_node.models.kcpps import is_url
-from hostler_node.models.model import EngineSpec
-from hostler_node.system.lines import MAX_LOG_LINE, LineSplitter
+from hostler_node.engines.estimate import Estimate, estimate_ggufs
+from hostler_node.engines.llama_flags import server_flags
+from hostler_node.models.gguf import header_of
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.system.processes import output_of
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
 
-HELP_SECONDS = 60  # a GPU build starts its drivers first
 USE_NODE = 'set "router_mcp_host": "node" in the model\'s .kcpps'
 
 
@@ -44,7 +45,7 @@ class _Reserved(msgspec.Struct):
     resp_type: Any = msgspec.UNSET
 
 
-class LlamaServer(Backend):
+class LlamaServer(BuiltIn):
     program = "llama-server"
     section = "llama"
     can_cancel_tools = True
@@ -62,12 +63,12 @@ class LlamaServer(Backend):
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
         program = await asyncio.to_thread(self.find_program, launch.config)
-        help_text = await self._help_text(program)
-        settings = spec.settings.model_copy(update=launch.device_changes)
-        commands = [chat_flags(settings, help_text)] if settings.model_param else []
-        if weights := settings.embeddingsmodel:
-            pooled = is_url(weights) or await asyncio.to_thread(declares_pooling, Path(weights))
-            commands.append(embedding_flags(settings, declares_pooling=pooled))
+        help_text = await in_daemon_thread(lambda: self._help_text(program, launch.config))
+        embedder = await asyncio.to_thread(header_of, spec.settings.embeddingsmodel)
+        commands = server_flags(launch.settings, help_text, embedder)
+        if launch.is_reserved_in_bytes and "--fit" in help_text:
+            # It would keep 1 GB free by moving layers to the CPU in silence, and we would learn a false peak.
+            commands = [[*flags, "--fit", "off"] for flags in commands]
         if spec.servers:
             if "--ctx-size" in help_text and "--mcp-servers-config" not in help_text:
                 raise self._too_old(program)
@@ -88,7 +89,7 @@ class LlamaServer(Backend):
     async def _start_server(self, program: Path, flags: list[str]) -> None:
         spec, options = self.launch.spec, self.launch.config.llama
         process = BackendProcess(self.program, self.launch.redactor)
-        own_args = [] if self.processes else spec.settings.router_extra_args
+        own_args = [] if self.processes else self.launch.settings.router_extra_args
         listener = ["--host", "127.0.0.1", "--port", str(process.port), "--alias", spec.name]
         env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
@@ -101,19 +102,24 @@ class LlamaServer(Backend):
                 raise self._too_old(program) from error
             raise
 
-    async def _help_text(self, program: Path) -> str:
-        key = (program, (await asyncio.to_thread(program.stat)).st_mtime_ns)
-        if key not in self._help_texts:
-            lines: list[bytes] = []
-            stdout, stderr = (LineSplitter(MAX_LOG_LINE, lines.append, lambda *_: None) for _ in range(2))
-            child = await self.launch.launcher.start([str(program), "--help"], {}, stdout, stderr)
-            try:
-                if await wait_for_event(child.exited, HELP_SECONDS):
-                    await child.wait()
-            finally:
-                await child.stop()
-            self._help_texts[key] = b"\n".join(lines).decode(errors="replace")
-        return self._help_texts[key]
+    @classmethod
+    def _help_text(cls, program: Path, config: Config) -> str:
+        """Blocking."""
+        key = (program, program.stat().st_mtime_ns)
+        if not cls._help_texts.get(key):
+            cls._help_texts[key] = output_of([str(program), "--help"], config)
+        return cls._help_texts[key]
+
+    @classmethod
+    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
+        settings, help_text = model.engine.settings, ""
+        with suppress(ConfigError, OSError):
+            help_text = cls._help_text(cls.find_program(config), config)
+        commands = server_flags(settings, help_text, header_of(settings.embeddingsmodel))
+        commands[0] += settings.router_extra_args
+        commands = [[*flags, *config.llama.extra_args] for flags in commands]
+        # No flag shows how a build sizes its logits. Builds with this one were seen to need less.
+        return estimate_ggufs(commands, on_gpu=on_gpu, has_all_logits="--load-mode" not in help_text)
 
     def _too_old(self, program: Path) -> BackendFailed:
         return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")

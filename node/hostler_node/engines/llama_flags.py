@@ -2,7 +2,20 @@
 
 from collections.abc import Iterator
 
+from hostler_node.models.gguf import Header, Purpose
 from hostler_node.models.kcpps import EngineSettings, is_url
+
+MAX_EMBEDDING_CONTEXT = 8192  # unless the model's file sets one, as memory grows with its square
+
+
+def server_flags(settings: EngineSettings, help_text: str, embedder: Header | None) -> list[list[str]]:
+    """For each of a model's processes. `embedder` is the header of `embeddingsmodel`, if it can be read."""
+    commands = [chat_flags(settings, help_text)] if settings.model_param else []
+    if settings.embeddingsmodel:
+        commands.append(embedding_flags(settings, embedder))
+    if settings.parallelrequests > 1 and "--kv-unified" in help_text:
+        commands[0].append("--kv-unified")  # or each slot would get only its part of the context
+    return commands
 
 
 def chat_flags(settings: EngineSettings, help_text: str) -> list[str]:
@@ -11,14 +24,19 @@ def chat_flags(settings: EngineSettings, help_text: str) -> list[str]:
     return [str(part) for group in groups for flag in group for part in flag]
 
 
-def embedding_flags(settings: EngineSettings, *, declares_pooling: bool) -> list[str]:
-    flags = [*_source("--model", settings.embeddingsmodel), "--embeddings"]
-    if not declares_pooling:
+def embedding_flags(settings: EngineSettings, header: Header | None) -> list[str]:
+    reranks = header is not None and header.purpose is Purpose.RERANK and not settings.model_param
+    flags = [*_source("--model", settings.embeddingsmodel), "--reranking" if reranks else "--embeddings"]
+    if not (reranks or is_url(settings.embeddingsmodel) or (header and header.declares_pooling)):
         flags += ["--pooling", "mean"]
     if settings.threads > 0:
         flags += ["--threads", str(settings.threads)]
+    if settings.parallelrequests > 0 and not settings.model_param:
+        flags += ["--parallel", str(settings.parallelrequests)]
+    trained = min(header.number("context_length"), MAX_EMBEDDING_CONTEXT) if header else 0
+    asked = settings.embeddingsmaxctx or (0 if settings.model_param else settings.contextsize)
     # An input must fit in one physical batch, whose default is only 512 tokens.
-    if (tokens := settings.embeddingsmaxctx or (0 if settings.model_param else settings.contextsize)) > 0:
+    if tokens := asked if asked > 0 else trained:
         flags += ["--ctx-size", str(tokens), "--batch-size", str(tokens), "--ubatch-size", str(tokens)]
     beside_chat_on_cpu = bool(settings.model_param) and not settings.embeddingsgpu
     on_cpu = settings.model_copy(update={"usecpu": settings.usecpu or beside_chat_on_cpu})

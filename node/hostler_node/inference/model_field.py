@@ -42,11 +42,16 @@ def rewrite_request(
     client_wins: bool,
     *,
     ask_for_usage: bool = False,
+    own_fields: Mapping[str, Any] = {},
 ) -> bytes:
-    """Name `local_id`, if given, merge the model's own `jinja_kwargs`, and ask for a stream's usage."""
-    if local_id is None and not template_kwargs and not ask_for_usage:
+    """Name `local_id`, if given, merge the model's own `jinja_kwargs`, and ask for a stream's usage.
+
+    `own_fields` are those that the engine needs set.
+    """
+    if local_id is None and not template_kwargs and not ask_for_usage and not own_fields:
         return body
-    changes = {} if local_id is None else {"model": msgspec.json.encode(local_id)}
+    fields = own_fields if local_id is None else {**own_fields, "model": local_id}
+    changes = {key: msgspec.json.encode(value) for key, value in fields.items()}
     try:
         members = _members(body)
         if template_kwargs:

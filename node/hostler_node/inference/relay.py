@@ -6,18 +6,32 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from hostler_common.api_paths import CHAT, KOBOLD_STREAM, OLLAMA_PATHS
-from hostler_common.errors import BackendUnreachable, Phase, UnsupportedRoute
+from hostler_common.api_paths import (
+    CHAT,
+    EMBEDDING_PATHS,
+    GENERATION_PATHS,
+    KOBOLD_STREAM,
+    OLLAMA_PATHS,
+    RERANK_PATHS,
+)
+from hostler_common.errors import BackendUnreachable, BadRequest, Phase, UnsupportedRoute
 from hostler_common.route_pb2 import Reply
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
+from hostler_node.models.gguf import Purpose
 from hostler_node.models.model import Model
 from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import JSON, Exchange
 
+_PURPOSES = {
+    **dict.fromkeys(GENERATION_PATHS, Purpose.COMPLETION),
+    **dict.fromkeys(EMBEDDING_PATHS, Purpose.EMBEDDING),
+    **dict.fromkeys(RERANK_PATHS, Purpose.RERANK),
+}
+_MAIN_PATHS = {Purpose.COMPLETION: CHAT, Purpose.EMBEDDING: "/v1/embeddings", Purpose.RERANK: "/v1/rerank"}
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 # KoboldCpp's streams have no framing, so only its last event tells an end from a crash.
@@ -35,12 +49,18 @@ async def relay(exchange: Exchange, model: Model, runner: Runner, limit: int) ->
     engine = ENGINES[model.engine.kind]
     if reason := engine.lacks(model.engine, path):
         raise UnsupportedRoute(f"{public_id} does not serve {path}: {reason}")
+    purpose = _PURPOSES.get(path)
+    if purpose and model.serves.get(purpose) is False:
+        raise _wrong_purpose(public_id, path, model, purpose)
+    name, own_fields = engine.model_name(model.engine), engine.own_fields(path, exchange.body)
+    must_name = name != public_id if request.names_model else engine.needs_model_name
     exchange.body = body = rewrite_request(
         exchange.body,
-        model.name if request.names_model and public_id != model.name else None,
+        name if must_name else None,
         policy.template_kwargs if path == CHAT else {},
         policy.client_kwargs_win,
         ask_for_usage=request.may_ask_for_usage and not engine.streams_usage_unasked,
+        own_fields=own_fields,
     )
     headers = {**request.headers, "X-Request-Id": request.request_id}
     takes_slot, sender = engine.takes_slot(model.engine, path), Sender(request.caller, request.priority)
@@ -49,13 +69,21 @@ async def relay(exchange: Exchange, model: Model, runner: Runner, limit: int) ->
         hold.phase = Phase.RUNNING
         endpoint = backend.endpoint_for(path)
         try:
-            response = await endpoint.open("POST", path, body, headers)
+            response = await backend.send(path, body, headers, own_fields, lambda: hold.share().release)
         except BackendUnreachable as error:
             raise runner.report_dead(backend) from error
         try:
             await _relay_reply(exchange, hold, endpoint, response, limit)
         finally:
             response.release()
+
+
+def _wrong_purpose(public_id: str, path: str, model: Model, wanted: Purpose) -> BadRequest:
+    routes = " or ".join(_MAIN_PATHS[purpose] for purpose, serves in model.serves.items() if serves)
+    remedy = ", or set embeddingsmodel in its file" if wanted is Purpose.EMBEDDING else ""
+    return BadRequest(
+        f"{public_id} is not a model for {path}; use it with {routes}, name another model{remedy}"
+    )
 
 
 async def _relay_reply(
@@ -69,6 +97,8 @@ async def _relay_reply(
         return
     data = await endpoint.read_all(response, limit)
     hold.stay()
+    if response.status >= 400 and (fault := hold.backend.own_fault(response.status, data)):
+        raise fault
     if response.status == 404:
         raise UnsupportedRoute(
             f"{request.public_id} runs on {endpoint.program}, which does not serve {request.path}"

@@ -1,4 +1,4 @@
-"""Reads the folder of `.kcpps` and `.mcp.json` files into models. Blocking."""
+"""Reads the folder of `.kcpps`, `.model.yaml` and `.mcp.json` files into models. Blocking."""
 
 import errno
 import os
@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
+from hostler_node.models.document import SUFFIXES as DOCUMENT_SUFFIXES
+from hostler_node.models.document import ServerDocument, parse_document
 from hostler_node.models.fingerprints import Fingerprints
+from hostler_node.models.from_document import build_server_model, locate_weights, measure_weights
 from hostler_node.models.from_kcpps import build_model, measure_files, redactor_for, rule_problems
 from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
 from hostler_node.models.model import Model
@@ -28,8 +32,15 @@ MAX_MODELS = 2000
 SAVE_SECONDS = 0.25
 
 _CLIENTS_FILE = re.compile(r"\.?mcp\.json|[^.].*mcp.*\.json[c5]?|claude_desktop_config\.json", re.IGNORECASE)
+_OTHER_YAML = re.compile(r"[^.~].*\.ya?ml(\.txt)?", re.IGNORECASE)
 
-Source = Kcpps | Toolset
+Source = Kcpps | ServerDocument | Toolset
+
+_PARSERS: dict[str, Callable[[bytes, Path], Source]] = {
+    **dict.fromkeys(SUFFIXES, parse_kcpps),
+    **dict.fromkeys(DOCUMENT_SUFFIXES, parse_document),
+    TOOLSET_SUFFIX: parse_toolset,
+}
 
 
 class _Built(NamedTuple):
@@ -45,7 +56,7 @@ class Scan:
     kept: dict[str, list[Problem]] = field(default_factory=dict)  # broken, but still among `models`
     # These two change with the host, and with no edit to a model.
     missing_programs: dict[str, list[Finding]] = field(default_factory=dict)
-    unread: list[str] = field(default_factory=list)  # why, for each file that looks like a toolset
+    unread: list[str] = field(default_factory=list)  # why, for each file that looks like a model or a toolset
 
     def findings(self, name: str) -> list[Finding]:
         """What is wrong with a usable model's tools, as far as that shows without starting a server."""
@@ -123,10 +134,12 @@ class ModelFolder:
         files = defaultdict(list)
         try:
             for name in filter(str.isprintable, sorted(os.listdir(folder))):
-                if name.lower().endswith((*SUFFIXES, TOOLSET_SUFFIX)) and not name.startswith((".", "~$")):
+                if _suffix(name) and not name.startswith((".", "~$")):
                     files[_name(folder / name)].append(folder / name)
                 elif _CLIENTS_FILE.fullmatch(name):
                     unread.append(f"{folder / name} is not read; to serve it, name it NAME{TOOLSET_SUFFIX}")
+                elif _OTHER_YAML.fullmatch(name) and name != self._config.file.name:
+                    unread.append(f"{folder / name} is not read; if it is a model, name it NAME.model.yaml")
         except OSError as error:
             message = f"cannot read {folder} ({error.strerror}); create the folder or correct the path"
         else:
@@ -145,8 +158,8 @@ class ModelFolder:
             return [Problem(str(file), "", f"{paths[1].name} gives the same model ID; rename one")]
         try:
             source = self._parse(file)
-            if isinstance(source, Kcpps):
-                return self._read_kcpps(file, source)
+            if not isinstance(source, Toolset):
+                return self._read_model(name, file, source)
             if known := self._unchanged(name, source):
                 return known
             return self._remember(source, build_toolset(name, file, source, self._config))
@@ -157,18 +170,24 @@ class ModelFolder:
                 raise ConfigError([Problem(str(file), "", f"cannot be read ({error.strerror})")]) from error
             return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
 
-    def _read_kcpps(self, file: Path, source: Kcpps) -> Model | list[Problem]:
-        problems = rule_problems(file, source, self._config)
+    def _read_model(self, name: str, file: Path, source: Kcpps | ServerDocument) -> Model | list[Problem]:
+        config, common = self._config, source if isinstance(source, Kcpps) else source.common
+        problems = rule_problems(file, common, config)
         try:
-            fingerprints, size = measure_files(file, source.settings, self.fingerprints)
+            if isinstance(source, Kcpps):
+                fingerprints, size = measure_files(file, source, self.fingerprints)
+                build = partial(build_model, name, file, source)
+            else:
+                fingerprints, size = measure_weights(file, locate_weights(file, source), self.fingerprints)
+                build = partial(build_server_model, name, file, source)
             if not problems:
-                known = self._unchanged(file.stem, source)
+                known = self._unchanged(name, source)
                 if known and known.engine.fingerprints == fingerprints:
                     return known
-                return self._remember(source, build_model(file, source, fingerprints, size, self._config))
+                return self._remember(source, build(fingerprints, size, config))
         except ConfigError as error:
             problems += error.problems
-        redactor = redactor_for(source, self._config)
+        redactor = redactor_for(common, config)
         return [replace(problem, message=redactor.text(problem.message)) for problem in problems]
 
     def _unchanged(self, name: str, source: Source) -> Model | None:
@@ -191,9 +210,8 @@ class ModelFolder:
         with file.open("rb") as handle:
             data = handle.read(min(os.fstat(handle.fileno()).st_size, MAX_FILE_BYTES) + 1)
         if file not in self._parsed or self._parsed[file][0] != data:
-            parse = parse_toolset if _is_toolset(file) else parse_kcpps
             try:
-                self._parsed[file] = (data, parse(data, file))
+                self._parsed[file] = (data, _PARSERS[_suffix(file.name)](data, file))
             except ConfigError as error:
                 self._parsed[file] = (data, error.problems)
         parsed = self._parsed[file][1]
@@ -207,7 +225,11 @@ def _is_toolset(file: Path) -> bool:
 
 
 def _name(file: Path) -> str:
-    return file.name[: -len(TOOLSET_SUFFIX)] if _is_toolset(file) else file.stem
+    return file.name[: -len(_suffix(file.name))]
+
+
+def _suffix(name: str) -> str:
+    return next((suffix for suffix in _PARSERS if name.lower().endswith(suffix)), "")
 
 
 def _stamps(model: Model) -> dict[Path, tuple[int, int] | None]:

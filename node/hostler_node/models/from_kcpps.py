@@ -1,17 +1,20 @@
 """Checks a parsed `.kcpps` against this node, and turns it into a model. Blocking."""
 
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.validation import fold_key
 from hostler_node.models import identity
 from hostler_node.models.fingerprints import Fingerprints
-from hostler_node.models.gguf import shards
+from hostler_node.models.gguf import header_of, shards
 from hostler_node.models.kcpps import Kcpps, Settings, is_url
+from hostler_node.models.kobold_keys import idle_keys
 from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
+from hostler_node.models.purposes import as_embedder, is_misfiled, served_by_kobold, served_by_llama
 from hostler_node.models.server_setup import USE_NODE, for_backend, node_secrets, node_variables
 from hostler_node.system.digest import digest
 from mcp_tool_router._servers.definition import EntryError, Finding, Severity
@@ -29,14 +32,15 @@ from mcp_tool_router._servers.variables import Variables
 # `mcp_servers` is withheld because KoboldCpp prints all that it is given, and `password` because
 # even a null would beat the key in its environment.
 _WITHHELD_FROM_KOBOLD = ("mcp_", "router_", "backend_mode", "password")
+_SHOWS_DEVICES = re.compile(r"(CUDA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES|ONEAPI_DEVICE_SELECTOR")
 
 
-def measure_files(file: Path, settings: Settings, cache: Fingerprints) -> tuple[dict[str, list[str]], int]:
+def measure_files(file: Path, source: Kcpps, cache: Fingerprints) -> tuple[dict[str, list[str]], int]:
     """The fingerprint or URL of everything that the model is made of, and the total size."""
     fingerprints: dict[str, list[str]] = {}
     total = 0
     problems = []
-    for key, locations in settings.locations().items():
+    for key, locations in source.settings.locations().items():
         fingerprints[key] = []
         for location in locations:
             try:
@@ -46,43 +50,51 @@ def measure_files(file: Path, settings: Settings, cache: Fingerprints) -> tuple[
                     total += size
             except OSError as error:
                 cause = f"cannot read {error.filename or location} ({error.strerror})"
-                problems.append(Problem(str(file), key, f"{cause}; put the file there or correct the path"))
+                problems.append(source.problem(file, key, f"{cause}; put the file there or correct the path"))
     if problems:
         raise ConfigError(problems)
     return fingerprints, total
 
 
 def rule_problems(file: Path, source: Kcpps, config: Config) -> list[Problem]:
-    return [Problem(str(file), key, message) for key, message in _broken_rules(source, config)]
+    """`source` may be the part that a server's document shares with a `.kcpps`."""
+    return [source.problem(file, key, message) for key, message in _broken_rules(source, config)]
 
 
 def build_model(
-    file: Path, source: Kcpps, fingerprints: dict[str, list[str]], size: int, config: Config
+    name: str, file: Path, source: Kcpps, fingerprints: dict[str, list[str]], size: int, config: Config
 ) -> Model:
     """Raises ConfigError if a variable of `router_env` cannot be filled in."""
     settings = source.settings
     backend, tool_host = _roles(settings, config)
     variables = node_variables(config)
     tools = _tool_spec(source, config, variables)
-    facets = identity.facets(source, fingerprints, backend, tool_host)
+    header = header_of(settings.model_param or settings.embeddingsmodel)
+    run_as = as_embedder(source) if is_misfiled(source, header) else source
+    # A document's `weights` is whichever key a `.kcpps` would have for it, so that the two are one model.
+    is_renamed = run_as is not source and source.key_names
+    counted = {"embeddingsmodel": fingerprints["model_param"]} if is_renamed else fingerprints
+    facets = identity.facets(source, counted, backend, tool_host)
     filled_in: dict[str, str] = {}
     try:
         env = {
-            name: variables.fill_text(text, f"router_env.{name}", filled_in)
-            for name, text in settings.router_env.items()
+            variable: variables.fill_text(text, f"router_env.{variable}", filled_in)
+            for variable, text in settings.router_env.items()
         }
     except EntryError as error:
-        raise ConfigError([Problem(str(file), error.key, str(error))]) from None
+        raise ConfigError([source.problem(file, error.key, str(error))]) from None
     secrets = [*_secrets(source, config), *secrets_in_variables(env), *secrets_in_variables(filled_in)]
     secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
+    arguments = [*settings.router_extra_args, *config.llama.extra_args, *env]
+    idle = [*source.warnings, *idle_keys(source.raw, on_kobold=backend == KOBOLD)]
     return Model(
-        name=file.stem,
+        name=name,
         file=file,
         engine=EngineSpec(
-            name=file.stem,
+            name=name,
             kind=backend,
-            settings=settings.for_engine(),
-            passthrough=_kobold_keys(source) if backend == KOBOLD else {},
+            settings=run_as.settings.for_engine(),
+            passthrough=_kobold_keys(run_as) if backend == KOBOLD else {},
             fingerprints=fingerprints,
             servers=tools.servers if tool_host == "backend" else {},
             env=env,
@@ -96,11 +108,17 @@ def build_model(
         tools=tools,
         facets=facets,
         identity=digest(facets),
-        weights=identity.weights_digest(settings, fingerprints),
+        weights=identity.weights_digest(settings, counted),
         size=size,
         created=int(file.stat().st_mtime),
         redactor=Redactor(secrets),
         other_files=frozenset(variables.files_read),
+        serves=(
+            served_by_kobold(run_as.settings)
+            if backend == KOBOLD
+            else served_by_llama(run_as.settings, header, arguments)
+        ),
+        warnings=tuple(source.problem(file, key[:200], message) for key, message in idle),
     )
 
 
@@ -135,15 +153,10 @@ def _ignored(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
     if source.own.written and "mcp_enabled" not in settings.model_fields_set:
         yield "mcp_servers", 'are not served; add "mcp_enabled": true, or false if that is meant'
     if settings.router_toolsets and not config.mcp.enabled:
-        yield "router_toolsets", "are not served; set mcp.enabled in the YAML"
-    for key in source.raw:
-        if fold_key(key) in ("servers", "toolsets"):
-            yield (
-                key,
-                f"is not used; did you mean {'mcp_servers' if key == 'servers' else 'router_toolsets'}?",
-            )
-        elif fold_key(key) in ("includetools", "excludetools", "disabledtools", "disabled"):
-            yield key, "is not used here; move it into a server's definition"
+        yield (
+            source.key_names.get("router_toolsets", "router_toolsets"),
+            "are not served; set mcp.enabled in the YAML",
+        )
 
 
 def _kobold_keys(source: Kcpps) -> dict[str, Any]:
@@ -158,13 +171,16 @@ def _broken_rules(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
     settings, has_servers = source.settings, bool(source.own.written)
     backend, tool_host = _roles(settings, config)
     units = len(config.backend.gpus) or 1
-    if not settings.has_weights:
+    if not settings.has_weights and not source.key_names:
         hosts_its_own = tool_host == "node" and (has_servers or settings.mcp_enabled)
         if not hosts_its_own and (has_servers or not settings.router_toolsets):
             yield "model_param", f"is missing; name a text model's GGUF, or {USE_NODE} to serve tools only"
     elif backend == "vllm":
-        yield "backend_mode", "vLLM is not served; use kobold or llama_sdcpp"
-    elif settings.router_gpus > units:
+        yield (
+            "backend_mode",
+            "a .kcpps cannot describe a vLLM model; write NAME.model.yaml with `engine: vllm`",
+        )
+    elif settings.router_gpus != "auto" and settings.router_gpus > units:
         message = f"needs {settings.router_gpus:g} GPUs and can never fit, as this node hands out {units}"
         yield "router_gpus", f"{message}; lower it, or list more devices in backend.gpus"
     if backend == LLAMA:
@@ -175,8 +191,13 @@ def _broken_rules(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
         if server.url and backend == LLAMA and tool_host == "backend":
             yield f"{server.place}.url", f"llama-server cannot host the HTTP server {server.name}; {USE_NODE}"
     for name in settings.router_env:
-        if name in ("LLAMA_API_KEY", "KCPP_PASSWORD") or (config.backend.gpus and "VISIBLE_DEVICES" in name):
+        is_ours = name in ("LLAMA_API_KEY", "KCPP_PASSWORD")
+        if is_ours or (_SHOWS_DEVICES.fullmatch(name) and _limits_devices(config)):
             yield f"router_env.{name}", "Hostler sets this for each backend; remove it"
+
+
+def _limits_devices(config: Config) -> bool:
+    return bool(config.backend.gpus) or any(map(_SHOWS_DEVICES.fullmatch, os.environ))
 
 
 def _secrets(source: Kcpps, config: Config) -> Iterator[str]:

@@ -1,9 +1,99 @@
-"""The little that a node needs to know of GGUF files."""
+"""Reads a GGUF's header: what the model is for, its shape, and the sizes of its tensors. Blocking.
 
+The `gguf` package takes seconds and loads numpy for this, as it builds every entry of the vocabulary.
+"""
+
+import os
 import re
+import struct
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
+from typing import Any, BinaryIO
 
-HEADER_BYTES = 1024 * 1024
+MAX_ENTRIES = 100_000  # of keys, and of tensors
+MAX_STRINGS = 4_000_000  # in all lists together; a large vocabulary and its merges have 800,000
+MAX_KEPT_LENGTH = 1024  # of a longer list or text, only the length is kept
+MAX_LAYERS = 1024
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_RANK_POOLING = 4
+_ENCODERS = re.compile(r".*bert.*|t5encoder|.*-embed.*")
+_NOT_FOR_TEXT = re.compile(
+    r"flux\d?|sd\d|sdxl|aura|wan|ltxv|hyvid|hidream|cosmos|lumina\d|qwen_image|whisper|wavtokenizer-dec"
+)
+
+
+class Purpose(StrEnum):
+    """The first three are capabilities."""
+
+    COMPLETION = "completion"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
+    PROJECTOR = "projector"
+    OTHER = "other"
+
+
+@dataclass
+class Header:
+    values: dict[str, Any] = field(default_factory=dict)
+    tensor_bytes: Counter[str] = field(default_factory=Counter)  # by name, over all shards
+
+    @property
+    def architecture(self) -> str:
+        return str(self.values.get("general.architecture", ""))
+
+    def get(self, key: str) -> Any:
+        """For the keys that begin with the architecture."""
+        return self.values.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str) -> int:
+        """The largest, where each layer has its own. 0 if it is missing."""
+        return max(self.by_layer(key, 1))
+
+    def by_layer(self, key: str, layers: int) -> list[int]:
+        value = self.get(key)
+        listed = value if isinstance(value, list) and value else [value] * layers
+        return [max(item, 0) if isinstance(item, int) else 0 for item in listed]
+
+    @property
+    def layers(self) -> int:
+        return min(self.number("block_count"), MAX_LAYERS)
+
+    @property
+    def vocabulary(self) -> int:
+        tokens = self.values.get("tokenizer.ggml.tokens")
+        counted = len(tokens) if isinstance(tokens, list | range) else 0
+        return counted or self.number("vocab_size")
+
+    @property
+    def declares_pooling(self) -> bool:
+        return self.number("pooling_type") > 0
+
+    @property
+    def is_encoder(self) -> bool:
+        """It cannot generate, and has no KV cache."""
+        return self.get("attention.causal") is False or _ENCODERS.fullmatch(self.architecture) is not None
+
+    @property
+    def purpose(self) -> Purpose:
+        kind = self.values.get("general.type")
+        if kind == "mmproj" or self.architecture == "clip":
+            return Purpose.PROJECTOR
+        if (
+            kind in ("adapter", "imatrix")
+            or not self.architecture
+            or _NOT_FOR_TEXT.fullmatch(self.architecture)
+        ):
+            return Purpose.OTHER
+        # Older conversions of a cross-encoder name no pooling, and have only its scoring head to show.
+        has_head = self.is_encoder and not self.declares_pooling and "cls.weight" in self.tensor_bytes
+        if self.number("pooling_type") == _RANK_POOLING or has_head:
+            return Purpose.RERANK
+        is_embedder = self.declares_pooling or _ENCODERS.fullmatch(self.architecture)
+        return Purpose.EMBEDDING if is_embedder else Purpose.COMPLETION
 
 
 def shards(path: Path) -> list[Path]:
@@ -15,7 +105,93 @@ def shards(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{total}{suffix}") for n in range(1, max(int(total), 1) + 1)]
 
 
-def declares_pooling(path: Path) -> bool:
-    """Embedding models name their pooling in the GGUF header, and chat models do not."""
-    with path.open("rb") as file:
-        return b".pooling_type" in file.read(HEADER_BYTES)
+def read_header(path: Path) -> Header:
+    """Raises OSError, or ValueError with the cause."""
+    header = Header()
+    for shard in shards(path):
+        with shard.open("rb") as file:
+            values, tensor_bytes = _Reader(file).read()
+        header.values = values | header.values
+        header.tensor_bytes.update(tensor_bytes)
+    return header
+
+
+def header_of(location: str) -> Header | None:
+    """None for a URL, and for a file that we cannot read. The engine may still load it, or say why not."""
+    try:
+        return read_header(Path(location))
+    except (OSError, ValueError):
+        return None
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        self._strings_left = MAX_STRINGS
+
+    def read(self) -> tuple[dict[str, Any], dict[str, int]]:
+        if self._file.read(4) != b"GGUF":
+            raise ValueError("it is not a GGUF file")
+        version, tensor_count, key_count = self._numbers("IQQ")
+        if version not in (2, 3):
+            raise ValueError("its GGUF version is unknown")
+        if max(tensor_count, key_count) > MAX_ENTRIES:
+            raise ValueError("its header is damaged")
+        values = {self._string(): self._value(*self._numbers("I")) for _ in range(key_count)}
+        offsets = sorted(self._tensor() for _ in range(tensor_count))
+        # The gaps between offsets give the sizes, with no table of the many quantisation types.
+        data_bytes = self._size - self._file.tell()
+        if offsets and offsets[-1][0] > data_bytes:
+            raise ValueError("it is cut short")
+        ends = [offset for offset, _ in offsets[1:]] + [data_bytes]
+        sizes = {name: end - offset for (offset, name), end in zip(offsets, ends, strict=False)}
+        return values, sizes or {"": data_bytes}
+
+    def _tensor(self) -> tuple[int, str]:
+        name = self._string()
+        self._skip(8 * self._numbers("I")[0] + 4)  # its dimensions and its type
+        return self._numbers("Q")[0], name
+
+    def _value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self._numbers(_NUMBERS[kind])[0]
+        if kind == _STRING:
+            return self._string()
+        kind, count = self._numbers("IQ") if kind == _ARRAY else (None, 0)
+        if kind in _NUMBERS and count <= MAX_KEPT_LENGTH:
+            return list(self._numbers(f"{count}{_NUMBERS[kind]}"))
+        if kind in _NUMBERS:
+            self._skip(count * struct.calcsize(_NUMBERS[kind]))
+        elif kind == _STRING and count <= self._strings_left:
+            self._strings_left -= count
+            self._skip_strings(count)
+        else:
+            raise ValueError("its header is damaged")
+        return range(count)
+
+    def _skip_strings(self, count: int) -> None:
+        read, seek, size = self._file.read, self._file.seek, self._size  # the only loop that is long
+        for _ in range(count):
+            length = read(8)
+            if len(length) < 8 or (skipped := int.from_bytes(length, "little")) > size:
+                raise ValueError("it is cut short")
+            seek(skipped, os.SEEK_CUR)
+
+    def _string(self) -> str:
+        (length,) = self._numbers("Q")
+        kept = min(length, MAX_KEPT_LENGTH)
+        (text,) = self._numbers(f"{kept}s")
+        self._skip(length - kept)
+        return str(text, errors="replace")
+
+    def _numbers(self, layout: str) -> tuple[Any, ...]:
+        try:
+            return struct.unpack(f"<{layout}", self._file.read(struct.calcsize(f"<{layout}")))
+        except struct.error:
+            raise ValueError("it is cut short") from None
+
+    def _skip(self, length: int) -> None:
+        if self._file.tell() + length > self._size:
+            raise ValueError("it is cut short")
+        self._file.seek(length, os.SEEK_CUR)

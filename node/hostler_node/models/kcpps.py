@@ -2,7 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,12 +14,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     field_validator,
 )
 
-from hostler_common.config import BackendMode, Duration, ExtraArgs, ToolHostName, Word
+from hostler_common.config import BackendMode, Duration, ExtraArgs, Size, ToolHostName, Word
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import ON_WINDOWS, resolve_path
 from hostler_common.validation import fold_key, problems_from, unknown_key
@@ -51,6 +54,15 @@ def _json_text(value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
+
+
+def _gpus(value: Any) -> float | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (gpus := float(value)) <= 1 or (gpus > 1 and gpus.is_integer()):
+            return gpus
+    raise ValueError("must be auto, a share of one GPU such as 0.5, or a whole number")
 
 
 File = Annotated[str, AfterValidator(_absolute)]
@@ -103,7 +115,8 @@ class EngineSettings(BaseModel):
     embeddingsmaxctx: int = 0
     embeddingsgpu: bool = False
 
-    router_gpus: Annotated[float, Field(ge=0)] = 1
+    router_gpus: Annotated[float | Literal["auto"], PlainValidator(_gpus)] = 1
+    router_memory: Size | None = None
     router_extra_args: ExtraArgs = []
 
     @field_validator("quantkv", mode="before")
@@ -114,12 +127,16 @@ class EngineSettings(BaseModel):
             raise ValueError("must be a cache type such as f16 or q8_0, or a number from 0 to 3")
         return _CACHE_TYPES.get(name, name)
 
-    @field_validator("router_gpus")
+    @field_validator("router_memory")
     @classmethod
-    def _whole_or_share(cls, gpus: float) -> float:
-        if gpus > 1 and gpus != int(gpus):
-            raise ValueError("must be a share of one GPU, such as 0.5, or a whole number")
-        return gpus
+    def _not_beside_a_share(cls, memory: int, info: ValidationInfo) -> int:
+        if (gpus := info.data.get("router_gpus", "auto")) != "auto" and gpus < 1:
+            raise ValueError("does nothing beside a share of a GPU, or none; remove one of the two")
+        return memory
+
+    @property
+    def is_placed_by_memory(self) -> bool:
+        return self.router_gpus == "auto" or self.router_memory is not None
 
     @property
     def has_weights(self) -> bool:
@@ -171,6 +188,11 @@ class Kcpps:
     settings: Settings
     raw: dict[str, Any]  # every key of the file, in KoboldCpp's spelling
     own: OwnServers
+    key_names: Mapping[str, str] = field(default_factory=dict)  # as a file of another format spells them
+    warnings: Sequence[tuple[str, str]] = ()  # from reading such a file
+
+    def problem(self, file: Path, key: str, message: str) -> Problem:
+        return _respelled(Problem(str(file), key, message), self.key_names)
 
 
 _OLDER_NAMES = {
@@ -180,7 +202,8 @@ _OLDER_NAMES = {
     "blasbatchsize": "batchsize",
     "parallel": "parallelrequests",
 }
-_SPELLINGS = {fold_key(name): name for name in (*Settings.model_fields, *_OLDER_NAMES, "mcpfile")}
+KEYS = (*Settings.model_fields, *_OLDER_NAMES, "mcpfile")
+_SPELLINGS = {fold_key(name): name for name in KEYS}
 
 
 def parse_kcpps(data: bytes, file: Path, *, windows: bool = ON_WINDOWS) -> Kcpps:
@@ -196,6 +219,25 @@ def parse_kcpps(data: bytes, file: Path, *, windows: bool = ON_WINDOWS) -> Kcpps
         raw[key] = value
     if raw.get("mcpfile"):
         problems.append(Problem(str(file), "mcpfile", "is not supported; move its servers to mcp_servers"))
+    try:
+        source = read_settings(raw, file, windows=windows)
+    except ConfigError as error:
+        problems += error.problems
+    if problems:
+        raise ConfigError(problems)
+    return source
+
+
+def read_settings(
+    raw: dict[str, Any],
+    file: Path,
+    *,
+    key_names: Mapping[str, str] = {},
+    warnings: Sequence[tuple[str, str]] = (),
+    windows: bool = ON_WINDOWS,
+) -> Kcpps:
+    """`raw` is in KoboldCpp's spelling. Raises ConfigError."""
+    problems: list[Problem] = []
     values = _in_use(raw)
     try:
         own = read_own_servers(values.get("mcp_servers", []), str(file))
@@ -204,10 +246,14 @@ def parse_kcpps(data: bytes, file: Path, *, windows: bool = ON_WINDOWS) -> Kcpps
     try:
         settings = Settings.model_validate(values, context={"base": file.parent, "windows": windows})
     except ValidationError as error:
-        raise ConfigError(problems + problems_from(error, str(file))) from None
+        problems += problems_from(error, str(file))
     if problems:
-        raise ConfigError(problems)
-    return Kcpps(settings, raw, own)
+        raise ConfigError(_respelled(problem, key_names) for problem in problems)
+    return Kcpps(settings, raw, own, key_names, warnings)
+
+
+def _respelled(problem: Problem, key_names: Mapping[str, str]) -> Problem:
+    return replace(problem, key=re.sub(r"^\w+", lambda name: key_names.get(name[0], name[0]), problem.key))
 
 
 def _decode(data: bytes, file: str) -> dict[str, Any]:
@@ -248,6 +294,8 @@ def _in_use(raw: dict[str, Any]) -> dict[str, Any]:
                 del values[key]
     if str(values.get("router_ttl")).lower() in {"0", "-1", "never"}:
         del values["router_ttl"]
+    if "router_memory" in values:
+        values.setdefault("router_gpus", "auto")
     for older, current in _OLDER_NAMES.items():
         if older in values and values.get(current, False) is False:
             values[current] = values[older]

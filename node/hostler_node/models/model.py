@@ -14,12 +14,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hostler_common.errors import Problem
+from hostler_node.models.gguf import Purpose
 from hostler_node.models.kcpps import EngineSettings
 from mcp_tool_router._servers.definition import Finding, ServerConfig
 from mcp_tool_router._servers.redaction import Redactor
 
 KOBOLD = "kobold"
 LLAMA = "llama_sdcpp"
+VLLM = "vllm"
+SGLANG = "sglang"
+COMMAND = "command"
+EXTERNAL = "external"
+
+
+@dataclass(frozen=True)
+class Server:
+    """How to start or reach an OpenAI-compatible server that is not a built-in engine."""
+
+    weights: str = ""  # a path or a name on the hub
+    command: tuple[str, ...] = field(default=(), repr=False)
+    url: str = ""
+    health: str = ""
+    api_key: str = field(default="", repr=False)
+    upstream_model: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,12 +45,13 @@ class EngineSpec:
     """What a backend is started with. Two that are equal can use the same running backend."""
 
     name: str  # the model's local ID
-    kind: str  # KOBOLD or LLAMA
+    kind: str  # one of the engines above
     settings: EngineSettings = field(hash=False)
     passthrough: Mapping[str, Any] = field(hash=False)  # the file's keys, if the engine reads them itself
     fingerprints: Mapping[str, list[str]] = field(hash=False)  # so that replacing a file is an edit too
     servers: Mapping[str, ServerConfig] = field(hash=False)  # the MCP servers that it hosts
     env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    server: Server = field(default=Server(), hash=False)
 
 
 @dataclass(frozen=True)
@@ -74,14 +93,16 @@ class Model:
     created: int
     redactor: Redactor
     other_files: frozenset[Path] = frozenset()  # its servers' env files
+    serves: Mapping[Purpose, bool] = field(default_factory=dict)  # what is left out is for the backend to say
+    warnings: tuple[Problem, ...] = ()  # of settings that do nothing
 
     @property
     def capabilities(self) -> list[str]:
-        settings = self.engine.settings
         held = {
-            "completion": settings.model_param,
-            "vision": settings.mmproj,
-            "embedding": settings.embeddingsmodel,
+            "completion": self.serves.get(Purpose.COMPLETION),
+            "vision": self.engine.settings.mmproj,
+            "embedding": self.serves.get(Purpose.EMBEDDING),
+            "rerank": self.serves.get(Purpose.RERANK),
             "tools": self.tools.enabled,
         }
         return [name for name, present in held.items() if present]

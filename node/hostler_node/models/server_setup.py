@@ -80,12 +80,12 @@ def missing_programs(
         if server.transport == "stdio":
             program = (server.command, server.cwd, server.env.get("PATH"))
             if program not in found:
-                found[program] = _fault(*program, folder)
+                found[program] = program_fault(*program, folder)
             if fault := found[program]:
                 yield EntryError(*fault).finding(server.name, server.place)
 
 
-def _fault(command: str, cwd: str | None, path: str | None, folder: Path) -> tuple[str, str] | None:
+def program_fault(command: str, cwd: str | None, path: str | None, folder: Path) -> tuple[str, str] | None:
     """The key and the message."""
     start = folder / (cwd or "")
     if not os.path.isdir(start):

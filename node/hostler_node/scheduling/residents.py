@@ -1,6 +1,5 @@
-"""What occupies a node's GPUs, and what must leave to make room. No I/O."""
+"""What occupies a node's GPUs. No I/O."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import ceil
@@ -21,10 +20,15 @@ class State(StrEnum):
 @dataclass(frozen=True)
 class Needs:
     name: str
-    gpus: float = 1
+    gpus: float = 1  # beside `memory`, the number of devices, or 0 for the fewest that can hold it
     ttl: float | None = None
     pinned: bool = False
     max_running: int | None = None  # requests that take a slot; None where the slots are unknown
+    memory: int = 0  # in bytes, if it is placed by memory
+    memory_source: str = ""
+    per_further_device: int = 0  # what each device after the first adds to `memory`
+    can_spill: bool = False  # to RAM; it can then be split unevenly too
+    attention_heads: int | None = None  # if the number of its devices must divide them; 0 where unknown
 
     @property
     def devices(self) -> int:
@@ -32,8 +36,8 @@ class Needs:
 
     @property
     def share(self) -> int:
-        """How much it takes of each of its devices."""
-        return int(min(self.gpus, 1) * WHOLE_GPU)
+        """How much it takes of each of its devices, where bytes are not counted."""
+        return WHOLE_GPU if self.memory else int(min(self.gpus, 1) * WHOLE_GPU)
 
 
 @dataclass(eq=False)
@@ -42,7 +46,7 @@ class Resident(Generic[M]):
 
     model: M
     needs: Needs
-    devices: tuple[int, ...]
+    reserved: dict[int, int]  # by device; in bytes if `is_reserved_in_bytes`, and else its share counts
     since: float
     state: State = State.LOADING
     holds: int = 0
@@ -54,6 +58,15 @@ class Resident(Generic[M]):
     last_granted: float = 0
     last_used: float = 0
     leaving: bool = False  # stops once idle, and takes nothing new
+    is_reserved_in_bytes: bool = False
+    spills: bool = False
+    measured: dict[int, int] = field(default_factory=dict)  # what it uses now, by device
+    peak: int = 0  # over all its devices
+    has_ended: bool = False  # its processes have, but their memory may not be back
+
+    @property
+    def devices(self) -> list[int]:
+        return sorted(self.reserved)
 
     @property
     def takes_requests(self) -> bool:
@@ -72,39 +85,3 @@ class Resident(Generic[M]):
     @property
     def is_departing(self) -> bool:
         return self.leaving or self.state is State.STOPPING
-
-
-@dataclass
-class Plan(Generic[M]):
-    devices: tuple[int, ...]
-    victims: list[Resident[M]]
-
-
-def plan_room(
-    needs: Needs, devices: Sequence[int], residents: Collection[Resident[M]], awaited: Collection[M]
-) -> Plan[M] | None:
-    """The cheapest room on `devices`, or None if there is none even after evictions."""
-
-    def cost(resident: Resident[M]) -> tuple[int, float]:
-        if resident.holds or (resident.state is State.LOADING and resident.model in awaited):
-            # A model that is being drained gets no grants, so it stays the oldest and stays the victim.
-            return (2 if resident.is_departing else 3), resident.last_granted
-        return (0 if resident.is_departing else 1), resident.last_used
-
-    options = []
-    for device in devices:
-        here = [resident for resident in residents if device in resident.devices]
-        free = WHOLE_GPU - sum(resident.needs.share for resident in here)
-        victims = []
-        for resident in sorted(here, key=cost):
-            if free < needs.share and (resident.is_departing or not resident.needs.pinned):
-                victims.append(resident)
-                free += resident.needs.share
-        if free >= needs.share:
-            # Among equals the fullest device wins, which keeps whole ones free.
-            options.append((max(map(cost, victims), default=(-1, 0.0)), free, device, victims))
-    if len(options) < needs.devices:
-        return None
-    chosen = sorted(options, key=lambda option: option[:3])[: needs.devices]
-    all_victims = dict.fromkeys(victim for *_, victims in chosen for victim in victims)
-    return Plan(tuple(sorted(device for _, _, device, _ in chosen)), list(all_victims))

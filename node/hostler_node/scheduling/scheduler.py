@@ -5,13 +5,15 @@ locks or does I/O. Effects must not call back before they return.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
 from hostler_common.config import Limits
 from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, Refusal, StaleModel, Unavailable
 from hostler_node.scheduling.backoff import Backoff
 from hostler_node.scheduling.queues import Queue, Queues, Ticket
-from hostler_node.scheduling.residents import Needs, Resident, State, plan_room
+from hostler_node.scheduling.residents import Needs, Resident, State
+from hostler_node.scheduling.room import Capacity, plan_room, why_it_cannot_fit
 
 M = TypeVar("M", bound=Hashable)
 
@@ -32,7 +34,7 @@ class Scheduler(Generic[M]):
     def __init__(
         self, devices: Sequence[int], limits: Limits, effects: Effects[M], clock: Callable[[], float]
     ) -> None:
-        self._devices = devices
+        self.capacity: Capacity = dict.fromkeys(devices)
         self._limits = limits
         self._effects = effects
         self._clock = clock
@@ -117,11 +119,16 @@ class Scheduler(Generic[M]):
             self._advance()
 
     def change_policy(self, model: M, needs: Needs) -> None:
-        """Applies a new TTL or pin to a model, loaded or not. Its GPUs must be the same as before."""
+        """Applies a new TTL, pin or size to a model. One that is loaded keeps the room that it has."""
         if resident := self.residents.get(model):
-            resident.needs = needs
+            resident.needs = replace(resident.needs, ttl=needs.ttl, pinned=needs.pinned)
         for ticket in self.waiting.get(model, ()):
             ticket.needs = needs
+        self._advance()
+
+    def measured(self, capacity: Capacity) -> None:
+        """Nothing is evicted because others have grown. There is only less room for the next load."""
+        self.capacity = capacity
         self._advance()
 
     def retire(self, model: M) -> None:
@@ -153,7 +160,7 @@ class Scheduler(Generic[M]):
 
     def fits(self, needs: Needs) -> bool:
         """Whether it could load now without evicting anything."""
-        plan = plan_room(needs, self._devices, self.residents.values(), self.waiting)
+        plan = plan_room(needs, self.capacity, self.residents.values(), self.waiting)
         return plan is not None and all(victim.is_departing and not victim.holds for victim in plan.victims)
 
     def _advance(self) -> None:
@@ -164,11 +171,11 @@ class Scheduler(Generic[M]):
         3. An unresponsive model gives its waiters up. One that is loading or leaving keeps them.
         """
         closed: set[Resident[M]] = set()
-        unclaimed = list(self._devices)
+        claimed: set[int] = set()
         homeless = [queue for model, queue in self.waiting.items() if model not in self.residents]
         for queue in sorted(homeless, key=lambda queue: queue.place_in_line):
             if not self._backs_off(queue.oldest):
-                self._claim_room(queue, unclaimed, closed)
+                self._claim_room(queue, claimed, closed)
         for resident in self.residents.values():
             if resident.takes_requests and resident not in closed:
                 self._grant_waiters(resident)
@@ -185,33 +192,31 @@ class Scheduler(Generic[M]):
             return True
         return not self.backoff.may_restart(ticket.model, now)
 
-    def _claim_room(self, queue: Queue[M], unclaimed: list[int], closed: set[Resident[M]]) -> None:
+    def _claim_room(self, queue: Queue[M], claimed: set[int], closed: set[Resident[M]]) -> None:
         now, residents = self._clock(), self.residents.values()
         model, needs = queue.oldest.model, queue.oldest.needs
-        plan = plan_room(needs, unclaimed, residents, self.waiting)
+        plan = plan_room(needs, self.capacity, residents, self.waiting, claimed)
         if plan is None:
-            if plan_room(needs, self._devices, residents, self.waiting) is None:
-                pinned = ", ".join(sorted(r.needs.name for r in residents if r.needs.pinned))
-                remedy = (
-                    f"beside the pinned {pinned}; unload or unpin one" if pinned else "on this node's GPUs"
-                )
-                self._reject_all(model, Unavailable(f"{needs.name} cannot fit {remedy}"))
+            if plan_room(needs, self.capacity, residents, self.waiting) is None:
+                self._reject_all(model, Unavailable(why_it_cannot_fit(needs, self.capacity, residents)))
             return
         if not plan.victims:
             resident = self.residents[model] = Resident(
                 model,
                 needs,
-                plan.devices,
+                plan.reserved,
                 now,
                 has_evicted=queue.has_evicted,
                 last_granted=now,
                 last_used=now,
+                is_reserved_in_bytes=bool(needs.memory) and all(self.capacity[d] for d in plan.reserved),
+                spills=plan.spills,
             )
             for ticket in queue:
                 ticket.loading_since = now
             self._effects.start(resident)
             return
-        unclaimed[:] = [device for device in unclaimed if device not in plan.devices]
+        claimed.update(plan.reserved)
         if now - queue.in_line_since >= self._limits.swap_patience:
             closed.update(victim for victim in plan.victims if not self._is_in_its_turn(victim))
         if all(self._is_idle(victim, is_closed=victim in closed) for victim in plan.victims):

@@ -45,6 +45,10 @@ class Child(asyncio.SubprocessProtocol):
         self._code: int | None = None
         self._is_stopped = False
 
+    @property
+    def pid(self) -> int:
+        return int(self._pid or self._transport.get_pid())
+
     def connection_made(self, transport: Any) -> None:
         self._transport: Any = transport
 
@@ -98,8 +102,12 @@ class Child(asyncio.SubprocessProtocol):
     def descendants(self) -> list[psutil.Process]:
         """Blocking."""
         with suppress(psutil.Error, OSError):
-            return psutil.Process(self._pid or self._transport.get_pid()).children(recursive=True)
+            return psutil.Process(self.pid).children(recursive=True)
         return []
+
+    def pids(self) -> list[int]:
+        """Its own and its descendants'. Blocking, but cheaper than `descendants`."""
+        return keeper.descendants(self._transport.get_pid()) or [self.pid]
 
     async def stop(self) -> None:
         """Returns once the process and all that it started are gone, or after STOP_SECONDS."""

@@ -16,6 +16,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -51,16 +52,21 @@ class Keeper:
             return
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         try:
+            terminal = os.openpty() if order["on_terminal"] else None
             self._leader = subprocess.Popen(
                 order["command"],
                 env=order["env"],
                 cwd=order["cwd"],
+                stdout=terminal[1] if terminal else None,
                 start_new_session=True,
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # in case we are killed
             )
         except OSError as error:
             self._tell(f"failed {error.errno}")
             return
+        if terminal:
+            os.close(terminal[1])
+            threading.Thread(target=_copy, args=(terminal[0], os.dup(1))).start()
         os.closerange(0, 3)  # the pipes are the command's, and must close when it closes them
         self._tell(f"started {self._leader.pid}")
         self._end_all(order["first_step"], 1 if self._await_stop() else HURRIED)
@@ -115,20 +121,28 @@ class Keeper:
 
     def _family(self) -> list[int]:
         """Every descendant. Where the system does not list them, the command's process group."""
-        return _descendants(os.getpid()) or [-self._leader.pid]
+        return descendants(os.getpid()) or [-self._leader.pid]
 
     def _tell(self, line: str) -> None:
         with suppress(OSError):
             os.write(self._link, f"{line}\n".encode())
 
 
-def _descendants(pid: int) -> list[int]:
+def _copy(terminal: int, pipe: int) -> None:
+    """Ends with the last process that holds the terminal."""
+    with suppress(OSError), open(pipe, "wb") as output:
+        while data := os.read(terminal, 65536):
+            output.write(data)
+            output.flush()
+
+
+def descendants(pid: int) -> list[int]:
     children: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as listed:
                 children += map(int, listed.read().split())
-    return children + [descendant for child in children for descendant in _descendants(child)]
+    return children + [descendant for child in children for descendant in descendants(child)]
 
 
 def _signal(pids: list[int], *numbers: int) -> bool:

@@ -21,6 +21,8 @@ from hostler_node.system.orphans import OWNER_VARIABLE, end_orphans, owner_tag
 from hostler_node.system.pacing import LoopShare
 from mcp_tool_router._servers.secret_values import secrets_in_settings
 
+QUESTION_SECONDS = 20  # a GPU build starts its drivers first
+
 _INHERITED = re.compile(
     r"""PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|LANG|LANGUAGE|TMPDIR|TE?MP
     |(LC|XDG|LD|DYLD|SSL_CERT)_.*|(HTTPS?|ALL|NO)_PROXY
@@ -60,6 +62,22 @@ def inherited_secrets() -> list[str]:
     return list(secrets_in_settings(inherited_environment(os.environ, ())))
 
 
+def output_of(command: Sequence[str], config: Config, env: Mapping[str, str] = {}) -> str:
+    """What a program prints when asked about itself, or nothing if it cannot be asked. Blocking."""
+    try:
+        return subprocess.run(
+            command,
+            env={**inherited_environment(os.environ, config.credentials), **env},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=QUESTION_SECONDS,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
 class Launcher:
     """Starts each child under a keeper, in a session of its own, with a filtered environment."""
 
@@ -79,8 +97,12 @@ class Launcher:
         cwd: str | None = None,
         first_step: str = keeper.SIGNAL_ALL,
         share: LoopShare | None = None,
+        on_terminal: bool = False,
     ) -> Child:
-        """`first_step` is how it will be asked to end, and `share` what reading its output may cost."""
+        """`first_step` is how it will be asked to end, and `share` what reading its output may cost.
+
+        With `on_terminal`, its stdout is a pseudo-terminal, except on Windows.
+        """
         environment = {**self._environment, **env, OWNER_VARIABLE: owner_tag(self._family)}
         folder = self._folder / (cwd or "")
         is_bare_name = Path(command[0]).name == command[0]
@@ -96,7 +118,8 @@ class Launcher:
             else:
                 order = {"command": arguments, "env": environment, "cwd": str(folder)}
                 await child.start_under_keeper(
-                    await self._keeper_for(child), {**order, "first_step": first_step}
+                    await self._keeper_for(child),
+                    {**order, "first_step": first_step, "on_terminal": on_terminal},
                 )
         except OSError as error:
             raise BackendFailed(f"cannot run {command[0]} ({error.strerror}); check its path") from error

@@ -10,6 +10,10 @@ class Silence:
         self.seconds = 0.0
         self.was_broken = False  # its owner sets this at each sign of life
 
+    def begin(self) -> None:
+        """For one that has left a question unanswered, though it has no work."""
+        self.seconds = self.seconds or TICK_SECONDS
+
     def tick(self, *, has_work: bool) -> float:
         """Once begun, a silence lasts until it is broken, even if those who waited have left."""
         if self.was_broken:

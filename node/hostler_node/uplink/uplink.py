@@ -95,6 +95,7 @@ class Uplink:
                 self._joined.discard(answer.welcome.master)
 
     async def _report(self, control: Pipe, reported: Snapshot) -> None:
+        await control.write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
         while True:
             changed = await wait_for_event(self._changed, HEARTBEAT_SECONDS)
             self._changed.clear()

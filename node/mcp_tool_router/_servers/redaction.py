@@ -30,8 +30,8 @@ class Redactor:
         """For credentials that a reload has brought, which running backends and servers must not show."""
         cls._everywhere = Redactor({*secrets, *(cls._everywhere._secrets if cls._everywhere else ())})
 
-    def including(self, secret: str) -> "Redactor":
-        return Redactor([*self._secrets, secret])
+    def including(self, *secrets: str) -> "Redactor":
+        return Redactor([*self._secrets, *secrets])
 
     def text(self, text: str) -> str:
         text = self._pattern.sub("[redacted]", text)

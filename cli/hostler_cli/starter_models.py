@@ -1,0 +1,100 @@
+"""`hostler init`'s models: a `.kcpps` for each GGUF in a folder, from what its header says."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hostler_cli.starter import create_file
+from hostler_common.config import Config
+from hostler_node.models.gguf import Header, Purpose, read_header, shards
+from hostler_node.models.model import KOBOLD
+
+CONTEXT = 8192
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
+
+
+def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
+    """Yields a line for each file that is written, kept or left out."""
+    config.models.config_dir.mkdir(parents=True, exist_ok=True)
+    if weights_dir is None:
+        return
+    left_out: list[str] = []
+    headers = dict(_read_headers(_find_ggufs(weights_dir.absolute(), left_out), left_out))
+    projectors = [file for file, header in headers.items() if header.purpose is Purpose.PROJECTOR]
+    models = {}
+    for file, header in headers.items():
+        if header.purpose is Purpose.OTHER:
+            left_out.append(f"{file}: it is not a text model")
+        elif header.purpose is Purpose.RERANK and config.backend.mode == KOBOLD:
+            left_out.append(f"{file}: it is a reranker, which needs llama-server")
+        elif file not in projectors:
+            models[file] = header
+    for file, name in _names(list(models)).items():
+        settings = _settings(file, models[file])
+        beside = [other for other in headers if other.parent == file.parent and other != file]
+        if "model_param" in settings and len(beside) == 1 and beside[0] in projectors:
+            settings["mmproj"] = str(beside[0])
+            projectors.remove(beside[0])
+        settings |= {"router_gpus": "auto", "mcp_enabled": True, "mcp_servers": []}
+        yield create_file(config.models.config_dir / f"{name}.kcpps", json.dumps(settings, indent=2) + "\n")
+    left_out += (f"{projector}: name it as mmproj in the .kcpps of its model" for projector in projectors)
+    yield from (f"left out {reason}" for reason in left_out)
+    if not headers and not left_out:
+        yield f"found no GGUF file in {weights_dir}"
+
+
+def _settings(file: Path, header: Header) -> dict[str, Any]:
+    context = min(header.number("context_length") or CONTEXT, CONTEXT)
+    if header.purpose is Purpose.COMPLETION:
+        return {"model_param": str(file), "contextsize": context, "gpulayers": -1}
+    return {"embeddingsmodel": str(file), "embeddingsmaxctx": context, "embeddingsgpu": True}
+
+
+def _find_ggufs(top: Path, left_out: list[str]) -> list[Path]:
+    """Follows linked folders, each only once, as a link may lead back up."""
+    found, seen = [], set()
+
+    def note(error: OSError) -> None:
+        left_out.append(f"{error.filename}: it cannot be read ({error.strerror})")
+
+    for folder, subfolders, names in os.walk(top, onerror=note, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders.sort(key=lambda name: (os.path.islink(Path(folder, name)), name))
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if not file.exists():
+                left_out.append(f"{file}: it is a link to something that is missing")
+            elif file.suffix.lower() == ".gguf" and file.is_file():
+                found.append(file)
+    return found
+
+
+def _read_headers(files: list[Path], left_out: list[str]) -> Iterator[tuple[Path, Header]]:
+    later_shards = {shard for file in files for shard in shards(file)[1:]}
+    for file in (file for file in files if file not in later_shards):
+        try:
+            if (shard := _SHARD.search(file.stem)) and int(shard[1]) != 1:
+                raise ValueError("the first file of its model is missing")
+            yield file, read_header(file)
+        except OSError as error:
+            left_out.append(f"{file}: cannot read {error.filename} ({error.strerror})")
+        except ValueError as error:
+            left_out.append(f"{file}: {error}; download it again")
+
+
+def _names(files: list[Path]) -> dict[Path, str]:
+    """Each has as many of its folders' names before it as tell it from the others."""
+    names = {file: _SHARD.sub("", file.stem) for file in files}
+    for depth in range(max((len(file.parents) for file in files), default=0)):
+        counts = Counter(name.casefold() for name in names.values())
+        for file, name in names.items():
+            if counts[name.casefold()] > 1 and depth < len(file.parents) - 1:
+                names[file] = f"{file.parents[depth].name.lstrip('.')}-{name}"
+    return names

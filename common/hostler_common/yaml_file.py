@@ -1,0 +1,38 @@
+"""Parses YAML into nodes, which keep each scalar as typed: `0123` and `no` stay text. No I/O."""
+
+import re
+
+import yaml
+
+MAX_FILE_BYTES = 1024 * 1024
+
+
+def compose(data: bytes, meant_as: str) -> yaml.Node:
+    """Raises ValueError with the remedy. `meant_as` completes "is this ...?"."""
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"is larger than 1 MiB; is this {meant_as}?")
+    try:
+        document: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # PyYAML quotes the text near the fault, which may be a key.
+        cause = re.sub(r"'[^']{4,}'", "...", error.problem or "")
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(
+            f"line {line}: not valid YAML ({cause}); check quotes, and indent with spaces"
+        ) from None
+    except yaml.YAMLError:
+        raise ValueError("is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise ValueError(f"is nested too deeply; is this {meant_as}?") from None
+    return document or yaml.MappingNode("", [])
+
+
+def is_unset(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and (node.tag.endswith(":null") or node.value == "")
+
+
+def plain_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
+    """A string or a list of strings. Anything deeper becomes {}, which no key accepts."""
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else {}

@@ -1,0 +1,55 @@
+"""Divides a device's used memory between this node's backends and everyone else. No I/O.
+
+Where the driver names our processes, that is a sum. In a container it does not. There, growth during a
+load is taken to be that backend's, a fall after a stop likewise, and any other change is someone else's.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from hostler_node.devices.reading import Reading
+
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """One backend on one device."""
+
+    pids: Collection[int]
+    reserved: int
+    is_loading: bool = False
+    is_stopping: bool = False
+
+
+class Attribution(Generic[K]):
+    """For one device. It remembers the last division, as the next may have to start from it."""
+
+    def __init__(self) -> None:
+        self.others = 0
+        self.held: dict[K, int] = {}
+        self.guessed: set[K] = set()  # those that changed together with another, and were not told apart
+
+    def update(self, reading: Reading, tenants: Mapping[K, Tenant], *, infers: bool = True) -> None:
+        if reading.used is None:
+            return
+        held = {key: self.held.get(key, 0) for key in tenants}
+        changing = {}
+        for key, tenant in tenants.items():
+            if named := [reading.by_process[pid] for pid in tenant.pids if pid in reading.by_process]:
+                held[key] = sum(named)
+                self.guessed.discard(key)
+            elif not infers:
+                held[key] = 0
+            elif tenant.is_loading or tenant.is_stopping:
+                changing[key] = tenant
+        steady = sum(size for key, size in held.items() if key not in changing)
+        unexplained = max(reading.used - self.others - steady, 0)
+        reserved = sum(max(tenant.reserved, 1) for tenant in changing.values())
+        for key, tenant in changing.items():
+            part = unexplained * max(tenant.reserved, 1) // reserved
+            held[key] = min(part, held[key]) if tenant.is_stopping else part
+        self.guessed = self.guessed & tenants.keys() | (changing.keys() if len(changing) > 1 else set())
+        self.held = held
+        self.others = max(reading.used - sum(held.values()), 0)

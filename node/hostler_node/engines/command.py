@@ -1,0 +1,50 @@
+"""Any OpenAI-compatible server, started by the command in the model's file."""
+
+import re
+from pathlib import Path
+
+from hostler_common.config import Config
+from hostler_node.engines.backend_process import BackendProcess
+from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate, estimate_ggufs
+from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.models.model import Model
+from hostler_node.models.server_setup import program_fault
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+
+
+class Command(OpenAiServer):
+    program = "the command"
+
+    async def start(self) -> None:
+        launch, spec = self.launch, self.launch.spec
+        process = BackendProcess(self.program, launch.redactor, key=spec.server.api_key)
+        values = {
+            "port": process.port,
+            "key": process.key,
+            "name": self.model_name(spec),
+            "weights": spec.server.weights,
+            "context": spec.settings.contextsize,
+            "parallel": spec.settings.parallelrequests or 1,
+            "gpus": launch.card_count,
+        }
+
+        def fill(text: str) -> str:
+            return _PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), text)
+
+        env = {name: fill(value) for name, value in spec.env.items()}
+        await self._start_process(process, list(map(fill, spec.server.command)), env, spec.server.health)
+
+    @classmethod
+    def program_fault(cls, model: Model, config: Config) -> tuple[str, str] | None:
+        spec = model.engine
+        return program_fault(spec.server.command[0], None, spec.env.get("PATH"), config.models.config_dir)
+
+    @classmethod
+    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
+        spec = model.engine
+        if Path(spec.server.weights).suffix.lower() != ".gguf":
+            return Estimate(int(model.size * UNREAD_WEIGHTS_FACTOR))
+        # What loads a GGUF is nearly always built on llama.cpp, and often takes its flags.
+        flags = ["-c", str(spec.settings.contextsize), *spec.server.command, "--model", spec.server.weights]
+        return estimate_ggufs([flags], on_gpu=on_gpu, has_all_logits=True)

@@ -1,0 +1,35 @@
+"""What the engines share that are known only by OpenAI's API."""
+
+import re
+from typing import ClassVar
+
+from hostler_common.config import Config
+from hostler_common.errors import BackendFailed, Phase, Refusal
+from hostler_node.engines.base import Backend
+from hostler_node.models.model import EngineSpec
+
+
+class OpenAiServer(Backend):
+    streams_usage_unasked = False
+    needs_model_name = True
+    callers_mistakes: ClassVar[re.Pattern[bytes]] = re.compile(
+        rb'"type": ?"(invalid_request_error|BadRequestError)"'
+    )
+
+    @classmethod
+    def model_name(cls, spec: EngineSpec) -> str:
+        return spec.server.upstream_model or spec.name
+
+    @classmethod
+    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
+        return spec.settings.parallelrequests or None
+
+    def own_fault(self, status: int, body: bytes) -> Refusal | None:
+        name = self.model_name(self.launch.spec)
+        if status == 401:  # relayed, it would tell the client that its own key is wrong
+            cause = "refuses the node's key; correct api_key"
+        elif status == 404 and name.encode() in body and re.search(rb"(?i)not found|not exist", body):
+            cause = f"has no model named {name}; correct upstream_model"
+        else:
+            return None
+        return BackendFailed(f"{self.program} {cause} in the model's file", phase=Phase.RUNNING)

@@ -1,0 +1,76 @@
+"""What vLLM and SGLang share: weights as a folder, tensor parallelism, and a cache that fills its room."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from hostler_common.api_paths import KOBOLD_PATHS
+from hostler_common.config import Config
+from hostler_common.sizes import GB
+from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
+from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.server_setup import program_fault
+
+RUNTIME_BYTES = 2 * GB  # on each GPU: PyTorch, activations and captured graphs
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Preset(OpenAiServer):
+    fills_its_reservation = True
+
+    @classmethod
+    def model_name(cls, spec: EngineSpec) -> str:
+        return re.sub(r"^-|:", "_", spec.name)  # one would be read as a flag, and SGLang refuses the other
+
+    @classmethod
+    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
+        if path in KOBOLD_PATHS:
+            return f"{cls.program} has no KoboldCpp routes; use /v1/completions or /v1/chat/completions"
+        return None
+
+    @classmethod
+    def program_fault(cls, model: Model, config: Config) -> tuple[str, str] | None:
+        if program_fault(cls.program, None, model.engine.env.get("PATH"), config.models.config_dir):
+            return "engine", f"{cls.program} is not on PATH; install it, or set PATH under env"
+        return None
+
+    @classmethod
+    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
+        """The weights, and a cache for one whole context, without which neither engine starts."""
+        spec, shape = model.engine, _shape(Path(model.engine.server.weights))
+        heads = shape.get("num_attention_heads", 0)
+        if not model.size:
+            return Estimate(attention_heads=heads)
+        width = shape.get("head_dim") or shape.get("hidden_size", 0) // max(heads, 1)
+        values = shape.get("kv_lora_rank") or 2 * shape.get("num_key_value_heads", heads) * width
+        context = spec.settings.contextsize or shape.get("max_position_embeddings", 0)
+        cache = context * shape.get("num_hidden_layers", 0) * values * 2
+        return Estimate(int(model.size * UNREAD_WEIGHTS_FACTOR) + cache + RUNTIME_BYTES, RUNTIME_BYTES, heads)
+
+    def _flags(self, values: dict[str, object]) -> list[str]:
+        """Those that have a value. The model's own arguments come last, and so win."""
+        pairs = [str(part) for flag, value in values.items() if value for part in (flag, value)]
+        return [*pairs, *self.launch.spec.settings.router_extra_args]
+
+    def _share(self) -> float:
+        """Of each card, for when its size is unknown."""
+        gpus = self.launch.spec.settings.router_gpus
+        return 1 if gpus == "auto" else min(gpus, 1)
+
+
+def fraction(value: float) -> str:
+    """Rounded down, so that it never asks for more than was reserved."""
+    return f"{max(int(value * 1000 + 1e-6), 1) / 1000:g}"
+
+
+def _shape(folder: Path) -> dict[str, int]:
+    with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
+        if folder.is_absolute():
+            document = json.loads((folder / "config.json").read_bytes())
+            merged = document | (document.get("text_config") or {})
+            return {
+                key: value for key, value in merged.items() if isinstance(value, int) and 0 < value < 2**31
+            }
+    return {}

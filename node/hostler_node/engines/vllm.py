@@ -1,0 +1,39 @@
+"""vLLM, with the flags of version 0.33."""
+
+from hostler_common.sizes import MB
+from hostler_node.engines.backend_process import BackendProcess
+from hostler_node.engines.preset import NO_TELEMETRY, Preset, fraction
+
+MOST = 0.92  # its own default
+CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fraction is free
+
+
+class Vllm(Preset):
+    program = "vllm"
+
+    async def start(self) -> None:
+        launch, spec = self.launch, self.launch.spec
+        process = BackendProcess(self.program, launch.redactor)
+        # One fraction, of each card's total, serves for all its cards.
+        parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in launch.allotments]
+        flags = self._flags(
+            {
+                "--host": "127.0.0.1",
+                "--port": process.port,
+                "--served-model-name": self.model_name(spec),
+                "--tensor-parallel-size": launch.card_count,
+                "--gpu-memory-utilization": fraction(min(*parts or [self._share() * MOST], MOST)),
+                "--max-model-len": spec.settings.contextsize,
+                "--max-num-seqs": spec.settings.parallelrequests,
+            }
+        )
+        # Its workers otherwise meet on the host's outward address.
+        env = {
+            **NO_TELEMETRY,
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_API_KEY": process.key,
+        }
+        await self._start_process(
+            process, [self.program, "serve", spec.server.weights, *flags], env, "/health"
+        )

@@ -1,0 +1,57 @@
+"""Probes the external servers that are not in use, so that status is true of them before any request."""
+
+import asyncio
+from contextlib import suppress
+
+from hostler_common.errors import Refusal
+from hostler_common.route_pb2 import Trailer
+from hostler_common.tasks import Tasks
+from hostler_node.engines.by_name import ENGINES
+from hostler_node.engines.external import PROBE_EVERY_SECONDS
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.scheduling.runner import Runner
+
+
+class Externals:
+    """A server that is new, or back from a failure, is made ready. One that was unloaded stays so."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._probing: set[EngineSpec] = set()
+        self._seen: set[EngineSpec] = set()
+
+    async def run(self) -> None:
+        tasks = Tasks()
+        try:
+            while True:
+                models = [
+                    model for model in self._runner.models.values() if ENGINES[model.engine.kind].is_external
+                ]
+                self._seen &= {model.engine for model in models}
+                for model in models:
+                    if (
+                        model.engine not in self._probing
+                        and model.engine not in self._runner.scheduler.residents
+                    ):
+                        self._probing.add(model.engine)
+                        tasks.spawn(self._probe(model))
+                await asyncio.sleep(PROBE_EVERY_SECONDS)
+        finally:
+            await tasks.close()
+
+    async def _probe(self, model: Model) -> None:
+        runner, spec = self._runner, model.engine
+        backend = runner.new_backend(model)
+        try:
+            await backend.start()
+        except Refusal as error:
+            runner.show_error(model, f"{model.name}: {error}")
+        else:
+            if spec not in self._seen or runner.last_error.get(model.name):
+                self._seen.add(spec)
+                runner.scheduler.backoff.forget(spec)
+                with suppress(Refusal):  # a failed load is logged
+                    (await runner.hold(spec, Trailer())).release()
+        finally:
+            self._probing.discard(spec)
+            await backend.stop()

@@ -1,0 +1,131 @@
+"""Decides how much memory each model needs, and remembers what each was seen to use."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from hostler_common.config import Config
+from hostler_node.devices.survey import Devices
+from hostler_node.engines.by_name import ENGINES
+from hostler_node.engines.estimate import Estimate
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.scheduling.residents import Needs
+from hostler_node.system.digest import digest
+from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+
+log = logging.getLogger("hostler.node")
+
+PEAK_MARGIN = 1.05  # a short run may not have reached the true peak
+
+DECLARED, MEASURED, ESTIMATED, RAISED = "declared", "measured", "estimated", "raised"
+
+
+@dataclass(frozen=True)
+class _Known:
+    spec: EngineSpec
+    estimate: Estimate
+    conditions: str  # a digest of all that its peak depends on
+
+
+class Sizing:
+    """Owns the estimates and the remembered peaks. Its constructor, `prepare` and `save` are blocking."""
+
+    def __init__(self, config: Config, devices: Devices) -> None:
+        self._config = config
+        self._devices = devices
+        self._file = state_dir(config) / "memory.json"
+        self._known: dict[str, _Known] = {}
+        self._previous: dict[str, _Known] = {}  # for the revisions that still run while `prepare` works
+        self._raised: dict[EngineSpec, int] = {}
+        try:
+            saved = json.loads(self._file.read_bytes())
+            self._peaks = {name: (str(conditions), int(size)) for name, (conditions, size) in saved.items()}
+        except (OSError, ValueError, TypeError, AttributeError, OverflowError):
+            self._peaks = {}
+        self._saved = dict(self._peaks)
+
+    def prepare(self, models: Mapping[str, Model]) -> None:
+        """Estimates the models that are new or changed."""
+        known = {}
+        for name, model in models.items():
+            if model.weights and model.engine.settings.is_placed_by_memory:
+                earlier = self._known.get(name)
+                known[name] = earlier if earlier and earlier.spec == model.engine else self._estimate(model)
+        self._previous, self._known = self._known, known
+
+    def save(self) -> None:
+        if (peaks := self._peaks.copy()) != self._saved:
+            self._saved = peaks
+            try:
+                make_private_dir(self._file.parent)
+                write_private(self._file, json.dumps(peaks).encode())
+            except OSError as error:
+                log.warning("cannot remember the models' memory in %s: %s", self._file, error.strerror)
+
+    def needs_of(self, model: Model) -> Needs:
+        spec, policy, engine = model.engine, model.policy, ENGINES[model.engine.kind]
+        gpus = spec.settings.router_gpus
+        max_running = engine.max_running(spec, self._config) if model.weights else None
+        needs = Needs(model.name, 1 if gpus == "auto" else gpus, policy.ttl, policy.pinned, max_running)
+        if (known := self._find(spec)) is None:
+            return needs
+        if spec.settings.usecpu and not self._devices.is_ram:
+            return replace(needs, gpus=0)
+        memory, source = self._memory(known)
+        if not memory:
+            return needs  # a whole GPU, until a run has shown more
+        return replace(
+            needs,
+            gpus=0 if gpus == "auto" else gpus,
+            memory=memory,
+            memory_source=source,
+            per_further_device=known.estimate.per_further_device if source == ESTIMATED else 0,
+            can_spill=engine.can_spill,
+            attention_heads=known.estimate.attention_heads,
+        )
+
+    def remember_peak(self, spec: EngineSpec, size: int) -> None:
+        if (known := self._find(spec)) and not ENGINES[spec.kind].fills_its_reservation:
+            self._peaks[spec.name] = known.conditions, size
+            if spec.settings.router_memory is None:
+                self._raised.pop(spec, None)
+
+    def raise_need(self, spec: EngineSpec, size: int) -> None:
+        self._raised[spec] = size
+
+    def forget_raise(self, spec: EngineSpec) -> None:
+        self._raised.pop(spec, None)
+
+    def _find(self, spec: EngineSpec) -> _Known | None:
+        candidates = (self._known.get(spec.name), self._previous.get(spec.name))
+        return next((known for known in candidates if known and known.spec == spec), None)
+
+    def _memory(self, known: _Known) -> tuple[int, str]:
+        spec = known.spec
+        conditions, peak = self._peaks.get(spec.name, ("", 0))
+        if spec in self._raised:
+            return self._raised[spec], RAISED
+        if spec.settings.router_memory:
+            return spec.settings.router_memory, DECLARED
+        if conditions == known.conditions and peak > 0:
+            return int(peak * PEAK_MARGIN), MEASURED
+        return known.estimate.size, ESTIMATED
+
+    def _estimate(self, model: Model) -> _Known:
+        spec, config = model.engine, self._config
+        estimate = ENGINES[spec.kind].estimate(model, config, on_gpu=self._devices.are_gpus)
+        inputs: list[object] = [
+            spec.kind,
+            spec.settings.model_dump(),
+            spec.passthrough,
+            spec.fingerprints,
+            spec.env,
+        ]
+        inputs += [
+            spec.server.command,
+            config.llama.extra_args,
+            config.kobold.extra_args,
+            self._devices.are_gpus,
+        ]
+        return _Known(spec, estimate, digest(inputs))

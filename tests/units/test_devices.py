@@ -1,0 +1,107 @@
+"""Which cards a backend is shown, and whose memory is on them."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hostler_common.sizes import GB, MB
+from hostler_node.devices.amd import Amd
+from hostler_node.devices.attribution import Attribution, Tenant
+from hostler_node.devices.reading import Reading
+from hostler_node.devices.visibility import CUDA, HIP, ONEAPI, ROCR, VULKAN, Visibility
+from hostler_node.engines.renumbering import renumbered
+from tests.units.test_kcpps import parse
+
+UUIDS = [f"GPU-{letter * 8}" for letter in "abcd"]
+
+
+@pytest.mark.parametrize(
+    ("inherited", "gpus", "given_gpus", "wanted"),
+    [
+        ({}, [0, 1], [1], {CUDA: "1", HIP: "1", VULKAN: "1", ONEAPI: "level_zero:1"}),
+        ({CUDA: "2,3"}, [0, 1], [0], {CUDA: "2", HIP: "2"}),
+        ({CUDA: "2, 3"}, [2, 3], [3], {CUDA: "3"}),
+        ({CUDA: "3,1"}, [1, 3], [1], {CUDA: "1"}),
+        ({CUDA: "GPU-cc,GPU-dd"}, [2, 3], [3], {CUDA: "GPU-dd"}),
+        ({CUDA: "MIG-x,MIG-y"}, [0, 1], [1], {CUDA: "MIG-y", VULKAN: ""}),
+        ({CUDA: ""}, [0], [0], {CUDA: "", HIP: ""}),
+        ({CUDA: "-1"}, [0], [0], {CUDA: ""}),
+        ({HIP: "4,5"}, [0, 1], [0, 1], {CUDA: "4,5", HIP: "4,5"}),
+        ({ROCR: "2,3"}, [2, 3], [3], {CUDA: "1", HIP: "1"}),
+        ({VULKAN: "1,2"}, [0], [0], {VULKAN: "1"}),
+        ({ONEAPI: "opencl:2;opencl:3"}, [0, 1], [1], {ONEAPI: "opencl:3"}),
+        ({ONEAPI: "level_zero:gpu;!level_zero:0"}, [1], [1], {ONEAPI: "level_zero:1;!level_zero:0"}),
+    ],
+)
+def test_the_variables_that_show_a_backend_its_cards(inherited, gpus, given_gpus, wanted):
+    assert wanted.items() <= Visibility(gpus, inherited, uuids=UUIDS).environment(given_gpus).items()
+
+
+indexes = st.lists(st.integers(0, 5), min_size=1, unique=True)
+
+
+@given(st.sampled_from([CUDA, HIP, VULKAN]), indexes, indexes)
+def test_no_card_outside_the_inherited_set_is_shown_and_none_twice(variable, inherited, gpus):
+    visibility = Visibility(gpus, {variable: ",".join(map(str, inherited))})
+    shown = [int(card) for gpu in gpus if (card := visibility.environment([gpu])[variable])]
+    assert set(shown) <= set(inherited) and len(set(shown)) == len(shown)
+
+
+@pytest.mark.parametrize(
+    ("settings", "devices", "wanted"),
+    [
+        ({"overridetensors": "a=CUDA1,b=CPU,c=CUDA_Host"}, [3], "a=CUDA0,b=CPU,c=CUDA_Host"),
+        ({"overridetensors": "a=CUDA1"}, [4, 5], "a=CUDA1"),
+        ({"overridetensors": "a=ROCm3"}, [2, 3], "a=ROCm1"),
+        ({"overridetensors": "a=SYCL7", "device": "SYCL6,SYCL7"}, [0, 1], "a=SYCL1"),
+        (
+            {"router_extra_args": ["-ot", "a=CUDA2", "--alias", "CUDA2"]},
+            [0],
+            ["-ot", "a=CUDA0", "--alias", "CUDA2"],
+        ),
+        ({"router_extra_args": ["--usecuda", "1", "mmq", "-t", "2"]}, [0], ["--usecuda", "mmq", "-t", "2"]),
+        ({"usecuda": ["normal", "0", "mmq"]}, [5], ["normal", "mmq"]),
+    ],
+)
+def test_device_numbers_in_a_models_settings_follow_its_devices(settings, devices, wanted):
+    assert renumbered(parse(settings), devices)[next(iter(settings))] == wanted
+
+
+def test_amd_cards_are_read_in_pci_order_with_each_client_counted_once(tmp_path):
+    def card(number, address, **files):
+        (folder := tmp_path / "sys/devices" / address).mkdir(parents=True)
+        (tmp_path / f"sys/class/drm/card{number}").mkdir(parents=True)
+        (tmp_path / f"sys/class/drm/card{number}/device").symlink_to(folder)
+        for name, value in files.items():
+            (folder / name).write_text(f"{value}\n")
+
+    big = {"mem_info_vram_total": 24 * GB, "mem_info_vram_used": 3 * GB, "mem_info_gtt_total": 128 * GB}
+    card(0, "0000:c1:00.0", mem_info_vram_total=GB // 2, mem_info_gtt_total=8 * GB, mem_info_gtt_used=GB)
+    card(1, "0000:03:00.0", **big, gpu_busy_percent=40, product_name="MI210")
+    card(2, "0000:00:02.0", vendor="0x8086")
+    (descriptors := tmp_path / "proc/7/fdinfo").mkdir(parents=True)
+    for number in "34":
+        (descriptors / number).write_text(
+            "drm-pdev:\t0000:03:00.0\ndrm-client-id:\t9\ndrm-memory-vram:\t2048 KiB\n"
+        )
+    amd = Amd(tmp_path)
+    assert amd.read(amd.cards(), [7, 8]) == [
+        Reading("MI210", 24 * GB, 3 * GB, 40, {7: 2 * MB}),
+        Reading("AMD GPU", 8 * GB + GB // 2, GB),
+    ]
+
+
+def test_without_process_ids_growth_during_a_load_is_the_models_and_later_growth_is_not():
+    attribution = Attribution()
+
+    def see(used, **tenants):
+        attribution.update(Reading(used=used), {name: Tenant([1], 5, **how) for name, how in tenants.items()})
+        return attribution.others, attribution.held, attribution.guessed
+
+    loading, stopping = {"is_loading": True}, {"is_stopping": True}
+    assert see(2) == (2, {}, set())
+    assert see(9, A=loading) == (2, {"A": 7}, set())
+    assert see(12, A={}) == (5, {"A": 7}, set())
+    assert see(18, A={}, B=loading, C=loading) == (5, {"A": 7, "B": 3, "C": 3}, {"B", "C"})
+    assert see(18, A=stopping, B={}, C={})[1]["A"] == 7
+    assert see(11, A=stopping, B={}, C={})[:2] == (5, {"A": 0, "B": 3, "C": 3})
