@@ -43,8 +43,14 @@ ARG SEMANTIC
 COPY --from=source /tools/bin/uv /usr/local/bin/
 COPY --from=source /wheels /wheels
 COPY --from=source /src /src
-# uv fetches a Python if this image has none.
-RUN UV_PYTHON_INSTALL_DIR=/opt/hostler/python uv venv --allow-existing /opt/hostler --python ">=3.11,<3.14" \
+# llama.cpp's images have no Python. uv fetches one, unless deploy/wheels has an archive of one.
+RUN export UV_PYTHON_INSTALL_DIR=/opt/hostler/python ${OFFLINE:+UV_PYTHON_DOWNLOADS=never} \
+ && for archive in /wheels/cpython-*.tar.gz; do \
+      [ ! -f "$archive" ] || { mkdir -p /opt/hostler && tar -xzf "$archive" -C /opt/hostler; } || exit; \
+    done \
+ && { PATH=/opt/hostler/python/bin:$PATH uv venv --allow-existing /opt/hostler --python ">=3.11,<3.14" \
+      || { echo "LLAMA_IMAGE has no Python 3.11 to 3.13, and none could be fetched;" \
+                "put a cpython-*-install_only.tar.gz in deploy/wheels" >&2; exit 1; }; } \
  && uv pip install --python /opt/hostler --compile-bytecode \
       --find-links /wheels ${OFFLINE:+--no-index} /src ${SEMANTIC:+--torch-backend cpu sentence-transformers}
 

@@ -2,6 +2,7 @@
 name: hostler
 
 x-hardened: &hardened
+  pull_policy: build  # or `up` would reuse an image that was built with other options
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -56,6 +57,7 @@ services:
       HOSTLER_MASTER: master
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
       HOSTLER_EMBEDDING_MODEL:
+      HOSTLER_GPU_MEMORY:
       HOSTLER_LOG_FORMAT:
     volumes:
       - cluster-key:/keys/cluster:ro

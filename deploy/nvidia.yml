@@ -5,6 +5,7 @@
 services:
   node:
     container_name: hostler-gpu-node  # with a fixed name, --scale is refused
+    image: ${COMPOSE_PROJECT_NAME}-node-nvidia  # so that it is never the CPU's image
     build:
       args:
         LLAMA_IMAGE: ${LLAMA_IMAGE:-ghcr.io/ggml-org/llama.cpp:server-cuda}
@@ -14,4 +15,4 @@ services:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, count: all, capabilities: [gpu]}
+            - {driver: nvidia, count: all, capabilities: [gpu, compute, utility]}  # utility brings NVML

@@ -96,7 +96,7 @@ def _check_memory(config: Config, models: dict[str, Model], report: Report) -> N
         if reading.error:
             report.problems.append(Problem(str(config.file), "backend.gpus", f"GPU {index}: {reading.error}"))
     capacity = devices.capacity(readings, dict.fromkeys(readings, 0))
-    sizing = Sizing(config, devices)
+    sizing = Sizing(devices)
     sizing.prepare(models)
     for name, model in models.items():
         needs = sizing.needs_of(model)

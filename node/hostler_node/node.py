@@ -48,12 +48,12 @@ class Node:
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
         await self._launcher.end_orphans()
-        await self._runner.gauge.read()
+        await self._runner.memory.gauge.read()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.spawn(self._watcher.run())
         self._tasks.spawn(self._runner.keep_time())
-        self._tasks.spawn(self._runner.gauge.keep_reading())
+        self._tasks.spawn(self._runner.memory.gauge.keep_reading())
         self._tasks.spawn(Externals(self._runner).run())
         self._tasks.spawn(self._hosts.list_after_each_load())
         if name := self.config.models.startup_model:

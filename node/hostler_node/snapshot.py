@@ -26,7 +26,7 @@ def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
     fits = cache(runner.scheduler.fits)  # many models have the same needs, but for their names
     usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
     for report in usable:
-        report.fits = fits(replace(runner.needs[report.local_id], name=""))
+        report.fits = fits(replace(runner.memory.needs[report.local_id], name=""))
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
@@ -38,7 +38,7 @@ def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
         if resident.holds:
             active[spec.name] += resident.holds
     queued = {spec.name: len(queue) for spec, queue in runner.scheduler.waiting.items()}
-    devices = runner.gauge.describe(list(runner.scheduler.residents.values()))
+    devices = runner.memory.gauge.describe(list(runner.scheduler.residents.values()))
     return route_pb2.Heartbeat(active=active, queued=queued, requests=requests, devices=devices)
 
 
@@ -46,7 +46,7 @@ def _describe_model(
     model: Model, scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
 ) -> route_pb2.Model:
     resident = runner.scheduler.residents.get(model.engine)
-    tools, needs = hosts.get(model.name), runner.needs[model.name]
+    tools, needs = hosts.get(model.name), runner.memory.needs[model.name]
     too_large = is_too_large(needs, runner.scheduler.capacity)
     # Warnings come last, as only so many are sent.
     findings = sorted(scan.findings(model.name), key=lambda finding: finding.severity is Severity.WARNING)

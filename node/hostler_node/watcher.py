@@ -78,8 +78,8 @@ class Watcher:
         found = self._folder.scan().with_problems({}, in_use)
         self._folder.fingerprints.save()
         found = found.with_problems(self._artifacts.reconcile(found), in_use)
-        self._runner.sizing.prepare(found.models)
-        self._runner.sizing.save()
+        self._runner.memory.sizing.prepare(found.models)
+        self._runner.memory.sizing.save()
         return found
 
     def _apply(self, scan: Scan) -> None:

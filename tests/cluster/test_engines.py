@@ -142,7 +142,12 @@ def test_kobold_takes_a_list_of_one_prompt_and_what_makes_it_throw_is_a_400(rout
         return router.post("/v1/completions", {"model": "K", "stream": stream, **fields})
 
     assert "solo" in complete(prompt=["hi"]).text
-    for fields in ({"prompt": ["a", "b"]}, {"prompt": [1]}, {"prompt": None}, {"prompt": "hi", "memory": 1}):
+    for fields in (
+        {"prompt": ["a", "b"]},
+        {"prompt": [1]},
+        {"prompt": None},
+        {"prompt": "hi", "negative_prompt": 1},
+    ):
         assert complete(**fields).status_code == 400
     assert router.row(public_id="K", leases=0, resting=False)["loads"] == 1
 

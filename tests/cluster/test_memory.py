@@ -63,7 +63,7 @@ def test_a_peak_is_remembered_and_the_next_load_waits_for_its_memory(fleet, driv
     driver.report(card(used=14), process(0, pid if names_processes else 1, 12))
     fleet.open("loaded")
     content(reply.result())
-    router.row(public_id="M", memory_source="measured", memory=int(12 * GB * 1.05))
+    router.row(public_id="M", memory_source="measured", memory=12 * GB * 21 // 20)
     reply = fleet.later(router.chat, "N")
     until(lambda: not is_alive(pid))
     driver.report(card(used=14, busy=77))  # the process is gone, and its memory is not

@@ -19,7 +19,7 @@ queue_places = threading.Semaphore(10)
 PARSE_ERROR = 400, {"error": {"code": -32700, "message": "Parse error"}}
 
 # Frozen by PyInstaller, it ignores PYTHONUNBUFFERED.
-sys.stdout = os.fdopen(1, "w", buffering=1 if os.isatty(1) else 65536)
+sys.stdout = os.fdopen(1, "w", buffering=1 if os.isatty(1) or stage.behaviour.get("from_source") else 65536)
 if not settings.get("tensor_split"):
     for digit in {"0", "1", "2", "3"}.intersection(settings.get("usecuda") or ()):
         os.environ |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), digit)
@@ -68,7 +68,7 @@ class Kobold(Handler):
             return self.reply(503, {"detail": busy})
         generating.append(genkey := self.body.get("genkey", ""))
         try:
-            throws = not all(isinstance(self.body.get(key, ""), str) for key in ("prompt", "memory"))
+            throws = not all(isinstance(self.body.get(key, ""), str) for key in ("prompt", "negative_prompt"))
             return self.throw() if throws else self.infer()
         finally:
             generating.remove(genkey)

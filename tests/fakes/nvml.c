@@ -10,7 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MOST = 16 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { FUNCTION_NOT_FOUND = 13, MOST = 16 };
 typedef unsigned long long bytes;
 typedef struct { char name[64]; bytes total, used; unsigned busy; int memory_status, busy_status, status; } Gpu;
 typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; } Process;
@@ -79,6 +80,7 @@ int nvmlDeviceGetUtilizationRates(uintptr_t handle, unsigned rates[2]) {
 
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned *count, Process *processes) {
     State state = state_of(handle);
+    if (state.gpu.memory_status == NO_PERMISSION) return FUNCTION_NOT_FOUND; /* as an old driver lacks it */
     unsigned room = *count;
     *count = state.processes;
     if (state.gpu.status || room < state.processes) return state.gpu.status ? state.gpu.status : INSUFFICIENT_SIZE;

@@ -135,6 +135,35 @@ def test_a_second_host_joins_and_serves_its_own_model(provided, tmp_path, monkey
                 assert reply.json()["choices"][0]["text"]
 
 
+def test_a_changed_build_option_rebuilds_the_image_on_a_base_that_has_no_python(monkeypatch):
+    base = "hostler-test-without-python"
+    recipe = (
+        f"FROM {os.environ.get('LLAMA_IMAGE', 'ubuntu:24.04')}\nRUN rm -rf /usr/bin/python* /usr/lib/python3*"
+    )
+    subprocess.run(["docker", "build", "--quiet", "--tag", base, "-"], input=recipe.encode(), check=True)
+    with deployed("docker-compose.yml") as deployment, deployment.client() as client:
+        master = deployment.run("ps", "--quiet", "master")
+        deployment.run("up", "--detach", "--wait", "--scale", "node=2")
+        assert deployment.run("ps", "--quiet", "master") == master
+        monkeypatch.setenv("LLAMA_IMAGE", base)
+        deployment.run("up", "--detach", "--wait")
+        inside = deployment.run(
+            "exec", "-T", "node", "sh", "-c", "ls /usr/bin/python3 || realpath $(which python)"
+        )
+        assert inside.startswith("/opt/hostler/python/")
+        assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
+
+
+def test_the_gpu_image_has_a_name_of_its_own(monkeypatch):
+    for name in ("GPUS", "MASTER", "CLUSTER_TOKEN"):
+        monkeypatch.setenv(f"HOSTLER_{name}", "0")
+    for base in ("docker-compose.yml", "join.yml"):
+        cpu, gpu = (
+            set(Deployment(base, *more).run("config", "--images").split()) for more in ([], ["nvidia.yml"])
+        )
+        assert (cpu - gpu, gpu - cpu) == ({"hostler-test-node"}, {"hostler-test-node-nvidia"})
+
+
 @pytest.mark.parametrize("override", ["nvidia.yml", "postgres.yml", "secrets.yml"])
 def test_no_override_gives_a_node_more_than_the_cluster_token(override, monkeypatch):
     monkeypatch.setenv("HOSTLER_GPUS", "0,1")

@@ -58,6 +58,7 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
             model |= {"url": url, "upstream_model": "smol:135m"}
         elif engine == "command":
             model["command"] = [llama, "-m", weights, "--port", "{port}", "-c", "8192", "-t", "1", "-np", "1"]
+            model["env"] = {"LLAMA_API_KEY": "{key}"}
         else:
             model |= {"weights": weights, "context": 8192, "args": ["-t", "1"]}
         models = {"Smol.model.yaml": model, "dev.mcp.json": toolset(fleet.server())}

@@ -41,7 +41,8 @@ def assert_serves_everything(master, node):
 @pytest.mark.parametrize("master_is", ["released", "new"])
 def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fleet, release, master_is):
     master = fleet.master(launch=release.launch if master_is == "released" else None)
-    fleet.node("released", models(fleet), launch=release.launch)
+    # A release waits in vain for the log of a frozen KoboldCpp.
+    fleet.node("released", models(fleet), launch=release.launch).behave(from_source=True)
     new = fleet.node("new", models(fleet))
     assert master.ids() == {f"{node}/{name}": name for node in ("released", "new") for name in models(fleet)}
     new.write_model(

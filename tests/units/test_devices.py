@@ -105,3 +105,10 @@ def test_without_process_ids_growth_during_a_load_is_the_models_and_later_growth
     assert see(18, A={}, B=loading, C=loading) == (5, {"A": 7, "B": 3, "C": 3}, {"B", "C"})
     assert see(18, A=stopping, B={}, C={})[1]["A"] == 7
     assert see(11, A=stopping, B={}, C={})[:2] == (5, {"A": 0, "B": 3, "C": 3})
+
+
+def test_a_backend_that_gives_memory_back_by_itself_does_not_hide_what_others_use():
+    attribution = Attribution()
+    for reading in (Reading(used=9, by_process={1: 7}), Reading(used=2)):
+        attribution.update(reading, {"A": Tenant([1], 7)})
+    assert (attribution.others, attribution.held) == (2, {"A": 0})

@@ -84,6 +84,7 @@ def test_a_document_as_people_type_it_reads_like_a_clean_one(read, encoding):
         ("url: http://h/v1", "url: is only for engine: external"),
         ("engine: command\ncommand: [sh]", 'command: has no "{port}"'),
         ("engine: command\ncommand: [sh, {port}]", "command[1]: must be text; put it in quotes"),
+        (COMMAND + "args: ['{weights}']", "weights: is missing, and the command uses {weights}"),
         ("engine: external", "url: is missing"),
         ("engine: external\nurl: localhost:11434", "url: must be a URL"),
         ("engine: external\nurl: http://me:hunter2@h", "url: may hold no login"),

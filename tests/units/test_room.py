@@ -2,7 +2,7 @@
 
 from hostler_common.sizes import GB
 from hostler_node.scheduling.residents import State
-from hostler_node.scheduling.room import larger_need
+from hostler_node.scheduling.room import larger_need, padded_peak
 from tests.units.test_scheduler import Bench
 
 
@@ -114,3 +114,11 @@ def test_a_need_is_raised_past_what_was_free_but_never_into_a_refusal():
         24,
         30,
     )
+
+
+def test_a_remembered_peak_still_fits_where_it_was_measured():
+    host = Host(24)
+    host.use(M=20)
+    resident = host.scheduler.residents["M"]
+    resident.peak = 23 * GB
+    assert padded_peak(resident, host.scheduler.capacity) == 23.5 * GB

@@ -5,7 +5,7 @@ load is taken to be that backend's, a fall after a stop likewise, and any other 
 """
 
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from hostler_node.devices.reading import Reading
@@ -30,6 +30,7 @@ class Attribution(Generic[K]):
         self.others = 0
         self.held: dict[K, int] = {}
         self.guessed: set[K] = set()  # those that changed together with another, and were not told apart
+        self._named: set[K] = set()
 
     def update(self, reading: Reading, tenants: Mapping[K, Tenant], *, infers: bool = True) -> None:
         if reading.used is None:
@@ -40,8 +41,11 @@ class Attribution(Generic[K]):
             if named := [reading.by_process[pid] for pid in tenant.pids if pid in reading.by_process]:
                 held[key] = sum(named)
                 self.guessed.discard(key)
+                self._named.add(key)
             elif not infers:
                 held[key] = 0
+            elif key in self._named:  # its processes have left the device, asked to or not
+                changing[key] = replace(tenant, is_stopping=True)
             elif tenant.is_loading or tenant.is_stopping:
                 changing[key] = tenant
         steady = sum(size for key, size in held.items() if key not in changing)
@@ -51,5 +55,6 @@ class Attribution(Generic[K]):
             part = unexplained * max(tenant.reserved, 1) // reserved
             held[key] = min(part, held[key]) if tenant.is_stopping else part
         self.guessed = self.guessed & tenants.keys() | (changing.keys() if len(changing) > 1 else set())
+        self._named &= tenants.keys()
         self.held = held
         self.others = max(reading.used - sum(held.values()), 0)

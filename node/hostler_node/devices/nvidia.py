@@ -58,7 +58,9 @@ def _reading(handle: Any, pids: Collection[int]) -> Reading:
             if error.value in _GONE:
                 raise
             failures[query] = error.value
-            return None
+        except pynvml.NVMLLibraryMismatchError:  # the driver is too old for this query
+            failures[query] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+        return None
 
     rates = ask(pynvml.nvmlDeviceGetUtilizationRates)
     processes = ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []

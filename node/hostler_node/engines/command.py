@@ -1,16 +1,14 @@
 """Any OpenAI-compatible server, started by the command in the model's file."""
 
-import re
 from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate, estimate_ggufs
 from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.models.document import PLACEHOLDER
 from hostler_node.models.model import Model
 from hostler_node.models.server_setup import program_fault
-
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 
 
 class Command(OpenAiServer):
@@ -30,7 +28,7 @@ class Command(OpenAiServer):
         }
 
         def fill(text: str) -> str:
-            return _PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), text)
+            return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), text)
 
         env = {name: fill(value) for name, value in spec.env.items()}
         await self._start_process(process, list(map(fill, spec.server.command)), env, spec.server.health)
@@ -47,4 +45,4 @@ class Command(OpenAiServer):
             return Estimate(int(model.size * UNREAD_WEIGHTS_FACTOR))
         # What loads a GGUF is nearly always built on llama.cpp, and often takes its flags.
         flags = ["-c", str(spec.settings.contextsize), *spec.server.command, "--model", spec.server.weights]
-        return estimate_ggufs([flags], on_gpu=on_gpu, has_all_logits=True)
+        return estimate_ggufs([flags], config.models.config_dir, on_gpu=on_gpu, has_all_logits=True)

@@ -1,12 +1,10 @@
 """KoboldCpp: its private launch file, and its `/mcp`."""
 
 import asyncio
-import json
 import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,75 +23,24 @@ from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import KeepLoaded
 from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.estimate import Estimate, estimate_ggufs
+from hostler_node.engines.kobold_launch import fitted, write_launch_file
 from hostler_node.engines.kobold_tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_flags import server_flags
-from hostler_node.engines.renumbering import cuda_digit, without_cuda_digit
 from hostler_node.models.gguf import header_of
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.child import is_running
-from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+from hostler_node.system.private_files import state_dir
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_error, relayed_result, unknown_tool
 
 DEFAULT_CONTEXT = 16384
 TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
 
-# Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
-_NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(
-        ("launch", "showgui", "remotetunnel", "admin", "routermode", "autoswapmode", "singleinstance"), False
-    ),
-    **dict.fromkeys(("cli", "foreground", "nomodel"), False),
-    **dict.fromkeys(("hordekey", "hordeworkername", "hordemodelname", "prompt", "onready", "admindir"), ""),
-    **dict.fromkeys(("baseconfig", "analyze", "unpack", "exportconfig", "exporttemplate"), ""),
-    **dict.fromkeys(("ssl", "adminpassword", "benchmark", "hordeconfig", "config"), None),
-    "rpcmode": "disabled",
-    "skiplauncher": True,
-    "quiet": True,
-    "host": "127.0.0.1",
-}
-
-
-def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
-    """The model's settings plus its overlay."""
-    spec, options = launch.spec, launch.config.kobold
-    base = dict(spec.passthrough)
-    parsed = spec.settings.model_dump(exclude_unset=True)
-    # Parsed values have absolute paths and real types. The cache type keeps the form that the file gave it.
-    base |= {key: parsed[key] for key in parsed.keys() & base.keys() - {"quantkv"}}
-    if isinstance(base.get("jinja_kwargs"), dict):
-        base["jinja_kwargs"] = json.dumps(base["jinja_kwargs"])
-    if spec.settings.model_param:
-        base |= {"model_param": spec.settings.model_param, "model": []}
-    changes = {key: value for key, value in launch.device_changes.items() if key != "router_extra_args"}
-    if "usecuda" in changes:
-        base.pop("usecublas", None)
-    if options.multiuser:
-        base["multiuser"] = options.multiuser
-    base["downloaddir"] = base.get("downloaddir") or str(_download_dir(launch))
-    mcpfile = str(launch.servers_file) if spec.servers else ""
-    return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
-
 
 def _extra_args(settings: EngineSettings, config: Config) -> list[str]:
     return [*settings.router_extra_args, *config.kobold.extra_args]
-
-
-def _within_inherited_devices(launch: Launch) -> Launch:
-    """On a node that hands out no GPUs, the one that `usecuda` names must still be among those inherited."""
-    digit = cuda_digit(launch.spec.settings)
-    if launch.devices is not None or digit is None or not launch.visibility.limited_by:
-        return launch
-    visibility = replace(launch.visibility, gpus=[digit])
-    is_one_of_them = visibility.position(digit) is not None and not launch.spec.settings.tensor_split
-    if is_one_of_them:
-        return replace(launch, visibility=visibility, devices=[digit])
-    spec = replace(
-        launch.spec, settings=launch.spec.settings.model_copy(update=without_cuda_digit(launch.spec.settings))
-    )
-    return replace(launch, spec=spec)
 
 
 def _own_children(leader: int) -> list[psutil.Process]:
@@ -108,16 +55,6 @@ def _own_children(leader: int) -> list[psutil.Process]:
 
 def _is_copy(child: psutil.Process, parent: psutil.Process) -> bool:
     return is_running(child) and child.cmdline() == parent.cmdline()
-
-
-def _write_launch_file(launch: Launch, file: Path, port: int) -> None:
-    make_private_dir(file.parent)
-    _download_dir(launch).mkdir(parents=True, exist_ok=True)
-    write_private(file, json.dumps(launch_settings(launch, port)).encode())
-
-
-def _download_dir(launch: Launch) -> Path:
-    return launch.config.kobold.data_dir or launch.config.cluster.store_dir / "downloads"
 
 
 class _RpcReply(msgspec.Struct):
@@ -143,16 +80,18 @@ class KoboldCpp(BuiltIn):
         self._file: Path | None = None
 
     async def start(self) -> None:
-        launch = _within_inherited_devices(self.launch)
+        launch = fitted(self.launch)
         program = await asyncio.to_thread(self.find_program, launch.config)
         process = BackendProcess(self.program, launch.redactor, self._tool_log.read)
         # A release is frozen by PyInstaller, which ignores PYTHONUNBUFFERED.
         process.on_terminal = bool(launch.spec.servers)
         self._file = state_dir(launch.config) / f"launch-{process.port}.kcpps"
-        await asyncio.to_thread(_write_launch_file, launch, self._file, process.port)
+        await asyncio.to_thread(write_launch_file, launch, self._file, process.port)
         # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
-        self._temporary = tempfile.TemporaryDirectory(
-            prefix="hostler-kobold-", dir=launch.spec.env.get("TMPDIR"), ignore_cleanup_errors=True
+        self._temporary = await asyncio.to_thread(
+            lambda: tempfile.TemporaryDirectory(
+                prefix="hostler-kobold-", dir=launch.spec.env.get("TMPDIR"), ignore_cleanup_errors=True
+            )
         )
         command = [
             str(program),
@@ -165,7 +104,7 @@ class KoboldCpp(BuiltIn):
         ]
         if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += ["--skiplauncher", "--quiet", *_extra_args(launch.settings, launch.config)]
+        command += ["--skiplauncher", "--quiet", *launch.settings.router_extra_args]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
         env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temporary.name)
         await self._start_process(process, command, env, "/api/extra/version")
@@ -203,7 +142,7 @@ class KoboldCpp(BuiltIn):
             settings = settings.model_copy(update={"contextsize": DEFAULT_CONTEXT})
         commands = server_flags(settings, "", header_of(settings.embeddingsmodel))
         commands[0] += _extra_args(settings, config)
-        return estimate_ggufs(commands, on_gpu=on_gpu, has_all_logits=True)
+        return estimate_ggufs(commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits=True)
 
     @classmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int:
@@ -230,9 +169,8 @@ class KoboldCpp(BuiltIn):
         tools = await self._listed_tools()
         # The list does not say whose each tool is, so only an empty one shows a server that has none.
         skipped = "KoboldCpp lists none of its tools, so it has none or failed to start"
-        return tools, (
-            {} if tools else dict.fromkeys(self.launch.spec.servers, skipped)
-        ) | self._server_errors
+        without_tools = {} if tools else dict.fromkeys(self.launch.spec.servers, skipped)
+        return tools, without_tools | self._server_errors
 
     async def _await_its_servers(self) -> None:
         """Windows has no terminal to give it, so there a list that has stopped growing must do."""

@@ -55,4 +55,4 @@ class ToolLog:
         else:
             if self._not_greeted:
                 causes[" or ".join(suspects or started)] = "; ".join(self._not_greeted)
-        return {name: f"KoboldCpp could not start it: {cause}" for name, cause in causes.items()}
+        return {name: f"it failed to start in KoboldCpp: {cause}" for name, cause in causes.items()}

@@ -119,7 +119,9 @@ class LlamaServer(BuiltIn):
         commands[0] += settings.router_extra_args
         commands = [[*flags, *config.llama.extra_args] for flags in commands]
         # No flag shows how a build sizes its logits. Builds with this one were seen to need less.
-        return estimate_ggufs(commands, on_gpu=on_gpu, has_all_logits="--load-mode" not in help_text)
+        return estimate_ggufs(
+            commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits="--load-mode" not in help_text
+        )
 
     def _too_old(self, program: Path) -> BackendFailed:
         return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")

@@ -34,6 +34,8 @@ def embedding_flags(settings: EngineSettings, header: Header | None) -> list[str
     if settings.parallelrequests > 0 and not settings.model_param:
         flags += ["--parallel", str(settings.parallelrequests)]
     trained = min(header.number("context_length"), MAX_EMBEDDING_CONTEXT) if header else 0
+    if header and header.pools_last_token:
+        trained = 0  # the server can feed such a model a long input in pieces
     asked = settings.embeddingsmaxctx or (0 if settings.model_param else settings.contextsize)
     # An input must fit in one physical batch, whose default is only 512 tokens.
     if tokens := asked if asked > 0 else trained:

@@ -75,7 +75,7 @@ def _offloaded_weights(header: Header, flags: Sequence[str], first_layer: int) -
         kept_off.append(re.compile(r"^token_embd\."))
     for override in ",".join(flag_values(flags, "--override-tensor", "-ot")).split(","):
         if override.upper().endswith("=CPU"):
-            with suppress(re.error):
+            with suppress(re.error, OverflowError, RecursionError):
                 kept_off.append(re.compile(override[:-4]))
     total = 0
     for name, size in header.tensor_bytes.items():

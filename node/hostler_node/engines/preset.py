@@ -61,8 +61,8 @@ class Preset(OpenAiServer):
 
 
 def fraction(value: float) -> str:
-    """Rounded down, so that it never asks for more than was reserved."""
-    return f"{max(int(value * 1000 + 1e-6), 1) / 1000:g}"
+    """Rounded down, so that it never asks for more than was reserved. Empty for a model with no GPU."""
+    return f"{max(int(value * 1000 + 1e-6), 1) / 1000:g}" if value else ""
 
 
 def _shape(folder: Path) -> dict[str, int]:

@@ -80,10 +80,8 @@ async def relay(exchange: Exchange, model: Model, runner: Runner, limit: int) ->
 
 def _wrong_purpose(public_id: str, path: str, model: Model, wanted: Purpose) -> BadRequest:
     routes = " or ".join(_MAIN_PATHS[purpose] for purpose, serves in model.serves.items() if serves)
-    remedy = ", or set embeddingsmodel in its file" if wanted is Purpose.EMBEDDING else ""
-    return BadRequest(
-        f"{public_id} is not a model for {path}; use it with {routes}, name another model{remedy}"
-    )
+    remedy = " or set embeddingsmodel in its file" if wanted is Purpose.EMBEDDING else ""
+    return BadRequest(f"{public_id} serves {routes}, and not {path}; name another model{remedy}")
 
 
 async def _relay_reply(

@@ -18,6 +18,7 @@ from hostler_node.models.kcpps import Kcpps, read_settings
 from hostler_node.models.model import COMMAND, EXTERNAL, KOBOLD, LLAMA, SGLANG, VLLM, Server
 
 SUFFIXES = (".model.yaml", ".model.yml")
+PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 
 _ENGINES = {
     **dict.fromkeys(("llama.cpp", "llamacpp", "llama", "llamaserver", "llamasdcpp"), LLAMA),
@@ -129,13 +130,12 @@ def parse_document(data: bytes, file: Path) -> Kcpps | ServerDocument:
         given.pop(key, None)  # these go to the Server, with rules of their own
     raw = {theirs: given[ours] for ours, theirs in _IN_KCPPS.items() if ours in given}
     raw |= {"backend_mode": document.engine if is_built_in else LLAMA, "router_mcp_host": "node"}
-    unused = "is not used in a node's own file; remove it"
     try:
         common = read_settings(
             raw,
             file,
             key_names={theirs: ours for ours, theirs in _IN_KCPPS.items()},
-            warnings=[(key, unused) for key in _FOR_DECLARATIONS if key in values],
+            warnings=list(_idle_keys(document, values)),
         )
     except ConfigError as error:
         problems += error.problems
@@ -205,6 +205,19 @@ def _scalar(node: yaml.Node) -> object:
     return node.value if isinstance(node, yaml.ScalarNode) else {}
 
 
+def _placeholders(document: _Document, values: dict[str, Any]) -> set[str]:
+    env = values["env"].values() if isinstance(values.get("env"), dict) else ()
+    return set(PLACEHOLDER.findall(" ".join(map(str, (*document.command, *document.args, *env)))))
+
+
+def _idle_keys(document: _Document, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield from (
+        (key, "is not used in a node's own file; remove it") for key in _FOR_DECLARATIONS if key in values
+    )
+    if document.engine == COMMAND and "context" in values.keys() - _placeholders(document, values):
+        yield "context", 'does not reach the server; put "{context}" where the command takes it'
+
+
 def _broken_rules(document: _Document, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     engine = document.engine
     for key, engines in _ONLY_FOR.items():
@@ -217,12 +230,15 @@ def _broken_rules(document: _Document, values: dict[str, Any]) -> Iterator[tuple
         if not document.url:
             yield "url", "is missing; give the server's address, such as http://127.0.0.1:11434/v1"
     elif engine == COMMAND:
-        env = values["env"].values() if isinstance(values.get("env"), dict) else ()
-        texts = map(str, (*document.command, *document.args, *env))
+        placeholders = _placeholders(document, values)
         if not document.command:
             yield "command", 'is missing; give it as a list, such as [my-server, --port, "{port}"]'
-        elif not any(re.search(r"(?<!\$)\{port\}", text) for text in texts):
+        elif "port" not in placeholders:
             yield "command", 'has no "{port}"; put that where the server takes its port, here or in env'
+        for key in sorted(placeholders & {"weights", "context"} - values.keys()):
+            yield key, f"is missing, and the command uses {{{key}}}; add it"
+    elif engine == VLLM and isinstance(values.get("env"), dict) and "VLLM_API_KEY" in values["env"]:
+        yield "env.VLLM_API_KEY", "Hostler sets this for each backend; remove it"
     elif not document.weights and not any(key in values for key in _ONLY_FOR):
         yield "weights", "is missing; name the model's " + ("GGUF" if engine in (LLAMA, KOBOLD) else "folder")
     elif engine in (LLAMA, KOBOLD) and document.weights.lower().startswith("hf:"):

@@ -191,7 +191,7 @@ def _broken_rules(source: Kcpps, config: Config) -> Iterator[tuple[str, str]]:
         if server.url and backend == LLAMA and tool_host == "backend":
             yield f"{server.place}.url", f"llama-server cannot host the HTTP server {server.name}; {USE_NODE}"
     for name in settings.router_env:
-        is_ours = name in ("LLAMA_API_KEY", "KCPP_PASSWORD")
+        is_ours = name in ("LLAMA_API_KEY", "KCPP_PASSWORD") and settings.has_weights
         if is_ours or (_SHOWS_DEVICES.fullmatch(name) and _limits_devices(config)):
             yield f"router_env.{name}", "Hostler sets this for each backend; remove it"
 

@@ -19,7 +19,8 @@ MAX_LAYERS = 1024
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_RANK_POOLING = 4
+_LAST_POOLING, _RANK_POOLING = 3, 4
+_CHUNK_BYTES = 1024 * 1024
 _ENCODERS = re.compile(r".*bert.*|t5encoder|.*-embed.*")
 _NOT_FOR_TEXT = re.compile(
     r"flux\d?|sd\d|sdxl|aura|wan|ltxv|hyvid|hidream|cosmos|lumina\d|qwen_image|whisper|wavtokenizer-dec"
@@ -71,6 +72,10 @@ class Header:
     @property
     def declares_pooling(self) -> bool:
         return self.number("pooling_type") > 0
+
+    @property
+    def pools_last_token(self) -> bool:
+        return self.number("pooling_type") == _LAST_POOLING and not self.is_encoder
 
     @property
     def is_encoder(self) -> bool:
@@ -171,12 +176,16 @@ class _Reader:
         return range(count)
 
     def _skip_strings(self, count: int) -> None:
-        read, seek, size = self._file.read, self._file.seek, self._size  # the only loop that is long
-        for _ in range(count):
-            length = read(8)
-            if len(length) < 8 or (skipped := int.from_bytes(length, "little")) > size:
+        """In chunks, as this is the only loop that is long, and a read for each takes three times as long."""
+        length_at = struct.Struct("<Q").unpack_from
+        while count:
+            chunk, position = self._file.read(_CHUNK_BYTES), 0
+            if (last := len(chunk) - 8) < 0:
                 raise ValueError("it is cut short")
-            seek(skipped, os.SEEK_CUR)
+            while count and position <= last:
+                position += 8 + length_at(chunk, position)[0]
+                count -= 1
+            self._skip(position - len(chunk))
 
     def _string(self) -> str:
         (length,) = self._numbers("Q")

@@ -62,6 +62,7 @@ class Resident(Generic[M]):
     spills: bool = False
     measured: dict[int, int] = field(default_factory=dict)  # what it uses now, by device
     peak: int = 0  # over all its devices
+    learned_peak: int = 0
     has_ended: bool = False  # its processes have, but their memory may not be back
 
     @property

@@ -96,6 +96,12 @@ def larger_need(failed: Resident[M], capacity: Capacity, residents: Collection[R
     return size if needs.can_spill else max(min(size, most), needs.memory)
 
 
+def padded_peak(resident: Resident[M], capacity: Capacity) -> int:
+    """5% more, as a short run may not reach the true peak. But it must still fit where it has just run."""
+    spare = sum(capacity.get(device) or 0 for device in resident.devices) - resident.peak
+    return resident.peak + max(min(resident.peak // 20, spare // 2), 0)
+
+
 def why_it_cannot_fit(needs: Needs, capacity: Capacity, residents: Collection[Resident[M]]) -> str:
     if len(capacity) < max(needs.devices, 1):
         return f"{needs.name} cannot fit on this node's GPUs, of which {len(capacity)} can be used now"

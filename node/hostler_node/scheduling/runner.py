@@ -19,7 +19,6 @@ from hostler_common.errors import (
     StaleModel,
 )
 from hostler_common.route_pb2 import Trailer
-from hostler_common.sizes import MB, format_size
 from hostler_common.tasks import Tasks, Wakeup, race, wait_for_event
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
@@ -27,20 +26,17 @@ from hostler_node.engines.base import Backend
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.launch import Launch
 from hostler_node.models.model import EngineSpec, Model
-from hostler_node.scheduling.gauge import Gauge
 from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.memory import Memory
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
-from hostler_node.scheduling.residents import Needs, Resident, State
-from hostler_node.scheduling.room import free_bytes, larger_need
+from hostler_node.scheduling.residents import Resident, State
 from hostler_node.scheduling.scheduler import Scheduler
-from hostler_node.scheduling.sizing import Sizing
 from hostler_node.scheduling.watchdog import watch
 from hostler_node.system.processes import Launcher
 
 log = logging.getLogger("hostler.node")
 
 TICK_SECONDS = 0.2
-REPORTED_BYTES = 256 * MB  # a smaller change in free memory is not worth a new snapshot
 
 
 @dataclass
@@ -69,17 +65,13 @@ class Runner:
         self._tasks = Tasks()
         self._reloads = Tasks()
         self.models: dict[str, Model] = {}
-        self.needs: dict[str, Needs] = {}
         self.evicted_in_vain: set[EngineSpec] = set()
         self._runs: dict[EngineSpec, _Run] = {}
         self._newly_loaded: asyncio.Queue[Backend] = asyncio.Queue()
         self.scheduler: Scheduler[EngineSpec] = Scheduler(
             devices.indexes, config.limits, self, time.monotonic
         )
-        self.sizing = Sizing(config, devices)
-        self.gauge = Gauge(devices, self._backends, self._follow_reading)
-        self._outlook: dict[int, int] = {}  # the devices' free memory, roughly, as last announced
-        self._second_tries: set[EngineSpec] = set()  # after running out of memory
+        self.memory = Memory(devices, self.scheduler, self._backends, on_change)
         # By model name, so that they outlast both a run and an edit.
         self.last_backend: dict[str, Backend] = {}
         self.last_error: dict[str, str] = {}
@@ -93,13 +85,13 @@ class Runner:
             new = models.get(name)
             if new is None or (new is not old and new.engine != old.engine):
                 self.scheduler.retire(old.engine)
-                self.sizing.forget_raise(old.engine)
+                self.memory.sizing.forget_raise(old.engine)
                 self.last_error.pop(name, None)
             elif new is not old:
                 self.scheduler.backoff.allow_load(new.engine)
-                self.scheduler.change_policy(new.engine, self.sizing.needs_of(new))
+                self.scheduler.change_policy(new.engine, self.memory.sizing.needs_of(new))
         self.models = dict(models)
-        self.needs = {name: self.sizing.needs_of(model) for name, model in models.items()}
+        self.memory.follow(self.models)
         self._report_backoffs()
 
     async def hold(
@@ -116,7 +108,7 @@ class Runner:
         if model is None or (model.engine is not spec and model.engine != spec):
             raise StaleModel(f"{spec.name} has just changed on its node; send the request again")
         answered = Wakeup()
-        ticket = Ticket(spec, self.needs[spec.name], size, takes_slot, sender, on_answer=answered.fire)
+        ticket = Ticket(spec, self.memory.needs[spec.name], size, takes_slot, sender, on_answer=answered.fire)
         self.scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
@@ -173,8 +165,8 @@ class Runner:
         for run in self._runs.values():
             run.stop.set()
         await self._tasks.join()
-        self.gauge.close()
-        await asyncio.to_thread(self.sizing.save)
+        self.memory.gauge.close()
+        await asyncio.to_thread(self.memory.sizing.save)
 
     def new_backend(self, model: Model, resident: Resident[EngineSpec] | None = None) -> Backend:
         """Not yet started."""
@@ -186,7 +178,7 @@ class Runner:
             launch = replace(
                 launch,
                 devices=resident.devices if self._config.backend.gpus or not resident.devices else None,
-                allotments=self.gauge.allotments(resident, list(self.scheduler.residents.values())),
+                allotments=self.memory.gauge.allotments(resident, list(self.scheduler.residents.values())),
                 is_reserved_in_bytes=resident.is_reserved_in_bytes and not resident.spills,
                 spills=resident.spills,
             )
@@ -216,48 +208,6 @@ class Runner:
     def _backends(self) -> dict[Resident[EngineSpec], Backend]:
         return {self.scheduler.residents[spec]: run.backend for spec, run in self._runs.items()}
 
-    def _follow_reading(self) -> None:
-        scheduler = self.scheduler
-        for resident in list(scheduler.residents.values()):
-            self._learn_from(resident)
-        scheduler.measured(self.gauge.capacity)
-        free = free_bytes(scheduler.capacity, scheduler.residents.values(), as_measured=True)
-        is_by_memory = any(needs.memory for needs in self.needs.values())
-        outlook = {device: size // REPORTED_BYTES if is_by_memory else 0 for device, size in free.items()}
-        if outlook != self._outlook:
-            self._outlook = outlook
-            self._on_change()
-
-    def _learn_from(self, resident: Resident[EngineSpec]) -> None:
-        """Only a run that has loaded, and all on its devices, shows what the model needs."""
-        if resident.peak and resident.state is State.READY and not resident.spills:
-            self.sizing.remember_peak(resident.model, resident.peak)
-            self._resize(resident.model)
-
-    def _resize(self, spec: EngineSpec) -> None:
-        model = self.models.get(spec.name)
-        if model and model.engine == spec and (needs := self.sizing.needs_of(model)) != self.needs[spec.name]:
-            self.needs[spec.name] = needs
-            self.scheduler.change_policy(spec, needs)
-            self._on_change()
-
-    def _tries_again(self, resident: Resident[EngineSpec], backend: Backend) -> bool:
-        """After a failed load. One that ran out of memory is tried once more, with more room."""
-        spec, scheduler = resident.model, self.scheduler
-        is_second_try = spec in self._second_tries
-        if is_second_try:
-            self.sizing.forget_raise(spec)  # it did not help, and would only evict more
-        elif resident.is_reserved_in_bytes and not resident.spills and backend.ran_out_of_memory():
-            # An engine that keeps to its reservation has not tried the rest of what was free.
-            others = [] if backend.fills_its_reservation else list(scheduler.residents.values())
-            size = larger_need(resident, scheduler.capacity, others)
-            log.warning("%s ran out of memory, and is tried with %s", spec.name, format_size(size))
-            self.sizing.raise_need(spec, size)
-        else:
-            return False
-        self._resize(spec)
-        return not is_second_try
-
     def _report_backoffs(self) -> None:
         if (specs := self.scheduler.backoff.evicted_in_vain(time.monotonic())) != self.evicted_in_vain:
             self.evicted_in_vain = specs
@@ -276,7 +226,7 @@ class Runner:
     async def _reload(self, spec: EngineSpec, run: _Run) -> None:
         """Replaces a backend that hung, unless another model has claimed its room by then."""
         await run.gone.wait()
-        if spec.name in self.needs and self.scheduler.fits(self.needs[spec.name]):
+        if spec.name in self.memory.needs and self.scheduler.fits(self.memory.needs[spec.name]):
             with suppress(Refusal):  # a failed load is logged
                 (await self.hold(spec, Trailer())).release()
 
@@ -305,13 +255,10 @@ class Runner:
             try:
                 resident.has_ended = True
                 await run.backend.stop()
-                await self.gauge.await_release(resident)
+                await self.memory.gauge.await_release(resident)
             finally:
-                if load_error is not None and self._tries_again(resident, run.backend):
-                    self._second_tries.add(resident.model)
+                if load_error is not None and self.memory.tries_again(resident, run.backend):
                     load_error = None  # so its waiters stay, and cause the next load
-                else:
-                    self._second_tries.discard(resident.model)
                 del self._runs[resident.model]
                 self.scheduler.stopped(resident, load_error)
                 run.gone.set()
@@ -333,12 +280,11 @@ class Runner:
         except (ConfigError, OSError) as error:
             raise BackendFailed(f"could not start: {error}") from error
         if resident.devices:
-            await self.gauge.read()  # while all that has grown is still known to be this load's
-        self._second_tries.discard(resident.model)
+            await self.memory.gauge.read()  # while all that has grown is still known to be this load's
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
         self.scheduler.loaded(resident, backend.reported_max_running)
-        self._learn_from(resident)
+        self.memory.loaded(resident)
         self._newly_loaded.put_nowait(backend)
         self._on_change()
         self.last_error[model.name] = await race(

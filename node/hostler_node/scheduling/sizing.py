@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from hostler_common.config import Config
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.estimate import Estimate
@@ -16,7 +15,7 @@ from hostler_node.system.private_files import make_private_dir, state_dir, write
 
 log = logging.getLogger("hostler.node")
 
-PEAK_MARGIN = 1.05  # a short run may not have reached the true peak
+MAX_BYTES = 2**60  # a damaged header may give any number, and the node route carries only 64 bits
 
 DECLARED, MEASURED, ESTIMATED, RAISED = "declared", "measured", "estimated", "raised"
 
@@ -31,8 +30,8 @@ class _Known:
 class Sizing:
     """Owns the estimates and the remembered peaks. Its constructor, `prepare` and `save` are blocking."""
 
-    def __init__(self, config: Config, devices: Devices) -> None:
-        self._config = config
+    def __init__(self, devices: Devices) -> None:
+        self._config = config = devices.config
         self._devices = devices
         self._file = state_dir(config) / "memory.json"
         self._known: dict[str, _Known] = {}
@@ -78,7 +77,7 @@ class Sizing:
         return replace(
             needs,
             gpus=0 if gpus == "auto" else gpus,
-            memory=memory,
+            memory=min(memory, MAX_BYTES),
             memory_source=source,
             per_further_device=known.estimate.per_further_device if source == ESTIMATED else 0,
             can_spill=engine.can_spill,
@@ -109,7 +108,7 @@ class Sizing:
         if spec.settings.router_memory:
             return spec.settings.router_memory, DECLARED
         if conditions == known.conditions and peak > 0:
-            return int(peak * PEAK_MARGIN), MEASURED
+            return peak, MEASURED
         return known.estimate.size, ESTIMATED
 
     def _estimate(self, model: Model) -> _Known:
