@@ -16,13 +16,9 @@ from tests.support.fleet import toolset
 from tests.support.processes import free_port, until
 from tests.support.router import KEYS, chat_body, content, tokens
 
-# Ollama has no `ignore_eos`, so the prompt itself must never end.
-ENDLESS = {
-    "prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,",
-    "max_tokens": 8000,
-    "temperature": 0,
-    "ignore_eos": True,
-}
+# Ollama has no `ignore_eos`, so it is the schema that lets no reply end.
+WORDS = {"type": "array", "minItems": 1000, "items": {"enum": ["one two three four five six"]}}
+ENDLESS = {"type": "json_schema", "json_schema": {"name": "words", "schema": WORDS}}
 
 
 def start_ollama(fleet, program, weights):
@@ -88,7 +84,7 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
     master.admin("drain", node_id=other)
     for stream in (True, False):
         with wire.send(
-            master, {"model": "Smol", "stream": stream, **ENDLESS}, path="/v1/completions"
+            master, chat_body("Smol", stream=stream, response_format=ENDLESS, max_tokens=8000)
         ) as leaving:
             until(lambda: master.nodes(node_id=home, leases=1))
             assert not stream or wire.status(leaving) == 200
@@ -101,7 +97,7 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
         process.kill()
     assert content(master.chat(**asked)) == reply.choices[0].message.content
     if engine == "external":
-        assert master.row(node_id=home, public_id="Smol", loaded=False)["error"]
+        until(lambda: master.row(node_id=home, public_id="Smol", loaded=False)["error"])
 
 
 @pytest.mark.parametrize("build", ["LLAMA_SERVER", "OLD_LLAMA_SERVER"])

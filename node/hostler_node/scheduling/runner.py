@@ -250,7 +250,7 @@ class Runner:
             load_error = BackendFailed(message, phase=Phase.LOADING, blame=Blame.MODEL)
             raise
         finally:
-            if run.is_hung:
+            if run.is_hung and not run.backend.is_external:
                 self.last_error[model.name] = f"{run.backend.program} had stopped answering, and was stopped"
             try:
                 resident.has_ended = True

@@ -33,7 +33,7 @@ async def watch(
                     tasks.spawn(endpoint.probe(limits.probe_timeout))
             seconds = max(endpoint.silence.seconds for endpoint in backend.endpoints)
             if is_hung and seconds >= max(limits.hang_timeout, hangs_at):
-                return f"{backend.program} answered nothing for {seconds:.0f} s, and was stopped"
+                return f"{backend.program} answered nothing for {seconds:.0f} s"
             if is_hung != (seconds >= hangs_at):
                 is_hung = not is_hung
                 on_change(_cause(backend, limits) if is_hung else "")
@@ -42,7 +42,8 @@ async def watch(
 
 
 def _cause(backend: Backend, limits: Limits) -> str:
+    fate = "its requests fail" if backend.is_external else "it is restarted"
     return (
         f"{backend.program} has stopped answering, even its health check; unless it wakes, "
-        f"it is restarted after limits.hang_timeout ({limits.hang_timeout:g} s)"
+        f"{fate} after limits.hang_timeout ({limits.hang_timeout:g} s)"
     )
