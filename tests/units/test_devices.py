@@ -37,6 +37,10 @@ def test_the_variables_that_show_a_backend_its_cards(inherited, gpus, given_gpus
     assert wanted.items() <= Visibility(gpus, inherited, uuids=UUIDS).environment(given_gpus).items()
 
 
+def test_a_variable_that_hides_another_vendors_cards_hides_none_of_ours():
+    assert Visibility([1], {HIP: ""}, variables=[CUDA]).environment([1])[CUDA] == "1"
+
+
 indexes = st.lists(st.integers(0, 5), min_size=1, unique=True)
 
 

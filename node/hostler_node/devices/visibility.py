@@ -69,7 +69,7 @@ class Visibility:
         """What stands for the device in one variable. Empty if that variable's inherited set lacks it."""
         if name in (CUDA, HIP) and name not in self.environ:
             # HIP obeys either, and vLLM refuses two that differ.
-            name = next((other for other in (CUDA, HIP) if other in self.environ), name)
+            name = self.limited_by if self.limited_by in (CUDA, HIP) else name
         if (entries := self._entries(name)) is not None:
             is_ours = name == self.limited_by
             position = (
