@@ -85,7 +85,7 @@ def test_models_are_packed_split_and_spilled_and_any_other_is_refused(fleet):
         "A": sized(6),
         "half": {"router_gpus": 0.5},
         "split": sized(30),
-        "huge": sized(50, gpulayers=99),
+        "huge": sized(50, gpulayers=99, router_extra_args=["-ngl", "99"]),
     }
     router = fleet.standalone({**models, "other.model.yaml": command}, backend=TWO_CARDS)
     for name in ("A", "half"):
@@ -109,6 +109,7 @@ def test_models_are_packed_split_and_spilled_and_any_other_is_refused(fleet):
         None,
         "0,1",
     )
+    assert huge["argv"][-2:] == ["--gpu-layers", "-1"]
     assert [row["public_id"] for row in router.rows(spills_to_ram=True, loaded=True)] == ["huge"]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import msgspec
 
 from hostler_common.config import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
+from hostler_node.engines.arguments import flag_value
 from hostler_node.engines.base import Backend
 from mcp_tool_router._servers.text import well_formed
 
@@ -31,6 +32,11 @@ class BuiltIn(Backend):
         )
         message = f"{missing}; install {cls.program} and give its path here"
         raise ConfigError([Problem(str(config.file), f"{cls.section}.binary_path", message)])
+
+    def _last_arguments(self, arguments: Sequence[str]) -> list[str]:
+        """A number of layers among the extra arguments would keep a model from spilling."""
+        is_fixed = flag_value(arguments, "--n-gpu-layers", "--gpu-layers", "--gpulayers", "-ngl")
+        return [*arguments, "--gpu-layers", "-1"] if self.launch.spills and is_fixed else list(arguments)
 
     async def _fetch_tools_json(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}

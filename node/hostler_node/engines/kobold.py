@@ -104,7 +104,7 @@ class KoboldCpp(BuiltIn):
         ]
         if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += ["--skiplauncher", "--quiet", *launch.settings.router_extra_args]
+        command += ["--skiplauncher", "--quiet", *self._last_arguments(launch.settings.router_extra_args)]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
         env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temporary.name)
         await self._start_process(process, command, env, "/api/extra/version")

@@ -94,7 +94,7 @@ class LlamaServer(BuiltIn):
         env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
             env["LLAMA_CACHE"] = str(options.data_dir)
-        command = [str(program), *listener, *flags, *own_args, *options.extra_args]
+        command = [str(program), *listener, *flags, *self._last_arguments([*own_args, *options.extra_args])]
         try:
             await self._start_process(process, command, env, "/health")
         except BackendFailed as error:
