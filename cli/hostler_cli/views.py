@@ -2,10 +2,9 @@
 
 import json
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import datetime
 from typing import Any
 
@@ -19,6 +18,7 @@ from hostler_cli.admin_client import AdminClient
 from hostler_common.errors import Refusal
 from hostler_common.logs import escape_controls
 from hostler_common.sizes import format_size
+from hostler_common.tasks import start_daemon_thread
 
 Row = dict[str, Any]
 
@@ -194,15 +194,7 @@ def warn_of_tool_errors(master: AdminClient, model: str) -> None:
 
 def with_load_progress(master: AdminClient, model: str, load: Callable[[], Any]) -> Any:
     """Backends report no percentage, so this shows the phase and the time."""
-    outcome: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(load())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()  # a daemon, so that Ctrl-C returns at once
+    outcome = start_daemon_thread(load)  # so that Ctrl-C returns at once
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(escape_controls(f"asking for {model}"))

@@ -32,7 +32,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
     return event.is_set()
 
 
-async def in_daemon_thread(work: Callable[[], T]) -> T:
+def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
     """For a call that may never return, as into a GPU's driver. It cannot keep the process from exiting."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
@@ -44,7 +44,11 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(start_daemon_thread(work))
 
 
 class Changes:

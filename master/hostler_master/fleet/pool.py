@@ -95,7 +95,7 @@ class Pool:
 
         1. The replica that had this conversation's last turn, unless it is overloaded.
         2. The least busy one that has the model, unless those have been saturated for a while.
-        3. One that can load without evicting, then one that it is not too large for, then the least busy.
+        3. One that can load without evicting, then the least busy. One that it is too large for comes last.
         4. One whose circuit breaker is open, when there is nothing else.
         """
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hostler_node.devices.reading import NOT_FOUND, Reading
+from hostler_node.devices.visibility import AMD_VARIABLES
 
 INTEGRATED_GTT_RATIO = 4
 INTEGRATED_VRAM_BYTES = 4 * 1024**3
@@ -14,7 +15,7 @@ _UNITS = {"": 1, "KiB": 1024, "MiB": 1024**2}
 
 
 class Amd:
-    variables: Sequence[str] = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    variables: Sequence[str] = AMD_VARIABLES
     seconds = 1.0
 
     def __init__(self, root: Path = Path("/")) -> None:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from hostler_common.sizes import MB
 from hostler_node.devices.reading import Reading
-from hostler_node.devices.visibility import CUDA, HIP, ONEAPI, ROCR, VULKAN
+from hostler_node.devices.visibility import AMD_VARIABLES, CUDA, ONEAPI, VULKAN
 
 MAX_VULKAN_DEVICES = 32
 
 _LINE = re.compile(r"^\s*([A-Za-z]+?)\d*: (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-_VARIABLES = {"CUDA": (CUDA,), "ROCm": (HIP, CUDA, ROCR), "Vulkan": (VULKAN,), "SYCL": (ONEAPI,)}
+_VARIABLES = {"CUDA": (CUDA,), "ROCm": AMD_VARIABLES, "Vulkan": (VULKAN,), "SYCL": (ONEAPI,)}
 
 Lister = Callable[[Mapping[str, str]], str]  # gives the output, with these variables changed
 

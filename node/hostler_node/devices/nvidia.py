@@ -8,12 +8,13 @@ import pynvml
 
 from hostler_node.devices.host_memory import read_ram
 from hostler_node.devices.reading import NOT_FOUND, Reading
+from hostler_node.devices.visibility import CUDA
 
 _GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
 class Nvidia:
-    variables: Sequence[str] = ("CUDA_VISIBLE_DEVICES",)
+    variables: Sequence[str] = (CUDA,)
     seconds = 1.0
 
     def __init__(self) -> None:

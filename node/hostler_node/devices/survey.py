@@ -78,7 +78,7 @@ def unmeasured(config: Config) -> Devices:
     return Devices(config, Visibility(config.backend.gpus, os.environ))
 
 
-def survey(config: Config, llama_server: Path | None, root: Path = Path("/")) -> Devices:
+def survey(config: Config, llama_server: Path | None) -> Devices:
     gpus, nvidia = config.backend.gpus, Nvidia()
 
     def list_devices(changes: Mapping[str, str]) -> str:
@@ -92,7 +92,7 @@ def survey(config: Config, llama_server: Path | None, root: Path = Path("/")) ->
     listed = Listed(list_devices)
     # An integrated Radeon beside another vendor's cards must not be taken for them.
     may_be_amd = not listed.readings or any(map(_is_amd, listed.readings))
-    sensors: list[Sensor] = [nvidia, *([Amd(root)] if may_be_amd else []), listed]
+    sensors: list[Sensor] = [nvidia, *([Amd()] if may_be_amd else []), listed]
     found = [
         Devices(config, Visibility(gpus, os.environ, each.variables, nvidia.uuids), each) for each in sensors
     ]
@@ -117,7 +117,8 @@ def _vulkan_indexes(devices: Devices, listed: Listed) -> dict[int, int]:
     if isinstance(sensor, Amd):  # whose files seldom have a name
         names = [reading.name for reading in listed.readings if _is_amd(reading)]
     else:
-        names = [reading.name for reading in sensor.read(sensor.cards(), ())]
+        readings = listed.readings if sensor is listed else sensor.read(sensor.cards(), ())
+        names = [reading.name for reading in readings]
     raw = {key: index for index, key in enumerate(_numbered(listed.raw_vulkan_names()))}
     by_card = {str(card): raw[key] for card, key in enumerate(_numbered(names)) if key in raw}
     cards = {gpu: devices.visibility.card(gpu) for gpu in devices.indexes}

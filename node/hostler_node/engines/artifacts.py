@@ -13,7 +13,7 @@ from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.folder import Scan
 from hostler_node.models.model import KOBOLD, LLAMA, Model
-from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+from hostler_node.system.private_files import make_private_dir, state_dir, write_private, write_private_json
 from mcp_tool_router._servers.definition import ServerConfig
 
 log = logging.getLogger("hostler.node")
@@ -121,8 +121,7 @@ class Artifacts:
         if names != self._generated:
             self._generated = names
             with suppress(OSError):
-                make_private_dir(self._record.parent)
-                write_private(self._record, json.dumps(sorted(names)).encode())
+                write_private_json(self._record, sorted(names))
 
 
 def has_artifacts(model: Model) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.renumbering import cuda_digit, without_cuda_digit
-from hostler_node.system.private_files import make_private_dir, write_private
+from hostler_node.system.private_files import write_private_json
 
 # Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
 _NEUTRAL: dict[str, Any] = {
@@ -67,9 +67,8 @@ def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
 
 
 def write_launch_file(launch: Launch, file: Path, port: int) -> None:
-    make_private_dir(file.parent)
     _download_dir(launch).mkdir(parents=True, exist_ok=True)
-    write_private(file, json.dumps(launch_settings(launch, port)).encode())
+    write_private_json(file, launch_settings(launch, port))
 
 
 def _download_dir(launch: Launch) -> Path:

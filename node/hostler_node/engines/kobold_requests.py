@@ -60,16 +60,10 @@ class Generations:
     async def send(
         self, path: str, body: bytes, headers: Mapping[str, str], genkey: str, keep: KeepLoaded
     ) -> aiohttp.ClientResponse:
-        opening = asyncio.ensure_future(self._endpoint.open("POST", path, body, headers))
-        try:
-            response = await (asyncio.shield(opening) if genkey else opening)
-        except asyncio.CancelledError:
-            if genkey:
-                release = keep()
-                self._tasks.spawn(self._abort(opening, genkey)).add_done_callback(
-                    lambda _: _let_go(opening, release)
-                )
-            raise
+        opening = self._endpoint.open("POST", path, body, headers)
+        response = await (
+            self._abort_if_left(asyncio.ensure_future(opening), genkey, keep) if genkey else opening
+        )
         if response.status == 200 and response.content_length == len(b"null"):
             response.release()
             raise _threw()
@@ -79,6 +73,18 @@ class Generations:
 
     async def close(self) -> None:
         await self._tasks.close()
+
+    async def _abort_if_left(
+        self, opening: asyncio.Future[aiohttp.ClientResponse], genkey: str, keep: KeepLoaded
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            release = keep()
+            self._tasks.spawn(self._abort(opening, genkey)).add_done_callback(
+                lambda _: _let_go(opening, release)
+            )
+            raise
 
     async def _abort(self, opening: asyncio.Future[aiohttp.ClientResponse], genkey: str) -> None:
         """Asks until the reply comes, as the request may not have had its turn yet."""

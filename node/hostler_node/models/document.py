@@ -126,8 +126,11 @@ def parse_document(data: bytes, file: Path) -> Kcpps | ServerDocument:
     is_built_in = document.engine in (LLAMA, KOBOLD)
     given = {**values, "gpus": 0 if document.engine == EXTERNAL else values.get("gpus", "auto")}
     given |= {key: getattr(document, key) for key in ("context", "parallel", "args") if key in values}
-    for key in [] if is_built_in else ["weights", "args"] if document.engine == COMMAND else ["weights"]:
-        given.pop(key, None)  # these go to the Server, with rules of their own
+    # These go to the Server, with rules of their own.
+    if not is_built_in:
+        given.pop("weights", None)
+    if document.engine == COMMAND:
+        given.pop("args", None)
     raw = {theirs: given[ours] for ours, theirs in _IN_KCPPS.items() if ours in given}
     raw |= {"backend_mode": document.engine if is_built_in else LLAMA, "router_mcp_host": "node"}
     try:

@@ -6,7 +6,7 @@ import logging
 import stat
 from pathlib import Path
 
-from hostler_node.system.private_files import make_private_dir, write_private
+from hostler_node.system.private_files import write_private_json
 
 log = logging.getLogger("hostler.node")
 
@@ -59,7 +59,6 @@ class Fingerprints:
         if used != self._saved:
             self._saved = used
             try:
-                make_private_dir(self._cache_file.parent)
-                write_private(self._cache_file, json.dumps(used).encode())
+                write_private_json(self._cache_file, used)
             except OSError as error:
                 log.warning("cannot cache fingerprints in %s: %s", self._cache_file, error.strerror)

@@ -11,7 +11,7 @@ from hostler_node.engines.estimate import Estimate
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.scheduling.residents import Needs
 from hostler_node.system.digest import digest
-from hostler_node.system.private_files import make_private_dir, state_dir, write_private
+from hostler_node.system.private_files import state_dir, write_private_json
 
 log = logging.getLogger("hostler.node")
 
@@ -57,8 +57,7 @@ class Sizing:
         if (peaks := self._peaks.copy()) != self._saved:
             self._saved = peaks
             try:
-                make_private_dir(self._file.parent)
-                write_private(self._file, json.dumps(peaks).encode())
+                write_private_json(self._file, peaks)
             except OSError as error:
                 log.warning("cannot remember the models' memory in %s: %s", self._file, error.strerror)
 
@@ -114,17 +113,6 @@ class Sizing:
     def _estimate(self, model: Model) -> _Known:
         spec, config = model.engine, self._config
         estimate = ENGINES[spec.kind].estimate(model, config, on_gpu=self._devices.are_gpus)
-        inputs: list[object] = [
-            spec.kind,
-            spec.settings.model_dump(),
-            spec.passthrough,
-            spec.fingerprints,
-            spec.env,
-        ]
-        inputs += [
-            spec.server.command,
-            config.llama.extra_args,
-            config.kobold.extra_args,
-            self._devices.are_gpus,
-        ]
-        return _Known(spec, estimate, digest(inputs))
+        of_model = [spec.kind, spec.settings.model_dump(), spec.passthrough, spec.fingerprints, spec.env]
+        of_node = [config.llama.extra_args, config.kobold.extra_args, self._devices.are_gpus]
+        return _Known(spec, estimate, digest([*of_model, spec.server.command, *of_node]))

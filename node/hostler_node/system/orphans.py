@@ -6,11 +6,12 @@ that had no keepers. Only a variable that they have all inherited can then lead 
 
 import asyncio
 import os
-import threading
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
+from hostler_common.tasks import in_daemon_thread
 from hostler_node.system.child import is_running, kill_all
 
 OWNER_VARIABLE = "ROUTER_CHILD_OF"
@@ -23,9 +24,10 @@ def owner_tag(family: str) -> str:
 
 async def end_orphans(family: str) -> None:
     # A daemon, because reading the environment of a stuck process can block for ever.
-    search = threading.Thread(target=_find_and_kill, args=(family, psutil.pids()), daemon=True)
-    search.start()
-    await asyncio.to_thread(search.join, SEARCH_SECONDS)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(
+            in_daemon_thread(partial(_find_and_kill, family, psutil.pids())), SEARCH_SECONDS
+        )
 
 
 def _find_and_kill(family: str, pids: list[int]) -> None:

@@ -1,5 +1,6 @@
 """Files that only the router's user may read, replaced in one step."""
 
+import json
 import os
 import re
 import tempfile
@@ -22,6 +23,12 @@ def write_private(path: Path, data: bytes) -> None:
     except OSError:
         os.unlink(temporary)
         raise
+
+
+def write_private_json(path: Path, value: object) -> None:
+    """Makes its folder too."""
+    make_private_dir(path.parent)
+    write_private(path, json.dumps(value).encode())
 
 
 def make_private_dir(path: Path) -> None:
