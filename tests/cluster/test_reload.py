@@ -66,6 +66,8 @@ def test_a_bad_file_changes_nothing_and_says_why(fleet):
         assert reply.status_code == 400 and cause in reply.text and str(router.config) in reply.text
         assert router.chat("M").is_success and router.chat("M", key="new-key").status_code == 401
     router.config.unlink()
+    # The log is written in batches, and a line of those reloads must not be taken for the next one's.
+    until(lambda: router.log.count("POST /router/v1/reload") == 5)
     hang_up(router)
     assert "cannot be read" in router.log and router.chat("M").is_success
 
