@@ -25,6 +25,7 @@ from hostler_node.system.processes import output_of
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
 
+HELP_SECONDS = 60  # without its help, a build would be given the wrong flags
 USE_NODE = 'set "router_mcp_host": "node" in the model\'s .kcpps'
 
 
@@ -107,7 +108,7 @@ class LlamaServer(BuiltIn):
         """Blocking."""
         key = (program, program.stat().st_mtime_ns)
         if not cls._help_texts.get(key):
-            cls._help_texts[key] = output_of([str(program), "--help"], config)
+            cls._help_texts[key] = output_of([str(program), "--help"], config, seconds=HELP_SECONDS)
         return cls._help_texts[key]
 
     @classmethod

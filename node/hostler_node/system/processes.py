@@ -62,7 +62,9 @@ def inherited_secrets() -> list[str]:
     return list(secrets_in_settings(inherited_environment(os.environ, ())))
 
 
-def output_of(command: Sequence[str], config: Config, env: Mapping[str, str] = {}) -> str:
+def output_of(
+    command: Sequence[str], config: Config, env: Mapping[str, str] = {}, seconds: float = QUESTION_SECONDS
+) -> str:
     """What a program prints when asked about itself, or nothing if it cannot be asked. Blocking."""
     try:
         return subprocess.run(
@@ -72,7 +74,7 @@ def output_of(command: Sequence[str], config: Config, env: Mapping[str, str] = {
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            timeout=QUESTION_SECONDS,
+            timeout=seconds,
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
