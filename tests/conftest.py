@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.fakes.hub import FakeHub
 from tests.support.driver import Driver, build_library
 from tests.support.fleet import Fleet
 from tests.support.postgres import Postgres
@@ -36,6 +37,12 @@ def _give_up(reason):
 def fleet(tmp_path):
     with Fleet(tmp_path) as fleet:
         yield fleet
+
+
+@pytest.fixture
+def hub():
+    with FakeHub() as hub:
+        yield hub
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,10 @@ from hostler_common.sizes import MB, parse_size
 
 ROUTE_PORT = 8081
 NODE_ID = re.compile(r"[\w.@:-]{1,128}")
+MAX_LABELS = 64
+MAX_FALLBACKS = 16
 
+_LABEL = re.compile(r"[\w./@:+-]{1,128}")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)\s*"
 _SPELLINGS = {"slave": "node", "llama": "llama_sdcpp", "llama.cpp": "llama_sdcpp", "koboldcpp": "kobold"}
@@ -123,12 +126,47 @@ def _origin(value: str) -> str:
     return value.rstrip("/").lower()
 
 
-def _no_listener_flags(arguments: list[str]) -> list[str]:
+def no_listener_flags(arguments: list[str]) -> list[str]:
     for argument in arguments:
         flag = re.split(r"[=\s]", argument)[0].replace("_", "-")
         if flag in {"--host", "--port", "--port-param", "--listen-ip", "--listen-port"}:
             raise ValueError(f"remove {flag}: Hostler gives each backend a loopback port")
     return arguments
+
+
+def parse_labels(value: object) -> dict[str, str]:
+    """From keys and values, or from `name=value` items."""
+    if isinstance(items := _as_items(value), list):
+        value = {name: text for name, _, text in (str(item).partition("=") for item in items)}
+        if len(value) < len(items):
+            raise ValueError("gives a label twice; keep one")
+    if not isinstance(value, dict) or not all(
+        isinstance(text, str) and _LABEL.fullmatch(text) for pair in value.items() for text in pair
+    ):
+        raise ValueError("must be labels such as {gpu: h100}, each with one value and no spaces")
+    if len(value) > MAX_LABELS:
+        raise ValueError(f"has more than {MAX_LABELS} labels; remove some")
+    return value
+
+
+def _aliases(value: object) -> dict[str, list[str]]:
+    if not isinstance(value, dict):
+        raise ValueError("must hold `name: ID` or `name: [ID, ID]` lines, such as `gpt-4o: qwen`")
+    aliases = {}
+    for name, given in value.items():
+        ids = [part.strip() for part in given.split(",")] if isinstance(given, str) else given
+        if not (isinstance(ids, list) and 0 < len(ids) <= MAX_FALLBACKS and all(map(_is_id, [name, *ids]))):
+            raise ValueError(f"{name[:200]} must name a model's ID, or a list of up to {MAX_FALLBACKS}")
+        aliases[name] = list(dict.fromkeys(ids))
+    for name, ids in aliases.items():
+        # An alias that lists its own name gives a real model its fallbacks, so that name is an ID too.
+        if chained := next((other for other in ids if other not in aliases.get(other, [other])), None):
+            raise ValueError(f"{name} names the alias {chained}; name that alias's models in its place")
+    return aliases
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable()
 
 
 Word = BeforeValidator(_word)
@@ -139,7 +177,7 @@ Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))
 MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]
 Network = Annotated[IPv4Network | IPv6Network, PlainValidator(_network)]
 Keys = Annotated[list[str], BeforeValidator(_as_list), Field(repr=False)]
-ExtraArgs = Annotated[list[str], AfterValidator(_no_listener_flags)]
+ExtraArgs = Annotated[list[str], AfterValidator(no_listener_flags)]
 BackendMode = Annotated[Literal["kobold", "llama_sdcpp", "vllm"], Word]
 ToolHostName = Annotated[Literal["backend", "node"], Word]
 Megabytes = Annotated[float, Field(gt=0, le=1024 * 1024)]
@@ -186,6 +224,14 @@ class Auth(Section):
 class Models(Section):
     config_dir: Location = default("./kcpps")
     startup_model: str = ""
+    aliases: Annotated[dict[str, list[str]], PlainValidator(_aliases)] = {}
+    from_master: Annotated[Literal["none", "hub", "any"], Word] = "none"
+    cache_dir: Location | None = None
+
+    @property
+    def makes_its_folder(self) -> bool:
+        """A node that only takes declarations has no files, but its backends start in that folder."""
+        return self.from_master != "none" and "config_dir" not in self.model_fields_set
 
 
 class Backend(Section):
@@ -234,6 +280,7 @@ class Ranking(Section):
 class Cluster(Section):
     role: Annotated[Literal["standalone", "master", "node"], Word] = "standalone"
     node_id: str = Field(default_factory=socket.gethostname)
+    labels: Annotated[dict[str, str], PlainValidator(parse_labels)] = {}
     bind: Listener | None = None
     master: Annotated[list[MasterAddress], BeforeValidator(_as_items)] = []
     master_url: str = ""
@@ -275,6 +322,7 @@ class Limits(Section):
     tool_start_timeout: Duration = 10
     tool_timeout: Duration = 180
     drain_timeout: Duration = 900
+    hub_timeout: Duration = 15
 
     @property
     def control_bytes(self) -> int:
@@ -320,9 +368,13 @@ class Config(Section):
 
     @property
     def hosts_models(self) -> bool:
-        """A master has local models if it names a folder of them, or has the default one."""
-        named = "config_dir" in self.models.model_fields_set
-        return self.cluster.role != "master" or named or self.models.config_dir.is_dir()
+        """A master has local models if it takes declarations, names a folder, or has the default one."""
+        is_meant = "config_dir" in self.models.model_fields_set or self.models.from_master != "none"
+        return self.cluster.role != "master" or is_meant or self.models.config_dir.is_dir()
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.models.cache_dir or self.cluster.store_dir / "models"
 
     @property
     def credentials(self) -> list[str]:

@@ -16,7 +16,7 @@ from hostler_common.credentials import credential_problems, secret_from_environm
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import ON_WINDOWS
 from hostler_common.validation import fold_key, problems_from, unknown_key
-from hostler_common.yaml_file import MAX_FILE_BYTES, compose, is_unset, plain_value
+from hostler_common.yaml_file import MAX_FILE_BYTES, compose, is_unset, nested_value, plain_value
 
 # Settings of tensors-router that mean nothing here, by the section that holds them.
 _IGNORED = {
@@ -27,6 +27,7 @@ _IGNORED = {
     "cluster.": "public_url slave_urls sync_interval health_interval control_timeout sync_concurrency",
     "limits.": "replay_buffer_mb selector_scan_mb max_stream_request_gb max_stream_response_gb",
 }
+_NESTED = ("models.aliases", "cluster.labels")  # their inner keys are the user's own
 _SECRET_VARIABLES = {
     "INFERENCE_TOKEN": ("auth", "inference_keys"),
     "ADMIN_TOKEN": ("auth", "admin_keys"),
@@ -38,6 +39,7 @@ _SECRET_VARIABLES = {
 _DEFAULT_VARIABLES = {
     "HOSTLER_MASTER": ("cluster", "master"),
     "HOSTLER_NODE_ID": ("cluster", "node_id"),
+    "HOSTLER_LABELS": ("cluster", "labels"),
     "HOSTLER_LOG_FORMAT": ("logging", "format"),
     "HOSTLER_GPUS": ("backend", "gpus"),
     "HOSTLER_GPU_MEMORY": ("backend", "gpu_memory"),
@@ -89,6 +91,8 @@ def read_config(
         settings.setdefault("security", {})["profile"] = profile
     findings.config = config = _validate(settings, path, windows, findings)
     if config is not None:
+        if config.cluster.role == "node" and config.models.aliases:
+            findings.warnings.append(f"{path}: models.aliases does nothing on a node; move it to the master")
         reported = {problem.key.partition("[")[0] for problem in findings.problems}
         for key, message in rule_problems(config):
             if key not in reported:
@@ -144,6 +148,11 @@ def _section(node: yaml.Node, model: type[BaseModel], prefix: str, findings: Fin
             # A key pasted on the wrong line of `auth` would be a secret.
             shown = f"(line {key_node.start_mark.line + 1})" if prefix == "auth." else name
             findings.add(prefix + shown, unknown_key(name, known))
+        elif prefix + name in _NESTED and not is_unset(value):
+            try:
+                settings[name] = nested_value(value)
+            except ValueError as error:
+                findings.add(prefix + name, str(error))
         elif not is_unset(value):
             inner = _inner_section(model, name)
             settings[name] = (

@@ -18,7 +18,7 @@ HostlerError
     │   ├── BackendUnreachable
     │   └── NodeLost
     ├── Unavailable
-    │   ├── QueueFull
+    │   ├── QueueFull, Downloading
     │   └── StaleModel
     └── DeadlineExceeded
 """
@@ -89,6 +89,7 @@ class Blame(StrEnum):
     REPLICA = "replica"
     MODEL = "model"
     NOBODY = "nobody"  # the node is busy, or has just changed
+    ROLLOUT = "rollout"  # the node has just changed to another version of a declaration, or back
     UNKNOWN = "unknown"  # the request or the replica
 
 
@@ -210,6 +211,11 @@ class Unavailable(Refusal):
 
 class QueueFull(Unavailable):
     code = "queue_full"
+
+
+class Downloading(Unavailable):
+    code = "model_downloading"
+    retry_after: float = 10
 
 
 class StaleModel(Unavailable):

@@ -9,5 +9,6 @@ TOOL_PATTERNS = "tool_patterns"  # the node hides the tools outside a request's 
 RELOAD = "reload"  # the node reads its config again when asked
 TOOLSETS = "toolsets"  # the node obeys a server's filters, prefix and variables
 MCP_METHODS = "mcp_methods"  # the MCP operation, progress, and results that ask for input
+DECLARATIONS = "declarations"  # the node takes orders, and resolves hub names for its master
 
-FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS})
+FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS, DECLARATIONS})

@@ -133,7 +133,7 @@ def configure_logging(level: str, log_format: str) -> None:
     logging.getLogger("hostler.audit").setLevel(logging.INFO)  # who changed what is kept at every level
     adjust_logging(level, log_format)
     # These libraries log URLs and server output, which may hold an MCP server's secrets.
-    for library in ("mcp", "client", "httpx2", "httpcore2"):
+    for library in ("mcp", "client", "httpx", "httpcore", "httpx2", "httpcore2", "filelock"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
 

@@ -17,7 +17,7 @@ READ_SECONDS = 10
 
 # A name that ends in a dot stands for its whole section.
 _LIVE = (
-    *("auth.", "security.", "limits.", "logging.", "ranking.max_tools"),
+    *("auth.", "security.", "limits.", "logging.", "ranking.max_tools", "models.aliases"),
     *("server.allowed_cidrs", "server.allowed_origins", "server.tls"),
     *("cluster.token", "cluster.tls", "cluster.master", "cluster.master_url"),
 )

@@ -19,6 +19,7 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RESCAN: _ClassVar[Operation]
     RELOAD: _ClassVar[Operation]
     MCP: _ClassVar[Operation]
+    RESOLVE: _ClassVar[Operation]
 INFER: Operation
 LIST_TOOLS: Operation
 CALL_TOOL: Operation
@@ -29,6 +30,7 @@ READ_LOG: Operation
 RESCAN: Operation
 RELOAD: Operation
 MCP: Operation
+RESOLVE: Operation
 
 class NodeMessage(_message.Message):
     __slots__ = ("hello", "snapshot", "heartbeat")
@@ -41,7 +43,7 @@ class NodeMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("route_version", "node_id", "instance", "version", "masters", "snapshot", "features")
+    __slots__ = ("route_version", "node_id", "instance", "version", "masters", "snapshot", "features", "only_checks")
     ROUTE_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +51,7 @@ class Hello(_message.Message):
     MASTERS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    ONLY_CHECKS_FIELD_NUMBER: _ClassVar[int]
     route_version: int
     node_id: str
     instance: str
@@ -56,10 +59,18 @@ class Hello(_message.Message):
     masters: _containers.RepeatedScalarFieldContainer[str]
     snapshot: Snapshot
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    only_checks: bool
+    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs")
+    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODELS_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +78,10 @@ class Snapshot(_message.Message):
     RANKING_ERROR_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TOKEN_PROOFS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    FROM_MASTER_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     gpus: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
@@ -74,10 +89,74 @@ class Snapshot(_message.Message):
     ranking_error: str
     error: str
     token_proofs: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    from_master: str
+    holdings: _containers.RepeatedCompositeFieldContainer[Holding]
+    downloads: _containers.RepeatedCompositeFieldContainer[Download]
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ...) -> None: ...
+
+class Download(_message.Message):
+    __slots__ = ("local_id", "size", "error")
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    local_id: str
+    size: int
+    error: str
+    def __init__(self, local_id: _Optional[str] = ..., size: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ("version", "applied", "switch", "keep_loaded")
+    class Switch(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        WAIT: _ClassVar[Terms.Switch]
+        IF_IDLE: _ClassVar[Terms.Switch]
+        NOW: _ClassVar[Terms.Switch]
+    WAIT: Terms.Switch
+    IF_IDLE: Terms.Switch
+    NOW: Terms.Switch
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_FIELD_NUMBER: _ClassVar[int]
+    KEEP_LOADED_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    applied: int
+    switch: Terms.Switch
+    keep_loaded: bool
+    def __init__(self, version: _Optional[str] = ..., applied: _Optional[int] = ..., switch: _Optional[_Union[Terms.Switch, str]] = ..., keep_loaded: _Optional[bool] = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ("name", "revision", "terms", "version")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    revision: int
+    terms: Terms
+    version: bytes
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., version: _Optional[bytes] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("name", "revision", "terms", "stage", "serving", "error", "load_error")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ERROR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    revision: int
+    terms: Terms
+    stage: str
+    serving: str
+    error: str
+    load_error: str
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings")
+    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings", "updating")
     class FacetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +200,7 @@ class Model(_message.Message):
     TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
     SPILLS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -150,10 +230,11 @@ class Model(_message.Message):
     too_large: bool
     spills: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    updating: bool
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("active", "queued", "requests", "devices")
+    __slots__ = ("active", "queued", "requests", "devices", "downloads")
     class ActiveEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -168,18 +249,35 @@ class Heartbeat(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class DownloadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Progress
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
     ACTIVE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     active: _containers.ScalarMap[str, int]
     queued: _containers.ScalarMap[str, int]
     requests: int
     devices: _containers.RepeatedCompositeFieldContainer[Device]
-    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
+    downloads: _containers.MessageMap[str, Progress]
+    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., downloads: _Optional[_Mapping[str, Progress]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("bytes", "bytes_per_second")
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    bytes_per_second: int
+    def __init__(self, bytes: _Optional[int] = ..., bytes_per_second: _Optional[int] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error")
+    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error", "is_ram")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +285,7 @@ class Device(_message.Message):
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     UTILIZATION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    IS_RAM_FIELD_NUMBER: _ClassVar[int]
     index: int
     name: str
     total: int
@@ -194,21 +293,24 @@ class Device(_message.Message):
     reserved: int
     utilization: int
     error: str
-    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    is_ram: bool
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ..., is_ram: _Optional[bool] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
-    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release")
+    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "order")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ALREADY_JOINED_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     refusal: str
     already_joined: bool
     probe: bool
     release: bool
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[bool] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ...) -> None: ...
+    order: Order
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[bool] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., order: _Optional[_Union[Order, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("session", "master", "features")
@@ -249,7 +351,7 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress")
+    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +376,7 @@ class Request(_message.Message):
     MAY_ASK_FOR_USAGE_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     request_id: str
     local_id: str
@@ -291,7 +394,8 @@ class Request(_message.Message):
     may_ask_for_usage: bool
     method: str
     wants_progress: bool
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ...) -> None: ...
+    knows_of_update: bool
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("status", "content_type", "rpc_error", "ranking_seconds", "callers_mistake", "queue_seconds", "load_seconds")

@@ -5,6 +5,7 @@ import re
 import yaml
 
 MAX_FILE_BYTES = 1024 * 1024
+MAX_NESTED_VALUES = 10_000  # under one key. The file's size does not bound them, as YAML's aliases repeat
 
 
 def compose(data: bytes, meant_as: str) -> yaml.Node:
@@ -36,3 +37,27 @@ def plain_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
     return str(node.value) if isinstance(node, yaml.ScalarNode) else {}
+
+
+def nested_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
+    """As `plain_value`, but with keys and values, alone or in a list. Raises ValueError with the remedy."""
+    room = MAX_NESTED_VALUES
+
+    def value_of(node: yaml.Node, depth: int) -> str | list[object] | dict[str, object]:
+        nonlocal room
+        room -= 1
+        if room < 0:
+            raise ValueError(f"has more than {MAX_NESTED_VALUES} values; remove some")
+        if isinstance(node, yaml.ScalarNode) or not depth:
+            return str(node.value) if isinstance(node, yaml.ScalarNode) else {}
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, depth - 1) for item in node.value]
+        members: dict[str, object] = {}
+        for key, value in node.value:
+            name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+            if name in members:
+                raise ValueError(f"{name[:200]} appears again on line {key.start_mark.line + 1}; keep one")
+            members[name] = value_of(value, depth - 1)
+        return members
+
+    return value_of(node, 2)

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.accounts import Accounts
+from hostler_master.declarations.declarations import Declarations
 from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.sessions import NodeSessions
+from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.placement import Placement
@@ -42,10 +44,14 @@ class Master:
         self.accounts = Accounts(config, store, clock)
         self.directory = Directory(store, self.registry)
         self.resolver = Resolver(self.registry, self.directory)
+        self.aliases = Aliases(config.models, self.directory)
         self.homes = ToolHomes(self.registry, self.directory)
         self.placement = Placement(self.registry, self.resolver, self.homes)
         self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
-        self.status = ClusterStatus(self.registry, self.directory, self.homes)
+        self.declarations = Declarations(config, store, self.registry, self.directory, self.sessions)
+        self.status = ClusterStatus(
+            config, self.registry, self.directory, self.homes, self.aliases, self.declarations.book
+        )
         self.metrics = Metrics()
         self.history = History()
         self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history)
@@ -56,11 +62,12 @@ class Master:
 
     @property
     def store_error(self) -> str:
-        return self.directory.store_error or self.accounts.store_error
+        return self.directory.store_error or self.accounts.store_error or self.declarations.book.calls.error
 
     async def start(self) -> None:
         await self.directory.load()
         await self.accounts.start()
+        await self.declarations.start()
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
@@ -70,6 +77,7 @@ class Master:
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self.declarations.close()
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()

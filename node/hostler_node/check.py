@@ -12,8 +12,9 @@ from hostler_node.engines.artifacts import Artifacts, has_artifacts
 from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.hardware import find_devices
-from hostler_node.models.folder import ModelFolder, Scan
+from hostler_node.models.folder import ModelFolder
 from hostler_node.models.model import Model
+from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Needs
 from hostler_node.scheduling.room import Capacity, Plan, is_too_large, plan_room, why_it_cannot_fit
 from hostler_node.scheduling.sizing import Sizing
@@ -32,11 +33,14 @@ class Report:
 
 def check_models(config: Config) -> Report:
     try:
-        scan = ModelFolder(config).scan()
+        is_made_at_start = config.models.makes_its_folder and not config.models.config_dir.exists()
+        scan = Scan() if is_made_at_start else ModelFolder(config).scan()
     except ConfigError as error:
         return Report(problems=error.problems)
     problems = [problem for broken in scan.broken.values() for problem in broken]
-    report = Report(list(scan.models), problems, scan.warnings())
+    report = Report(
+        [*scan.models, *(f"{name} (to be downloaded)" for name in scan.downloads)], problems, scan.warnings()
+    )
     _check_files(config, scan, report)
     _check_config(config, scan, report)
     if models := {name: model for name, model in scan.models.items() if model.weights}:
@@ -81,7 +85,7 @@ def _check_config(config: Config, scan: Scan, report: Report) -> None:
         except ConfigError as error:
             report.problems += error.problems
     startup = config.models.startup_model
-    if startup and startup not in scan.models and startup not in scan.broken:
+    if startup and startup not in {*scan.models, *scan.broken, *scan.downloads}:
         files = f"{startup}.kcpps, {startup}.model.yaml or {startup}.mcp.json"
         message = f"there is no {files} in {config.models.config_dir}; IDs are case-sensitive"
         report.problems.append(Problem(str(config.file), "models.startup_model", message))

@@ -12,18 +12,24 @@ from hostler_common.body_budget import BodyBudget
 from hostler_common.errors import (
     BackendFailed,
     BadRequest,
+    Blame,
     ConfigError,
+    Forbidden,
     Phase,
+    QueueFull,
     Refusal,
     StaleModel,
     drop_frames,
 )
+from hostler_common.hub import Reference
 from hostler_common.link import Link
 from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
 from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
+from hostler_node.declarations.declarations import Declarations
+from hostler_node.downloads.downloads import resolve
 from hostler_node.inference.relay import relay
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
@@ -40,11 +46,18 @@ class Handler:
     """Owns each request's task. A request ends with a reply or a failure, unless its master cancels it."""
 
     def __init__(
-        self, live: LiveConfig, watcher: Watcher, runner: Runner, hosts: ToolHosts, ranker: Ranker
+        self,
+        live: LiveConfig,
+        watcher: Watcher,
+        declarations: Declarations,
+        runner: Runner,
+        hosts: ToolHosts,
+        ranker: Ranker,
     ) -> None:
         self._live = live
         self._limits = limits = live.config.limits
         self._watcher = watcher
+        self._declarations = declarations
         self._runner = runner
         self._hosts = hosts
         self._toolbox = Toolbox(limits, hosts, ranker)
@@ -111,7 +124,7 @@ class Handler:
             limits.inference_bytes if operation == route_pb2.INFER else limits.control_bytes
         )
         if operation == route_pb2.INFER and request.path in RELAYED_PATHS:
-            await relay(exchange, self._model_for(request), self._runner, limits.inference_bytes)
+            await self._infer(exchange, self._model_for(request))
         elif operation in TOOL_OPERATIONS:
             await self._toolbox.answer(exchange, self._model_for(request))
         elif operation == route_pb2.LOAD:
@@ -132,8 +145,41 @@ class Handler:
                 await exchange.send_json(msgspec.json.encode(await self._live.reload(request.caller)))
             except ConfigError as error:
                 raise BadRequest(str(error)) from error
+        elif operation == route_pb2.RESOLVE:
+            await exchange.send_json(await self._resolve(exchange.body))
         else:
             raise BadRequest("this node does not know the operation; run the same version as the master")
+
+    async def _infer(self, exchange: Exchange, model: Model) -> None:
+        """A request that a rollout catches before it has run goes back to the master, and does not fail."""
+        declarations, request = self._declarations, exchange.request
+        if (
+            declarations.is_updating(model.name)
+            and exchange.master_follows_updates
+            and not request.knows_of_update
+        ):
+            raise _caught_by_rollout(request)
+        try:
+            await relay(exchange, model, self._runner, self._limits.inference_bytes)
+        except Refusal as error:
+            is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
+            if (
+                is_about_the_model
+                and error.phase is not Phase.RUNNING
+                and await declarations.has_replaced(model)
+            ):
+                raise _caught_by_rollout(request) from error
+            raise
+
+    async def _resolve(self, body: bytes) -> bytes:
+        config = self._live.config
+        if config.models.from_master == "none":
+            raise Forbidden("its models.from_master is none")
+        try:
+            reference = msgspec.json.decode(body, type=Reference)
+        except ValueError as error:
+            raise BadRequest(f"the master sent a name that it cannot read ({error})") from None
+        return msgspec.json.encode(await resolve(reference, config))
 
     def _model_for(self, request: route_pb2.Request) -> Model:
         model = self._watcher.scan.models.get(request.local_id)
@@ -144,3 +190,8 @@ class Handler:
     def _output(self, name: str) -> list[str]:
         backend, tools = self._runner.last_backend.get(name), self._hosts.get(name)
         return (backend.output() if backend else []) + (tools.output() if tools else [])
+
+
+def _caught_by_rollout(request: route_pb2.Request) -> StaleModel:
+    message = f"{request.public_id} is changing to another version; send the request again"
+    return StaleModel(message, blame=Blame.ROLLOUT)

@@ -9,13 +9,14 @@ from hostler_common import route_pb2
 from hostler_common.credentials import token_proof
 from hostler_common.errors import Refusal
 from hostler_common.reloading import LiveConfig
-from hostler_common.tasks import Tasks
+from hostler_common.tasks import Changes, Tasks
+from hostler_node.declarations.declarations import Declarations
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
 from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
-from hostler_node.snapshot import describe_load, describe_models
+from hostler_node.snapshot import describe_downloads, describe_load, describe_models
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
@@ -40,18 +41,24 @@ class Node:
         self._runner = Runner(devices, self._launcher, artifacts, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(config, artifacts, self._runner, self._hosts, self._announce)
-        self._handler = Handler(live, self._watcher, self._runner, self._hosts, self._ranker)
+        self._declarations = Declarations(config, self._watcher, self._runner, self._announce)
+        self._handler = Handler(
+            live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker
+        )
         self._tasks = Tasks()
         self.accept = self._handler.accept
+        self.obey = self._declarations.obey
         live.listeners.append(self._follow_reload)
 
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
         await self._launcher.end_orphans()
         await self._runner.memory.gauge.read()
+        await self._declarations.restore()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.spawn(self._watcher.run())
+        self._tasks.spawn(self._declarations.run())
         self._tasks.spawn(self._runner.keep_time())
         self._tasks.spawn(self._runner.memory.gauge.keep_reading())
         self._tasks.spawn(Externals(self._runner).run())
@@ -65,23 +72,34 @@ class Node:
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._declarations.close()
+        await self._watcher.downloads.close()
         await self._handler.close()
         self._ranker.close()
         await asyncio.gather(self._runner.close(), self._hosts.close())
 
     def snapshot(self) -> route_pb2.Snapshot:
         return route_pb2.Snapshot(
-            models=describe_models(self._watcher.scan, self.config, self._runner, self._hosts),
+            models=describe_models(
+                self._watcher.scan, self.config, self._runner, self._hosts, self._declarations
+            ),
             gpus=self.config.backend.gpus,
             stopping=self.stopping,
             ranking=self._ranker.status,
             ranking_error=self._ranker.error,
             error=self._watcher.folder_error,
             token_proofs=[token_proof(token, self.instance) for token in self.config.cluster.token],
+            labels=self.config.cluster.labels,
+            from_master=self.config.models.from_master,
+            holdings=self._declarations.holdings(),
+            downloads=[download for download, _ in describe_downloads(self._watcher, self._declarations)],
         )
 
     def heartbeat(self) -> route_pb2.Heartbeat:
-        return describe_load(self._runner, self._handler.running)
+        heartbeat = describe_load(self._runner, self._handler.running)
+        for download, progress in describe_downloads(self._watcher, self._declarations):
+            heartbeat.downloads[download.local_id].CopyFrom(progress)
+        return heartbeat
 
     def _follow_reload(self) -> None:
         Redactor.hide_everywhere(self.config.credentials)
@@ -92,6 +110,11 @@ class Node:
             listener.set()
 
     async def _load_at_start(self, name: str) -> None:
+        scanned = Changes()
+        self._watcher.listeners.append(scanned.notify)
+        await scanned.wait_until(
+            lambda: name in self._watcher.scan.models or name not in self._watcher.scan.downloads
+        )
         if (model := self._watcher.scan.models.get(name)) is None:
             log.error("models.startup_model: %s is not among this node's usable models", name)
             return

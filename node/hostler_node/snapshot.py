@@ -7,13 +7,16 @@ from itertools import islice
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
+from hostler_common.hub import Pin
+from hostler_node.declarations.declarations import Declarations
 from hostler_node.engines.by_name import ENGINES
-from hostler_node.models.folder import Scan
 from hostler_node.models.model import Model
+from hostler_node.models.scan import Scan
 from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
+from hostler_node.watcher import Watcher
 from mcp_tool_router._servers.definition import Severity
 
 MAX_TOOL_ERRORS = 20
@@ -22,14 +25,38 @@ GUESSED_SLOTS = 4  # where they are unknown; the master spreads load by them
 TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
-def describe_models(scan: Scan, config: Config, runner: Runner, hosts: ToolHosts) -> list[route_pb2.Model]:
+def describe_models(
+    scan: Scan, config: Config, runner: Runner, hosts: ToolHosts, declarations: Declarations
+) -> list[route_pb2.Model]:
     fits = cache(runner.scheduler.fits)  # many models have the same needs, but for their names
     usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
     for report in usable:
         report.fits = fits(replace(runner.memory.needs[report.local_id], name=""))
+        report.updating = declarations.is_updating(report.local_id)
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
+
+
+def describe_downloads(
+    watcher: Watcher, declarations: Declarations
+) -> list[tuple[route_pb2.Download, route_pb2.Progress]]:
+    """One that has just ended counts until its model is offered, so that no request finds neither."""
+    described = [
+        (route_pb2.Download(local_id=name, size=pin.size), route_pb2.Progress(bytes=pin.size))
+        for name, pin in declarations.whole_but_not_offered().items()
+    ]
+    for name, want in watcher.scan.downloads.items():
+        size, progress = want.size if isinstance(want, Pin) else 0, watcher.downloads.progress(want)
+        described.append(
+            (
+                route_pb2.Download(local_id=name, size=size, error=progress.error[:1000]),
+                route_pb2.Progress(
+                    bytes=progress.done_bytes, bytes_per_second=int(progress.bytes_per_second)
+                ),
+            )
+        )
+    return described
 
 
 def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:

@@ -1,15 +1,23 @@
-"""Watches the folder of models, and passes each change on to the runner and the tool hosts."""
+"""Watches the folder of models and the declarations, and passes each change on to those who run them."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
+from hostler_common.hub import Pin
+from hostler_common.tasks import wait_for_event
+from hostler_node.downloads.cache import Cache, key_of, keys_in
+from hostler_node.downloads.downloads import Downloads
 from hostler_node.engines.artifacts import Artifacts
-from hostler_node.models.folder import ModelFolder, Scan
-from hostler_node.models.model import Model
+from hostler_node.engines.by_name import missing_program
+from hostler_node.models.declared import Declared, DeclaredModels
+from hostler_node.models.folder import ModelFolder
+from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.scan import Scan
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
@@ -19,7 +27,7 @@ SCAN_SECONDS = 1
 
 
 class Watcher:
-    """Owns `scan`, the models that the node serves. The runner and the tool hosts always agree with it."""
+    """Owns `scan`, the models that the node serves. The runner, tool hosts and downloads follow it."""
 
     def __init__(
         self,
@@ -31,22 +39,31 @@ class Watcher:
     ) -> None:
         self.scan = Scan()
         self.folder_error = ""
+        self.declared: Mapping[str, Declared] = {}  # for the next scan; replaced, and never changed
+        self.scanned_for: Mapping[str, Declared] = {}
+        self.listeners = [on_change]
+        self._config = config
         self._folder = ModelFolder(config)
+        self._declared_models = DeclaredModels(config, self._folder.fingerprints, missing_program)
+        self._cache = Cache(config)
+        self._due = asyncio.Event()
+        self.downloads = Downloads(config, self._cache, self._folder.pins, self._due.set, on_change)
         self._artifacts = artifacts
         self._runner = runner
         self._hosts = hosts
-        self._on_change = on_change
         self._scanning = asyncio.Lock()
         self._scanned_at = 0.0
 
     async def first_scan(self) -> None:
         """Raises ConfigError if the folder cannot be read."""
-        self._apply(await asyncio.to_thread(self._read, {}))
+        await asyncio.to_thread(self._make_default_folder)
+        await self._scan()
 
     async def run(self) -> None:
         # Polling, because change events do not cross network disks or every kind of bind mount.
         while True:
-            await asyncio.sleep(SCAN_SECONDS)
+            await wait_for_event(self._due, SCAN_SECONDS)
+            self._due.clear()
             await self.rescan()
 
     async def rescan(self) -> None:
@@ -58,13 +75,23 @@ class Watcher:
             self._scanned_at = time.monotonic()
             problem = ""
             try:
-                self._apply(await asyncio.to_thread(self._read, self._in_use()))
+                await self._scan()
             except ConfigError as error:
                 problem = str(error)  # the known models stay, as the disk may come back
             if problem != self.folder_error:
                 self.folder_error = problem
                 log.error("%s", problem or "the folder of models is readable again")
-                self._on_change()
+                self._notify()
+
+    async def _scan(self) -> None:
+        declared, running = self.declared, list(self._runner.scheduler.residents)
+        self._apply(await asyncio.to_thread(self._read, declared, self._in_use(), running))
+        self.scanned_for = declared
+
+    def _make_default_folder(self) -> None:
+        if self._config.models.makes_its_folder:
+            with suppress(OSError):  # the scan reports it
+                self._config.models.config_dir.mkdir(exist_ok=True)
 
     def _in_use(self) -> dict[str, Model]:
         """The models that have a backend or tool servers running, which a fault of the disk must not end."""
@@ -74,13 +101,37 @@ class Watcher:
             if model.engine in self._runner.scheduler.residents or self._hosts.runs_servers(name)
         }
 
-    def _read(self, in_use: dict[str, Model]) -> Scan:
-        found = self._folder.scan().with_problems({}, in_use)
+    def _read(
+        self, declared: Mapping[str, Declared], in_use: dict[str, Model], running: list[EngineSpec]
+    ) -> Scan:
+        found = self._folder.scan()
+        pins = self._folder.pins.save(may_forget=not found.broken)
+        self._declared_models.add_to(found, declared)
+        self._serve_meanwhile(found, declared, in_use)
+        found = found.with_problems({}, in_use)
         self._folder.fingerprints.save()
+        pins += [each.pin for versions in declared.values() for each in versions if each and each.pin]
+        specs = [*running, *(model.engine for model in found.models.values())]
+        self._cache.claim({*map(key_of, pins), *keys_in(text for spec in specs for text in spec.mentions())})
         found = found.with_problems(self._artifacts.reconcile(found), in_use)
         self._runner.memory.sizing.prepare(found.models)
         self._runner.memory.sizing.save()
         return found
+
+    def _serve_meanwhile(
+        self, found: Scan, declared: Mapping[str, Declared], in_use: dict[str, Model]
+    ) -> None:
+        """An edited file serves as before until its new weights are whole. So does a loaded model."""
+        for name in (found.downloads.keys() & self.scan.models.keys()) - found.models.keys():
+            earlier, want = self.scan.models[name], found.downloads[name]
+            has_lost_them = isinstance(want, Pin) and key_of(want) in keys_in(earlier.engine.mentions())
+            is_own_file = name not in declared or name in found.clashes
+            if name in in_use if has_lost_them else is_own_file:
+                found.models[name] = earlier
+
+    def _notify(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def _apply(self, scan: Scan) -> None:
         old, self.scan = self.scan, scan
@@ -100,4 +151,5 @@ class Watcher:
                     log.warning("%s", Problem(str(model.file), finding.key, finding.message))
         self._runner.follow(scan.models)
         self._hosts.follow(scan.models)
-        self._on_change()
+        self.downloads.follow(scan.downloads.values())
+        self._notify()

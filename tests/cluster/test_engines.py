@@ -22,7 +22,7 @@ def test_vllm_and_sglang_get_loopback_a_key_their_devices_and_their_fraction_and
     common = {"context": 4096, "toolsets": ["dev"], "env": {"PATH": f"{fleet.home / 'a'}:${{PATH}}"}}
     models = {
         "V.model.yaml": {"engine": "vllm", "weights": str(folder), "memory": "60GB", **common},
-        "S:1.model.yaml": {"engine": "sglang", "weights": "hf:Qwen/Qwen3-8B", "memory": "4.5GB", **common},
+        "S:1.model.yaml": {"engine": "sglang", "weights": "Qwen/Qwen3-8B", "memory": "4.5GB", **common},
         "dev.mcp.json": toolset(fleet.server()),
     }
     master, node = fleet.cluster(models, backend={"gpus": [0, 1, 2, 3], "gpu_memory": "24GB"})

@@ -28,7 +28,7 @@ ROUTES = {
         (INFERENCE, True, "POST /v1/chat/completions, POST /v1/completions, POST /v1/embeddings"),
         (INFERENCE, True, "POST /v1/responses, POST /v1/responses/input_tokens"),
         (INFERENCE, True, "POST /v1/messages, POST /v1/messages/count_tokens"),
-        (INFERENCE, True, "POST /v1/rerank, POST /v1/reranking, GET /v1/models, GET /v1/models/{model}"),
+        (INFERENCE, True, "POST /v1/rerank, POST /v1/reranking, GET /v1/models, GET /v1/models/{model:path}"),
         (INFERENCE, True, "POST /api/v1/generate, POST /api/extra/generate/stream"),
         (INFERENCE, True, "POST /api/extra/tokencount, POST /api/extra/embeddings"),
         (INFERENCE, True, "POST /api/chat, POST /api/generate, POST /api/embed, POST /api/show"),
@@ -42,6 +42,8 @@ ROUTES = {
         (ADMIN, True, "POST /router/v1/drain, POST /router/v1/resume"),
         (ADMIN, False, "GET /router/v1/keys, POST /router/v1/keys"),
         (ADMIN, False, "DELETE /router/v1/keys/{name}, POST /router/v1/keys/{name}/rotate"),
+        (ADMIN, False, "GET /router/v1/declarations, GET /router/v1/declarations/{name}"),
+        (ADMIN, False, "PUT /router/v1/declarations/{name}, DELETE /router/v1/declarations/{name}"),
         (ADMIN, False, "GET /router/v1/logs, POST /router/v1/shutdown"),
     ]
     for route in routes.split(", ")

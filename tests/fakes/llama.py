@@ -144,6 +144,8 @@ class Llama(Handler):
 announce(Llama.model)
 for rejected in {"--no-flash-attn", *["--mcp-servers-config"] * bool(IS_OLD)} & set(sys.argv):
     sys.exit(f"error: invalid argument: {rejected}")
+if Path(flag("--model") or "").name.startswith("broken"):
+    sys.exit("llama_model_load: error loading model")
 if servers_file := flag("--mcp-servers-config"):
     discover(servers_file)
 listener = Listener((flag("--host"), int(flag("--port"))), Llama)

@@ -52,10 +52,16 @@ def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fle
     assert asked["isError"] if master_is == "released" else asked["resultType"] == "input_required"
     features = {row["node_id"]: row.get("features") for row in master.nodes()}
     assert features == (
-        {"released": [], "new": ["mcp_methods", "reload", "tool_patterns", "toolsets", "trailer"]}
+        {
+            "released": [],
+            "new": ["declarations", "mcp_methods", "reload", "tool_patterns", "toolsets", "trailer"],
+        }
         if master_is == "new"
         else dict.fromkeys(features)
     )
+    if master_is == "new":
+        sites = master.declare("declared", weights=fleet.weights("w")).json()["nodes"]
+        assert "its release takes no declarations" in sites[1]["error"]
     for serving, drained in (("released", "new"), ("new", "released")):
         master.admin("resume", node_id=serving)
         master.admin("drain", node_id=drained)

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from itertools import cycle
 
@@ -20,7 +21,7 @@ _forker.set_forkserver_preload(
         *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.masters"),
         *("hostler_node.tools.client.connection", "hostler_cli.reload_mailbox", "encodings.idna"),
         *("pydantic.v1", "sqlalchemy.dialects.sqlite", "sqlite3", "uvloop", __name__),
-        "tests.support.preloaded",
+        *("hostler_common.hub_client", "httpcore", "hostler_cli.model_views", "tests.support.preloaded"),
     ]
 )
 
@@ -84,6 +85,14 @@ class Forked:
 
     def poll(self):
         return self._process.exitcode
+
+
+def run_forked(folder, *arguments, env=None):
+    """As `hostler`, but without the imports' second. Gives the exit status, and all that was printed."""
+    with tempfile.NamedTemporaryFile("r", dir=folder) as log:
+        command = Forked(list(map(str, arguments)), {"COLUMNS": "200", **(env or {})}, log.name)
+        until(lambda: command.poll() is not None, 100)
+        return command.poll(), log.read()
 
 
 def spawned(arguments, env, log, prefix=()):

@@ -13,7 +13,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import Forked, until
+from tests.support.processes import Forked, run_forked, until
 
 FAKES = Path(__file__).parents[1] / "fakes"
 KEYS = {"inference": "inference-key-4f1c", "admin": "admin-key-9b2e", "cluster": "cluster-token-77ad"}
@@ -224,6 +224,29 @@ class Router:
 
     def admin(self, verb, **body):
         return self.post(f"/router/v1/{verb}", body, headers=bearer("admin"))
+
+    def declare(self, name, refresh=None, **document):
+        query = {"refresh": True} if refresh else {}
+        return self.http.put(
+            f"/router/v1/declarations/{name}", json=document, params=query, headers=bearer("admin")
+        )
+
+    def declaration(self, name):
+        return self.get(f"/router/v1/declarations/{name}").raise_for_status().json()
+
+    def settled(self, name, seconds=20):
+        """The declaration, once nothing more is under way."""
+        return until(lambda: (row := self.declaration(name))["state"] in ("ready", "failed") and row, seconds)
+
+    def apply(self, name, **document):
+        self.declare(name, **document).raise_for_status()
+        return self.settled(name)
+
+    def loaded_on(self, public_id):
+        return [row["node_id"] for row in self.rows(public_id=public_id, loaded=True)]
+
+    def command(self, *arguments):
+        return run_forked(self.folder, *arguments, "--config", self.config)
 
     def add_key(self, name, allow="inference,tools", **settings):
         return (

@@ -196,3 +196,35 @@ def test_any_settings_give_a_config_or_problems_with_a_place(read, settings, dum
 def test_a_damaged_file_never_raises(read, position, junk):
     findings = read(LINUX.encode()[:position] + junk + LINUX.encode()[position + 1 :])
     assert findings.config is not None or findings.problems
+
+
+def read_text(tmp_path, text):
+    (file := tmp_path / "config.yaml").write_text(text)
+    return read_config(file, environ={})
+
+
+def test_aliases_and_labels_keep_their_letter_case_and_their_digits(tmp_path):
+    text = "Models:\n  From-Master: HUB\n  aliases:\n"
+    text += "    GPT-4: a, B\n    gpt-4: [a]\n    3.50: a\n    a: [a, B]\n"
+    config = read_text(tmp_path, text + "cluster: {labels: {Rack: 01, big: no}}").require_config()
+    assert config.models.aliases == {"GPT-4": ["a", "B"], "gpt-4": ["a"], "3.50": ["a"], "a": ["a", "B"]}
+    assert (config.models.from_master, config.cluster.labels) == ("hub", {"Rack": "01", "big": "no"})
+    assert read_text(tmp_path, "cluster: {labels: [a=b, c=d]}").config.cluster.labels == {"a": "b", "c": "d"}
+    on_a_node = read_text(tmp_path, "{models: {aliases: {a: b}}, cluster: {role: node, master: m, token: t}}")
+    assert "does nothing on a node" in on_a_node.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("models: {aliases: [a]}", "models.aliases: must hold `name: ID`"),
+        ("models: {aliases: {a: }}", "models.aliases: a must name a model's ID"),
+        ("models: {aliases: {a: [[b]]}}", "models.aliases: a must name a model's ID"),
+        ("models: {aliases: {a: b, a: c}}", "models.aliases: a appears again on line 1"),
+        ("models: {aliases: {a: b, b: c}}", "models.aliases: a names the alias b"),
+        ("models: {from_master: true}", "models.from_master: must be 'none', 'hub' or 'any'"),
+        ("cluster: {labels: [h100]}", "cluster.labels: must be labels such as {gpu: h100}"),
+    ],
+)
+def test_a_bad_alias_or_label_names_its_key(tmp_path, text, error):
+    assert error in str(read_text(tmp_path, text).problems[0])

@@ -79,7 +79,12 @@ def test_a_document_as_people_type_it_reads_like_a_clean_one(read, encoding):
         ("weights: w.gguf\nargs: [--port, 1]", "args: remove --port"),
         ("weights: w.gguf\nenv: {A: '${UNSET}'}", "env.A: the variable UNSET is not set"),
         ("weights: w.gguf\nenv: {A: ${B}}", "quote any ${NAME}"),
-        ("weights: hf:a/b:Q4", "weights: this engine takes a GGUF's path"),
+        ("weights: hf:a/b/c", "weights: must look like hf:ORG/REPO"),
+        ("weights: hf:a/b\ngpus: 2", "gpus: needs 2 GPUs and can never fit"),
+        ("engine: vllm\nweights: hf:a/b:Q4", "weights: this engine loads a folder of safetensors"),
+        ("weights: w.gguf\nenv: {A: a, A: b}", "env: A appears again on line 2"),
+        ("weights: w.gguf\nnodes: []", "nodes: is empty"),
+        ("weights: w.gguf\nnodes: {gpu: [a, b]}", "nodes: must be labels such as {gpu: h100}"),
         ("engine: ollama", "engine: must be llama.cpp, koboldcpp, vllm, sglang, command or external"),
         ("url: http://h/v1", "url: is only for engine: external"),
         ("engine: command\ncommand: [sh]", 'command: has no "{port}"'),
@@ -114,6 +119,7 @@ def test_replicas_are_one_model_whatever_their_addresses_keys_and_threads(read):
 
 
 KEYS = ["engine", "weights", "context", "gpus", "memory", "ttl", "toolsets", "args", "env", "command", "url"]
+KEYS += ["nodes", "replicas", "pinned"]
 
 
 @given(

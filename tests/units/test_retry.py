@@ -11,7 +11,7 @@ from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
-from hostler_master.routing.retry import MAX_ATTEMPTS, Mark, Retry, verdict_for
+from hostler_master.routing.retry import MAX_ATTEMPTS, MAX_ROLLOUT_MOVES, Mark, Retry, verdict_for
 
 
 def replicas(count, **report):
@@ -41,11 +41,12 @@ def test_a_callers_mistake_is_not_retried_and_marks_nothing():
 def test_no_fault_is_tried_more_often_than_the_limit_or_runs_more_than_twice():
     for operation, phase, blame in product(OPERATION_NAMES, Phase, Blame):
         tried, attempts = job(operation), 0
-        for replica in replicas(MAX_ATTEMPTS + 1):
+        for replica in replicas(MAX_ATTEMPTS + MAX_ROLLOUT_MOVES + 1):
             attempts += 1
             if tried.failed(replica, phase, blame, 0, evicted=False) is Retry.NO:
                 break
-        assert attempts <= (2 if phase in (Phase.RUNNING, Phase.ANSWERED) else MAX_ATTEMPTS)
+        most = MAX_ATTEMPTS + (MAX_ROLLOUT_MOVES if blame is Blame.ROLLOUT else 0)
+        assert attempts <= (2 if phase in (Phase.RUNNING, Phase.ANSWERED) else most)
 
 
 @pytest.mark.parametrize(("status", "failures"), [(200, 1), (400, 0)])

@@ -1,4 +1,4 @@
-"""Runs the accounts' transactions off the event loop, each within a time limit."""
+"""Runs transactions off the event loop, each within a time limit."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ class StoreCalls:
         self.error = ""  # of the last call in the background
         self._store = store
         self._subject = subject
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="accounts")
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="store")
 
     async def run(self, work: Callable[[sql.Connection], T]) -> T:
         """Raises StoreError. After a timeout, the transaction may yet take effect."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, NotFound
 from hostler_common.logs import audit
+from hostler_master.accounts.caller import Caller
 from hostler_master.api.mcp_capabilities import start_servers
 from hostler_master.api.shapes import Body, Done
 from hostler_master.fleet.replicas import Replica
@@ -71,14 +72,15 @@ class Admin:
 
     async def load(self, wanted: Load, caller: CallerOf, record: RecordOf) -> Done:
         """Load a model on one replica, and start its MCP servers. A hang-up does not stop it."""
-        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=wanted.model)
+        model = self._public_id(wanted.model, caller)
+        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=model)
         job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
         node_request, _ = await self._master.dispatcher.send(job)
         node_request.close()
         audit(caller.name, "load", model=record.model, node=record.node)
         report = node_request.replica.report
         if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
-            await start_servers(self._master, wanted.model, caller, record.request_id)
+            await start_servers(self._master, model, caller, record.request_id)
         await self._await_reports([node_request.replica], loaded=bool(node_request.replica.report.weights))
         return Done(node_id=job.record.node)
 
@@ -86,7 +88,7 @@ class Admin:
         """Unload once running requests have ended."""
         wanted = wanted or Unload()
         if wanted.model is not None:
-            replicas = self._replicas(wanted.model, wanted.node_id)
+            replicas = self._replicas(self._public_id(wanted.model, caller), wanted.node_id)
         else:
             member = self._registry.members.get(wanted.node_id or self._master.config.cluster.node_id)
             if member is None or member.departed_at is not None:
@@ -125,9 +127,11 @@ class Admin:
         audit(caller.name, "forget", model=wanted.model)
         return Done(handed_to=heir)
 
-    async def logs(self, record: RecordOf, model: str, node_id: str | None = None) -> LogList:
+    async def logs(
+        self, caller: CallerOf, record: RecordOf, model: str, node_id: str | None = None
+    ) -> LogList:
         """The recent output of a model's backend and tool servers, with secrets removed."""
-        replicas = self._replicas(model, node_id)
+        replicas = self._replicas(self._public_id(model, caller), node_id)
         bodies = await self._ask_each(replicas, route_pb2.READ_LOG, record)
         try:
             outputs = [msgspec.json.decode(body, type=list[str]) for body in bodies]
@@ -144,6 +148,10 @@ class Admin:
         audit(caller.name, "shutdown")
         self._master.stopping.set()
         return Done()
+
+    def _public_id(self, name: str, caller: Caller) -> str:
+        """A model wins over an alias here, or one that an alias hides could not be managed."""
+        return name if name in self._directory.by_id else self._master.aliases.first(name, caller)
 
     def _replicas(self, public_id: str, node_id: str | None) -> list[Replica]:
         pool = self._registry.pools.get(self._directory.ledger.find(public_id).key)

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from hostler_common.api_paths import RELAYED_PATHS
 from hostler_master.api.admin import Admin
 from hostler_master.api.dashboard import dashboard_routes
+from hostler_master.api.declarations import DeclarationRoutes
 from hostler_master.api.discovery import discovery_routes
 from hostler_master.api.health import health_routes
 from hostler_master.api.inference import Inference
@@ -78,6 +79,7 @@ def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
         (admin.routes(), Right.ADMIN),
         (Maintenance(master).routes(), Right.ADMIN),
         (Keys(master).routes(), Right.ADMIN_KEY),
+        (DeclarationRoutes(master).routes(), Right.ADMIN_KEY),
         (admin.keyed_routes(), Right.ADMIN_KEY),
     ]
     schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)

@@ -32,10 +32,9 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
     def report_of(public_id: str, caller: Caller) -> route_pb2.Model:
-        entry = directory.by_id.get(public_id)
-        for name, report, _ in status.served(caller):
-            if entry is not None and name == entry.ids[0]:
-                return report
+        reports, entry = status.callable_names(caller), directory.by_id.get(public_id)
+        if report := reports.get(public_id) or (reports.get(entry.ids[0]) if entry else None):
+            return report
         raise not_found(public_id)
 
     @routes.get("/v1/models")
@@ -43,10 +42,10 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
         await directory.caught_up()
         return {
             "object": "list",
-            "data": [_openai(name, report) for name, report, _ in status.served(caller)],
+            "data": [_openai(name, report) for name, report in status.callable_names(caller).items()],
         }
 
-    @routes.get("/v1/models/{model}")
+    @routes.get("/v1/models/{model:path}")  # an alias may have a slash, as in openai/gpt-4o
     async def get_model(model: str, caller: CallerOf) -> dict[str, Any]:
         return _openai(model, report_of(model, caller))
 
@@ -56,7 +55,7 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
 
     @routes.get("/api/tags")
     async def tags(caller: CallerOf) -> dict[str, Any]:
-        return {"models": [_ollama(name, report) for name, report, _ in status.served(caller)]}
+        return {"models": [_ollama(name, report) for name, report in status.callable_names(caller).items()]}
 
     @routes.get("/api/ps")
     async def loaded(caller: CallerOf) -> dict[str, Any]:

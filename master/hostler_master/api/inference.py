@@ -91,6 +91,7 @@ class Inference:
         self._limits = master.config.limits
         self._accounts = master.accounts
         self._resolver = master.resolver
+        self._aliases = master.aliases
         self._dispatcher = master.dispatcher
         self._status = master.status
 
@@ -126,8 +127,8 @@ class Inference:
                 request.headers[name.decode()] = value.decode()
         if parsed.stream and http.path in _PATHS_WITH_USAGE_OPTION:
             request.may_ask_for_usage = _wants_no_usage(parsed)
-        job = Job(http.record, request, body, http.caller)
-        if self._resolver.has_several_replicas(public_id) and http.path not in EMBEDDING_PATHS:
+        job = Job(http.record, request, body, http.caller, self._aliases.models_of(public_id, http.caller))
+        if self._resolver.has_several_replicas(job.model) and http.path not in EMBEDDING_PATHS:
             job.conversation = conversation_key(parsed)
         http.stream_type = _stream_type(http.path, parsed.stream)
         return job

@@ -17,8 +17,8 @@ from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
 from hostler_master.routing.record import RequestRecord
-from hostler_master.status.cluster_status import NodeRow, RefusedRow, ReplicaRow
 from hostler_master.status.history import RequestRow, row_of
+from hostler_master.status.rows import AliasRow, NodeRow, RefusedRow, ReplicaRow
 from hostler_master.store.usage import DAY, HOUR, UsageQuery
 
 MAX_REQUESTS_LISTED = 1000
@@ -30,6 +30,7 @@ Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
 class ReplicaList(BaseModel):
     object: Literal["list"] = "list"
     data: list[ReplicaRow]
+    aliases: list[AliasRow] = Field(default=[], description="Those of models.aliases")
 
 
 class NodeList(BaseModel):
@@ -95,7 +96,7 @@ class Monitoring:
     async def models(self, caller: CallerOf) -> ReplicaList:
         """Every replica of every model, with its state and errors."""
         await self._master.directory.caught_up()
-        return ReplicaList(data=self._status.replicas(caller))
+        return ReplicaList(data=self._status.replicas(caller), aliases=self._status.aliases(caller))
 
     async def nodes(self, caller: CallerOf) -> NodeList:
         """Every node, with those that left in the last hour."""

@@ -85,6 +85,9 @@ class ToolRoutes:
             raise BadRequest("name a model in the URL: /router/mcp?model=ID")
         decoded = await http.parse(await self._read(http), mcp_envelope.decode)
         http.watch(self._deadline)
+        if not isinstance(decoded, list):
+            http.rpc_id = mcp_envelope.usable_id(decoded) or NULL_ID
+        target.model = self._master.aliases.first(target.model, http.caller)
         if isinstance(decoded, list):
             status, body = await self._answer_batch(http, target, decoded)
         else:
@@ -99,7 +102,8 @@ class ToolRoutes:
         body = await self._read(http)
         selection = await http.parse(body, _parse_selection)
         http.watch(self._deadline)
-        request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=selection.model)
+        model = self._master.aliases.first(selection.model, http.caller)
+        request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=model)
         job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
         _, result = await self._forward(http, job)
         await http.respond(200, result)

@@ -96,11 +96,11 @@ class Pool:
         1. The replica that had this conversation's last turn, unless it is overloaded.
         2. The least busy one that has the model, unless those have been saturated for a while.
         3. One that can load without evicting, then the least busy. One that it is too large for comes last.
-        4. One whose circuit breaker is open, when there is nothing else.
+        4. One that is updating, or whose circuit breaker is open, when there is nothing else.
         """
 
         def is_fit(replica: Replica) -> bool:
-            return is_allowed(replica) and not replica.breaker.is_open(now)
+            return is_allowed(replica) and not (replica.is_updating or replica.breaker.is_open(now))
 
         best = self._least_busy_warm(is_fit)
         if best is None:

@@ -29,6 +29,7 @@ class Registry:
         self.whereabouts = Whereabouts()
         self.refused = RefusedNodes(clock)
         self.offers_version = 0  # rises whenever public IDs may have to be assigned again
+        self.reports = 0  # rises with each snapshot and each departure
         self._offers: dict[str, dict[str, Offer]] = {}
         self._drained: Collection[str] = ()
         self._groups: dict[ModelKey, ToolsetGroup] | None = None
@@ -52,6 +53,9 @@ class Registry:
         member.snapshot, member.stopping = snapshot, snapshot.stopping
         if self.members.get(member.node_id) is not member or member.departed_at is not None:
             return
+        self.reports += 1
+        member.holdings = {holding.name: holding for holding in snapshot.holdings}
+        member.downloads = {download.local_id: download for download in snapshot.downloads}
         reports = {report.local_id: report for report in snapshot.models}
         for name, replica in list(member.replicas.items()):
             if name not in reports or reports[name].identity != replica.key[1]:
@@ -79,6 +83,7 @@ class Registry:
         if member.departed_at is not None:
             return
         member.departed_at = self.clock()
+        self.reports += 1
         if self.members.get(member.node_id) is member:
             for replica in member.replicas.values():
                 self._withdraw(replica)
@@ -114,6 +119,9 @@ class Registry:
     def connected(self) -> dict[str, bool]:
         """By node ID, whether it is stopping."""
         return {node_id: self.members[node_id].stopping for node_id in self._offers}
+
+    def downloading(self, local_id: str) -> list[Member]:
+        return [m for m in self.members.values() if local_id in m.downloads and m.departed_at is None]
 
     def view(self) -> ClusterView:
         """A copy that is safe to read from another thread."""

@@ -22,6 +22,9 @@ class Member:
     link: Link | None = None
     heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
     replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID
+    holdings: dict[str, route_pb2.Holding] = field(default_factory=dict)  # by the declaration's name
+    downloads: dict[str, route_pb2.Download] = field(default_factory=dict)  # by local ID
+    ordered: dict[str, tuple[int, route_pb2.Terms]] = field(default_factory=dict)  # the last that we sent
     leases: int = 0
     stopping: bool = False
     drained: bool = False
@@ -59,6 +62,7 @@ class Replica:
         self.is_loaded = report.state == "ready"
         self.is_hung = report.state == "unresponsive"
         self.is_resident = self.is_loaded or report.state == "loading"
+        self.is_updating = report.updating
         self.slots = max(report.slots, 1)
         self.mcp = report.mcp
         self.tools_need_backend = report.tool_host == "backend"

@@ -12,7 +12,7 @@ from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
+from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admittance import reason_to_expel
 from hostler_master.fleet.registry import Registry
@@ -74,8 +74,11 @@ class NodeSessions:
             if self._instance in hello.masters:
                 await pipe.write(MasterMessage(already_joined=True))
             elif refusal := await self._reason_to_refuse(hello):
-                self.note_refusal(address, hello, refusal)
+                if not hello.only_checks:
+                    self.note_refusal(address, hello, refusal)
                 await pipe.write(MasterMessage(refusal=refusal))
+            elif hello.only_checks:
+                await pipe.write(MasterMessage(welcome=Welcome(master=self._instance, features=FEATURES)))
             else:
                 features = FEATURES.intersection(hello.features)
                 member = Member(
@@ -131,6 +134,10 @@ class NodeSessions:
         member, has_answered = session.member, await _probe(session)
         load = member.heartbeat
         return has_answered and not (member.leases or load.requests or load.active or load.queued)
+
+    def send(self, member: Member, order: Order) -> None:
+        if (session := self._by_node.get(member.node_id)) and session.member is member:
+            session.outbox.put_nowait(MasterMessage(order=order))
 
     def close(self) -> None:
         for session in list(self._by_node.values()):
@@ -243,4 +250,6 @@ async def _probe(session: _Session) -> bool:
 
 
 def _is_well_formed(snapshot: Snapshot) -> bool:
-    return all(0 < len(model.local_id) <= 255 and model.local_id.isprintable() for model in snapshot.models)
+    names = [model.local_id for model in snapshot.models] + [each.local_id for each in snapshot.downloads]
+    names += [holding.name for holding in snapshot.holdings]
+    return all(0 < len(name) <= 255 and name.isprintable() for name in names)

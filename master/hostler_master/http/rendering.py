@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.api_paths import OLLAMA_PATHS
-from hostler_common.errors import MethodNotAllowed, OverLimit, Refusal, RpcError
+from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, Refusal, RpcError
 
 MCP_PATH = "/router/mcp"
 NULL_ID = msgspec.Raw(b"null")
@@ -39,7 +39,7 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
 def error_headers(error: Refusal) -> list[tuple[bytes, bytes]]:
     if isinstance(error, MethodNotAllowed):
         return [(b"allow", error.allow.encode())]
-    if isinstance(error, OverLimit):
+    if isinstance(error, OverLimit | Downloading):
         return [(b"retry-after", b"%d" % max(ceil(error.retry_after), 1))]
     return {
         401: [(b"www-authenticate", b"Bearer")],

@@ -41,6 +41,7 @@ class Directory:
         self.ledger = Ledger()
         self.by_id: dict[str, LedgerEntry] = {}
         self.by_key: dict[ModelKey, LedgerEntry] = {}
+        self.readings = 0  # rises each time that the copy is replaced
         self.store_error = ""
 
     async def load(self) -> None:
@@ -119,6 +120,7 @@ class Directory:
 
     def _publish(self, revision: int, ledger: Ledger) -> None:
         self._revision, self.ledger = revision, ledger
+        self.readings += 1
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
         self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
         self._registry.set_drained(ledger.drained)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
+from copy import copy
 
 from hostler_common import route_pb2
-from hostler_common.errors import Refusal, Unavailable
+from hostler_common.errors import NotFound, Refusal, Unavailable
 from hostler_common.operations import OPERATION_NAMES
 from hostler_master.fleet.pool import Lease, Pool
 from hostler_master.fleet.replicas import Replica
@@ -13,7 +14,7 @@ from hostler_master.routing.node_request import NodeRequest
 from hostler_master.routing.placement import Placement
 from hostler_master.routing.record import message_of
 from hostler_master.routing.resolver import Resolver
-from hostler_master.routing.retry import Retry, fault_of
+from hostler_master.routing.retry import Retry, falls_back, fault_of
 
 BACKEND_STATUS = "backend_status"  # the error code of a reply that a backend gave an error status
 
@@ -33,9 +34,26 @@ class Dispatcher:
         record.operation = OPERATION_NAMES[request.operation]
         earlier_attempts = len(record.attempts)
         try:
-            return await self._send_until_answered(job)
+            return await (self._send_to_alias(job) if job.models else self._send_until_answered(job))
         finally:
             record.jobs += len(record.attempts) > earlier_attempts
+
+    async def _send_to_alias(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
+        """If every model fails, the error is that of the first that exists."""
+        named, failure = ", ".join(job.models), None
+        while True:
+            try:
+                return await self._send_until_answered(job)
+            except Refusal as error:
+                if not falls_back(error):
+                    raise
+                if failure is None and type(error) is not NotFound:
+                    failure = copy(error)  # without the traceback, which leads to the body
+                if not job.fall_back():
+                    cause = f"it is an alias of {named}, and no such model is served"
+                    raise failure or NotFound(
+                        f'model "{job.request.public_id}" was not found: {cause}'
+                    ) from None
 
     async def _send_until_answered(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
         failure: Refusal | None = None

@@ -1,5 +1,6 @@
 """A request for a model, and the replicas that it may still go to. No I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hostler_common import route_pb2
@@ -10,7 +11,14 @@ from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.record import RequestRecord
-from hostler_master.routing.retry import MAX_ATTEMPTS, MAX_REPLAYS, Mark, Retry, verdict_for
+from hostler_master.routing.retry import (
+    MAX_ATTEMPTS,
+    MAX_REPLAYS,
+    MAX_ROLLOUT_MOVES,
+    Mark,
+    Retry,
+    verdict_for,
+)
 
 
 @dataclass(slots=True)
@@ -19,6 +27,7 @@ class Job:
     request: route_pb2.Request
     body: bytes | memoryview = b""
     caller: Caller = ANONYMOUS
+    models: Sequence[str] = ()  # those of an alias that are still to be tried
     conversation: int | None = None
     affinity: str = ""
     node_id: str = ""  # only this node will do
@@ -30,6 +39,12 @@ class Job:
     _suspects: list[Replica] = field(default_factory=list)
     _failures: int = 0
     _replays: int = 0
+    _rollout_moves: int = 0
+
+    @property
+    def model(self) -> str:
+        """The public ID to look up. The request keeps the client's own name for it, which replies carry."""
+        return self.models[0] if self.models else self.request.public_id
 
     @property
     def is_for_tools(self) -> bool:
@@ -78,8 +93,17 @@ class Job:
             self._may_load = False
         if retry in (Retry.REPLAY, Retry.REPLAY_IF_LOADED):
             self._replays += 1
-        self._failures += 1
+        self._rollout_moves += blame is Blame.ROLLOUT
+        self._failures += blame is not Blame.ROLLOUT or self._rollout_moves > MAX_ROLLOUT_MOVES
         return retry if self._failures < MAX_ATTEMPTS and self._replays <= MAX_REPLAYS else Retry.NO
+
+    def fall_back(self) -> bool:
+        """Goes on to the alias's next model, if there is one. What has run counts against it too."""
+        if len(self.models) < 2 or self._replays > MAX_REPLAYS:
+            return False
+        self.models, self._failures, self._suspects = self.models[1:], 0, []
+        self.may_evict = self._may_load = True
+        return True
 
     def answered(self, replica: Replica, status: int, now: float) -> None:
         """For a reply with a status under 500."""

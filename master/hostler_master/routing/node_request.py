@@ -21,6 +21,7 @@ class NodeRequest:
         link = self.replica.node.link
         assert link is not None
         request.local_id, request.identity = self.replica.key
+        request.knows_of_update = self.replica.is_updating
         self._mux = link.mux
         self._changed = Wakeup()
         self._stream = link.mux.open(request, body)
@@ -90,9 +91,9 @@ class NodeRequest:
             raise NodeLost(f"the connection to node {self.replica.node.node_id} was lost", phase=phase)
 
 
-async def ask(replica: Replica, request: Request, limit: int) -> bytes:
+async def ask(replica: Replica, request: Request, limit: int, body: bytes = b"") -> bytes:
     """Sends a request to this one replica, with no retry, and returns the reply's body."""
-    with NodeRequest(Lease(replica), request, b"") as node_request:
+    with NodeRequest(Lease(replica), request, body) as node_request:
         await node_request.head()
         return await node_request.read_all(limit)
 

@@ -22,7 +22,7 @@ class Placement:
 
     async def place(self, job: Job) -> tuple[Pool, Replica]:
         """The replica takes requests, has the job's features, and has not failed it yet."""
-        public_id, tools = job.request.public_id, job.is_for_tools
+        public_id, tools = job.model, job.is_for_tools
         job.record.model = self._resolver.known_id(public_id, job.caller)
         if self._resolver.nodes_may_be_rejoining:
             await self._resolver.await_rejoining_nodes(public_id, partial(self._has_enough_nodes, job))
@@ -70,7 +70,7 @@ def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
 def _named_replica(job: Job, pool: Pool) -> Replica | None:
     replica = pool.replicas.get(job.node_id)
     if replica is None:
-        raise NotFound(f'node "{job.node_id[:200]}" has no replica of {job.request.public_id}')
+        raise NotFound(f'node "{job.node_id[:200]}" has no replica of {job.model}')
     return replica if job.is_taken_by(replica) else None
 
 
@@ -80,10 +80,8 @@ def _no_replica(job: Job, pool: Pool) -> Refusal:
             return _too_old(job, replica)
     for replica in pool.replicas.values():
         if replica.is_hung or replica.report.evicted_in_vain:
-            return Unavailable(
-                f"{job.request.public_id} on node {replica.node.node_id}: {replica.report.error}"
-            )
-    return Unavailable(f"every replica of {job.request.public_id} is on a node that is drained or stopping")
+            return Unavailable(f"{job.model} on node {replica.node.node_id}: {replica.report.error}")
+    return Unavailable(f"every replica of {job.model} is on a node that is drained or stopping")
 
 
 def _too_old(job: Job, replica: Replica) -> Refusal:

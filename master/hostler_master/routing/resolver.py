@@ -3,22 +3,44 @@
 from collections.abc import Callable
 
 from hostler_common import route_pb2
-from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_common.errors import Downloading, NotFound, Refusal, Unavailable
+from hostler_common.sizes import format_size
 from hostler_master.accounts.caller import Caller
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Replica
+from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.node_request import ask
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import LedgerEntry
 
 REJOIN_SECONDS = 5  # after the master starts, a request waits this long for its model's nodes
+MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 2, 60  # OpenAI's clients ignore a longer Retry-After
 SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
 
 
 def not_found(public_id: str) -> NotFound:
     return NotFound(f'model "{public_id[:200]}" was not found')
+
+
+def _still_downloading(public_id: str, local_id: str, members: list[Member]) -> Downloading:
+    """With the progress of the node that has come furthest."""
+
+    def progress_on(member: Member) -> route_pb2.Progress:
+        return member.heartbeat.downloads.get(local_id) or route_pb2.Progress()
+
+    member = max(members, key=lambda each: (not each.downloads[local_id].error, progress_on(each).bytes))
+    download, progress = member.downloads[local_id], progress_on(member)
+    done = min(progress.bytes, download.size)
+    share = f"{done * 100 // download.size}% of {format_size(download.size)}" if download.size else "0%"
+    cause = f"; the last attempt failed: {download.error}" if download.error else ""
+    error = Downloading(f"{public_id} is still downloading: {share} on node {member.node_id}{cause}")
+    if download.error:
+        error.retry_after = MAX_RETRY_SECONDS
+    elif progress.bytes_per_second or done == download.size:
+        seconds = (download.size - done) / max(progress.bytes_per_second, 1)
+        error.retry_after = min(max(seconds, MIN_RETRY_SECONDS), MAX_RETRY_SECONDS)
+    return error
 
 
 class Resolver:
@@ -117,6 +139,9 @@ class Resolver:
                 return
 
     def _no_replica(self, public_id: str, entry: LedgerEntry | None, caller: Caller) -> Refusal:
+        local_id = entry.local_id if entry else public_id
+        if members := self._registry.downloading(local_id):
+            return _still_downloading(public_id, local_id, members)
         if entry is None and self._directory.store_error:
             offered = any(name == public_id for name, _ in self._registry.pools)
             if offered:

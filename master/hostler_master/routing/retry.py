@@ -6,10 +6,11 @@ A tool request that is retried on another replica moves the tool home there, and
 from enum import Enum, auto
 from typing import NamedTuple
 
-from hostler_common.errors import Blame, Phase
+from hostler_common.errors import Blame, NotFound, Phase, Refusal
 from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, MCP, SELECT_TOOLS, Reply
 
 MAX_ATTEMPTS = 4
+MAX_ROLLOUT_MOVES = 32  # these are no failures, but a request may follow a rollout from node to node
 MAX_REPLAYS = 1  # a request that has brought one backend down could bring them all down
 
 
@@ -46,6 +47,7 @@ _CROSS_CHECK = Verdict(Retry.REPLAY_IF_LOADED, Mark.IF_ANOTHER_SERVES_IT)
 _TABLE = {
     # The model was edited, or its backend had just ended.
     (Phase.NOT_SENT, Blame.NOBODY): (_AGAIN, _AGAIN, _AGAIN),
+    (Phase.NOT_SENT, Blame.ROLLOUT): (_AGAIN, _AGAIN, _AGAIN),
     # The node was lost before it had the whole request.
     (Phase.NOT_SENT, Blame.REPLICA): (_MARK_AND_MOVE, _MARK_AND_MOVE, _MARK_AND_MOVE),
     # The queue is full, descriptors have run out, or a tool server is restarting.
@@ -68,6 +70,15 @@ _COLUMNS: dict[int, int] = {LIST_TOOLS: 1, SELECT_TOOLS: 1, MCP: 1, CALL_TOOL: 2
 def verdict_for(operation: int, phase: Phase, blame: Blame) -> Verdict:
     row = _TABLE.get((phase, blame))
     return _STOP if row is None else row[_COLUMNS.get(operation, 0)]
+
+
+def falls_back(error: Refusal) -> bool:
+    """Whether an alias's next model gets a request that no replica of this one has served."""
+    if type(error) is NotFound:
+        return True
+    return error.blame is not Blame.REQUEST and (
+        error.phase is not Phase.RUNNING or error.blame is Blame.REPLICA
+    )
 
 
 def fault_of(reply: Reply) -> tuple[Phase, Blame]:

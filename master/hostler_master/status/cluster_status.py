@@ -1,101 +1,34 @@
 """The cluster as the listing routes show it. No I/O."""
 
 from collections import defaultdict
-from typing import Literal
-
-from pydantic import BaseModel, Field
 
 from hostler_common import route_pb2
+from hostler_common.config import Config
+from hostler_common.declarations import Stage, declared_identity
 from hostler_master.accounts.caller import Caller
+from hostler_master.declarations.book import Book
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.tool_homes import ToolHomes
+from hostler_master.status.rows import AliasRow, DeviceRow, DownloadRow, NodeRow, RefusedRow, ReplicaRow
 from hostler_master.store.public_ids import LedgerEntry
 
 
-class ReplicaRow(BaseModel):
-    public_id: str | None = Field(description="Null for a broken file that has never had an ID")
-    aliases: list[str] = []
-    local_id: str
-    node_id: str | None = Field(default=None, description="Null for an ID whose nodes are all long gone")
-    available: bool = False
-    loaded: bool = False
-    state: str = Field(
-        default="down", description="stopped, loading, ready, unresponsive, stopping, broken or down"
-    )
-    disabled: bool = False
-    resting: bool = Field(default=False, description="Its circuit breaker is open, after repeated failures")
-    error: str | None = None
-    differs: dict[str, list[str]] = Field(
-        default={}, description="By same-named model, the fields that differ"
-    )
-    leases: int = Field(default=0, description="Requests that this master has on it")
-    queued: int = 0
-    gpus: list[int] = []
-    memory: int | None = Field(default=None, description="The bytes that it needs, if it is placed by memory")
-    memory_source: str | None = Field(default=None, description="declared, measured, estimated or raised")
-    too_large: bool = Field(default=False, description="For its node's devices, so it spills or is refused")
-    spills_to_ram: bool = False
-    warnings: list[str] = Field(default=[], description="Of settings that do nothing")
-    mcp_enabled: bool = False
-    tool_host: str = ""
-    tool_home: bool = False
-    tool_errors: dict[str, str] = {}
-    toolsets: list[str] = Field(default=[], description="Those that it uses. A toolset names itself")
-    backend_mode: str = ""
-    capabilities: list[str] = []
-    has_llm: bool = False
-    has_embeddings: bool = False
-    has_multimodal: bool = False
-    filename: str = ""
-    size: int = 0
-    created: int = 0
-    model_hash: str = ""
-    loads: int = 0
-    evictions: int = 0
-
-
-class DeviceRow(BaseModel):
-    """Sizes are in bytes. What cannot be measured is null."""
-
-    index: int | None = Field(description="As in backend.gpus; null when the machine is one unit")
-    name: str
-    total: int | None
-    used_by_others: int | None
-    reserved: int | None = Field(description="For this node's models")
-    utilization: int | None = Field(description="In percent")
-    error: str | None = Field(description="Why nothing is placed on it")
-
-
-class NodeRow(BaseModel):
-    node_id: str
-    state: Literal["up", "drained", "stopping", "down"]
-    available: bool
-    address: str
-    version: str
-    features: list[str] = Field(description="What both it and this master can do beyond route version 1")
-    gpus: list[int] = Field(description="Empty when the machine is one unit")
-    devices: list[DeviceRow] = Field(description="At its last heartbeat")
-    models: int
-    loaded: list[str]
-    leases: int = Field(description="Requests that this master has on it")
-    active: int = Field(description="Requests on its backends, from all masters, at its last heartbeat")
-    queued: int
-    ranking: str
-    ranking_error: str | None
-    error: str | None
-
-
-class RefusedRow(BaseModel):
-    node_id: str | None = Field(description="As the node claims")
-    address: str
-    reason: str
-    attempts: int
-
-
 class ClusterStatus:
-    def __init__(self, registry: Registry, directory: Directory, homes: ToolHomes) -> None:
+    def __init__(
+        self,
+        config: Config,
+        registry: Registry,
+        directory: Directory,
+        homes: ToolHomes,
+        aliases: Aliases,
+        book: Book,
+    ) -> None:
+        self._config = config
+        self._aliases = aliases
+        self._book = book
         self._registry = registry
         self._directory = directory
         self._homes = homes
@@ -109,6 +42,31 @@ class ClusterStatus:
                 oldest = min((replica.report for replica in pool.replicas.values()), key=lambda r: r.created)
                 models.append((entry.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
         return sorted(models, key=lambda model: model[0])
+
+    def callable_names(self, caller: Caller) -> dict[str, route_pb2.Model]:
+        """Each model that is served, and each alias of one, with a report."""
+        reports = {name: report for name, report, _ in self.served(caller)}
+        names = {name: report for name, report in reports.items() if name not in self._config.models.aliases}
+        for name, ids in self._aliases.visible_to(caller).items():
+            if report := next(filter(None, (reports.get(self._aliases.own_id(each)) for each in ids)), None):
+                names[name] = report
+        return dict(sorted(names.items()))
+
+    def aliases(self, caller: Caller) -> list[AliasRow]:
+        return [
+            AliasRow(name=name, models=ids, serving=next(filter(self._is_up, ids), None))
+            for name, ids in sorted(self._aliases.visible_to(caller).items())
+        ]
+
+    def is_listed(self, member: Member) -> bool:
+        """A master's own node is left out while it has nothing to do with any model."""
+        is_masters_own = member.address == "local" and self._config.cluster.role == "master"
+        is_involved = any(holding.stage != Stage.REFUSED for holding in member.holdings.values())
+        return (
+            not is_masters_own
+            or is_involved
+            or bool(member.replicas or member.downloads or member.snapshot.error)
+        )
 
     def default_model(self, capability: str, caller: Caller) -> str | None:
         """The only loaded model that can do this, or else the only one at all."""
@@ -128,6 +86,10 @@ class ClusterStatus:
                     row = self._replica_row(replica, entry)
                     row.differs = differences.get(row.public_id or "", {})
                     rows.append(row)
+            for name in (
+                member.downloads.keys() - member.replicas.keys() if member.departed_at is None else ()
+            ):
+                rows.append(self._download_only_row(member, name))
         shown = {row.public_id for row in rows}
         for entry in self._directory.by_key.values():
             if entry.holders and entry.ids[0] not in shown:
@@ -145,7 +107,11 @@ class ClusterStatus:
 
     def nodes(self, caller: Caller) -> list[NodeRow]:
         members = sorted(self._registry.members.items())
-        return [_node_row(member, self._visible_on(member, caller)) for _, member in members]
+        return [
+            _node_row(member, self._visible_on(member, caller), self._declaration_errors(member, caller))
+            for _, member in members
+            if self.is_listed(member)
+        ]
 
     def refused(self) -> list[RefusedRow]:
         return [
@@ -154,6 +120,34 @@ class ClusterStatus:
             )
             for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
         ]
+
+    def _is_up(self, public_id: str) -> bool:
+        entry = self._directory.by_id.get(public_id)
+        pool = self._registry.pools.get(entry.key) if entry and not entry.disabled else None
+        return pool is not None and any(replica.node.accepts_requests for replica in pool.replicas.values())
+
+    def _declaration_errors(self, member: Member, caller: Caller) -> dict[str, str]:
+        orphan = "the master's store lacks this declaration; apply it again, or `hostler model remove` it"
+        errors = {
+            name: holding.error if name in self._book.rows else orphan
+            for name, holding in member.holdings.items()
+            if member.departed_at is None and caller.sees(name)
+        }
+        return {name: error for name, error in errors.items() if error}
+
+    def _download_only_row(self, member: Member, name: str) -> ReplicaRow:
+        is_declared = name in member.holdings and member.holdings[name].stage != Stage.CLASH
+        entry = self._directory.by_key.get((name, declared_identity(name))) if is_declared else None
+        return ReplicaRow(
+            public_id=entry.ids[0] if entry else None,
+            local_id=name,
+            node_id=member.node_id,
+            state="downloading",
+            error=member.downloads[name].error or None,
+            declared=is_declared,
+            download=download_row(member, name),
+            size=member.downloads[name].size,
+        )
 
     def _visible_on(self, member: Member, caller: Caller) -> dict[str, Replica]:
         if not caller.grant.models:
@@ -168,6 +162,7 @@ class ClusterStatus:
     def _replica_row(self, replica: Replica, entry: LedgerEntry | None) -> ReplicaRow:
         member, report = replica.node, replica.report
         is_up = member.departed_at is None
+        holding = member.holdings.get(report.local_id)
         is_named = entry is not None and entry.key == replica.key
         return ReplicaRow(
             public_id=entry.ids[0] if entry else None,
@@ -180,6 +175,9 @@ class ClusterStatus:
             disabled=bool(entry and entry.disabled),
             resting=replica.breaker.is_open(self._registry.clock()),
             error=report.error or None,
+            declared="declaration" in report.facets,
+            kept=is_up and holding is not None and holding.terms.keep_loaded,
+            download=download_row(member, report.local_id) if is_up else None,
             leases=replica.leases,
             queued=member.heartbeat.queued.get(report.local_id, 0) if is_up else 0,
             gpus=list(report.gpus) if is_up else [],
@@ -187,7 +185,7 @@ class ClusterStatus:
             memory_source=report.memory_source or None,
             too_large=report.too_large,
             spills_to_ram=report.spills,
-            warnings=list(report.warnings),
+            warnings=[*report.warnings, *self._hiding_alias(entry), *self._stopped_rollout(report)],
             mcp_enabled=report.mcp,
             tool_host=report.tool_host,
             tool_home=bool(entry and self._homes.node_of(entry) == member.node_id),
@@ -205,6 +203,16 @@ class ClusterStatus:
             loads=report.loads,
             evictions=report.evictions,
         )
+
+    def _hiding_alias(self, entry: LedgerEntry | None) -> list[str]:
+        name = entry.ids[0] if entry else ""
+        if name in self._config.models.aliases.get(name, [name]):
+            return []
+        return [f"models.aliases gives the name {name} to another model, so no request reaches this one"]
+
+    def _stopped_rollout(self, report: route_pb2.Model) -> list[str]:
+        row = self._book.rows.get(report.local_id) if "declaration" in report.facets else None
+        return ["its last rollout has stopped; `hostler model list` says why"] if row and row.failure else []
 
     def _odd_copy(self, replica: Replica) -> dict[str, str]:
         """A toolset keeps its ID through any edit, so only this shows a copy that was missed."""
@@ -230,8 +238,9 @@ class ClusterStatus:
 
 
 def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
-    if "router_identity" in ours or "router_identity" in theirs:
-        return ["router_identity"]
+    for replaces_all in ("declaration", "router_identity"):
+        if replaces_all in ours or replaces_all in theirs:
+            return [replaces_all]
     return sorted(field for field in ours | theirs if ours.get(field) != theirs.get(field))
 
 
@@ -241,6 +250,18 @@ def _narrowed(row: ReplicaRow, caller: Caller) -> ReplicaRow:
     row.toolsets = [name for name in row.toolsets if caller.sees(name)]
     row.tool_errors = {} if caller.grant.tools else row.tool_errors
     return row
+
+
+def download_row(member: Member, local_id: str) -> DownloadRow | None:
+    if (download := member.downloads.get(local_id)) is None:
+        return None
+    progress = member.heartbeat.downloads.get(local_id) or route_pb2.Progress()
+    return DownloadRow(
+        bytes=min(progress.bytes, download.size),
+        size=download.size or None,
+        bytes_per_second=progress.bytes_per_second,
+        error=download.error or None,
+    )
 
 
 def _device_row(device: route_pb2.Device) -> DeviceRow:
@@ -255,7 +276,7 @@ def _device_row(device: route_pb2.Device) -> DeviceRow:
     )
 
 
-def _node_row(member: Member, replicas: dict[str, Replica]) -> NodeRow:
+def _node_row(member: Member, replicas: dict[str, Replica], declaration_errors: dict[str, str]) -> NodeRow:
     is_up = member.departed_at is None
     return NodeRow(
         node_id=member.node_id,
@@ -271,6 +292,9 @@ def _node_row(member: Member, replicas: dict[str, Replica]) -> NodeRow:
         leases=member.leases,
         active=sum(member.heartbeat.active.values()) if is_up else 0,
         queued=sum(member.heartbeat.queued.values()) if is_up else 0,
+        labels=dict(member.snapshot.labels),
+        from_master=member.snapshot.from_master or "none",
+        declaration_errors=declaration_errors,
         ranking=member.snapshot.ranking,
         ranking_error=member.snapshot.ranking_error or None,
         error=member.expelled or member.snapshot.error or None,

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.record import RequestRecord
-from hostler_master.status.cluster_status import DeviceRow, NodeRow, ReplicaRow
+from hostler_master.status.rows import DeviceRow, NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _PLACE = ["model", "node"]

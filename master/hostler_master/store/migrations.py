@@ -97,7 +97,19 @@ def create_accounts(connection: sql.Connection) -> None:
     connection.execute(counters.insert(), [{"name": "keys", "value": 0}, {"name": "usage", "value": 0}])
 
 
-STEPS: Sequence[Step] = (create_ledger, create_sightings, create_accounts)
+def create_declarations(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_declarations",
+        sql.MetaData(),
+        sql.Column("name", sql.Text, primary_key=True),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("document", sql.Text, nullable=False),
+    ).create(connection)
+    counters = sql.table("hostler_counters", sql.column("name"), sql.column("value"))
+    connection.execute(counters.insert().values(name="declarations", value=0))
+
+
+STEPS: Sequence[Step] = (create_ledger, create_sightings, create_accounts, create_declarations)
 
 
 def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from hostler_common.config import Config
+from hostler_common.model_document import PLACEHOLDER
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate, estimate_ggufs
 from hostler_node.engines.openai_server import OpenAiServer
-from hostler_node.models.document import PLACEHOLDER
 from hostler_node.models.model import Model
 from hostler_node.models.server_setup import program_fault
 

@@ -18,7 +18,7 @@ from hostler_node.system.digest import digest
 from mcp_tool_router._servers.definition import EntryError
 from mcp_tool_router._servers.secret_values import secrets_in_arguments, secrets_in_variables
 
-_HUB_NAME = re.compile(r"(?i:hf:)?(\w[\w.-]*/\w[\w.-]*)|(?i:hf:)(\w[\w.-]*)")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate_weights(file: Path, source: ServerDocument) -> str:
@@ -33,15 +33,8 @@ def locate_weights(file: Path, source: ServerDocument) -> str:
         path = resolve_path(typed, file.parent)
     except ValueError as error:
         raise ConfigError([Problem(str(file), "weights", str(error))]) from None
-    hub = _HUB_NAME.fullmatch(typed)
-    is_file_name = typed.lower().endswith((".gguf", ".safetensors"))
-    if hub and not is_file_name and not (file.parent / typed.partition("/")[0]).exists():
-        return hub[1] or hub[2]
-    if typed.lower().startswith("hf:"):
-        raise ConfigError(
-            [Problem(str(file), "weights", "must be a folder, or a name such as hf:Qwen/Qwen3-8B")]
-        )
-    return str(path)
+    is_hub_name = _HUB_NAME.fullmatch(typed) and not typed.lower().endswith((".gguf", ".safetensors"))
+    return typed if is_hub_name and not (file.parent / typed.partition("/")[0]).exists() else str(path)
 
 
 def measure_weights(file: Path, weights: str, cache: Fingerprints) -> tuple[dict[str, list[str]], int]:

@@ -110,7 +110,6 @@ def build_model(
         identity=digest(facets),
         weights=identity.weights_digest(settings, counted),
         size=size,
-        created=int(file.stat().st_mtime),
         redactor=Redactor(secrets),
         other_files=frozenset(variables.files_read),
         serves=(

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +13,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainValidator,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -22,12 +20,15 @@ from pydantic import (
 
 from hostler_common.config import BackendMode, Duration, ExtraArgs, Size, ToolHostName, Word
 from hostler_common.errors import ConfigError, Problem
+from hostler_common.hub import Layout, names_hub, parse_reference
+from hostler_common.model_document import BESIDE_A_SHARE, NO_TTL, Environment, Gpus
 from hostler_common.paths import ON_WINDOWS, resolve_path
 from hostler_common.validation import fold_key, problems_from, unknown_key
 from hostler_node.models.mcp_servers import OwnServers, read_own_servers
 
 SUFFIXES = (".kcpps", ".kcppt")
 MAX_FILE_BYTES = 8 * 1024 * 1024
+HUB_KEYS = ("model_param", "embeddingsmodel")
 
 _CACHE_TYPES = {"0": "f16", "1": "q8_0", "2": "q4_0", "3": "bf16"}
 
@@ -39,6 +40,11 @@ def is_url(location: str) -> bool:
 def _absolute(location: str, info: ValidationInfo) -> str:
     assert info.context is not None
     if is_url(location):
+        return location
+    if names_hub(location):
+        if info.field_name not in HUB_KEYS or names_hub(info.data.get("model_param", "")):
+            raise ValueError("only one of model_param and embeddingsmodel can be hf:; give a path here")
+        parse_reference(location, Layout.GGUF)
         return location
     return str(resolve_path(location, info.context["base"], windows=info.context["windows"]))
 
@@ -54,15 +60,6 @@ def _json_text(value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
-
-
-def _gpus(value: Any) -> float | str:
-    if str(value).strip().lower() == "auto":
-        return "auto"
-    with suppress(TypeError, ValueError, OverflowError):
-        if 0 <= (gpus := float(value)) <= 1 or (gpus > 1 and gpus.is_integer()):
-            return gpus
-    raise ValueError("must be auto, a share of one GPU such as 0.5, or a whole number")
 
 
 File = Annotated[str, AfterValidator(_absolute)]
@@ -115,7 +112,7 @@ class EngineSettings(BaseModel):
     embeddingsmaxctx: int = 0
     embeddingsgpu: bool = False
 
-    router_gpus: Annotated[float | Literal["auto"], PlainValidator(_gpus)] = 1
+    router_gpus: Gpus = 1
     router_memory: Size | None = None
     router_extra_args: ExtraArgs = []
 
@@ -131,7 +128,7 @@ class EngineSettings(BaseModel):
     @classmethod
     def _not_beside_a_share(cls, memory: int, info: ValidationInfo) -> int:
         if (gpus := info.data.get("router_gpus", "auto")) != "auto" and gpus < 1:
-            raise ValueError("does nothing beside a share of a GPU, or none; remove one of the two")
+            raise ValueError(BESIDE_A_SHARE)
         return memory
 
     @property
@@ -159,7 +156,7 @@ class Settings(EngineSettings):
     mcp_enabled: Annotated[bool, Field(strict=True)] = False
     mcp_servers: Any = []  # read into `Kcpps.own`
     router_toolsets: Annotated[list[str], Listed] = []
-    router_env: dict[str, str] = {}
+    router_env: Environment = {}
     router_mcp_host: ToolHostName | None = None
     router_ttl: Duration | None = None
     router_pinned: bool = False
@@ -170,13 +167,6 @@ class Settings(EngineSettings):
     @classmethod
     def _toolset_names(cls, names: list[str]) -> list[str]:
         return sorted({re.sub(r"(?i)\.mcp\.json\Z", "", name) for name in names})
-
-    @field_validator("router_env")
-    @classmethod
-    def _variable_names(cls, env: dict[str, str]) -> dict[str, str]:
-        if any(not name or "=" in name or "\0" in name + value for name, value in env.items()):
-            raise ValueError('write each as "NAME": "value", with no = in a name and no NUL character')
-        return env
 
     def for_engine(self) -> EngineSettings:
         given = self.model_fields_set.intersection(EngineSettings.model_fields)
@@ -292,7 +282,7 @@ def _in_use(raw: dict[str, Any]) -> dict[str, Any]:
             values[key] = next(iter(values[key]), "")
             if not values[key]:
                 del values[key]
-    if str(values.get("router_ttl")).lower() in {"0", "-1", "never"}:
+    if str(values.get("router_ttl")).lower() in NO_TTL:
         del values["router_ttl"]
     if "router_memory" in values:
         values.setdefault("router_gpus", "auto")

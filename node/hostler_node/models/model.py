@@ -32,7 +32,7 @@ EXTERNAL = "external"
 class Server:
     """How to start or reach an OpenAI-compatible server that is not a built-in engine."""
 
-    weights: str = ""  # a path or a name on the hub
+    weights: str = ""  # a path, or a name that the engine looks up on the hub itself
     command: tuple[str, ...] = field(default=(), repr=False)
     url: str = ""
     health: str = ""
@@ -52,6 +52,11 @@ class EngineSpec:
     servers: Mapping[str, ServerConfig] = field(hash=False)  # the MCP servers that it hosts
     env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
     server: Server = field(default=Server(), hash=False)
+
+    def mentions(self) -> list[str]:
+        """Every setting that may be the path of a file that it reads."""
+        files = (location for locations in self.settings.locations().values() for location in locations)
+        return [*files, *self.settings.router_extra_args, self.server.weights, *self.server.command]
 
 
 @dataclass(frozen=True)
@@ -90,8 +95,8 @@ class Model:
     identity: str
     weights: str  # a digest; empty for a model that only has tools
     size: int
-    created: int
     redactor: Redactor
+    created: int = 0
     other_files: frozenset[Path] = frozenset()  # its servers' env files
     serves: Mapping[Purpose, bool] = field(default_factory=dict)  # what is left out is for the backend to say
     warnings: tuple[Problem, ...] = ()  # of settings that do nothing

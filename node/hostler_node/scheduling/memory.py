@@ -1,7 +1,8 @@
 """Keeps the scheduler's picture of memory true: what the devices have, and what each model needs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 from hostler_common.sizes import MB, format_size
 from hostler_node.devices.survey import Devices
@@ -36,10 +37,21 @@ class Memory:
         self._models: Mapping[str, Model] = {}
         self._announced: dict[int, int] = {}  # the devices' free memory, roughly
         self._second_tries: set[EngineSpec] = set()
+        self._kept: set[str] = set()
 
     def follow(self, models: Mapping[str, Model]) -> None:
         self._models = models
-        self.needs = {name: self.sizing.needs_of(model) for name, model in models.items()}
+        self.needs = {name: self.needs_of(model) for name, model in models.items()}
+
+    def keep(self, names: Collection[str]) -> None:
+        """These are neither evicted nor unloaded when idle, whatever their own settings say."""
+        changed, self._kept = self._kept.symmetric_difference(names), set(names)
+        for name in changed & self._models.keys():
+            self._resize(self._models[name].engine)
+
+    def needs_of(self, model: Model) -> Needs:
+        needs = self.sizing.needs_of(model)
+        return replace(needs, pinned=True, ttl=None) if model.name in self._kept else needs
 
     def loaded(self, run: Run) -> None:
         self._second_tries.discard(run.model)
@@ -82,7 +94,7 @@ class Memory:
 
     def _resize(self, spec: EngineSpec) -> None:
         model = self._models.get(spec.name)
-        if model and model.engine == spec and (needs := self.sizing.needs_of(model)) != self.needs[spec.name]:
+        if model and model.engine == spec and (needs := self.needs_of(model)) != self.needs[spec.name]:
             self.needs[spec.name] = needs
             self._scheduler.change_policy(spec, needs)
             self._on_change()

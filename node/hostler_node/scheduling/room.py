@@ -110,7 +110,7 @@ def why_it_cannot_fit(needs: Needs, capacity: Capacity, residents: Collection[Re
         room = f"this node's devices can give it {format_size(most_that_fits(needs, capacity))}"
         return f"{needs.name} {figures}, and {room}; lower its context, or correct its memory"
     pinned = ", ".join(sorted(r.needs.name for r in residents if r.needs.pinned and r.devices))
-    return f"{needs.name} cannot fit beside the pinned {pinned}; unload or unpin one"
+    return f"{needs.name} cannot fit beside the pinned {pinned}; unload or unpin one, or lower its replicas"
 
 
 def most_that_fits(needs: Needs, capacity: Capacity) -> int:

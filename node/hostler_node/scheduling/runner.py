@@ -89,9 +89,14 @@ class Runner:
                 self.last_error.pop(name, None)
             elif new is not old:
                 self.scheduler.backoff.allow_load(new.engine)
-                self.scheduler.change_policy(new.engine, self.memory.sizing.needs_of(new))
-        self.models = dict(models)
+                self.scheduler.change_policy(new.engine, self.memory.needs_of(new))
+        earlier, self.models = self.models, dict(models)
         self.memory.follow(self.models)
+        for spec in list(self.scheduler.residents):
+            old, new = earlier.get(spec.name), models.get(spec.name)
+            if new is not None and new.engine == spec and (old is None or old.engine != spec):
+                self.scheduler.change_policy(spec, self.memory.needs[spec.name])
+                self.scheduler.reinstate(spec)
         self._report_backoffs()
 
     async def hold(

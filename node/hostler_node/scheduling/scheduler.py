@@ -118,6 +118,12 @@ class Scheduler(Generic[M]):
             resident.leaving = True
             self._advance()
 
+    def reinstate(self, model: M) -> None:
+        """It was retired, and is wanted again. If it is still finishing its requests, it stays."""
+        if (resident := self.residents.get(model)) and resident.state is not State.STOPPING:
+            resident.leaving = False
+            self._advance()
+
     def change_policy(self, model: M, needs: Needs) -> None:
         """Applies a new TTL, pin or size to a model. One that is loaded keeps the room that it has."""
         if resident := self.residents.get(model):

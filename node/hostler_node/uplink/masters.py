@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -9,13 +10,16 @@ from typing import Any
 
 import grpc
 
+from hostler_common import __version__
 from hostler_common.config import Address
-from hostler_common.pipes import KEEPALIVE_OPTIONS, SERVICE, GrpcPipe, Pipe
+from hostler_common.errors import LinkDown
+from hostler_common.pipes import KEEPALIVE_OPTIONS, ROUTE_VERSION, SERVICE, GrpcPipe, Pipe
 from hostler_common.reloading import LiveConfig
+from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage
 from hostler_common.tasks import Tasks
 from hostler_node.node import Node
 from hostler_node.uplink.health import mark_joined
-from hostler_node.uplink.uplink import Uplink
+from hostler_node.uplink.uplink import JOIN_SECONDS, Uplink
 
 log = logging.getLogger("hostler.node")
 
@@ -58,6 +62,28 @@ class GrpcDialer:
         files = self._live.certificates
         credentials = grpc.ssl_channel_credentials(files.route_authority, files.route_key, files.route_chain)
         return grpc.aio.secure_channel(self._target, credentials, self._options)
+
+
+async def ask_to_join(address: Address, live: LiveConfig) -> MasterMessage:
+    """The master's answer to a node with this config, which then leaves. Raises LinkDown."""
+    cluster = live.config.cluster
+    hello = Hello(
+        route_version=ROUTE_VERSION,
+        node_id=cluster.node_id,
+        instance=secrets.token_hex(8),
+        version=__version__,
+        only_checks=True,
+    )
+    try:
+        async with (
+            asyncio.timeout(JOIN_SECONDS),
+            GrpcDialer(address, address, live).control(cluster.token[0]) as control,
+        ):
+            with suppress(LinkDown):  # reading tells why
+                await control.write(NodeMessage(hello=hello))
+            return await control.read(MasterMessage)
+    except TimeoutError:
+        raise LinkDown(f"no answer within {JOIN_SECONDS} s") from None
 
 
 class Masters:

@@ -108,7 +108,10 @@ class Uplink:
         while not (message := await control.read(MasterMessage)).release:
             if message.HasField("refusal"):
                 raise LinkDown(message.refusal)
-            self._changed.set()  # a probe
+            if message.HasField("order"):
+                self._node.obey(message.order)
+            else:
+                self._changed.set()  # a probe
 
     def _warn_once(self, cause: str) -> None:
         if cause != self._last_warning and not self._node.stopping:

@@ -4,7 +4,7 @@ import io
 
 from hostler_common.body_budget import BodyBudget
 from hostler_common.errors import Phase, Refusal, TooLarge
-from hostler_common.features import MCP_METHODS, TRAILER
+from hostler_common.features import DECLARATIONS, MCP_METHODS, TRAILER
 from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
 from hostler_common.route_pb2 import Failure, Reply, Trailer
@@ -25,6 +25,7 @@ class Exchange:
         self.trailer = Trailer()
         self._master_reads_trailers = TRAILER in link.peer_features
         self.master_relays_input = MCP_METHODS in link.peer_features
+        self.master_follows_updates = DECLARATIONS in link.peer_features
         self._mux = link.mux
         self.body = b""  # kept here alone, so that a rewritten body frees the first
         self._budget = budget

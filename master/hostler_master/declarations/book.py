@@ -1,0 +1,65 @@
+"""Keeps this master's copy of the declarations in step with the store, and makes every change to one."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from hostler_common.errors import StoreError
+from hostler_master.accounts.store_calls import StoreCalls
+from hostler_master.store import declarations
+from hostler_master.store.declarations import Declaration, Edit
+from hostler_master.store.store import Store
+
+SHARED_POLL_SECONDS = 0.5
+LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
+
+
+class Book:
+    """A change is in the store before it is in `rows`. While the store is down, `rows` stays."""
+
+    def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
+        self.calls = StoreCalls(store, "declared models are still served, and rollouts and replicas wait")
+        self.rows: dict[str, Declaration] = {}  # with those that were removed
+        self.changes = 0  # rises with each
+        self._on_change = on_change
+        self._revision = 0
+
+    @property
+    def declared(self) -> list[Declaration]:
+        return [row for _, row in sorted(self.rows.items()) if row.wanted]
+
+    async def run(self) -> None:
+        while True:
+            is_eager = self.calls.is_shared or self.calls.error
+            await asyncio.sleep(SHARED_POLL_SECONDS if is_eager else LONE_POLL_SECONDS)
+            try:
+                await self.refresh()
+                self.calls.note(None)
+            except StoreError as error:
+                self.calls.note(error)
+
+    async def refresh(self) -> None:
+        """Raises StoreError."""
+        seen = self._revision
+        revision, changed = await self.calls.run(partial(declarations.read_since, seen=seen))
+        if revision < seen:  # it was emptied or restored
+            await self.calls.run(partial(declarations.restore, rows=list(self.rows.values()), seen=seen))
+            await self.refresh()
+        else:
+            self._revision = max(self._revision, revision)
+            self._take(changed)
+
+    async def change(self, name: str, edit: Edit) -> Declaration:
+        """Raises StoreError, or what `edit` does."""
+        await self.refresh()
+        row = await self.calls.run(partial(declarations.change, name=name, edit=edit))
+        self._take([row])
+        await self.refresh()
+        return row
+
+    def _take(self, rows: Iterable[Declaration]) -> None:
+        for row in rows:
+            if row.revision > (self.rows[row.name].revision if row.name in self.rows else 0):
+                self.rows[row.name] = row
+                self.changes += 1
+                self._on_change()

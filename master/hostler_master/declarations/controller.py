@@ -1,0 +1,160 @@
+"""Takes each declaration's next step, and sends each node the orders that it lacks."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from hostler_common.declarations import Version, declared_identity, keys_beyond_hub
+from hostler_common.errors import StoreError
+from hostler_common.features import DECLARATIONS
+from hostler_common.route_pb2 import Order
+from hostler_master.declarations.book import Book
+from hostler_master.declarations.keepers import choose_keepers
+from hostler_master.declarations.rollout import next_step, terms_for
+from hostler_master.declarations.sites import Site, sites_of
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.sessions import NodeSessions
+from hostler_master.routing.directory import Directory
+from hostler_master.store.declarations import Declaration
+
+log = logging.getLogger("hostler.master")
+
+GRACE_SECONDS = 4  # for a node to connect again, or to be listed by another master, before it is replaced
+REVIEW_SECONDS = 1
+PAUSE_IN_PASSES = 10  # so that a large cluster that keeps changing costs a tenth of the event loop
+
+
+class Controller:
+    """Every master runs one. A step is stored only if its row is unchanged, so none needs to lead."""
+
+    def __init__(self, book: Book, registry: Registry, directory: Directory, sessions: NodeSessions) -> None:
+        self._book = book
+        self._registry = registry
+        self._directory = directory
+        self._sessions = sessions
+        self._absent_since: dict[str, float] = {}
+        self._asked_about: set[str] = set()
+
+    async def run(self) -> None:
+        seen: object = None
+        while True:
+            await self._registry.changes.wait_until(partial(self._differs_from, seen), REVIEW_SECONDS)
+            if self._differs_from(seen) or self._absent_since or not self._registry.is_settled:
+                seen, began = self._inputs(), time.thread_time()
+                steps = await self._decide()
+                busy = time.thread_time() - began
+                if not await self._store(steps):
+                    seen = None
+                    busy = REVIEW_SECONDS / PAUSE_IN_PASSES
+                await asyncio.sleep(busy * PAUSE_IN_PASSES)
+
+    def _inputs(self) -> object:
+        return self._registry.reports, self._book.changes, self._directory.readings, self._registry.is_settled
+
+    def _differs_from(self, seen: object) -> bool:
+        return self._inputs() != seen
+
+    async def _decide(self) -> list[Declaration]:
+        """Sends orders for the rows as they are, and returns those that should change."""
+        rows, members = self._book.declared, self._registry.members
+        held = {name for member in members.values() for name in member.holdings}
+        removed = [row for name in held if (row := self._book.rows.get(name)) and not row.wanted]
+        kept_on = Counter(node_id for row in rows for node_id in row.keepers)
+        about_to_load = {
+            n for row in rows for n in row.keepers if _is_about_to_load(members.get(n), row.name)
+        }
+        self._asked_about, steps = set(), []
+        for row in (*removed, *rows):
+            sites = sites_of(row, self._registry)
+            self._send_orders(row, sites)
+            if row.wanted and (step := self._step(row, sites, kept_on, about_to_load)) != row:
+                steps.append(step)
+                kept_on.update(newcomers := set(step.keepers).difference(row.keepers))
+                about_to_load |= newcomers
+            await asyncio.sleep(0)
+        self._absent_since = {n: since for n, since in self._absent_since.items() if n in self._asked_about}
+        return steps
+
+    def _step(
+        self, row: Declaration, sites: dict[str, Site], kept_on: Counter[str], about_to_load: set[str]
+    ) -> Declaration:
+        registry = self._registry
+        entry = self._directory.by_key.get((row.name, declared_identity(row.name)))
+        sees_all = registry.is_settled or all(n in registry.members for n in (entry.holders if entry else ()))
+        row = next_step(row, sites, self._may_return, sees_all=sees_all)
+        if entry and entry.disabled:
+            return replace(row, keepers=())
+        return replace(row, keepers=choose_keepers(row, sites, self._may_return, kept_on, about_to_load))
+
+    def _may_return(self, node_id: str) -> bool:
+        """For a node that this master has no site on."""
+        registry, member = self._registry, self._registry.members.get(node_id)
+        if node_id in self._directory.ledger.drained or (member and member.departed_at is None):
+            return False
+        if node_id in registry.whereabouts.elsewhere:
+            return not registry.whereabouts.elsewhere[node_id]
+        self._asked_about.add(node_id)
+        since = self._absent_since.setdefault(node_id, registry.uptime)
+        return registry.uptime - since < GRACE_SECONDS or (member is None and not registry.is_settled)
+
+    def _send_orders(self, row: Declaration, sites: dict[str, Site]) -> None:
+        for node_id, site in sites.items():
+            member, terms = self._registry.members[node_id], terms_for(row, site)
+            holding = member.holdings.get(row.name)
+            if terms is None or DECLARATIONS not in member.features or (holding and holding.terms == terms):
+                continue
+            if member.ordered.get(row.name) != (row.revision, terms):
+                member.ordered[row.name] = row.revision, terms
+                version = _as_sent_to(member, row.target) if terms.version and row.target else b""
+                self._sessions.send(
+                    member, Order(name=row.name, revision=row.revision, terms=terms, version=version)
+                )
+
+    async def _store(self, steps: list[Declaration]) -> bool:
+        """Returns False if the store is down."""
+        for step in steps:
+            if self._book.calls.error:
+                return False
+            before = self._book.rows[step.name]
+            try:
+                after = await self._book.change(step.name, partial(_if_unchanged, step))
+            except StoreError as error:
+                self._book.calls.note(error)
+                return False
+            _log_change(before, after)
+        return True
+
+
+def _if_unchanged(step: Declaration, stored: Declaration, _: int) -> Declaration | None:
+    return step if stored.revision == step.revision else None
+
+
+def _is_about_to_load(member: Member | None, name: str) -> bool:
+    if member is None or name not in member.replicas or name not in member.holdings:
+        return False
+    return not (member.replicas[name].is_resident or member.holdings[name].load_error)
+
+
+def _as_sent_to(member: Member, version: Version) -> bytes:
+    """A node that will refuse it is sent the names of the keys at fault, and not their secrets."""
+    if member.snapshot.from_master != "any":
+        blanked = dict.fromkeys(keys_beyond_hub(version.document), "")
+        version = replace(version, document=version.document | blanked)
+    return msgspec.json.encode(version)
+
+
+def _log_change(before: Declaration, after: Declaration) -> None:
+    if after.failure and not before.failure:
+        log.error(
+            "the rollout of %s has stopped, and its earlier version serves: %s", after.name, after.failure
+        )
+    if before.is_rolling_out and after.stable and after.stable == after.wanted:
+        log.info("%s is rolled out at version %s", after.name, after.stable.id)
+    if after.keepers != before.keepers:
+        log.info("%s is kept loaded on %s", after.name, ", ".join(after.keepers) or "no node")

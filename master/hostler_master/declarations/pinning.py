@@ -1,0 +1,59 @@
+"""Resolves `hf:` weights for a declaration: on this master, or else on a node."""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+
+from hostler_common import route_pb2
+from hostler_common.config import Limits
+from hostler_common.errors import BadRequest, Forbidden, Refusal, Unavailable
+from hostler_common.features import DECLARATIONS
+from hostler_common.hub import Pin, Reference
+from hostler_common.hub_client import LISTING_IN_TIMEOUTS, resolve
+from hostler_common.tasks import Tasks, in_daemon_thread
+from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.routing.node_request import ask
+
+MAX_NODES_ASKED = 8
+
+
+async def pin_weights(reference: Reference, members: Sequence[Member], limits: Limits) -> Pin:
+    """`members` are the nodes that the declaration is for. Raises BadRequest or Unavailable."""
+    try:
+        return await in_daemon_thread(lambda: resolve(reference, limits.hub_timeout))
+    except BadRequest as error:
+        raise BadRequest(f"weights: {error}") from None
+    except Refusal as error:
+        failures = [error]
+    able = [m for m in members if DECLARATIONS in m.features and m.snapshot.from_master != "none"]
+    remote, tasks = [member for member in able if member.address != "local"], Tasks()
+    asked = [tasks.spawn(_ask(member, reference, limits)) for member in remote[:MAX_NODES_ASKED]]
+    try:
+        for answer in asyncio.as_completed(asked):
+            if isinstance(outcome := await answer, Pin):
+                return outcome
+            failures.append(outcome)
+    finally:
+        await tasks.close()
+    # One that reached the hub knows more than one that did not.
+    for kind in (BadRequest, Forbidden):
+        if telling := next((failure for failure in failures if isinstance(failure, kind)), None):
+            raise BadRequest(f"weights: {telling}")
+    others = "no node could either" if asked else "no node that takes declarations is connected"
+    raise Unavailable(f"weights: the master cannot resolve them ({failures[0]}), and {others}")
+
+
+async def _ask(member: Member, reference: Reference, limits: Limits) -> Pin | Refusal:
+    request = route_pb2.Request(operation=route_pb2.RESOLVE)
+    whole_node = Replica(member, route_pb2.Model())
+    try:
+        async with asyncio.timeout((LISTING_IN_TIMEOUTS + 2) * limits.hub_timeout):
+            body = await ask(whole_node, request, limits.control_bytes, msgspec.json.encode(reference))
+        if (pin := msgspec.json.decode(body, type=Pin)).repository == reference.repository:
+            return pin
+    except Refusal as error:
+        return error
+    except (TimeoutError, ValueError):
+        pass
+    return Unavailable("it gave no usable answer")

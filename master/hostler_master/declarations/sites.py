@@ -1,0 +1,83 @@
+"""One declaration on one connected node, as far as a master's decisions need to know it. No I/O."""
+
+from dataclasses import dataclass
+
+from hostler_common.declarations import Stage, declared_identity
+from hostler_common.features import DECLARATIONS
+from hostler_common.model_document import Selector
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+from hostler_master.store.declarations import Declaration
+
+_STAGES = {stage.value: stage for stage in Stage}
+
+
+@dataclass(frozen=True)
+class Site:
+    node_id: str
+    stage: Stage  # with the declaration's target, as last applied
+    error: str = ""
+    is_selected: bool = True  # by the declaration's `nodes`
+    is_in_service: bool = True  # neither drained nor stopping
+    is_stopping: bool = False
+    serving: str = ""  # the version that it offers
+    is_loaded: bool = False
+    is_resident: bool = False  # loaded or loading
+    load_error: str = ""
+    fits: bool = False  # it could load without evicting
+    is_too_large: bool = False
+    has_gpu: bool = False
+    free_bytes: int = 0
+
+
+def sites_of(row: Declaration, registry: Registry) -> dict[str, Site]:
+    """Each connected node that it is meant for, or that still holds it."""
+    identity, sites = declared_identity(row.name), {}
+    for node_id, member in sorted(registry.members.items()):
+        is_selected = row.wanted is not None and selects(row.nodes, member)
+        if member.departed_at is None and (is_selected or row.name in member.holdings):
+            sites[node_id] = _site(row, identity, member, is_selected)
+    return sites
+
+
+def selects(selector: Selector, member: Member) -> bool:
+    def matches(item: str | dict[str, str]) -> bool:
+        if isinstance(item, str):
+            return item == member.node_id
+        return all(member.snapshot.labels.get(name) == value for name, value in item.items())
+
+    return not selector or any(map(matches, selector if isinstance(selector, list) else [selector]))
+
+
+def _site(row: Declaration, identity: str, member: Member, is_selected: bool) -> Site:
+    holding, replica = member.holdings.get(row.name), member.replicas.get(row.name)
+    if replica and replica.key[1] != identity:
+        replica = None  # the node's own file
+    stage, error = Stage.WAITING, ""
+    if DECLARATIONS not in member.features:
+        stage, error = Stage.REFUSED, "its release takes no declarations; upgrade it"
+    elif (
+        holding
+        and row.target
+        and (holding.terms.version, holding.terms.applied) == (row.target.id, row.applied)
+    ):
+        stage, error = _STAGES.get(holding.stage, Stage.WAITING), holding.error
+    elif holding and holding.revision > row.revision:
+        error = "it holds a later declaration than this master's store; if that lasts, apply it again"
+    devices = member.heartbeat.devices
+    return Site(
+        node_id=member.node_id,
+        stage=stage,
+        error=error,
+        is_selected=is_selected,
+        is_in_service=member.accepts_requests,
+        is_stopping=member.state == "stopping",
+        serving=holding.serving if holding and replica else "",
+        is_loaded=bool(replica and replica.is_loaded),
+        is_resident=bool(replica and replica.report.state != "stopped"),
+        load_error=holding.load_error if holding and stage is not Stage.WAITING else "",
+        fits=bool(replica and replica.report.fits),
+        is_too_large=bool(replica and replica.report.too_large),
+        has_gpu=any(not device.is_ram for device in devices),
+        free_bytes=sum(device.total - device.used_by_others - device.reserved for device in devices),
+    )

@@ -1,0 +1,43 @@
+"""Gives the models that a name in `models.aliases` stands for. No I/O."""
+
+from collections.abc import Sequence
+
+from hostler_common.config import Models
+from hostler_master.accounts.caller import Caller
+from hostler_master.routing.directory import Directory
+from hostler_master.routing.resolver import not_found
+
+
+class Aliases:
+    """An alias wins over a model of the same name, so that no node's new file can take its clients."""
+
+    def __init__(self, settings: Models, directory: Directory) -> None:
+        self._settings = settings
+        self._directory = directory
+
+    def visible_to(self, caller: Caller) -> dict[str, list[str]]:
+        seen = {name: self._seen(ids, caller) for name, ids in self._settings.aliases.items()}
+        return {name: ids for name, ids in seen.items() if ids}
+
+    def models_of(self, name: str, caller: Caller) -> Sequence[str]:
+        """The public IDs to try in turn, without those outside the key's patterns. Empty for no alias."""
+        if (ids := self._settings.aliases.get(name)) is None:
+            return ()
+        if not (seen := self._seen(ids, caller)):
+            raise not_found(name)
+        return seen
+
+    def first(self, name: str, caller: Caller) -> str:
+        """For tools, which hold state and so never fall back, and for the admin routes."""
+        if (ids := self._settings.aliases.get(name)) is None:
+            return name
+        if not self._seen(ids[:1], caller):
+            raise not_found(name)
+        return ids[0]
+
+    def own_id(self, public_id: str) -> str:
+        entry = self._directory.by_id.get(public_id)
+        return entry.ids[0] if entry else public_id
+
+    def _seen(self, ids: list[str], caller: Caller) -> list[str]:
+        return [public_id for public_id in ids if caller.sees(self.own_id(public_id))]

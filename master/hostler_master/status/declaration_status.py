@@ -1,0 +1,183 @@
+"""Declarations as the listing route shows them: how far each has come, and no secret. No I/O."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from hostler_common.declarations import Stage, declared_identity
+from hostler_master.declarations.keepers import can_keep
+from hostler_master.declarations.rollout import ARRIVING, CHANGING
+from hostler_master.declarations.sites import Site, sites_of
+from hostler_master.fleet.registry import Registry
+from hostler_master.routing.directory import Directory
+from hostler_master.status.cluster_status import ClusterStatus, download_row
+from hostler_master.status.rows import DownloadRow
+from hostler_master.store.declarations import Declaration
+
+State = Literal["downloading", "updating", "loading", "ready", "failed"]
+
+HIDDEN = "[redacted]"
+
+_VARIABLE = re.compile(r"\$\{[\w:]+\}|\{\w+\}")
+_SECRET_FLAG = re.compile(r"-*[\w.-]*(key|token|secret|password|passwd|auth|authorization)", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S+")
+_SECRET_IN_TEXT = re.compile(r"(?i)(\b\w*(?:key|token|secret|password|bearer)[\"']?[=: ]+[\"']?)[^\s\"']+")
+
+
+class FileRow(BaseModel):
+    path: str
+    size: int
+    hash: str = Field(description="sha256, or git's SHA-1 for a small file")
+
+
+class SiteRow(BaseModel):
+    node_id: str
+    state: str = Field(
+        description="waiting, downloading, staged, updating, loading, ready, stopped, leaving, failed, "
+        "refused or clash"
+    )
+    version: str | None = Field(description="The one that it serves")
+    kept: bool = Field(description="It is one of the declaration's `replicas`")
+    download: DownloadRow | None
+    error: str | None
+
+
+class DeclarationRow(BaseModel):
+    name: str
+    public_id: str | None = Field(description="Null until a node offers it")
+    state: State
+    error: str | None
+    version: str
+    document: dict[str, Any] = Field(description="As it was applied, without secrets")
+    commit: str | None = Field(description="Of its hf: weights")
+    files: list[FileRow]
+    size: int
+    replicas: int
+    loaded: int = Field(description="On this master's nodes")
+    nodes: list[SiteRow]
+
+
+class DeclarationStatus:
+    def __init__(self, registry: Registry, directory: Directory, cluster: ClusterStatus) -> None:
+        self._registry = registry
+        self._directory = directory
+        self._cluster = cluster
+
+    def describe(self, row: Declaration) -> DeclarationRow:
+        version, members = row.wanted, self._registry.members
+        assert version is not None
+        sites = sites_of(row, self._registry)
+        # A master that runs no models is worth a line only if nothing else explains a failure.
+        nodes = [site for site in sites.values() if self._cluster.is_listed(members[site.node_id])]
+        nodes = nodes or list(sites.values())
+        entry = self._directory.by_key.get((row.name, declared_identity(row.name)))
+        if entry and entry.disabled:
+            progress: tuple[State, str] = "failed", f"it is disabled; run `hostler enable {entry.ids[0]}`"
+        elif not (nodes or row.failure) and self._registry.whereabouts.elsewhere:
+            progress = "failed", "no node of this master takes it; ask another master about its nodes"
+        else:
+            progress = _progress(row, nodes, has_id=entry is not None)
+        placement = {key: value for key, value in (("nodes", row.nodes), ("replicas", row.replicas)) if value}
+        files = version.pin.files if version.pin else ()
+        return DeclarationRow(
+            name=row.name,
+            public_id=entry.ids[0] if entry else None,
+            state=progress[0],
+            error=progress[1] or None,
+            version=version.id,
+            document=_without_secrets(version.document) | placement,
+            commit=version.pin.commit if version.pin else None,
+            files=[FileRow(path=file.path, size=file.size, hash=file.hash) for file in files],
+            size=sum(file.size for file in files),
+            replicas=row.replicas,
+            loaded=sum(site.is_loaded for site in nodes),
+            nodes=[
+                SiteRow(
+                    node_id=site.node_id,
+                    state=_site_state(site),
+                    version=site.serving or None,
+                    kept=site.node_id in row.keepers,
+                    download=download_row(members[site.node_id], row.name)
+                    if site.stage is not Stage.CLASH
+                    else None,
+                    error=site.error or site.load_error or None,
+                )
+                for site in nodes
+            ],
+        )
+
+
+def _progress(row: Declaration, sites: list[Site], *, has_id: bool) -> tuple[State, str]:
+    if row.failure:
+        return "failed", f"the rollout has stopped, and the earlier version serves: {row.failure}"
+    chosen = [site for site in sites if site.is_selected]
+    active = [site for site in chosen if site.is_in_service]
+    if any(site.stage in ARRIVING for site in active):
+        return "downloading", ""
+    if any(site.stage in CHANGING for site in active):
+        return "updating", ""
+    if not any(site.stage is Stage.CURRENT for site in active):
+        return "failed", _why_none_serves(row, chosen)
+    able = list(filter(can_keep, chosen))
+    healthy = [site for site in able if not site.load_error]
+    unseen = set(row.keepers).difference(site.node_id for site in sites)
+    loaded = len(unseen) + sum(site.is_loaded and site.node_id in row.keepers for site in able)
+    if row.replicas and not (loaded or healthy):
+        return "failed", _causes([(site.node_id, site.load_error) for site in able])
+    if row.is_rolling_out or row.is_moving:
+        return "updating", ""
+    return "loading" if not has_id or loaded < min(row.replicas, len(healthy) + len(unseen)) else "ready", ""
+
+
+def _why_none_serves(row: Declaration, chosen: list[Site]) -> str:
+    if not chosen:
+        return (
+            "no connected node matches its `nodes`"
+            if row.nodes
+            else "no node is connected; `hostler join` one"
+        )
+    return _causes([(site.node_id, site.error or "it is drained or stopping") for site in chosen])
+
+
+def _causes(by_node: list[tuple[str, str]]) -> str:
+    """Each cause once, with the nodes that have it."""
+    groups: dict[str, list[str]] = {}
+    for node_id, cause in by_node:
+        groups.setdefault(cause, []).append(node_id)
+    return "; ".join(f"{', '.join(nodes[:10])}: {cause}" for cause, nodes in list(groups.items())[:5])
+
+
+def _site_state(site: Site) -> str:
+    if not site.is_selected:
+        return "leaving"
+    if site.stage is not Stage.CURRENT:
+        return site.stage
+    if site.is_loaded or not site.is_resident:
+        return "ready" if site.is_loaded else "failed" if site.load_error else "stopped"
+    return "loading"
+
+
+def _without_secrets(document: dict[str, Any]) -> dict[str, Any]:
+    shown = dict(document)
+    for key, value in document.items():
+        if key == "api_key":
+            shown[key] = _hidden(value)
+        elif key == "env":
+            shown[key] = {name: _hidden(text) for name, text in value.items()}
+        elif key in ("args", "command"):
+            shown[key] = [
+                _hidden(word) if _SECRET_FLAG.fullmatch(before) else _scrubbed(word)
+                for before, word in zip(["", *value], value, strict=False)
+            ]
+        elif key in ("weights", "url"):
+            shown[key] = _SECRET_IN_URL.sub(HIDDEN, value)
+    return shown
+
+
+def _hidden(text: str) -> str:
+    return text if _VARIABLE.fullmatch(text) else HIDDEN
+
+
+def _scrubbed(word: str) -> str:
+    return _SECRET_IN_TEXT.sub(rf"\1{HIDDEN}", _SECRET_IN_URL.sub(HIDDEN, word))

@@ -1,0 +1,85 @@
+"""Keeps loaded the replicas that a master has given this node to keep."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from hostler_common.errors import Refusal, StaleModel
+from hostler_common.route_pb2 import Trailer
+from hostler_common.tasks import Tasks
+from hostler_node.models.model import EngineSpec
+from hostler_node.scheduling.backoff import FIRST_LOAD_SECONDS, MAX_LOAD_SECONDS
+from hostler_node.scheduling.runner import Runner
+
+
+@dataclass(frozen=True)
+class _Failure:
+    cause: str
+    count: int
+    at: float
+
+
+class ReplicaKeeper:
+    """Owns the loads that no request asked for. A kept model counts as pinned."""
+
+    def __init__(self, runner: Runner, on_change: Callable[[], None]) -> None:
+        self._runner = runner
+        self._on_change = on_change
+        self._kept: set[str] = set()
+        self._loading: set[EngineSpec] = set()
+        self._failures: dict[EngineSpec, _Failure] = {}
+        self._tasks = Tasks()
+
+    def follow(self, names: Collection[str]) -> None:
+        """Call it often: it also loads again what has stopped. One that is no longer kept is unloaded."""
+        runner, now = self._runner, time.monotonic()
+        released, self._kept = self._kept.difference(names), set(names)
+        runner.memory.keep(names)
+        for name in released & runner.models.keys():
+            runner.scheduler.unload(runner.models[name].engine)
+        for spec, failure in list(self._failures.items()):
+            # A failure is reported for a while after the release too, or two such nodes would take turns.
+            is_old = spec.name not in self._kept and now - failure.at > MAX_LOAD_SECONDS
+            if is_old or runner.ready_backend(spec):
+                del self._failures[spec]
+                self._on_change()
+        for spec in (runner.models[name].engine for name in self._kept & runner.models.keys()):
+            if (
+                spec not in runner.scheduler.residents
+                and spec not in self._loading
+                and self._is_due(spec, now)
+            ):
+                self._loading.add(spec)
+                self._tasks.spawn(self._load(spec))
+
+    def error(self, name: str) -> str:
+        model = self._runner.models.get(name)
+        failure = self._failures.get(model.engine) if model else None
+        return failure.cause if failure else ""
+
+    def forget_failure(self, name: str) -> None:
+        if model := self._runner.models.get(name):
+            self._failures.pop(model.engine, None)
+            self._runner.scheduler.backoff.allow_load(model.engine)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _is_due(self, spec: EngineSpec, now: float) -> bool:
+        if (failure := self._failures.get(spec)) is None:
+            return True
+        return now - failure.at > min(FIRST_LOAD_SECONDS * 2 ** min(failure.count - 1, 10), MAX_LOAD_SECONDS)
+
+    async def _load(self, spec: EngineSpec) -> None:
+        try:
+            (await self._runner.hold(spec, Trailer())).release()
+        except StaleModel:
+            pass  # `follow` loads what has taken its place
+        except Refusal as error:
+            earlier = self._failures[spec].count if spec in self._failures else 0
+            self._failures[spec] = _Failure(str(error), earlier + 1, time.monotonic())
+            self._on_change()
+        finally:
+            self._loading.discard(spec)
+            if spec.name not in self._kept:
+                self._runner.scheduler.unload(spec)

@@ -1,0 +1,1 @@
+"""Fetches `hf:` weights into a cache that several nodes may share."""

@@ -1,0 +1,166 @@
+"""One attempt to bring a pin's files into the cache. Blocking."""
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+from filelock import Timeout
+
+from hostler_common.errors import Unavailable
+from hostler_common.hub import HubFile, Pin
+from hostler_common.sizes import MB
+from hostler_node.downloads.cache import Cache, size_of
+from hostler_node.downloads.space import make_room
+
+if TYPE_CHECKING:
+    from hostler_common.hub_client import Hub
+
+MAX_TRIES = 5  # in a row that bring a file no further
+MAX_CORRUPT_COPIES = 3
+FIRST_PAUSE_SECONDS = 0.25  # it doubles with each try that brings nothing
+OTHER_WRITER_SECONDS = 600  # how long another process may hold a file without adding to it
+LOCK_POLL_SECONDS = 0.2
+
+
+class Stopped(Exception):
+    """Ends a transfer that nobody waits for any more."""
+
+
+class Transfer:
+    """One thread calls `run`. Others may read `done_bytes` and set `stop`."""
+
+    def __init__(self, cache: Cache, pin: Pin, timeout: float) -> None:
+        self.stop = threading.Event()
+        self.done_bytes = 0
+        self.fetched_bytes = 0  # from the network, for the rate
+        self._cache = cache
+        self._pin = pin
+        self._timeout = timeout
+        self._whole_bytes = 0
+
+    def run(self, arriving: list[Pin]) -> None:
+        """`arriving` has the pins of this process's running transfers. Raises a Refusal or Stopped."""
+        from hostler_common.hub_client import Hub  # httpx, which a node without downloads does not need
+
+        cache, pin = self._cache, self._pin
+        try:
+            cache.register(pin)
+            cache.write_claim()
+            make_room(cache, pin, arriving)
+            try:
+                with Hub(self._timeout) as hub:
+                    for file in pin.files:
+                        self._bring(hub, file)
+                        self.done_bytes = self._whole_bytes = self._whole_bytes + file.size
+            finally:
+                arriving.remove(pin)
+        except OSError as error:
+            cause = f"cannot write to {cache.root} ({error.strerror})"
+            raise Unavailable(f"{cause}; mend that, or move models.cache_dir") from None
+
+    def _bring(self, hub: "Hub", file: HubFile) -> None:
+        cache, pin = self._cache, self._pin
+        if cache.has(pin, file):
+            return
+        with self._locked(file):
+            target = cache.folder(pin) / file.path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if cache.has(pin, file) or self._link_a_copy(file):
+                return
+            with cache.partial(file).open("a+b") as partial:
+                self._complete(hub, file, partial)
+                partial.flush()
+                os.fsync(partial.fileno())
+            os.replace(cache.partial(file), target)
+
+    @contextmanager
+    def _locked(self, file: HubFile) -> Iterator[None]:
+        """While another process fetches the file, its progress is shown as ours."""
+        lock, grew_at = self._cache.lock(file.hash), time.monotonic()
+        while True:
+            with suppress(Timeout):
+                lock.acquire(blocking=False)
+                break
+            before = self.done_bytes
+            self.done_bytes = self._whole_bytes + (size_of(self._cache.partial(file)) or 0)
+            if self.done_bytes != before:
+                grew_at = time.monotonic()
+                self.fetched_bytes += max(self.done_bytes - before, 0)
+            elif time.monotonic() - grew_at > OTHER_WRITER_SECONDS:
+                raise Unavailable(f"another process that shares {self._cache.root} is stuck on {file.path}")
+            self._pause(LOCK_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _link_a_copy(self, file: HubFile) -> bool:
+        """From another quant or revision that has the same file."""
+        cache = self._cache
+        for other in cache.pins():
+            for theirs in other.files:
+                if (theirs.hash, theirs.size) == (file.hash, file.size) and cache.has(other, theirs):
+                    with suppress(OSError):  # not every file system has hard links
+                        os.link(cache.folder(other) / theirs.path, cache.folder(self._pin) / file.path)
+                        return True
+        return False
+
+    def _complete(self, hub: "Hub", file: HubFile, partial: BinaryIO) -> None:
+        for _ in range(MAX_CORRUPT_COPIES):
+            if self._fetch_the_rest(hub, file, partial) == file.hash:
+                return
+            partial.truncate(0)
+        raise Unavailable(
+            f"{file.path} arrived with the wrong hash {MAX_CORRUPT_COPIES} times; check any proxy or mirror"
+        )
+
+    def _fetch_the_rest(self, hub: "Hub", file: HubFile, partial: BinaryIO) -> str:
+        """Returns the hash of what `partial` then holds."""
+        hasher, size = _new_hasher(file), 0
+        partial.seek(0)
+        while chunk := partial.read(MB):
+            hasher.update(chunk)
+            size += len(chunk)
+            self._note(size)
+        furthest, tries = size, 0
+        while size < file.size:
+            try:
+                with hub.fetch(self._pin, file, size) as (start, chunks):
+                    if start != size:
+                        hasher, size = _new_hasher(file), partial.truncate(0)
+                    for chunk in chunks:
+                        size += partial.write(chunk)
+                        hasher.update(chunk)
+                        self.fetched_bytes += len(chunk)
+                        self._note(size)
+                        if size > file.size:
+                            break  # and the hash will not match
+                if size < file.size:
+                    raise Unavailable(f"the hub sent less of {file.path} than it lists")
+            except Unavailable:
+                partial.flush()
+                tries = 0 if size > furthest else tries + 1
+                furthest = max(furthest, size)
+                if tries >= MAX_TRIES:
+                    raise
+                self._pause(FIRST_PAUSE_SECONDS * 2**tries)
+        return hasher.hexdigest()
+
+    def _note(self, size: int) -> None:
+        self.done_bytes = self._whole_bytes + size
+        if self.stop.is_set():
+            raise Stopped
+
+    def _pause(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise Stopped
+
+
+def _new_hasher(file: HubFile) -> "hashlib._Hash":
+    if len(file.hash) == hashlib.sha256().digest_size * 2:
+        return hashlib.sha256()
+    return hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
