@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostler_cli import key_commands, reports, verbs
+from hostler_cli import key_commands, model_commands, reports, verbs
 from hostler_cli.options import DEFAULT_CONFIG
 from hostler_common import __version__
-from hostler_common.errors import HostlerError
+from hostler_common.errors import BadRequest, HostlerError
 from hostler_common.logs import escape_controls
 
 if TYPE_CHECKING:
@@ -86,15 +87,54 @@ def init(
         Path | None, typer.Argument(exists=True, file_okay=False, help="A folder of GGUF files.")
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
+    master: Annotated[
+        bool, typer.Option("--master", help="For a cluster. Prints the line that joins it.")
+    ] = False,
 ) -> None:
     """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
+    from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
     from hostler_cli.starter_models import write_models
 
-    print(write_config(config))
-    for line in write_models(_load(config).require_config(), models):
+    print(write_config(config, is_master=master))
+    settings = _load(config).require_config()
+    if master and settings.cluster.role != "master":
+        remedy = "set cluster.role to master and server.bind to 0.0.0.0:8080 in it, and run this again"
+        raise BadRequest(f"{config} is not a master's config; {remedy}")
+    for line in write_models(settings, models) if settings.hosts_models or models else ():
         print(escape_controls(line))
-    print(f"Next: hostler check --config {config}, then hostler serve --config {config}")
+    if not master:
+        print(f"Next: hostler check --config {config}, then hostler serve --config {config}")
+        return
+    print(f"Next: {_serve_command(config)}", *invitation(settings), sep="\n")
+    if settings.models.from_master != "none":
+        print("This host runs declared models too. To keep them off it, set models.from_master to none.")
+
+
+@app.command()
+def join(
+    master: Annotated[str, typer.Argument(help="The master's host, or host:port if that is not 8081.")],
+    token: Annotated[
+        str | None, typer.Option(help="The cluster token. Left out, HOSTLER_CLUSTER_TOKEN or its _FILE.")
+    ] = None,
+    node_id: Annotated[str | None, typer.Option(help="Left out, this host's name.")] = None,
+    labels: Annotated[list[str] | None, typer.Option("--label", help="Such as gpu=h100. Repeatable.")] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="The CA of a master that has cluster.tls.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Check a master's address and token, and write this host's config as a node of it."""
+    from hostler_cli import joining
+    from hostler_common.credentials import secret_from_environment
+
+    if not (token := token or secret_from_environment("CLUSTER_TOKEN", os.environ)):
+        raise BadRequest("give --token; `hostler init --master` prints the whole line on the master")
+    for line in joining.join(config, master, token, node_id=node_id, labels=labels or [], ca_file=ca_file):
+        print(escape_controls(line))
+    print(f"Next: {_serve_command(config)}")
+
+
+def _serve_command(config: Path) -> str:
+    return "hostler serve" + ("" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}")
 
 
 @app.command()
@@ -161,3 +201,4 @@ def keys(files: list[Path]) -> None:
 app.add_typer(verbs.app)
 app.add_typer(reports.app)
 app.add_typer(key_commands.app, name="key")
+app.add_typer(model_commands.app, name="model")

@@ -1,10 +1,14 @@
-"""`hostler init` and `hostler keys`: first files for a new router. Nothing here overwrites a file."""
+"""The first files of a new router, for `init`, `join` and `keys`. Nothing here overwrites a file."""
 
+import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from hostler_cli.invitation import networks_to_admit
 from hostler_common.config import Config
 from hostler_common.credentials import new_key
 from hostler_common.paths import ON_WINDOWS
@@ -12,18 +16,32 @@ from hostler_common.paths import ON_WINDOWS
 # For GPUs that cannot be measured. Each pattern captures an index.
 _GPU_LISTS = ((["nvidia-smi", "--list-gpus"], r"^GPU (\d+):"), (["rocm-smi", "--showid"], r"^GPU\[(\d+)\]"))
 
-_CONFIG = """\
-# Hostler. This file holds keys, so keep it private. Relative paths start here.
+_HEADER = "# Hostler. This file holds keys, so keep it private. Relative paths start here.\n\n"
 
+_ON_LOOPBACK = """\
 server:
   bind: "127.0.0.1:8080"  # 0.0.0.0:8080 admits the private networks in allowed_cidrs
 
+"""
+
+_ON_THE_NETWORK = """\
+server:
+  bind: "0.0.0.0:8080"  # for clients; nodes join at port 8081
+  allowed_cidrs: {networks}
+
+"""
+
+_KEYS = """\
 auth:
   inference_keys: ["{inference}"]  # for OpenAI and Anthropic clients
   admin_keys: ["{admin}"]  # for /ui and the hostler command; `hostler key add` makes a colleague's
 
+"""
+
+_FOR_MODELS = """\
 models:
   config_dir: "./kcpps"  # NAME.kcpps or NAME.model.yaml is a model, and NAME.mcp.json a set of tools
+  from_master: "hub"  # fetches and runs what `hostler model apply hf:...` declares; or none, or any
 
 backend:
   mode: "{mode}"  # llama_sdcpp runs llama-server, and kobold runs koboldcpp
@@ -39,11 +57,11 @@ mcp:
 # ranking:
 #   embedding_model: "sentence-transformers/all-MiniLM-L6-v2"  # needs the semantic extra
 
-# For several hosts, make this one the master, with a server.bind that the others can reach.
-# On each other host set role to node, master to this host's name, and the same token.
-cluster:
-  role: "standalone"
-  token: "{cluster}"
+"""
+
+_TO_GROW = """\
+# For several hosts, set role to master and server.bind to 0.0.0.0:8080.
+# `hostler init --master` then prints the line that joins another host.
 """
 
 
@@ -62,14 +80,35 @@ def find_gpus(file: Path) -> list[int]:
     return list(map(int, cards)) if all(map(str.isdecimal, cards)) else list(range(len(cards)))
 
 
-def write_config(file: Path) -> str:
-    only_kobold = shutil.which("koboldcpp") and not shutil.which("llama-server")
-    text = _CONFIG.format(
-        mode="kobold" if only_kobold else "llama_sdcpp",
-        gpus=find_gpus(file.absolute()),
-        **{role: new_key(role) for role in ("inference", "admin", "cluster")},
+def write_config(file: Path, *, is_master: bool = False) -> str:
+    keys = {role: new_key(role) for role in ("inference", "admin")}
+    for_clients = (
+        _ON_THE_NETWORK.format(networks=json.dumps(networks_to_admit())) if is_master else _ON_LOOPBACK
     )
-    return create_file(file, text)
+    for_clients += _KEYS.format(**keys)
+    cluster = _cluster_section({"role": "master" if is_master else "standalone", "token": new_key("cluster")})
+    for_models = _for_models(find_gpus(file.absolute()))
+    return create_file(file, _HEADER + for_clients + for_models + ("" if is_master else _TO_GROW) + cluster)
+
+
+def write_node_config(file: Path, cluster: dict[str, Any]) -> Iterator[str]:
+    """It has no client's key, as a node never sees one."""
+    gpus = find_gpus(file.absolute())
+    written = create_file(file, _HEADER + _for_models(gpus) + _cluster_section(cluster))
+    (file.parent / "kcpps").mkdir(exist_ok=True)
+    yield f"{written}, with {'GPUs ' + ', '.join(map(str, gpus)) if gpus else 'no GPU, as none was found'}"
+    if not shutil.which("llama-server"):
+        yield "llama-server is not on PATH; GGUF models need it, or llama.binary_path in that file"
+
+
+def _for_models(gpus: list[int]) -> str:
+    only_kobold = shutil.which("koboldcpp") and not shutil.which("llama-server")
+    return _FOR_MODELS.format(mode="kobold" if only_kobold else "llama_sdcpp", gpus=gpus)
+
+
+def _cluster_section(cluster: dict[str, Any]) -> str:
+    lines = (f"  {key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in cluster.items())
+    return "cluster:\n" + "".join(lines)
 
 
 def write_key(file: Path) -> str:

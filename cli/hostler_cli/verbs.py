@@ -1,11 +1,16 @@
 """A command for each admin route. The key comes from HOSTLER_ADMIN_TOKEN or the config file."""
 
 import json
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hostler_cli.options import AsJson, Target, say, with_target
+from hostler_common.errors import Refusal
+
+if TYPE_CHECKING:
+    from hostler_cli.admin_client import AdminClient
 
 app = typer.Typer()
 
@@ -50,14 +55,47 @@ def tools(
 
 @app.command()
 @with_target
-def load(target: Target, model: Model, node: OnNode = None) -> None:
+def load(
+    target: Target,
+    model: Model,
+    node: OnNode = None,
+    everywhere: Annotated[bool, typer.Option("--all", help="On every node that has it.")] = False,
+) -> None:
     """Load a model or start a toolset's servers, and wait until it is ready."""
     from hostler_cli import views
 
     master = target.connect()
+    if everywhere and node:
+        raise typer.BadParameter("give --all or --node, and not both")
+    if everywhere:
+        views.with_load_progress(master, model, lambda: _load_every_replica(master, model))
+        return
     done = views.with_load_progress(master, model, lambda: master.post("load", model=model, node_id=node))
     say(f"{model} is ready on {done['node_id']}")
     views.warn_of_tool_errors(master, model)
+
+
+def _load_every_replica(master: "AdminClient", model: str) -> None:
+    from hostler_cli import views
+    from hostler_common.tasks import start_daemon_thread
+
+    rows = views.replicas_of(master, model)
+    # With none that is up, the master's own choice gives the reason.
+    nodes = [row["node_id"] for row in rows if row["available"]] or [None]
+    failures = []
+    for node, outcome in [
+        (n, start_daemon_thread(partial(master.post, "load", model=model, node_id=n))) for n in nodes
+    ]:
+        try:
+            say(f"{model} is ready on {outcome.result()['node_id']}")
+        except Refusal as error:
+            failures.append(f"{node}: {error}" if node else str(error))
+    for row in rows:
+        if row["node_id"] and not row["available"]:
+            state = row["state"] if row["state"] in ("downloading", "down", "broken") else "out of service"
+            say(f"warning: {model} is not loaded on {row['node_id']}, where it is {state}", err=True)
+    if failures:
+        raise Refusal("\n".join(failures))
 
 
 @app.command()
@@ -68,8 +106,14 @@ def unload(
     node: OnNode = None,
 ) -> None:
     """Unload a model once its running requests end."""
-    target.connect().post("unload", model=model, node_id=node)
+    from hostler_cli import views
+
+    master = target.connect()
+    master.post("unload", model=model, node_id=node)
     say(f"unloaded {model or 'every model'}")
+    for row in views.replicas_of(master, model) if model else master.get("models")["data"]:
+        if row.get("kept") and node in (None, row["node_id"]):
+            say(f"{row['public_id']} loads again on {row['node_id']}; to stop that, declare fewer replicas")
 
 
 @app.command()

@@ -17,15 +17,17 @@ from rich.text import Text
 from hostler_cli.admin_client import AdminClient
 from hostler_common.errors import Refusal
 from hostler_common.logs import escape_controls
-from hostler_common.sizes import format_size
+from hostler_common.sizes import MB, format_size
 from hostler_common.tasks import start_daemon_thread
 
 Row = dict[str, Any]
 
 _STYLES = {
     **dict.fromkeys(("up", "ready", "active"), "green"),
-    **dict.fromkeys(("loading", "stopping", "drained", "resting", "disabled"), "yellow"),
-    **dict.fromkeys(("down", "broken", "unresponsive", "revoked", "expired"), "red"),
+    **dict.fromkeys(
+        ("downloading", "updating", "loading", "stopping", "drained", "resting", "disabled"), "yellow"
+    ),
+    **dict.fromkeys(("down", "broken", "failed", "refused", "unresponsive", "revoked", "expired"), "red"),
 }
 
 
@@ -61,13 +63,33 @@ def when(moment: str | None, form: str = "%Y-%m-%d %H:%M") -> str:
 
 
 def _read_status(master: AdminClient) -> Row:
-    nodes = master.get("nodes")
+    nodes, models = master.get("nodes"), master.get("models")
     return {
         "nodes": nodes["data"],
-        "models": master.get("models")["data"],
+        "models": models["data"],
+        "aliases": models.get("aliases", []),
         "store_error": nodes["store_error"],
         "refused": nodes.get("refused", []),
     }
+
+
+def replicas_of(master: AdminClient, name: str) -> list[Row]:
+    """By a public ID, or by an alias of its first model."""
+    listing = master.get("models")
+    for public_id in (
+        name,
+        *(each["models"][0] for each in listing.get("aliases", []) if each["name"] == name),
+    ):
+        if rows := [row for row in listing["data"] if public_id in (row["public_id"], *row["aliases"])]:
+            return rows
+    return []
+
+
+def download_text(download: Row | None) -> str:
+    if download is None or not download["size"]:
+        return "" if download is None else "0%"
+    rate = f", {download['bytes_per_second'] / MB:.1f} MB/s" if download["bytes_per_second"] else ""
+    return f"{download['bytes'] * 100 // download['size']}% of {format_size(download['size'])}{rate}"
 
 
 def _model_state(row: Row) -> str:
@@ -83,12 +105,14 @@ def _complaints(status: Row) -> Iterator[str]:
         yield f"{node['node_id'] or 'a node'} at {node['address']} is refused: {node['reason']}"
     for node in status["nodes"]:
         yield from (f"{node['node_id']}: {node[key]}" for key in ("error", "ranking_error") if node[key])
+        for name, error in node.get("declaration_errors", {}).items():
+            yield f"{node['node_id']}: the declaration of {name}: {error}"
         for device in node.get("devices", []):
             if device["error"]:
                 yield f"{node['node_id']}: GPU {device['index'] or 0}: {device['error']}"
     for row in status["models"]:
         place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
-        if row["error"]:
+        if row["error"] and not (row.get("declared") and row["state"] == "downloading"):  # said above
             yield f"{place}: {row['error']}"
         yield from (f"{place}: {server}: {error}" for server, error in row["tool_errors"].items())
 
@@ -100,7 +124,12 @@ def _warnings(status: Row) -> Iterator[str]:
             yield f"{place}: it is larger than the devices, so it takes them all and spills to RAM"
         elif row.get("too_large"):
             yield f"{place}: it is larger than the devices, and is refused"
+        if row.get("download"):
+            yield f"{place}: downloading, {download_text(row['download'])}"
         yield from (f"{place}: {warning}" for warning in row.get("warnings", []))
+    for alias in status["aliases"]:
+        if not alias["serving"]:
+            yield f"the alias {alias['name']} has no model that is up: {', '.join(alias['models'])}"
 
 
 def _size(size: int | None) -> str:
@@ -138,11 +167,13 @@ def _status_view(status: Row) -> RenderableType:
         for node in status["nodes"]
         for device in node.get("devices", [])  # an older master has none
     ]
+    aliases = [[alias["name"], alias["models"], alias["serving"] or ""] for alias in status["aliases"]]
     return Group(
         _table("NODE STATE GPUS LOADED RUNNING QUEUED RANKING", nodes),
         "",
         *([Group(_table("NODE GPU NAME MEMORY OTHERS RESERVED BUSY", devices), "")] if devices else []),
         _table("MODEL NODE STATE GPUS NEEDS RUNNING QUEUED SERVES", models),
+        *([Group("", _table("ALIAS MODELS SERVING", aliases))] if aliases else []),
         *(plain(warning, "yellow") for warning in _warnings(status)),
         *(plain(note, "dim") for note in namesakes),
         *(plain(complaint, "red") for complaint in _complaints(status)),
@@ -196,7 +227,9 @@ def with_load_progress(master: AdminClient, model: str, load: Callable[[], Any])
     """Backends report no percentage, so this shows the phase and the time."""
     outcome = start_daemon_thread(load)  # so that Ctrl-C returns at once
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+    if not (console := Console(stderr=True)).is_terminal:
+        return outcome.result()
+    with Progress(*columns, console=console, transient=True) as progress:
         task = progress.add_task(escape_controls(f"asking for {model}"))
         while not wait([outcome], timeout=0.3).done:
             rows = [
