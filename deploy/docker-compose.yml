@@ -40,6 +40,7 @@ services:
       HOSTLER_INFERENCE_TOKEN_FILE: /keys/client/inference
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
       HOSTLER_LOG_FORMAT:
+      HF_ENDPOINT:
     ports:
       - "${HOSTLER_PORT:-8080}:8080"
     volumes:
@@ -58,7 +59,10 @@ services:
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
       HOSTLER_EMBEDDING_MODEL:
       HOSTLER_GPU_MEMORY:
+      HOSTLER_LABELS:
       HOSTLER_LOG_FORMAT:
+      HF_ENDPOINT:
+      HF_TOKEN:
     volumes:
       - cluster-key:/keys/cluster:ro
       - ${HOSTLER_KCPPS:-./kcpps}:/kcpps:ro

@@ -2,6 +2,8 @@
 # /data is no volume, so each container's generated files are its own.
 models:
   config_dir: "/kcpps"
+  from_master: "hub"
+  cache_dir: "/cache/models"  # a volume, so a host's containers fetch each file once
 backend:
   mode: "llama_sdcpp"
 mcp:

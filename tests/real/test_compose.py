@@ -13,7 +13,7 @@ from testcontainers.compose import DockerCompose
 
 from tests.support.load import steady
 from tests.support.processes import free_port, until
-from tests.support.router import rpc_request
+from tests.support.router import FAKES, rpc_request
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -133,6 +133,44 @@ def test_a_second_host_joins_and_serves_its_own_model(provided, tmp_path, monkey
                     "/v1/completions", json={"model": "own", "prompt": "A horse", "max_tokens": 3}
                 )
                 assert reply.json()["choices"][0]["text"]
+
+
+def test_a_declared_model_follows_a_scale_from_one_node_to_three(
+    provided, split_model, tmp_path, monkeypatch
+):
+    def chat(number):
+        body = {"model": "smol", "messages": [{"role": "user", "content": f"Say {number}"}], "max_tokens": 2}
+        reply = client.post("/v1/chat/completions", json=body)
+        assert reply.json()["choices"][0]["message"]["content"]
+        return reply.headers["X-Hostler-Node"]
+
+    program = provided("OLD_LLAMA_SERVER", "a llama-server in PREFIX/bin")
+    node = {
+        "volumes": [f"{program.parents[1]}:/opt/llama:ro"],
+        "environment": {"PATH": "/opt/llama/bin:/opt/hostler/bin"},
+    }
+    hub = {
+        "image": os.environ.get("BASE_IMAGE", "python:3.11-slim"),
+        "init": True,
+        "command": ["python", "/fakes/hub.py", "hub", "8000", "/weights"],
+        "volumes": [f"{FAKES}:/fakes:ro", f"{split_model}:/weights:ro"],
+        "healthcheck": {
+            "test": ["CMD", "python", "-c", "import socket; socket.create_connection(('hub', 8000))"],
+            "interval": "1s",
+            "retries": 60,
+        },
+    }
+    (override := tmp_path / "hub.yml").write_text(json.dumps({"services": {"node": node, "hub": hub}}))
+    monkeypatch.setenv("HF_ENDPOINT", "http://hub:8000")
+    with deployed("docker-compose.yml", override) as deployment, deployment.client() as client:
+        apply = "exec -T master hostler model apply hf:acme/m --name smol --replicas 3 --context 256"
+        assert "smol is ready on" in deployment.run(*apply.split())
+        answered = {chat(0)}
+        deployment.scale(3)
+        until(lambda: client.get("/router/v1/declarations/smol").json()["loaded"] == 3, 120)
+        answered |= set(map(chat, range(1, 7)))
+        assert len(answered) == 3 and replicas(client) == ["demo"] * 3 + ["smol"] * 3
+        assert deployment.run("logs", "hub").count("transfer") == 2  # the containers share their cache
 
 
 def test_a_changed_build_option_rebuilds_the_image_on_a_base_that_has_no_python(monkeypatch):

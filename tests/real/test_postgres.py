@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.support.load import steady
 from tests.support.processes import until
 from tests.support.router import content
 
@@ -84,3 +85,24 @@ def test_keys_usage_and_a_daily_limit_are_shared_and_outlast_an_outage(fleet, po
     postgres.start()
     until(lambda: all(master.get("/router/v1/usage").is_success for master in masters))
     assert masters[0].used("bob") == (2, 14, 2, 0)
+
+
+def test_masters_share_declarations_and_keep_replicas_without_undoing_each_other(fleet, masters):
+    one, two = masters
+    for name, known in (("a", masters), ("b", masters), ("c", [two])):
+        route = [master.settings["cluster"]["bind"] for master in known]
+        fleet.router(name, "node", cluster={"master": route}).launch(models={"from_master": "any"})
+    until(lambda: len(one.nodes()) == 2 and len(two.nodes()) == 3)
+    two.apply("M", weights=fleet.weights("old"), replicas=2)
+    kept = two.loaded_on("M")
+    with steady(
+        *(lambda _, m=m: content(m.chat("M", {"weights": True}, {"pause": 0.02})) for m in masters)
+    ) as outcomes:
+        version = one.apply("M", weights=fleet.weights("new"), replicas=2)["version"]
+        until(lambda: {site["version"] for site in two.settled("M")["nodes"]} == {version})
+    assert set(outcomes) == {"old.gguf", "new.gguf"} and set(two.ids().values()) == {"M"}
+    assert [row["node_id"] for row in two.rows(kept=True)] == kept and len(kept) == 2
+
+    one.stop(signal.SIGKILL)
+    next(router for router in fleet.routers if router.name == kept[0]).stop(signal.SIGKILL)
+    until(lambda: two.loaded_on("M") == sorted(set("abc") - {kept[0]}), 40)
