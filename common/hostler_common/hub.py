@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 MAX_FILES = 1000  # of one model
-MAX_FILE_BYTES = 2**44
+MAX_FILE_BYTES = 2**53  # so that a model's sum fits the node route's 64 bits
 
 _REPOSITORY = r"\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?"
 _WORD = r"\w[\w./+-]{0,254}"

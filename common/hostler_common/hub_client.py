@@ -54,12 +54,16 @@ class Hub:
             raise Forbidden("HF_TOKEN must be printable ASCII with no spaces; copy it again")
         # httpx drops the Authorization header when a redirect leads to another host.
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        with self._translated():
+        try:
             self._http = httpx.Client(
                 headers={**headers, "User-Agent": f"hostler/{__version__}", "Accept-Encoding": "identity"},
                 timeout=timeout,
                 follow_redirects=True,
             )
+        except (OSError, ImportError, ValueError, httpx.InvalidURL):  # it may quote a proxy's password
+            raise Unavailable(
+                f"cannot use {self._name}; check the proxy variables and SSL_CERT_FILE"
+            ) from None
 
     def __enter__(self) -> "Hub":
         return self
@@ -161,9 +165,10 @@ class Hub:
             raise Unavailable(
                 f"{self._name} was silent for limits.hub_timeout ({self._timeout:g} s)"
             ) from None
-        except (httpx.UnsupportedProtocol, httpx.InvalidURL, ImportError, ValueError):
-            # Their messages may quote a proxy's password.
-            raise Unavailable(f"cannot use {self._name}; check HF_ENDPOINT and the proxy variables") from None
+        except (httpx.UnsupportedProtocol, httpx.InvalidURL, UnicodeError):
+            raise Unavailable(
+                f"cannot use {self._name}; set HF_ENDPOINT to a URL such as {DEFAULT_ENDPOINT}"
+            ) from None
         except httpx.HTTPError as error:
             raise Unavailable(f"the connection to {self._name} failed ({str(error)[:200]})") from None
 

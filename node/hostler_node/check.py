@@ -32,9 +32,10 @@ class Report:
 
 
 def check_models(config: Config) -> Report:
+    folder = ModelFolder(config)
     try:
         is_made_at_start = config.models.makes_its_folder and not config.models.config_dir.exists()
-        scan = Scan() if is_made_at_start else ModelFolder(config).scan()
+        scan = Scan() if is_made_at_start else folder.scan()
     except ConfigError as error:
         return Report(problems=error.problems)
     problems = [problem for broken in scan.broken.values() for problem in broken]
@@ -42,7 +43,7 @@ def check_models(config: Config) -> Report:
         [*scan.models, *(f"{name} (to be downloaded)" for name in scan.downloads)], problems, scan.warnings()
     )
     _check_files(config, scan, report)
-    _check_config(config, scan, report)
+    _check_config(config, scan, set(map(folder.engine_of, scan.downloads)), report)
     if models := {name: model for name, model in scan.models.items() if model.weights}:
         _check_memory(config, models, report)
     return report
@@ -65,13 +66,14 @@ def _check_files(config: Config, scan: Scan, report: Report) -> None:
                 report.problems.append(problem)
 
 
-def _check_config(config: Config, scan: Scan, report: Report) -> None:
+def _check_config(config: Config, scan: Scan, kinds: set[str], report: Report) -> None:
+    """`kinds` has the engines of the models that are yet to be downloaded."""
     for name in config.mcp.pass_env:
         if name not in os.environ:
             report.warnings.append(
                 f"{config.file}: mcp.pass_env: {name} is not set here, so it is not passed on"
             )
-    kinds = {model.engine.kind for model in scan.models.values() if model.weights}
+    kinds |= {model.engine.kind for model in scan.models.values() if model.weights}
     if any(
         problem.file.lower().endswith((".kcpps", ".kcppt"))
         for found in scan.broken.values()

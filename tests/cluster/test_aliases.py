@@ -28,6 +28,7 @@ def test_an_alias_is_listed_and_answered_by_its_name_and_counted_by_its_models(f
     assert router.post(
         "/router/v1/tools/select", {"model": "gpt-4o", "query": "echo"}, headers=bearer(ann)
     ).is_success
+    assert "matches only an alias" in router.admin("keys", name="c", allow="tools", models="gpt-*").text
     assert ids(router, bob) == ["openai/o1:latest", "small"]
     for hidden in (router.chat("gpt-4o", key=bob), router.mcp("gpt-4o", "tools/list", key=bob)):
         assert hidden.status_code == 404 and "big" not in hidden.text

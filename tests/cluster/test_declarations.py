@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-from collections import Counter
 
 import pytest
 
@@ -42,8 +41,7 @@ def test_the_command_applies_lists_and_removes_and_a_later_node_gets_the_same_by
     master, _ = start("a")
     gate = hub.hold()
     applying = fleet.later(master.command, "model", "apply", ONE, "--name", "M", "--context", 512)
-    until(lambda: "50% of" in (early := master.chat("M")).text and early)
-    early = master.chat("M")
+    early = until(lambda: "50% of" in (reply := master.chat("M")).text and reply)
     assert (early.status_code, early.json()["error"]["code"]) == (503, "model_downloading")
     assert 2 <= int(early.headers["Retry-After"]) <= 60 and not fleet.loads()
     assert master.get("/v1/models", "inference").json()["data"] == []
@@ -216,7 +214,9 @@ def test_a_rollout_under_load_fails_no_request_and_one_that_cannot_load_changes_
     assert set(outcomes) == {"one-Q1_0.gguf", "two-Q2_0.gguf"} and outcomes[-1] == "two-Q2_0.gguf"
     assert {site["version"] for site in row["nodes"]} == {row["version"]}
     assert {(each["public_id"], *each["aliases"]) for each in master.rows()} == {("M",)}
-    assert Counter("broken" in " ".join(start["argv"]) for start in fleet.events("start"))[True] == 1
+    assert (
+        len({start["node"] for start in fleet.events("start") if "broken-Q3" in " ".join(start["argv"])}) == 1
+    )
 
 
 def test_a_load_that_never_ends_holds_no_request_and_the_next_apply_replaces_it(fleet, hub, start):

@@ -13,7 +13,7 @@ from testcontainers.compose import DockerCompose
 
 from tests.support.load import steady
 from tests.support.processes import free_port, until
-from tests.support.router import FAKES, rpc_request
+from tests.support.router import FAKES, bearer, rpc_request
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -140,7 +140,7 @@ def test_a_declared_model_follows_a_scale_from_one_node_to_three(
 ):
     def chat(number):
         body = {"model": "smol", "messages": [{"role": "user", "content": f"Say {number}"}], "max_tokens": 2}
-        reply = client.post("/v1/chat/completions", json=body)
+        reply = client.post("/v1/chat/completions", json=body, headers=inference)
         assert reply.json()["choices"][0]["message"]["content"]
         return reply.headers["X-Hostler-Node"]
 
@@ -165,6 +165,7 @@ def test_a_declared_model_follows_a_scale_from_one_node_to_three(
     with deployed("docker-compose.yml", override) as deployment, deployment.client() as client:
         apply = "exec -T master hostler model apply hf:acme/m --name smol --replicas 3 --context 256"
         assert "smol is ready on" in deployment.run(*apply.split())
+        inference = bearer(deployment.key("client/inference"))
         answered = {chat(0)}
         deployment.scale(3)
         until(lambda: client.get("/router/v1/declarations/smol").json()["loaded"] == 3, 120)

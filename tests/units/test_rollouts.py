@@ -5,13 +5,12 @@ from collections import Counter
 from dataclasses import replace as changed
 
 import pytest
-from msgspec.structs import replace
 
 from hostler_common.declarations import Stage, Version, reason_to_refuse
 from hostler_common.model_document import document_of
 from hostler_common.route_pb2 import Terms
 from hostler_master.declarations.applying import applied
-from hostler_master.declarations.keepers import choose_keepers
+from hostler_master.declarations.kept_replicas import choose_kept
 from hostler_master.declarations.rollout import next_step, terms_for
 from hostler_master.declarations.sites import Site
 from hostler_master.store.declarations import Declaration
@@ -23,10 +22,10 @@ def site(node_id, stage=Stage.CURRENT, **facts):
     return Site(node_id, stage, **{"serving": "old", "fits": True, "has_gpu": True, **facts})
 
 
-def keepers(replicas, *sites, kept="", away="", busy=""):
-    row = Declaration("M", wanted=OLD, stable=OLD, replicas=replicas, keepers=tuple(kept))
+def kept_on(replicas, *sites, kept="", away="", busy=""):
+    row = Declaration("M", wanted=OLD, stable=OLD, replicas=replicas, kept_on=tuple(kept))
     by_id = {each.node_id: each for each in sites}
-    return "".join(choose_keepers(row, by_id, lambda node_id: node_id in away, Counter(), busy))
+    return "".join(choose_kept(row, by_id, lambda node_id: node_id in away, Counter(), busy))
 
 
 @pytest.mark.parametrize(
@@ -34,24 +33,24 @@ def keepers(replicas, *sites, kept="", away="", busy=""):
     [{"is_too_large": True}, {"has_gpu": False}, {"fits": False}, {"free_bytes": -1}, {"load_error": "x"}],
 )
 def test_a_replica_goes_where_it_fits_best(worse):
-    assert keepers(1, site("a", **worse), site("b")) == "b"
-    assert keepers(2, site("a", **worse), site("b")) == "ab"
+    assert kept_on(1, site("a", **worse), site("b")) == "b"
+    assert kept_on(2, site("a", **worse), site("b")) == "ab"
 
 
-def test_a_keeper_is_replaced_only_when_it_cannot_go_on():
-    assert keepers(1, site("a", fits=False), site("b", is_resident=True), kept="a") == "a"
-    assert keepers(1, site("b"), kept="a", away="a") == "a"
-    assert keepers(1, site("a", load_error="x"), site("b", load_error="y"), kept="b") == "b"
+def test_a_kept_replica_moves_only_when_its_node_cannot_go_on():
+    assert kept_on(1, site("a", fits=False), site("b", is_resident=True), kept="a") == "a"
+    assert kept_on(1, site("b"), kept="a", away="a") == "a"
+    assert kept_on(1, site("a", load_error="x"), site("b", load_error="y"), kept="b") == "b"
     for unable in ({"is_in_service": False}, {"is_selected": False}, {"serving": ""}, {"load_error": "x"}):
-        assert keepers(1, site("a", **unable), site("b"), kept="a") == "b"
-    assert keepers(1, site("b"), kept="a") == "b"
+        assert kept_on(1, site("a", **unable), site("b"), kept="a") == "b"
+    assert kept_on(1, site("b"), kept="a") == "b"
 
 
 def test_a_poor_place_waits_for_a_download_and_two_models_do_not_count_on_one_room():
     arriving = site("b", Stage.DOWNLOADING, serving="")
-    assert keepers(1, site("a", has_gpu=False), arriving) == keepers(1, site("a", fits=False), arriving) == ""
-    assert keepers(1, site("a"), arriving) == "a"
-    assert keepers(1, site("a"), site("b"), busy="a") == "b"
+    assert kept_on(1, site("a", has_gpu=False), arriving) == kept_on(1, site("a", fits=False), arriving) == ""
+    assert kept_on(1, site("a"), arriving) == "a"
+    assert kept_on(1, site("a"), site("b"), busy="a") == "b"
 
 
 class Cluster:
@@ -140,13 +139,19 @@ def test_a_lone_replica_is_covered_by_a_spare_and_a_drained_node_holds_nothing_u
 
 def test_nodes_that_are_left_out_serve_until_another_does():
     def apply(row, nodes):
-        return applied(row, 1, document=document_of({"weights": "/w", "nodes": nodes}, ""), pin=None, now=0)
+        return applied(
+            row,
+            1,
+            document=document_of({"weights": "/w", "nodes": nodes}, ""),
+            pin=None,
+            now=0,
+            has_replicas=True,
+        )
 
     row, left_out = apply(apply(Declaration("M"), "a"), "b"), site("a", is_selected=False)
     arriving = site("b", Stage.DOWNLOADING, serving="")
     assert terms_for(step(row, left_out, arriving), left_out) is None
     assert terms_for(step(row, left_out, changed(arriving, serving="new")), left_out) == Terms()
-    assert not replace(row, is_moving=False).is_rolling_out
 
 
 @pytest.mark.parametrize(

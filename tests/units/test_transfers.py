@@ -14,7 +14,7 @@ from hostler_common.hub import Layout, parse_reference
 from hostler_common.hub_client import resolve
 from hostler_node.downloads import transfer
 from hostler_node.downloads.cache import Cache, key_of
-from hostler_node.downloads.transfer import Stopped, Transfer
+from hostler_node.downloads.transfer import Transfer
 from tests.support.processes import until
 
 SIZE = 400_000
@@ -77,7 +77,9 @@ def test_a_transfer_resumes_and_only_the_right_bytes_get_the_name(hub, cache, pu
     assert [start for _, start in hub.transfers] == starts
 
 
-@pytest.mark.parametrize(("fault", "error"), [("corrupt", "wrong hash 3 times"), (500, "answered 500")])
+@pytest.mark.parametrize(
+    ("fault", "error"), [("corrupt", r"wrong hash \(sha256\) 3 times"), (500, "answered 500")]
+)
 def test_a_transfer_that_gets_nowhere_gives_up_with_nothing_in_place(hub, cache, publish, fault, error):
     pin = publish("m")
     hub.faults += [fault] * 10
@@ -116,7 +118,7 @@ def test_nodes_that_share_a_cache_fetch_once_and_one_finishes_what_another_began
         until(lambda: all(each.done_bytes > SIZE // 3 for each in transfers))
         first.stop.set()
         gate.set()
-        assert [type(run.exception()) for run in runs] == [Stopped, type(None), type(None)]
+        assert [type(run.exception()) for run in runs] == [Unavailable, type(None), type(None)]
     assert all(start > SIZE // 2 for _, start in hub.transfers[1:]) and len(hub.transfers) <= 2
     assert fetch(cache_of("d"), pin) == {"m.gguf": weights("m")}
 

@@ -205,7 +205,11 @@ class Keys:
             yield "mcp.enabled is off, so there are no tools to use yet"
         public_ids = [entry.ids[0] for entry in self._master.directory.by_key.values()]
         for pattern in grant.models:
-            if not any(matches((pattern,), public_id) for public_id in public_ids):
+            if any(matches((pattern,), public_id) for public_id in public_ids):
+                continue
+            if any(matches((pattern,), alias) for alias in config.models.aliases):
+                yield f"{pattern} matches only an alias, and patterns go by the real model; name that one"
+            else:
                 yield f"no model matches {pattern} now; IDs are case-sensitive, and only * is special"
         members = self._master.registry.members.values()
         too_old = [

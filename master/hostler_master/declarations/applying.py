@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -37,19 +38,21 @@ def checked_document(values: dict[str, Any]) -> Document:
 def known_pin(row: Declaration, document: Document) -> Pin | None:
     """The pin stays while `weights` does, so that no other edit brings in new bytes."""
     for version in filter(None, (row.wanted, row.stable)):
-        if version.pin and document_of(version.document, "").reference == document.reference:
-            return version.pin
+        with suppress(ConfigError):  # a later release may have stored it
+            if version.pin and document_of(version.document, "").reference == document.reference:
+                return version.pin
     return None
 
 
 def applied(
-    row: Declaration, revision: int, *, document: Document, pin: Pin | None, now: float
+    row: Declaration, revision: int, *, document: Document, pin: Pin | None, now: float, has_replicas: bool
 ) -> Declaration:
+    """Without `has_replicas` no node has ever offered it, so there is no version to go back to."""
     version = _version(document, pin, now)
     # The same content stays the same version. Only its commit may be newer, with no file changed.
     earlier = next((each for each in (row.wanted, row.stable) if each and each.id == version.id), None)
     version = replace(version, created=earlier.created) if earlier else version
-    stable = version if row.stable is None or row.stable.id == version.id else row.stable
+    stable = row.stable if has_replicas and row.stable and row.stable.id != version.id else version
     goes_on = row.wanted is not None and row.wanted.id == version.id and not row.failure
     return replace(
         row if goes_on else replace(row, is_proven=False, turn="", spare=""),

@@ -14,7 +14,7 @@ from hostler_common.errors import StoreError
 from hostler_common.features import DECLARATIONS
 from hostler_common.route_pb2 import Order
 from hostler_master.declarations.book import Book
-from hostler_master.declarations.keepers import choose_keepers
+from hostler_master.declarations.kept_replicas import choose_kept
 from hostler_master.declarations.rollout import next_step, terms_for
 from hostler_master.declarations.sites import Site, sites_of
 from hostler_master.fleet.registry import Registry
@@ -42,17 +42,18 @@ class Controller:
         self._asked_about: set[str] = set()
 
     async def run(self) -> None:
+        await self._registry.changes.wait_until(lambda: self._book.rows)
         seen: object = None
         while True:
             await self._registry.changes.wait_until(partial(self._differs_from, seen), REVIEW_SECONDS)
-            if self._differs_from(seen) or self._absent_since or not self._registry.is_settled:
-                seen, began = self._inputs(), time.thread_time()
-                steps = await self._decide()
-                busy = time.thread_time() - began
-                if not await self._store(steps):
+            if self._differs_from(seen) or self._absent_since:
+                seen = self._inputs()
+                steps, busy_seconds = await self._decide()
+                if await self._store(steps):
+                    await asyncio.sleep(busy_seconds * PAUSE_IN_PASSES)
+                else:
                     seen = None
-                    busy = REVIEW_SECONDS / PAUSE_IN_PASSES
-                await asyncio.sleep(busy * PAUSE_IN_PASSES)
+                    await asyncio.sleep(REVIEW_SECONDS)
 
     def _inputs(self) -> object:
         return self._registry.reports, self._book.changes, self._directory.readings, self._registry.is_settled
@@ -60,37 +61,38 @@ class Controller:
     def _differs_from(self, seen: object) -> bool:
         return self._inputs() != seen
 
-    async def _decide(self) -> list[Declaration]:
-        """Sends orders for the rows as they are, and returns those that should change."""
+    async def _decide(self) -> tuple[list[Declaration], float]:
+        """Sends orders for the rows as they are. Returns those that should change, and the time it took."""
         rows, members = self._book.declared, self._registry.members
         held = {name for member in members.values() for name in member.holdings}
         removed = [row for name in held if (row := self._book.rows.get(name)) and not row.wanted]
-        kept_on = Counter(node_id for row in rows for node_id in row.keepers)
+        kept_counts = Counter(node_id for row in rows for node_id in row.kept_on)
         about_to_load = {
-            n for row in rows for n in row.keepers if _is_about_to_load(members.get(n), row.name)
+            n for row in rows for n in row.kept_on if _is_about_to_load(members.get(n), row.name)
         }
-        self._asked_about, steps = set(), []
+        self._asked_about, steps, busy_seconds = set(), [], 0.0
         for row in (*removed, *rows):
-            sites = sites_of(row, self._registry)
+            began, sites = time.monotonic(), sites_of(row, self._registry)
             self._send_orders(row, sites)
-            if row.wanted and (step := self._step(row, sites, kept_on, about_to_load)) != row:
+            if row.wanted and (step := self._step(row, sites, kept_counts, about_to_load)) != row:
                 steps.append(step)
-                kept_on.update(newcomers := set(step.keepers).difference(row.keepers))
+                kept_counts.update(newcomers := set(step.kept_on).difference(row.kept_on))
                 about_to_load |= newcomers
+            busy_seconds += time.monotonic() - began
             await asyncio.sleep(0)
         self._absent_since = {n: since for n, since in self._absent_since.items() if n in self._asked_about}
-        return steps
+        return steps, busy_seconds
 
     def _step(
-        self, row: Declaration, sites: dict[str, Site], kept_on: Counter[str], about_to_load: set[str]
+        self, row: Declaration, sites: dict[str, Site], kept_counts: Counter[str], about_to_load: set[str]
     ) -> Declaration:
         registry = self._registry
         entry = self._directory.by_key.get((row.name, declared_identity(row.name)))
         sees_all = registry.is_settled or all(n in registry.members for n in (entry.holders if entry else ()))
         row = next_step(row, sites, self._may_return, sees_all=sees_all)
         if entry and entry.disabled:
-            return replace(row, keepers=())
-        return replace(row, keepers=choose_keepers(row, sites, self._may_return, kept_on, about_to_load))
+            return replace(row, kept_on=())
+        return replace(row, kept_on=choose_kept(row, sites, self._may_return, kept_counts, about_to_load))
 
     def _may_return(self, node_id: str) -> bool:
         """For a node that this master has no site on."""
@@ -156,5 +158,5 @@ def _log_change(before: Declaration, after: Declaration) -> None:
         )
     if before.is_rolling_out and after.stable and after.stable == after.wanted:
         log.info("%s is rolled out at version %s", after.name, after.stable.id)
-    if after.keepers != before.keepers:
-        log.info("%s is kept loaded on %s", after.name, ", ".join(after.keepers) or "no node")
+    if after.kept_on != before.kept_on:
+        log.info("%s is kept loaded on %s", after.name, ", ".join(after.kept_on) or "no node")

@@ -8,14 +8,16 @@ from typing import Any
 from hostler_common.config import Config
 from hostler_common.declarations import MAX_DECLARATIONS, NAME, NAME_RULE, Stage, declared_identity
 from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable
+from hostler_common.features import DECLARATIONS
 from hostler_common.hub import Pin
 from hostler_common.model_document import Document
 from hostler_common.tasks import Tasks
 from hostler_master.declarations.applying import applied, checked_document, known_pin
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.controller import Controller
-from hostler_master.declarations.sites import selects, sites_of
+from hostler_master.declarations.sites import selects
 from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.directory import Directory
 from hostler_master.store import public_ids
@@ -68,14 +70,23 @@ class Declarations:
         if name not in declared and len(declared) >= MAX_DECLARATIONS:
             raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
         pin = known_pin(declared[name], document) if name in declared and not refresh else None
-        edit = partial(applied, document=document, pin=pin or await self._pin(document), now=time.time())
-        await self._change(name, edit)
+        pin = pin or await self._pin(document)
+        entry = self._directory.by_key.get((name, declared_identity(name)))
+        has_replicas = (
+            bool(entry and entry.holders) or (name, declared_identity(name)) in self._registry.pools
+        )
+        await self._change(
+            name, partial(applied, document=document, pin=pin, now=time.time(), has_replicas=has_replicas)
+        )
+        members, stamp = self._members_for(document), self.book.rows[name].applied
 
-        def is_answered() -> bool:
-            sites = sites_of(self.book.rows[name], self._registry).values()
-            return all(site.stage is not Stage.WAITING for site in sites if site.is_selected)
+        def has_answered(member: Member) -> bool:
+            if DECLARATIONS not in member.features or member.departed_at is not None:
+                return True
+            holding = member.holdings.get(name)
+            return holding is not None and holding.terms.applied >= stamp and holding.stage != Stage.WAITING
 
-        await self._registry.changes.wait_until(is_answered, ANSWER_SECONDS)
+        await self._registry.changes.wait_until(lambda: all(map(has_answered, members)), ANSWER_SECONDS)
         return self.book.rows[name]
 
     async def remove(self, name: str) -> None:
@@ -108,12 +119,13 @@ class Declarations:
             return None
         from hostler_master.declarations.pinning import pin_weights  # httpx, which most masters never need
 
-        members = [
-            member
-            for member in self._registry.members.values()
-            if member.departed_at is None and selects(document.nodes, member)
+        return await pin_weights(reference, self._members_for(document), self._config.limits)
+
+    def _members_for(self, document: Document) -> list[Member]:
+        members = self._registry.members.values()
+        return [
+            member for member in members if member.departed_at is None and selects(document.nodes, member)
         ]
-        return await pin_weights(reference, members, self._config.limits)
 
     async def _change(self, name: str, edit: Edit) -> None:
         try:

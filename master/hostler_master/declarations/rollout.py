@@ -60,7 +60,7 @@ def terms_for(row: Declaration, site: Site) -> Terms | None:
         version=row.target.id,
         applied=row.applied,
         switch=Terms.NOW if site.node_id == row.turn else switch,
-        keep_loaded=site.node_id in (*row.keepers, row.spare),
+        keep_loaded=site.node_id in (*row.kept_on, row.spare),
     )
 
 

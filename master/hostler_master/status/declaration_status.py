@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from hostler_common.declarations import Stage, declared_identity
-from hostler_master.declarations.keepers import can_keep
+from hostler_master.declarations.kept_replicas import can_keep
 from hostler_master.declarations.rollout import ARRIVING, CHANGING
 from hostler_master.declarations.sites import Site, sites_of
 from hostler_master.fleet.registry import Registry
@@ -97,7 +97,7 @@ class DeclarationStatus:
                     node_id=site.node_id,
                     state=_site_state(site),
                     version=site.serving or None,
-                    kept=site.node_id in row.keepers,
+                    kept=site.node_id in row.kept_on,
                     download=download_row(members[site.node_id], row.name)
                     if site.stage is not Stage.CLASH
                     else None,
@@ -121,8 +121,8 @@ def _progress(row: Declaration, sites: list[Site], *, has_id: bool) -> tuple[Sta
         return "failed", _why_none_serves(row, chosen)
     able = list(filter(can_keep, chosen))
     healthy = [site for site in able if not site.load_error]
-    unseen = set(row.keepers).difference(site.node_id for site in sites)
-    loaded = len(unseen) + sum(site.is_loaded and site.node_id in row.keepers for site in able)
+    unseen = set(row.kept_on).difference(site.node_id for site in sites)
+    loaded = len(unseen) + sum(site.is_loaded and site.node_id in row.kept_on for site in able)
     if row.replicas and not (loaded or healthy):
         return "failed", _causes([(site.node_id, site.load_error) for site in able])
     if row.is_rolling_out or row.is_moving:

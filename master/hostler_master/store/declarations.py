@@ -30,7 +30,7 @@ class Declaration(msgspec.Struct, frozen=True, omit_defaults=True):
     is_proven: bool = False  # `wanted` has loaded on some node
     turn: str = ""  # the node that is changing its version now
     spare: str = ""  # a node that is kept loaded until the rollout ends
-    keepers: tuple[str, ...] = ()  # the nodes that keep it loaded
+    kept_on: tuple[str, ...] = ()  # the nodes that keep it loaded
     is_moving: bool = False  # `nodes` has changed, and those left out serve until another does
 
     @property

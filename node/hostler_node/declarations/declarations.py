@@ -14,7 +14,7 @@ from hostler_common.errors import BackendFailed, Refusal
 from hostler_common.hub import Pin
 from hostler_common.route_pb2 import Holding, Order, Terms, Trailer
 from hostler_common.tasks import Changes, Tasks, wait_for_event
-from hostler_node.declarations.keeper import ReplicaKeeper
+from hostler_node.declarations.kept_replicas import KeptReplicas
 from hostler_node.declarations.saved import SavedDeclarations
 from hostler_node.models.declared import Declared
 from hostler_node.models.model import Model
@@ -49,7 +49,7 @@ class Declarations:
         self._watcher = watcher
         self._runner = runner
         self._on_change = on_change
-        self._keeper = ReplicaKeeper(runner, on_change)
+        self._kept = KeptReplicas(runner, on_change)
         self._saved = SavedDeclarations(config)
         self._held: dict[str, _Held] = {}
         self._withdrawn: dict[str, int] = {}  # the revision at which each was
@@ -89,7 +89,7 @@ class Declarations:
             for name, held in self._held.items():
                 self._review(name, held)
             await self._offer()
-            self._keeper.follow([name for name, held in self._held.items() if self._keeps(name, held)])
+            self._kept.follow([name for name, held in self._held.items() if self._keeps(name, held)])
             lasting = {name: Declared(held.serving, held.wanted) for name, held in self._held.items()}
             lasting = {name: declared for name, declared in lasting.items() if any(declared)}
             if lasting != self._saved.declared:
@@ -97,7 +97,7 @@ class Declarations:
 
     async def close(self) -> None:
         await self._tasks.close()
-        await self._keeper.close()
+        await self._kept.close()
 
     def is_updating(self, name: str) -> bool:
         return name in self._held and self._held[name].trial is not None
@@ -119,7 +119,7 @@ class Declarations:
             )
             if held.serving and name in self._watcher.scan.models and stage is not Stage.CLASH:
                 holding.serving = held.serving.id
-                holding.load_error = "" if held.trial else self._keeper.error(name)[:1000]
+                holding.load_error = "" if held.trial else self._kept.error(name)[:1000]
             holdings.append(holding)
         return holdings
 
@@ -143,7 +143,7 @@ class Declarations:
             except ValueError as error:
                 held.refusal = f"the master sent a declaration that it cannot read ({str(error)[:200]})"
             held.wanted, held.failure = None if held.refusal else version, ""
-            self._keeper.forget_failure(order.name)
+            self._kept.forget_failure(order.name)
             if held.wanted and held.wanted.pin:
                 self._watcher.downloads.retry_now(held.wanted.pin)
         held.revision, held.terms = order.revision, order.terms

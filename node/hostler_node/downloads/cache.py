@@ -60,6 +60,7 @@ class Cache:
         self._claim_file = self._own / "claims" / digest(config.cluster.node_id)
         self._claimed: set[str] = set()
         self._claimed_at = 0.0
+        self._has_warned = False
 
     def folder(self, pin: Pin) -> Path:
         return self.root / pin.repository.replace("/", "--") / key_of(pin)
@@ -109,7 +110,11 @@ class Cache:
             if self._own.is_dir():  # nothing is made in a cache that has never been used
                 _write_for_all(self._claim_file, "\n".join(sorted(self._claimed)).encode())
         except OSError as error:
-            log.warning("cannot tell other nodes which files in %s are in use: %s", self.root, error.strerror)
+            if not self._has_warned:
+                log.warning(
+                    "cannot tell other nodes which files in %s are in use: %s", self.root, error.strerror
+                )
+            self._has_warned = True
 
     def claimed_keys(self) -> set[str]:
         """By any node. Raises OSError, as a claim that cannot be read may name anything."""

@@ -21,12 +21,14 @@ MAX_TRANSFERS = 4
 REPORT_SECONDS = 0.5
 FIRST_RETRY_SECONDS = 10
 MAX_RETRY_SECONDS = 600
+MAX_WASTEFUL_RETRY_SECONDS = 86_400  # for a source that keeps sending whole files that are wrong
 
 
 @dataclass
-class Progress:
+class DownloadState:
     done_bytes: int = 0
     bytes_per_second: float = 0
+    is_wasteful: bool = False
     error: str = ""  # of the last attempt, until another gets further
     retry: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -58,7 +60,7 @@ class Downloads:
         self._pins = pins
         self._on_done = on_done
         self._on_progress = on_progress
-        self._jobs: dict[Want, tuple[Progress, asyncio.Task[None]]] = {}
+        self._jobs: dict[Want, tuple[DownloadState, asyncio.Task[None]]] = {}
         self._arriving: list[Pin] = []
         self._transfers = asyncio.Semaphore(MAX_TRANSFERS)
         self._tasks = Tasks()
@@ -68,10 +70,10 @@ class Downloads:
             self._jobs.pop(want)[1].cancel()
         for want in wants:
             if want not in self._jobs:
-                progress = Progress()
+                progress = DownloadState()
                 self._jobs[want] = progress, self._tasks.spawn(self._keep_trying(want, progress))
 
-    def progress(self, want: Want) -> Progress:
+    def progress(self, want: Want) -> DownloadState:
         return self._jobs[want][0]
 
     def retry_now(self, want: Want) -> None:
@@ -82,7 +84,7 @@ class Downloads:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _keep_trying(self, want: Want, progress: Progress) -> None:
+    async def _keep_trying(self, want: Want, progress: DownloadState) -> None:
         """It is cancelled once a scan has found the files whole."""
         delay = FIRST_RETRY_SECONDS
         while True:
@@ -100,9 +102,9 @@ class Downloads:
                 log.error("cannot download %s: %s", want.repository, progress.error, exc_info=not is_ours)
                 self._on_progress()
             await wait_for_event(progress.retry, delay)
-            delay = min(delay * 2, MAX_RETRY_SECONDS)
+            delay = min(delay * 2, MAX_WASTEFUL_RETRY_SECONDS if progress.is_wasteful else MAX_RETRY_SECONDS)
 
-    async def _download(self, pin: Pin, progress: Progress) -> None:
+    async def _download(self, pin: Pin, progress: DownloadState) -> None:
         log.info("downloading %s at %s (%s)", pin.repository, pin.commit[:12], format_size(pin.size))
         transfer = Transfer(self._cache, pin, self._config.limits.hub_timeout)
         outcome = asyncio.wrap_future(start_daemon_thread(partial(transfer.run, self._arriving)))
@@ -119,6 +121,7 @@ class Downloads:
             outcome.result()
         finally:
             progress.bytes_per_second = 0
+            progress.is_wasteful = transfer.fetched_bytes > transfer.done_bytes
             transfer.stop.set()  # its thread ends at its next chunk, and keeps the file's lock until then
             outcome.cancel()
         log.info("downloaded %s", pin.repository)

@@ -45,7 +45,9 @@ def _make_room(cache: Cache, wanted: list[Pin]) -> None:
     spare = sum(_bytes_on_disk(cache, unused, used_hashes).values())
     if needed > free + spare:
         sizes = f"{format_size(needed)} more, and has {format_size(max(free, 0) + spare)} to spare"
-        raise Unavailable(f"{cache.root} needs {sizes}; free some space there, or move models.cache_dir")
+        raise Unavailable(
+            f"the disk of {cache.root} needs {sizes}; free some space there, or move models.cache_dir"
+        )
     for pin in unused:
         if needed > _free_bytes(cache) and _bytes_on_disk(cache, [pin], used_hashes):
             _remove(cache, pin, used_hashes)

@@ -19,15 +19,11 @@ from hostler_node.downloads.space import make_room
 if TYPE_CHECKING:
     from hostler_common.hub_client import Hub
 
-MAX_TRIES = 5  # in a row that bring a file no further
+MAX_TRIES = 6  # in a row that bring a file no further
 MAX_CORRUPT_COPIES = 3
 FIRST_PAUSE_SECONDS = 0.25  # it doubles with each try that brings nothing
 OTHER_WRITER_SECONDS = 600  # how long another process may hold a file without adding to it
 LOCK_POLL_SECONDS = 0.2
-
-
-class Stopped(Exception):
-    """Ends a transfer that nobody waits for any more."""
 
 
 class Transfer:
@@ -43,7 +39,7 @@ class Transfer:
         self._whole_bytes = 0
 
     def run(self, arriving: list[Pin]) -> None:
-        """`arriving` has the pins of this process's running transfers. Raises a Refusal or Stopped."""
+        """`arriving` has the pins of this process's running transfers. Raises a Refusal."""
         from hostler_common.hub_client import Hub  # httpx, which a node without downloads does not need
 
         cache, pin = self._cache, self._pin
@@ -114,9 +110,8 @@ class Transfer:
             if self._fetch_the_rest(hub, file, partial) == file.hash:
                 return
             partial.truncate(0)
-        raise Unavailable(
-            f"{file.path} arrived with the wrong hash {MAX_CORRUPT_COPIES} times; check any proxy or mirror"
-        )
+        cause = f"arrived with the wrong hash ({_new_hasher(file).name}) {MAX_CORRUPT_COPIES} times"
+        raise Unavailable(f"{file.path} {cause}; check any proxy or mirror")
 
     def _fetch_the_rest(self, hub: "Hub", file: HubFile, partial: BinaryIO) -> str:
         """Returns the hash of what `partial` then holds."""
@@ -153,11 +148,11 @@ class Transfer:
     def _note(self, size: int) -> None:
         self.done_bytes = self._whole_bytes + size
         if self.stop.is_set():
-            raise Stopped
+            raise Unavailable("the download was stopped")
 
     def _pause(self, seconds: float) -> None:
         if self.stop.wait(seconds):
-            raise Stopped
+            raise Unavailable("the download was stopped")
 
 
 def _new_hasher(file: HubFile) -> "hashlib._Hash":

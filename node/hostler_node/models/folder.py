@@ -14,10 +14,10 @@ from hostler_common.errors import ConfigError, Problem
 from hostler_common.model_document import SUFFIXES as DOCUMENT_SUFFIXES
 from hostler_node.downloads.own_pins import OwnPins
 from hostler_node.models.builder import Builder, Source
-from hostler_node.models.document import parse_document
+from hostler_node.models.document import ServerDocument, parse_document
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.hub_weights import reference_of
-from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, parse_kcpps
+from hostler_node.models.kcpps import MAX_FILE_BYTES, SUFFIXES, Kcpps, parse_kcpps
 from hostler_node.models.model import Model
 from hostler_node.models.scan import Outcome, Scan
 from hostler_node.models.server_setup import missing_programs
@@ -60,6 +60,13 @@ class ModelFolder:
         self._usable = {*scan.models, *scan.downloads}
         self._builder.keep_only(scan.models.values())
         return scan
+
+    def engine_of(self, name: str) -> str:
+        """For a file that is waiting for its weights."""
+        source = next(source for file, (_, source) in self._parsed.items() if _name(file) == name)
+        if isinstance(source, Kcpps):
+            return source.settings.backend_mode or self._config.backend.mode
+        return source.engine if isinstance(source, ServerDocument) else ""
 
     def _scan_once(self) -> Scan:
         scan = Scan()

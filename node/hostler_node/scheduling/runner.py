@@ -93,8 +93,8 @@ class Runner:
         earlier, self.models = self.models, dict(models)
         self.memory.follow(self.models)
         for spec in list(self.scheduler.residents):
-            old, new = earlier.get(spec.name), models.get(spec.name)
-            if new is not None and new.engine == spec and (old is None or old.engine != spec):
+            before, now = earlier.get(spec.name), models.get(spec.name)
+            if now is not None and now.engine == spec and (before is None or before.engine != spec):
                 self.scheduler.change_policy(spec, self.memory.needs[spec.name])
                 self.scheduler.reinstate(spec)
         self._report_backoffs()

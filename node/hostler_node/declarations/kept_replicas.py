@@ -19,7 +19,7 @@ class _Failure:
     at: float
 
 
-class ReplicaKeeper:
+class KeptReplicas:
     """Owns the loads that no request asked for. A kept model counts as pinned."""
 
     def __init__(self, runner: Runner, on_change: Callable[[], None]) -> None:
@@ -37,13 +37,13 @@ class ReplicaKeeper:
         runner.memory.keep(names)
         for name in released & runner.models.keys():
             runner.scheduler.unload(runner.models[name].engine)
+        specs = {runner.models[name].engine for name in self._kept & runner.models.keys()}
         for spec, failure in list(self._failures.items()):
             # A failure is reported for a while after the release too, or two such nodes would take turns.
-            is_old = spec.name not in self._kept and now - failure.at > MAX_LOAD_SECONDS
-            if is_old or runner.ready_backend(spec):
+            if runner.ready_backend(spec) or (spec not in specs and now - failure.at > MAX_LOAD_SECONDS):
                 del self._failures[spec]
                 self._on_change()
-        for spec in (runner.models[name].engine for name in self._kept & runner.models.keys()):
+        for spec in specs:
             if (
                 spec not in runner.scheduler.residents
                 and spec not in self._loading
@@ -54,7 +54,11 @@ class ReplicaKeeper:
 
     def error(self, name: str) -> str:
         model = self._runner.models.get(name)
-        failure = self._failures.get(model.engine) if model else None
+        failure = (
+            self._failures.get(model.engine)
+            if model and not self._runner.ready_backend(model.engine)
+            else None
+        )
         return failure.cause if failure else ""
 
     def forget_failure(self, name: str) -> None:
