@@ -1,6 +1,5 @@
 """Keeps the keyring in step with the store, and makes every change to a named key."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,6 @@ from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
 
 SHARED_POLL_SECONDS = 1
-LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
 ENDED_DAYS = 90  # for this long, a key that has ended is listed, and is told why it fails
 
 
@@ -30,13 +28,7 @@ class KeyBook:
         self._revision = 0
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(SHARED_POLL_SECONDS if self.calls.is_shared else LONE_POLL_SECONDS)
-            try:
-                await self.refresh()
-                self.calls.note(None)
-            except StoreError as error:
-                self.calls.note(error)
+        await self.calls.keep_reading(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ log = logging.getLogger("hostler.master")
 T = TypeVar("T")
 
 MAX_SECONDS = 3 * TIMEOUT_SECONDS
+LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
 
 
 class StoreCalls:
@@ -36,6 +37,16 @@ class StoreCalls:
                 return await asyncio.wrap_future(self._threads.submit(self._store.transact, work))
         except TimeoutError:
             raise StoreError(f"the store did not answer within {MAX_SECONDS} s") from None
+
+    async def keep_reading(self, refresh: Callable[[], Awaitable[None]], shared_seconds: float) -> None:
+        """Calls `refresh` for ever: often if another master may write, or to see an outage end."""
+        while True:
+            await asyncio.sleep(shared_seconds if self.is_shared or self.error else LONE_POLL_SECONDS)
+            try:
+                await refresh()
+                self.note(None)
+            except StoreError as error:
+                self.note(error)
 
     def note(self, error: StoreError | None) -> None:
         """Logs an outage once."""

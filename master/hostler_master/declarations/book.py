@@ -1,17 +1,14 @@
 """Keeps this master's copy of the declarations in step with the store, and makes every change to one."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hostler_common.errors import StoreError
 from hostler_master.accounts.store_calls import StoreCalls
 from hostler_master.store import declarations
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.store import Store
 
 SHARED_POLL_SECONDS = 0.5
-LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
 
 
 class Book:
@@ -29,14 +26,7 @@ class Book:
         return [row for _, row in sorted(self.rows.items()) if row.wanted]
 
     async def run(self) -> None:
-        while True:
-            is_eager = self.calls.is_shared or self.calls.error
-            await asyncio.sleep(SHARED_POLL_SECONDS if is_eager else LONE_POLL_SECONDS)
-            try:
-                await self.refresh()
-                self.calls.note(None)
-            except StoreError as error:
-                self.calls.note(error)
+        await self.calls.keep_reading(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

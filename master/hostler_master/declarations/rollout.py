@@ -8,7 +8,7 @@
 A node that is drained or away holds nothing up, and takes step 3 when it can.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -28,14 +28,10 @@ def next_step(
     """`may_return` is for a node that is not among `sites`. Without `sees_all`, some have yet to rejoin."""
     chosen = [site for site in sites.values() if site.is_selected and not site.is_stopping]
     active = [site for site in chosen if site.is_in_service]
-    if row.is_rolling_out:
-        for site in chosen:
-            if site.stage in _GIVEN_UP and (
-                site.node_id == row.turn or (site.serving and site.is_in_service)
-            ):
-                return replace(row, failure=f"{site.node_id}: {site.error}"[:1200], turn="", spare="")
-        if any(site.stage is Stage.CURRENT for site in chosen):
-            row = replace(row, is_proven=True)
+    if failed := site_that_stops(row, chosen):
+        return replace(row, failure=f"{failed.node_id}: {failed.error}"[:1200], turn="", spare="")
+    if row.is_rolling_out and any(site.stage is Stage.CURRENT for site in chosen):
+        row = replace(row, is_proven=True)
     if row.turn and not _is_at_work(sites.get(row.turn), row.turn, may_return):
         row = replace(row, turn="")
     if row.turn or (row.is_rolling_out and any(site.serving and site.stage in ARRIVING for site in active)):
@@ -49,6 +45,15 @@ def next_step(
     if row.is_moving and not row.is_rolling_out and any(_has_taken_over(row, site) for site in active):
         row = replace(row, is_moving=False)
     return row
+
+
+def site_that_stops(row: Declaration, chosen: Iterable[Site]) -> Site | None:
+    """One whose failure ends the rollout."""
+    for site in chosen if row.is_rolling_out else ():
+        matters = (site.node_id == row.turn and not site.is_stopping) or (site.serving and site.is_in_service)
+        if matters and site.stage in _GIVEN_UP:
+            return site
+    return None
 
 
 def terms_for(row: Declaration, site: Site) -> Terms | None:

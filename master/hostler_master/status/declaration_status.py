@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from hostler_common.declarations import Stage, declared_identity
 from hostler_master.declarations.kept_replicas import can_keep
-from hostler_master.declarations.rollout import ARRIVING, CHANGING
+from hostler_master.declarations.rollout import ARRIVING, CHANGING, site_that_stops
 from hostler_master.declarations.sites import Site, sites_of
 from hostler_master.fleet.registry import Registry
 from hostler_master.routing.directory import Directory
@@ -115,7 +115,7 @@ def _progress(row: Declaration, sites: list[Site], *, has_id: bool) -> tuple[Sta
     active = [site for site in chosen if site.is_in_service]
     if any(site.stage in ARRIVING for site in active):
         return "downloading", ""
-    if any(site.stage in CHANGING for site in active):
+    if any(site.stage in CHANGING for site in active) or site_that_stops(row, chosen):
         return "updating", ""
     if not any(site.stage is Stage.CURRENT for site in active):
         return "failed", _why_none_serves(row, chosen)
