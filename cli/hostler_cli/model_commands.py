@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 
@@ -35,16 +34,13 @@ def apply(
 ) -> None:
     """Declare a model, or roll out a change to one. Options win over the file."""
     from hostler_cli import model_views
-    from hostler_common.declarations import NAME, NAME_RULE
     from hostler_common.model_document import document_of
 
     default_name, document = _read(source)
     options = {"replicas": replicas, "engine": engine, "context": context, "nodes": nodes}
     given = document_of(document.given | {k: v for k, v in options.items() if v is not None}, "").given
-    if not NAME.fullmatch(name := default_name if name is None else name):
-        raise BadRequest(f"{NAME_RULE}; give one with --name")
-    master = target.connect()
-    row = master.request("PUT", _path(name), json=given, params={"refresh": True} if refresh else {})
+    path, master = _path(default_name if name is None else name), target.connect()
+    row = master.request("PUT", path, json=given, params={"refresh": True} if refresh else {})
     say(model_views.summary(row))
     if wait:
         model_views.follow(master, row)
@@ -72,7 +68,11 @@ def remove(target: Target, name: Annotated[str, typer.Argument(help="The declara
 
 
 def _path(name: str) -> str:
-    return "/router/v1/declarations/" + quote(name, safe="", errors="replace").replace(".", "%2E")
+    from hostler_common.declarations import NAME, NAME_RULE
+
+    if not NAME.fullmatch(name):
+        raise BadRequest(f"{name[:200]!r} cannot be declared: {NAME_RULE}")
+    return f"/router/v1/declarations/{name}"
 
 
 def _read(source: str) -> tuple[str, "Document"]:

@@ -72,7 +72,7 @@ def follow(master: AdminClient, row: Row) -> None:
             bars.show(row := _read_again(master, row["name"]))
     name, public_id = row["name"], row["public_id"]
     if row["error"]:
-        raise Refusal(f"{name}: {row['error']}")
+        raise Refusal(f"{name}: {row['error']}\nThe declaration stays until you apply another, or remove it.")
     for complaint in _complaints(row):
         say(f"warning: {complaint}", err=True)
     done = with_load_progress(master, public_id, lambda: master.post("load", model=public_id))

@@ -103,12 +103,21 @@ def _ttl(value: object) -> str:
     return str(value)
 
 
+def _ids(text: str) -> list[str]:
+    return re.findall(r"[^\s,;]+", text) or [text]
+
+
 def _selector(value: object) -> Selector:
-    items = re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+    items = [value] if isinstance(value, str) else value
     if not items or (isinstance(items, list) and not all(items)):
         raise ValueError("is empty; leave it out to use every node")
     if not isinstance(items, list):
         return parse_labels(items)
+    items = [
+        each
+        for item in items
+        for each in (_ids(item) if isinstance(item, str) and "=" not in item else [item])
+    ]
     chosen = [parse_labels(item) if not isinstance(item, str) or "=" in item else item for item in items]
     if not all(isinstance(item, dict) or NODE_ID.fullmatch(item) for item in chosen):
         raise ValueError("must be node IDs such as [gpu-1, gpu-2], or labels such as {gpu: h100}")
@@ -163,7 +172,10 @@ class Document(BaseModel):
     @property
     def given(self) -> dict[str, Any]:
         """The keys that were written, as JSON values."""
-        return {key: value for key, value in self if key in self.model_fields_set}
+        values = {key: value for key, value in self if key in self.model_fields_set}
+        if isinstance(self.gpus, float) and self.gpus.is_integer():
+            values["gpus"] = int(self.gpus)
+        return values
 
     @property
     def reference(self) -> Reference | None:

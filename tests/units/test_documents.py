@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.config_file import read_config
+from hostler_common.model_document import document_of, read_document
 from hostler_common.sizes import GB
 from hostler_node.check import check_models
 from hostler_node.models.folder import ModelFolder
@@ -162,3 +163,17 @@ def test_check_shows_each_need_beside_the_devices(config):
     ]
     [problem] = report.problems
     assert "cmd.model.yaml: memory: cmd needs 9.0 GB (declared)" in str(problem) and "8.0 GB" in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("typed", "nodes"),
+    [
+        ("a, b;c", ["a", "b", "c"]),
+        ("['a,b', gpu: h100]", ["a", "b", {"gpu": "h100"}]),
+        ("gpu=h100, rack=01", [{"gpu": "h100", "rack": "01"}]),
+        ("{gpu: h100}", {"gpu": "h100"}),
+    ],
+)
+def test_nodes_as_people_type_them(typed, nodes):
+    document = read_document(f"weights: /w\nnodes: {typed}".encode(), "")
+    assert document.nodes == document_of(document.given, "").nodes == nodes

@@ -1,5 +1,6 @@
 """The routes that declare models."""
 
+import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -39,8 +40,11 @@ class DeclarationRoutes:
 
     async def list_declarations(self) -> Listing[DeclarationRow]:
         """Every declaration, with its state on each node."""
-        rows = await self._declarations.current()
-        return Listing(data=list(map(self._status.describe, rows)))
+        described = []
+        for row in await self._declarations.current():
+            described.append(self._status.describe(row))
+            await asyncio.sleep(0)  # with a thousand nodes, each takes 25 ms
+        return Listing(data=described)
 
     async def get_declaration(self, name: str) -> DeclarationRow:
         """One declaration, with its state on each node."""
