@@ -63,7 +63,7 @@ class Hello(_message.Message):
     def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads")
+    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Snapshot(_message.Message):
     FROM_MASTER_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
+    HAS_GPU_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     gpus: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
@@ -93,7 +94,8 @@ class Snapshot(_message.Message):
     from_master: str
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
     downloads: _containers.RepeatedCompositeFieldContainer[Download]
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ...) -> None: ...
+    has_gpu: bool
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ...) -> None: ...
 
 class Download(_message.Message):
     __slots__ = ("local_id", "size", "error")
@@ -277,7 +279,7 @@ class Progress(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., bytes_per_second: _Optional[int] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error", "is_ram")
+    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -285,7 +287,6 @@ class Device(_message.Message):
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     UTILIZATION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    IS_RAM_FIELD_NUMBER: _ClassVar[int]
     index: int
     name: str
     total: int
@@ -293,8 +294,7 @@ class Device(_message.Message):
     reserved: int
     utilization: int
     error: str
-    is_ram: bool
-    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ..., is_ram: _Optional[bool] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
     __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "order")

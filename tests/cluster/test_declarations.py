@@ -272,3 +272,12 @@ def test_a_nodes_own_files_fetch_their_weights_and_resume_after_a_kill(fleet, hu
         "config.json",
         "model.safetensors",
     ]
+
+
+def test_a_replica_goes_to_the_gpu_that_holds_it_and_is_not_evicted_there(fleet, start):
+    master, _ = start("a", backend={"gpus": [0], "gpu_memory": "4GB"})
+    master.apply("M", weights=ONE, replicas=1, memory="6GB")
+    assert master.row(public_id="M")["spills_to_ram"]
+    start("b", backend={"gpus": [0], "gpu_memory": "8GB"}, models={"other": {}})
+    until(lambda: master.loaded_on("M") == ["b"])
+    assert "cannot fit beside the pinned M" in master.chat("other").text and fleet.loads() == ["M", "M"]

@@ -46,9 +46,25 @@ def test_a_kept_replica_moves_only_when_its_node_cannot_go_on():
     assert kept_on(1, site("b"), kept="a") == "b"
 
 
+@pytest.mark.parametrize("in_ram", [{"has_gpu": False}, {"is_too_large": True}])
+def test_a_replica_in_ram_gives_way_to_a_gpu_only_once_it_has_loaded_there(in_ram):
+    loaded = {"is_loaded": True, "is_resident": True}
+    poor = site("a", **in_ram, **loaded)
+    assert kept_on(1, poor, site("b", fits=False), kept="a") == "a"
+    assert (
+        kept_on(1, poor, site("b"), kept="a")
+        == kept_on(1, poor, site("b", is_resident=True), kept="ab")
+        == "ab"
+    )
+    assert kept_on(1, poor, site("b", load_error="x"), kept="ab") == "a"
+    assert kept_on(1, poor, site("b", **loaded), kept="ab") == "b"
+    assert kept_on(1, poor, kept="ab", away="b") == "b"  # as a master that b is not connected to sees it
+
+
 def test_a_poor_place_waits_for_a_download_and_two_models_do_not_count_on_one_room():
     arriving = site("b", Stage.DOWNLOADING, serving="")
     assert kept_on(1, site("a", has_gpu=False), arriving) == kept_on(1, site("a", fits=False), arriving) == ""
+    assert kept_on(1, site("a", is_too_large=True), site("b", Stage.STAGED, serving="")) == ""
     assert kept_on(1, site("a"), arriving) == "a"
     assert kept_on(1, site("a"), site("b"), busy="a") == "b"
 

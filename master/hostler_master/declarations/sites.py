@@ -77,7 +77,9 @@ def _site(row: Declaration, identity: str, member: Member, is_selected: bool) ->
         is_resident=bool(replica and replica.report.state != "stopped"),
         load_error=holding.load_error if holding and stage is not Stage.WAITING else "",
         fits=bool(replica and replica.report.fits),
-        is_too_large=bool(replica and replica.report.too_large),
-        has_gpu=any(not device.is_ram for device in devices),
+        is_too_large=bool(
+            replica and (replica.report.spills if replica.is_resident else replica.report.too_large)
+        ),
+        has_gpu=member.snapshot.has_gpu,
         free_bytes=sum(device.total - device.used_by_others - device.reserved for device in devices),
     )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_TRIES = 6  # in a row that bring a file no further
 MAX_CORRUPT_COPIES = 3
+TRIES_FOR_ROOM = 5
 FIRST_PAUSE_SECONDS = 0.25  # it doubles with each try that brings nothing
 OTHER_WRITER_SECONDS = 600  # how long another process may hold a file without adding to it
 LOCK_POLL_SECONDS = 0.2
@@ -46,7 +47,7 @@ class Transfer:
         try:
             cache.register(pin)
             cache.write_claim()
-            make_room(cache, pin, arriving)
+            self._await_room(arriving)
             try:
                 with Hub(self._timeout) as hub:
                     for file in pin.files:
@@ -57,6 +58,14 @@ class Transfer:
         except OSError as error:
             cause = f"cannot write to {cache.root} ({error.strerror})"
             raise Unavailable(f"{cause}; mend that, or move models.cache_dir") from None
+
+    def _await_room(self, arriving: list[Pin]) -> None:
+        """A model that was removed a moment ago is claimed until its backend has stopped."""
+        for tries in range(TRIES_FOR_ROOM - 1):
+            with suppress(Unavailable):
+                return make_room(self._cache, self._pin, arriving)
+            self._pause(FIRST_PAUSE_SECONDS * 2**tries)
+        return make_room(self._cache, self._pin, arriving)
 
     def _bring(self, hub: "Hub", file: HubFile) -> None:
         cache, pin = self._cache, self._pin

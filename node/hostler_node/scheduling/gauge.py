@@ -100,7 +100,6 @@ class Gauge:
                     reserved=sum(reserved_on(run, index, size) for run in here),
                     utilization=reading.utilization,
                     error=reading.error,
-                    is_ram=self._devices.is_ram,
                 )
             )
         return described
