@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from hostler_node.downloads.cache import keys_in
 from tests.support.load import steady
 from tests.support.processes import free_port, until
 from tests.support.router import bearer, content, tokens
@@ -206,9 +207,10 @@ def test_a_rollout_under_load_fails_no_request_and_one_that_cannot_load_changes_
     master, *_ = start(names)
     master.apply("M", weights=ONE, replicas=replicas, parallel=1)
     with steady(*[chat] * 4) as outcomes:
-        stopped = master.apply("M", weights=BROKEN, replicas=replicas, parallel=1)
-        assert "the rollout has stopped" in stopped["error"] and "error loading model" in stopped["error"]
-        outcomes.await_more(10)
+        with master.stream("M", "the old backend outlasts the trial", {"gate": "never"}):
+            stopped = master.apply("M", weights=BROKEN, replicas=replicas, parallel=1)
+            assert "the rollout has stopped" in stopped["error"] and "error loading model" in stopped["error"]
+            outcomes.await_more(10)
         assert set(outcomes) == {"one-Q1_0.gguf"}
         row = master.apply("M", weights=TWO, replicas=replicas, parallel=1)
     assert set(outcomes) == {"one-Q1_0.gguf", "two-Q2_0.gguf"} and outcomes[-1] == "two-Q2_0.gguf"
@@ -267,6 +269,10 @@ def test_a_nodes_own_files_fetch_their_weights_and_resume_after_a_kill(fleet, hu
     router.write_model("V.model.yaml", {"engine": "vllm", "weights": "hf:acme/folder", "env": path})
     until(lambda: content(router.chat("M", WEIGHTS)) == "two-Q2_0.gguf")
     until(lambda: router.chat("K").is_success and router.chat("V").is_success)
+    # It tells any node that shares its cache that it needs all of that but the first weights.
+    (claim,) = (router.folder / "router-store/models/.hostler/claims").iterdir()
+    keys = {file.stem for file in (claim.parents[1] / "pins").iterdir()} - keys_in(argv)
+    until(lambda: len(keys) == 3 and set(claim.read_text().split()) == keys)
     folder = next(start["argv"][1] for start in fleet.events("start") if start["argv"][0] == "serve")
     assert sorted(file.name for file in (router.folder / folder).iterdir()) == [
         "config.json",

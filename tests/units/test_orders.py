@@ -1,0 +1,53 @@
+"""What a master sends a node about a declaration, and which of several masters' orders a node obeys."""
+
+import asyncio
+
+import msgspec
+
+from hostler_common.config_file import read_config
+from hostler_common.declarations import Version
+from hostler_common.features import FEATURES
+from hostler_common.reloading import LiveConfig
+from hostler_common.route_pb2 import INFER, Order, Snapshot, Terms
+from hostler_master.fleet.replicas import Member
+from hostler_node.engines.hardware import find_devices
+from hostler_node.node import Node
+from tests.support.embedded import embedded_master
+
+
+async def test_a_secret_goes_only_to_a_chosen_node_that_may_use_it(tmp_path):
+    async with embedded_master(tmp_path) as master:
+        document = {"engine": "external", "url": "http://h/v1", "api_key": "planted", "nodes": "any hub none"}
+        await master.declarations.apply("M", document, refresh=False)
+        sent = asyncio.Queue()
+        master.sessions.send = lambda member, order: sent.put_nowait((member.node_id, order))
+        for node_id, policy in [("another", "any"), ("any", "any"), ("hub", "hub"), ("none", "none")]:
+            master.registry.join(Member(node_id, "", "", "", Snapshot(from_master=policy), FEATURES))
+        orders = [await sent.get() for _ in range(3)]
+        knows = {node_id: b"planted" in order.SerializeToString() for node_id, order in orders}
+        assert knows == {"any": True, "hub": False, "none": False} and sent.empty()
+
+
+async def test_a_request_avoids_a_replica_that_is_updating_unless_it_is_the_only_one(tmp_path):
+    async with embedded_master(tmp_path) as master:
+        await master.join("a", state="loading", updating=True)
+        assert await master.place(INFER) == "a"
+        await master.join("b", state="stopped")
+        assert await master.place(INFER) == "b"
+
+
+async def test_a_node_ignores_a_master_that_lags_behind_a_change_or_a_removal(tmp_path):
+    def obey(revision, version):
+        content = msgspec.json.encode(Version(version, {"weights": "/w"}, None, 0))
+        node.obey(Order(name="M", revision=revision, terms=Terms(version=version), version=content))
+        return [holding.terms.version for holding in node.snapshot().holdings]
+
+    (tmp_path / "config.yaml").write_text("{models: {from_master: any}, llama: {binary_path: /bin/true}}")
+    config = read_config(tmp_path / "config.yaml").require_config()
+    node = Node(LiveConfig(config), find_devices(config))
+    try:
+        assert obey(2, "new") == obey(1, "old") == ["new"]
+        assert obey(3, "") == obey(2, "new") == []
+        assert obey(4, "again") == ["again"]
+    finally:
+        await node.close()
