@@ -124,9 +124,9 @@ class Watcher:
         """An edited file serves as before until its new weights are whole. So does a loaded model."""
         for name in (found.downloads.keys() & self.scan.models.keys()) - found.models.keys():
             earlier, want = self.scan.models[name], found.downloads[name]
-            has_lost_them = isinstance(want, Pin) and key_of(want) in keys_in(earlier.engine.mentions())
+            has_lost_its_files = isinstance(want, Pin) and key_of(want) in keys_in(earlier.engine.mentions())
             is_own_file = name not in declared or name in found.clashes
-            if name in in_use if has_lost_them else is_own_file:
+            if (is_own_file and not has_lost_its_files) or (has_lost_its_files and name in in_use):
                 found.models[name] = earlier
 
     def _notify(self) -> None:

@@ -71,10 +71,8 @@ class Declarations:
             raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
         pin = known_pin(declared[name], document) if name in declared and not refresh else None
         pin = pin or await self._pin(document)
-        entry = self._directory.by_key.get((name, declared_identity(name)))
-        has_replicas = (
-            bool(entry and entry.holders) or (name, declared_identity(name)) in self._registry.pools
-        )
+        entry = self._directory.by_key.get(key := (name, declared_identity(name)))
+        has_replicas = bool(entry and entry.holders) or key in self._registry.pools
         await self._change(
             name, partial(applied, document=document, pin=pin, now=time.time(), has_replicas=has_replicas)
         )
@@ -96,9 +94,7 @@ class Declarations:
         def is_held() -> bool:
             return any(name in member.holdings and member.departed_at is None for member in members)
 
-        if not any(row.name == name for row in await self.current()) and not (
-            NAME.fullmatch(name) and is_held()
-        ):
+        if name not in [row.name for row in await self.current()] and not is_held():
             raise NotFound(f'there is no declaration "{name[:200]}"; `hostler model list` shows them')
         await self._change(name, lambda row, _: Declaration(row.name))
         await self._registry.changes.wait_until(

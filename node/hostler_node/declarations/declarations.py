@@ -153,10 +153,7 @@ class Declarations:
         if wanted is None:
             return Stage.REFUSED, held.refusal
         if name in scan.clashes:
-            return (
-                Stage.CLASH,
-                "it has a file of this name, which wins; remove that file to use the declaration",
-            )
+            return Stage.CLASH, "it has a file of this name, which wins; remove that to use the declaration"
         if held.trial:
             return Stage.UPDATING, ""
         if held.failure:
@@ -217,6 +214,7 @@ class Declarations:
             await asyncio.shield(self._tasks.spawn(self._watcher.rescan()))
 
     async def _try(self, name: str, held: _Held, version: Version) -> None:
+        """Offers the version and loads it. If that fails, the earlier one is offered and loaded again."""
         log.info("changing %s to version %s", name, version.id)
         was_loaded, held.on_trial = self._is_loaded(name), version
         try:
