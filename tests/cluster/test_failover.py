@@ -8,7 +8,7 @@ import psutil
 
 from hostler_common.multiplexer import WINDOW
 from tests.support.load import steady
-from tests.support.processes import until
+from tests.support.processes import suspend, until
 from tests.support.relay import Relay
 from tests.support.router import content, tokens
 
@@ -78,7 +78,7 @@ def test_a_silent_node_is_out_within_ten_seconds_and_its_requests_move(fleet):
     master, silent = fleet.cluster({"M": {}})
     content(master.chat("M"))
     fleet.node("b", {"M": {}})
-    silent.send_signal(signal.SIGSTOP)
+    suspend(silent.process.pid)
     reply = fleet.later(master.chat, "M")
     until(lambda: master.nodes(node_id="a", state="down"), 10)
     assert content(reply.result()) == "b"
@@ -103,7 +103,7 @@ def test_a_saturated_route_a_slow_load_and_a_paused_master_make_no_node_flap(fle
     node.behave(load_gate="loaded")
     loading = fleet.later(master.chat, "slow")
     with steady(*[lambda _: master.chat("M", padding="x" * 2_000_000).status_code] * 3) as outcomes:
-        master.send_signal(signal.SIGSTOP)
+        suspend(master.process.pid)
         time.sleep(10)  # the pause itself, which is past the limit on silence
         master.send_signal(signal.SIGCONT)
     fleet.open("loaded")
@@ -148,7 +148,7 @@ def test_a_twin_gets_a_node_id_only_after_eight_seconds_of_silence(fleet):
         twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
         until(lambda: "the node ID a belongs to a live node" in twin.log)
         assert content(master.chat("M")) == "a"
-        first.send_signal(signal.SIGSTOP)
+        suspend(first.process.pid)
         paused_at = time.monotonic()
         relay.cut()  # so the master sees at once that it has left, and not that it will be back
         until(lambda: "joined the master" in twin.log)
@@ -161,7 +161,7 @@ def test_a_pause_of_five_seconds_does_not_hand_a_node_id_to_its_twin(fleet):
     other_weights = {"M": {"model_param": fleet.weights("other")}}
     twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
     until(lambda: "belongs to a live node" in twin.log)
-    first.send_signal(signal.SIGSTOP)
+    suspend(first.process.pid)
     time.sleep(5)  # the pause itself
     first.send_signal(signal.SIGCONT)
     assert content(master.chat("M", {"weights": True})) == "weights.gguf"
@@ -171,7 +171,7 @@ def test_a_pause_of_five_seconds_does_not_hand_a_node_id_to_its_twin(fleet):
 def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(fleet):
     master, node = fleet.cluster({"M": {}})
     process = psutil.Process(node.process.pid)
-    node.send_signal(signal.SIGSTOP)
+    suspend(node.process.pid)
     until(lambda: master.nodes(state="down"))
     node.send_signal(signal.SIGCONT)
     until(lambda: master.nodes(state="up") and len(process.net_connections()) == 2)
@@ -181,7 +181,7 @@ def test_a_tool_call_moves_when_its_node_dies_before_all_of_it_was_sent(fleet):
     master, home = fleet.cluster({"M": fleet.with_tools()})
     master.call("M", "echo")
     fleet.node("b", {"M": fleet.with_tools()})
-    home.send_signal(signal.SIGSTOP)
+    suspend(home.process.pid)
     # Larger than a stream's credit, so its end cannot leave the master while the node is paused.
     call = fleet.later(master.call_json, "M", "whoami", {"tag": "unsent", "padding": "x" * 2 * WINDOW})
     until(lambda: master.rows(node_id="a", leases=1) or call.done())

@@ -8,14 +8,14 @@ import time
 import pytest
 
 from tests.support import wire
-from tests.support.processes import is_alive, until
+from tests.support.processes import is_alive, suspend, until
 from tests.support.router import chat_body, content, tokens
 
 QUICK = {"probe_timeout": 1.5}
 
 
 def freeze(event):
-    os.kill(event["pid"], signal.SIGSTOP)
+    suspend(event["pid"])
     return event["pid"]
 
 
@@ -57,7 +57,7 @@ def test_a_slow_prompt_is_no_hang_and_nor_is_a_pause_of_the_node(fleet):
     master, node = fleet.cluster({"M": {}}, limits=QUICK)
     reply = fleet.later(master.chat, "M", {"pause": 7}, "done")
     backend = freeze(fleet.wait_for("request"))
-    node.send_signal(signal.SIGSTOP)
+    suspend(node.process.pid)
     time.sleep(3)  # the pause itself, as when the whole host is suspended
     node.send_signal(signal.SIGCONT)
     os.kill(backend, signal.SIGCONT)
@@ -122,7 +122,7 @@ def test_a_server_that_the_backend_hosts_is_restarted_after_two_timeouts_in_a_ro
         frozen = router.call_json("M", "S_whoami")["pid"]
         router.row(tool_errors={})
     assert fleet.loads() == ["M"]
-    os.kill(frozen, signal.SIGSTOP)
+    suspend(frozen)
     assert [router.try_call("M", "S_echo").status_code for _ in range(2)] == [504] * 2
     assert router.call_json("M", "S_whoami")["calls"] == 1 and not is_alive(frozen)
 

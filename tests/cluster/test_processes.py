@@ -1,13 +1,12 @@
 """How children and their descendants end."""
 
-import os
 import shlex
 import signal
 
 import psutil
 import pytest
 
-from tests.support.processes import is_alive, until
+from tests.support.processes import is_alive, suspend, until
 from tests.support.router import content
 
 
@@ -28,14 +27,14 @@ def keeper_of(event):
 def test_no_descendant_outlives_a_killed_node_by_more_than_a_few_seconds(fleet):
     _, node = with_strays(fleet)
     family = psutil.Process(node.process.pid).children(recursive=True)
-    os.kill(fleet.wait_for("server")["pid"], signal.SIGSTOP)
+    suspend(fleet.wait_for("server")["pid"])
     node.stop(signal.SIGKILL)
     until(lambda: not fleet.survivors() and not any(is_alive(process.pid) for process in family), 5)
 
 
 def test_a_restart_ends_what_is_left_when_the_keepers_were_killed_too(fleet):
     _, node = with_strays(fleet)
-    node.send_signal(signal.SIGSTOP)
+    suspend(node.process.pid)
     for event in ("start", "server"):
         keeper_of(fleet.wait_for(event)).kill()
     node.stop(signal.SIGKILL)

@@ -1,12 +1,11 @@
 """That a backend's GPU memory is really given back. The backend is the fake, and holds real memory."""
 
-import os
 import signal
 import subprocess
 
 import pytest
 
-from tests.support.processes import until
+from tests.support.processes import suspend, until
 from tests.support.router import content
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +33,7 @@ def loaded(fleet):
 def test_killing_a_node_frees_its_gpu_within_seconds(fleet, loaded, is_frozen):
     _, node, models_held = loaded
     if is_frozen:
-        os.kill(fleet.wait_for("start")["pid"], signal.SIGSTOP)
+        suspend(fleet.wait_for("start")["pid"])
     node.stop(signal.SIGKILL)
     until(lambda: models_held() == 0, 5)
 
@@ -49,7 +48,7 @@ def test_a_swap_and_an_unload_end_only_once_the_memory_is_free(fleet, loaded):
 
 def test_a_frozen_backend_is_replaced_and_leaves_no_memory_behind(fleet, loaded):
     master, _, models_held = loaded
-    os.kill(fleet.wait_for("start")["pid"], signal.SIGSTOP)
+    suspend(fleet.wait_for("start")["pid"])
     assert "stopped answering" in master.chat("A").text
     fleet.wait_for("start", 2, seconds=40)
     assert content(master.chat("A")) == "a" and models_held() == 1

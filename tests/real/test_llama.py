@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from examples.tool_loop import answer
-from tests.support.processes import hostler, until
+from tests.support.processes import hostler, suspend, until
 from tests.support.router import KEYS, content, tokens
 
 DESK = {
@@ -133,7 +133,7 @@ def test_a_real_server_is_blamed_for_a_freeze_and_not_for_an_image_or_a_long_pro
     assert router.chat("Smol", messages=[{"role": "user", "content": "word " * 600}], max_tokens=1).is_success
     assert not router.rows(resting=True) and "stopped answering" not in router.log
     server = psutil.Process(router.process.pid).children(recursive=True)[-1]
-    server.send_signal(signal.SIGSTOP)
+    suspend(server.pid)
     assert "llama-server has stopped answering" in router.chat("Smol").text
     server.send_signal(signal.SIGCONT)
     until(lambda: router.rows(state="ready", loads=1))

@@ -3,11 +3,13 @@
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from itertools import cycle
 
 import psutil
@@ -54,6 +56,18 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def suspend(pid):
+    """Returns once every thread has stopped. Until one of them has taken the signal, the others work on."""
+
+    def has_stopped():
+        with suppress(psutil.NoSuchProcess):  # a thread has just ended
+            threads = psutil.Process(pid).threads()
+            return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in threads)
+
+    os.kill(pid, signal.SIGSTOP)
+    until(has_stopped)
 
 
 def hostler(*arguments, env=None, cwd=None):
