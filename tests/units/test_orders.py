@@ -3,6 +3,7 @@
 import asyncio
 
 import msgspec
+import pytest
 
 from hostler_common.config_file import read_config
 from hostler_common.declarations import Version
@@ -10,6 +11,7 @@ from hostler_common.features import FEATURES
 from hostler_common.reloading import LiveConfig
 from hostler_common.route_pb2 import INFER, Order, Snapshot, Terms
 from hostler_master.fleet.replicas import Member
+from hostler_master.status.declaration_status import DeclarationStatus
 from hostler_node.engines.hardware import find_devices
 from hostler_node.node import Node
 from tests.support.embedded import embedded_master
@@ -26,6 +28,23 @@ async def test_a_secret_goes_only_to_a_chosen_node_that_may_use_it(tmp_path):
         orders = [await sent.get() for _ in range(3)]
         knows = {node_id: b"planted" in order.SerializeToString() for node_id, order in orders}
         assert knows == {"any": True, "hub": False, "none": False} and sent.empty()
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("--pat planted --passphrase=planted", "--pat [redacted] --passphrase=[redacted]"),
+        ("-u me:planted ghp_planted3D4e5F6g7H8i9", "-u [redacted] [redacted]"),
+        ("--api-key -planted -pPlanted1", "--api-key [redacted] [redacted]"),
+        ("--jinja --api-key ${KEY} --alias={name}", "--jinja --api-key ${KEY} --alias={name}"),
+    ],
+)
+async def test_a_listing_shows_flags_and_variables_and_no_value(tmp_path, typed, shown):
+    async with embedded_master(tmp_path) as master:
+        document = {"weights": "/w.gguf", "args": typed.split()}
+        row = await master.declarations.apply("M", document, refresh=False)
+        listed = DeclarationStatus(master.registry, master.directory, master.status).describe(row)
+    assert listed.document["args"] == shown.split()
 
 
 async def test_a_request_avoids_a_replica_that_is_updating_unless_it_is_the_only_one(tmp_path):

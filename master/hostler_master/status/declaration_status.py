@@ -20,9 +20,9 @@ State = Literal["downloading", "updating", "loading", "ready", "failed"]
 HIDDEN = "[redacted]"
 
 _VARIABLE = re.compile(r"\$\{[\w:]+\}|\{\w+\}")
+_FLAG = re.compile(r"--[a-z][a-z0-9._-]*|-[a-z]{1,5}")
 _SECRET_FLAG = re.compile(r"-*[\w.-]*(key|token|secret|password|passwd|auth|authorization)", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S+")
-_SECRET_IN_TEXT = re.compile(r"(?i)(\b\w*(?:key|token|secret|password|bearer)[\"']?[=: ]+[\"']?)[^\s\"']+")
 
 
 class FileRow(BaseModel):
@@ -167,7 +167,7 @@ def _without_secrets(document: dict[str, Any]) -> dict[str, Any]:
             shown[key] = {name: _hidden(text) for name, text in value.items()}
         elif key in ("args", "command"):
             shown[key] = [
-                _hidden(word) if _SECRET_FLAG.fullmatch(before) else _scrubbed(word)
+                _hidden(word) if _SECRET_FLAG.fullmatch(before) else _without_value(word)
                 for before, word in zip(["", *value], value, strict=False)
             ]
         elif key in ("weights", "url"):
@@ -179,5 +179,9 @@ def _hidden(text: str) -> str:
     return text if _VARIABLE.fullmatch(text) else HIDDEN
 
 
-def _scrubbed(word: str) -> str:
-    return _SECRET_IN_TEXT.sub(rf"\1{HIDDEN}", _SECRET_IN_URL.sub(HIDDEN, word))
+def _without_value(word: str) -> str:
+    """Any value may be a secret, whatever its flag is called."""
+    flag, equals, value = word.partition("=")
+    if not _FLAG.fullmatch(flag):
+        return _hidden(word)
+    return f"{flag}={_hidden(value)}" if equals else flag
