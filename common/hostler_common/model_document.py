@@ -275,8 +275,9 @@ def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
     except ValueError as error:
         yield "args", str(error)
     if engine == "external":
-        for key in filter(given.get, _NEEDS_A_PROCESS):
-            yield key, "does nothing for a server that Hostler does not start; remove it"
+        for key in _NEEDS_A_PROCESS:
+            if key in given and (key, given[key]) not in (("gpus", 0), ("args", []), ("env", {})):
+                yield key, "does nothing for a server that Hostler does not start; remove it"
         if not document.url:
             yield "url", "is missing; give the server's address, such as http://127.0.0.1:11434/v1"
     elif engine == "command":

@@ -96,6 +96,7 @@ def test_a_document_as_people_type_it_reads_like_a_clean_one(read, encoding):
         ("engine: external\nurl: http://me:hunter2@h", "url: may hold no login"),
         ("engine: external\nurl: http://h/v1/chat/completions", "url: names a route"),
         (EXTERNAL + "memory: 1GB", "memory: does nothing for a server that Hostler does not start"),
+        (EXTERNAL + "context: 0", "context: does nothing for a server that Hostler does not start"),
         (EXTERNAL + 'api_key: "hunter2\\nX: y"', "api_key: may hold only ASCII"),
         ("engine: vllm\nweights: /no/such", "weights: cannot read /no/such"),
         ("engine: vllm\nweights: ..", "has no .safetensors"),
