@@ -86,7 +86,7 @@ class Handler:
         """For a model that only has tools, this starts its servers."""
         if model.weights:
             self._runner.scheduler.backoff.allow_load(model.engine)  # an admin may have mended the cause
-            (await self._runner.hold(model.engine, trailer)).release()
+            await self._runner.load(model.engine, trailer)
         elif model.tools.enabled:
             with self._hosts.use(model.name) as tools:
                 await tools.load(trailer)

@@ -12,7 +12,7 @@ from hostler_common.config import Config
 from hostler_common.declarations import MAX_DECLARATIONS, NAME, Stage, Version, reason_to_refuse
 from hostler_common.errors import BackendFailed, Refusal
 from hostler_common.hub import Pin
-from hostler_common.route_pb2 import Holding, Order, Terms, Trailer
+from hostler_common.route_pb2 import Holding, Order, Terms
 from hostler_common.tasks import Changes, Tasks, wait_for_event
 from hostler_node.declarations.kept_replicas import KeptReplicas
 from hostler_node.declarations.saved import SavedDeclarations
@@ -224,7 +224,7 @@ class Declarations:
                 raise BackendFailed(
                     scan.error(name) or self._watcher.folder_error or "its files have changed"
                 )
-            (await self._runner.hold(model.engine, Trailer())).release()
+            await self._runner.load(model.engine)
             held.serving = version
         except Refusal as error:
             held.failure = str(error)
@@ -243,4 +243,4 @@ class Declarations:
     async def _load_again(self, name: str) -> None:
         if model := self._runner.models.get(name):
             with suppress(Refusal):  # a failed load is logged
-                (await self._runner.hold(model.engine, Trailer())).release()
+                await self._runner.load(model.engine)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from hostler_common.errors import Refusal, StaleModel
-from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.models.model import EngineSpec
-from hostler_node.scheduling.backoff import FIRST_LOAD_SECONDS, MAX_LOAD_SECONDS
+from hostler_node.scheduling.backoff import MAX_LOAD_SECONDS, pause_after
 from hostler_node.scheduling.runner import Runner
 
 
@@ -70,13 +69,12 @@ class KeptReplicas:
         await self._tasks.close()
 
     def _is_due(self, spec: EngineSpec, now: float) -> bool:
-        if (failure := self._failures.get(spec)) is None:
-            return True
-        return now - failure.at > min(FIRST_LOAD_SECONDS * 2 ** min(failure.count - 1, 10), MAX_LOAD_SECONDS)
+        failure = self._failures.get(spec)
+        return failure is None or now - failure.at > pause_after(failure.count)
 
     async def _load(self, spec: EngineSpec) -> None:
         try:
-            (await self._runner.hold(spec, Trailer())).release()
+            await self._runner.load(spec)
         except StaleModel:
             pass  # `follow` loads what has taken its place
         except Refusal as error:

@@ -15,6 +15,10 @@ FIRST_LOAD_SECONDS = 5
 MAX_LOAD_SECONDS = 300
 
 
+def pause_after(failed_loads: int) -> float:
+    return min(FIRST_LOAD_SECONDS * 2.0 ** min(failed_loads - 1, 10), MAX_LOAD_SECONDS)
+
+
 @dataclass(frozen=True)
 class _FailedLoads:
     count: int
@@ -40,7 +44,7 @@ class Backoff(Generic[M]):
 
     def load_failed(self, model: M, error: Refusal, now: float, *, evicted: bool) -> None:
         earlier = self._failed_loads.get(model, _FailedLoads(0, 0, error, False))
-        until = now + min(FIRST_LOAD_SECONDS * 2 ** min(earlier.count, 10), MAX_LOAD_SECONDS)
+        until = now + pause_after(earlier.count + 1)
         self._failed_loads[model] = _FailedLoads(earlier.count + 1, until, error, earlier.evicted or evicted)
 
     def refusal(self, model: M, now: float, *, would_evict: bool) -> Refusal | None:

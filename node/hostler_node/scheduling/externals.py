@@ -4,7 +4,6 @@ import asyncio
 from contextlib import suppress
 
 from hostler_common.errors import Refusal
-from hostler_common.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.external import PROBE_EVERY_SECONDS
@@ -51,7 +50,7 @@ class Externals:
                 self._seen.add(spec)
                 runner.scheduler.backoff.forget(spec)
                 with suppress(Refusal):  # a failed load is logged
-                    (await runner.hold(spec, Trailer())).release()
+                    await runner.load(spec)
         finally:
             self._probing.discard(spec)
             await backend.stop()

@@ -99,6 +99,10 @@ class Runner:
                 self.scheduler.reinstate(spec)
         self._report_backoffs()
 
+    async def load(self, spec: EngineSpec, trailer: Trailer | None = None) -> None:
+        """Waits in its queue as a request would, and then sends nothing."""
+        (await self.hold(spec, trailer or Trailer())).release()
+
     async def hold(
         self,
         spec: EngineSpec,
@@ -233,7 +237,7 @@ class Runner:
         await run.gone.wait()
         if spec.name in self.memory.needs and self.scheduler.fits(self.memory.needs[spec.name]):
             with suppress(Refusal):  # a failed load is logged
-                (await self.hold(spec, Trailer())).release()
+                await self.load(spec)
 
     async def _unload(self, spec: EngineSpec) -> None:
         if run := self._runs.get(spec):
