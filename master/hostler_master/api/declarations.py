@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query
 from fastapi import Body as WholeBody
 from pydantic import Field
 
-from hostler_common.errors import NotFound
 from hostler_common.logs import audit
 from hostler_master.api.shapes import Body, Done, Listing
+from hostler_master.declarations.declarations import not_declared
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
 from hostler_master.status.declaration_status import DeclarationRow, DeclarationStatus
@@ -51,7 +51,7 @@ class DeclarationRoutes:
         for row in await self._declarations.current():
             if row.name == name:
                 return self._status.describe(row)
-        raise NotFound(f'there is no declaration "{name[:200]}"; `hostler model list` shows them')
+        raise not_declared(name)
 
     async def apply_declaration(
         self,

@@ -32,8 +32,8 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
     def report_of(public_id: str, caller: Caller) -> route_pb2.Model:
-        reports, entry = status.callable_names(caller), directory.by_id.get(public_id)
-        if report := reports.get(public_id) or (reports.get(entry.ids[0]) if entry else None):
+        reports = status.callable_names(caller)
+        if report := reports.get(public_id) or reports.get(directory.own_id(public_id)):
             return report
         raise not_found(public_id)
 

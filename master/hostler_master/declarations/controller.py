@@ -9,14 +9,14 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from hostler_common.declarations import Version, declared_identity, keys_beyond_hub
+from hostler_common.declarations import Version, keys_beyond_hub
 from hostler_common.errors import StoreError
 from hostler_common.features import DECLARATIONS
 from hostler_common.route_pb2 import Order
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.kept_replicas import choose_kept
 from hostler_master.declarations.rollout import next_step, terms_for
-from hostler_master.declarations.sites import Site, sites_of
+from hostler_master.declarations.sites import Site, key_of, sites_of
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.fleet.sessions import NodeSessions
@@ -87,7 +87,7 @@ class Controller:
         self, row: Declaration, sites: dict[str, Site], kept_counts: Counter[str], about_to_load: set[str]
     ) -> Declaration:
         registry = self._registry
-        entry = self._directory.by_key.get((row.name, declared_identity(row.name)))
+        entry = self._directory.by_key.get(key_of(row.name))
         sees_all = registry.is_settled or all(n in registry.members for n in (entry.holders if entry else ()))
         row = next_step(row, sites, self._may_return, sees_all=sees_all)
         if entry and entry.disabled:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hostler_common.config import Config
-from hostler_common.declarations import MAX_DECLARATIONS, NAME, NAME_RULE, Stage, declared_identity
+from hostler_common.declarations import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
 from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable
 from hostler_common.features import DECLARATIONS
 from hostler_common.hub import Pin
@@ -15,7 +15,7 @@ from hostler_common.tasks import Tasks
 from hostler_master.declarations.applying import applied, checked_document, known_pin
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.controller import Controller
-from hostler_master.declarations.sites import selects
+from hostler_master.declarations.sites import key_of, selects
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.fleet.sessions import NodeSessions
@@ -26,6 +26,10 @@ from hostler_master.store.public_ids import Ledger
 from hostler_master.store.store import Store
 
 ANSWER_SECONDS = 3  # a change waits this long for the nodes, so that the next request already sees it
+
+
+def not_declared(name: str) -> NotFound:
+    return NotFound(f'there is no declaration "{name[:200]}"; `hostler model list` shows them')
 
 
 class Declarations:
@@ -71,7 +75,7 @@ class Declarations:
             raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
         pin = known_pin(declared[name], document) if name in declared and not refresh else None
         pin = pin or await self._pin(document)
-        entry = self._directory.by_key.get(key := (name, declared_identity(name)))
+        entry = self._directory.by_key.get(key := key_of(name))
         has_replicas = bool(entry and entry.holders) or key in self._registry.pools
         await self._change(
             name, partial(applied, document=document, pin=pin, now=time.time(), has_replicas=has_replicas)
@@ -89,13 +93,13 @@ class Declarations:
 
     async def remove(self, name: str) -> None:
         """Also for one that only nodes still hold, as after the loss of a store."""
-        members, key = self._registry.members.values(), (name, declared_identity(name))
+        members, key = self._registry.members.values(), key_of(name)
 
         def is_held() -> bool:
             return any(name in member.holdings and member.departed_at is None for member in members)
 
         if name not in [row.name for row in await self.current()] and not is_held():
-            raise NotFound(f'there is no declaration "{name[:200]}"; `hostler model list` shows them')
+            raise not_declared(name)
         await self._change(name, lambda row, _: Declaration(row.name))
         await self._registry.changes.wait_until(
             lambda: not is_held() and key not in self._registry.pools, ANSWER_SECONDS

@@ -8,6 +8,7 @@ from hostler_common.model_document import Selector
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.store.declarations import Declaration
+from hostler_master.store.public_ids import ModelKey
 
 _STAGES = {stage.value: stage for stage in Stage}
 
@@ -22,12 +23,17 @@ class Site:
     is_stopping: bool = False
     serving: str = ""  # the version that it offers
     is_loaded: bool = False
-    is_resident: bool = False  # loaded or loading
+    is_resident: bool = False  # in any state but stopped, so also when it hangs or is stopping
     load_error: str = ""
     fits: bool = False  # it could load without evicting
     is_too_large: bool = False
     has_gpu: bool = False
     free_bytes: int = 0
+
+
+def key_of(name: str) -> ModelKey:
+    """A declared model's key in the ledger and among the pools."""
+    return name, declared_identity(name)
 
 
 def sites_of(row: Declaration, registry: Registry) -> dict[str, Site]:

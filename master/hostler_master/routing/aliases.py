@@ -35,9 +35,5 @@ class Aliases:
             raise not_found(name)
         return ids[0]
 
-    def own_id(self, public_id: str) -> str:
-        entry = self._directory.by_id.get(public_id)
-        return entry.ids[0] if entry else public_id
-
     def _seen(self, ids: list[str], caller: Caller) -> list[str]:
-        return [public_id for public_id in ids if caller.sees(self.own_id(public_id))]
+        return [public_id for public_id in ids if caller.sees(self._directory.own_id(public_id))]

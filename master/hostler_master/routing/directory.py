@@ -68,6 +68,11 @@ class Directory:
             self._offers_version = offers_version
             self.changes.notify()
 
+    def own_id(self, public_id: str) -> str:
+        """The first of a model's IDs, given any of them. An unknown one stays as it is."""
+        entry = self.by_id.get(public_id)
+        return entry.ids[0] if entry else public_id
+
     def is_caught_up(self) -> bool:
         """Whether all that the nodes have reported has its public IDs, as far as the store allows."""
         return bool(self.store_error) or self._offers_version == self._registry.offers_version

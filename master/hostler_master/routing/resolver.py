@@ -77,10 +77,9 @@ class Resolver:
 
         Raises NotFound for one outside the caller's patterns, before any other error could betray it.
         """
-        entry = self._directory.by_id.get(public_id)
-        if not caller.sees(entry.ids[0] if entry else public_id):
+        if not caller.sees(own_id := self._directory.own_id(public_id)):
             raise not_found(public_id)
-        return entry.ids[0] if entry else ""
+        return own_id if public_id in self._directory.by_id else ""
 
     def has_several_replicas(self, public_id: str) -> bool:
         entry = self._directory.by_id.get(public_id)

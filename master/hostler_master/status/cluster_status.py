@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
-from hostler_common.declarations import Stage, declared_identity
+from hostler_common.declarations import Stage
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
+from hostler_master.declarations.sites import key_of
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.aliases import Aliases
@@ -48,7 +49,7 @@ class ClusterStatus:
         reports = {name: report for name, report, _ in self.served(caller)}
         names = {name: report for name, report in reports.items() if name not in self._config.models.aliases}
         for name, ids in self._aliases.visible_to(caller).items():
-            if report := next(filter(None, (reports.get(self._aliases.own_id(each)) for each in ids)), None):
+            if report := next(filter(None, map(reports.get, map(self._directory.own_id, ids))), None):
                 names[name] = report
         return dict(sorted(names.items()))
 
@@ -137,7 +138,7 @@ class ClusterStatus:
 
     def _download_only_row(self, member: Member, name: str) -> ReplicaRow:
         is_declared = name in member.holdings and member.holdings[name].stage != Stage.CLASH
-        entry = self._directory.by_key.get((name, declared_identity(name))) if is_declared else None
+        entry = self._directory.by_key.get(key_of(name)) if is_declared else None
         return ReplicaRow(
             public_id=entry.ids[0] if entry else None,
             local_id=name,

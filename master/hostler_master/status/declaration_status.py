@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from hostler_common.declarations import Stage, declared_identity
+from hostler_common.declarations import Stage
 from hostler_master.declarations.kept_replicas import can_keep
 from hostler_master.declarations.rollout import ARRIVING, CHANGING, site_that_stops
-from hostler_master.declarations.sites import Site, sites_of
+from hostler_master.declarations.sites import Site, key_of, sites_of
 from hostler_master.fleet.registry import Registry
 from hostler_master.routing.directory import Directory
 from hostler_master.status.cluster_status import ClusterStatus, download_row
@@ -71,7 +71,7 @@ class DeclarationStatus:
         # A master that runs no models is worth a line only if nothing else explains a failure.
         nodes = [site for site in sites.values() if self._cluster.is_listed(members[site.node_id])]
         nodes = nodes or list(sites.values())
-        entry = self._directory.by_key.get((row.name, declared_identity(row.name)))
+        entry = self._directory.by_key.get(key_of(row.name))
         if entry and entry.disabled:
             progress: tuple[State, str] = "failed", f"it is disabled; run `hostler enable {entry.ids[0]}`"
         elif not (nodes or row.failure) and self._registry.whereabouts.elsewhere:
@@ -89,7 +89,7 @@ class DeclarationStatus:
             document=_without_secrets(version.document) | placement,
             commit=version.pin.commit if version.pin else None,
             files=[FileRow(path=file.path, size=file.size, hash=file.hash) for file in files],
-            size=sum(file.size for file in files),
+            size=version.pin.size if version.pin else 0,
             replicas=row.replicas,
             loaded=sum(site.is_loaded for site in nodes),
             nodes=[
@@ -153,9 +153,11 @@ def _site_state(site: Site) -> str:
         return "leaving"
     if site.stage is not Stage.CURRENT:
         return site.stage
-    if site.is_loaded or not site.is_resident:
-        return "ready" if site.is_loaded else "failed" if site.load_error else "stopped"
-    return "loading"
+    if site.is_loaded:
+        return "ready"
+    if site.is_resident:
+        return "loading"
+    return "failed" if site.load_error else "stopped"
 
 
 def _without_secrets(document: dict[str, Any]) -> dict[str, Any]:
