@@ -99,21 +99,9 @@ def test_the_readmes_five_commands_put_a_model_on_two_hosts(tmp_path, split_mode
     commands[4] = re.sub(r"hf:\S+", "hf:acme/m:Q8_0", commands[4])
     path = f"{Path(sys.executable).parent}:{program.parent}:{os.environ['PATH']}"
     # With a PID namespace too, so that every process ends with the script.
+    namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     result = subprocess.run(
-        [
-            *(
-                "unshare",
-                "--net",
-                "--mount",
-                "--pid",
-                "--fork",
-                "--kill-child",
-                "--mount-proc",
-                "bash",
-                "-ec",
-            ),
-            TWO_HOSTS.format(*commands, hub=FAKES / "hub.py", weights=split_model),
-        ],
+        [*namespaces, "bash", "-ec", TWO_HOSTS.format(*commands, hub=FAKES / "hub.py", weights=split_model)],
         cwd=tmp_path,
         env={**os.environ, "PATH": path, "HF_ENDPOINT": "http://10.0.0.1:8000"},
         capture_output=True,

@@ -101,10 +101,10 @@ class Forked:
         return self._process.exitcode
 
 
-def run_forked(folder, *arguments, env=None):
+def run_forked(folder, *arguments):
     """As `hostler`, but without the imports' second. Gives the exit status, and all that was printed."""
     with tempfile.NamedTemporaryFile("r", dir=folder) as log:
-        command = Forked(list(map(str, arguments)), {"COLUMNS": "200", **(env or {})}, log.name)
+        command = Forked(list(map(str, arguments)), {"COLUMNS": "200"}, log.name)
         until(lambda: command.poll() is not None, 100)
         return command.poll(), log.read()
 

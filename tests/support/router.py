@@ -225,11 +225,8 @@ class Router:
     def admin(self, verb, **body):
         return self.post(f"/router/v1/{verb}", body, headers=bearer("admin"))
 
-    def declare(self, name, refresh=None, **document):
-        query = {"refresh": True} if refresh else {}
-        return self.http.put(
-            f"/router/v1/declarations/{name}", json=document, params=query, headers=bearer("admin")
-        )
+    def declare(self, name, **document):
+        return self.http.put(f"/router/v1/declarations/{name}", json=document, headers=bearer("admin"))
 
     def declaration(self, name):
         return self.get(f"/router/v1/declarations/{name}").raise_for_status().json()

@@ -198,19 +198,14 @@ def test_a_damaged_file_never_raises(read, position, junk):
     assert findings.config is not None or findings.problems
 
 
-def read_text(tmp_path, text):
-    (file := tmp_path / "config.yaml").write_text(text)
-    return read_config(file, environ={})
-
-
-def test_aliases_and_labels_keep_their_letter_case_and_their_digits(tmp_path):
+def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
     text = "Models:\n  From-Master: HUB\n  aliases:\n"
     text += "    GPT-4: a, B\n    gpt-4: [a]\n    3.50: a\n    a: [a, B]\n"
-    config = read_text(tmp_path, text + "cluster: {labels: {Rack: 01, big: no}}").require_config()
+    config = read(text + "cluster: {labels: {Rack: 01, big: no}}").require_config()
     assert config.models.aliases == {"GPT-4": ["a", "B"], "gpt-4": ["a"], "3.50": ["a"], "a": ["a", "B"]}
     assert (config.models.from_master, config.cluster.labels) == ("hub", {"Rack": "01", "big": "no"})
-    assert read_text(tmp_path, "cluster: {labels: [a=b, c=d]}").config.cluster.labels == {"a": "b", "c": "d"}
-    on_a_node = read_text(tmp_path, "{models: {aliases: {a: b}}, cluster: {role: node, master: m, token: t}}")
+    assert read("cluster: {labels: [a=b, c=d]}").config.cluster.labels == {"a": "b", "c": "d"}
+    on_a_node = read("{models: {aliases: {a: b}}, cluster: {role: node, master: m, token: t}}")
     assert "does nothing on a node" in on_a_node.warnings[0]
 
 
@@ -226,5 +221,5 @@ def test_aliases_and_labels_keep_their_letter_case_and_their_digits(tmp_path):
         ("cluster: {labels: [h100]}", "cluster.labels: must be labels such as {gpu: h100}"),
     ],
 )
-def test_a_bad_alias_or_label_names_its_key(tmp_path, text, error):
-    assert error in str(read_text(tmp_path, text).problems[0])
+def test_a_bad_alias_or_label_names_its_key(read, text, error):
+    assert error in str(read(text).problems[0])
