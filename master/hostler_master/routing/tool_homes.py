@@ -59,14 +59,16 @@ class ToolHomes:
                 entry = self._directory.by_key.get(entry.key, entry)
                 if home := _usable(pool, self.node_of(entry), job):
                     return home
-                if self._directory.store_error:  # masters can then agree only by computing the same thing
-                    new = _rendezvous(pool.replicas, _hash(entry.identity), job)
-                else:
-                    new = pool.cheapest(job.may_go_to, tools=True)
+                old, new = self.node_of(entry), pool.cheapest(job.may_go_to, tools=True)
+                if new is not None and not self._directory.store_error:
+                    await self._move({entry.key: _Move(entry.home, new.node.node_id)})
+                # Without the store, which that may just have shown, masters agree only by computing the same.
+                if self._directory.store_error and (
+                    new := _rendezvous(pool.replicas, _hash(entry.identity), job)
+                ):
+                    await self._move({entry.key: _Move(entry.home, new.node.node_id)})
                 if new is None:
                     return None
-                old = self.node_of(entry)
-                await self._move({entry.key: _Move(entry.home, new.node.node_id)})
                 _log_move(f"the tools of {entry.ids[0]}", old, new.node.node_id)
         entry = self._directory.by_key.get(entry.key, entry)
         return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
