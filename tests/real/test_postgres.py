@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.load import steady
-from tests.support.processes import until
+from tests.support.processes import free_port, until
 from tests.support.router import content
 
 
@@ -106,3 +106,14 @@ def test_masters_share_declarations_and_keep_replicas_without_undoing_each_other
     one.stop(signal.SIGKILL)
     next(router for router in fleet.routers if router.name == kept[0]).stop(signal.SIGKILL)
     until(lambda: two.loaded_on("M") == sorted(set("abc") - {kept[0]}), 40)
+
+
+def test_the_url_may_name_several_hosts_and_options(fleet, postgres):
+    postgres.query("CREATE SCHEMA staging")
+    url = postgres.url.replace("@", f"@127.0.0.1:{free_port()},")
+    url += "?target_session_attrs=read-write&options=-c%20search_path%3Dstaging"
+    fleet.master(cluster={"store_url": url}).add_key("ann")
+    schemas = postgres.query(
+        "SELECT DISTINCT schemaname::text FROM pg_tables WHERE tablename LIKE 'hostler%'"
+    )
+    assert schemas == [("staging",)]

@@ -129,6 +129,20 @@ def test_a_released_master_and_a_new_one_share_a_postgresql_store(release, postg
     until(lambda: released.chat("off").is_success)
 
 
+def test_a_store_opens_whole_although_the_release_ignored_the_schema_in_its_url(release, postgres, fleet):
+    postgres.query("CREATE SCHEMA ours")
+    store = {"store_url": f"{postgres.url}?options=-c+search_path%3Dours"}
+    master = fleet.master(launch=release.launch, cluster=store)
+    fleet.node("a", {"M": {}})
+    master.admin("disable", model="M").raise_for_status()
+    master.stop()
+    master.launcher = Forked
+    master.start().row(public_id="M", disabled=True)
+    master.admin("enable", model="M").raise_for_status()
+    master.stop()
+    master.start().row(public_id="M", available=True)
+
+
 def test_a_released_master_damages_no_key_and_no_usage(release, postgres, fleet):
     store = {"store_url": postgres.url}
     first, second = (fleet.master(name, cluster=store) for name in ("first", "second"))

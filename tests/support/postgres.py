@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 
+import psycopg
+
 from tests.support.processes import free_port
 
 
@@ -21,6 +23,11 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def query(self, statement):
+        with psycopg.connect(self.url, client_encoding="utf8") as connection:
+            cursor = connection.execute(statement)
+            return cursor.description and cursor.fetchall()
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "--pgdata=data", *arguments]

@@ -126,6 +126,24 @@ def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:
             connection.execute(_applied.insert().values(step=number, name=step.__name__))
 
 
+def carry_over_ledger(connection: sql.Connection) -> str | None:
+    """Copies into an empty ledger the one that a master from before migrations left in the default schema.
+
+    Those masters ignored a `search_path` in their URL. Returns the schema that it was copied from.
+    """
+    inspector = sql.inspect(connection)
+    for schema in (connection.execute(sql.select(sql.func.current_user())).scalar_one(), "public"):
+        if inspector.has_table("hostler_ledger", schema) and not inspector.has_table(_applied.name, schema):
+            source = f"{connection.dialect.identifier_preparer.quote(schema)}.hostler_ledger"
+            if connection.execute(sql.select(sql.func.has_table_privilege(source, "select"))).scalar():
+                copied = connection.exec_driver_sql(
+                    "UPDATE hostler_ledger AS ours SET (format, revision, document) = "
+                    f"(SELECT format, revision, document FROM {source}) WHERE ours.revision = 0"
+                )
+                return schema if copied.rowcount else None
+    return None
+
+
 def _last_step(connection: sql.Connection) -> int:
     if not sql.inspect(connection).has_table(_applied.name):
         return 0

@@ -1,7 +1,7 @@
 """The database, SQLite or PostgreSQL, and its ledger: one row, changed by compare-and-swap. Blocking."""
 
+import logging
 import os
-import re
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -14,9 +14,12 @@ from sqlalchemy.exc import IntegrityError, ProgrammingError, SQLAlchemyError
 from hostler_common.config import Cluster
 from hostler_common.errors import StoreError
 from hostler_master.store.document import FORMAT, edited
-from hostler_master.store.migrations import migrate
+from hostler_master.store.migrations import carry_over_ledger, migrate
+from hostler_master.store.postgres_url import connection_parameters
 from hostler_master.store.public_ids import Ledger
 from hostler_master.store.sightings import Sighting, exchange
+
+log = logging.getLogger("hostler.master")
 
 T = TypeVar("T")
 
@@ -44,6 +47,7 @@ class Store:
         self._file = cluster.store_dir / "hostler.db"
         self._name = "the PostgreSQL store" if self.is_shared else str(self._file)
         self._password = ""
+        self._chooses_schema = False
         self._last_seen = _Version(0, "{}")
         self._has_failed = False
         self._setting_up = threading.Lock()  # or one thread could use the file that another is still making
@@ -106,6 +110,10 @@ class Store:
         except (IntegrityError, ProgrammingError):
             # A master from before migrations takes no lock, and may have just created the ledger.
             migrate(self._engine)
+        if self._chooses_schema:
+            with self._engine.begin() as connection:
+                if schema := carry_over_ledger(connection):
+                    log.warning("copied the ledger from the schema %s to that of cluster.store_url", schema)
         self._has_failed = False
 
     def _require_known_format(self, stored: int) -> None:
@@ -117,25 +125,12 @@ class Store:
         return sql.create_engine(sql.URL.create("sqlite", database=str(self._file)), poolclass=sql.NullPool)
 
     def _postgres(self, address: str) -> sql.Engine:
-        try:
-            url = sql.make_url(re.sub(r"^[^:]+", "postgresql+psycopg", address))
-        except (SQLAlchemyError, ValueError):
-            raise StoreError(
-                "cluster.store_url must look like postgresql://user:password@host/database"
-            ) from None
-        self._password = url.password or ""
-        options = {
-            "client_encoding": "utf8",  # or a database made under the C locale would give bytes
-            "connect_timeout": TIMEOUT_SECONDS,
-            "tcp_user_timeout": TIMEOUT_SECONDS * 1000,
-            "options": f"-c statement_timeout={TIMEOUT_SECONDS}s -c idle_in_transaction_session_timeout=10s",
-        }
-        try:
-            return sql.create_engine(url, pool_pre_ping=True, connect_args=options, hide_parameters=True)
-        except ImportError as error:
-            raise StoreError(
-                "cluster.store_url needs the postgres extra: pip install '.[postgres]'"
-            ) from error
+        parameters = connection_parameters(address, os.environ, TIMEOUT_SECONDS)
+        self._password = parameters.get("password", "")
+        self._chooses_schema = "search_path" in parameters["options"].lower().replace("-", "_")
+        return sql.create_engine(
+            "postgresql+psycopg://", pool_pre_ping=True, connect_args=parameters, hide_parameters=True
+        )
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -1,0 +1,63 @@
+"""Reads `cluster.store_url` as libpq does, and adds our defaults to it. No I/O."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+import sqlalchemy as sql
+from sqlalchemy.exc import SQLAlchemyError
+
+from hostler_common.errors import StoreError
+
+_VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "options": "PGOPTIONS"}  # libpq's fallbacks
+_NOT_LIBPQS = re.compile(r"[?&]host=.*&host=|[?&]options=-c\+")  # a host for each parameter; + for a space
+
+
+def connection_parameters(address: str, environment: Mapping[str, str], timeout: int) -> dict[str, str]:
+    """What the URL or libpq's variables set wins over our defaults. Raises StoreError."""
+    given = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
+    given |= _read(address.partition("://")[2])
+    limits = f"-c statement_timeout={timeout}s -c idle_in_transaction_session_timeout=10s"
+    return {
+        "client_encoding": "utf8",  # or a database made under the C locale would give bytes
+        "connect_timeout": str(timeout),
+        "tcp_user_timeout": str(timeout * 1000),
+        **given,
+        "options": f"{limits} {given.get('options', '')}",  # the server takes a setting's last value
+    }
+
+
+def _read(after_scheme: str) -> dict[str, str]:
+    try:
+        from psycopg import Error
+        from psycopg.conninfo import conninfo_to_dict
+    except ImportError as error:
+        raise StoreError("cluster.store_url needs the postgres extra: pip install '.[postgres]'") from error
+    try:
+        parameters = {
+            key: str(text) for key, text in conninfo_to_dict(f"postgresql://{after_scheme}").items()
+        }
+        if not (_is_misread(parameters) or _NOT_LIBPQS.search(after_scheme)):
+            return parameters
+    except (Error, ValueError) as error:  # its message may quote the password
+        if unknown := re.search(r'invalid URI query parameter: "(\w+)"', str(error)):
+            raise StoreError(f"cluster.store_url has {unknown[1]}, which libpq does not know") from None
+    # Stored configs have SQLAlchemy's spellings too: those above, and a bare / or % in a password.
+    with suppress(SQLAlchemyError, ValueError):
+        url = sql.make_url(f"postgresql+psycopg://{after_scheme}")
+        parameters = {key: str(text) for key, text in url.get_dialect()().create_connect_args(url)[1].items()}
+        if not _is_misread(parameters):
+            return parameters
+    raise StoreError(
+        "cluster.store_url must look like postgresql://user:password@host,host/database, with an @ as %40"
+    )
+
+
+def _is_misread(parameters: Mapping[str, str]) -> bool:
+    """Whether part of a password, or a port, has ended up where an error would show it."""
+    hosts = parameters.get("host", "").split(",")
+    return (
+        not re.fullmatch(r"[\d,]*", parameters.get("port", ""))
+        or any(host.count(":") == 1 or "@" in host[1:] for host in hosts if not host.startswith("/"))
+        or ("@" in parameters.get("dbname", "") and "user" not in parameters)
+    )

@@ -1,0 +1,51 @@
+import pytest
+
+from hostler_common.errors import StoreError
+from hostler_master.store.postgres_url import connection_parameters
+
+
+def read(url, **environment):
+    return connection_parameters(url, environment, 3)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("postgresql://u:p@a:1,b:2/d", {"host": "a,b", "port": "1,2", "password": "p", "dbname": "d"}),
+        ("postgres://[::1]:5,[::2]/d", {"host": "::1,::2", "port": "5,"}),
+        ("postgresql:///d?host=a,b&port=1,2", {"host": "a,b", "port": "1,2"}),
+        ("postgresql://%2Frun%2Fpg/d", {"host": "/run/pg"}),
+        ("postgresql://h/d?connect_timeout=20&password=a+b", {"connect_timeout": "20", "password": "a+b"}),
+        ("postgresql+psycopg://u:p%40w@h/d", {"password": "p@w", "connect_timeout": "3"}),
+        # Only SQLAlchemy reads these so.
+        ("postgresql://u:12/w%z@h/d", {"host": "h", "password": "12/w%z", "dbname": "d"}),
+        ("postgresql://u:12/w@h/d", {"host": "h", "password": "12/w", "dbname": "d"}),
+        ("postgresql:///d?host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
+        ("postgresql:///d?host=a&host=b", {"host": "a,b"}),
+    ],
+)
+def test_a_url_is_read_as_libpq_reads_it(url, expected):
+    assert expected.items() <= read(url).items()
+
+
+def test_the_users_options_come_after_ours_and_so_win():
+    for parameters in (
+        read("postgresql://h/d?options=-c%20statement_timeout%3D0", PGOPTIONS="-c a=b"),
+        read("postgresql://h/d", PGOPTIONS="-c statement_timeout=0"),
+    ):
+        assert parameters["options"].startswith("-c statement_timeout=3s ")
+        assert parameters["options"].endswith("=10s -c statement_timeout=0")
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("u:hunter@two@h/d", "%40"),
+        ("u:hunter@h:port/d", "must look like"),
+        ("u:hunter@h/d?ssl_mode=x", "ssl_mode"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url, cause):
+    with pytest.raises(StoreError, match=cause) as refusal:
+        read(f"postgresql://{url}")
+    assert "hunter" not in str(refusal.value) and "two" not in str(refusal.value)
