@@ -3,6 +3,7 @@
 import re
 import shutil
 import socket
+from contextlib import suppress
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -121,9 +122,20 @@ def _network(value: object) -> IPv4Network | IPv6Network:
 
 
 def _origin(value: str) -> str:
-    if not re.fullmatch(r"https?://[^/\s*]+/?", value, re.IGNORECASE):
-        raise ValueError("must be an origin such as https://llm.example.com")
-    return value.rstrip("/").lower()
+    """As a browser or an app sends it: in lower case, in ASCII, and without its scheme's usual port."""
+    origin = value.strip().lower()
+    if origin == "null":
+        raise ValueError("must not be null, which any site can send; serve the page from an address")
+    if not (found := re.fullmatch(r"([a-z][a-z\d+.-]*)://([^/\s*]+)/?|(file):///?", origin)):
+        raise ValueError(
+            "must be an origin with no path or *, such as https://llm.example.com or app://notes"
+        )
+    scheme, host = found[1] or found[3], found[2] or ""
+    host = host.removesuffix({"http": ":80", "https": ":443"}.get(scheme, ""))
+    with suppress(UnicodeError):
+        name, port = re.split(r"(?=:\d+$)|$", host, maxsplit=1)
+        host = name.encode("idna").decode() + port
+    return f"{scheme}://{host}"
 
 
 def no_listener_flags(arguments: list[str]) -> list[str]:

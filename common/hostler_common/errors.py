@@ -9,6 +9,7 @@ HostlerError
 │   └── WrongToken      the master does not accept this cluster token
 └── Refusal             one request cannot be served
     ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
+    ├── UnsupportedEncoding
     ├── Unauthorized
     │   └── KeyRevoked, KeyExpired
     ├── NotFound
@@ -156,6 +157,10 @@ class Conflict(Refusal):
 
 class TooLarge(Refusal):
     status, code = 413, "request_too_large"
+
+
+class UnsupportedEncoding(Refusal):
+    status, code = 415, "unsupported_encoding"
 
 
 class OverLimit(Refusal):

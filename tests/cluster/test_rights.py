@@ -56,7 +56,7 @@ async def test_every_route_is_in_the_table(fleet):
     router.write_config()
     config = read_config(router.config).require_config()
     served = route_table(Master(LiveConfig(config), Store(config.cluster), asyncio.Event()))
-    assert {f"{route.method} {route.path}" for route in served} == set(ROUTES)
+    assert {f"{route.method} {route.path}".replace("HEAD ", "GET ") for route in served} == set(ROUTES)
 
 
 @pytest.mark.parametrize("profile", ["secure", "trusted_lan"])

@@ -89,7 +89,7 @@ async def test_a_path_has_parameters_and_each_of_its_methods_has_its_own_right(c
         reply = await client.request(method, path, content="text", headers=bearer("admin"))
         assert reply.json() == {"method": method, "body": "text"}
     reply = await client.post(path)
-    assert (reply.status_code, reply.headers["allow"]) == (405, "DELETE, GET, PUT")
+    assert (reply.status_code, reply.headers["allow"]) == (405, "DELETE, GET, HEAD, PUT")
 
 
 @pytest.mark.parametrize(

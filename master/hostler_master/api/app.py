@@ -1,5 +1,6 @@
 """Every HTTP route, with the right that it demands."""
 
+import re
 from collections.abc import Awaitable
 
 from starlette.middleware.cors import CORSMiddleware
@@ -37,7 +38,11 @@ def build_app(master: Master) -> ASGIApp:
         nonlocal entrance
         origins = master.config.server.allowed_origins
         with_cors = CORSMiddleware(
-            gate, origins, methods, allow_headers=["*"], expose_headers=_HEADERS_FOR_PAGES
+            gate,
+            allow_origin_regex="(?i)" + "|".join(map(re.escape, origins)),  # its list would mind the case
+            allow_methods=methods,
+            allow_headers=["*"],
+            expose_headers=_HEADERS_FOR_PAGES,
         )
         entrance = with_cors if origins else gate
 
@@ -65,7 +70,7 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
         if master.config.mcp.enabled:
             table.add(Route("POST", path, Right.TOOLS, serve))
         else:
-            table.switched_off[path] = "mcp.enabled"
+            table.absent[path] = "mcp.enabled is off"
 
 
 def _add_fastapi_routes(table: RouteTable, master: Master) -> None:

@@ -52,7 +52,11 @@ class Access:
         self._keyring = keyring
         self._allows_peer = lru_cache(4096)(lambda host: peer_is_allowed(host, server.allowed_cidrs))
         self._origins = set(server.allowed_origins)
-        self._named_hosts = {urlsplit(origin).hostname for origin in self._origins}
+        self._named_hosts = {
+            _hostname(origin.partition("://")[2])
+            for origin in self._origins
+            if origin.startswith(("http://", "https://"))  # an app's origin says nothing of a DNS name
+        }
         self._on_loopback = server.bind.is_loopback
         self._has_admin_keys = bool(config.auth.admin_keys)
         self._keyless = keyless_rights(config)
@@ -81,6 +85,10 @@ class Access:
         origin, host = headers[b"origin"].decode("latin-1").lower(), _host(headers)
         if origin in self._origins:
             return
+        if origin == "null":
+            raise Forbidden(
+                "any site can send the Origin null; serve the page from an address, and list that"
+            )
         # A page can point its own DNS name at us, so a matching name proves nothing by itself.
         trusted_name = _is_literal(host) or not (keyless or self._on_loopback)
         if origin.partition("://")[2] != host or not trusted_name:

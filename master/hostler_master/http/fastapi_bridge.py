@@ -1,6 +1,7 @@
 """Serves ordinary FastAPI routes behind the gate, with its limits, its error bodies and its log."""
 
 import asyncio
+import json
 from functools import partial
 from typing import Annotated
 
@@ -48,14 +49,26 @@ def add_router(table: RouteTable, router: APIRouter, right: Right, limits: Limit
 
 
 async def _serve(app: FastAPI, limits: Limits, http: HttpRequest) -> None:
-    body = await http.parse(await http.read_body(limits.control_bytes, "max_control_body_mb"), bytes)
+    body = await http.parse(await http.read_body(limits.control_bytes, "max_control_body_mb"), _checked)
     # After the body, `receive` waits for ever: a hang-up cancels this task instead.
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
     # Always JSON, so that a plain `curl -d` works. The gate has already turned web forms away.
     headers = [*{**http.headers, b"content-type": JSON}.items()]
-    scope = {**http.scope, "headers": headers, "state": {"http": http}}
+    method = "GET" if http.record.method == "HEAD" else http.record.method  # the listener drops the body
+    scope = {**http.scope, "method": method, "headers": headers, "state": {"http": http}}
     await app(scope, incoming.get, partial(_send, http))
+
+
+def _checked(body: bytes) -> bytes:
+    """Python's parser takes half a surrogate pair, which no reply, store or node could then be given."""
+    try:
+        json.dumps(json.loads(body), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRequest("the body has half of a surrogate pair, such as \\ud83d; send whole ones") from None
+    except ValueError:
+        pass  # FastAPI says what is wrong, if the route reads its body
+    return body
 
 
 async def _send(http: HttpRequest, message: Message) -> None:

@@ -60,14 +60,18 @@ class Gate:
 
     def _admit(self, http: HttpRequest) -> Route:
         peer = http.scope["client"][0] if http.scope.get("client") else ""
-        if route := self._routes.find(http.record.method, http.path):
+        raw_path = http.scope["raw_path"]
+        if route := self._routes.find(http.record.method, http.path, raw_path):
             http.caller = self._access.check(route.right, peer, http.headers)
             http.record.caller = "" if route.right is Right.OPEN else http.caller.name
             return route
-        others = self._routes.at(http.path)
+        others = self._routes.at(http.path, raw_path)
         self._access.check(others[0].right if others else Right.OPEN, peer, http.headers)
         if others:
             methods = sorted({route.method for route in others})
             raise MethodNotAllowed(f"use {' or '.join(methods)} on this route", allow=", ".join(methods))
-        setting = self._routes.switched_off.get(http.path)
-        raise NotFound(f"there is no such route; {setting} is off" if setting else "there is no such route")
+        if reason := self._routes.absent.get(http.path):
+            raise NotFound(f"there is no such route; {reason}")
+        if meant := self._routes.meant_by(http.path):
+            raise NotFound(f"there is no such route; did you mean {meant}? Check the client's base URL")
+        raise NotFound("there is no such route")

@@ -44,6 +44,7 @@ def error_headers(error: Refusal) -> list[tuple[bytes, bytes]]:
     return {
         401: [(b"www-authenticate", b"Bearer")],
         408: [(b"connection", b"close")],
+        415: [(b"accept-encoding", b"gzip")],
         503: [(b"retry-after", b"%d" % RETRY_AFTER_SECONDS)],
     }.get(error.status, [])
 

@@ -1,11 +1,13 @@
 """One client's HTTP request: reading it within limits, answering it, and noticing a hang-up."""
 
 import asyncio
+import gzip
 import io
 import itertools
 import re
 import secrets
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -17,7 +19,14 @@ from starlette.types import Message, Receive, Scope, Send
 from hostler_common.body_budget import BodyBudget
 from hostler_common.config import Limits
 from hostler_common.credentials import without_keys
-from hostler_common.errors import BadRequest, DeadlineExceeded, Refusal, SlowRequest, TooLarge
+from hostler_common.errors import (
+    BadRequest,
+    DeadlineExceeded,
+    Refusal,
+    SlowRequest,
+    TooLarge,
+    UnsupportedEncoding,
+)
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
@@ -34,8 +43,10 @@ CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
+GUNZIP_STEP_BYTES = 1024 * 1024
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
+_PLAIN_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*["}]')
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
 _ids = itertools.count(1)
@@ -87,6 +98,32 @@ class HttpRequest:
         return _parse_query(self.scope["query_string"])
 
     async def read_body(self, limit: int, setting: str) -> bytes:
+        """The limit holds both before and after it is decompressed."""
+        body = await self._read_as_sent(limit, setting)
+        coding = self.headers.get(b"content-encoding")
+        # Some clients name a character set there, so the header alone does not show compression.
+        if coding is None or not body or _PLAIN_JSON.match(body):
+            return body
+        if coding.lower() in (b"gzip", b"x-gzip"):
+            return await self._gunzip(body, limit, setting)
+        if coding.lower() in (b"", b"identity"):
+            return body
+        raise UnsupportedEncoding(
+            "the body's Content-Encoding is not supported; send it as gzip, or as it is"
+        )
+
+    async def _gunzip(self, packed: bytes, limit: int, setting: str) -> bytes:
+        body, archive = io.BytesIO(), gzip.GzipFile(fileobj=io.BytesIO(packed))
+        try:
+            while piece := await asyncio.to_thread(archive.read, GUNZIP_STEP_BYTES):
+                if body.tell() + len(piece) > limit:
+                    raise _too_large(limit, setting)
+                self._hold(body.write(piece))
+        except (OSError, EOFError, zlib.error):
+            raise BadRequest("the body's Content-Encoding is gzip, but it is damaged or cut short") from None
+        return body.getvalue()
+
+    async def _read_as_sent(self, limit: int, setting: str) -> bytes:
         if BODY_HAS_ARRIVED in self.scope:  # as most have, and then there is no wait to put a timer on
             whole = await self._next_piece()
             if len(whole["body"]) > limit:
@@ -179,9 +216,12 @@ class HttpRequest:
         if message["type"] == "http.disconnect":
             self.hung_up = True
             raise asyncio.CancelledError
-        self._budget.take(len(message["body"]), self._held)
-        self._held += len(message["body"])
+        self._hold(len(message["body"]))
         return message
+
+    def _hold(self, size: int) -> None:
+        self._budget.take(size, self._held)
+        self._held += size
 
     async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
         limits = self._limits

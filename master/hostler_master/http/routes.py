@@ -9,12 +9,19 @@ from starlette.routing import compile_path
 from hostler_master.http.access import Right
 from hostler_master.http.request import HttpRequest
 
+_BASES = ("", "/v1", "/api", "/router", "/router/v1")  # what a client's base URL may lack
+_MAX_SEGMENTS = 5  # of any route
+
 
 class Route(NamedTuple):
     method: str
     path: str  # may have parameters, as in /v1/models/{model}
     right: Right
     serve: Callable[[HttpRequest], Awaitable[None]]
+
+    def is_spelled_as(self, raw_path: bytes) -> bool:
+        """Only a parameter may be percent-encoded, or a request could slip past a proxy's rule for a path."""
+        return b"%" not in raw_path or raw_path.startswith(self.path.partition("{")[0].encode())
 
 
 class RouteTable:
@@ -23,22 +30,36 @@ class RouteTable:
     def __init__(self) -> None:
         self._exact: dict[tuple[str, str], Route] = {}
         self._patterns: list[tuple[re.Pattern[str], Route]] = []  # every route, in the order added
-        self.switched_off: dict[str, str] = {}  # for a path that the config leaves out, the key to blame
+        self.absent: dict[str, str] = {}  # for a path that clients expect and we lack, the reason
 
     def __iter__(self) -> Iterator[Route]:
         return (route for _, route in self._patterns)
 
     def add(self, route: Route) -> None:
+        """A GET route answers HEAD too."""
         pattern, _, parameters = compile_path(route.path)
-        self._patterns.append((pattern, route))
-        if not parameters:
-            self._exact[route.method, route.path] = route
+        for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
+            self._patterns.append((pattern, route._replace(method=method)))
+            if not parameters:
+                self._exact[method, route.path] = route._replace(method=method)
 
-    def find(self, method: str, path: str) -> Route | None:
-        return self._exact.get((method, path)) or next(
-            (route for route in self.at(path) if route.method == method), None
-        )
+    def find(self, method: str, path: str, raw_path: bytes) -> Route | None:
+        if b"%" not in raw_path and (exact := self._exact.get((method, path))):
+            return exact
+        return next((route for route in self.at(path, raw_path) if route.method == method), None)
 
-    def at(self, path: str) -> list[Route]:
+    def at(self, path: str, raw_path: bytes) -> list[Route]:
         """The routes of every method on this path."""
-        return [route for pattern, route in self._patterns if pattern.fullmatch(path)]
+        matching = (route for pattern, route in self._patterns if pattern.fullmatch(path))
+        return [route for route in matching if route.is_spelled_as(raw_path)]
+
+    def meant_by(self, path: str) -> str | None:
+        """The route that a wrong base URL, a stray slash or another letter case has missed."""
+        segments = [segment for segment in path.lower().split("/") if segment][-_MAX_SEGMENTS:]
+        for start in range(len(segments)):
+            ending = "/" + "/".join(segments[start:])
+            for base in _BASES:
+                for pattern, route in self._patterns:
+                    if pattern.fullmatch(base + ending):
+                        return re.sub(r":\w+(?=\})", "", route.path)  # without a parameter's converter
+        return None
