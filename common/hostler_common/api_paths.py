@@ -1,7 +1,9 @@
 """The inference paths that are relayed. No other path ever reaches a backend."""
 
 CHAT = "/v1/chat/completions"
-EMBEDDING_PATHS = frozenset({"/v1/embeddings", "/api/embed", "/api/extra/embeddings"})
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+EMBEDDING_PATHS = frozenset({EMBEDDINGS, "/api/embed", "/api/embeddings", "/api/extra/embeddings"})
 TOKEN_COUNT_PATHS = frozenset(
     {"/api/extra/tokencount", "/v1/messages/count_tokens", "/v1/responses/input_tokens"}
 )
@@ -9,12 +11,12 @@ KOBOLD_STREAM = "/api/extra/generate/stream"
 KOBOLD_PATHS = frozenset(
     {"/api/v1/generate", KOBOLD_STREAM, "/api/extra/tokencount", "/api/extra/embeddings"}
 )
-OLLAMA_PATHS = frozenset({"/api/chat", "/api/generate", "/api/embed"})
+OLLAMA_PATHS = frozenset({"/api/chat", "/api/generate", "/api/embed", "/api/embeddings"})
 V1_PATHS = frozenset(
     {
         CHAT,
-        "/v1/completions",
-        "/v1/embeddings",
+        COMPLETIONS,
+        EMBEDDINGS,
         "/v1/responses",
         "/v1/responses/input_tokens",
         "/v1/messages",

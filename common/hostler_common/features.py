@@ -10,5 +10,6 @@ RELOAD = "reload"  # the node reads its config again when asked
 TOOLSETS = "toolsets"  # the node obeys a server's filters, prefix and variables
 MCP_METHODS = "mcp_methods"  # the MCP operation, progress, and results that ask for input
 DECLARATIONS = "declarations"  # the node takes orders, and resolves hub names for its master
+OLLAMA = "ollama"  # the node translates Ollama's API, and describes its models
 
-FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS, DECLARATIONS})
+FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS, DECLARATIONS, OLLAMA})

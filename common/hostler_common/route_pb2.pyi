@@ -20,6 +20,7 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RELOAD: _ClassVar[Operation]
     MCP: _ClassVar[Operation]
     RESOLVE: _ClassVar[Operation]
+    DESCRIBE: _ClassVar[Operation]
 INFER: Operation
 LIST_TOOLS: Operation
 CALL_TOOL: Operation
@@ -31,6 +32,7 @@ RESCAN: Operation
 RELOAD: Operation
 MCP: Operation
 RESOLVE: Operation
+DESCRIBE: Operation
 
 class NodeMessage(_message.Message):
     __slots__ = ("hello", "snapshot", "heartbeat")
@@ -158,7 +160,7 @@ class Holding(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings", "updating")
+    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
     class FacetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +205,8 @@ class Model(_message.Message):
     SPILLS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    BYTES_ON_GPUS_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -233,10 +237,26 @@ class Model(_message.Message):
     spills: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
     updating: bool
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ...) -> None: ...
+    card: Card
+    bytes_on_gpus: int
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities")
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_SIZE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    family: str
+    parameter_size: str
+    quantization: str
+    context: int
+    capabilities: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, family: _Optional[str] = ..., parameter_size: _Optional[str] = ..., quantization: _Optional[str] = ..., context: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("active", "queued", "requests", "devices", "downloads")
+    __slots__ = ("active", "queued", "requests", "devices", "downloads", "seconds_left")
     class ActiveEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -258,17 +278,26 @@ class Heartbeat(_message.Message):
         key: str
         value: Progress
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    class SecondsLeftEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     ACTIVE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
     active: _containers.ScalarMap[str, int]
     queued: _containers.ScalarMap[str, int]
     requests: int
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     downloads: _containers.MessageMap[str, Progress]
-    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., downloads: _Optional[_Mapping[str, Progress]] = ...) -> None: ...
+    seconds_left: _containers.ScalarMap[str, float]
+    def __init__(self, active: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., downloads: _Optional[_Mapping[str, Progress]] = ..., seconds_left: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("bytes", "bytes_per_second")
@@ -351,7 +380,7 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update")
+    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +406,7 @@ class Request(_message.Message):
     METHOD_FIELD_NUMBER: _ClassVar[int]
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     request_id: str
     local_id: str
@@ -395,7 +425,8 @@ class Request(_message.Message):
     method: str
     wants_progress: bool
     knows_of_update: bool
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ...) -> None: ...
+    is_from_admin: bool
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("status", "content_type", "rpc_error", "ranking_seconds", "callers_mistake", "queue_seconds", "load_seconds")

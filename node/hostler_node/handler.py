@@ -7,7 +7,7 @@ import time
 import msgspec
 
 from hostler_common import route_pb2
-from hostler_common.api_paths import RELAYED_PATHS
+from hostler_common.api_paths import OLLAMA_PATHS, RELAYED_PATHS
 from hostler_common.body_budget import BodyBudget
 from hostler_common.errors import (
     BackendFailed,
@@ -30,7 +30,8 @@ from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_node.declarations.declarations import Declarations
 from hostler_node.downloads.downloads import resolve
-from hostler_node.inference.relay import relay
+from hostler_node.inference.ollama.route import OllamaRoute
+from hostler_node.inference.relay import Relay
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
@@ -135,6 +136,11 @@ class Handler:
             await exchange.send_json(b"{}")
         elif operation == route_pb2.READ_LOG:
             await exchange.send_json(msgspec.json.encode(self._output(request.local_id)))
+        elif operation == route_pb2.DESCRIBE:
+            card = self._runner.card_of(self._model_for(request))
+            await exchange.send_json(
+                msgspec.json.encode({"model_info": card.info, "template": card.template})
+            )
         elif operation == route_pb2.RESCAN:
             await self._watcher.rescan()
             if request.local_id in self._watcher.scan.broken:
@@ -159,8 +165,9 @@ class Handler:
             and not request.knows_of_update
         ):
             raise _caught_by_rollout(request)
+        relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
         try:
-            await relay(exchange, model, self._runner, self._limits.inference_bytes)
+            await (OllamaRoute(relay) if request.path in OLLAMA_PATHS else relay).answer()
         except Refusal as error:
             is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
             if (

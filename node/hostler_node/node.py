@@ -35,7 +35,6 @@ class Node:
         self.instance = secrets.token_hex(8)
         self.listeners: set[asyncio.Event] = set()  # each is set when the snapshot may have changed
         self.stopping = False
-        self._has_gpu = not devices.is_ram
         artifacts = Artifacts(config)
         self._launcher = Launcher(config)
         self._ranker = Ranker(config.ranking)
@@ -90,7 +89,7 @@ class Node:
             ranking_error=self._ranker.error,
             error=self._watcher.folder_error,
             token_proofs=[token_proof(token, self.instance) for token in self.config.cluster.token],
-            has_gpu=self._has_gpu,
+            has_gpu=self._runner.has_gpu,
             labels=self.config.cluster.labels,
             from_master=self.config.models.from_master,
             holdings=self._declarations.holdings(),

@@ -1,5 +1,6 @@
 """What a node tells its masters about itself. Nothing here may hold a secret."""
 
+import time
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -10,8 +11,10 @@ from hostler_common.config import Config
 from hostler_common.hub import Pin
 from hostler_node.declarations.declarations import Declarations
 from hostler_node.engines.by_name import ENGINES
-from hostler_node.models.model import Model
+from hostler_node.models.card import Card
+from hostler_node.models.model import EngineSpec, Model
 from hostler_node.models.scan import Scan
+from hostler_node.scheduling.residents import Resident
 from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import errors_by_place
@@ -22,6 +25,7 @@ from mcp_tool_router._servers.definition import Severity
 MAX_TOOL_ERRORS = 20
 MAX_SLOTS = 65_536
 GUESSED_SLOTS = 4  # where they are unknown; the master spreads load by them
+MAX_SECONDS_LEFT = 10**9  # any more is for ever
 TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
@@ -66,7 +70,15 @@ def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
             active[spec.name] += resident.holds
     queued = {spec.name: len(queue) for spec, queue in runner.scheduler.waiting.items()}
     devices = runner.memory.gauge.describe(list(runner.scheduler.residents.values()))
-    return route_pb2.Heartbeat(active=active, queued=queued, requests=requests, devices=devices)
+    now = time.monotonic()
+    left = {spec.name: resident.seconds_left(now) for spec, resident in runner.scheduler.residents.items()}
+    return route_pb2.Heartbeat(
+        active=active,
+        queued=queued,
+        requests=requests,
+        devices=devices,
+        seconds_left={name: seconds for name, seconds in left.items() if seconds < MAX_SECONDS_LEFT},
+    )
 
 
 def _describe_model(
@@ -109,7 +121,32 @@ def _describe_model(
         filename=model.file.name,
         loads=runner.loads[model.name],
         evictions=runner.evictions[model.name],
+        card=_describe_card(model, runner.card_of(model)) if model.weights else None,
+        bytes_on_gpus=_bytes_on_gpus(model, resident) if resident and runner.has_gpu else 0,
     )
+
+
+def _describe_card(model: Model, card: Card) -> route_pb2.Card:
+    chats = "completion" in model.capabilities
+    # Where the template is unknown, whoever gave the model tools has said that it takes them.
+    takes_tools = model.tools.enabled if card.takes_tools is None else card.takes_tools
+    further = [name for name, has in (("tools", takes_tools), ("thinking", card.thinks)) if has and chats]
+    return route_pb2.Card(
+        family=card.family,
+        parameter_size=card.parameter_size[:100],
+        quantization=card.quantization,
+        context=min(card.context, 2**31),
+        capabilities=card.capabilities
+        or [*(name for name in model.capabilities if name != "tools"), *further],
+    )
+
+
+def _bytes_on_gpus(model: Model, resident: Resident[EngineSpec]) -> int:
+    """By what was set aside for it, as a reading would change the snapshot every few seconds."""
+    settings = model.engine.settings
+    if not resident.devices or settings.usecpu or settings.gpulayers == 0:
+        return 0
+    return sum(resident.reserved.values()) if resident.spills else resident.needs.memory or model.size
 
 
 def _slots(model: Model, config: Config) -> int:

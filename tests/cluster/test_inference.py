@@ -75,7 +75,7 @@ def test_the_model_inside_a_stream_event_is_rewritten(master, path, key):
     assert [json.loads(line[6:])[key]["model"] for line in lines if line.startswith("data:")] == ["M-2"] * 2
 
 
-def test_kobold_and_ollama_paths_are_relayed(master):
+def test_kobold_paths_are_relayed(master):
     assert master.post("/api/v1/generate?model=K-2", {"script": ["hi"]}).json() == {
         "results": [{"text": "hi"}]
     }
@@ -83,8 +83,6 @@ def test_kobold_and_ollama_paths_are_relayed(master):
     assert master.post("/api/extra/tokencount", {"prompt": "a b"}, headers=named).json() == {"value": 2}
     stream = master.post("/api/extra/generate/stream", {"model": "K-2"}).text
     assert '"finish_reason": "stop"' in stream and "error" not in stream
-    lines = [json.loads(line) for line in master.post("/api/chat", {"model": "K-2"}).text.splitlines()]
-    assert [(line["model"], line["done"]) for line in lines] == [("K-2", False), ("K-2", True)]
 
 
 def test_ollama_discovery_loads_nothing(master, shared_fleet):
@@ -102,7 +100,6 @@ def test_ollama_discovery_loads_nothing(master, shared_fleet):
     ("model", "path", "cause"),
     [
         ("M-2", "/api/v1/generate", "no KoboldCpp routes"),
-        ("M-2", "/api/generate", "llama-server, which does not serve"),
         ("K-2", "/v1/rerank", "koboldcpp, which does not serve"),
     ],
 )

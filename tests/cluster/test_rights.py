@@ -24,15 +24,19 @@ EVERYONE = NAMED | INFERENCE | INVALID
 ROUTES = {
     route: (allowed, is_waived)
     for allowed, is_waived, routes in [
-        (EVERYONE, True, "GET /ping, GET /ready, GET /ui, GET /ui/, GET /ui/app.js, GET /ui/style.css"),
+        (
+            EVERYONE,
+            True,
+            "GET /, GET /ping, GET /ready, GET /ui, GET /ui/, GET /ui/app.js, GET /ui/style.css",
+        ),
         (INFERENCE, True, "POST /v1/chat/completions, POST /v1/completions, POST /v1/embeddings"),
         (INFERENCE, True, "POST /v1/responses, POST /v1/responses/input_tokens"),
         (INFERENCE, True, "POST /v1/messages, POST /v1/messages/count_tokens"),
         (INFERENCE, True, "POST /v1/rerank, POST /v1/reranking, GET /v1/models, GET /v1/models/{model:path}"),
         (INFERENCE, True, "POST /api/v1/generate, POST /api/extra/generate/stream"),
         (INFERENCE, True, "POST /api/extra/tokencount, POST /api/extra/embeddings"),
-        (INFERENCE, True, "POST /api/chat, POST /api/generate, POST /api/embed, POST /api/show"),
-        (INFERENCE, True, "GET /api/tags, GET /api/ps, GET /api/version"),
+        (INFERENCE, True, "POST /api/chat, POST /api/generate, POST /api/embed, POST /api/embeddings"),
+        (INFERENCE, True, "POST /api/show, GET /api/tags, GET /api/ps, GET /api/version"),
         (TOOLS, False, "POST /router/mcp, POST /router/v1/tools/select"),
         (MONITOR, True, "GET /metrics, GET /openapi.json, GET /router/v1/requests"),
         (MONITOR, True, "GET /router/v1/models, GET /router/v1/nodes"),

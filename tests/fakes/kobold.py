@@ -103,10 +103,7 @@ class Kobold(Handler):
                 self.stream(event({"token": token, "finish_reason": end}, "message") for token, end in ends)
             case "/api/chat" | "/api/generate":
                 lines = [{"response": token, "done": False} for token in self.tokens()] + [{"done": True}]
-                self.stream(
-                    (json.dumps({"model": self.model, **line}) + "\n" for line in lines),
-                    "application/x-ndjson",
-                )
+                self.stream(json.dumps({"model": self.model, **line}) + "\n" for line in lines)  # as SSE
             case _:
                 self.reply(404, {"detail": "Not Found"})
 

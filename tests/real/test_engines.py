@@ -1,11 +1,7 @@
 """The same promises on a built-in engine, llama-server as a command, and Ollama as an external server."""
 
-import os
 import re
-import subprocess
-from contextlib import suppress
 
-import httpx
 import openai
 import psutil
 import pytest
@@ -13,32 +9,13 @@ import pytest
 from hostler_common.sizes import MB
 from tests.support import wire
 from tests.support.fleet import toolset
-from tests.support.processes import free_port, until
+from tests.support.ollama import Ollama
+from tests.support.processes import until
 from tests.support.router import KEYS, chat_body, content, tokens
 
 # Ollama has no `ignore_eos`, so it is the schema that lets no reply end.
 WORDS = {"type": "array", "minItems": 1000, "items": {"enum": ["one two three four five six"]}}
 ENDLESS = {"type": "json_schema", "json_schema": {"name": "words", "schema": WORDS}}
-
-
-def start_ollama(fleet, program, weights):
-    """Returns its URL and its process. Servers in one fleet share their models."""
-    address, home = f"127.0.0.1:{free_port()}", fleet.home / "ollama"
-    env = {**os.environ, "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    is_first = not home.exists()
-    home.mkdir(exist_ok=True)
-    server = fleet.helper([program, "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-    def answers():
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://{address}/api/version")
-
-    until(answers, 60)
-    if is_first:
-        parameters = 'PARAMETER num_thread 1\nPARAMETER num_ctx 8192\nTEMPLATE "{{ .Prompt }}"'
-        (home / "Modelfile").write_text(f"FROM {weights}\n{parameters}\n")
-        subprocess.run([program, "create", "smol:135m"], cwd=home, env=env, check=True, capture_output=True)
-    return f"http://{address}/v1", psutil.Process(server.pid)
 
 
 @pytest.mark.timeout(240)
@@ -50,8 +27,11 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
     for name in "ab":
         model = {"engine": engine, "parallel": 1, "toolsets": ["dev"]}
         if engine == "external":
-            url, owners[name] = start_ollama(fleet, provided("OLLAMA", "Ollama's program"), weights)
-            model |= {"url": url, "upstream_model": "smol:135m"}
+            ollama = Ollama(fleet, provided("OLLAMA", "Ollama's program"))
+            if not owners:
+                ollama.create("smol:135m", weights, "PARAMETER num_ctx 8192", 'TEMPLATE "{{ .Prompt }}"')
+            owners[name] = ollama.process
+            model |= {"url": f"{ollama.url}/v1", "upstream_model": "smol:135m"}
         elif engine == "command":
             model["command"] = [llama, "-m", weights, "--port", "{port}", "-c", "8192", "-t", "1", "-np", "1"]
             model["env"] = {"LLAMA_API_KEY": "{key}"}

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.fleet import tool, toolset
+from tests.support.ollama import objects
 from tests.support.processes import Forked, until
 from tests.support.release import CHECKOUT
 from tests.support.router import bearer, content, tokens
@@ -54,7 +55,15 @@ def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fle
     assert features == (
         {
             "released": [],
-            "new": ["declarations", "mcp_methods", "reload", "tool_patterns", "toolsets", "trailer"],
+            "new": [
+                "declarations",
+                "mcp_methods",
+                "ollama",
+                "reload",
+                "tool_patterns",
+                "toolsets",
+                "trailer",
+            ],
         }
         if master_is == "new"
         else dict.fromkeys(features)
@@ -185,6 +194,19 @@ def test_a_released_node_is_metered_and_never_serves_tools_to_a_restricted_key(f
     fleet.node("new", model)
     master.admin("drain", node_id="released", wait=True).raise_for_status()
     assert master.tool_names("M", key=key) == ["echo"]
+
+
+def test_a_released_node_relays_ollamas_api_to_kobold_until_a_node_can_translate(fleet, release):
+    def chat(model, *script):
+        return master.post("/api/chat", {"model": model, "messages": [{"role": "user"}], "script": script})
+
+    master, models = fleet.master(limits={"keepalive": 0.1}), {"K": {"backend_mode": "kobold"}, "L": {}}
+    fleet.node("released", models, launch=release.launch)
+    assert [line["done"] for line in objects(chat("K:latest", {"pause": 0.3}, "a"))] == [False, True]
+    assert "upgrade that node" in chat("L").json()["error"]
+    assert master.post("/api/show", {"model": "L"}).json()["capabilities"] == ["completion"]
+    fleet.node("new", models)
+    assert [objects(chat(model, "new"))[0]["message"]["content"] for model in models] == ["new", "new"]
 
 
 def test_a_released_node_never_runs_a_tool_that_its_file_hides(fleet, release):

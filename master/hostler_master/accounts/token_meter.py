@@ -18,6 +18,7 @@ _COUNT = re.compile(
 )
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _FINISHED = re.compile(rb'"finish_reason": ?"')
+_ONLY_LOADED = re.compile(rb'("done_reason":"(un)?load"|"embeddings?":\[\])\}\s*\Z')
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]+")
 _SAMPLES, _SAMPLE_BYTES = 256, 200
 
@@ -33,7 +34,7 @@ _OLLAMA = _Dialect((b"prompt_eval_count",), b"eval_count", b'"done"')
 _DIALECTS = {
     **dict.fromkeys((*EMBEDDING_PATHS, "/v1/rerank", "/v1/reranking"), _Dialect(_OPENAI.prompt, None)),
     **dict.fromkeys(OLLAMA_PATHS, _OLLAMA),
-    "/api/embed": _Dialect(_OLLAMA.prompt, None),
+    **dict.fromkeys(OLLAMA_PATHS & EMBEDDING_PATHS, _Dialect(_OLLAMA.prompt, None)),
     "/v1/responses": _Dialect((b"input_tokens",), b"output_tokens", b'.delta"'),
     "/v1/messages": _Dialect(
         (b"input_tokens", b"cache_read_input_tokens", b"cache_creation_input_tokens"),
@@ -79,6 +80,8 @@ class BodyMeter:
                 and (found := _COUNT.match(text, start))
             ):
                 counts[field] = found[2]
+        if not counts and self._path in OLLAMA_PATHS and _ONLY_LOADED.search(text):
+            return Tokens()
         return _settle(self._path, counts, request, self._size // BYTES_PER_TOKEN)
 
 

@@ -19,7 +19,6 @@ from hostler_master.master import Master
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import ask
 from hostler_master.routing.record import RequestRecord
-from hostler_master.routing.resolver import SNAPSHOT_SECONDS
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger
 
@@ -81,7 +80,9 @@ class Admin:
         report = node_request.replica.report
         if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
             await start_servers(self._master, model, caller, record.request_id)
-        await self._await_reports([node_request.replica], loaded=bool(node_request.replica.report.weights))
+        await self._master.resolver.await_reports(
+            [node_request.replica], loaded=bool(node_request.replica.report.weights)
+        )
         return Done(node_id=job.record.node)
 
     async def unload(self, caller: CallerOf, record: RecordOf, wanted: Unload | None = None) -> Done:
@@ -99,7 +100,7 @@ class Admin:
             replicas = [r for r in member.replicas.values() if capability in (None, *r.report.capabilities)]
         audit(caller.name, "unload", model=wanted.model or "*", node=wanted.node_id or "")
         await self._ask_each(replicas, route_pb2.UNLOAD, record)
-        await self._await_reports(replicas, loaded=False)
+        await self._master.resolver.await_reports(replicas, loaded=False)
         return Done()
 
     async def disable(self, wanted: ModelName, caller: CallerOf) -> Done:
@@ -174,11 +175,3 @@ class Admin:
                 )
         except TimeoutError:
             raise DeadlineExceeded("a node did not answer within limits.queue_timeout") from None
-
-    async def _await_reports(self, replicas: list[Replica], *, loaded: bool) -> None:
-        """A snapshot travels apart from the reply. Waiting for it lets the next listing agree with us."""
-
-        def agrees(replica: Replica) -> bool:
-            return replica.is_loaded if loaded else replica.report.state == "stopped"
-
-        await self._registry.changes.wait_until(lambda: all(map(agrees, replicas)), SNAPSHOT_SECONDS)

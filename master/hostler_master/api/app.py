@@ -16,6 +16,7 @@ from hostler_master.api.inference import Inference
 from hostler_master.api.keys import Keys
 from hostler_master.api.maintenance import Maintenance
 from hostler_master.api.monitoring import Monitoring
+from hostler_master.api.ollama_discovery import MANAGING_PATHS, OllamaDiscovery, greeting_routes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.tools import SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
@@ -58,6 +59,10 @@ def route_table(master: Master) -> RouteTable:
     table = RouteTable()
     _add_forwarded_routes(table, master)
     _add_fastapi_routes(table, master)
+    table.absent |= dict.fromkeys(
+        MANAGING_PATHS,
+        "only the models that `ollama list` shows are served, and `hostler model apply` adds one",
+    )
     return table
 
 
@@ -78,6 +83,8 @@ def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
     routers = [
         (health_routes(master.stopping), Right.OPEN),
         (dashboard_routes(), Right.OPEN),
+        (greeting_routes(), Right.OPEN),
+        (OllamaDiscovery(master).routes(), Right.INFERENCE),
         (discovery_routes(master.status, master.directory), Right.INFERENCE),
         (monitoring.routes(), Right.MONITOR),
         (monitoring.usage_routes(), Right.OWN_USAGE),

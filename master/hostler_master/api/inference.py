@@ -7,10 +7,19 @@ from codecs import BOM_UTF8
 import msgspec
 
 from hostler_common import route_pb2
-from hostler_common.api_paths import CHAT, EMBEDDING_PATHS, KOBOLD_PATHS, KOBOLD_STREAM, OLLAMA_PATHS
+from hostler_common.api_paths import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDING_PATHS,
+    KOBOLD_PATHS,
+    KOBOLD_STREAM,
+    OLLAMA_PATHS,
+)
 from hostler_common.errors import BadRequest
+from hostler_common.ollama import Intent
 from hostler_master.accounts.allowances import Admission
 from hostler_master.accounts.token_meter import BodyMeter, StreamMeter
+from hostler_master.api.ollama_loads import send_load
 from hostler_master.http.request import NDJSON, SSE, HttpRequest
 from hostler_master.master import Master
 from hostler_master.routing.dispatch import BACKEND_STATUS
@@ -19,17 +28,14 @@ from hostler_master.routing.node_request import NodeRequest
 
 _FORWARDED_HEADERS = (b"accept", b"accept-language", b"user-agent", b"anthropic-version", b"anthropic-beta")
 _PROMPT_PREFIX_BYTES = 2048
-_PATHS_WITH_USAGE_OPTION = (CHAT, "/v1/completions")
+_PATHS_WITH_USAGE_OPTION = (CHAT, COMPLETIONS)
 _ERROR_TYPE = re.compile(rb'"type": ?"([a-z_]{1,64})"')
 
 
-class _Body(msgspec.Struct):
+class _Body(Intent):
     model: str | None = None
     stream: bool | None = None
     stream_options: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    messages: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    input: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
 class _StreamOptions(msgspec.Struct):
@@ -88,6 +94,7 @@ def conversation_key(body: _Body) -> int | None:
 
 class Inference:
     def __init__(self, master: Master) -> None:
+        self._master = master
         self._limits = master.config.limits
         self._accounts = master.accounts
         self._resolver = master.resolver
@@ -97,10 +104,17 @@ class Inference:
 
     async def __call__(self, http: HttpRequest) -> None:
         with self._accounts.admit(http.caller, spends_tokens=True) as admission:
-            job = await self._read_job(http)
+            job, parsed = await self._read_job(http)
             http.watch(self._limits.inference_timeout)
-            node_request, reply = await self._dispatcher.send(job)
+            if http.path in OLLAMA_PATHS and parsed.is_empty(http.path):
+                node_request, reply = await send_load(self._master, job, unloads=parsed.unloads(http.path))
+            else:
+                node_request, reply = await self._dispatcher.send(job)
             with node_request:
+                if http.path in OLLAMA_PATHS and reply.content_type.encode().startswith(SSE):
+                    reply.content_type = (
+                        NDJSON.decode()
+                    )  # KoboldCpp's, which an older node relays mislabelled
                 if http.stream_type is not None and reply.status == 200:
                     http.record.first_token_seconds = time.monotonic() - http.record.began
                 http.stream_type = None
@@ -111,7 +125,7 @@ class Inference:
                 else:
                     await _relay(http, job, node_request, reply, admission)
 
-    async def _read_job(self, http: HttpRequest) -> Job:
+    async def _read_job(self, http: HttpRequest) -> tuple[Job, _Body]:
         body = await http.read_body(self._limits.inference_bytes, "max_inference_body_mb")
         body = body.removeprefix(BOM_UTF8)
         parsed = await http.parse(body, _parse)
@@ -122,16 +136,19 @@ class Inference:
             path=http.path,
             names_model=bool(parsed.model),
         )
-        for name in _FORWARDED_HEADERS:
-            if (value := http.headers.get(name)) and value.isascii():
-                request.headers[name.decode()] = value.decode()
+        for header in _FORWARDED_HEADERS:
+            if (value := http.headers.get(header)) and value.isascii():
+                request.headers[header.decode()] = value.decode()
         if parsed.stream and http.path in _PATHS_WITH_USAGE_OPTION:
             request.may_ask_for_usage = _wants_no_usage(parsed)
-        job = Job(http.record, request, body, http.caller, self._aliases.models_of(public_id, http.caller))
+        if parsed.keep_alive:
+            request.is_from_admin = "admin" in http.caller.rights
+        name = self._aliases.untagged(public_id)
+        job = Job(http.record, request, body, http.caller, self._aliases.models_of(name, http.caller), name)
         if self._resolver.has_several_replicas(job.model) and http.path not in EMBEDDING_PATHS:
             job.conversation = conversation_key(parsed)
         http.stream_type = _stream_type(http.path, parsed.stream)
-        return job
+        return job, parsed
 
     async def _relay_error(
         self, http: HttpRequest, job: Job, node_request: NodeRequest, reply: route_pb2.Reply
@@ -139,7 +156,7 @@ class Inference:
         body = await node_request.read_all(self._limits.inference_bytes)
         if reply.status >= 400:
             http.record.error, http.record.message = BACKEND_STATUS, _backend_error(reply.status, body)
-        else:  # KoboldCpp mislabels its Ollama replies, and the client still gets their text
+        else:  # such as the one object that answers a slow load, which becomes the stream's only line
             meter = BodyMeter(http.path)
             meter.feed(body, end=True)
             _note_tokens(job, meter)

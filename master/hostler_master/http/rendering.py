@@ -1,18 +1,21 @@
 """How a refusal looks to each kind of client. Nothing else turns errors into bytes."""
 
+import re
 from math import ceil
 from typing import Any
 
 import msgspec
 
-from hostler_common.api_paths import OLLAMA_PATHS
 from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, Refusal, RpcError
 
 MCP_PATH = "/router/mcp"
 NULL_ID = msgspec.Raw(b"null")
 RETRY_AFTER_SECONDS = 2
 
-_OLLAMA_PATHS = OLLAMA_PATHS | {"/api/tags", "/api/ps", "/api/show", "/api/version"}
+# With a wrong base URL too, as Ollama's clients cannot show an error of another shape.
+_OLLAMA_PATH = re.compile(
+    r".*/api/(chat|generate|embed|embeddings|tags|ps|show|version|pull|push|create|copy|delete)/?"
+)
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -26,7 +29,7 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
             else {"code": error.status, "message": str(error)}
         )
         body = {"jsonrpc": "2.0", "id": rpc_id, "error": detail}
-    elif path in _OLLAMA_PATHS:
+    elif _OLLAMA_PATH.fullmatch(path):
         body = {"error": str(error)}
     else:
         kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "backend_error")

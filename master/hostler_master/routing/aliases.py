@@ -1,4 +1,4 @@
-"""Gives the models that a name in `models.aliases` stands for. No I/O."""
+"""Gives the models that a name in `models.aliases`, or one with Ollama's tag, stands for. No I/O."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,8 @@ from hostler_common.config import Models
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.resolver import not_found
+
+TAG = ":latest"
 
 
 class Aliases:
@@ -34,6 +36,17 @@ class Aliases:
         if not self._seen(ids[:1], caller):
             raise not_found(name)
         return ids[0]
+
+    def tagged(self, name: str) -> str:
+        """As Ollama lists a model."""
+        return name if ":" in name or self._is_taken(name + TAG) else name + TAG
+
+    def untagged(self, name: str) -> str:
+        """A model or an alias that really ends in the tag wins."""
+        return name.removesuffix(TAG) if name.endswith(TAG) and not self._is_taken(name) else name
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self._settings.aliases or name in self._directory.by_id
 
     def _seen(self, ids: list[str], caller: Caller) -> list[str]:
         return [public_id for public_id in ids if caller.sees(self._directory.own_id(public_id))]

@@ -28,6 +28,7 @@ class Job:
     body: bytes | memoryview = b""
     caller: Caller = ANONYMOUS
     models: Sequence[str] = ()  # those of an alias that are still to be tried
+    name: str = ""  # what to look up, if that is not the request's own name for the model
     conversation: int | None = None
     affinity: str = ""
     node_id: str = ""  # only this node will do
@@ -44,7 +45,7 @@ class Job:
     @property
     def model(self) -> str:
         """The public ID to look up. The request keeps the client's own name for it, which replies carry."""
-        return self.models[0] if self.models else self.request.public_id
+        return self.models[0] if self.models else self.name or self.request.public_id
 
     @property
     def is_for_tools(self) -> bool:

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from hostler_common.api_paths import GENERATION_PATHS, OLLAMA_PATHS
 from hostler_common.errors import NotFound, Refusal, Unavailable
-from hostler_common.features import TOOLSETS
+from hostler_common.features import OLLAMA, TOOLSETS
 from hostler_common.route_pb2 import LOAD
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
@@ -34,6 +35,8 @@ class Placement:
             job.starts_tools = tools = True
         if tools and pool.is_misread_by_old_nodes:
             job.features |= {TOOLSETS}  # an older node would run what the file hides, so even a home moves
+        if job.request.path in OLLAMA_PATHS:
+            job.features = _features_for_ollama(job, pool)
         if job.node_id:
             replica = _named_replica(job, pool)
         elif not tools:
@@ -65,6 +68,15 @@ class Placement:
 
 def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
     return job.request.operation == LOAD and not entry.weights and pool.has_mcp
+
+
+def _features_for_ollama(job: Job, pool: Pool) -> frozenset[str]:
+    """An older node relays two of these routes to KoboldCpp, which will do if no node can translate."""
+    for replica in pool.replicas.values():
+        is_relayed = replica.report.backend == "kobold" and job.request.path in GENERATION_PATHS
+        if not is_relayed or (OLLAMA in replica.node.features and job.is_taken_by(replica)):
+            return frozenset({OLLAMA})
+    return frozenset()
 
 
 def _named_replica(job: Job, pool: Pool) -> Replica | None:

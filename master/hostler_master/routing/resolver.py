@@ -1,6 +1,6 @@
 """Turns a public ID into a model and its replicas, or into the reason why it has none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hostler_common import route_pb2
 from hostler_common.errors import Downloading, NotFound, Refusal, Unavailable
@@ -118,6 +118,14 @@ class Resolver:
 
         await self._registry.changes.wait_until(has_changed, SNAPSHOT_SECONDS)
         await self._directory.caught_up()
+
+    async def await_reports(self, replicas: Sequence[Replica], *, loaded: bool) -> None:
+        """A snapshot travels apart from the reply. Waiting for it lets the next listing agree with us."""
+
+        def agrees(replica: Replica) -> bool:
+            return replica.is_loaded if loaded else replica.report.state == "stopped"
+
+        await self._registry.changes.wait_until(lambda: all(map(agrees, replicas)), SNAPSHOT_SECONDS)
 
     def _look_up(self, public_id: str) -> tuple[LedgerEntry | None, Pool | None]:
         entry = self._directory.by_id.get(public_id)

@@ -1,6 +1,7 @@
 """The cluster as the listing routes show it. No I/O."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
@@ -12,9 +13,19 @@ from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.directory import Directory
+from hostler_master.routing.resolver import not_found
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.rows import AliasRow, DeviceRow, DownloadRow, NodeRow, RefusedRow, ReplicaRow
 from hostler_master.store.public_ids import LedgerEntry
+
+
+class Served(NamedTuple):
+    described_by: Replica
+    loaded: list[Replica]
+
+    @property
+    def report(self) -> route_pb2.Model:
+        return self.described_by.report
 
 
 class ClusterStatus:
@@ -34,24 +45,23 @@ class ClusterStatus:
         self._directory = directory
         self._homes = homes
 
-    def served(self, caller: Caller) -> list[tuple[str, route_pb2.Model, bool]]:
-        """Each enabled model that has weights and a replica: its ID, a report, and whether it is loaded."""
-        models = []
-        for entry in self._directory.by_key.values():
-            pool = self._registry.pools.get(entry.key)
-            if pool is not None and entry.weights and not entry.disabled and caller.sees(entry.ids[0]):
-                oldest = min((replica.report for replica in pool.replicas.values()), key=lambda r: r.created)
-                models.append((entry.ids[0], oldest, any(r.is_loaded for r in pool.replicas.values())))
-        return sorted(models, key=lambda model: model[0])
+    def served(self, caller: Caller) -> dict[str, Served]:
+        """Each enabled model that has weights and a replica, by its ID."""
+        entries = sorted(self._directory.by_key.values(), key=lambda entry: entry.ids[0])
+        return {entry.ids[0]: model for entry in entries if (model := self._served(entry.ids[0], caller))}
 
-    def callable_names(self, caller: Caller) -> dict[str, route_pb2.Model]:
-        """Each model that is served, and each alias of one, with a report."""
-        reports = {name: report for name, report, _ in self.served(caller)}
-        names = {name: report for name, report in reports.items() if name not in self._config.models.aliases}
-        for name, ids in self._aliases.visible_to(caller).items():
-            if report := next(filter(None, map(reports.get, map(self._directory.own_id, ids))), None):
-                names[name] = report
-        return dict(sorted(names.items()))
+    def callable_names(self, caller: Caller) -> dict[str, Served]:
+        """Each model that is served, and each alias of one."""
+        names = sorted(
+            {*(entry.ids[0] for entry in self._directory.by_key.values()), *self._config.models.aliases}
+        )
+        return {name: model for name in names if (model := self._behind(name, caller))}
+
+    def callable_as(self, name: str, caller: Caller) -> Served:
+        """By any name that a request could give. Raises NotFound."""
+        if model := self._behind(self._aliases.untagged(name), caller):
+            return model
+        raise not_found(name)
 
     def aliases(self, caller: Caller) -> list[AliasRow]:
         return [
@@ -72,8 +82,8 @@ class ClusterStatus:
     def default_model(self, capability: str, caller: Caller) -> str | None:
         """The only loaded model that can do this, or else the only one at all."""
         served = self.served(caller)
-        able = [(name, loaded) for name, report, loaded in served if capability in report.capabilities]
-        names = [name for name, loaded in able if loaded] or [name for name, _ in able]
+        able = [name for name, model in served.items() if capability in model.report.capabilities]
+        names = [name for name in able if served[name].loaded] or able
         return names[0] if len(names) == 1 else None
 
     def replicas(self, caller: Caller) -> list[ReplicaRow]:
@@ -121,6 +131,25 @@ class ClusterStatus:
             )
             for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
         ]
+
+    def _behind(self, name: str, caller: Caller) -> Served | None:
+        ids = self._config.models.aliases.get(name, [name])
+        return next(filter(None, (self._served(public_id, caller) for public_id in ids)), None)
+
+    def _served(self, public_id: str, caller: Caller) -> Served | None:
+        entry = self._directory.by_id.get(public_id)
+        pool = self._registry.pools.get(entry.key) if entry else None
+        if (
+            entry is None
+            or pool is None
+            or not entry.weights
+            or entry.disabled
+            or not caller.sees(entry.ids[0])
+        ):
+            return None
+        replicas = pool.replicas.values()
+        oldest = min(replicas, key=lambda each: (not each.report.HasField("card"), each.report.created))
+        return Served(oldest, [replica for replica in replicas if replica.is_loaded])
 
     def _is_up(self, public_id: str) -> bool:
         entry = self._directory.by_id.get(public_id)

@@ -29,7 +29,7 @@ class Reporter:
     def report(self, record: RequestRecord) -> None:
         if record.caller and record.status != 401:
             self._tally.note_use(record.caller, record.ended_at)
-        if record.method == "GET" and record.status == 200 and not log.isEnabledFor(logging.DEBUG):
+        if record.method in ("GET", "HEAD") and record.status == 200 and not log.isEnabledFor(logging.DEBUG):
             return  # probes, scrapes and dashboards poll, and would bury the rest
         if record.jobs and record.operation != "load":
             self._tally.add(

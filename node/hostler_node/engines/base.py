@@ -14,9 +14,11 @@ from hostler_common.api_paths import TOKEN_COUNT_PATHS
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, Refusal
 from hostler_node.engines.backend_process import BackendProcess
+from hostler_node.engines.dialect import Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
+from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.wire.results import ToolResult, unknown_tool
 
@@ -40,6 +42,8 @@ class Backend(ABC):
     program: ClassVar[str]  # as messages name it
     streams_usage_unasked: ClassVar[bool]  # without `stream_options.include_usage`
     callers_mistakes: ClassVar[re.Pattern[bytes]]  # found in the body of a 500 that the request caused
+    dialect: ClassVar[Dialect]
+    may_be_ollama: ClassVar[bool] = False
     can_cancel_tools: ClassVar[bool] = False
     needs_model_name: ClassVar[bool] = False  # in every request's body
     is_external: ClassVar[bool] = False  # so a start is only a probe
@@ -52,6 +56,11 @@ class Backend(ABC):
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
         self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots
+        self.ollama_card: Card | None = None  # `start` sets it, if the server is a real Ollama
+
+    @property
+    def is_ollama(self) -> bool:
+        return self.ollama_card is not None
 
     @abstractmethod
     async def start(self) -> None:
@@ -76,6 +85,11 @@ class Backend(ABC):
     def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
         """Blocking."""
         return Estimate()
+
+    @classmethod
+    def card(cls, model: Model) -> Card:
+        """The model's own, with what this engine makes of it."""
+        return model.card
 
     @classmethod
     def model_name(cls, spec: EngineSpec) -> str:
@@ -109,6 +123,10 @@ class Backend(ABC):
     ) -> aiohttp.ClientResponse:
         """As `Endpoint.open`. `keep` is for work that goes on after the caller has left."""
         return await self.endpoint_for(path).open("POST", path, body, headers)
+
+    async def cut_inputs(self, inputs: list[Any], error: bytes) -> list[Any] | None:
+        """Shorter inputs for an embedding, if `error` asks for them and the engine cannot cut them itself."""
+        return None
 
     def own_fault(self, status: int, body: bytes) -> Refusal | None:
         """For an error status that is about the model's file, and not about the request."""

@@ -10,8 +10,8 @@ import msgspec
 
 from hostler_common.config import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
-from hostler_node.engines.arguments import flag_value
 from hostler_node.engines.base import Backend
+from hostler_node.models.arguments import flag_value
 from mcp_tool_router._servers.text import well_formed
 
 

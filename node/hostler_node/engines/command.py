@@ -32,6 +32,7 @@ class Command(OpenAiServer):
 
         env = {name: fill(value) for name, value in spec.env.items()}
         await self._start_process(process, list(map(fill, spec.server.command)), env, spec.server.health)
+        await self._recognise()
 
     @classmethod
     def program_fault(cls, model: Model, config: Config) -> tuple[str, str] | None:

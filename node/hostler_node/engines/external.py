@@ -23,6 +23,7 @@ class External(OpenAiServer):
             await self.endpoints[0].check_health()
         except Refusal as error:
             raise BackendFailed(f"{error}; start it, or correct url, health or api_key") from error
+        await self._recognise()
 
     async def wait(self) -> str:
         """Returns once it is unhealthy."""

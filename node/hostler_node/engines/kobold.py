@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,17 @@ from hostler_common.errors import BackendFailed, Phase
 from hostler_common.paths import ON_WINDOWS
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines import kobold_requests
-from hostler_node.engines.arguments import flag_number
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import KeepLoaded
 from hostler_node.engines.built_in import BuiltIn
+from hostler_node.engines.dialect import ANY_OBJECT, COMMON_SAMPLING, Dialect, schema_format
 from hostler_node.engines.estimate import Estimate, estimate_ggufs
 from hostler_node.engines.kobold_launch import fitted, write_launch_file
 from hostler_node.engines.kobold_tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_flags import server_flags
+from hostler_node.models.arguments import flag_number
+from hostler_node.models.card import Card
 from hostler_node.models.gguf import header_of
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model
@@ -68,6 +71,15 @@ class KoboldCpp(BuiltIn):
     section = "kobold"
     streams_usage_unasked = False
     callers_mistakes = re.compile(rb'"type": ?"bad_input"')
+    # It has two of Ollama's routes, but they answer only after generating, and without tools or most options.
+    dialect = Dialect(
+        COMMON_SAMPLING
+        | {"repeat_penalty": "rep_pen", "repeat_last_n": "rep_pen_range", "typical_p": "typical"},
+        json_mode=schema_format(ANY_OBJECT),  # its own demands an array
+        cuts_prompts=True,
+        takes_own_fields=True,
+        truncation={False: {"truncate": False}},
+    )
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -118,6 +130,11 @@ class KoboldCpp(BuiltIn):
             await asyncio.to_thread(self._file.unlink, missing_ok=True)
         if self._temporary is not None:
             await asyncio.to_thread(self._temporary.cleanup)
+
+    @classmethod
+    def card(cls, model: Model) -> Card:
+        """It has a prompt of its own for tools."""
+        return replace(model.card, context=model.card.context or DEFAULT_CONTEXT, takes_tools=True)
 
     @classmethod
     def own_fields(cls, path: str, body: bytes) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from hostler_common.api_paths import GENERATION_PATHS, KOBOLD_STREAM, OLLAMA_PATHS
+from hostler_common.api_paths import COMPLETIONS, GENERATION_PATHS, KOBOLD_STREAM
 from hostler_common.errors import BadRequest, Phase, Refusal
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import KeepLoaded
@@ -22,7 +22,7 @@ from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
 POLL_SECONDS = 0.5
 IDLE_POLLS = 2  # with one, its whole reply might just be on its way
 
-_PROMPTED_PATHS = ("/v1/completions", "/api/v1/generate", "/api/generate", KOBOLD_STREAM)
+_PROMPTED_PATHS = (COMPLETIONS, "/api/v1/generate", KOBOLD_STREAM)
 
 
 class _Request(msgspec.Struct):
@@ -45,7 +45,7 @@ def own_fields(path: str, body: bytes) -> dict[str, Any]:
             (fields["prompt"],) = msgspec.json.decode(request.prompt, type=tuple[str])
     except ValueError as error:
         raise BadRequest("KoboldCpp takes one prompt, as text; send each in a request of its own") from error
-    if path in OLLAMA_PATHS or not (request.stream or path == KOBOLD_STREAM):
+    if not (request.stream or path == KOBOLD_STREAM):
         fields["genkey"] = secrets.token_hex(8)  # so that an abort stops this request and no other
     return fields
 

@@ -3,22 +3,26 @@
 import asyncio
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_PATHS
+from hostler_common.api_paths import EMBEDDING_PATHS, EMBEDDINGS, KOBOLD_PATHS
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, ConfigError, Refusal
 from hostler_common.tasks import in_daemon_thread
-from hostler_node.engines.arguments import flag_number
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import SLOT_ALLOWANCE
 from hostler_node.engines.built_in import BuiltIn
+from hostler_node.engines.dialect import ANY_OBJECT, LLAMA_SAMPLING, Dialect
 from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
 from hostler_node.engines.estimate import Estimate, estimate_ggufs
 from hostler_node.engines.llama_flags import server_flags
+from hostler_node.engines.llama_truncation import cut_to_fit
+from hostler_node.models.arguments import flag_number
+from hostler_node.models.card import Card
 from hostler_node.models.gguf import header_of
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.processes import output_of
@@ -57,6 +61,12 @@ class LlamaServer(BuiltIn):
         rb"input is not supported|too large to process|\[json\.exception\.|Jinja Exception"
         rb"|Failed to (load image|parse (messages|tools|tool call arguments))"
         rb"|logits computation|elements must be a string"
+    )
+
+    dialect = Dialect(
+        LLAMA_SAMPLING,
+        raw_format="json_schema",
+        json_mode={"type": "json_object", "schema": ANY_OBJECT},  # or older builds allow any value
     )
 
     _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
@@ -123,6 +133,14 @@ class LlamaServer(BuiltIn):
         return estimate_ggufs(
             commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits="--load-mode" not in help_text
         )
+
+    @classmethod
+    def card(cls, model: Model) -> Card:
+        return replace(model.card, context=model.card.context or model.card.trained_context)
+
+    async def cut_inputs(self, inputs: list[Any], error: bytes) -> list[Any] | None:
+        limit = self.launch.config.limits.inference_bytes
+        return await cut_to_fit(self.endpoint_for(EMBEDDINGS), inputs, error, limit)
 
     def _too_old(self, program: Path) -> BackendFailed:
         return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hostler_node.engines.arguments import flag_number, flag_value, flag_values
+from hostler_node.models.arguments import flag_number, flag_value, flag_values
 from hostler_node.models.gguf import Header
 
 CELL_PADDING = 256

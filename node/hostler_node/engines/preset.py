@@ -3,13 +3,17 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hostler_common.api_paths import KOBOLD_PATHS
 from hostler_common.config import Config
 from hostler_common.sizes import GB
+from hostler_node.engines.dialect import COMMON_SAMPLING, Dialect
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.models.arguments import flag_value
+from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.models.server_setup import program_fault
 
@@ -19,6 +23,21 @@ NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 class Preset(OpenAiServer):
     fills_its_reservation = True
+    may_be_ollama = False
+    dialect = Dialect(
+        COMMON_SAMPLING | {"frequency_penalty": "frequency_penalty", "repeat_penalty": "repetition_penalty"},
+        raw_format="response_format",
+    )
+
+    @classmethod
+    def card(cls, model: Model) -> Card:
+        """Without a parser, tool calls and thinking come as plain text."""
+        arguments = model.engine.settings.router_extra_args
+        return replace(
+            model.card,
+            takes_tools=bool(flag_value(arguments, "--tool-call-parser")) or None,
+            thinks=bool(flag_value(arguments, "--reasoning-parser")) or None,
+        )
 
     @classmethod
     def model_name(cls, spec: EngineSpec) -> str:

@@ -7,6 +7,8 @@ STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captu
 
 
 class Sglang(Preset):
+    """Its own Ollama routes drop tools, images and `format`, so ours translate for it too."""
+
     program = "sglang"
 
     async def start(self) -> None:

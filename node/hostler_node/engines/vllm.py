@@ -1,5 +1,7 @@
 """vLLM, with the flags of version 0.33."""
 
+from dataclasses import replace
+
 from hostler_common.sizes import MB
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.preset import NO_TELEMETRY, Preset, fraction
@@ -10,6 +12,7 @@ CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fractio
 
 class Vllm(Preset):
     program = "vllm"
+    dialect = replace(Preset.dialect, truncation={True: {"truncate_prompt_tokens": -1}})
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec

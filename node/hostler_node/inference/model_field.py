@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.errors import BackendFailed, BadRequest, Blame, Phase
+from hostler_common.errors import BadRequest
+from hostler_node.inference.lines import Lines
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
@@ -76,35 +77,22 @@ def _inner_object(members: Mapping[str, msgspec.Raw], key: str) -> dict[str, msg
 class ReplyRewriter:
     """Puts the public ID in a reply: a whole body, or an SSE or NDJSON stream cut anywhere."""
 
+    stream_type: str | None = None
+
     def __init__(self, public_id: str, max_line: int) -> None:
         self._id = msgspec.json.encode(public_id)
         self._correct = b'"model":' + self._id
-        self._max_line = max_line
-        self._partial = bytearray()
+        self._stream = Lines(max_line)
 
     def body(self, data: bytes) -> bytes:
         return data if self._is_correct(data) else self._object(data, ())
 
     def feed(self, chunk: bytes) -> bytes:
         """The lines that this chunk completes."""
-        if not self._partial and chunk.endswith(b"\n"):
-            return self._lines(chunk)
-        head, newline, rest = chunk.rpartition(b"\n")
-        if len(self._partial) + len(chunk) > self._max_line:
-            raise BackendFailed(
-                f"a line of the stream is over the limit of {self._max_line} bytes",
-                phase=Phase.RUNNING,
-                blame=Blame.REQUEST,
-            )
-        if not newline:
-            self._partial += rest
-            return b""
-        lines = b"".join((self._partial, head, newline))
-        self._partial[:] = rest
-        return self._lines(lines)
+        return self._lines(self._stream.completed_by(chunk))
 
     def finish(self) -> bytes:
-        return self._lines(bytes(self._partial))
+        return self._lines(self._stream.rest())
 
     def _is_correct(self, data: bytes) -> bool:
         return data.count(b'"model"') == data.count(self._correct)

@@ -7,6 +7,7 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import resolve_path
+from hostler_node.models.card import read_card
 from hostler_node.models.document import ServerDocument, url_fault
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.from_kcpps import build_model
@@ -72,13 +73,15 @@ def build_server_model(
     weights = digest(fingerprints["weights"] or [source.engine, server.upstream_model or name])
     facets = model.facets | {"weights": digest(weights), "backend_mode": digest(source.engine)}
     secrets = [server.api_key, *secrets_in_arguments(server.command), *secrets_in_variables(filled_in)]
+    header = header_of(server.weights) if source.engine == COMMAND else None
     return replace(
         model,
         engine=replace(model.engine, kind=source.engine, server=server, fingerprints=fingerprints),
         facets=facets,
         identity=digest(facets),
         weights=weights,
-        serves=served_by_a_server(header_of(server.weights) if source.engine == COMMAND else None),
+        serves=served_by_a_server(header),
+        card=read_card(header, model.engine.settings, server.command, config.models.config_dir),
         redactor=model.redactor.including(*secrets),
     )
 

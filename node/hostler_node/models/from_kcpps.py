@@ -9,6 +9,7 @@ from typing import Any
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models import identity
+from hostler_node.models.card import read_card, template_file
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.gguf import header_of, shards
 from hostler_node.models.kcpps import Kcpps, Settings, is_url
@@ -85,7 +86,8 @@ def build_model(
         raise ConfigError([source.problem(file, error.key, str(error))]) from None
     secrets = [*_secrets(source, config), *secrets_in_variables(env), *secrets_in_variables(filled_in)]
     secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
-    arguments = [*settings.router_extra_args, *config.llama.extra_args, *env]
+    program = config.kobold if backend == KOBOLD else config.llama
+    arguments, folder = [*settings.router_extra_args, *program.extra_args, *env], config.models.config_dir
     idle = [*source.warnings, *idle_keys(source.raw, on_kobold=backend == KOBOLD)]
     return Model(
         name=name,
@@ -111,7 +113,10 @@ def build_model(
         weights=identity.weights_digest(settings, counted),
         size=size,
         redactor=Redactor(secrets),
-        other_files=frozenset(variables.files_read),
+        other_files=frozenset(
+            filter(None, (*variables.files_read, template_file(settings, arguments, folder)))
+        ),
+        card=read_card(header, settings, arguments, folder),
         serves=(
             served_by_kobold(run_as.settings)
             if backend == KOBOLD

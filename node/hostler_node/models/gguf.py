@@ -9,6 +9,7 @@ import struct
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
+from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,9 @@ MAX_ENTRIES = 100_000  # of keys, and of tensors
 MAX_STRINGS = 4_000_000  # in all lists together; a large vocabulary and its merges have 800,000
 MAX_KEPT_LENGTH = 1024  # of a longer list or text, only the length is kept
 MAX_LAYERS = 1024
+MAX_DIMENSIONS = 8
+MAX_TEMPLATE_BYTES = 256 * 1024
+TEMPLATE_KEY = "tokenizer.chat_template"
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -41,6 +45,7 @@ class Purpose(StrEnum):
 class Header:
     values: dict[str, Any] = field(default_factory=dict)
     tensor_bytes: Counter[str] = field(default_factory=Counter)  # by name, over all shards
+    parameters: int = 0
 
     @property
     def architecture(self) -> str:
@@ -115,7 +120,9 @@ def read_header(path: Path) -> Header:
     header = Header()
     for shard in shards(path):
         with shard.open("rb") as file:
-            values, tensor_bytes = _Reader(file).read()
+            reader = _Reader(file)
+            values, tensor_bytes = reader.read()
+        header.parameters += reader.parameters
         header.values = values | header.values
         header.tensor_bytes.update(tensor_bytes)
     return header
@@ -134,6 +141,7 @@ class _Reader:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size
         self._strings_left = MAX_STRINGS
+        self.parameters = 0
 
     def read(self) -> tuple[dict[str, Any], dict[str, int]]:
         if self._file.read(4) != b"GGUF":
@@ -143,7 +151,7 @@ class _Reader:
             raise ValueError("its GGUF version is unknown")
         if max(tensor_count, key_count) > MAX_ENTRIES:
             raise ValueError("its header is damaged")
-        values = {self._string(): self._value(*self._numbers("I")) for _ in range(key_count)}
+        values = dict(self._entry() for _ in range(key_count))
         offsets = sorted(self._tensor() for _ in range(tensor_count))
         # The gaps between offsets give the sizes, with no table of the many quantisation types.
         data_bytes = self._size - self._file.tell()
@@ -153,10 +161,18 @@ class _Reader:
         sizes = {name: end - offset for (offset, name), end in zip(offsets, ends, strict=False)}
         return values, sizes or {"": data_bytes}
 
+    def _entry(self) -> tuple[str, Any]:
+        key, (kind,) = self._string(), self._numbers("I")
+        is_template = kind == _STRING and key in (TEMPLATE_KEY, f"{TEMPLATE_KEY}.tool_use")
+        return key, self._string(MAX_TEMPLATE_BYTES) if is_template else self._value(kind)
+
     def _tensor(self) -> tuple[int, str]:
-        name = self._string()
-        self._skip(8 * self._numbers("I")[0] + 4)  # its dimensions and its type
-        return self._numbers("Q")[0], name
+        name, (dimensions,) = self._string(), self._numbers("I")
+        if dimensions > MAX_DIMENSIONS:
+            raise ValueError("its header is damaged")
+        *shape, _, offset = self._numbers(f"{dimensions}QIQ")  # the type comes between
+        self.parameters += prod(shape)
+        return offset, name
 
     def _value(self, kind: int) -> Any:
         if kind in _NUMBERS:
@@ -187,9 +203,9 @@ class _Reader:
                 count -= 1
             self._skip(position - len(chunk))
 
-    def _string(self) -> str:
+    def _string(self, most: int = MAX_KEPT_LENGTH) -> str:
         (length,) = self._numbers("Q")
-        kept = min(length, MAX_KEPT_LENGTH)
+        kept = min(length, most)
         (text,) = self._numbers(f"{kept}s")
         self._skip(length - kept)
         return str(text, errors="replace")

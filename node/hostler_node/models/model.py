@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hostler_common.errors import Problem
+from hostler_node.models.card import Card
 from hostler_node.models.gguf import Purpose
 from hostler_node.models.kcpps import EngineSettings
 from mcp_tool_router._servers.definition import Finding, ServerConfig
@@ -97,8 +98,9 @@ class Model:
     size: int
     redactor: Redactor
     created: int = 0
-    other_files: frozenset[Path] = frozenset()  # its servers' env files
+    other_files: frozenset[Path] = frozenset()  # its servers' env files, and its chat template
     serves: Mapping[Purpose, bool] = field(default_factory=dict)  # what is left out is for the backend to say
+    card: Card = field(default_factory=Card)
     warnings: tuple[Problem, ...] = ()  # of settings that do nothing
 
     @property

@@ -56,6 +56,11 @@ class Hold:
         self.stay()
         self._scheduler.finish(self._ticket)
 
+    def keep_alive(self, seconds: float) -> None:
+        """Sets the TTL of this run of the backend, unless it is pinned."""
+        assert self._ticket.resident is not None
+        self._ticket.resident.keep_alive = seconds
+
     def share(self) -> "Hold":
         """A second hold on the same backend, for work that may outlive the request, and never moves."""
         return Hold(self._scheduler, self._scheduler.share_hold(self._ticket), self.backend, set())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from math import ceil
+from math import ceil, inf
 from typing import Generic, TypeVar
 
 M = TypeVar("M")
@@ -52,6 +52,8 @@ class Resident(Generic[M]):
     holds: int = 0
     running: int = 0  # the holds that take a slot
     running_by_key: dict[str, int] = field(default_factory=dict)  # with no zeros
+    users: set[str] = field(default_factory=set)  # every key that has held it; "" is the node or an admin
+    keep_alive: float | None = None  # an admin's, in place of the model's TTL
     reported_max_running: int | None = None  # from the backend itself, where its settings do not say
     load_seconds: float = 0
     has_evicted: bool = False  # another model had to leave for it
@@ -77,6 +79,11 @@ class Resident(Generic[M]):
     def free_slots(self) -> int | None:
         most = self.needs.max_running or self.reported_max_running
         return None if most is None else most - self.running
+
+    def seconds_left(self, now: float) -> float:
+        """Until it is unloaded for being idle, if no request comes. Infinite without a TTL."""
+        ttl = (self.needs.ttl or inf) if self.keep_alive is None or self.needs.pinned else self.keep_alive
+        return ttl if self.holds else self.last_used + ttl - now
 
     def count_running(self, key: str, change: int) -> None:
         self.running += change

@@ -25,6 +25,7 @@ from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.launch import Launch
+from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.memory import Memory
@@ -59,6 +60,7 @@ class Runner:
     ) -> None:
         self._devices = devices
         self._config = config = devices.config
+        self.has_gpu = not devices.is_ram
         self._launcher = launcher
         self._artifacts = artifacts
         self._on_change = on_change
@@ -137,6 +139,12 @@ class Runner:
     def ready_backend(self, spec: EngineSpec) -> Backend | None:
         resident = self.scheduler.residents.get(spec)
         return self._runs[spec].backend if resident and resident.state is State.READY else None
+
+    def card_of(self, model: Model) -> Card:
+        backend = self.last_backend.get(model.name)
+        if backend is not None and backend.ollama_card is not None and backend.launch.spec == model.engine:
+            return backend.ollama_card
+        return ENGINES[model.engine.kind].card(model)
 
     async def next_loaded(self) -> Backend:
         """Gives each backend once, when it becomes ready."""

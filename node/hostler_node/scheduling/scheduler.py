@@ -154,13 +154,7 @@ class Scheduler(Generic[M]):
                 )
                 self._reject(queue.oldest, DeadlineExceeded(message))
         for resident in self.residents.values():
-            ttl = resident.needs.ttl
-            if (
-                ttl
-                and resident.state is State.READY
-                and not resident.holds
-                and now - resident.last_used >= ttl
-            ):
+            if resident.state is State.READY and not resident.holds and resident.seconds_left(now) <= 0:
                 resident.leaving = True
         self._advance()
 
@@ -168,6 +162,13 @@ class Scheduler(Generic[M]):
         """Whether it could load now without evicting anything."""
         plan = plan_room(needs, self.capacity, self.residents.values(), self.waiting)
         return plan is not None and all(victim.is_departing and not victim.holds for victim in plan.victims)
+
+    def is_only_for(self, model: M, key: str) -> bool:
+        """Whether unloading it would take nothing from a pin, a running request or any other key."""
+        if (resident := self.residents.get(model)) is None:
+            return True
+        is_busy = resident.holds > 0 or model in self.waiting
+        return not (resident.needs.pinned or is_busy) and bool(key) and resident.users == {key}
 
     def _advance(self) -> None:
         """Serve each model's waiters as a group.
@@ -257,6 +258,7 @@ class Scheduler(Generic[M]):
         resident.holds += 1
         if ticket.takes_slot:
             resident.count_running(ticket.sender.name, 1)
+        resident.users.add(ticket.sender.name)
         resident.last_granted = self._clock()
         ticket.resident = resident
         ticket.on_answer()

@@ -1,0 +1,129 @@
+"""Relays a backend's reply to the master: a stream as it comes, a body whole, and an error reshaped."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import aiohttp
+import msgspec
+
+from hostler_common.api_paths import KOBOLD_STREAM, OLLAMA_PATHS
+from hostler_common.errors import UnsupportedRoute
+from hostler_common.route_pb2 import Reply
+from hostler_node.engines.endpoint import Endpoint
+from hostler_node.scheduling.hold import Hold
+from hostler_node.wire.exchange import JSON, Exchange
+
+T = TypeVar("T")
+
+IN_THREAD_BYTES = 512 * 1024
+
+_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
+# KoboldCpp's streams have no framing, so only its last event tells an end from a crash.
+_LAST_EVENT = re.compile(
+    rb'^data: ?\[DONE\]|"done": ?true|"type": ?"(message_stop|response\.(completed|incomplete|failed))"', re.M
+)
+_LAST_KOBOLD_EVENT = re.compile(rb'"finish_reason": ?"(?!null)|^data: ?\[DONE\]', re.M)
+
+
+async def aside_if_large(work: Callable[[], T], size: int) -> T:
+    """For work whose time grows with `size`, and would then hold up every other request."""
+    return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)
+
+
+class Rewriter(Protocol):
+    stream_type: str | None  # if it is not the backend's
+
+    def body(self, data: bytes) -> bytes: ...
+
+    def feed(self, chunk: bytes) -> bytes: ...
+
+    def finish(self) -> bytes: ...
+
+
+class Answer:
+    def __init__(
+        self, exchange: Exchange, hold: Hold, endpoint: Endpoint, response: aiohttp.ClientResponse, limit: int
+    ) -> None:
+        self.status = response.status
+        self._exchange = exchange
+        self._hold = hold
+        self._endpoint = endpoint
+        self._response = response
+        self._limit = limit
+        self._content_type = response.headers.get("Content-Type", JSON)
+
+    async def read(self) -> bytes:
+        return await self._endpoint.read_all(self._response, self._limit)
+
+    async def relay(self, rewriter: Rewriter) -> None:
+        if self.status == 200 and self._content_type.startswith(_STREAM_TYPES):
+            await self._relay_stream(rewriter)
+        else:
+            await self.relay_body(rewriter.body)
+
+    async def relay_body(self, rewrite: Callable[[bytes], bytes]) -> None:
+        data = await self.read()
+        self._hold.stay()
+        data = await aside_if_large(partial(rewrite, data), len(data))
+        await self._exchange.send(data, Reply(status=self.status, content_type=self._content_type), end=True)
+
+    async def relay_error(self, data: bytes, *, is_translated: bool = False) -> None:
+        request, backend = self._exchange.request, self._hold.backend
+        self._hold.stay()
+        if fault := backend.own_fault(self.status, data):
+            raise fault
+        if self.status == 404:
+            raise UnsupportedRoute(
+                f"{request.public_id} runs on {self._endpoint.program}, which does not serve {request.path}"
+            )
+        is_mistake = backend.callers_mistakes.search(data) is not None
+        status = 400 if is_translated and is_mistake and self.status == 500 else self.status
+        reply = Reply(status=status, content_type=JSON, callers_mistake=is_mistake)
+        await self._exchange.send(self._error_body(data), reply, end=True)
+
+    async def _relay_stream(self, rewriter: Rewriter) -> None:
+        exchange, endpoint, response = self._exchange, self._endpoint, self._response
+        last_event = _LAST_KOBOLD_EVENT if exchange.request.path == KOBOLD_STREAM else _LAST_EVENT
+        complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
+        # The head waits for the first line. Until then the master may still move the request.
+        head: Reply | None = Reply(status=200, content_type=rewriter.stream_type or self._content_type)
+        while chunk := await endpoint.read_some(response):
+            if lines := rewriter.feed(chunk):
+                complete = complete or last_event.search(lines) is not None
+                if head is not None:
+                    self._hold.stay()
+                await exchange.send(lines, head)
+                head = None
+        rest = rewriter.finish()
+        if not complete and not last_event.search(rest):
+            raise endpoint.lost()
+        self._hold.stay()
+        await exchange.send(rest, head, end=True)
+
+    def _error_body(self, data: bytes) -> bytes:
+        """A backend's error without secrets, in the shape that the route's clients read."""
+        redactor, request = self._endpoint.redactor, self._exchange.request
+        error: Any
+        try:
+            error = redactor.json(msgspec.json.decode(data))
+        except (ValueError, RecursionError):
+            error = {"detail": redactor.text(data.decode(errors="replace"))[:1000]}
+        if request.path in OLLAMA_PATHS:
+            error = {"error": _message_in(error) or f"{self._endpoint.program} answered {self.status}"}
+        elif isinstance(error, dict) and "detail" in error and request.path.startswith("/v1/"):
+            detail = error["detail"] if isinstance(error["detail"], dict) else {"msg": error["detail"]}
+            kind = detail.get("type", "backend_error")
+            error = {"error": {"message": detail.get("msg"), "type": kind, "code": self.status}}
+        elif isinstance(error, dict) and "model" in error:
+            error["model"] = request.public_id
+        return msgspec.json.encode(error)
+
+
+def _message_in(error: Any) -> str:
+    """Engines nest it in different ways."""
+    while isinstance(error, dict):
+        error = next((error[key] for key in ("message", "msg", "error", "detail") if error.get(key)), "")
+    return error if isinstance(error, str) else msgspec.json.encode(error).decode()

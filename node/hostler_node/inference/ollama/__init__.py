@@ -1,0 +1,1 @@
+"""Serves Ollama's API on any engine. Only `route.py` does I/O."""

@@ -1,0 +1,56 @@
+"""Turns OpenAI's embeddings into Ollama's. No I/O."""
+
+from collections.abc import Callable
+from math import hypot, isclose
+from typing import Any
+
+import msgspec
+
+from hostler_common.errors import Refusal
+from hostler_node.inference.ollama.replies import Usage
+from hostler_node.inference.ollama.requests import Translation
+from hostler_node.inference.ollama.stopwatch import Stopwatch
+
+
+class _Embedding(msgspec.Struct):
+    embedding: msgspec.Raw
+    index: int = 0
+
+
+class _Reply(msgspec.Struct):
+    data: list[_Embedding]
+    usage: Usage | None = None
+
+
+_decode_vector = msgspec.json.Decoder(list[float]).decode
+
+
+def translate_embeddings(
+    asked: Translation, model: str, stopwatch: Stopwatch, unexpected: Callable[[bytes], Refusal], data: bytes
+) -> bytes:
+    try:
+        reply = msgspec.json.decode(data, type=_Reply)
+        ordered = sorted(reply.data, key=lambda each: each.index)
+        vectors = [_unit_vector(each.embedding, asked.dimensions) for each in ordered]
+    except (ValueError, RecursionError):
+        raise unexpected(data) from None
+    if len(vectors) != len(asked.fields["input"]):
+        raise unexpected(b"it has %d embeddings for %d inputs" % (len(vectors), len(asked.fields["input"])))
+    if asked.asked_path == "/api/embeddings":
+        return msgspec.json.encode({"embedding": ordered[0].embedding})
+    translated: dict[str, Any] = {"model": model, "embeddings": vectors, **stopwatch.durations()}
+    if reply.usage and reply.usage.prompt_tokens is not None:
+        translated["prompt_eval_count"] = reply.usage.prompt_tokens
+    return msgspec.json.encode(translated)
+
+
+def _unit_vector(given: msgspec.Raw, dimensions: int) -> msgspec.Raw:
+    """One at a time, and as JSON again at once, as a batch of Python's floats is large."""
+    vector = _decode_vector(given)
+    kept = vector[: dimensions or None]
+    length = hypot(*kept)
+    if not kept:
+        raise ValueError("an empty vector")
+    if len(kept) == len(vector) and isclose(length, 1, rel_tol=1e-4):
+        return given
+    return msgspec.Raw(msgspec.json.encode([value / (length or 1) for value in kept]))

@@ -1,0 +1,128 @@
+"""Turns Ollama's messages and tools into OpenAI's. No I/O."""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from hostler_common.errors import BadRequest
+
+MAX_OPEN_CALLS = 256  # that a result is matched against
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
+_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: dict[str, msgspec.Raw] | None = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function
+    id: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class _Definition(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, msgspec.Raw] | None = None
+
+
+class Tool(msgspec.Struct):
+    function: _Definition
+
+
+def openai_tool(tool: Tool) -> dict[str, Any]:
+    function = tool.function
+    # Go's clients write what they lack as null, which is no JSON Schema.
+    schema = {key: value for key, value in (function.parameters or {}).items() if bytes(value) != b"null"}
+    parameters = {"type": "object", "properties": {}, **schema}
+    definition = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": definition}
+
+
+def openai_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """OpenAI's API ties a result to its call by an ID, and Ollama's by the tool's name or the order."""
+    translated: list[dict[str, Any]] = []
+    unanswered: deque[tuple[str, str]] = deque(maxlen=MAX_OPEN_CALLS)
+    calls_so_far = 0
+    for message in messages:
+        new: dict[str, Any] = {
+            "role": message.role.lower(),
+            "content": with_images(message.content or "", message.images),
+        }
+        if message.thinking:
+            new["reasoning_content"] = message.thinking
+        if message.tool_calls:
+            new["tool_calls"] = [
+                _openai_call(call, n) for n, call in enumerate(message.tool_calls, calls_so_far)
+            ]
+            calls_so_far += len(message.tool_calls)
+            unanswered.clear()
+            unanswered.extend((call["id"], call["function"]["name"]) for call in new["tool_calls"])
+        if new["role"] == "tool":
+            new["tool_call_id"], name = _take_call(message, unanswered)
+            if name:
+                new["name"] = name
+        translated.append(new)
+    return translated
+
+
+def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str, Any]]:
+    if not images:
+        return text
+    parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
+    return [*parts, {"type": "text", "text": text}]
+
+
+def without_images(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        message
+        if isinstance(message["content"], str)
+        else {**message, "content": message["content"][-1]["text"]}
+        for message in messages
+    ]
+
+
+def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:
+    arguments = msgspec.json.encode(call.function.arguments or {}).decode()
+    return {
+        "id": call.id or _made_up_id(number),
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
+    }
+
+
+def _made_up_id(number: int) -> str:
+    """The same in every turn, for the prompt cache. Mistral's templates demand nine letters and digits."""
+    return f"call{number:05}"
+
+
+def _take_call(result: Message, unanswered: deque[tuple[str, str]]) -> tuple[str, str]:
+    """The ID and the tool's name."""
+    by_id = (call for call in unanswered if call[0] == result.tool_call_id)
+    by_name = (call for call in unanswered if result.tool_name in (call[1], None, ""))
+    if call := next(by_id, None) or next(by_name, None):
+        unanswered.remove(call)
+        return call
+    return result.tool_call_id or _made_up_id(0), result.tool_name or ""
+
+
+def _data_url(image: str) -> str:
+    image = image.replace("\n", "").replace("\r", "")  # as the base64 command wraps it
+    if len(image) % 4 or not _BASE64.fullmatch(image):
+        raise BadRequest("images must each be bare base64, and not a data URL or a path")
+    return f"data:image/{_IMAGE_TYPES.get(image[:4], 'png')};base64,{image}"

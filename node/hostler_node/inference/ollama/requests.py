@@ -1,0 +1,187 @@
+"""Turns a request to Ollama's API into one to OpenAI's, or refuses what the engine cannot honour. No I/O."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from hostler_common.api_paths import CHAT, COMPLETIONS, EMBEDDINGS
+from hostler_common.errors import BadRequest, TooLarge
+from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
+from hostler_node.inference.ollama import context
+from hostler_node.inference.ollama.messages import Message, Tool, openai_messages, openai_tool, with_images
+from hostler_node.inference.ollama.options import Options, check_loading_options, sampling_fields
+from hostler_node.models.card import Card
+
+T = TypeVar("T")
+
+MAX_COMMAS = 1_000_000  # bounds the values of a body before any is built
+
+_LEVELS = {"low": "low", "medium": "medium", "high": "high", "max": "high"}
+
+
+class _Generation(msgspec.Struct):
+    model: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    keep_alive: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    stream: bool | None = None
+    format: str | dict[str, msgspec.Raw] | None = None
+    options: Options | None = None
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    truncate: bool | None = None
+    shift: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
+    render_only: bool | None = msgspec.field(default=None, name="_debug_render_only")
+
+
+class _Chat(_Generation):
+    messages: list[Message] = []
+    tools: list[Tool] | None = None
+
+
+class _Generate(_Generation):
+    prompt: str = ""
+    system: str | None = None
+    images: list[str] | None = None
+    context: list[int] | None = None
+    raw: bool | None = None
+    suffix: str | None = None
+    template: str | None = None
+
+
+class _Embed(msgspec.Struct):
+    input: str | list[str] = ""
+    truncate: bool | None = None
+    dimensions: int | None = None
+    options: Options | None = None
+
+
+class _Embeddings(msgspec.Struct):
+    prompt: str = ""
+    options: Options | None = None
+
+
+@dataclass
+class Translation:
+    """The request for the engine, and what its reply must be turned back into."""
+
+    asked_path: str
+    path: str
+    fields: dict[str, Any] = field(repr=False)
+    stream: bool = False
+    top_logprobs: int = 0
+    history: list[dict[str, Any]] | None = field(default=None, repr=False)  # if the reply has a `context`
+    dimensions: int = 0
+    truncates: bool = False
+
+
+def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translation:
+    """Raises BadRequest, naming the field."""
+    if body.count(b",") > MAX_COMMAS:
+        raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
+    if path == "/api/embed":
+        return _embed(path, _decode(body, _Embed), dialect)
+    if path == "/api/embeddings":
+        single = _decode(body, _Embeddings)
+        return _embed(path, _Embed(single.prompt, options=single.options), dialect)
+    asked = _decode(body, _Chat) if path == "/api/chat" else _decode(body, _Generate)
+    translation = _chat(path, asked, card) if isinstance(asked, _Chat) else _generate(path, asked)
+    _check(asked, dialect, card)
+    translation.stream = asked.stream is not False
+    fields = translation.fields
+    fields |= sampling_fields(asked.options or Options(), dialect.sampling)
+    fields |= _format_fields(asked, dialect, is_raw=translation.path == COMPLETIONS)
+    fields["stream"] = translation.stream
+    if translation.path == CHAT:
+        fields |= _thinking_fields(asked, card)
+    if asked.logprobs:
+        translation.top_logprobs = asked.top_logprobs or 0
+        fields |= {"logprobs": True, "top_logprobs": asked.top_logprobs or 1}  # llama-server gives none for 0
+    if dialect.takes_own_fields:
+        for key, value in _decode(body, dict[str, msgspec.Raw]).items():
+            if key not in asked.__struct_encode_fields__ and fields.get(key) is None:
+                fields[key] = value
+    return translation
+
+
+def _decode(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except ValueError as error:
+        raise BadRequest(f"the request does not fit Ollama's API: {str(error)[-300:]}") from None
+
+
+def _chat(path: str, asked: _Chat, card: Card) -> Translation:
+    fields: dict[str, Any] = {"messages": openai_messages(asked.messages)}
+    if asked.tools:
+        if card.takes_tools is False:
+            raise BadRequest("this model does not support tools, as its chat template has no place for them")
+        fields["tools"] = list(map(openai_tool, asked.tools))
+    return Translation(path, CHAT, fields)
+
+
+def _generate(path: str, asked: _Generate) -> Translation:
+    if asked.suffix:
+        raise BadRequest(
+            "this model does not support insert; in place of suffix, send a raw prompt with its tokens"
+        )
+    if asked.template:
+        raise BadRequest("template is not supported, as engines do not read Go's; send a raw prompt")
+    if asked.raw:
+        for name in ("system", "context", "images", "logprobs"):
+            if getattr(asked, name):
+                raise BadRequest(f"raw mode does not support {name}; leave one of the two out")
+        # Left out, OpenAI's limit for a completion is 16 tokens.
+        return Translation(path, COMPLETIONS, {"prompt": asked.prompt, "max_tokens": None})
+    earlier = context.unpack(asked.context or [])
+    if asked.system:  # many templates take only one, at the start
+        rest = [message for message in earlier if message["role"] != "system"]
+        earlier = [{"role": "system", "content": asked.system}, *rest]
+    messages = [*earlier, {"role": "user", "content": with_images(asked.prompt, asked.images)}]
+    history = [*earlier, {"role": "user", "content": asked.prompt}]
+    return Translation(path, CHAT, {"messages": messages}, history=history)
+
+
+def _embed(path: str, asked: _Embed, dialect: Dialect) -> Translation:
+    check_loading_options(asked.options or Options(), Card())
+    truncates = asked.truncate is not False
+    fields = {
+        "input": [asked.input] if isinstance(asked.input, str) else asked.input,
+        **dialect.truncation.get(truncates, {}),
+    }
+    return Translation(
+        path, EMBEDDINGS, fields, dimensions=max(asked.dimensions or 0, 0), truncates=truncates
+    )
+
+
+def _check(asked: _Generation, dialect: Dialect, card: Card) -> None:
+    check_loading_options(asked.options or Options(), card)
+    if asked.think and card.thinks is False:
+        raise BadRequest("this model does not support thinking; leave think out")
+    if asked.render_only:
+        raise BadRequest("_debug_render_only is not supported; leave it out")
+    for name in ("truncate", "shift") if dialect.cuts_prompts else ():
+        if getattr(asked, name) is False:
+            raise BadRequest(f"{name} cannot be false, as this model's engine always cuts what is too long")
+
+
+def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> dict[str, Any]:
+    if asked.format in (None, ""):
+        return {}
+    if isinstance(asked.format, str) and asked.format != "json":
+        raise BadRequest('format must be "json", or a JSON Schema as an object')
+    if is_raw and dialect.raw_format is None:
+        raise BadRequest("this model's engine does not support format with raw; leave one of the two out")
+    schema = asked.format if asked.format and isinstance(asked.format, dict) else ANY_OBJECT
+    if is_raw and dialect.raw_format == "json_schema":
+        return {"json_schema": schema}
+    return {"response_format": dialect.json_mode if schema is ANY_OBJECT else schema_format(schema)}
+
+
+def _thinking_fields(asked: _Generation, card: Card) -> dict[str, Any]:
+    if asked.think is None or card.thinks is False:
+        return {}
+    # Templates have two names for the switch, and older engines pass a level only to the template.
+    switch = dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
+    level = {"reasoning_effort": _LEVELS[asked.think]} if isinstance(asked.think, str) else {}
+    return {"chat_template_kwargs": {**switch, **level}, **level}

@@ -1,0 +1,124 @@
+"""Answers one request to Ollama's API: translates it, relays it to a real Ollama, or loads or unloads."""
+
+import time
+from functools import partial
+
+import msgspec
+
+from hostler_common.api_paths import CHAT, EMBEDDINGS
+from hostler_common.errors import BadRequest, Forbidden
+from hostler_common.ollama import Intent
+from hostler_node.engines.base import Backend
+from hostler_node.inference.answer import aside_if_large
+from hostler_node.inference.ollama.embeddings import translate_embeddings
+from hostler_node.inference.ollama.messages import without_images
+from hostler_node.inference.ollama.replies import Replies, empty_reply
+from hostler_node.inference.ollama.requests import Translation, translate
+from hostler_node.inference.ollama.stopwatch import Stopwatch
+from hostler_node.inference.relay import Call, Relay
+from hostler_node.scheduling.hold import Hold
+
+MAX_AMENDMENTS = 2  # an input may be over both of llama-server's limits
+
+_decode_intent = msgspec.json.Decoder(Intent).decode
+
+
+class OllamaRoute:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._exchange = relay.exchange
+        self._request = relay.exchange.request
+        self._stopwatch = Stopwatch(time.monotonic, time.time())
+
+    async def answer(self) -> None:
+        relay, request, path = self._relay, self._request, self._request.path
+        try:
+            intent = _decode_intent(self._exchange.body)
+        except ValueError as error:
+            raise BadRequest("the body must be a JSON object") from error
+        keep_alive, only_loads, unloads = (
+            intent.keep_alive_seconds(),
+            intent.is_empty(path),
+            intent.unloads(path),
+        )
+        del intent  # it would keep the body, after that has been replaced
+        if unloads:
+            return await self._unload()
+        relay.check_route()
+        # Before the load, so that a refused request loads nothing. Only a start shows a real Ollama.
+        translation = None if only_loads or relay.engine.may_be_ollama else await self._translate()
+        hold = await relay.hold(takes_slot=not only_loads)
+        with hold as backend:
+            self._stopwatch.sent_at = self._stopwatch.clock()
+            if keep_alive is not None and request.is_from_admin and not backend.is_external:
+                hold.keep_alive(keep_alive)
+            if backend.is_ollama:
+                await relay.pass_through(hold, relay.own_call())
+            elif only_loads:
+                await self._send_empty("load")
+            else:
+                await self._send_translated(hold, translation or await self._translate())
+        return None
+
+    async def _unload(self) -> None:
+        relay, request, spec = self._relay, self._request, self._relay.model.engine
+        if not (request.is_from_admin or relay.runner.scheduler.is_only_for(spec, request.caller)):
+            raise Forbidden(
+                f"keep_alive cannot unload {request.public_id}, as it is pinned, busy or used by others; "
+                "an admin can, with `hostler unload`"
+            )
+        backend = relay.runner.ready_backend(spec)
+        if backend is not None and backend.is_ollama and backend.is_external:
+            hold = await relay.hold(takes_slot=False)
+            with hold:
+                await relay.pass_through(hold, relay.own_call())
+        else:
+            await relay.runner.unload(spec.name)
+            await self._send_empty("unload")
+
+    async def _send_empty(self, reason: str) -> None:
+        request = self._request
+        await self._exchange.send_json(empty_reply(request.path, request.public_id, reason, self._stopwatch))
+
+    async def _translate(self) -> Translation:
+        relay, body = self._relay, self._exchange.body
+        card = relay.runner.card_of(relay.model)
+        translation = await aside_if_large(
+            partial(translate, self._request.path, body, relay.engine.dialect, card), len(body)
+        )
+        self._exchange.body = b""
+        return translation
+
+    async def _send_translated(self, hold: Hold, translation: Translation) -> None:
+        relay, model = self._relay, self._request.public_id
+        unexpected = partial(hold.backend.endpoint_for(translation.path).unexpected, 200)
+        amendments = 0
+        while True:
+            call = await aside_if_large(partial(self._call_for, translation), relay.size)
+            async with relay.send(hold, call) as answer:
+                if answer.status < 400 and translation.path == EMBEDDINGS:
+                    whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
+                    return await answer.relay_body(whole)
+                if answer.status < 400:
+                    return await answer.relay(
+                        Replies(translation, model, self._stopwatch, relay.limit, unexpected)
+                    )
+                error = await answer.read()
+                if amendments == MAX_AMENDMENTS or not await self._amend(hold.backend, translation, error):
+                    return await answer.relay_error(error, is_translated=True)
+            amendments += 1
+
+    def _call_for(self, translation: Translation) -> Call:
+        body = msgspec.json.encode(translation.fields)
+        return self._relay.call(translation.path, body, must_name=True, wants_usage=translation.stream)
+
+    async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
+        """Ollama ignores images that its model cannot see, and cuts an input that is too long."""
+        fields = translation.fields
+        if translation.path == CHAT and backend.dialect.no_vision in error:
+            fields["messages"] = without_images(fields["messages"])
+            return True
+        if translation.truncates and (shorter := await backend.cut_inputs(fields["input"], error)):
+            fields["input"] = shorter
+            return True
+        return False

@@ -1,0 +1,27 @@
+"""The times in Ollama's replies. No I/O."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+
+def nanoseconds(seconds: float) -> int:
+    """Never zero, as clients divide by it."""
+    return max(round(min(seconds, 1e9) * 1e9), 1)
+
+
+class Stopwatch:
+    def __init__(self, clock: Callable[[], float], unix_time: float) -> None:
+        """`clock` is monotonic, and `unix_time` is the time now."""
+        self.clock = clock
+        self._began = self.sent_at = clock()  # its user sets the second when the model is ready
+        self._epoch = unix_time - self._began
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._epoch + self.clock(), UTC)
+
+    def durations(self) -> dict[str, int]:
+        """As in Ollama, the load has any wait for a slot in it."""
+        return {
+            "total_duration": nanoseconds(self.clock() - self._began),
+            "load_duration": nanoseconds(self.sent_at - self._began),
+        }
