@@ -37,6 +37,12 @@ def chat(model, size=0, **extra):
     return Request("/v1/chat/completions", body, "inference", b"neigh", extra.get("max_tokens", 1))
 
 
+def ollama_stream(model):
+    messages = [{"role": "user", "content": "Say something."}]
+    body = json.dumps({"model": model, "messages": messages, "options": {"num_predict": CHUNKS}}).encode()
+    return Request("/api/chat", body, "inference", b"neigh", CHUNKS)
+
+
 def tool_call(path):
     body, _ = rpc_request("tools/call", {"name": "tool_3", "arguments": {"text": "neigh"}})
     return Request(path, json.dumps(body).encode(), "admin", b"neigh")

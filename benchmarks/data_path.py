@@ -22,6 +22,7 @@ CLIENTS = (1, 32)
 CALL, CALL_500, LISTING = "tool call, 5 tools", "tool call, 500 tools", "listing of 500 tools"
 CHAT, LARGE_CHAT, CHUNK = "small chat", "70 kB chat", "streamed chunk"
 DIRECT, HOSTLER = "the backend alone", "Hostler"
+TRANSLATING = "Hostler, translating to Ollama's API"
 # Hostler's three ways to a tool, by the prefix of the model that uses each.
 TOOL_ROUTERS = {
     "backend": "Hostler, backend's tools",
@@ -32,6 +33,7 @@ TARGETS = [
     *((CALL, router, "FastMCP", 1 / 5) for router in TOOL_ROUTERS.values()),
     (CHAT, HOSTLER, "LiteLLM", 1 / 25),
     (CHUNK, HOSTLER, "nginx", 4),
+    (CHUNK, TRANSLATING, HOSTLER, 2),
 ]
 INFERENCE = {
     CHAT: clients.chat("chat"),
@@ -85,6 +87,7 @@ def start_hostler(fleet, upstream):
         joins.append(time.perf_counter() - began)
     port, processes = master.url.rpartition(":")[2], (process_of(master), process_of(node))
     lanes = lanes_of(HOSTLER, port, INFERENCE, *processes)
+    lanes += lanes_of(TRANSLATING, port, {CHUNK: clients.ollama_stream("chat")}, *processes)
     for host, router in TOOL_ROUTERS.items():
         works = tool_work(lambda size, host=host: f"/router/mcp?model={host}-{size}")
         lanes += lanes_of(router, port, works, *processes)
