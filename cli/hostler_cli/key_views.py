@@ -26,6 +26,7 @@ def show_issued(key: Row, master: AdminClient) -> None:
     if "inference" in rights:
         _show_variables("For OpenAI clients", OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=secret)
         _show_variables("For Anthropic clients", ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=secret)
+        _show_variables("For Ollama's Python client", OLLAMA_HOST=url, OLLAMA_API_KEY=secret)
     if rights & {"tools", "admin"}:
         query = urlencode({"model": _a_model_with_tools(key, master)})
         headers = {"Authorization": f"Bearer {secret}"}

@@ -141,6 +141,8 @@ def test_kobold_embeds(master):
 def test_errors_are_text_and_a_crash_ends_the_stream_with_one(master):
     reply = chat(master, "K", status=500)
     assert (reply.status_code, reply.json()) == (400, {"error": "Error parsing input."})
+    unknown = chat(master, "K", key="wrong").json()
+    assert unknown["status"] == unknown["error"] and "key is wrong" in unknown["error"]
     first, last = objects(chat(master, "K", script=["a", {"die": True}]))
     assert not first["done"] and list(last) == ["error"] and isinstance(last["error"], str)
 

@@ -11,6 +11,8 @@ import pytest
 from tests.support.processes import free_port, until
 from tests.support.router import KEYS, chat_body, tokens
 
+pytestmark = pytest.mark.clients
+
 HERE = Path(__file__).parent
 # Nothing but `proxy_pass` bears on a request. The rest keeps nginx inside its folder.
 NGINX = """

@@ -12,7 +12,7 @@ from tests.support.ollama import Ollama, environment, objects
 from tests.support.processes import until
 from tests.support.router import bearer
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.clients, pytest.mark.timeout(240)]
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 NUMBERS = {"a": {"type": "number"}, "b": {"type": "number"}}

@@ -23,7 +23,7 @@ def unexpected(data):
 
 
 def replies(path="/api/chat", limit=100_000, clock=lambda: 5.0, **asked):
-    translation = Translation(path, "", {}, **{"stream": True, **asked})
+    translation = Translation(path, "", **{"stream": True, **asked})
     return Replies(translation, "M", Stopwatch(clock, 86_400), limit, unexpected)
 
 
@@ -170,7 +170,7 @@ def test_what_is_held_back_is_bounded():
 
 def embedded(vectors, path="/api/embed", inputs=None, **asked):
     data = [{"index": index, "embedding": vector} for index, vector in enumerate(vectors)][::-1]
-    translation = Translation(path, "", {"input": inputs or vectors}, **asked)
+    translation = Translation(path, "", inputs=len(inputs or vectors), **asked)
     body = json.dumps({"data": data, "usage": {"prompt_tokens": 4}}).encode()
     return json.loads(translate_embeddings(translation, "M", Stopwatch(lambda: 0, 0), unexpected, body))
 

@@ -42,7 +42,7 @@ SENT_AS_NAMED = {
 def sent(path="/api/chat", engine="llama_sdcpp", card=None, **body):
     body = {"/api/chat": {"messages": HI}, "/api/generate": {"prompt": "Hi"}}.get(path, {}) | body
     translation = translate(path, json.dumps(body).encode(), ENGINES[engine].dialect, card or Card())
-    return json.loads(msgspec.json.encode(translation.fields))
+    return json.loads(translation.body)
 
 
 def call(name, **extra):
@@ -136,6 +136,10 @@ def test_a_num_ctx_that_the_model_has_or_that_means_all_of_it_is_taken(wanted, s
     assert sent(options={"num_ctx": wanted}, card=Card(context=served, trained_context=trained)) == sent()
 
 
+def test_a_negative_repeat_last_n_is_the_whole_context():
+    assert sent(options={"repeat_last_n": -1}, card=Card(context=2048))["repeat_last_n"] == 2048
+
+
 def test_results_are_tied_to_calls_by_id_then_by_name_then_in_order():
     messages = [
         {"role": "Assistant", "thinking": "hm", "tool_calls": [call("a"), call("b"), call("b", id="own")]},
@@ -157,11 +161,9 @@ def test_results_are_tied_to_calls_by_id_then_by_name_then_in_order():
 def test_arguments_and_schemas_keep_every_digit_and_their_order():
     exact = '{"z":9007199254740993,"a":0.10000000000000000001}'
     body = json.dumps({"format": {}, "messages": [{"role": "assistant", "tool_calls": [call("n")]}]})
-    fields = translate(
-        "/api/chat", body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, Card()
-    ).fields
-    assert fields["messages"][0]["tool_calls"][0]["function"]["arguments"] == exact
-    assert exact.encode() in msgspec.json.encode(fields["response_format"])
+    sent = translate("/api/chat", body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, Card()).body
+    assert json.loads(sent)["messages"][0]["tool_calls"][0]["function"]["arguments"] == exact
+    assert b'"schema":' + exact.encode() in sent
 
 
 def test_a_tool_gets_what_openais_api_demands():
@@ -203,7 +205,9 @@ def test_a_context_carries_the_conversation_and_one_system_prompt():
     renewed = sent("/api/generate", context=context.pack(earlier), system="new")["messages"]
     assert [message["content"] for message in renewed] == ["new", "é🐴", "Hi"]
     with pytest.raises(BadRequest, match="1 MB"):
-        sent("/api/generate", context=context.pack([{"role": "user", "content": "x" * 2**20}]))
+        sent(
+            "/api/generate", context=context.pack(context.bounded([{"role": "user", "content": "x" * 2**21}]))
+        )
 
 
 def test_truncation_is_asked_of_the_engines_that_can_do_it():

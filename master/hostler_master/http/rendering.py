@@ -31,6 +31,8 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
         body = {"jsonrpc": "2.0", "id": rpc_id, "error": detail}
     elif _OLLAMA_PATH.fullmatch(path):
         body = {"error": str(error)}
+        if error.status == 401:
+            body["status"] = str(error)  # of a 401, the ollama command shows only this
     else:
         kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "backend_error")
         body = {"error": {"message": str(error), "type": kind, "code": error.code}}

@@ -1,7 +1,6 @@
 """One client's HTTP request: reading it within limits, answering it, and noticing a hang-up."""
 
 import asyncio
-import gzip
 import io
 import itertools
 import re
@@ -9,6 +8,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
@@ -43,7 +43,6 @@ CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 PARSE_IN_THREAD_BYTES = 512 * 1024
-GUNZIP_STEP_BYTES = 1024 * 1024
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
 _PLAIN_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*["}]')
@@ -113,15 +112,17 @@ class HttpRequest:
         )
 
     async def _gunzip(self, packed: bytes, limit: int, setting: str) -> bytes:
-        body, archive = io.BytesIO(), gzip.GzipFile(fileobj=io.BytesIO(packed))
-        try:
-            while piece := await asyncio.to_thread(archive.read, GUNZIP_STEP_BYTES):
-                if body.tell() + len(piece) > limit:
-                    raise _too_large(limit, setting)
-                self._hold(body.write(piece))
-        except (OSError, EOFError, zlib.error):
-            raise BadRequest("the body's Content-Encoding is gzip, but it is damaged or cut short") from None
-        return body.getvalue()
+        """Room is taken first for the size that its trailer declares, and no more than that is made."""
+        size = min(int.from_bytes(packed[-4:], "little"), limit)
+        self._hold(size)
+        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+        with suppress(zlib.error):
+            body = await asyncio.to_thread(inflater.decompress, packed, size + 1)
+            if len(body) > limit:
+                raise _too_large(limit, setting)
+            if inflater.eof and not inflater.unused_data:
+                return body
+        raise BadRequest("the body's Content-Encoding is gzip, but it is not one whole gzip stream")
 
     async def _read_as_sent(self, limit: int, setting: str) -> bytes:
         if BODY_HAS_ARRIVED in self.scope:  # as most have, and then there is no wait to put a timer on

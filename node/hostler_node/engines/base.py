@@ -124,8 +124,8 @@ class Backend(ABC):
         """As `Endpoint.open`. `keep` is for work that goes on after the caller has left."""
         return await self.endpoint_for(path).open("POST", path, body, headers)
 
-    async def cut_inputs(self, inputs: list[Any], error: bytes) -> list[Any] | None:
-        """Shorter inputs for an embedding, if `error` asks for them and the engine cannot cut them itself."""
+    async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
+        """An embedding request that fits, if `error` says that this one was too long."""
         return None
 
     def own_fault(self, status: int, body: bytes) -> Refusal | None:

@@ -138,9 +138,9 @@ class LlamaServer(BuiltIn):
     def card(cls, model: Model) -> Card:
         return replace(model.card, context=model.card.context or model.card.trained_context)
 
-    async def cut_inputs(self, inputs: list[Any], error: bytes) -> list[Any] | None:
+    async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
         limit = self.launch.config.limits.inference_bytes
-        return await cut_to_fit(self.endpoint_for(EMBEDDINGS), inputs, error, limit)
+        return await cut_to_fit(self.endpoint_for(EMBEDDINGS), body, error, limit)
 
     def _too_old(self, program: Path) -> BackendFailed:
         return BackendFailed(f"{program} is too old for --mcp-servers-config; upgrade it, or {USE_NODE}")

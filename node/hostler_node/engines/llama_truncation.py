@@ -1,5 +1,6 @@
 """Cuts the inputs of an embedding request to fit, which llama-server cannot do by itself."""
 
+import asyncio
 import re
 
 import msgspec
@@ -17,12 +18,14 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-async def cut_to_fit(endpoint: Endpoint, inputs: list[Input], error: bytes, limit: int) -> list[Input] | None:
+async def cut_to_fit(endpoint: Endpoint, body: bytes, error: bytes, limit: int) -> bytes | None:
     """None unless `error` says that one was too long. It takes tokens as well as text."""
     if not (found := _LIMIT.search(error)):
         return None
     most = int(found[1]) if found[1] else int(found[2]) - 1
-    return [await _cut(endpoint, each, most, limit) for each in inputs]
+    request = await asyncio.to_thread(msgspec.json.decode, body)
+    request["input"] = [await _cut(endpoint, each, most, limit) for each in request["input"]]
+    return msgspec.json.encode(request)
 
 
 async def _cut(endpoint: Endpoint, given: Input, most: int, limit: int) -> Input:

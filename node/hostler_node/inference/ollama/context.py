@@ -15,6 +15,13 @@ MAX_CONTEXT_BYTES = 1024 * 1024
 _TOO_LONG = [0]  # it is refused, where an empty one would start afresh in silence
 
 
+def bounded(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """To keep until the reply has come. Of what could never be packed, only enough to show that is kept."""
+    if sum(len(message["content"]) for message in messages) <= MAX_CONTEXT_BYTES:
+        return messages
+    return [{"role": "user", "content": " " * MAX_CONTEXT_BYTES}]
+
+
 def pack(messages: list[dict[str, Any]]) -> list[int]:
     data = msgspec.json.encode([(message["role"], message["content"]) for message in messages])
     if len(data) > MAX_CONTEXT_BYTES:

@@ -34,8 +34,8 @@ def translate_embeddings(
         vectors = [_unit_vector(each.embedding, asked.dimensions) for each in ordered]
     except (ValueError, RecursionError):
         raise unexpected(data) from None
-    if len(vectors) != len(asked.fields["input"]):
-        raise unexpected(b"it has %d embeddings for %d inputs" % (len(vectors), len(asked.fields["input"])))
+    if len(vectors) != asked.inputs:
+        raise unexpected(b"it has %d embeddings for %d inputs" % (len(vectors), asked.inputs))
     if asked.asked_path == "/api/embeddings":
         return msgspec.json.encode({"embedding": ordered[0].embedding})
     translated: dict[str, Any] = {"model": model, "embeddings": vectors, **stopwatch.durations()}

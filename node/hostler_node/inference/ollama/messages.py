@@ -88,13 +88,14 @@ def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str,
     return [*parts, {"type": "text", "text": text}]
 
 
-def without_images(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        message
-        if isinstance(message["content"], str)
-        else {**message, "content": message["content"][-1]["text"]}
-        for message in messages
-    ]
+def without_images(body: bytes) -> bytes:
+    """For a chat that has been translated."""
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    messages = msgspec.json.decode(fields["messages"])
+    for message in messages:
+        if isinstance(message["content"], list):
+            message["content"] = message["content"][-1]["text"]
+    return msgspec.json.encode({**fields, "messages": messages})
 
 
 def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Options(msgspec.Struct):
     use_mmap: bool | None = None
 
 
-def sampling_fields(options: Options, names: Mapping[str, str]) -> dict[str, Any]:
+def sampling_fields(options: Options, names: Mapping[str, str], card: Card) -> dict[str, Any]:
     """`names` is the engine's. Raises BadRequest."""
     for name, default in _SAMPLING_DEFAULTS.items():
         if name not in names and getattr(options, name) not in (None, default):
@@ -49,6 +49,8 @@ def sampling_fields(options: Options, names: Mapping[str, str]) -> dict[str, Any
         del given["num_predict"]
     if given.get("seed", 0) < 0:  # any seed
         del given["seed"]
+    if given.get("repeat_last_n", 0) < 0 and card.context:  # the whole context, which not all engines know
+        given["repeat_last_n"] = card.context
     return {names[name]: value for name, value in given.items()}
 
 

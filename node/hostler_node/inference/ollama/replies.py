@@ -154,15 +154,11 @@ class Replies:
         lines = self._take_lines(self._lines.rest())
         if self._fault or not self._finish_reason:
             raise self._unexpected(self._fault or b"it ended before the model had finished")
-        calls, reply = (
-            self._whole_calls(),
-            self._reply("".join(self._text), "".join(self._thinking), self._logprobs),
-        )
-        if calls:
+        reply = self._reply("".join(self._text), "".join(self._thinking), self._logprobs)
+        if calls := self._whole_calls():
             reply["message"]["tool_calls"] = calls
         if self._is_streamed:
             if calls:
-                reply["message"]["content"] = ""
                 lines += _encode(reply) + b"\n"
             reply = self._reply("", "", None)
         return lines + _encode(reply | self._ending()) + b"\n" * self._is_streamed

@@ -61,16 +61,20 @@ class _Embeddings(msgspec.Struct):
     options: Options | None = None
 
 
+Fields = dict[str, Any]
+
+
 @dataclass
 class Translation:
     """The request for the engine, and what its reply must be turned back into."""
 
     asked_path: str
     path: str
-    fields: dict[str, Any] = field(repr=False)
+    body: bytes = field(default=b"", repr=False)  # encoded at once, as it may wait long in a queue
     stream: bool = False
     top_logprobs: int = 0
     history: list[dict[str, Any]] | None = field(default=None, repr=False)  # if the reply has a `context`
+    inputs: int = 0
     dimensions: int = 0
     truncates: bool = False
 
@@ -80,18 +84,23 @@ def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translati
     if body.count(b",") > MAX_COMMAS:
         raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
     if path == "/api/embed":
-        return _embed(path, _decode(body, _Embed), dialect)
-    if path == "/api/embeddings":
+        translation, fields = _embed(path, _decode(body, _Embed), dialect)
+    elif path == "/api/embeddings":
         single = _decode(body, _Embeddings)
-        return _embed(path, _Embed(single.prompt, options=single.options), dialect)
+        translation, fields = _embed(path, _Embed(single.prompt, options=single.options), dialect)
+    else:
+        translation, fields = _generation(path, body, dialect, card)
+    translation.body = msgspec.json.encode(fields)
+    return translation
+
+
+def _generation(path: str, body: bytes, dialect: Dialect, card: Card) -> tuple[Translation, Fields]:
     asked = _decode(body, _Chat) if path == "/api/chat" else _decode(body, _Generate)
-    translation = _chat(path, asked, card) if isinstance(asked, _Chat) else _generate(path, asked)
+    translation, fields = _chat(path, asked, card) if isinstance(asked, _Chat) else _generate(path, asked)
     _check(asked, dialect, card)
-    translation.stream = asked.stream is not False
-    fields = translation.fields
-    fields |= sampling_fields(asked.options or Options(), dialect.sampling)
+    fields["stream"] = translation.stream = asked.stream is not False
+    fields |= sampling_fields(asked.options or Options(), dialect.sampling, card)
     fields |= _format_fields(asked, dialect, is_raw=translation.path == COMPLETIONS)
-    fields["stream"] = translation.stream
     if translation.path == CHAT:
         fields |= _thinking_fields(asked, card)
     if asked.logprobs:
@@ -101,7 +110,7 @@ def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translati
         for key, value in _decode(body, dict[str, msgspec.Raw]).items():
             if key not in asked.__struct_encode_fields__ and fields.get(key) is None:
                 fields[key] = value
-    return translation
+    return translation, fields
 
 
 def _decode(body: bytes, kind: type[T]) -> T:
@@ -111,16 +120,16 @@ def _decode(body: bytes, kind: type[T]) -> T:
         raise BadRequest(f"the request does not fit Ollama's API: {str(error)[-300:]}") from None
 
 
-def _chat(path: str, asked: _Chat, card: Card) -> Translation:
-    fields: dict[str, Any] = {"messages": openai_messages(asked.messages)}
+def _chat(path: str, asked: _Chat, card: Card) -> tuple[Translation, Fields]:
+    fields: Fields = {"messages": openai_messages(asked.messages)}
     if asked.tools:
         if card.takes_tools is False:
             raise BadRequest("this model does not support tools, as its chat template has no place for them")
         fields["tools"] = list(map(openai_tool, asked.tools))
-    return Translation(path, CHAT, fields)
+    return Translation(path, CHAT), fields
 
 
-def _generate(path: str, asked: _Generate) -> Translation:
+def _generate(path: str, asked: _Generate) -> tuple[Translation, Fields]:
     if asked.suffix:
         raise BadRequest(
             "this model does not support insert; in place of suffix, send a raw prompt with its tokens"
@@ -132,26 +141,24 @@ def _generate(path: str, asked: _Generate) -> Translation:
             if getattr(asked, name):
                 raise BadRequest(f"raw mode does not support {name}; leave one of the two out")
         # Left out, OpenAI's limit for a completion is 16 tokens.
-        return Translation(path, COMPLETIONS, {"prompt": asked.prompt, "max_tokens": None})
+        return Translation(path, COMPLETIONS), {"prompt": asked.prompt, "max_tokens": None}
     earlier = context.unpack(asked.context or [])
     if asked.system:  # many templates take only one, at the start
         rest = [message for message in earlier if message["role"] != "system"]
         earlier = [{"role": "system", "content": asked.system}, *rest]
     messages = [*earlier, {"role": "user", "content": with_images(asked.prompt, asked.images)}]
     history = [*earlier, {"role": "user", "content": asked.prompt}]
-    return Translation(path, CHAT, {"messages": messages}, history=history)
+    return Translation(path, CHAT, history=context.bounded(history)), {"messages": messages}
 
 
-def _embed(path: str, asked: _Embed, dialect: Dialect) -> Translation:
+def _embed(path: str, asked: _Embed, dialect: Dialect) -> tuple[Translation, Fields]:
     check_loading_options(asked.options or Options(), Card())
-    truncates = asked.truncate is not False
-    fields = {
-        "input": [asked.input] if isinstance(asked.input, str) else asked.input,
-        **dialect.truncation.get(truncates, {}),
-    }
-    return Translation(
-        path, EMBEDDINGS, fields, dimensions=max(asked.dimensions or 0, 0), truncates=truncates
+    inputs = [asked.input] if isinstance(asked.input, str) else asked.input
+    dimensions, truncates = max(asked.dimensions or 0, 0), asked.truncate is not False
+    translation = Translation(
+        path, EMBEDDINGS, inputs=len(inputs), dimensions=dimensions, truncates=truncates
     )
+    return translation, {"input": inputs, **dialect.truncation.get(truncates, {})}
 
 
 def _check(asked: _Generation, dialect: Dialect, card: Card) -> None:
@@ -165,7 +172,7 @@ def _check(asked: _Generation, dialect: Dialect, card: Card) -> None:
             raise BadRequest(f"{name} cannot be false, as this model's engine always cuts what is too long")
 
 
-def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> dict[str, Any]:
+def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> Fields:
     if asked.format in (None, ""):
         return {}
     if isinstance(asked.format, str) and asked.format != "json":
@@ -178,7 +185,7 @@ def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> dic
     return {"response_format": dialect.json_mode if schema is ANY_OBJECT else schema_format(schema)}
 
 
-def _thinking_fields(asked: _Generation, card: Card) -> dict[str, Any]:
+def _thinking_fields(asked: _Generation, card: Card) -> Fields:
     if asked.think is None or card.thinks is False:
         return {}
     # Templates have two names for the switch, and older engines pass a level only to the template.

@@ -36,14 +36,11 @@ class OllamaRoute:
             intent = _decode_intent(self._exchange.body)
         except ValueError as error:
             raise BadRequest("the body must be a JSON object") from error
-        keep_alive, only_loads, unloads = (
-            intent.keep_alive_seconds(),
-            intent.is_empty(path),
-            intent.unloads(path),
-        )
+        if intent.unloads(path):
+            await self._unload()
+            return
+        keep_alive, only_loads = intent.keep_alive_seconds(), intent.is_empty(path)
         del intent  # it would keep the body, after that has been replaced
-        if unloads:
-            return await self._unload()
         relay.check_route()
         # Before the load, so that a refused request loads nothing. Only a start shows a real Ollama.
         translation = None if only_loads or relay.engine.may_be_ollama else await self._translate()
@@ -58,11 +55,12 @@ class OllamaRoute:
                 await self._send_empty("load")
             else:
                 await self._send_translated(hold, translation or await self._translate())
-        return None
 
     async def _unload(self) -> None:
         relay, request, spec = self._relay, self._request, self._relay.model.engine
-        if not (request.is_from_admin or relay.runner.scheduler.is_only_for(spec, request.caller)):
+        # An external server has users that we never see.
+        is_own = not relay.engine.is_external and relay.runner.scheduler.is_only_for(spec, request.caller)
+        if not (request.is_from_admin or is_own):
             raise Forbidden(
                 f"keep_alive cannot unload {request.public_id}, as it is pinned, busy or used by others; "
                 "an admin can, with `hostler unload`"
@@ -100,25 +98,25 @@ class OllamaRoute:
                     whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
                     return await answer.relay_body(whole)
                 if answer.status < 400:
-                    return await answer.relay(
-                        Replies(translation, model, self._stopwatch, relay.limit, unexpected)
-                    )
+                    replies = Replies(translation, model, self._stopwatch, relay.limit, unexpected)
+                    return await answer.relay(replies)
                 error = await answer.read()
                 if amendments == MAX_AMENDMENTS or not await self._amend(hold.backend, translation, error):
                     return await answer.relay_error(error, is_translated=True)
             amendments += 1
 
     def _call_for(self, translation: Translation) -> Call:
-        body = msgspec.json.encode(translation.fields)
-        return self._relay.call(translation.path, body, must_name=True, wants_usage=translation.stream)
+        call = self._relay.call(
+            translation.path, translation.body, must_name=True, wants_usage=translation.stream
+        )
+        translation.body = call.body  # so that it is held once
+        return call
 
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
         """Ollama ignores images that its model cannot see, and cuts an input that is too long."""
-        fields = translation.fields
+        body = translation.body
         if translation.path == CHAT and backend.dialect.no_vision in error:
-            fields["messages"] = without_images(fields["messages"])
-            return True
-        if translation.truncates and (shorter := await backend.cut_inputs(fields["input"], error)):
-            fields["input"] = shorter
-            return True
-        return False
+            translation.body = await aside_if_large(partial(without_images, body), len(body))
+        elif translation.truncates:
+            translation.body = await backend.with_shorter_inputs(body, error) or body
+        return translation.body is not body
