@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 def nanoseconds(seconds: float) -> int:
     """Never zero, as clients divide by it."""
-    return max(round(min(seconds, 1e9) * 1e9), 1)
+    return round(min(max(seconds, 1e-9), 1e9) * 1e9)
 
 
 class Stopwatch:
