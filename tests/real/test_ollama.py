@@ -250,8 +250,8 @@ def test_a_real_ollama_is_relayed_to_and_guarded(master, real):
         httpx.post(f"{real.url}/api/generate", json={"model": name, "keep_alive": 0})
     until(lambda: not real.loaded())
     asked = {"model": "outside:latest", "prompt": "Hi", "template": "{{ .Prompt }}", "options": SHORT}
-    sneaked = {"Model": "smol", "keep_alive": 0, "Keep_Alive": -1}
-    lines = objects(master.post("/api/generate", asked | sneaked))
+    assert master.chat("outside", max_tokens=1, Model="absent").is_success
+    lines = objects(master.post("/api/generate", asked | {"keep_alive": -1}))
     assert {line["model"] for line in lines} == {"outside:latest"} and lines[-1]["context"]
     assert real.loaded()["think:latest"]["expires_at"] < "2100"
     shown = master.post("/api/show", {"model": "outside"}).json()

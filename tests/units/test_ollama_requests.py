@@ -3,15 +3,13 @@
 import json
 from math import inf
 
-import msgspec
 import pytest
 
 from hostler_common.errors import BadRequest, TooLarge
-from hostler_common.ollama import Intent
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.ollama import guarded
 from hostler_node.inference.ollama import context
-from hostler_node.inference.ollama.requests import translate
+from hostler_node.inference.ollama.requests import read_intent, translate
 from hostler_node.models.card import Card
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -218,11 +216,17 @@ def test_truncation_is_asked_of_the_engines_that_can_do_it():
 
 def test_a_body_with_too_many_values_is_refused_unbuilt():
     with pytest.raises(TooLarge):
-        sent("/api/embed", input=[""] * 1_000_002)
+        intent(input=[""] * 1_000_002)
+
+
+@pytest.mark.parametrize("key", ["Prompt", "STREAM", "Keep_Alive"])
+def test_a_field_in_another_letter_case_is_not_ignored(key):
+    with pytest.raises(BadRequest, match=key):
+        intent(**{key: None})
 
 
 def intent(**body):
-    return msgspec.json.decode(json.dumps(body), type=Intent)
+    return read_intent(json.dumps(body).encode())
 
 
 @pytest.mark.parametrize(

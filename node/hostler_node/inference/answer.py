@@ -44,6 +44,8 @@ class Rewriter(Protocol):
 
 
 class Answer:
+    """Owns a backend's response, in a `with` block. Leaving early hangs up, which stops its work."""
+
     def __init__(
         self, exchange: Exchange, hold: Hold, endpoint: Endpoint, response: aiohttp.ClientResponse, limit: int
     ) -> None:
@@ -54,6 +56,12 @@ class Answer:
         self._response = response
         self._limit = limit
         self._content_type = response.headers.get("Content-Type", JSON)
+
+    def __enter__(self) -> "Answer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._response.release()
 
     async def read(self) -> bytes:
         return await self._endpoint.read_all(self._response, self._limit)

@@ -1,7 +1,6 @@
 """Relays one inference request to a model's backend."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hostler_common.api_paths import CHAT, EMBEDDING_PATHS, EMBEDDINGS, GENERATION_PATHS, RERANK_PATHS
@@ -102,15 +101,13 @@ class Relay:
         request = self.exchange.request
         if hold.backend.is_ollama:
             call = call._replace(body=ollama.guarded(call.body, may_keep_alive=request.is_from_admin))
-        async with self.send(hold, call) as answer:
+        with await self.send(hold, call) as answer:
             if answer.status >= 400:
                 await answer.relay_error(await answer.read())
             else:
                 await answer.relay(ReplyRewriter(request.public_id, self.limit))
 
-    @asynccontextmanager
-    async def send(self, hold: Hold, call: Call) -> AsyncIterator[Answer]:
-        """Leaving the block early hangs up, which stops the backend's work."""
+    async def send(self, hold: Hold, call: Call) -> Answer:
         request, backend = self.exchange.request, hold.backend
         headers = {**request.headers, "X-Request-Id": request.request_id}
         if call.path != request.path:
@@ -122,7 +119,4 @@ class Relay:
             )
         except BackendUnreachable as error:
             raise self.runner.report_dead(backend) from error
-        try:
-            yield Answer(self.exchange, hold, backend.endpoint_for(call.path), response, self.limit)
-        finally:
-            response.release()
+        return Answer(self.exchange, hold, backend.endpoint_for(call.path), response, self.limit)

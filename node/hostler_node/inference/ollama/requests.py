@@ -7,6 +7,7 @@ import msgspec
 
 from hostler_common.api_paths import CHAT, COMPLETIONS, EMBEDDINGS
 from hostler_common.errors import BadRequest, TooLarge
+from hostler_common.ollama import Intent
 from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import Message, Tool, openai_messages, openai_tool, with_images
@@ -62,6 +63,7 @@ class _Embeddings(msgspec.Struct):
 
 
 Fields = dict[str, Any]
+_KEYS = {key for kind in (_Chat, _Generate, _Embed) for key in kind.__struct_encode_fields__}
 
 
 @dataclass
@@ -79,10 +81,19 @@ class Translation:
     truncates: bool = False
 
 
-def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translation:
-    """Raises BadRequest, naming the field."""
+def read_intent(body: bytes) -> Intent:
+    """The first look at any request. Raises TooLarge or BadRequest."""
     if body.count(b",") > MAX_COMMAS:
         raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
+    # Ollama reads a key in any letter case. Ignoring `Prompt` would turn a request into a load.
+    for key in _decode(body, dict[str, msgspec.Raw]):
+        if key not in _KEYS and key.casefold() in _KEYS:
+            raise BadRequest(f"write the field {key} in lower case")
+    return _decode(body, Intent)
+
+
+def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translation:
+    """Raises BadRequest, naming the field."""
     if path == "/api/embed":
         translation, fields = _embed(path, _decode(body, _Embed), dialect)
     elif path == "/api/embeddings":

@@ -3,24 +3,19 @@
 import time
 from functools import partial
 
-import msgspec
-
 from hostler_common.api_paths import CHAT, EMBEDDINGS
-from hostler_common.errors import BadRequest, Forbidden
-from hostler_common.ollama import Intent
+from hostler_common.errors import Forbidden
 from hostler_node.engines.base import Backend
 from hostler_node.inference.answer import aside_if_large
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.messages import without_images
 from hostler_node.inference.ollama.replies import Replies, empty_reply
-from hostler_node.inference.ollama.requests import Translation, translate
+from hostler_node.inference.ollama.requests import Translation, read_intent, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.inference.relay import Call, Relay
 from hostler_node.scheduling.hold import Hold
 
 MAX_AMENDMENTS = 2  # an input may be over both of llama-server's limits
-
-_decode_intent = msgspec.json.Decoder(Intent).decode
 
 
 class OllamaRoute:
@@ -32,10 +27,7 @@ class OllamaRoute:
 
     async def answer(self) -> None:
         relay, request, path = self._relay, self._request, self._request.path
-        try:
-            intent = _decode_intent(self._exchange.body)
-        except ValueError as error:
-            raise BadRequest("the body must be a JSON object") from error
+        intent = await aside_if_large(partial(read_intent, self._exchange.body), relay.size)
         if intent.unloads(path):
             await self._unload()
             return
@@ -93,7 +85,7 @@ class OllamaRoute:
         amendments = 0
         while True:
             call = await aside_if_large(partial(self._call_for, translation), relay.size)
-            async with relay.send(hold, call) as answer:
+            with await relay.send(hold, call) as answer:
                 if answer.status < 400 and translation.path == EMBEDDINGS:
                     whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
                     return await answer.relay_body(whole)
