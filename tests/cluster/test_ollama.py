@@ -185,8 +185,11 @@ def test_only_an_admins_keep_alive_changes_when_a_model_expires(master):
     master.admin("load", model="able")  # a snapshot brings a heartbeat with it
     master.admin("unload", model="able")
     until(lambda: 3500 < seconds_left() <= 3600)
-    objects(chat(master, "timed", key=root, keep_alive=0))
+    for model in ("pinned", "timed"):
+        objects(chat(master, model, key=root, keep_alive=0))
     until(lambda: "timed" not in running(master))
+    assert "pinned" in running(master)
+    master.admin("unload", model="pinned")
 
 
 def test_an_unload_reaches_every_replica_and_a_slow_load_is_one_line(fleet):
