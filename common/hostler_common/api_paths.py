@@ -12,6 +12,7 @@ KOBOLD_PATHS = frozenset(
     {"/api/v1/generate", KOBOLD_STREAM, "/api/extra/tokencount", "/api/extra/embeddings"}
 )
 OLLAMA_PATHS = frozenset({"/api/chat", "/api/generate", "/api/embed", "/api/embeddings"})
+OLLAMA_MANAGING_PATHS = ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete")  # all refused
 V1_PATHS = frozenset(
     {
         CHAT,

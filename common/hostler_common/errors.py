@@ -234,6 +234,12 @@ class DeadlineExceeded(Refusal):
     status, code = 504, "deadline_exceeded"
 
 
+def reply_too_large(what: str, limit: int) -> BackendFailed:
+    """The request is to blame, as any replica would answer it so."""
+    message = f"{what} is over the limit of {limit} bytes"
+    return BackendFailed(message, phase=Phase.RUNNING, blame=Blame.REQUEST)
+
+
 def _family(kind: type[Refusal]) -> Iterator[type[Refusal]]:
     yield kind
     for child in kind.__subclasses__():

@@ -12,6 +12,8 @@ log = logging.getLogger("hostler")
 
 T = TypeVar("T")
 
+IN_THREAD_BYTES = 512 * 1024
+
 
 async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
     """Run jobs until one ends, stop the others, and return or raise what the first one did."""
@@ -118,3 +120,8 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             log.error("a background task failed", exc_info=error)
+
+
+async def aside_if_large(work: Callable[[], T], size: int) -> T:
+    """For work whose time grows with `size`, and would then hold up every other request."""
+    return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)

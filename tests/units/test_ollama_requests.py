@@ -14,19 +14,6 @@ from hostler_node.models.card import Card
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"function": {"name": "now", "parameters": {"type": "object", "properties": None, "required": None}}}
-EVERY_OPTION = {
-    "num_predict": 9.0,
-    "seed": 2**63 + 1,
-    "temperature": 0,
-    "top_k": 5,
-    "top_p": 0.5,
-    "min_p": 0.1,
-    "stop": ["\n"],
-    "presence_penalty": 1,
-    "repeat_penalty": 1.2,
-    "mirostat": "unknown",
-    "num_gpu": None,
-}
 SENT_AS_NAMED = {
     "temperature": 0,
     "top_k": 5,
@@ -34,6 +21,13 @@ SENT_AS_NAMED = {
     "min_p": 0.1,
     "stop": ["\n"],
     "presence_penalty": 1,
+}
+EVERY_OPTION = SENT_AS_NAMED | {
+    "num_predict": 9.0,
+    "seed": 2**63 + 1,
+    "repeat_penalty": 1.2,
+    "mirostat": "unknown",
+    "num_gpu": None,
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hostler_common.api_paths import RELAYED_PATHS
+from hostler_common.api_paths import OLLAMA_MANAGING_PATHS, RELAYED_PATHS
 from hostler_master.api.admin import Admin
 from hostler_master.api.dashboard import dashboard_routes
 from hostler_master.api.declarations import DeclarationRoutes
@@ -16,7 +16,7 @@ from hostler_master.api.inference import Inference
 from hostler_master.api.keys import Keys
 from hostler_master.api.maintenance import Maintenance
 from hostler_master.api.monitoring import Monitoring
-from hostler_master.api.ollama_discovery import MANAGING_PATHS, OllamaDiscovery, greeting_routes
+from hostler_master.api.ollama_discovery import OllamaDiscovery, greeting_routes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.tools import SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
@@ -60,7 +60,7 @@ def route_table(master: Master) -> RouteTable:
     _add_forwarded_routes(table, master)
     _add_fastapi_routes(table, master)
     table.absent |= dict.fromkeys(
-        MANAGING_PATHS,
+        OLLAMA_MANAGING_PATHS,
         "only the models that `ollama list` shows are served, and `hostler model apply` adds one",
     )
     return table

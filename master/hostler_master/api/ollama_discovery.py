@@ -23,7 +23,6 @@ from hostler_master.status.cluster_status import Served
 
 VERSION = "0.24.0"  # of the Ollama whose API we serve, as clients turn features on by it
 DESCRIBE_SECONDS = 2
-MANAGING_PATHS = ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete")
 
 _NEVER = 2**33  # in the year 2242, which the ollama command shows as "Forever"
 

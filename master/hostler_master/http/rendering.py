@@ -1,21 +1,18 @@
 """How a refusal looks to each kind of client. Nothing else turns errors into bytes."""
 
-import re
 from math import ceil
 from typing import Any
 
 import msgspec
 
+from hostler_common.api_paths import OLLAMA_MANAGING_PATHS, OLLAMA_PATHS
 from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, Refusal, RpcError
 
 MCP_PATH = "/router/mcp"
 NULL_ID = msgspec.Raw(b"null")
 RETRY_AFTER_SECONDS = 2
 
-# With a wrong base URL too, as Ollama's clients cannot show an error of another shape.
-_OLLAMA_PATH = re.compile(
-    r".*/api/(chat|generate|embed|embeddings|tags|ps|show|version|pull|push|create|copy|delete)/?"
-)
+_OLLAMA_PATHS = (*OLLAMA_PATHS, *OLLAMA_MANAGING_PATHS, "/api/tags", "/api/ps", "/api/show", "/api/version")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -29,7 +26,8 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
             else {"code": error.status, "message": str(error)}
         )
         body = {"jsonrpc": "2.0", "id": rpc_id, "error": detail}
-    elif _OLLAMA_PATH.fullmatch(path):
+    elif path.removesuffix("/").endswith(_OLLAMA_PATHS):
+        # With a wrong base URL too, as Ollama's clients cannot show an error of another shape.
         body = {"error": str(error)}
         if error.status == 401:
             body["status"] = str(error)  # of a 401, the ollama command shows only this

@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
 
@@ -28,6 +28,7 @@ from hostler_common.errors import (
     UnsupportedEncoding,
 )
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
+from hostler_common.tasks import aside_if_large
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
 from hostler_master.http.slow_requests import SlowRequests
@@ -42,7 +43,6 @@ NDJSON = b"application/x-ndjson"
 CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
-PARSE_IN_THREAD_BYTES = 512 * 1024
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
 _PLAIN_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*["}]')
@@ -149,9 +149,7 @@ class HttpRequest:
         raise _too_large(limit, setting)
 
     async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
-        if len(body) < PARSE_IN_THREAD_BYTES:
-            return _parse(body, parser)
-        return await asyncio.to_thread(_parse, body, parser)
+        return await aside_if_large(partial(_parse, body, parser), len(body))
 
     def watch(self, seconds: float | None = None) -> None:
         """From now on, cancel the current task if the client leaves, or it runs past `seconds`."""

@@ -15,6 +15,7 @@ LLAMA_SAMPLING = {
     "num_keep": "n_keep",
 }
 ANY_OBJECT = {"type": "object"}
+NO_VISION = b"image input is not supported"  # llama-server says so, also as a `command` or `external`
 
 
 def schema_format(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +31,5 @@ class Dialect:
     json_mode: Mapping[str, Any] = field(default_factory=lambda: {"type": "json_object"})
     cuts_prompts: bool = False  # that are too long, where the others refuse them
     takes_own_fields: bool = False  # in an Ollama request, beside Ollama's
-    truncation: Mapping[bool, Mapping[str, Any]] = field(
-        default_factory=dict
-    )  # an embedding's, by `truncate`
-    no_vision: bytes = b"image input is not supported"  # in its error, for a model that cannot see
+    # The fields of an embedding request, by Ollama's `truncate`.
+    truncation: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)

@@ -13,10 +13,10 @@ from yarl import URL
 from hostler_common.errors import (
     BackendFailed,
     BackendUnreachable,
-    Blame,
     DeadlineExceeded,
     Phase,
     Unavailable,
+    reply_too_large,
 )
 from hostler_node.system.silence import Silence
 from mcp_tool_router._servers.redaction import Redactor
@@ -127,11 +127,7 @@ class Endpoint:
         while chunk := await self.read_some(response):
             size += len(chunk)
             if size > limit:
-                raise BackendFailed(
-                    f"{self.program}'s reply is over the limit of {limit} bytes",
-                    phase=Phase.RUNNING,
-                    blame=Blame.REQUEST,
-                )
+                raise reply_too_large(f"{self.program}'s reply", limit)
             chunks.append(chunk)
         return b"".join(chunks)
 

@@ -9,8 +9,7 @@ import msgspec
 from hostler_common.errors import Refusal
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.models.card import Card
-
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+from hostler_node.wire import exact_json
 
 
 class _Details(msgspec.Struct):
@@ -51,7 +50,7 @@ async def ask_for_card(endpoint: Endpoint, name: str) -> Card | None:
 
 def guarded(body: bytes, *, may_keep_alive: bool) -> bytes:
     """Go reads a JSON key in any letter case, so `Model` would name a model that the master never saw."""
-    members = _members(body)
+    members = exact_json.members(body)
     ours, allowed = ("model", "keep_alive"), ("model", "keep_alive") if may_keep_alive else ("model",)
     kept = {key: value for key, value in members.items() if key.casefold() not in ours or key in allowed}
     return body if len(kept) == len(members) else msgspec.json.encode(kept)

@@ -1,10 +1,9 @@
 """Relays a backend's reply to the master: a stream as it comes, a body whole, and an error reshaped."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -12,25 +11,17 @@ import msgspec
 from hostler_common.api_paths import KOBOLD_STREAM, OLLAMA_PATHS
 from hostler_common.errors import UnsupportedRoute
 from hostler_common.route_pb2 import Reply
+from hostler_common.tasks import aside_if_large
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.scheduling.hold import Hold
-from hostler_node.wire.exchange import JSON, Exchange
+from hostler_node.wire.exchange import JSON, NDJSON, Exchange
 
-T = TypeVar("T")
-
-IN_THREAD_BYTES = 512 * 1024
-
-_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
+_STREAM_TYPES = ("text/event-stream", NDJSON)
 # KoboldCpp's streams have no framing, so only its last event tells an end from a crash.
 _LAST_EVENT = re.compile(
     rb'^data: ?\[DONE\]|"done": ?true|"type": ?"(message_stop|response\.(completed|incomplete|failed))"', re.M
 )
 _LAST_KOBOLD_EVENT = re.compile(rb'"finish_reason": ?"(?!null)|^data: ?\[DONE\]', re.M)
-
-
-async def aside_if_large(work: Callable[[], T], size: int) -> T:
-    """For work whose time grows with `size`, and would then hold up every other request."""
-    return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)
 
 
 class Rewriter(Protocol):

@@ -1,12 +1,6 @@
 """Finds the whole lines in a stream that may be cut anywhere. No I/O."""
 
-from hostler_common.errors import BackendFailed, Blame, Phase
-
-
-def over_limit(what: str, limit: int) -> BackendFailed:
-    return BackendFailed(
-        f"{what} is over the limit of {limit} bytes", phase=Phase.RUNNING, blame=Blame.REQUEST
-    )
+from hostler_common.errors import reply_too_large
 
 
 class Lines:
@@ -19,7 +13,7 @@ class Lines:
             return chunk
         head, newline, rest = chunk.rpartition(b"\n")
         if len(self._partial) + len(chunk) > self._max_line:
-            raise over_limit("a line of the stream", self._max_line)
+            raise reply_too_large("a line of the stream", self._max_line)
         if not newline:
             self._partial += rest
             return b""

@@ -8,8 +8,8 @@ import msgspec
 
 from hostler_common.errors import BadRequest
 from hostler_node.inference.lines import Lines
+from hostler_node.wire import exact_json
 
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*\}\s*\Z")
 # Where the Responses and Messages APIs put the model in a stream event.
@@ -54,7 +54,7 @@ def rewrite_request(
     fields = own_fields if local_id is None else {**own_fields, "model": local_id}
     changes = {key: msgspec.json.encode(value) for key, value in fields.items()}
     try:
-        members = _members(body)
+        members = exact_json.members(body)
         if template_kwargs:
             theirs = _inner_object(members, "chat_template_kwargs")
             merged = {**template_kwargs, **theirs} if client_wins else {**theirs, **template_kwargs}
@@ -108,7 +108,7 @@ class ReplyRewriter:
 
     def _object(self, data: bytes, envelopes: tuple[str, ...]) -> bytes:
         try:
-            members = _members(data)
+            members = exact_json.members(data)
         except (ValueError, RecursionError):
             return data
         changes = {key: self._object(bytes(members[key]), ()) for key in envelopes if key in members}

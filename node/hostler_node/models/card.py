@@ -85,17 +85,16 @@ def _template(header: Header, file: Path | None, arguments: Sequence[str]) -> st
 
 
 def _info(header: Header) -> dict[str, Any]:
-    """As Ollama gives them: a long list is null, and a float has the digits that 32 bits hold."""
     kept = ((key, value) for key, value in header.values.items() if not key.startswith(TEMPLATE_KEY))
-    info = {
-        key: None
-        if isinstance(value, range)
-        else float(f"{value:.7g}")
-        if isinstance(value, float)
-        else value
-        for key, value in islice(kept, MAX_INFO_KEYS)
-    }
+    info = {key: _shown(value) for key, value in islice(kept, MAX_INFO_KEYS)}
     return info | {"general.parameter_count": header.parameters} if info else {}
+
+
+def _shown(value: Any) -> Any:
+    """As Ollama gives it: a long list is null, and a float has the digits that 32 bits hold."""
+    if isinstance(value, range):
+        return None
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _rounded(count: int) -> str:

@@ -11,6 +11,7 @@ from hostler_common.route_pb2 import Failure, Reply, Trailer
 from hostler_common.tasks import Wakeup
 
 JSON = "application/json"
+NDJSON = "application/x-ndjson"
 
 
 class Exchange:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.errors import BadRequest
+from hostler_node.wire import exact_json
 
 MAX_OPEN_CALLS = 256  # that a result is matched against
 
@@ -90,7 +91,7 @@ def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str,
 
 def without_images(body: bytes) -> bytes:
     """For a chat that has been translated."""
-    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    fields = exact_json.members(body)
     messages = msgspec.json.decode(fields["messages"])
     for message in messages:
         if isinstance(message["content"], list):
@@ -101,13 +102,13 @@ def without_images(body: bytes) -> bytes:
 def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:
     arguments = msgspec.json.encode(call.function.arguments or {}).decode()
     return {
-        "id": call.id or _made_up_id(number),
+        "id": call.id or made_up_id(number),
         "type": "function",
         "function": {"name": call.function.name, "arguments": arguments},
     }
 
 
-def _made_up_id(number: int) -> str:
+def made_up_id(number: int) -> str:
     """The same in every turn, for the prompt cache. Mistral's templates demand nine letters and digits."""
     return f"call{number:05}"
 
@@ -119,7 +120,7 @@ def _take_call(result: Message, unanswered: deque[tuple[str, str]]) -> tuple[str
     if call := next(by_id, None) or next(by_name, None):
         unanswered.remove(call)
         return call
-    return result.tool_call_id or _made_up_id(0), result.tool_name or ""
+    return result.tool_call_id or made_up_id(0), result.tool_name or ""
 
 
 def _data_url(image: str) -> str:

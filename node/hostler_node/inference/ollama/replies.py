@@ -6,14 +6,15 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.errors import Refusal
-from hostler_node.inference.lines import Lines, over_limit
+from hostler_common.errors import Refusal, reply_too_large
+from hostler_node.inference.lines import Lines
 from hostler_node.inference.ollama import context
+from hostler_node.inference.ollama.messages import made_up_id
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch, nanoseconds
-from hostler_node.wire.exchange import JSON
+from hostler_node.wire import exact_json
+from hostler_node.wire.exchange import JSON, NDJSON
 
-NDJSON = "application/x-ndjson"
 _CALL_BYTES = 256  # what a tool call counts as, beyond its text
 
 
@@ -78,7 +79,6 @@ class _Event(msgspec.Struct):
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
-_decode_arguments = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -230,7 +230,7 @@ class Replies:
     def _hold(self, size: int) -> None:
         self._held += size
         if self._held > self._limit:
-            raise over_limit("the reply", self._limit)
+            raise reply_too_large("the reply", self._limit)
 
     def _reply(self, text: str, thinking: str, logprobs: list[_Logprob] | None) -> dict[str, Any]:
         reply = _reply(self._asked.asked_path, self._model, self._stopwatch, text, thinking)
@@ -244,7 +244,7 @@ class Replies:
         for call in self._calls.values() if self._asked.asked_path == "/api/chat" else ():
             text, is_cut_short = "".join(call.arguments).strip(), self._finish_reason == "length"
             try:
-                arguments = _decode_arguments(text or ("" if is_cut_short else "{}"))
+                arguments = exact_json.members(text or ("" if is_cut_short else "{}"))
             except (ValueError, RecursionError):
                 if is_cut_short:  # which `done_reason` says
                     continue
@@ -252,7 +252,7 @@ class Replies:
                     b"a tool call's arguments are no JSON object: " + text.encode()
                 ) from None
             function = {"index": len(calls), "name": call.name, "arguments": arguments}
-            calls.append({"id": call.id or f"call{len(calls):05}", "function": function})
+            calls.append({"id": call.id or made_up_id(len(calls)), "function": function})
         return calls
 
     def _ending(self) -> dict[str, Any]:

@@ -86,10 +86,10 @@ def read_intent(body: bytes) -> Intent:
     if body.count(b",") > MAX_COMMAS:
         raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
     # Ollama reads a key in any letter case. Ignoring `Prompt` would turn a request into a load.
-    for key in _decode(body, dict[str, msgspec.Raw]):
+    for key in (members := _decode(body, dict[str, msgspec.Raw])):
         if key not in _KEYS and key.casefold() in _KEYS:
             raise BadRequest(f"write the field {key} in lower case")
-    return _decode(body, Intent)
+    return Intent(**{key: members[key] for key in Intent.__struct_fields__ if key in members})
 
 
 def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translation:

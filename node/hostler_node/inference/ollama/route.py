@@ -5,8 +5,9 @@ from functools import partial
 
 from hostler_common.api_paths import CHAT, EMBEDDINGS
 from hostler_common.errors import Forbidden
+from hostler_common.tasks import aside_if_large
 from hostler_node.engines.base import Backend
-from hostler_node.inference.answer import aside_if_large
+from hostler_node.engines.dialect import NO_VISION
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.messages import without_images
 from hostler_node.inference.ollama.replies import Replies, empty_reply
@@ -107,7 +108,7 @@ class OllamaRoute:
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
         """Ollama ignores images that its model cannot see, and cuts an input that is too long."""
         body = translation.body
-        if translation.path == CHAT and backend.dialect.no_vision in error:
+        if translation.path == CHAT and NO_VISION in error:
             translation.body = await aside_if_large(partial(without_images, body), len(body))
         elif translation.truncates:
             translation.body = await backend.with_shorter_inputs(body, error) or body
