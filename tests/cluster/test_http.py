@@ -148,6 +148,8 @@ def test_broken_unicode_is_a_400_on_every_route_with_a_body(router, text):
         ("/models/M", "/v1/models/{model}"),
         ("/mcp", "/router/mcp"),
         ("/router/v1/%6beys/ann/rotate", "/router/v1/keys/{name}/rotate"),
+        ("/router/v1/keys/ann/%72otate", "/router/v1/keys/{name}/rotate"),
+        ("/router/v1/keys/ann%2Frotate", "/router/v1/keys/{name}/rotate"),
         ("/v1/audio/speech", None),
     ],
 )

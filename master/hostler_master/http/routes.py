@@ -21,7 +21,9 @@ class Route(NamedTuple):
 
     def is_spelled_as(self, raw_path: bytes) -> bool:
         """Only a parameter may be percent-encoded, or a request could slip past a proxy's rule for a path."""
-        return b"%" not in raw_path or raw_path.startswith(self.path.partition("{")[0].encode())
+        ours, sent = self.path.encode().split(b"/"), raw_path.split(b"/")
+        pairs = zip(ours, sent, strict=False)  # a last parameter may span several segments
+        return len(sent) >= len(ours) and all(b"{" in own or own == given for own, given in pairs)
 
 
 class RouteTable:
