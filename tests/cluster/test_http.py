@@ -116,6 +116,12 @@ def test_any_other_encoded_body_gets_its_cause(router, data, coding, status):
     assert reply.status_code == status and ("Content-Encoding" in reply.text or "limits." in reply.text)
 
 
+def test_an_unpacked_body_counts_against_the_memory_budget(fleet):
+    master = fleet.master(limits={"memory_budget_mb": 1})
+    reply = send_encoded(master, gzip.compress(b" " * 1_500_000), "gzip")
+    assert reply.status_code == 503 and "memory_budget_mb" in reply.text
+
+
 @pytest.mark.parametrize("text", [rb"\ud83d", rb"a\udc00b", b"\xed\xa0\xbd", b"\xff"])
 def test_broken_unicode_is_a_400_on_every_route_with_a_body(router, text):
     routes = router.get("/openapi.json").json()["paths"]

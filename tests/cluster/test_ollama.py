@@ -9,7 +9,7 @@ import pytest
 from hostler_common.sizes import GB
 from tests.support.gguf import LLAMA_8B, write_gguf
 from tests.support.ollama import objects
-from tests.support.processes import until
+from tests.support.processes import free_port, until
 from tests.support.router import bearer, content
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -35,7 +35,7 @@ def master(shared_fleet):
         "pinned": {"router_pinned": True},
     }
     master = fleet.router("master", "master", limits={"keepalive": 0.3})
-    master.start(models={"aliases": {"qwen3:8b": "able", "gpt": "K"}})
+    master.start(models={"aliases": {"qwen3:8b": "able", "gpt": "K", "own:latest": "able"}})
     fleet.node("a", {name: {**settings, "router_gpus": 0} for name, settings in models.items()})
     return master
 
@@ -97,6 +97,16 @@ def test_a_listed_name_works_on_every_route_and_comes_back_as_it_was_sent(master
             ask(master, name, path, key).status_code for name in ("able:latest", "K:latest", "Able:latest")
         ]
         assert statuses == [200, 404, 404]
+
+
+def test_a_name_that_really_ends_in_the_tag_wins(master):
+    listed = {each["name"]: each["model"] for each in master.get("/api/tags", "inference").json()["models"]}
+    assert (listed["own"], listed["own:latest"]) == ("own", "own:latest")
+    assert ask(master, "own:latest", "/api/show").json()["parameters"] == "num_ctx 4096"
+
+
+def test_a_wrong_base_url_gets_an_error_that_ollamas_clients_can_show(master):
+    assert "did you mean /api/chat?" in ask(master, "able", "/v1/api/chat").json()["error"].partition(";")[2]
 
 
 def test_a_refused_request_loads_nothing(master, shared_fleet):
@@ -226,3 +236,13 @@ def test_any_openai_server_is_translated_for_under_its_own_name(fleet):
     reply = chat(router, "M", stream=False).json()
     assert (reply["model"], reply["message"]["content"], reply["prompt_eval_count"]) == ("M", "solo", 7)
     assert objects(chat(router, "M"))[-1]["eval_count"] == 1
+
+
+def test_only_an_admin_unloads_an_external_server_whoever_has_used_it(fleet):
+    port = free_port()
+    fleet.helper(fleet.server_command("--port", port, "--served-model-name", "M"))
+    router = fleet.standalone({"M.model.yaml": {"engine": "external", "url": f"http://127.0.0.1:{port}/v1"}})
+    router.row(loaded=True)
+    router.admin("unload", model="M").raise_for_status()
+    objects(chat(router, "M"))
+    assert ask(router, "M", keep_alive=0).status_code == 403
