@@ -9,6 +9,7 @@ Keyword ranking needs the standard library alone.
 from typing import TYPE_CHECKING, Any
 
 from mcp_tool_router._files import Case, load_cases, load_tools
+from mcp_tool_router._learned import Learned
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router._tools import describe_tool
 from mcp_tool_router._words import match_strength, tokenize
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Case",
     "Embedder",
+    "Learned",
     "Report",
     "ToolRouter",
     "__version__",

@@ -1,17 +1,29 @@
-"""Reads catalogs and labelled questions from files, as people save them."""
+"""Reads catalogs, labelled questions and logs of calls from files, as people save them."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_TITLE_ROWS = 20
-_COLUMNS = ("question", "expected")
+
+
+class _Columns(NamedTuple):
+    question: str
+    tools: str
+
+    def __str__(self) -> str:
+        return f"{self.question!r} and {self.tools!r}"
+
+
+_CASE_COLUMNS = _Columns("question", "expected")
+_LOG_COLUMNS = _Columns("query", "tools")
 
 
 @dataclass(frozen=True)
@@ -48,32 +60,42 @@ def load_tools(path: str | PathLike[str]) -> list[Any]:
 
 def load_cases(path: str | PathLike[str]) -> list[Case]:
     """JSON Lines if the name ends in `.jsonl`, and otherwise CSV with `question` and `expected` columns."""
-    file = Path(path)
-    read = _jsonl_cases if file.suffix.lower() in (".jsonl", ".ndjson") else _csv_cases
-    cases = list(read(read_text(file), str(path)))
+    cases = _load(path, [_CASE_COLUMNS])
     if not cases:
         raise ValueError(f"{path}: has no cases; add a question with its expected tool")
     return cases
 
 
-def _case(question: Any, expected: Any, origin: str) -> Case:
+def load_log(path: str | PathLike[str]) -> list[Case]:
+    """Each `query` with the `tools` that were called, which may be none. A file of cases will do too."""
+    entries = _load(path, [_LOG_COLUMNS, _CASE_COLUMNS])
+    if not any(entry.expected for entry in entries):
+        raise ValueError(f"{path}: has no calls; add a query with the tools that were called")
+    return entries
+
+
+def _load(path: str | PathLike[str], layouts: Sequence[_Columns]) -> list[Case]:
+    file, text = Path(path), read_text(Path(path))
+    # A log is often named `.log`, and no CSV header begins with a brace.
+    is_json = file.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text)
+    return list((_jsonl_cases if is_json else _csv_cases)(text, str(path), layouts))
+
+
+def _case(question: Any, expected: Any, origin: str, columns: _Columns) -> Case:
     names = expected.split("|") if isinstance(expected, str) else expected
     if not isinstance(question, str) or not question.strip():
+        raise ValueError(f"{origin}: {columns.question!r} is missing or empty; each line needs {columns}")
+    is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    if not is_names or not ("".join(names).strip() or columns is _LOG_COLUMNS):
         raise ValueError(
-            f"{origin}: 'question' is missing or empty; each case needs 'question' and 'expected'"
+            f"{origin}: {columns.tools!r} is missing or empty; name a tool, or several joined by |"
         )
-    if (
-        not isinstance(names, list)
-        or not all(isinstance(name, str) for name in names)
-        or not "".join(names).strip()
-    ):
-        raise ValueError(f"{origin}: 'expected' is missing or empty; name a tool, or several joined by |")
     return Case(
         question.strip(), tuple(dict.fromkeys(name.strip() for name in names if name.strip())), origin
     )
 
 
-def _jsonl_cases(text: str, file: str) -> Iterator[Case]:
+def _jsonl_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Case]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             origin = f"{file}, line {number}"
@@ -83,13 +105,14 @@ def _jsonl_cases(text: str, file: str) -> Iterator[Case]:
                 if isinstance(record, dict)
                 else {}
             )
-            yield _case(fields.get("question"), fields.get("expected"), origin)
+            columns = next((columns for columns in layouts if columns.question in fields), layouts[0])
+            yield _case(fields.get(columns.question), fields.get(columns.tools), origin, columns)
 
 
-def _csv_cases(text: str, file: str) -> Iterator[Case]:
+def _csv_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Case]:
     lines = io.StringIO(text).readlines()
-    start, delimiter, header = _find_header(lines, file)
-    question, expected = map(header.index, _COLUMNS)
+    start, delimiter, header, columns = _find_header(lines, file, layouts)
+    question, expected = map(header.index, columns)
     rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     line = start + 2
     try:
@@ -106,24 +129,22 @@ def _csv_cases(text: str, file: str) -> Iterator[Case]:
                 cells[expected] = "|".join(cells[expected:])
             if line - first > 1 and "".join(lines[first - 1 : line - 1]).count('"') % 2:
                 raise ValueError(f"{origin}: a quotation mark is never closed; close or double it")
-            yield _case(cells[question], cells[expected], origin)
+            yield _case(cells[question], cells[expected], origin, columns)
     except csv.Error as error:
         raise ValueError(f"{file}, line {line}: not valid CSV ({error})") from None
 
 
-def _find_header(lines: list[str], file: str) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], file: str, layouts: Sequence[_Columns]
+) -> tuple[int, str, list[str], _Columns]:
     """The header names its own separator, and whatever stands above it is a title."""
-    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
-        for delimiter in ",;\t|":
-            header = [re.sub(r'^[\s"]+|[\s"]+$', "", cell).lower() for cell in line[:10_000].split(delimiter)]
-            if all(column in header for column in _COLUMNS):
-                if any(header.count(column) > 1 for column in _COLUMNS):
-                    raise ValueError(
-                        f"{file}, line {number + 1}: 'question' or 'expected' is there twice; keep one"
-                    )
-                while not header[-1]:
-                    header.pop()
-                return number, delimiter, header
-    raise ValueError(
-        f"{file}: has no header with the columns 'question' and 'expected'; add one, and save as UTF-8"
-    )
+    for (number, line), delimiter, columns in product(enumerate(lines[:MAX_TITLE_ROWS]), ",;\t|", layouts):
+        header = [re.sub(r'^[\s"]+|[\s"]+$', "", cell).lower() for cell in line[:10_000].split(delimiter)]
+        if all(column in header for column in columns):
+            if any(header.count(column) > 1 for column in columns):
+                twice = f"{columns.question!r} or {columns.tools!r} is there twice"
+                raise ValueError(f"{file}, line {number + 1}: {twice}; keep one")
+            while not header[-1]:
+                header.pop()
+            return number, delimiter, header, columns
+    raise ValueError(f"{file}: has no header with the columns {layouts[0]}; add one, and save as UTF-8")

@@ -68,11 +68,16 @@ def with_history(current: Scores, substance: float, earlier: Sequence[Scores]) -
     for position, score in carried.items():
         now = merged.get(position, 0.0)
         merged[position] = max(now, score) + 0.1 * min(now, score)
-    topic = best_first(earlier[0], 1)[0]
-    leaders = best_first(merged, HISTORY_PLACE)
-    if topic not in leaders:
-        displaced = merged[leaders[-1]]
-        for leader in leaders[:-1]:
-            merged[leader] = max(merged[leader], displaced * (1 + 2e-9))
-        merged[topic] = displaced * (1 + 1e-9)
+    lift(merged, best_first(earlier[0], 1)[0], HISTORY_PLACE)
     return merged
+
+
+def lift(scores: Scores, tool: int, place: int) -> None:
+    """Raises a tool to this place, unless it is as high already. The others keep their order."""
+    *ahead, displaced = best_first(scores, place)
+    if tool == displaced or tool in ahead:
+        return
+    scores[tool] = scores[displaced] * (1 + 1e-9)
+    if ahead and scores[ahead[-1]] <= scores[tool]:
+        for leader in ahead:
+            scores[leader] *= 1 + 2e-9

@@ -101,6 +101,9 @@ class KeywordIndex:
                     scores[position] = value
         return scores
 
+    def tools_with(self, word: str) -> int:
+        return len(self._postings.get(self._stems.get(word, ""), ()))
+
     def _scale(self, term: str, weight: float) -> Scores:
         return {position: value * weight for position, value in self._postings[term].items()}
 

@@ -1,7 +1,10 @@
-"""Cosine similarity between questions and tools. The one module that needs numpy."""
+"""Cosine similarity between questions and tools. It needs numpy, so only an embedder imports it."""
 
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from math import log, sqrt
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,13 @@ Vectors = NDArray[np.float32]
 CACHED_QUESTIONS = 256
 NAME_WEIGHT = 0.5
 MIN_SPREAD = 0.01
+SIGNATURE_TEXT = "Where is my parcel, and what will the weather be tomorrow?"
+SIGNATURE_LENGTH = 64
+CHANCE_SPREAD = 0.084
+HIGHEST_BAR = 0.34
+KEYWORD_SUPPORT = 0.22
+
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 def _unit(vectors: Vectors) -> Vectors:
@@ -31,17 +41,25 @@ class MeaningIndex:
         self._tools: Vectors | None = None
         self._lock = threading.Lock()
 
-    def similarities(self, questions: Sequence[str]) -> Vectors:
-        """A row for each question, and a column for each tool."""
+    @cached_property
+    def signature(self) -> tuple[float, ...]:
+        """The start of a fixed text's vector. An embedder is only a function, and has no name to go by."""
+        return tuple(self.vectors([SIGNATURE_TEXT])[0, :SIGNATURE_LENGTH].tolist())
+
+    def vectors(self, questions: Sequence[str]) -> Vectors:
+        return _matrix(self._embed_question(questions, query=True), len(questions))
+
+    def similarities(self, questions: Sequence[str]) -> tuple[Vectors, Vectors]:
+        """The questions' vectors, and their cosines: a row for each question, and a column for each tool."""
         tools = self._tool_vectors()
-        vectors = _matrix(self._embed_question(questions, query=True), len(questions))
+        vectors = self.vectors(questions)
         if vectors.shape[1] != tools.shape[1]:
             raise ValueError(
                 f"embed gave inconsistent lengths: {vectors.shape[1]} and {tools.shape[1]} dimensions"
             )
         # A matrix product may round equal tools differently, which would break their tie.
         cosines: Vectors = np.einsum("qd,td->qt", vectors, tools)
-        return cosines
+        return vectors, cosines
 
     def _tool_vectors(self) -> Vectors:
         with self._lock:
@@ -62,6 +80,23 @@ def standout(cosines: Vectors, floor: float | None) -> dict[int, float]:
     similar = np.flatnonzero(cosines > 0 if floor is None else cosines >= floor)
     return dict(
         zip(similar.tolist(), np.logaddexp(0, deviations[similar].astype(float)).tolist(), strict=True)
+    )
+
+
+def is_weak(question: str, cosines: Vectors, keywords: Sequence[Mapping[int, float]]) -> bool:
+    """Whether no tool fits the question, or a sentence of it, better than one would by chance."""
+    tools = cosines.shape[1]
+    # The best of n chance cosines grows as this root does, so a small catalog has a lower bar.
+    bar = min(CHANCE_SPREAD * sqrt(2 * log(tools)), HIGHEST_BAR)
+    if any(character.isalpha() for character in _NOT_ASCII.findall(question)):
+        bar = HIGHEST_BAR  # an English model finds other languages a little like everything
+    if cosines.max() >= bar:
+        return False
+    weight = KEYWORD_SUPPORT / log(tools + 1)
+    return not any(
+        row[tool] + weight * score >= bar
+        for row, scores in zip(cosines.tolist(), keywords, strict=True)
+        for tool, score in scores.items()
     )
 
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import uvicorn
 from fastmcp import FastMCP
+from fastmcp.server.middleware import Middleware
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -27,6 +28,8 @@ def is_loopback(host: str) -> bool:
 def build_proxy(servers: Sequence[ServerConfig], transform: RouterSearchTransform) -> FastMCP:
     proxy = FastMCP("mcp-tool-router", providers=[Upstreams(servers)], dereference_schemas=False)
     proxy.add_transform(transform)
+    if isinstance(transform, Middleware):
+        proxy.add_middleware(transform)
     return proxy
 
 

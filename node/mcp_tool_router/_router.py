@@ -2,24 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from math import log
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
-from mcp_tool_router import _fusion as fusion_rules
-from mcp_tool_router._keywords import KeywordIndex, Scores
-from mcp_tool_router._question import FILLER_WEIGHT, sentences, trimmed, weighted_words
-from mcp_tool_router._tools import read_tool
+from mcp_tool_router._credit import Review
+from mcp_tool_router._fusion import best_first, with_history
+from mcp_tool_router._imprint import Imprint
+from mcp_tool_router._keywords import Scores
+from mcp_tool_router._learned import Learned
+from mcp_tool_router._question import FILLER_WEIGHT, trimmed, weighted_words
+from mcp_tool_router._scorer import RankFusion, Scored, Scorer
+from mcp_tool_router._tools import built_in_name, is_nameless_built_in, read_tool
 from mcp_tool_router._words import Match
 from mcp_tool_router.embedders import Embedder
-
-if TYPE_CHECKING:
-    from mcp_tool_router._meaning import MeaningIndex
 
 OnNoMatch = Literal["all", "pinned"]
 Fusion = Literal["score", "rrf"]
 
-KEYWORD_WEIGHT = 1.5
 HISTORY_READ = 20  # messages looked at, newest first
 HISTORY_KEPT = 3  # of those that name a topic
 
@@ -29,7 +28,8 @@ class ToolRouter:
 
     >>> router = ToolRouter(tools, max_tools=5, always_include=["get_user_profile"])
     >>> router.select("and last month?", history=["sales by category"])
-    >>> ToolRouter(tools, embed=sentence_transformers_embedder()).rank("what was our revenue?")
+    >>> router.learn("how is business?", ["get_sales_data"])
+    >>> ToolRouter(tools, embed=onnx_embedder()).rank("what was our revenue?")
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class ToolRouter:
         b: float = 0.4,
         rrf_k: float | None = None,
         fusion: Fusion | None = None,
+        learned: Learned | None = None,
     ) -> None:
         self.tools = list(tools)
         self.max_tools = max_tools
@@ -60,83 +61,70 @@ class ToolRouter:
         self.b = b
         self.rrf_k = 60 if rrf_k is None else rrf_k
         self.fusion = fusion or ("score" if rrf_k is None else "rrf")
-        texts = [read_tool(tool) for tool in self.tools]
-        self._names = [text.name for text in texts]
+        self.learned = Learned() if learned is None else learned
+        texts = [read_tool(tool, f"tool {number}: ") for number, tool in enumerate(self.tools, 1)]
+        # Scores go by position among these.
+        self._ranked = [index for index, tool in enumerate(self.tools) if not is_nameless_built_in(tool)]
+        self._names = [texts[index].name for index in self._ranked]
+        self._known = frozenset(text.name for text in texts)
         self._check()
-        self._pinned = {position for position, name in enumerate(self._names) if name in self.always_include}
-        self._keywords = KeywordIndex(texts, match, k1, b)
-        self._meaning: MeaningIndex | None = None
-        if embed is not None and texts:
-            from mcp_tool_router import _meaning
-
-            self._meaning = _meaning.MeaningIndex(texts, embed)
+        self._pinned = {
+            index
+            for index, tool in enumerate(self.tools)
+            if texts[index].name in self.always_include or built_in_name(tool)
+        }
+        self._scorer = Scorer([texts[index] for index in self._ranked], match, k1, b, embed)
 
     def rank(
         self, query: str, history: Iterable[str] = (), *, limit: int | None = None
     ) -> list[tuple[str, float]]:
         """The name and score of every matching tool, or of the first `limit`, best first."""
-        scores = self._score(query, history)
-        order = fusion_rules.best_first(scores, limit)
+        scores = _merged(query, [scored.learned for scored in self._score(query, history)])
+        order = best_first(scores, limit)
         return list(zip(map(self._names.__getitem__, order), map(scores.__getitem__, order), strict=True))
 
     def select(self, query: str, history: Iterable[str] = ()) -> list[Any]:
-        """The pinned tools and the best `max_tools` others: your own objects, in catalog order."""
-        ranked = fusion_rules.best_first(self._score(query, history), self.max_tools + len(self._pinned))
+        """The pinned and built-in tools, and the best `max_tools` others: your objects, in catalog order."""
+        scores = _merged(query, [scored.learned for scored in self._score(query, history)])
+        ranked = [self._ranked[tool] for tool in best_first(scores, self.max_tools + len(self._pinned))]
         if not ranked and self.on_no_match == "all":
             return list(self.tools)
-        best = [position for position in ranked if position not in self._pinned][: self.max_tools]
-        return [self.tools[position] for position in sorted({*best, *self._pinned})]
+        best = [index for index in ranked if index not in self._pinned][: self.max_tools]
+        return [self.tools[index] for index in sorted({*best, *self._pinned})]
 
-    def _score(self, query: str, history: Iterable[str]) -> Scores:
-        query = trimmed(query)
-        earlier: list[Scores] = []
+    def learn(self, query: str, tool_names: Iterable[str]) -> None:
+        """Notes that a question led to calls of these tools, so that questions like it find them."""
+        names = dict.fromkeys([tool_names] if isinstance(tool_names, str) else tool_names)
+        if unknown := [str(name) for name in names if name not in self._known]:
+            raise ValueError(f"learn was given unknown tools, not in the catalog: {', '.join(unknown)}")
+        self.learned.add(self.imprint(query), [name for name in names if name in self._scorer.positions])
+
+    def imprint(self, query: str) -> Imprint:
+        """All that learning takes from a question. It has none of its text."""
+        return self._scorer.imprint(trimmed(query))
+
+    def review(self, query: str, history: Iterable[str] = (), *, limit: int | None = None) -> Review:
+        """The names that `rank` gives, those it would give had nothing been learned, and the imprint."""
+        ranked, unlearned = (
+            [self._names[tool] for tool in best_first(_merged(query, turns), limit)]
+            for turns in zip(*self._score(query, history), strict=True)
+        )
+        return Review(ranked, unlearned, self.imprint(query))
+
+    def _score(self, query: str, history: Iterable[str]) -> list[Scored]:
+        """The question, and then the earlier messages that name a topic, newest first."""
+        rrf = RankFusion(self.rrf_k, self.max_tools + len(self._pinned)) if self.fusion == "rrf" else None
+        score = partial(self._scorer.score, learned=self.learned, floor=self.min_similarity, rrf=rrf)
+        earlier: list[Scored] = []
         messages = [history] if isinstance(history, str) else list(history or ())
         for message in map(trimmed, reversed(messages[-HISTORY_READ:])):
             if (
                 len(earlier) < HISTORY_KEPT
                 and _substance(message) == 1
-                and (scores := self._score_text(message))
+                and (scored := score(message)).learned
             ):
-                earlier.append(scores)
-        current = self._score_text(query)
-        return fusion_rules.with_history(current, _substance(query), earlier) if earlier else current
-
-    def _score_text(self, text: str) -> Scores:
-        words = weighted_words(text)
-        if not words:
-            return {}
-        parts = [(sentence, found) for sentence in sentences(text) if (found := weighted_words(sentence))]
-        texts = [text, *(sentence for sentence, _ in parts)]
-        terms = self._keywords.terms(words)
-        scores = [
-            self._keywords.score(list(chain.from_iterable(terms.get(word, ()) for word in group)))
-            for group in (words, *(found for _, found in parts))
-        ]
-        if self._meaning is not None and self.fusion == "rrf":
-            return self._fuse_ranks(self._meaning, text, fusion_rules.with_sentences(scores[0], scores[1:]))
-        if self._meaning is not None:
-            scores = self._fuse_scores(self._meaning, texts, scores)
-        return fusion_rules.with_sentences(scores[0], scores[1:])
-
-    def _fuse_scores(
-        self, meaning: "MeaningIndex", texts: Sequence[str], keywords: Sequence[Scores]
-    ) -> list[Scores]:
-        from mcp_tool_router._meaning import standout
-
-        # A rare word's BM25 weight grows with the log of the catalog's size, and a deviation does not.
-        weight = KEYWORD_WEIGHT / log(len(self.tools) + 1)
-        rows = zip(meaning.similarities(texts), keywords, strict=True)
-        return [
-            fusion_rules.add(standout(cosines, self.min_similarity), scores, weight)
-            for cosines, scores in rows
-        ]
-
-    def _fuse_ranks(self, meaning: "MeaningIndex", text: str, keywords: Scores) -> Scores:
-        from mcp_tool_router._meaning import standout
-
-        similar = standout(meaning.similarities([text])[0], self.min_similarity)
-        nearest = fusion_rules.best_first(similar, self.max_tools + len(self._pinned))
-        return fusion_rules.reciprocal_ranks([fusion_rules.best_first(keywords), nearest], self.rrf_k)
+                earlier.append(scored)
+        return [score(trimmed(query)), *earlier]
 
     def _check(self) -> None:
         if self.max_tools < 1:
@@ -150,10 +138,17 @@ class ToolRouter:
                 )
         if self.embed is not None and not callable(self.embed):
             raise TypeError("embed must be callable, as in embed(texts, *, query)")
+        if not isinstance(self.learned, Learned):
+            raise TypeError("learned must be a Learned, as in learned=Learned.load(path)")
         if repeated := sorted(name for name, count in Counter(self._names).items() if count > 1):
             raise ValueError(f"duplicate tool names: {', '.join(repeated)}; rename or remove one of each")
-        if unknown := sorted(self.always_include.difference(self._names)):
+        if unknown := sorted(self.always_include - self._known):
             raise ValueError(f"always_include names unknown tools, not in the catalog: {', '.join(unknown)}")
+
+
+def _merged(query: str, turns: Sequence[Scores]) -> Scores:
+    earlier = list(filter(None, turns[1:]))
+    return with_history(turns[0], _substance(trimmed(query)), earlier) if earlier else turns[0]
 
 
 def _substance(text: str) -> float:

@@ -1,5 +1,6 @@
 """Reads the text of a tool, whichever SDK or API it was written for."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,12 @@ _CHILDREN = ("items", "anyOf", "any_of", "oneOf", "allOf", "prefixItems", "addit
 _DEFINITIONS = ("$defs", "definitions", "defs")
 _MAPPINGS = (dict, Mapping)  # dict first, as it is much the quicker check
 _NESTING = frozenset((*_CHILDREN, *_DEFINITIONS))
+_WRAPPERS = ("function", "custom")  # OpenAI's chat tools hold their definition under their type
+_ANTHROPIC_BUILT_IN = re.compile(r"[a-z_\d]+_20\d{6}")  # its type ends in a date
+_GEMINI_BUILT_INS = """
+google_search googleSearch google_search_retrieval googleSearchRetrieval code_execution codeExecution
+url_context urlContext file_search fileSearch google_maps googleMaps computer_use computerUse
+""".split()
 
 
 class ToolText(NamedTuple):
@@ -33,14 +40,36 @@ def _schema_of(tool: Any) -> Any:
     return None
 
 
-def read_tool(tool: Any) -> ToolText:
-    if _get(tool, "name") is None and _get(tool, "function") is not None:
-        tool = _get(tool, "function")
+def built_in_name(tool: Any) -> str | None:
+    """For a tool that the provider defines, such as web search, whose text gives nothing to rank it by."""
+    kind, name = _get(tool, "type"), _get(tool, "name")
+    if isinstance(name, str):
+        return name if isinstance(kind, str) and _ANTHROPIC_BUILT_IN.fullmatch(kind) else None
+    if isinstance(kind, str):
+        return kind if kind and kind.lower() not in (*_WRAPPERS, "object") and not _wrapped(tool) else None
+    if _get(tool, "function_declarations") or _get(tool, "functionDeclarations"):
+        return None
+    return next((key for key in _GEMINI_BUILT_INS if _get(tool, key) is not None), None)
+
+
+def is_nameless_built_in(tool: Any) -> bool:
+    return _get(tool, "name") is None and built_in_name(tool) is not None
+
+
+def _wrapped(tool: Any) -> Any:
+    return next((inner for key in _WRAPPERS if (inner := _get(tool, key)) is not None), None)
+
+
+def read_tool(tool: Any, place: str = "") -> ToolText:
+    """`place` says where it stands in a list, for the error."""
+    if _get(tool, "name") is None:
+        if built_in := built_in_name(tool):
+            return ToolText(built_in, "", "", "", "")
+        tool = _wrapped(tool) or tool
     name, description = _get(tool, "name"), _get(tool, "description")
     if not isinstance(name, str) or not name:
-        raise TypeError(
-            f"expected an MCP, OpenAI, Anthropic or Gemini tool with a name, not this {type(tool).__name__}"
-        )
+        expected = "expected an MCP, OpenAI, Anthropic or Gemini tool with a name"
+        raise TypeError(f"{place}{expected}, not this {type(tool).__name__}; name it, or remove it")
     choices: list[str] = []
     names: list[str] = []
     descriptions: list[str] = []

@@ -15,8 +15,10 @@ from typing import Any
 from mcp_tool_router import __version__, embedders
 from mcp_tool_router._client_config import KEY_VARIABLE, load_servers
 from mcp_tool_router._extras import import_extra
-from mcp_tool_router._files import load_cases, load_tools
+from mcp_tool_router._files import load_cases, load_log, load_tools
+from mcp_tool_router._replay import compared, replay
 from mcp_tool_router._router import ToolRouter
+from mcp_tool_router._tools import read_tool
 from mcp_tool_router.evaluate import Report, evaluate
 
 PROGRESS_AFTER_SECONDS = 1
@@ -37,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _file(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must name a file")
+    return Path(text).expanduser()  # a client's config goes through no shell
 
 
 def _between(low: float, high: float, kind: Callable[[str], float] = float) -> Callable[[str], float]:
@@ -62,6 +70,11 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument(
         "--cases", metavar="FILE", required=True, help="CSV or JSONL with question and expected"
     )
+    measure.add_argument(
+        "--log",
+        metavar="FILE",
+        help="JSONL or CSV with query and tools: measure before and after learning it",
+    )
     measure.add_argument("--max-tools", type=int, default=12, help="also the k of recall@k (default: 12)")
     measure.add_argument("--always-include", type=_names, default=[], metavar="A,B", help="tools always sent")
     measure.add_argument("--on-no-match", choices=["all", "pinned"], default="all")
@@ -75,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--always-visible", type=_names, default=[], metavar="A,B", help="tools that stay listed"
     )
+    serve.add_argument("--learn", type=_file, metavar="FILE", help="learn from calls, and keep that here")
     serve.add_argument("--transport", choices=["stdio", "http"], default="stdio")
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=_between(1, 65535, int), default=8000)
@@ -92,20 +106,32 @@ def _parser() -> argparse.ArgumentParser:
             help="match by meaning too",
         )
         command.add_argument(
+            "--embedder",
+            type=str.lower,
+            choices=list(embedders.BY_NAME),
+            help="what runs the model; this alone turns meaning on (default: sentence-transformers)",
+        )
+        command.add_argument(
             "--min-similarity", type=_between(-1, 1), help="the least cosine that counts as a match"
         )
     return parser
 
 
 def _ranking_options(options: argparse.Namespace) -> dict[str, Any]:
-    embed = embedders.sentence_transformers_embedder(options.semantic) if options.semantic else None
+    embed = None
+    if options.semantic or options.embedder:
+        load = embedders.BY_NAME[options.embedder or "sentence-transformers"]
+        embed = load(options.semantic or embedders.DEFAULT_SENTENCE_MODEL)
     return {"match": options.match, "embed": embed, "min_similarity": options.min_similarity}
 
 
 def _evaluate(options: argparse.Namespace) -> int:
     cases = load_cases(options.cases)
+    log = None if options.log is None else load_log(options.log)
     if options.tools is not None:
         tools = load_tools(options.tools)
+        for number, tool in enumerate(tools, 1):
+            read_tool(tool, f"{options.tools}, tool {number}: ")
     else:
         import_extra("fastmcp", "fastmcp")
         from mcp_tool_router._upstreams import fetch_tools
@@ -118,21 +144,28 @@ def _evaluate(options: argparse.Namespace) -> int:
         on_no_match=options.on_no_match,
         **_ranking_options(options),
     )
-    report = evaluate(router, cases, progress=_progress_bar() if sys.stderr.isatty() else None)
-    print(_as_json(report) if options.json else report.format(options.show_misses))
+    progress = _progress_bar() if sys.stderr.isatty() else None
+    report = evaluate(router, cases, progress=progress)
+    fields, text = _fields(report), report.format(options.show_misses)
+    if log is not None:
+        replayed, before = replay(router, log, cases, progress), report
+        report = evaluate(router, cases, progress=progress)
+        fields = _fields(report) | {"before": fields, "log": replayed._asdict()}
+        text = f"{compared(before, report, replayed)}\n\nAfter:\n{report.format(options.show_misses)}"
+    print(json.dumps(fields, indent=2) if options.json else text)
     if options.min_recall is not None and report.recall < options.min_recall:
         print(f"FAIL: recall {report.recall:.1%} is below {options.min_recall:.1%}", file=sys.stderr)
         return 1
     return 0
 
 
-def _as_json(report: Report) -> str:
+def _fields(report: Report) -> dict[str, Any]:
     misses = [
         {"question": case.question, "expected": case.expected, "dropped": lost}
         for case, lost in report.misses
     ]
     derived = {"recall": report.recall, "payload_reduction": report.payload_reduction, "misses": misses}
-    return json.dumps(dataclasses.asdict(report) | derived, indent=2)
+    return dataclasses.asdict(report) | derived
 
 
 def _progress_bar() -> Callable[[int, int], None]:
@@ -152,6 +185,7 @@ def _progress_bar() -> Callable[[int, int], None]:
 def _serve(options: argparse.Namespace) -> int:
     import_extra("fastmcp", "fastmcp")
     from mcp_tool_router import _proxy
+    from mcp_tool_router._proxy_learning import LearningSearch
     from mcp_tool_router.transform import RouterSearchTransform
 
     if options.transport == "http" and not options.key and not _proxy.is_loopback(options.host):
@@ -159,9 +193,9 @@ def _serve(options: argparse.Namespace) -> int:
             f"anyone who reaches {options.host} could run your tools; set {KEY_VARIABLE} or pass --key"
         )
     servers = load_servers(Path(options.config), os.environ)
-    transform = RouterSearchTransform(
-        max_results=options.max_results, always_visible=options.always_visible, **_ranking_options(options)
-    )
+    search = {"max_results": options.max_results, "always_visible": options.always_visible}
+    search |= _ranking_options(options)
+    transform = LearningSearch(options.learn, **search) if options.learn else RouterSearchTransform(**search)
     proxy = _proxy.build_proxy(servers, transform)
     if options.transport == "stdio":
         proxy.run(show_banner=False, log_level="WARNING")  # the banner would check for updates

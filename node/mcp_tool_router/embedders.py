@@ -1,15 +1,25 @@
 """Embedders: functions that turn texts into vectors, for matching by meaning."""
 
+import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, Protocol
 
 from mcp_tool_router._extras import import_extra
+from mcp_tool_router._onnx_models import load_encoder
 
 DEFAULT_MODEL = "snowflake/snowflake-arctic-embed-s"  # of fastembed_embedder
 DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+# So that one name serves both embedders. These copies have the int8 weights.
+_ONNX_COPIES = {
+    DEFAULT_SENTENCE_MODEL: DEFAULT_ONNX_MODEL,
+    "all-MiniLM-L6-v2": DEFAULT_ONNX_MODEL,
+}
 
 _RETRIEVAL_PROMPT = "Represent this sentence for searching relevant passages: "
 # By a part of the model's name, for models whose files may not carry their own prompts.
@@ -55,7 +65,7 @@ def sentence_transformers_embedder(model: str = DEFAULT_SENTENCE_MODEL, **option
 
 def fastembed_embedder(model: str = DEFAULT_MODEL, **options: Any) -> Embedder:
     """Runs an ONNX model, with no PyTorch. Options go to fastembed's TextEmbedding."""
-    library = import_extra("fastembed", "fastembed")
+    library = _import_fastembed("fastembed")
     with _loading(model):
         encoder = library.TextEmbedding(model_name=model, **options)
 
@@ -64,6 +74,29 @@ def fastembed_embedder(model: str = DEFAULT_MODEL, **options: Any) -> Embedder:
         return list(encode(_prompted(model, texts, query)))
 
     return embed
+
+
+def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
+    """Runs int8 MiniLM on the CPU, with no PyTorch. Options go to fastembed's TextEmbedding.
+
+    `model` may also be one that fastembed lists, or a hub name or folder that has a `tokenizer.json` and
+    an `onnx/model_quantized.onnx` or `onnx/model.onnx`, whose tokens are averaged.
+    """
+    library = _import_fastembed("onnx")
+    with _loading(model):
+        encoder = load_encoder(library, _ONNX_COPIES.get(model, model), options)
+
+    def embed(texts: Sequence[str], *, query: bool) -> Any:
+        # One at a time: int8 scales are set for a whole batch, so its texts would sway each other.
+        return list(encoder.embed(_prompted(model, texts, query), batch_size=1))
+
+    return embed
+
+
+BY_NAME: dict[str, Callable[[str], Embedder]] = {
+    "sentence-transformers": sentence_transformers_embedder,
+    "onnx": onnx_embedder,
+}
 
 
 def cached_embedder(embed: Embedder, capacity: int = 120_000, *, questions: bool = False) -> Embedder:
@@ -90,6 +123,11 @@ def cached_embedder(embed: Embedder, capacity: int = 120_000, *, questions: bool
         return [found[text] for text in texts]
 
     return cached
+
+
+def _import_fastembed(extra: str) -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its maker
+    return import_extra("fastembed", extra)
 
 
 def _prompted(model: str, texts: Sequence[str], query: bool) -> list[str]:

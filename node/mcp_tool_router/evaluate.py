@@ -10,7 +10,7 @@ from typing import Any
 
 from mcp_tool_router._files import Case, load_cases, load_tools
 from mcp_tool_router._router import ToolRouter
-from mcp_tool_router._tools import read_tool
+from mcp_tool_router._tools import built_in_name, read_tool
 
 __all__ = ["Case", "Report", "evaluate", "load_cases", "load_tools", "payload_size"]
 
@@ -85,25 +85,28 @@ def evaluate(
     """`progress` is told how many cases are done, and how many there are."""
     cases = list(cases)
     names = {id(tool): read_tool(tool).name for tool in router.tools}
-    sizes = {names[id(tool)]: payload_size(tool) for tool in router.tools}
-    _check_cases(cases, sizes)
+    sizes = {id(tool): payload_size(tool) for tool in router.tools}  # built-in tools may share a name
+    built_in = set(filter(None, map(built_in_name, router.tools)))
+    _check_cases(cases, set(names.values()))
     misses, rows = [], []
     no_match = fail_open_hits = 0
     for done, case in enumerate(cases, 1):
         ranked = [name for name, _ in router.rank(case.question, limit=router.max_tools)]
-        selected = {names[id(tool)] for tool in router.select(case.question)}
-        if dropped := tuple(name for name in case.expected if name not in selected):
+        selected = list(map(id, router.select(case.question)))
+        kept = set(map(names.__getitem__, selected))
+        if dropped := tuple(name for name in case.expected if name not in kept):
             misses.append((case, dropped))
         if not ranked:
             no_match += 1
-            fail_open_hits += not dropped and not router.always_include.issuperset(case.expected)
+            fail_open_hits += not dropped and not (built_in | router.always_include).issuperset(case.expected)
+        ranked = [name for name in case.expected if name in built_in and name not in ranked] + ranked
         payload = sum(map(sizes.__getitem__, selected))
         rows.append(
             (
                 len(selected),
                 payload,
                 recall_at(ranked, case.expected),
-                _ndcg(ranked, case.expected, router.max_tools),
+                _ndcg(ranked[: router.max_tools], case.expected, router.max_tools),
             )
         )
         if progress is not None:
@@ -134,7 +137,7 @@ def _check_cases(cases: Sequence[Case], known: Collection[str]) -> None:
             raise ValueError(f"{origin}: expects no tool; name one")
         for name in case.expected:
             if name not in known:
-                folded = {other.lower(): other for other in known}
+                folded = {other.lower(): other for other in sorted(known)}
                 nearest = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0)
                 hint = f"; the nearest is {folded[nearest[0]]!r}" if nearest else ""
                 raise ValueError(f"{origin}: unknown tool {name!r} is not in the catalog{hint}")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mcp_tool_router._extras import import_extra
+from mcp_tool_router._learned import Learned
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router._words import Match
 from mcp_tool_router.embedders import Embedder, cached_embedder
@@ -37,6 +38,7 @@ class RouterSearchTransform(BM25SearchTransform):
         search_tool_name: str = "search_tools",
         call_tool_name: str = "call_tool",
         search_result_serializer: Any = None,
+        learned: Learned | None = None,
     ) -> None:
         if max_results < 1:
             raise ValueError("max_results must be at least 1")
@@ -47,7 +49,8 @@ class RouterSearchTransform(BM25SearchTransform):
             call_tool_name=call_tool_name,
             search_result_serializer=search_result_serializer,
         )
-        ToolRouter([], match=match, embed=embed)  # refuses bad options now, and not at the first search
+        # This also refuses bad options now, and not at the first search.
+        self.learned = ToolRouter([], match=match, embed=embed, learned=learned).learned
         self._options: dict[str, Any] = {
             "max_tools": max_results,
             "match": match,
@@ -58,9 +61,14 @@ class RouterSearchTransform(BM25SearchTransform):
         self._lock = threading.Lock()
 
     async def _search(self, tools: Sequence[Tool], query: str) -> Sequence[Tool]:
-        return await asyncio.to_thread(self._best, {tool.name: tool for tool in tools}, query)
+        by_name = {tool.name: tool for tool in tools}
+        router = await asyncio.to_thread(self._router_for, by_name)
+        return [by_name[name] for name in await self._rank(router, query)]
 
-    def _best(self, tools: dict[str, Tool], query: str) -> list[Tool]:
+    async def _rank(self, router: ToolRouter, query: str) -> list[str]:
+        return [name for name, _ in await asyncio.to_thread(router.rank, query, limit=self._max_results)]
+
+    def _router_for(self, tools: dict[str, Tool]) -> ToolRouter:
         content = json.dumps(
             [(tool.name, tool.description, tool.parameters) for tool in tools.values()], default=str
         )
@@ -71,4 +79,5 @@ class RouterSearchTransform(BM25SearchTransform):
             if len(self._routers) > CACHED_CATALOGS:
                 self._routers.popitem(last=False)
             router = self._routers[content]
-        return [tools[name] for name, _ in router.rank(query, limit=self._max_results)]
+        router.learned = self.learned
+        return router

@@ -27,7 +27,7 @@ def ranked(router, *arguments):
 def test_the_public_names():
     assert set(mcp_tool_router.__all__) == {
         *("ToolRouter", "Embedder", "describe_tool", "tokenize", "match_strength", "Case", "Report"),
-        *("evaluate", "load_cases", "load_tools", "__version__"),
+        *("evaluate", "load_cases", "load_tools", "Learned", "__version__"),
     }
 
 
