@@ -2,7 +2,7 @@
 
     python -m benchmarks.ranking FOLDER
 
-FOLDER holds one folder for each set, with `tools.json` and `dev.jsonl`.
+FOLDER holds one folder for each set, with `tools.json`, `dev.jsonl` and, to learn from, `log.jsonl`.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import logging
 import random
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -20,9 +21,10 @@ import Stemmer
 from fastmcp.server.transforms.search import BM25SearchTransform
 from fastmcp.tools import Tool
 
+from benchmarks import learning, meaning
 from benchmarks.report import command_line, hardware, print_table
 from mcp_tool_router import ToolRouter, describe_tool, load_cases, load_tools
-from mcp_tool_router.embedders import DEFAULT_SENTENCE_MODEL, cached_embedder, sentence_transformers_embedder
+from mcp_tool_router.embedders import cached_embedder, onnx_embedder, sentence_transformers_embedder
 from mcp_tool_router.evaluate import recall_at
 
 K = 5
@@ -157,16 +159,23 @@ def long_questions(tools, questions):
     print_table(["question", "times a usual one"], rows)
 
 
+def embedder(model):
+    """Its label, and an embedder that embeds each text once, whichever table asks for it."""
+    embed = onnx_embedder() if model == "onnx" else sentence_transformers_embedder(model)
+    label = "ONNX MiniLM" if model == "onnx" else model.rpartition("/")[2]
+    return label, cached_embedder(cached_embedder(embed), questions=True)
+
+
 def main():
     parser = command_line(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
         "--models",
         nargs="*",
-        default=[DEFAULT_SENTENCE_MODEL],
-        help="embedding models; none for keywords only",
+        default=["onnx"],
+        help="`onnx` for int8 MiniLM, or sentence-transformers models; none for keywords only",
     )
-    parser.add_argument("--only", choices=["quality", "cost"])
+    parser.add_argument("--only", choices=["quality", "learning", "cost"])
     options = parser.parse_args()
     folders = sorted(file.parent for file in options.folder.glob("*/tools.json"))
     if not folders:
@@ -177,7 +186,9 @@ def main():
     }
     logging.disable(logging.WARNING)  # FastMCP warns of every odd tool name
     print(hardware())
-    if options.only != "quality":
+    embedders = dict(map(embedder, options.models))
+    logs = learning.logs_for(folders)
+    if options.only in (None, "cost"):
         tools, cases = max(sets.values(), key=lambda pair: len(pair[0]))
         questions = [
             case.question for case in random.Random(0).sample(cases, min(len(cases), TIMED_QUESTIONS))
@@ -185,15 +196,19 @@ def main():
         gc.freeze()  # or collections would charge each ranker for walking the other sets
         for measure in (cost, growth, long_questions):
             measure(tools, questions)
-    if options.only != "cost":
+        if "onnx" in options.models:
+            meaning.node_cost(sets)
+    if options.only in (None, "quality"):
         rankers = {"FastMCP": fastmcp_search, "bm25s": bm25s_search, "Hostler, keywords": ours}
-        for model in options.models:
-            embed, name = cached_embedder(sentence_transformers_embedder(model)), model.rpartition("/")[2]
-            rankers[f"Hostler, {name}"] = lambda tools, embed=embed: ours(tools, embed=embed)
-            rankers[f"Hostler, {name}, RRF"] = lambda tools, embed=embed: ours(
-                tools, embed=embed, fusion="rrf"
-            )
+        for name, embed in embedders.items():
+            rankers[f"Hostler, {name}"] = partial(ours, embed=embed)
+            rankers[f"Hostler, {name}, RRF"] = partial(ours, embed=embed, fusion="rrf")
         quality(sets, rankers)
+        meaning.no_match(sets, {"keywords": None, **embedders})
+        meaning.other_languages(sets, {"keywords": None, **embedders})
+    if options.only in (None, "learning") and logs:
+        for measure in (learning.quality, learning.cost):
+            measure(sets, logs, {"keywords": None, **embedders})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How usage and requests look in a terminal, and usage in a spreadsheet."""
+"""How usage, requests and learning look in a terminal, and usage in a spreadsheet."""
 
 import csv
 import io
@@ -81,6 +81,45 @@ def explain_requests(rows: list[Row]) -> None:
         for label, text in lines.items():
             if text:
                 say(f"{label:<12} {text}")
+
+
+def show_learning(rows: list[Row], *, is_enabled: bool) -> None:
+    if not is_enabled:
+        say("ranking.learn is off, so nothing is learned, and nothing that was is used")
+    if not rows:
+        if is_enabled:
+            say("nothing is learned yet; a tool call that follows a search or a selection teaches")
+        return
+    steps = [
+        [
+            *(row[name] for name in ("name", "lessons", "waiting")),
+            *(
+                when(row[name], "%Y-%m-%d %H:%M:%S") if row[name] else ""
+                for name in ("published_at", "next_step_at")
+            ),
+        ]
+        for row in rows
+    ]
+    print_table("NAME LESSONS WAITING LAST_STEP NEXT_STEP", steps)
+    cells = [
+        [
+            row["name"],
+            period["start"][: len("2026-01-01 00:00")].replace("T", " "),
+            period["calls"],
+            *(
+                f"{period['learned'][name]:{shape}} ({period['unlearned'][name]:{shape}})"
+                for name, shape in (("first", ".0%"), ("first_five", ".0%"), ("mean_reciprocal_rank", ".2f"))
+            ),
+        ]
+        for row in rows
+        for period in row["periods"]
+    ]
+    if cells:
+        print("\nWhere the called tool had ranked (and where it would have, with nothing learned):")
+        print_table("NAME FROM_UTC CALLS FIRST FIRST_FIVE MRR", cells)
+    for row in rows:
+        if row["error"]:
+            say(f"error: {row['error']}")
 
 
 def _error(row: Row) -> str:

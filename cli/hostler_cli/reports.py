@@ -1,11 +1,12 @@
-"""`hostler usage` and `hostler requests`."""
+"""`hostler usage`, `hostler requests` and `hostler learning`."""
 
 import json
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
-from hostler_cli.options import AsJson, Target, needs_unit, with_target
+from hostler_cli.options import AsJson, Target, needs_unit, say, with_target
 from hostler_common.errors import BadRequest, NotFound
 
 app = typer.Typer()
@@ -70,3 +71,31 @@ def requests(
         report_views.explain_requests(rows)
     else:
         report_views.show_requests(rows)
+
+
+@app.command()
+@with_target
+def learning(
+    target: Target,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this toolset or model.")] = None,
+    by: Annotated[str, typer.Option(help="day or hour.")] = "day",
+    since: Annotated[str, typer.Option(callback=needs_unit, help="How far back, such as 24h or 30d.")] = "7d",
+    reset: Annotated[bool, typer.Option("--reset", help="Forget all that was learned for NAME.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show whether learning helps: where the tools that were called had ranked, with it and without."""
+    from hostler_cli import report_views
+
+    if reset and not name:
+        raise BadRequest("name the toolset or model to reset; `hostler learning` lists them")
+    master = target.connect()
+    if reset and name:
+        master.request("DELETE", f"/router/v1/learning/{quote(name, safe='', errors='replace')}")
+        if not as_json:
+            say(f"forgot what was learned for {name}")
+            return
+    listing = master.get("learning", name=name, by=by, since=since)
+    if as_json:
+        print(json.dumps(listing["data"], indent=2))
+    else:
+        report_views.show_learning(listing["data"], is_enabled=listing["enabled"])

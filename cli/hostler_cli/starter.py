@@ -55,7 +55,8 @@ mcp:
   host: "node"  # Hostler runs the MCP servers, so tools need no GPU and outlive model swaps
 
 # ranking:
-#   embedding_model: "sentence-transformers/all-MiniLM-L6-v2"  # needs the semantic extra
+#   embedder: "onnx"  # match by meaning too; needs the onnx extra
+#   learn: true       # learn from the tools that are called
 
 """
 

@@ -32,7 +32,13 @@ MAX_FALLBACKS = 16
 _LABEL = re.compile(r"[\w./@:+-]{1,128}")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)\s*"
-_SPELLINGS = {"slave": "node", "llama": "llama_sdcpp", "llama.cpp": "llama_sdcpp", "koboldcpp": "kobold"}
+_SPELLINGS = {
+    "slave": "node",
+    "llama": "llama_sdcpp",
+    "llama.cpp": "llama_sdcpp",
+    "koboldcpp": "kobold",
+    "sentence_transformers": "sentence-transformers",
+}
 
 
 class Address(NamedTuple):
@@ -285,8 +291,15 @@ class Mcp(Section):
 
 
 class Ranking(Section):
+    embedder: Annotated[Literal["sentence-transformers", "onnx"], Word] = "sentence-transformers"
     embedding_model: str = ""
     max_tools: PositiveInt = 8
+    learn: bool = False
+    publish_every: Duration = 600
+
+    @property
+    def matches_by_meaning(self) -> bool:
+        return bool(self.embedding_model) or self.embedder == "onnx"
 
 
 class Cluster(Section):

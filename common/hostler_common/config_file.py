@@ -44,6 +44,8 @@ _DEFAULT_VARIABLES = {
     "HOSTLER_GPUS": ("backend", "gpus"),
     "HOSTLER_GPU_MEMORY": ("backend", "gpu_memory"),
     "HOSTLER_EMBEDDING_MODEL": ("ranking", "embedding_model"),
+    "HOSTLER_EMBEDDER": ("ranking", "embedder"),
+    "HOSTLER_LEARN": ("ranking", "learn"),
 }
 
 
@@ -91,8 +93,7 @@ def read_config(
         settings.setdefault("security", {})["profile"] = profile
     findings.config = config = _validate(settings, path, windows, findings)
     if config is not None:
-        if config.cluster.role == "node" and config.models.aliases:
-            findings.warnings.append(f"{path}: models.aliases does nothing on a node; move it to the master")
+        findings.warnings += [f"{path}: {warning}" for warning in _idle_settings(config)]
         reported = {problem.key.partition("[")[0] for problem in findings.problems}
         for key, message in rule_problems(config):
             if key not in reported:
@@ -116,6 +117,19 @@ def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
             "backend.gpu_memory",
             f"has {sizes} sizes, and backend.gpus {devices}; give one, or one for each",
         )
+
+
+def _idle_settings(config: Config) -> Iterator[str]:
+    ranking, given = config.ranking, config.ranking.model_fields_set
+    if config.cluster.role == "node" and config.models.aliases:
+        yield "models.aliases does nothing on a node; move it to the master"
+    if config.cluster.role == "node" and "publish_every" in given:
+        yield "ranking.publish_every does nothing on a node; move it to the master"
+    if ranking.matches_by_meaning and not config.hosts_models:
+        key = "embedding_model" if ranking.embedding_model else "embedder"
+        yield f"ranking.{key} does nothing on a master without models; nodes rank, so set it on them"
+    if "embedder" in given and not ranking.matches_by_meaning:
+        yield "ranking.embedder does nothing without ranking.embedding_model; name a model, or choose onnx"
 
 
 def _compose(path: Path) -> yaml.Node:

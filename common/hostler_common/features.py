@@ -11,5 +11,6 @@ TOOLSETS = "toolsets"  # the node obeys a server's filters, prefix and variables
 MCP_METHODS = "mcp_methods"  # the MCP operation, progress, and results that ask for input
 DECLARATIONS = "declarations"  # the node takes orders, and resolves hub names for its master
 OLLAMA = "ollama"  # the node translates Ollama's API, and describes its models
+LEARNING = "learning"  # the node makes lessons of tool calls, and ranks with what it is taught
 
-FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS, DECLARATIONS, OLLAMA})
+FEATURES = frozenset({TRAILER, TOOL_PATTERNS, RELOAD, TOOLSETS, MCP_METHODS, DECLARATIONS, OLLAMA, LEARNING})

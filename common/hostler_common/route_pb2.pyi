@@ -21,6 +21,8 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MCP: _ClassVar[Operation]
     RESOLVE: _ClassVar[Operation]
     DESCRIBE: _ClassVar[Operation]
+    FEEDBACK: _ClassVar[Operation]
+    TEACH: _ClassVar[Operation]
 INFER: Operation
 LIST_TOOLS: Operation
 CALL_TOOL: Operation
@@ -33,6 +35,8 @@ RELOAD: Operation
 MCP: Operation
 RESOLVE: Operation
 DESCRIBE: Operation
+FEEDBACK: Operation
+TEACH: Operation
 
 class NodeMessage(_message.Message):
     __slots__ = ("hello", "snapshot", "heartbeat")
@@ -65,7 +69,7 @@ class Hello(_message.Message):
     def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu")
+    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu", "learns")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +89,7 @@ class Snapshot(_message.Message):
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     HAS_GPU_FIELD_NUMBER: _ClassVar[int]
+    LEARNS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     gpus: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
@@ -97,7 +102,8 @@ class Snapshot(_message.Message):
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
     downloads: _containers.RepeatedCompositeFieldContainer[Download]
     has_gpu: bool
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ...) -> None: ...
+    learns: bool
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
 
 class Download(_message.Message):
     __slots__ = ("local_id", "size", "error")
@@ -380,7 +386,7 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin")
+    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin", "learns", "revision")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -407,6 +413,8 @@ class Request(_message.Message):
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
+    LEARNS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     request_id: str
     local_id: str
@@ -426,7 +434,9 @@ class Request(_message.Message):
     wants_progress: bool
     knows_of_update: bool
     is_from_admin: bool
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ...) -> None: ...
+    learns: bool
+    revision: int
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., learns: _Optional[bool] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("status", "content_type", "rpc_error", "ranking_seconds", "callers_mistake", "queue_seconds", "load_seconds")
@@ -447,16 +457,30 @@ class Reply(_message.Message):
     def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[bool] = ..., ranking_seconds: _Optional[float] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class Trailer(_message.Message):
-    __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool")
+    __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RANKING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOOL_FIELD_NUMBER: _ClassVar[int]
+    LESSONS_FIELD_NUMBER: _ClassVar[int]
     queue_seconds: float
     load_seconds: float
     ranking_seconds: float
     tool: str
-    def __init__(self, queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., ranking_seconds: _Optional[float] = ..., tool: _Optional[str] = ...) -> None: ...
+    lessons: _containers.RepeatedCompositeFieldContainer[Lesson]
+    def __init__(self, queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., ranking_seconds: _Optional[float] = ..., tool: _Optional[str] = ..., lessons: _Optional[_Iterable[_Union[Lesson, _Mapping]]] = ...) -> None: ...
+
+class Lesson(_message.Message):
+    __slots__ = ("subject", "learned", "rank", "unlearned_rank")
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    LEARNED_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    UNLEARNED_RANK_FIELD_NUMBER: _ClassVar[int]
+    subject: str
+    learned: bytes
+    rank: int
+    unlearned_rank: int
+    def __init__(self, subject: _Optional[str] = ..., learned: _Optional[bytes] = ..., rank: _Optional[int] = ..., unlearned_rank: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "started", "phase", "blame")

@@ -11,6 +11,7 @@ from hostler_master.declarations.declarations import Declarations
 from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.sessions import NodeSessions
+from hostler_master.learning.learning import Learning
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
@@ -49,6 +50,7 @@ class Master:
         self.placement = Placement(self.registry, self.resolver, self.homes)
         self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
         self.declarations = Declarations(config, store, self.registry, self.directory, self.sessions)
+        self.learning = Learning(store, config.ranking)
         self.status = ClusterStatus(
             config, self.registry, self.directory, self.homes, self.aliases, self.declarations.book
         )
@@ -62,12 +64,14 @@ class Master:
 
     @property
     def store_error(self) -> str:
-        return self.directory.store_error or self.accounts.store_error or self.declarations.book.calls.error
+        in_books = self.declarations.book.calls.error or self.learning.book.calls.error
+        return self.directory.store_error or self.accounts.store_error or in_books
 
     async def start(self) -> None:
         await self.directory.load()
         await self.accounts.start()
         await self.declarations.start()
+        await self.learning.start()
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
@@ -78,6 +82,7 @@ class Master:
     async def close(self) -> None:
         await self._tasks.close()
         await self.declarations.close()
+        await self.learning.close()
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()

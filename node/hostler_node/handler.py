@@ -27,6 +27,7 @@ from hostler_common.logs import log_request
 from hostler_common.multiplexer import Stream
 from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.reloading import LiveConfig
+from hostler_common.selection import MAX_LEARNED_BYTES
 from hostler_common.tasks import Tasks
 from hostler_node.declarations.declarations import Declarations
 from hostler_node.downloads.downloads import resolve
@@ -35,6 +36,7 @@ from hostler_node.inference.relay import Relay
 from hostler_node.models.model import Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
+from hostler_node.tools.selection.learner import Learner
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.toolbox import Toolbox
 from hostler_node.watcher import Watcher
@@ -61,7 +63,8 @@ class Handler:
         self._declarations = declarations
         self._runner = runner
         self._hosts = hosts
-        self._toolbox = Toolbox(limits, hosts, ranker)
+        self._learner = Learner()
+        self._toolbox = Toolbox(limits, hosts, ranker, self._learner)
         self._requests = Tasks()
         self._budget = BodyBudget(limits, "node")
 
@@ -121,9 +124,8 @@ class Handler:
     async def _perform(self, exchange: Exchange) -> None:
         request, limits = exchange.request, self._limits
         operation = request.operation
-        await exchange.read_body(
-            limits.inference_bytes if operation == route_pb2.INFER else limits.control_bytes
-        )
+        limit = limits.inference_bytes if operation == route_pb2.INFER else limits.control_bytes
+        await exchange.read_body(MAX_LEARNED_BYTES if operation == route_pb2.TEACH else limit)
         if operation == route_pb2.INFER and request.path in RELAYED_PATHS:
             await self._infer(exchange, self._model_for(request))
         elif operation in TOOL_OPERATIONS:
@@ -151,6 +153,10 @@ class Handler:
                 await exchange.send_json(msgspec.json.encode(await self._live.reload(request.caller)))
             except ConfigError as error:
                 raise BadRequest(str(error)) from error
+        elif operation == route_pb2.TEACH:
+            await exchange.send_json(
+                await self._learner.adopt(request.local_id, request.revision, exchange.body)
+            )
         elif operation == route_pb2.RESOLVE:
             await exchange.send_json(await self._resolve(exchange.body))
         else:

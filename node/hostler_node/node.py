@@ -87,6 +87,7 @@ class Node:
             stopping=self.stopping,
             ranking=self._ranker.status,
             ranking_error=self._ranker.error,
+            learns=self.config.ranking.learn,
             error=self._watcher.folder_error,
             token_proofs=[token_proof(token, self.instance) for token in self.config.cluster.token],
             has_gpu=self._runner.has_gpu,

@@ -42,9 +42,6 @@ class RecentQuestions:
     def __init__(self) -> None:
         self._by_caller: OrderedDict[Hashable, deque[Question]] = OrderedDict()  # the latest to ask is last
 
-    def __contains__(self, caller: Hashable) -> bool:
-        return caller in self._by_caller
-
     def note(self, caller: Hashable, question: Question) -> None:
         recent = self._by_caller.setdefault(caller, deque(maxlen=MAX_QUESTIONS))
         self._by_caller.move_to_end(caller)

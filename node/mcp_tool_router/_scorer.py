@@ -1,6 +1,7 @@
 """Scores one text against a catalog: by keywords, by meaning, and by what has been learned."""
 
 import threading
+from array import array
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from math import log
@@ -66,7 +67,7 @@ class Scorer:
         words = hashed_words(weighted_words(text))
         if not words or self._meaning is None:
             return Imprint(words)
-        return Imprint(words, self._meaning.vectors([text])[0].tolist(), self._meaning.signature)
+        return Imprint(words, array("f", self._meaning.vectors([text])[0].tobytes()), self._meaning.signature)
 
     def score(self, text: str, learned: Learned, floor: float | None, rrf: RankFusion | None) -> Scored:
         words = weighted_words(text)

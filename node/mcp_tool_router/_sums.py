@@ -95,7 +95,7 @@ class Sums:
         return len(lengths) == 1 and self.has_vectors_of(other.signature)
 
     def _hold_caps(self) -> None:
-        """The weakest go first, and among equals the oldest."""
+        """The weakest go first, which fading makes the oldest among those that were called alike."""
         if len(self.calls) > MAX_TOOLS:
             weakest_first = sorted(self.calls, key=self.calls.__getitem__)
             self._keep(weakest_first[-int(MAX_TOOLS * KEPT_AFTER_PRUNING) :], 0)

@@ -41,7 +41,7 @@ def decode(data: bytes) -> Sums:
         is_newer = False
     if is_newer:
         raise ValueError("was saved by a newer Hostler; upgrade this one")
-    raise ValueError("is damaged, or is not what a router has learned; restore it, or start afresh")
+    raise ValueError("is damaged, or is not what a router has learned; restore it from a backup")
 
 
 def _sums(document: dict[str, Any]) -> Sums:

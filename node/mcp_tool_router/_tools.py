@@ -46,7 +46,8 @@ def built_in_name(tool: Any) -> str | None:
     if isinstance(name, str):
         return name if isinstance(kind, str) and _ANTHROPIC_BUILT_IN.fullmatch(kind) else None
     if isinstance(kind, str):
-        return kind if kind and kind.lower() not in (*_WRAPPERS, "object") and not _wrapped(tool) else None
+        is_users_own = kind.lower() in ("", "object", *_WRAPPERS) or _wrapped(tool) is not None
+        return None if is_users_own else kind
     if _get(tool, "function_declarations") or _get(tool, "functionDeclarations"):
         return None
     return next((key for key in _GEMINI_BUILT_INS if _get(tool, key) is not None), None)

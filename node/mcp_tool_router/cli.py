@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--embedder",
             type=str.lower,
-            choices=list(embedders.BY_NAME),
+            choices=embedders.NAMES,
             help="what runs the model; this alone turns meaning on (default: sentence-transformers)",
         )
         command.add_argument(
@@ -118,10 +118,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _ranking_options(options: argparse.Namespace) -> dict[str, Any]:
-    embed = None
-    if options.semantic or options.embedder:
-        load = embedders.BY_NAME[options.embedder or "sentence-transformers"]
-        embed = load(options.semantic or embedders.DEFAULT_SENTENCE_MODEL)
+    has_meaning = options.semantic or options.embedder
+    embed = embedders.named_embedder(options.embedder, options.semantic) if has_meaning else None
     return {"match": options.match, "embed": embed, "min_similarity": options.min_similarity}
 
 

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -93,10 +94,14 @@ def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
     return embed
 
 
-BY_NAME: dict[str, Callable[[str], Embedder]] = {
-    "sentence-transformers": sentence_transformers_embedder,
-    "onnx": onnx_embedder,
-}
+NAMES = ("sentence-transformers", "onnx")
+
+
+def named_embedder(name: str | None, model: str | None = None) -> Embedder:
+    """For one of NAMES. With none, it is sentence-transformers, unless only the `onnx` extra is there."""
+    if name == "onnx" or (not name and not find_spec("sentence_transformers") and find_spec("fastembed")):
+        return onnx_embedder(model or DEFAULT_ONNX_MODEL)
+    return sentence_transformers_embedder(model or DEFAULT_SENTENCE_MODEL)
 
 
 def cached_embedder(embed: Embedder, capacity: int = 120_000, *, questions: bool = False) -> Embedder:

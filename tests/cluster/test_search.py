@@ -30,9 +30,7 @@ def names(tools):
 
 
 def search(master, query):
-    return names(
-        master.call("M", "search_tools", {"query": query}, mode="search")["structuredContent"]["result"]
-    )
+    return master.search("M", query)
 
 
 @pytest.mark.parametrize("modern", [False, True])
@@ -168,10 +166,11 @@ def test_meaning_returns_after_the_embedder_fails_to_load_or_raises(fleet):
 
 
 @pytest.mark.model
-def test_an_embedding_model_turns_on_meaning(fleet):
-    model = fleet.with_tools(fleet.server(tools=CATALOG))
-    router = fleet.standalone(
-        {"M": model}, ranking={"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}
-    )
+@pytest.mark.parametrize(
+    "ranking", [{"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}, {"embedder": "onnx"}]
+)
+def test_an_embedding_model_turns_on_meaning(fleet, ranking):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.server(tools=CATALOG))}, ranking=ranking)
     until(lambda: "meaning" in router.nodes()[0]["ranking"], 110)
     assert "get_sales_data" in search(router, "what is revenue in the last 5 days")[:3]
+    assert len(select(router, "Где моя посылка?", max_tools=2)) == len(CATALOG)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -92,3 +93,52 @@ def test_meaning_finds_what_keywords_miss_on_the_example(capsys):
     assert main([*EVAL, "--semantic", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["recall"], report["no_match"]) == (1, 0)
+
+
+def test_a_log_is_replayed_and_shown_before_and_after(capsys):
+    logged = [*EVAL, "--on-no-match", "pinned", "--min-recall", "0.9"]
+    assert main(logged) == 1 and main([*logged, "--log", str(EXAMPLES / "log.jsonl")]) == 0
+    assert re.search(r"before +after\nrecall: +7\d\.\d% +9\d\.\d%\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "calls.log",
+            '\ufeff{"Query": "Inventroy worth?", "tools": "ping|gone"}\r\n\r\n{"query": "hi", "tools": []}',
+        ),
+        ("calls.csv", "Calls;\nQUERY;tools\ninventroy worth;ping | gone\nhi;\n"),
+    ],
+)
+def test_a_log_may_be_older_than_the_catalog_and_its_overlap_with_the_cases_is_told(
+    tmp_path, capsys, name, text
+):
+    (tmp_path / name).write_bytes(text.encode())
+    assert main([*EVAL, "--log", str(tmp_path / name), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    told = {"queries": 2, "calls": 1, "unknown_tools": ["gone"], "skipped_calls": 1, "cases_in_log": 1}
+    assert report["log"] == told and report["before"]["ndcg"] != report["ndcg"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"query": "tax", "tool": "ping"}', "line 1: 'tools' is missing"),
+        ('{"query": "tax", "tools": ["Ping"]}', "no tool of this log is in the catalog"),
+        ('{"query": "tax", "tools": []}', "has no calls"),
+    ],
+)
+def test_a_log_that_would_teach_nothing_is_an_error(tmp_path, capsys, text, message):
+    (log := tmp_path / "log.jsonl").write_text(text)
+    assert main([*EVAL, "--log", str(log)]) == 2 and message in capsys.readouterr().err
+
+
+def test_built_in_tools_pass_through_and_what_is_no_tool_is_named(catalog, tmp_path, capsys):
+    built_in = [{"type": "web_search_preview"}, {"type": "mcp", "server_label": "a"}, {"type": "mcp"}]
+    (file := tmp_path / "tools.json").write_text(json.dumps([*built_in, *catalog]))
+    cases = [Case("tax", ("get_metric", "web_search_preview"))]
+    report = evaluate(ToolRouter(load_tools(file), max_tools=1), cases)
+    assert (report.total_tools, report.mean_selected, report.recall) == (11, 4, 1)
+    file.write_text(json.dumps([*built_in, {"type": "function"}]))
+    assert main([*EVAL, "--tools", str(file)]) == 2 and "tools.json, tool 4: " in capsys.readouterr().err

@@ -11,17 +11,18 @@ from hypothesis import strategies as st
 
 import mcp_tool_router
 from mcp_tool_router import ToolRouter, describe_tool, match_strength, tokenize
-from mcp_tool_router.embedders import cached_embedder, fastembed_embedder, sentence_transformers_embedder
-from tests.ranking.conftest import EXAMPLES
+from mcp_tool_router.embedders import (
+    cached_embedder,
+    fastembed_embedder,
+    onnx_embedder,
+    sentence_transformers_embedder,
+)
+from tests.ranking.conftest import EXAMPLES, ranked
 from tests.support.fleet import tool
 
 
 def names(tools):
     return [describe_tool(tool)[0] for tool in tools]
-
-
-def ranked(router, *arguments):
-    return [name for name, _ in router.rank(*arguments)]
 
 
 def test_the_public_names():
@@ -95,6 +96,29 @@ def test_pinned_tools_are_outside_the_cap_and_no_match_fails_open(catalog):
     assert names(ToolRouter(catalog, **options, on_no_match="pinned").select("revenue")) == [
         "get_user_profile"
     ]
+
+
+@pytest.mark.parametrize(
+    "built_in",
+    [
+        {"type": "web_search_preview"},
+        {"type": "mcp", "server_label": "docs"},
+        SimpleNamespace(type="code_interpreter"),
+        {"type": "web_search_20250305", "name": "web_search"},
+        {"google_search": {}},
+    ],
+)
+def test_a_built_in_tool_is_always_sent_and_outside_the_cap(catalog, built_in):
+    router = ToolRouter([built_in, *catalog], max_tools=1, on_no_match="pinned")
+    assert router.select("tax") == [built_in, catalog[3]] and router.select("zebra") == [built_in]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"type": "function"}, {"type": "object"}, {"type": "x", "function": {}}, "get_metric", None]
+)
+def test_what_is_no_tool_is_named_by_its_position(catalog, wrong):
+    with pytest.raises(TypeError, match=r"^tool 3: expected"):
+        ToolRouter([*catalog[:2], wrong])
 
 
 def test_a_follow_up_keeps_its_topic_and_a_new_topic_is_not_drowned(catalog):
@@ -204,6 +228,32 @@ def test_min_similarity_lets_an_unrelated_question_fall_through(catalog):
     assert not ToolRouter(money_and_parcels, embed=Topics(), min_similarity=0.5).rank("zebra")
 
 
+def at_cosine(cosine):
+    """An embedder that puts every question at this cosine from every tool."""
+    return lambda texts, query: [[cosine, (1 - cosine**2) ** 0.5] if query else [1, 0]] * len(texts)
+
+
+@pytest.mark.parametrize("fusion", ["score", "rrf"])
+@pytest.mark.parametrize(
+    ("question", "tools", "cosine", "options", "is_match"),
+    [
+        ("zebra", 8, 0.15, {}, False),
+        ("zebra", 8, 0.2, {}, True),
+        ("zebra", 500, 0.25, {}, False),
+        ("zebra", 500, 0.35, {}, True),
+        ("зебра", 8, 0.3, {}, False),
+        ("зебра", 8, 0.4, {}, True),
+        ("item3", 500, 0.05, {}, True),
+        ("zebra", 500, 0.05, {"min_similarity": 0}, True),
+    ],
+)
+def test_a_weak_best_match_is_no_match(question, tools, cosine, options, is_match, fusion):
+    catalog = [tool(f"item{n}") for n in range(tools)]
+    router = ToolRouter(catalog, max_tools=2, embed=at_cosine(cosine), fusion=fusion, **options)
+    assert bool(router.rank(question)) == is_match
+    assert len(router.select(question)) == (2 if is_match else tools)
+
+
 def test_only_changed_tools_are_embedded_again(catalog):
     cached = cached_embedder(embed := Topics())
     for tools in (catalog, [*catalog[1:], {**catalog[0], "description": "new"}]):
@@ -227,9 +277,10 @@ def without_packages(*arguments):
 
 def test_keyword_ranking_needs_the_standard_library_alone_and_a_missing_extra_is_one_line():
     evaluate = ["eval", "--tools", EXAMPLES / "tools.json", "--cases", EXAMPLES / "cases.csv"]
-    assert "recall:" in without_packages(*evaluate).stdout
+    assert "recall:" in without_packages(*evaluate, "--log", EXAMPLES / "log.jsonl").stdout
     for arguments, extra in (
         ([*evaluate, "--semantic"], "semantic"),
+        ([*evaluate, "--embedder", "onnx"], "onnx"),
         (["serve", "--config", "x"], "fastmcp"),
     ):
         result = without_packages(*arguments)
@@ -250,11 +301,51 @@ def fastembed_minilm():
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("embedder", [sentence_transformers_embedder, fastembed_minilm])
+@pytest.mark.parametrize("embedder", [sentence_transformers_embedder, fastembed_minilm, onnx_embedder])
 def test_a_real_model_finds_words_that_no_description_has(catalog, embedder):
     router = ToolRouter(catalog, max_tools=3, embed=embedder())
     for question in ("what is revenue in last 5 days", "money we made", "earnings"):
-        assert "get_sales_data" in names(router.select(question))
+        assert "get_sales_data" in ranked(router, question)[:3]
+
+
+@pytest.mark.model
+def test_other_languages_fail_open_in_english_and_are_found_by_the_multilingual_model(catalog):
+    questions = {
+        "Wo ist mein Päckchen?": "track_shipment",
+        "¿Cuántas unidades quedan en el almacén?": "get_stock_level",
+        "Где моя посылка?": "track_shipment",
+        "上个月的销售额是多少": "get_sales_data",
+    }
+    english = ToolRouter(catalog, max_tools=2, embed=onnx_embedder())
+    embed = sentence_transformers_embedder("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
+    multilingual = ToolRouter(catalog, max_tools=2, embed=embed)
+    for question, right in questions.items():
+        assert english.select(question) == catalog and right in ranked(multilingual, question)[:2]
+    assert english.rank("Ha, that's funny.") == []
+
+
+@pytest.mark.model
+def test_onnx_gives_a_text_one_vector_from_the_hub_or_a_folder_and_then_needs_no_hub(tmp_path):
+    [alone] = onnx_embedder(cache_dir=str(tmp_path))(["a parcel"], query=True)
+    [folder] = tmp_path.glob("models--*/snapshots/*")
+    assert list(onnx_embedder(str(folder))(["a parcel", "tax " * 900], query=True)[0]) == list(alone)
+    evaluate = ["eval", "--tools", EXAMPLES / "tools.json", "--cases", EXAMPLES / "cases.csv"]
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "mcp_tool_router", *evaluate, "--embedder", "ONNX", "--min-recall", "1"]
+    assert subprocess.run([*command, "--max-tools", "3"], env=offline, capture_output=True).returncode == 0
+    with pytest.raises(OSError, match=r"cannot load .* \(it has none of onnx/model_quantized"):
+        onnx_embedder(str(tmp_path))
+
+
+@pytest.mark.model
+def test_what_one_embedder_learned_serves_the_same_model_on_the_other(catalog):
+    taught = ToolRouter(catalog, embed=onnx_embedder())
+    for question in ("the espresso machine is leaking", "our kettle has stopped working"):
+        taught.learn(question, ["get_metric"])
+    question = "order a new coffee maker"  # it has no word of theirs
+    plain = ToolRouter(catalog, embed=sentence_transformers_embedder())
+    router = ToolRouter(catalog, embed=plain.embed, learned=taught.learned)
+    assert dict(router.rank(question))["get_metric"] > dict(plain.rank(question)).get("get_metric", 0) + 0.5
 
 
 @pytest.mark.model

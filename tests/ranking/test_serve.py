@@ -14,7 +14,7 @@ from fastmcp.server.transforms.search import BM25SearchTransform
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcp_tool_router import RouterSearchTransform
+from mcp_tool_router import RouterSearchTransform, ToolRouter
 from mcp_tool_router._client_config import load_servers
 from mcp_tool_router._names import public_names
 from mcp_tool_router._upstreams import fetch_tools
@@ -197,3 +197,25 @@ def test_proxied_names_are_safe_and_distinct_and_a_new_server_renames_nothing(to
     names = public_names(tools)
     assert len(set(names)) == len(tools) and all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names)
     assert public_names([*tools, ("new", "unrelated")]) == [*names, "unrelated"]
+
+
+async def test_serve_learns_across_restarts_and_never_overwrites_another_file(fleet, capsys):
+    config, file = fleet.home / "mcp.json", fleet.home / "new/learned.json"
+    config.write_text(json.dumps(toolset(fleet.server(tools=[tool("echo"), tool("fail"), tool("apple")]))))
+    arguments = ["serve", "--config", str(config), "--learn"]
+
+    def proxy():
+        command = ["-m", "mcp_tool_router", *arguments, str(file)]
+        return Client(StdioTransport(sys.executable, command, keep_alive=False, log_file=fleet.home / "log"))
+
+    async with proxy() as client:
+        assert await search(client, "parrot") == [] and await search(client, "echo") == ["echo"]
+        assert (await client.call_tool("call_tool", {"name": "fail"}, raise_on_error=False)).is_error
+        elsewhere = ToolRouter([tool("apple")])  # as another proxy would leave it
+        elsewhere.learn("fruit", ["apple"])
+        elsewhere.learned.save(file)
+        await client.call_tool("call_tool", {"name": "echo"})
+    async with proxy() as client:
+        assert await search(client, "parrot") == ["echo"] and await search(client, "fruit") == ["apple"]
+    assert main([*arguments, str(config)]) == 2 and "mcpServers" in config.read_text()
+    assert "is not what a router has learned" in capsys.readouterr().err

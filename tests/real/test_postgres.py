@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.load import steady
 from tests.support.processes import free_port, until
-from tests.support.router import content
+from tests.support.router import bearer, content
 
 
 @pytest.fixture
@@ -117,3 +117,23 @@ def test_the_url_may_name_several_hosts_and_options(fleet, postgres):
         "SELECT DISTINCT schemaname::text FROM pg_tables WHERE tablename LIKE 'hostler%'"
     )
     assert schemas == [("staging",)]
+
+
+def test_masters_share_what_is_learned_and_keep_lessons_through_an_outage(fleet, postgres, masters):
+    fleet.node("a", {"M": fleet.with_tools()}, ranking={"learn": True})
+    for master in masters:
+        master.edit(ranking={"publish_every": "100ms"})
+        master.admin("reload").raise_for_status()
+    assert masters[0].search("M", "parrot") == []
+    masters[1].call("M", "echo")
+    until(lambda: all(master.search("M", "parrot") == ["echo"] for master in masters))
+    postgres.stop()
+    until(lambda: masters[0].get("/router/v1/learning").status_code == 503)
+    masters[0].admin("tools/feedback", model="M", query="mynah", tools=["echo"]).raise_for_status()
+    assert masters[1].search("M", "parrot") == ["echo"]
+    postgres.start()
+    until(lambda: masters[1].search("M", "mynah") == ["echo"])
+    [row] = masters[1].listed("learning")
+    assert row["lessons"] == sum(period["calls"] for period in row["periods"]) == 2
+    masters[0].http.delete("/router/v1/learning/M", headers=bearer("admin")).raise_for_status()
+    until(lambda: masters[1].search("M", "parrot") == [])

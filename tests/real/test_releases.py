@@ -57,6 +57,7 @@ def test_released_and_new_nodes_serve_as_the_same_models_under_either_master(fle
             "released": [],
             "new": [
                 "declarations",
+                "learning",
                 "mcp_methods",
                 "ollama",
                 "reload",

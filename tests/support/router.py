@@ -213,6 +213,10 @@ class Router:
     def call_json(self, model, tool, arguments=None, **options):
         return json.loads(self.call(model, tool, arguments, **options)["content"][0]["text"])
 
+    def search(self, model, query, **options):
+        result = self.call(model, "search_tools", {"query": query}, mode="search", **options)
+        return [tool["name"] for tool in result["structuredContent"]["result"]]
+
     def ask(self, model, method, params=None, **options):
         return _result(self.mcp(model, method, params, **options))
 

@@ -14,11 +14,12 @@ from hostler_master.api.discovery import discovery_routes
 from hostler_master.api.health import health_routes
 from hostler_master.api.inference import Inference
 from hostler_master.api.keys import Keys
+from hostler_master.api.learning import LearningRoutes
 from hostler_master.api.maintenance import Maintenance
 from hostler_master.api.monitoring import Monitoring
 from hostler_master.api.ollama_discovery import OllamaDiscovery, greeting_routes
 from hostler_master.api.openapi import openapi_routes
-from hostler_master.api.tools import SELECT_PATH, ToolRoutes
+from hostler_master.api.tools import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_router
 from hostler_master.http.gate import Gate
@@ -71,7 +72,7 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
     inference, tools = Inference(master), ToolRoutes(master)
     for path in sorted(RELAYED_PATHS):
         table.add(Route("POST", path, Right.INFERENCE, inference))
-    for path, serve in ((MCP_PATH, tools.mcp), (SELECT_PATH, tools.select)):
+    for path, serve in ((MCP_PATH, tools.mcp), (SELECT_PATH, tools.select), (FEEDBACK_PATH, tools.feedback)):
         if master.config.mcp.enabled:
             table.add(Route("POST", path, Right.TOOLS, serve))
         else:
@@ -79,7 +80,7 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
 
 
 def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
-    admin, monitoring = Admin(master), Monitoring(master)
+    admin, monitoring, learning = Admin(master), Monitoring(master), LearningRoutes(master)
     routers = [
         (health_routes(master.stopping), Right.OPEN),
         (dashboard_routes(), Right.OPEN),
@@ -88,6 +89,8 @@ def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
         (discovery_routes(master.status, master.directory), Right.INFERENCE),
         (monitoring.routes(), Right.MONITOR),
         (monitoring.usage_routes(), Right.OWN_USAGE),
+        (learning.routes(), Right.MONITOR),
+        (learning.admin_routes(), Right.ADMIN),
         (admin.routes(), Right.ADMIN),
         (Maintenance(master).routes(), Right.ADMIN),
         (Keys(master).routes(), Right.ADMIN_KEY),

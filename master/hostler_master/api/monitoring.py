@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
 from hostler_common.errors import Forbidden
-from hostler_master.api.shapes import AnyCase, Body, CommaList, Duration, Listing
+from hostler_master.api.shapes import AnyCase, Body, CommaList, Duration, Listing, Name
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
@@ -24,7 +24,6 @@ from hostler_master.store.usage import DAY, HOUR, UsageQuery
 MAX_REQUESTS_LISTED = 1000
 
 Group = Annotated[Literal["key", "model", "hour", "day"], AnyCase]
-Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
 
 
 class ReplicaList(BaseModel):

@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from fastapi.openapi.utils import get_openapi
 
 from hostler_common import __version__
-from hostler_common.selection import Selection
-from hostler_master.api.tools import SELECT_PATH
+from hostler_common.selection import Feedback, Selection
+from hostler_master.api.tools import FEEDBACK_PATH, SELECT_PATH
 
 _REFUSAL = {"description": 'A refusal: {"error": {"message", "type", "code"}}'}
 _NEEDS_KEY: list[dict[str, list[str]]] = [{"key": []}]
@@ -22,7 +22,12 @@ def openapi_routes(routers: Sequence[APIRouter], *, has_tools: bool) -> APIRoute
     async def openapi() -> dict[str, Any]:
         schema = _describe(routers)
         if has_tools:
-            schema["paths"][SELECT_PATH] = {"post": _describe_selection()}
+            schema["paths"] |= {
+                SELECT_PATH: _describe_forwarded(
+                    Selection, "The tools that fit a question", '{"tools": [...]}'
+                ),
+                FEEDBACK_PATH: _describe_forwarded(Feedback, "Teach the ranker", '{"ok": true, "taught": 1}'),
+            }
         return schema
 
     return routes
@@ -40,13 +45,14 @@ def _describe(routers: Sequence[APIRouter]) -> dict[str, Any]:
     return schema
 
 
-def _describe_selection() -> dict[str, Any]:
-    """By hand, because the route is forwarded and FastAPI does not know it."""
-    body = msgspec.json.schema(Selection)["$defs"]["Selection"]
-    return {
+def _describe_forwarded(shape: type, summary: str, reply: str) -> dict[str, Any]:
+    """By hand, because FastAPI does not know the route."""
+    body = msgspec.json.schema(shape)["$defs"][shape.__name__]
+    operation = {
         "tags": ["tools"],
-        "summary": "The tools that fit a question",
+        "summary": summary,
         "security": _NEEDS_KEY,
         "requestBody": {"content": {"application/json": {"schema": body}}},
-        "responses": {"200": {"description": '{"tools": [...]}'}},
+        "responses": {"200": {"description": reply}},
     }
+    return {"post": operation}

@@ -1,4 +1,4 @@
-"""`/router/mcp` and `/router/v1/tools/select`. The node does the work; these only forward."""
+"""`/router/mcp` and the routes under `/router/v1/tools`. The node does the work; these only forward."""
 
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hostler_common import route_pb2
-from hostler_common.errors import BackendFailed, BadRequest, Phase, Refusal, RpcError
-from hostler_common.features import MCP_METHODS, TOOL_PATTERNS
+from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, Refusal, RpcError
+from hostler_common.features import LEARNING, MCP_METHODS, TOOL_PATTERNS
 from hostler_common.mcp_methods import METHODS, PROGRESS_LINES
-from hostler_common.selection import Selection
+from hostler_common.selection import SEARCH_TOOL, Feedback, Selection
 from hostler_master.api import mcp_envelope, mcp_progress, mcp_results
 from hostler_master.api.mcp_capabilities import capabilities_of, serves_only_tools
 from hostler_master.api.mcp_envelope import Envelope, Message
@@ -20,6 +20,7 @@ from hostler_master.routing.job import Job
 from hostler_master.routing.record import message_of
 
 SELECT_PATH = "/router/v1/tools/select"
+FEEDBACK_PATH = "/router/v1/tools/feedback"
 
 _OPERATIONS = {
     "tools/list": route_pb2.LIST_TOOLS,
@@ -58,6 +59,13 @@ def _parse_selection(body: bytes) -> Selection:
         raise BadRequest(f"the body must be {{model, query, history?, max_tools?, ...}}: {error}") from error
 
 
+def _parse_feedback(body: bytes) -> Feedback:
+    try:
+        return msgspec.json.decode(body, type=Feedback)
+    except ValueError as error:
+        raise BadRequest(f"the body must be {{model, query, tools}}: {error}") from error
+
+
 def _note_tool(http: HttpRequest, message: Message) -> None:
     """For a call whose node has not named the tool."""
     if message.method == "tools/call":
@@ -71,6 +79,7 @@ class ToolRoutes:
         self._accounts = master.accounts
         self._resolver = master.resolver
         self._dispatcher = master.dispatcher
+        self._learning = master.learning
 
     @property
     def _deadline(self) -> float:
@@ -101,10 +110,22 @@ class ToolRoutes:
     async def select(self, http: HttpRequest) -> None:
         body = await self._read(http)
         selection = await http.parse(body, _parse_selection)
+        await self._rank(http, route_pb2.Request(operation=route_pb2.SELECT_TOOLS), selection.model, body)
+
+    async def feedback(self, http: HttpRequest) -> None:
+        body = await self._read(http)
+        feedback = await http.parse(body, _parse_feedback)
+        if not self._learning.book.inbox.has_room_for(http.caller.name):
+            raise QueueFull("too many lessons are waiting to be saved; send this one again later")
+        await self._rank(http, route_pb2.Request(operation=route_pb2.FEEDBACK), feedback.model, body)
+
+    async def _rank(self, http: HttpRequest, request: route_pb2.Request, model: str, body: bytes) -> None:
         http.watch(self._deadline)
-        model = self._master.aliases.first(selection.model, http.caller)
-        request = route_pb2.Request(operation=route_pb2.SELECT_TOOLS, public_id=model)
+        request.public_id = self._master.aliases.first(model, http.caller)
         job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
+        job.prepare = self._learning.prepare
+        if request.operation == route_pb2.FEEDBACK:
+            job.features = frozenset({LEARNING})
         _, result = await self._forward(http, job)
         await http.respond(200, result)
 
@@ -190,7 +211,9 @@ class ToolRoutes:
             if name.startswith(b"mcp-param-"):
                 request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
         body = b"" if message.method == "tools/list" else memoryview(message.params)
-        return Job(http.record, request, body, http.caller, affinity=target.affinity)
+        is_search = request.search and message.method == "tools/call" and message.tool == SEARCH_TOOL
+        prepare = self._learning.prepare if is_search else None
+        return Job(http.record, request, body, http.caller, affinity=target.affinity, prepare=prepare)
 
     async def _forward(
         self, http: HttpRequest, job: Job, progress_token: object = None
@@ -212,6 +235,7 @@ class ToolRoutes:
                         )
                     else:
                         is_error, result = reply.rpc_error, await node_request.read_all(limit)
+                self._learning.take(job.caller.name, node_request.replica, node_request.lessons)
                 may_have_run = not is_error or bool(node_request.attempt.tool)
                 return is_error, result
             except Refusal as error:

@@ -87,6 +87,8 @@ class Dispatcher:
 
     async def _attempt(self, job: Job, pool: Pool, replica: Replica) -> tuple[NodeRequest, route_pb2.Reply]:
         job.breaker_of(replica).attempted(self._clock())
+        if job.prepare is not None:
+            await job.prepare(job.request, replica)
         lease = Lease(replica, pool if job.needs_backend_of(replica) else None)
         node_request = NodeRequest(lease, job.request, job.body)
         job.record.attempts.append(node_request.attempt)

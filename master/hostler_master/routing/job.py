@@ -1,6 +1,6 @@
 """A request for a model, and the replicas that it may still go to. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from hostler_common import route_pb2
@@ -35,6 +35,7 @@ class Job:
     features: frozenset[str] = frozenset()  # it goes only to a node that has them all
     may_evict: bool = True
     starts_tools: bool = False  # a load of a model that has nothing else
+    prepare: Callable[[route_pb2.Request, Replica], Awaitable[None]] | None = None  # before each attempt
     _may_load: bool = True
     _tried: list[Replica] = field(default_factory=list)
     _suspects: list[Replica] = field(default_factory=list)

@@ -1,9 +1,10 @@
 """One request on one node: its lease, its stream and its reply."""
 
 import time
+from collections.abc import Sequence
 
 from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, refusal_of_code
-from hostler_common.route_pb2 import Failure, Reply, Request, Trailer
+from hostler_common.route_pb2 import Failure, Lesson, Reply, Request, Trailer
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import Replica
@@ -48,6 +49,11 @@ class NodeRequest:
     @property
     def is_complete(self) -> bool:
         return self._stream.ended and not self._stream.inbox and self._stream.failure is None
+
+    @property
+    def lessons(self) -> Sequence[Lesson]:
+        """Empty until the reply has ended."""
+        return () if self._stream.trailer is None else self._stream.trailer.lessons
 
     async def head(self) -> Reply:
         while self._stream.reply is None:

@@ -109,7 +109,42 @@ def create_declarations(connection: sql.Connection) -> None:
     connection.execute(counters.insert().values(name="declarations", value=0))
 
 
-STEPS: Sequence[Step] = (create_ledger, create_sightings, create_accounts, create_declarations)
+def create_learning(connection: sql.Connection) -> None:
+    tables = sql.MetaData()
+    sql.Table(
+        "hostler_subjects",
+        tables,
+        sql.Column("name", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.BigInteger, nullable=False) for name in ("published", "lessons", "waiting")),
+        *(sql.Column(name, sql.Double) for name in ("published_at", "due_at")),
+    )
+    sql.Table(
+        "hostler_lessons",
+        tables,
+        sql.Column("subject", sql.Text, primary_key=True),
+        sql.Column("revision", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("lines", sql.Text, nullable=False),
+    )
+    sums = [f"{kind}{name}" for kind in ("", "unlearned_") for name in ("first", "first_five", "reciprocal")]
+    sql.Table(
+        "hostler_call_ranks",
+        tables,
+        sql.Column("hour", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("subject", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Double, nullable=False) for name in ("calls", *sums)),
+    )
+    tables.create_all(connection)
+    counters = sql.table("hostler_counters", sql.column("name"), sql.column("value"))
+    connection.execute(counters.insert().values(name="learning", value=0))
+
+
+STEPS: Sequence[Step] = (
+    create_ledger,
+    create_sightings,
+    create_accounts,
+    create_declarations,
+    create_learning,
+)
 
 
 def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:

@@ -1,7 +1,5 @@
-"""Answers every MCP request: a listing, a call, a search, a selection, or one for prompts or resources."""
+"""Answers every MCP request: a listing, a call, one that ranks, or one for prompts or resources."""
 
-import asyncio
-import time
 from typing import Any
 
 import msgspec
@@ -10,33 +8,32 @@ from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, Phase, RpcError
 from hostler_common.mcp_methods import ASK_CAPABILITIES, METHODS
 from hostler_common.patterns import matches
-from hostler_common.route_pb2 import CALL_TOOL, LIST_TOOLS, MCP, Request, Trailer
-from hostler_common.selection import Selection
+from hostler_common.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, Request, Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
 from hostler_node.tools.asking import Asker, OnProgress, asker_of
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection import search
-from hostler_node.tools.selection.formats import FORMATS
+from hostler_node.tools.selection.learner import Learner
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.selection.schemas import argument_names
+from hostler_node.tools.selection.selector import Selector
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire import exact_json
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.progress import ProgressRelay
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
 
-FORMAT_IN_THREAD_TOOLS = 32
-
 _decode_call = msgspec.json.Decoder(search.Call).decode
 
 
 class Toolbox:
-    def __init__(self, limits: Limits, hosts: ToolHosts, ranker: Ranker) -> None:
+    def __init__(self, limits: Limits, hosts: ToolHosts, ranker: Ranker, learner: Learner) -> None:
         self._limits = limits
         self._hosts = hosts
         self._ranker = ranker
+        self._learner = learner
 
     async def answer(self, exchange: Exchange, model: Model) -> None:
         if exchange.request.wants_progress:
@@ -58,7 +55,10 @@ class Toolbox:
                 elif request.operation == LIST_TOOLS:
                     result = _list(await _visible_tools(tools, request, trailer), request)
                 else:
-                    result = await self._select(await _visible_tools(tools, request, trailer), body, trailer)
+                    selector = await self._selector(tools, request, trailer)
+                    result = await (selector.feedback if request.operation == FEEDBACK else selector.select)(
+                        body
+                    )
         except RpcError as error:
             result = ToolResult(exact_json.encode(error.as_object()), is_rpc_error=True)
         if len(result.body) > self._limits.control_bytes:
@@ -74,7 +74,8 @@ class Toolbox:
         try:
             if request.search and call.name == search.SEARCH:
                 query = msgspec.json.decode(call.arguments, type=search.SearchArguments).query
-                return await self._search(tools, request, query, trailer)
+                trailer.tool = search.SEARCH
+                return await (await self._selector(tools, request, trailer)).search(query)
             if request.search and call.name == search.CALL:
                 inner = search.inner_call(call.arguments)
                 # The client has not seen this tool's schema in a listing, so it mirrors no argument.
@@ -85,42 +86,19 @@ class Toolbox:
             call = await _without_aliases(call, tools, trailer)
         if not matches(patterns, call.name):  # before the host, which may load a model to look for it
             raise unknown_tool(call.name)
-        return await tools.call(call, trailer)
+        result = await tools.call(call, trailer)
+        if not (result.is_rpc_error or result.is_tool_error):
+            self._learn_from(call.name, tools, request.caller, trailer)
+        return result
 
-    async def _search(self, tools: ModelTools, request: Request, query: str, trailer: Trailer) -> ToolResult:
-        trailer.tool = search.SEARCH
+    def _learn_from(self, tool: str, tools: ModelTools, caller: str, trailer: Trailer) -> None:
+        for subject, offered in tools.subjects().items():
+            if tool in offered.tools and (lesson := self._learner.lesson_of_call(caller, subject, tool)):
+                trailer.lessons.append(lesson)
+
+    async def _selector(self, tools: ModelTools, request: Request, trailer: Trailer) -> Selector:
         tool_list = await _visible_tools(tools, request, trailer)
-        wanted = Selection(request.public_id, query, always_include=list(request.always_visible))
-        best, trailer.ranking_seconds = await self._best(tool_list, wanted)
-        return search.search_result([tool_list.tools[name] for name in best or []])
-
-    async def _select(self, tool_list: ToolList, body: bytes, trailer: Trailer) -> ToolResult:
-        wanted = msgspec.json.decode(body, type=Selection)
-        wanted.always_include = pinned = list(
-            dict.fromkeys(map(tool_list.real_name, wanted.always_include or []))
-        )
-        search.require_known(pinned, tool_list, "always_include")
-        best, trailer.ranking_seconds = await self._best(tool_list, wanted)
-        fails_open = best is None and wanted.on_no_match == "all"
-        names = list(tool_list.tools) if fails_open else [*(best or []), *pinned]
-        if wanted.order == "name":
-            names.sort()
-        shape = FORMATS[wanted.format]
-
-        def encoded() -> bytes:
-            return exact_json.encode({"tools": [shape(tool_list.tools[name]) for name in names]})
-
-        return ToolResult(
-            await asyncio.to_thread(encoded) if len(names) > FORMAT_IN_THREAD_TOOLS else encoded()
-        )
-
-    async def _best(self, tool_list: ToolList, wanted: Selection) -> tuple[list[str] | None, float]:
-        """The best tools besides the pinned ones, or None if no tool matches, and the seconds it took."""
-        began = time.perf_counter()
-        pinned, count = set(wanted.always_include or []), wanted.max_tools or self._ranker.options.max_tools
-        names = await self._ranker.best(tool_list, wanted.query, wanted.history or [], count + len(pinned))
-        best = [name for name in names if name not in pinned][:count] if names else None
-        return best, time.perf_counter() - began
+        return Selector(self._ranker, self._learner, request, trailer, tool_list, tools.subjects())
 
 
 async def _other_method(

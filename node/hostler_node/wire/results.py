@@ -12,6 +12,7 @@ from mcp_tool_router._servers.redaction import Redactor
 class ToolResult(NamedTuple):
     body: bytes
     is_rpc_error: bool = False
+    is_tool_error: bool = False
 
 
 class _Status(msgspec.Struct):
@@ -19,19 +20,20 @@ class _Status(msgspec.Struct):
 
 
 def text_result(text: str, *, is_error: bool = False) -> ToolResult:
-    return ToolResult(msgspec.json.encode({"content": [{"type": "text", "text": text}], "isError": is_error}))
+    body = msgspec.json.encode({"content": [{"type": "text", "text": text}], "isError": is_error})
+    return ToolResult(body, is_tool_error=is_error)
 
 
 def relayed_result(body: bytes, redactor: Redactor) -> ToolResult:
     """A server's result, untouched unless it reports an error, which may quote its secrets."""
     try:
-        if msgspec.json.decode(body, type=_Status).isError:
+        if is_error := bool(msgspec.json.decode(body, type=_Status).isError):
             body = exact_json.encode(redactor.json(exact_json.decode(body)))
     except (ValueError, RecursionError) as error:
         raise BackendFailed(
             "the MCP server's result is not a usable JSON object", phase=Phase.RUNNING
         ) from error
-    return ToolResult(body)
+    return ToolResult(body, is_tool_error=is_error)
 
 
 def relayed_error(error: dict[str, Any], redactor: Redactor) -> ToolResult:

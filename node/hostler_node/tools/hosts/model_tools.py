@@ -107,6 +107,11 @@ class ModelTools:
     def known_tool(self, name: str) -> Tool | None:
         return self._known_tools().tools.get(name)
 
+    def subjects(self) -> dict[str, ToolList]:
+        """The known tools, by the toolset or model whose file names their servers."""
+        lists = {label or self._name: host.known_tools for label, host in self.hosts.items()}
+        return {subject: tools for subject, tools in lists.items() if tools and tools.tools}
+
     def errors(self) -> dict[str, str]:
         """A toolset's own errors are shown with the toolset."""
         errors = self.hosts[""].errors() | self.catalog.errors()

@@ -9,8 +9,10 @@ from weakref import WeakKeyDictionary
 
 from hostler_common.config import Ranking
 from hostler_node.tools.tool_list import ToolList
-from mcp_tool_router import Embedder, ToolRouter
-from mcp_tool_router.embedders import cached_embedder, sentence_transformers_embedder
+from mcp_tool_router import Embedder, Learned, ToolRouter
+from mcp_tool_router._credit import Review
+from mcp_tool_router._imprint import Imprint
+from mcp_tool_router.embedders import DEFAULT_ONNX_MODEL, cached_embedder, named_embedder
 
 log = logging.getLogger("hostler.node")
 
@@ -23,7 +25,10 @@ class Ranker:
 
     def __init__(self, options: Ranking) -> None:
         self.options = options
-        self._model_name = options.embedding_model
+        self._model_name = options.embedding_model or (
+            DEFAULT_ONNX_MODEL if options.matches_by_meaning else ""
+        )
+        self._embedder_name = options.embedder if "embedder" in options.model_fields_set else None
         self._embed: Embedder | None = None
         self._routers: WeakKeyDictionary[ToolList, dict[Embedder | None, ToolRouter]] = WeakKeyDictionary()
         self._closed = threading.Event()
@@ -43,26 +48,36 @@ class Ranker:
         self._closed.set()
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    async def best(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
-        return await self._loop.run_in_executor(self._worker, self._rank, tool_list, query, history, limit)
+    async def review(
+        self, tool_list: ToolList, query: str, history: Sequence[str], limit: int, learned: Learned | None
+    ) -> Review:
+        """Without `learned`, it has only the ranking."""
 
-    def _rank(self, tool_list: ToolList, query: str, history: Sequence[str], limit: int) -> list[str]:
+        def ask(router: ToolRouter) -> Review:
+            router.learned = learned or Learned()  # models may share a tool list, and this thread is alone
+            if learned is not None:
+                return router.review(query, history, limit=limit)
+            return Review([name for name, _ in router.rank(query, history, limit=limit)], (), Imprint({}))
+
+        return await self._loop.run_in_executor(self._worker, self._rank, tool_list, ask)
+
+    def _rank(self, tool_list: ToolList, ask: Callable[[ToolRouter], Review]) -> Review:
         """If the embedder fails, only this question goes without it, as the question may be the cause."""
 
-        def rank_with(embed: Embedder | None) -> list[str]:
+        def rank_with(embed: Embedder | None) -> Review:
             routers = self._routers.setdefault(tool_list, {})
             if embed not in routers:
                 routers[embed] = ToolRouter(tool_list.tools.values(), embed=embed)
-            return [name for name, _ in routers[embed].rank(query, history, limit=limit)]
+            return ask(routers[embed])
 
         if self._embed is not None:
             try:
-                names = rank_with(self._embed)
+                review = rank_with(self._embed)
             except Exception as error:
                 self._report(self.status, f"the last question was ranked by keywords alone: {error}"[:500])
             else:
                 self._report(self.status, "")
-                return names
+                return review
         return rank_with(None)
 
     def _load_model(self) -> None:
@@ -70,7 +85,7 @@ class Ranker:
         seconds = FIRST_RETRY_SECONDS
         while True:
             try:
-                self._embed = cached_embedder(sentence_transformers_embedder(self._model_name))
+                self._embed = cached_embedder(named_embedder(self._embedder_name, self._model_name))
             except Exception as error:
                 self._report("keywords", f"ranking by keywords alone: {error}"[:500])
             else:

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from hostler_common.errors import BadRequest
+from hostler_common.selection import SEARCH_TOOL
 from hostler_node.tools.tool_list import Tool, ToolList, for_legacy
 from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult
 
-SEARCH = "search_tools"
+SEARCH = SEARCH_TOOL
 CALL = "call_tool"
 
 _STAND_INS: list[Tool] = [

@@ -1,0 +1,51 @@
+"""The master's part in learning, as the API sees it."""
+
+import time
+from collections.abc import Iterable
+
+from hostler_common import route_pb2
+from hostler_common.config import Ranking
+from hostler_common.features import LEARNING
+from hostler_common.tasks import Tasks
+from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.learning.lesson_book import LessonBook
+from hostler_master.learning.teacher import Teacher
+from hostler_master.store.store import Store
+
+
+class Learning:
+    """Builds the parts, and owns their task from `start` to `close`."""
+
+    def __init__(self, store: Store, options: Ranking) -> None:
+        self.book = LessonBook(store, options)
+        self.teacher = Teacher(self.book)
+        self._options = options
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        """Raises StoreError."""
+        await self.book.catch_up()
+        self._tasks.spawn(self.book.run(self.teacher.follow))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self.teacher.close()
+        await self.book.close()
+
+    def is_on_for(self, member: Member) -> bool:
+        return LEARNING in member.features and (self._options.learn or member.snapshot.learns)
+
+    async def prepare(self, request: route_pb2.Request, replica: Replica) -> None:
+        """Before each attempt at a request that ranks."""
+        request.learns = self.is_on_for(replica.node)
+        if request.learns:
+            await self.teacher.prepare(replica.node, _subjects_of(replica))
+
+    def take(self, key: str, replica: Replica, lessons: Iterable[route_pb2.Lesson]) -> None:
+        for lesson in lessons:
+            if self.is_on_for(replica.node) and lesson.subject in _subjects_of(replica):
+                self.book.inbox.add(key, lesson, time.time())
+
+
+def _subjects_of(replica: Replica) -> set[str]:
+    return {replica.report.local_id, *replica.report.toolsets}
