@@ -1,14 +1,13 @@
 """The tables of `benchmarks.ranking` that show what counts as no match, and what meaning costs a node."""
 
-import tempfile
 import time
 from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.report import print_table
+from benchmarks.rig import new_fleet
 from mcp_tool_router import ToolRouter, load_cases
-from tests.support.fleet import Fleet
-from tests.support.processes import spawned, until
+from tests.support.processes import until
 
 # Both files were written and labelled by a model.
 SMALL_TALK = Path(__file__).parent / "questions/small_talk.txt"
@@ -48,7 +47,7 @@ def node_cost(sets):
     tools, cases = min(sets.values(), key=lambda pair: len(pair[0]))
     rows = []
     for label, ranking in (("keywords", {}), ("ONNX MiniLM", {"embedder": "onnx"})):
-        with tempfile.TemporaryDirectory() as home, Fleet(Path(home), spawned) as fleet:
+        with new_fleet() as fleet:
             master, model = fleet.master(ranking={"learn": True}), fleet.with_tools(fleet.server(tools=tools))
             node = fleet.router("a", "node", {"M": model}, ranking=ranking)
             ready, answered = zip(

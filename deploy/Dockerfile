@@ -38,7 +38,7 @@ FROM ${NODEJS_IMAGE} AS nodejs
 
 FROM ${LLAMA_IMAGE} AS node-build
 ARG OFFLINE
-# With SEMANTIC set, the image has sentence-transformers, on the CPU.
+# With SEMANTIC set, the image also has sentence-transformers, on the CPU.
 ARG SEMANTIC
 COPY --from=source /tools/bin/uv /usr/local/bin/
 COPY --from=source /wheels /wheels
@@ -52,7 +52,7 @@ RUN export UV_PYTHON_INSTALL_DIR=/opt/hostler/python ${OFFLINE:+UV_PYTHON_DOWNLO
       || { echo "LLAMA_IMAGE has no Python 3.11 to 3.13, and none could be fetched;" \
                 "put a cpython-*-install_only.tar.gz in deploy/wheels" >&2; exit 1; }; } \
  && uv pip install --python /opt/hostler --compile-bytecode \
-      --find-links /wheels ${OFFLINE:+--no-index} /src ${SEMANTIC:+--torch-backend cpu sentence-transformers}
+      --find-links /wheels ${OFFLINE:+--no-index} "/src[onnx]" ${SEMANTIC:+--torch-backend cpu sentence-transformers}
 
 FROM ${LLAMA_IMAGE} AS node
 RUN useradd --uid 10001 --create-home hostler \

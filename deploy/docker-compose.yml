@@ -39,6 +39,7 @@ services:
       HOSTLER_ADMIN_TOKEN_FILE: /keys/client/admin
       HOSTLER_INFERENCE_TOKEN_FILE: /keys/client/inference
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
+      HOSTLER_LEARN:
       HOSTLER_LOG_FORMAT:
       HF_ENDPOINT:
     ports:
@@ -57,6 +58,7 @@ services:
     environment:
       HOSTLER_MASTER: master
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
+      HOSTLER_EMBEDDER:
       HOSTLER_EMBEDDING_MODEL:
       HOSTLER_GPU_MEMORY:
       HOSTLER_LABELS:

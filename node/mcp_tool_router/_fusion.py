@@ -12,7 +12,7 @@ HISTORY_DECAY = 0.7
 HISTORY_PLACE = 3  # the last topic's best tool ranks no lower
 
 
-def _leaders(scores: Scores, count: int) -> Scores:
+def leading(scores: Scores, count: int) -> Scores:
     """The best `count`, and any that tie with the last of them."""
     if not 0 < count < len(scores):
         return scores
@@ -22,7 +22,7 @@ def _leaders(scores: Scores, count: int) -> Scores:
 
 def best_first(scores: Scores, limit: int | None = None) -> list[int]:
     """Ties keep the catalog's order."""
-    return sorted(sorted(_leaders(scores, limit or 0)), key=scores.__getitem__, reverse=True)[:limit]
+    return sorted(sorted(leading(scores, limit or 0)), key=scores.__getitem__, reverse=True)[:limit]
 
 
 def add(base: Scores, other: Scores, weight: float) -> Scores:
@@ -40,7 +40,7 @@ def reciprocal_ranks(rankings: Sequence[Sequence[int]], k: float) -> Scores:
 
 def with_sentences(whole: Scores, sentences: Sequence[Scores]) -> Scores:
     """Lifts each sentence's best tools, so that a wordy request does not crowd out a terse one."""
-    leaders = [found for scores in sentences if (found := _leaders(scores, SENTENCE_LEADERS))]
+    leaders = [found for scores in sentences if (found := leading(scores, SENTENCE_LEADERS))]
     if not leaders or not whole:
         return whole
     tops = [max(scores.values()) for scores in leaders]

@@ -1,56 +1,70 @@
 """What past calls add to a question's scores, and the guard that keeps them from hiding a tool."""
 
 from collections.abc import Callable, Mapping
+from heapq import nlargest
 from typing import NamedTuple
 
-from mcp_tool_router._fusion import add, best_first, lift
+from mcp_tool_router._fusion import add, best_first, leading, lift
 from mcp_tool_router._keywords import Scores
 from mcp_tool_router._sums import OTHERS, Sums
 
 UNSEEN_CALLS = 4  # a word is trusted as if it had also led nowhere this often
 CATALOG_DOUBT = 0.5  # and this often for each tool whose own text has it
-GUARDED_PLACES = 4
+MAX_DOUBT = 50  # past this, a word that has led to many tools tells next to nothing, and is slow
+GUARDED_PLACES = 5
 SELDOM_CALLED = 1.5  # so that one stray call does not take a tool's guard away
 MIN_COVERAGE = 0.3
 MIN_EVIDENCE = 0.3  # two words that were taught once, or one that was taught twice
 
 
-class WordGains(NamedTuple):
-    scores: Scores
-    is_match: bool  # they are enough by themselves, for a question that matches nothing else
+class Scored(NamedTuple):
+    """Each is empty for no match."""
+
+    learned: Scores
+    unlearned: Scores
 
 
 def word_gains(
     sums: Sums, words: Mapping[str, float], positions: Mapping[str, int], in_catalog: Mapping[str, int]
-) -> WordGains:
+) -> Scores:
     """Each word gives each tool its share of the calls that followed the word.
 
     Only the tools in `positions` count, so one that is gone or hidden takes nothing from the others.
     """
     scores: Scores = {}
-    covered: Scores = {}
     for word, weight in words.items():
         counts = sums.words.get(word, {})
-        present = {positions[tool]: count for tool, count in counts.items() if tool in positions}
-        total = sum(present.values()) + counts.get(OTHERS, 0.0)
-        add(scores, present, weight / (total + UNSEEN_CALLS + CATALOG_DOUBT * in_catalog.get(word, 0)))
-        add(covered, dict.fromkeys(present, weight), 1)
-    if not scores:
-        return WordGains(scores, False)
-    best = best_first(scores, 1)[0]
-    coverage = covered[best] / sum(words.values())
-    return WordGains(scores, coverage > 0.99 or (coverage >= MIN_COVERAGE and scores[best] >= MIN_EVIDENCE))
+        doubt = UNSEEN_CALLS + counts.get(OTHERS, 0.0) + CATALOG_DOUBT * in_catalog.get(word, 0)
+        if counts and (OTHERS not in counts or doubt <= MAX_DOUBT):
+            present = {positions[tool]: count for tool, count in counts.items() if tool in positions}
+            add(scores, present, weight / (sum(present.values()) + doubt))
+    return scores
 
 
-def with_gains(unlearned: Scores, gains: Scores, calls: Callable[[int], float]) -> Scores:
-    """The best tool falls one place at most, and so does each of the first four that is seldom called.
+def is_match_alone(sums: Sums, words: Mapping[str, float], tool: str, gain: float) -> bool:
+    """For the tool that has gained most, under a question that matches nothing else.
 
-    A tool that is not shown is never called, so without this, what has been called would bury the rest.
+    Failing open finds any tool, so a word or two among many strange ones must not put an end to it.
     """
-    leaders = best_first(unlearned, GUARDED_PLACES + 1)
-    # Gains are never negative, so no other tool can be among the first five.
-    contenders = add({tool: unlearned.get(tool, 0.0) for tool in (*leaders, *gains)}, gains, 1)
-    for place, tool in enumerate(leaders[:GUARDED_PLACES], 1):
-        if place == 1 or calls(tool) < SELDOM_CALLED:
-            lift(contenders, tool, place + 1)
-    return unlearned | contenders
+    strange = sum(weight for word, weight in words.items() if tool not in sums.words.get(word, ()))
+    return not strange or (1 - strange / sum(words.values()) >= MIN_COVERAGE and gain >= MIN_EVIDENCE)
+
+
+def with_gains(unlearned: Scores, gains: Scores, calls: Callable[[int], float], limit: int | None) -> Scored:
+    """Guards the best tool, and the seldom called ones of the first five, but four tools at most.
+
+    Each stays among the first five, and falls one place at most. A tool that is not shown is never called,
+    so without this, what has been called would bury the rest.
+    """
+    # Gains are never negative, so a tool that neither leads nor gains cannot come among the first.
+    head = leading(unlearned, max(limit, GUARDED_PLACES)) if limit and limit > 0 else unlearned
+    leaders = best_first(head, GUARDED_PLACES)
+    scores = head | {tool: unlearned.get(tool, 0.0) + gain for tool, gain in gains.items()}
+    risers = nlargest(GUARDED_PLACES, sorted(gains), key=scores.__getitem__)
+    contenders = {tool: scores[tool] for tool in (*leaders, *risers)}
+    guarded = [
+        (place, tool) for place, tool in enumerate(leaders, 1) if place == 1 or calls(tool) < SELDOM_CALLED
+    ][: GUARDED_PLACES - 1]
+    for lowest, (place, tool) in enumerate(guarded, GUARDED_PLACES - len(guarded) + 1):
+        lift(contenders, tool, min(place + 1, lowest))
+    return Scored(scores | contenders, head)

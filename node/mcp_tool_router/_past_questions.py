@@ -19,29 +19,36 @@ class PastQuestions:
     def __init__(self, positions: Mapping[str, int]) -> None:
         self._positions = positions
         self._version: object = None
-        self._held: dict[str, Centroid] = {}
-        self._calls = np.zeros(len(positions), np.float32)
-        self._totals: Vectors = np.zeros((len(positions), 0), np.float32)
+        self._start_afresh(0)
 
     def follow(self, centroids: Mapping[str, Centroid], version: object, dimensions: int) -> None:
         """Rewrites only the rows that have changed, so that learning between questions stays cheap."""
         if version is self._version:
             return
         if not self._held.keys() <= centroids.keys() or self._totals.shape[1] != dimensions:
-            self._held, self._calls[:] = {}, 0
-            self._totals = np.zeros((len(self._positions), dimensions), np.float32)
+            self._start_afresh(dimensions)
         for tool, centroid in centroids.items():
-            is_new = self._held.get(tool) is not centroid and tool in self._positions
-            if is_new and len(centroid.total) == dimensions:
-                self._held[tool], row = centroid, self._positions[tool]
+            is_changed = self._held.get(tool) is not centroid and tool in self._positions
+            if is_changed and len(centroid.total) == dimensions:
+                row = self._rows.setdefault(tool, len(self._rows))
+                self._held[tool], self._tools[row] = centroid, self._positions[tool]
                 self._calls[row], self._totals[row] = centroid
         self._version = version
 
     def gains(self, vector: Vectors, cosines: Vectors) -> Scores:
         """In the unit of `standout`: deviations of the question's `cosines` with the catalog."""
-        likeness = np.einsum("td,d->t", self._totals, vector)
-        usual = (likeness.sum() + CATALOG_CALLS * cosines.mean()) / (self._calls.sum() + CATALOG_CALLS)
-        excess = (likeness - self._calls * usual) / (self._calls + UNSEEN_CALLS)
-        gainers = np.argpartition(-excess, min(GAINERS, len(excess) - 1))[:GAINERS]
-        spread = max(float(cosines.std()), MIN_SPREAD)
-        return {tool: float(excess[tool]) / spread for tool in gainers.tolist() if excess[tool] > 0}
+        if not (used := len(self._rows)):
+            return {}
+        calls, likeness = self._calls[:used], np.einsum("td,d->t", self._totals[:used], vector)
+        usual = (likeness.sum() + CATALOG_CALLS * cosines.mean()) / (calls.sum() + CATALOG_CALLS)
+        excess = (likeness - calls * usual) / (calls + UNSEEN_CALLS) / max(float(cosines.std()), MIN_SPREAD)
+        best = np.argpartition(-excess, min(GAINERS, used - 1))[:GAINERS]
+        best = best[excess[best] > 0]
+        return dict(zip(self._tools[best].tolist(), excess[best].tolist(), strict=True))
+
+    def _start_afresh(self, dimensions: int) -> None:
+        self._held: dict[str, Centroid] = {}
+        self._rows: dict[str, int] = {}  # called tools come first, so a question skips the rest
+        self._tools = np.zeros(len(self._positions), np.intp)
+        self._calls = np.zeros(len(self._positions), np.float32)
+        self._totals: Vectors = np.zeros((len(self._positions), dimensions), np.float32)

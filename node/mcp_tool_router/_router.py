@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, Literal, get_args
 
 from mcp_tool_router._credit import Review
 from mcp_tool_router._fusion import best_first, with_history
+from mcp_tool_router._gains import Scored
 from mcp_tool_router._imprint import Imprint
 from mcp_tool_router._keywords import Scores
 from mcp_tool_router._learned import Learned
 from mcp_tool_router._question import FILLER_WEIGHT, trimmed, weighted_words
-from mcp_tool_router._scorer import RankFusion, Scored, Scorer
+from mcp_tool_router._scorer import Asking, RankFusion, Scorer
 from mcp_tool_router._tools import built_in_name, is_nameless_built_in, read_tool
 from mcp_tool_router._words import Match
 from mcp_tool_router.embedders import Embedder
@@ -79,14 +79,15 @@ class ToolRouter:
         self, query: str, history: Iterable[str] = (), *, limit: int | None = None
     ) -> list[tuple[str, float]]:
         """The name and score of every matching tool, or of the first `limit`, best first."""
-        scores = _merged(query, [scored.learned for scored in self._score(query, history)])
+        scores = _merged(query, [scored.learned for scored in self._score(query, history, limit)])
         order = best_first(scores, limit)
         return list(zip(map(self._names.__getitem__, order), map(scores.__getitem__, order), strict=True))
 
     def select(self, query: str, history: Iterable[str] = ()) -> list[Any]:
         """The pinned and built-in tools, and the best `max_tools` others: your objects, in catalog order."""
-        scores = _merged(query, [scored.learned for scored in self._score(query, history)])
-        ranked = [self._ranked[tool] for tool in best_first(scores, self.max_tools + len(self._pinned))]
+        limit = self.max_tools + len(self._pinned)
+        scores = _merged(query, [scored.learned for scored in self._score(query, history, limit)])
+        ranked = [self._ranked[tool] for tool in best_first(scores, limit)]
         if not ranked and self.on_no_match == "all":
             return list(self.tools)
         best = [index for index in ranked if index not in self._pinned][: self.max_tools]
@@ -107,24 +108,22 @@ class ToolRouter:
         """The names that `rank` gives, those it would give had nothing been learned, and the imprint."""
         ranked, unlearned = (
             [self._names[tool] for tool in best_first(_merged(query, turns), limit)]
-            for turns in zip(*self._score(query, history), strict=True)
+            for turns in zip(*self._score(query, history, limit), strict=True)
         )
         return Review(ranked, unlearned, self.imprint(query))
 
-    def _score(self, query: str, history: Iterable[str]) -> list[Scored]:
+    def _score(self, query: str, history: Iterable[str], limit: int | None) -> list[Scored]:
         """The question, and then the earlier messages that name a topic, newest first."""
         rrf = RankFusion(self.rrf_k, self.max_tools + len(self._pinned)) if self.fusion == "rrf" else None
-        score = partial(self._scorer.score, learned=self.learned, floor=self.min_similarity, rrf=rrf)
+        asking = Asking(self.learned, self.min_similarity, rrf, limit=None)
         earlier: list[Scored] = []
         messages = [history] if isinstance(history, str) else list(history or ())
         for message in map(trimmed, reversed(messages[-HISTORY_READ:])):
-            if (
-                len(earlier) < HISTORY_KEPT
-                and _substance(message) == 1
-                and (scored := score(message)).learned
-            ):
+            is_topic = len(earlier) < HISTORY_KEPT and _substance(message) == 1
+            if is_topic and (scored := self._scorer.score(message, asking)).learned:
                 earlier.append(scored)
-        return [score(trimmed(query)), *earlier]
+        current = self._scorer.score(trimmed(query), asking if earlier else asking._replace(limit=limit))
+        return [current, *earlier]
 
     def _check(self) -> None:
         if self.max_tools < 1:

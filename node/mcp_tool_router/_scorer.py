@@ -8,7 +8,7 @@ from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
 from mcp_tool_router._fusion import add, best_first, reciprocal_ranks, with_sentences
-from mcp_tool_router._gains import with_gains, word_gains
+from mcp_tool_router._gains import Scored, is_match_alone, with_gains, word_gains
 from mcp_tool_router._imprint import Imprint, hashed, hashed_words
 from mcp_tool_router._keywords import KeywordIndex, Scores
 from mcp_tool_router._learned import Learned
@@ -32,11 +32,13 @@ class RankFusion(NamedTuple):
     nearest: int  # how many tools enter it by meaning
 
 
-class Scored(NamedTuple):
-    """Each is empty for no match."""
+class Asking(NamedTuple):
+    """What may differ from one question to the next."""
 
-    learned: Scores
-    unlearned: Scores
+    learned: Learned
+    floor: float | None
+    rrf: RankFusion | None
+    limit: int | None  # the scores of tools past this place may be left out
 
 
 class _Meant(NamedTuple):
@@ -69,8 +71,8 @@ class Scorer:
             return Imprint(words)
         return Imprint(words, array("f", self._meaning.vectors([text])[0].tobytes()), self._meaning.signature)
 
-    def score(self, text: str, learned: Learned, floor: float | None, rrf: RankFusion | None) -> Scored:
-        words = weighted_words(text)
+    def score(self, text: str, asking: Asking) -> Scored:
+        words, floor, rrf = weighted_words(text), asking.floor, asking.rrf
         if not words:
             return Scored({}, {})
         parts = [(sentence, found) for sentence in sentences(text) if (found := weighted_words(sentence))]
@@ -93,7 +95,7 @@ class Scorer:
             scores, meant = self._fuse(cosines, rows, floor, rrf), _Meant(vectors[0], cosines[0])
         # Sentences have doubled the best scores.
         scale = 1 / (DEVIATIONS_A_RANKING * (rrf.k + 1)) if rrf and meant else 2 if parts else 1
-        return self._with_learning(learned, words, meant, scale, scores, is_match and bool(scores))
+        return self._with_learning(asking, words, meant, scale, scores, is_match and bool(scores))
 
     def _fuse(
         self, cosines: "Vectors", keywords: Sequence[Scores], floor: float | None, rrf: RankFusion | None
@@ -111,29 +113,32 @@ class Scorer:
 
     def _with_learning(
         self,
-        learned: Learned,
+        asking: Asking,
         words: Mapping[str, float],
         meant: _Meant | None,
         scale: float,
         scores: Scores,
         is_match: bool,
     ) -> Scored:
-        unlearned = scores if is_match else {}
+        learned, unlearned = asking.learned, scores if is_match else {}
         if learned._is_empty:
             return Scored(unlearned, unlearned)
+        asked = hashed_words(words)
         in_catalog = {hashed(word): self._keywords.tools_with(word) for word in words}
         with learned._reading() as sums:
-            by_words, calls = word_gains(sums, hashed_words(words), self.positions, in_catalog), sums.calls
-            has_vectors = bool(sums.centroids)
-        if not (is_match or by_words.is_match):
-            return Scored({}, {})
-        weight = FUSED_WORD_WEIGHT if meant else LEARNED_WORD_WEIGHT * self._rare_word
-        gains = add({}, by_words.scores, scale * weight)
+            gains = word_gains(sums, asked, self.positions, in_catalog)
+            calls, has_vectors = sums.calls, bool(sums.centroids)
+            if not is_match and not any(
+                is_match_alone(sums, asked, self._names[best], gains[best]) for best in best_first(gains, 1)
+            ):
+                return Scored({}, {})
+        weight = scale * (FUSED_WORD_WEIGHT if meant else LEARNED_WORD_WEIGHT * self._rare_word)
+        gains = {tool: weight * gain for tool, gain in gains.items()}
         if meant and has_vectors:
             add(gains, self._meaning_gains(learned, meant), scale * LEARNED_MEANING_WEIGHT)
         if not is_match:  # what is too weak to be a match has no place to guard
             return Scored(add(gains, scores, 1), {})
-        return Scored(with_gains(scores, gains, lambda tool: calls.get(self._names[tool], 0.0)), scores)
+        return with_gains(scores, gains, lambda tool: calls.get(self._names[tool], 0.0), asking.limit)
 
     def _meaning_gains(self, learned: Learned, meant: _Meant) -> Scores:
         assert self._meaning is not None

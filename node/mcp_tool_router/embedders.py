@@ -4,6 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
@@ -15,6 +16,7 @@ from mcp_tool_router._onnx_models import load_encoder
 DEFAULT_MODEL = "snowflake/snowflake-arctic-embed-s"  # of fastembed_embedder
 DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
+CATALOG_THREADS = 4
 
 # So that one name serves both embedders. These copies have the int8 weights.
 _ONNX_COPIES = {
@@ -87,9 +89,16 @@ def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
     with _loading(model):
         encoder = load_encoder(library, _ONNX_COPIES.get(model, model), options)
 
+    def embed_one(text: str) -> Any:
+        """int8 scales are set for a whole batch, so its texts would sway each other's vectors."""
+        return next(iter(encoder.embed([text])))
+
     def embed(texts: Sequence[str], *, query: bool) -> Any:
-        # One at a time: int8 scales are set for a whole batch, so its texts would sway each other.
-        return list(encoder.embed(_prompted(model, texts, query), batch_size=1))
+        prompted = _prompted(model, texts, query)
+        if query:
+            return list(map(embed_one, prompted))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, CATALOG_THREADS)) as pool:
+            return list(pool.map(embed_one, prompted))
 
     return embed
 

@@ -81,6 +81,14 @@ def test_tools_that_are_never_called_fall_one_place_at_most(options):
         assert after[1:5] == before and after[5].startswith("other")
 
 
+def test_a_called_tool_gives_way_before_one_that_never_was():
+    router = ToolRouter([*FRUIT, *OTHERS])
+    for n in range(20):
+        router.learn(f"pear{n}", ["t2"])
+        router.learn("apple", [f"other{n % 4}"])
+    assert ranked(router, "apple")[:5] == ["other0", "t0", "t1", "t3", "t4"]
+
+
 def test_the_best_tool_is_guarded_however_often_it_was_called():
     router = ToolRouter([*FRUIT, *OTHERS])
     for n in range(20):
@@ -133,8 +141,9 @@ def test_format_1_opens(catalog):
     )
     assert learned.calls == {"ping": 1, "get_sales_data": 1}
     router = ToolRouter(catalog, embed=by_topic(), learned=learned)
-    assert ranked(router, "revenue")[0] == "get_sales_data" and "ping" in ranked(router, "turnover tax")
-    assert "ping" not in ranked(ToolRouter(catalog, embed=by_topic()), "turnover tax")
+    assert ranked(router, "revenue")[0] == "get_sales_data"
+    plain = ToolRouter(catalog, embed=by_topic())
+    assert dict(router.rank("turnover tax"))["ping"] > dict(plain.rank("turnover tax"))["ping"]
 
 
 @pytest.mark.parametrize(

@@ -179,11 +179,21 @@ words = st.lists(
 ).map(" ".join)
 
 
-@given(st.lists(words, max_size=8), words, st.lists(words, max_size=3), st.integers(1, 4))
-def test_select_is_the_head_of_the_ranking(descriptions, question, history, cap):
+@given(
+    st.lists(words, max_size=10),
+    words,
+    st.lists(words, max_size=3),
+    st.integers(1, 7),
+    st.lists(st.tuples(words, st.integers(0, 9)), max_size=6),
+)
+def test_select_is_the_head_of_the_ranking(descriptions, question, history, cap, calls):
     router = ToolRouter(
         [tool(f"t{n}", text) for n, text in enumerate(descriptions)], max_tools=cap, on_no_match="pinned"
     )
+    unlearned = ranked(router, question, history)
+    for asked, number in calls:
+        router.learn(asked, names(router.tools[number : number + 1]))
+    assert router.review(question, history, limit=cap).unlearned == unlearned[:cap]
     ranking = router.rank(question, history)
     assert all(score > 0 for _, score in ranking) and ranking == sorted(ranking, key=lambda pair: -pair[1])
     assert router.rank(question, history, limit=cap) == ranking[:cap]

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from testcontainers.compose import DockerCompose
 
+from mcp_tool_router.embedders import onnx_embedder
 from tests.support.load import steady
 from tests.support.processes import free_port, until
 from tests.support.router import FAKES, bearer, rpc_request
@@ -91,6 +92,32 @@ def test_it_scales_under_load_and_keeps_its_ids_and_keys():
         deployment.run("down")
         deployment.compose.start()
         assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
+
+
+def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_containers(
+    tmp_path, monkeypatch
+):
+    cache = tmp_path / "hub"  # a container may have no way to the hub
+    onnx_embedder(cache_dir=str(cache))
+    subprocess.run(["chmod", "-R", "a+rX", tmp_path], check=True)
+    node = {"volumes": [f"{cache}:/hub:ro"], "environment": {"HF_HUB_CACHE": "/hub"}}
+    (override := tmp_path / "hub.yml").write_text(json.dumps({"services": {"node": node}}))
+    monkeypatch.setenv("HOSTLER_EMBEDDER", "onnx")
+    monkeypatch.setenv("HOSTLER_LEARN", "true")
+    with deployed("docker-compose.yml", override) as deployment, deployment.client() as client:
+
+        def best(query):
+            body = {"model": "demo", "query": query, "max_tools": 1, "on_no_match": "pinned"}
+            return [
+                tool["name"] for tool in client.post("/router/v1/tools/select", json=body).json()["tools"]
+            ]
+
+        until(lambda: "keywords and meaning" in client.get("/router/v1/nodes").text)
+        assert best("arithmetic") == ["add"] and best("зорбл") == [] and add(client, 1) is True
+        until(lambda: best("зорбл") == ["add"])
+        deployment.run("down")
+        deployment.compose.start()
+        assert until(lambda: replicas(client)) and best("зорбл") == ["add"]
 
 
 def test_a_node_joins_every_master_that_one_name_resolves_to(tmp_path):

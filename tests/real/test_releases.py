@@ -197,6 +197,14 @@ def test_a_released_node_is_metered_and_never_serves_tools_to_a_restricted_key(f
     assert master.tool_names("M", key=key) == ["echo"]
 
 
+def test_a_released_node_ranks_under_a_master_that_learns_and_feedback_names_it(fleet, release):
+    master = fleet.master(ranking={"learn": True})
+    fleet.node("old", {"M": fleet.with_tools()}, launch=release.launch)
+    assert master.search("M", "echo") == ["echo"] and not master.call("M", "echo").get("isError")
+    reply = master.admin("tools/feedback", model="M", query="parrot", tools=["echo"])
+    assert reply.status_code == 503 and "upgrade that node" in reply.text and master.listed("learning") == []
+
+
 def test_a_released_node_relays_ollamas_api_to_kobold_until_a_node_can_translate(fleet, release):
     def chat(model, *script):
         return master.post("/api/chat", {"model": model, "messages": [{"role": "user"}], "script": script})

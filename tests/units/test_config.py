@@ -210,6 +210,21 @@ def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
 
 
 @pytest.mark.parametrize(
+    ("ranking", "role", "warning"),
+    [
+        ("{Embedder: ONNX, learn: yes}", "node", ""),
+        ("{embedder: Sentence_Transformers, embedding_model: x}", "node", ""),
+        ("{embedder: sentence-transformers}", "node", "without ranking.embedding_model"),
+        ("{publish_every: 1m}", "node", "move it to the master"),
+        ("{embedder: onnx}", "master", "nodes rank"),
+    ],
+)
+def test_a_ranking_setting_that_would_do_nothing_is_named(read, ranking, role, warning):
+    findings = read(f"{{ranking: {ranking}, cluster: {{role: {role}, master: m, token: t}}}}")
+    assert findings.problems == [] and [warning in each for each in findings.warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
     ("text", "error"),
     [
         ("models: {aliases: [a]}", "models.aliases: must hold `name: ID`"),
