@@ -1,6 +1,7 @@
 """Parses YAML into nodes, which keep each scalar as typed: `0123` and `no` stay text. No I/O."""
 
 import re
+from typing import Any
 
 import yaml
 
@@ -8,12 +9,23 @@ MAX_FILE_BYTES = 1024 * 1024
 MAX_NESTED_VALUES = 10_000  # under one key. The file's size does not bound them, as YAML's aliases repeat
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        node = super().compose_scalar_node(anchor)
+        try:
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise yaml.MarkedYAMLError(None, None, "an escape is half a character", node.start_mark) from None
+        return node
+
+
 def compose(data: bytes, meant_as: str) -> yaml.Node:
     """Raises ValueError with the remedy. `meant_as` completes "is this ...?"."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"is larger than 1 MiB; is this {meant_as}?")
     try:
-        document: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
+        document: yaml.Node | None = yaml.compose(data, _Loader)
     except yaml.MarkedYAMLError as error:
         # PyYAML quotes the text near the fault, which may be a key.
         cause = re.sub(r"'[^']{4,}'", "...", error.problem or "")

@@ -198,6 +198,11 @@ def test_a_damaged_file_never_raises(read, position, junk):
     assert findings.config is not None or findings.problems
 
 
+def test_an_emoji_that_json_has_escaped_is_one_character_and_half_of_one_is_a_problem(read):
+    assert read(json.dumps({"models": {"aliases": {"🐎": "a"}}})).config.models.aliases == {"🐎": ["a"]}
+    assert "half a character" in problems(read('models: {aliases: {"\\ud83d": null}}'))
+
+
 def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
     text = "Models:\n  From-Master: HUB\n  aliases:\n"
     text += "    GPT-4: a, B\n    gpt-4: [a]\n    3.50: a\n    a: [a, B]\n"
@@ -221,7 +226,9 @@ def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
 )
 def test_a_ranking_setting_that_would_do_nothing_is_named(read, ranking, role, warning):
     findings = read(f"{{ranking: {ranking}, cluster: {{role: {role}, master: m, token: t}}}}")
-    assert findings.problems == [] and [warning in each for each in findings.warnings] == [True] * bool(warning)
+    assert findings.problems == [] and [warning in each for each in findings.warnings] == [True] * bool(
+        warning
+    )
 
 
 @pytest.mark.parametrize(
