@@ -8,8 +8,8 @@ from mcp_tool_router._fusion import add, best_first, leading, lift
 from mcp_tool_router._keywords import Scores
 from mcp_tool_router._sums import OTHERS, Sums
 
-UNSEEN_CALLS = 4  # a word is trusted as if it had also led nowhere this often
-CATALOG_DOUBT = 0.5  # and this often for each tool whose own text has it
+UNSEEN_CALLS = 3.5  # a word is trusted as if it had also led nowhere this often
+CATALOG_DOUBT = 0.25  # and this often for each tool whose own text has it
 MAX_DOUBT = 50  # past this, a word that has led to many tools tells next to nothing, and is slow
 GUARDED_PLACES = 5
 SELDOM_CALLED = 1.5  # so that one stray call does not take a tool's guard away
