@@ -21,6 +21,8 @@ NAME_WEIGHT = 0.5
 MIN_SPREAD = 0.01
 SIGNATURE_TEXT = "Where is my parcel, and what will the weather be tomorrow?"
 SIGNATURE_LENGTH = 64
+TRANSLATED_TEXT = "我的包裹在哪里 明天天气怎么样"
+TRANSLATION_COSINE = 0.5
 CHANCE_SPREAD = 0.084
 HIGHEST_BAR = 0.34
 KEYWORD_SUPPORT = 0.22
@@ -61,6 +63,27 @@ class MeaningIndex:
         cosines: Vectors = np.einsum("qd,td->qt", vectors, tools)
         return vectors, cosines
 
+    def is_weak(self, question: str, cosines: Vectors, keywords: Sequence[Mapping[int, float]]) -> bool:
+        """Whether no tool fits the question, or a sentence of it, better than one would by chance."""
+        best, tools = float(cosines.max()), cosines.shape[1]
+        if best >= HIGHEST_BAR:
+            return False
+        weight = KEYWORD_SUPPORT / log(tools + 1)
+        for row, scores in zip(cosines.tolist(), keywords, strict=True):
+            best = max([best, *(row[tool] + weight * score for tool, score in scores.items())])
+        if best >= HIGHEST_BAR:
+            return False
+        # The best of n chance cosines grows as this root does, so a small catalog has a lower bar.
+        if best < CHANCE_SPREAD * sqrt(2 * log(tools)):
+            return True
+        # An English model finds other languages a little like everything.
+        return any(map(str.isalpha, _NOT_ASCII.findall(question))) and not self._is_multilingual
+
+    @cached_property
+    def _is_multilingual(self) -> bool:
+        english, translated = self.vectors([SIGNATURE_TEXT, TRANSLATED_TEXT])
+        return bool(english @ translated >= TRANSLATION_COSINE)
+
     def _tool_vectors(self) -> Vectors:
         with self._lock:
             if self._tools is None:
@@ -80,23 +103,6 @@ def standout(cosines: Vectors, floor: float | None) -> dict[int, float]:
     similar = np.flatnonzero(cosines > 0 if floor is None else cosines >= floor)
     return dict(
         zip(similar.tolist(), np.logaddexp(0, deviations[similar].astype(float)).tolist(), strict=True)
-    )
-
-
-def is_weak(question: str, cosines: Vectors, keywords: Sequence[Mapping[int, float]]) -> bool:
-    """Whether no tool fits the question, or a sentence of it, better than one would by chance."""
-    tools = cosines.shape[1]
-    # The best of n chance cosines grows as this root does, so a small catalog has a lower bar.
-    bar = min(CHANCE_SPREAD * sqrt(2 * log(tools)), HIGHEST_BAR)
-    if any(character.isalpha() for character in _NOT_ASCII.findall(question)):
-        bar = HIGHEST_BAR  # an English model finds other languages a little like everything
-    if cosines.max() >= bar:
-        return False
-    weight = KEYWORD_SUPPORT / log(tools + 1)
-    return not any(
-        row[tool] + weight * score >= bar
-        for row, scores in zip(cosines.tolist(), keywords, strict=True)
-        for tool, score in scores.items()
     )
 
 

@@ -85,13 +85,11 @@ class Scorer:
             scores, meant = with_sentences(rows[0], rows[1:]), None
             is_match = bool(scores)
         else:
-            from mcp_tool_router._meaning import is_weak
-
             if rrf:
                 rows, parts = [with_sentences(rows[0], rows[1:])], []
             vectors, cosines = self._meaning.similarities([text, *(sentence for sentence, _ in parts)])
             # Whoever has set a floor has chosen what a match is.
-            is_match = floor is not None or not is_weak(text, cosines, rows)
+            is_match = floor is not None or not self._meaning.is_weak(text, cosines, rows)
             scores, meant = self._fuse(cosines, rows, floor, rrf), _Meant(vectors[0], cosines[0])
         # Sentences have doubled the best scores.
         scale = 1 / (DEVIATIONS_A_RANKING * (rrf.k + 1)) if rrf and meant else 2 if parts else 1

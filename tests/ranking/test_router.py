@@ -238,9 +238,14 @@ def test_min_similarity_lets_an_unrelated_question_fall_through(catalog):
     assert not ToolRouter(money_and_parcels, embed=Topics(), min_similarity=0.5).rank("zebra")
 
 
-def at_cosine(cosine):
+def at_cosine(cosine, is_multilingual=False):
     """An embedder that puts every question at this cosine from every tool."""
-    return lambda texts, query: [[cosine, (1 - cosine**2) ** 0.5] if query else [1, 0]] * len(texts)
+
+    def embed(texts, *, query):
+        signs = [1 if text.isascii() or is_multilingual else -1 for text in texts]
+        return [[cosine, sign * (1 - cosine**2) ** 0.5] if query else [1, 0] for sign in signs]
+
+    return embed
 
 
 @pytest.mark.parametrize("fusion", ["score", "rrf"])
@@ -253,13 +258,14 @@ def at_cosine(cosine):
         ("zebra", 500, 0.35, {}, True),
         ("зебра", 8, 0.3, {}, False),
         ("зебра", 8, 0.4, {}, True),
+        ("зебра", 8, 0.3, {"embed": at_cosine(0.3, is_multilingual=True)}, True),
         ("item3", 500, 0.05, {}, True),
         ("zebra", 500, 0.05, {"min_similarity": 0}, True),
     ],
 )
 def test_a_weak_best_match_is_no_match(question, tools, cosine, options, is_match, fusion):
     catalog = [tool(f"item{n}") for n in range(tools)]
-    router = ToolRouter(catalog, max_tools=2, embed=at_cosine(cosine), fusion=fusion, **options)
+    router = ToolRouter(catalog, max_tools=2, fusion=fusion, **{"embed": at_cosine(cosine), **options})
     assert bool(router.rank(question)) == is_match
     assert len(router.select(question)) == (2 if is_match else tools)
 
