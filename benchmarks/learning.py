@@ -4,6 +4,7 @@ import random
 import time
 from statistics import fmean, median
 
+from benchmarks.meaning import small_talk
 from benchmarks.report import print_table
 from mcp_tool_router import Learned, ToolRouter
 from mcp_tool_router._files import load_log
@@ -50,17 +51,20 @@ def quality(sets, logs, embedders):
         for name, log in logs.items():
             tools, cases = sets[name]
             router, names = ToolRouter(tools, embed=embed), [tool["name"] for tool in tools]
-            before, after, losses = recall(router, cases, set(names)), [], []
+            before, after, losses, spared = recall(router, cases, set(names)), [], [], []
             for rng in map(random.Random, SEEDS):
                 replay(router, log, rng, set(names))
                 after.append(recall(router, cases, set(names)))
+                spared.append(100 * fmean(not first(router, line, 1) for line in small_talk()))
                 never_called = set(rng.sample(names, len(names) // 2))
                 replay(router, log, rng, set(names) - never_called)
                 learned, router.learned = recall(router, cases, never_called), Learned()
                 losses.append(recall(router, cases, never_called) - learned)
             calls = sum(len(entry.expected) for entry in log) / len(tools)
-            rows.append([f"{label}, {name}", f"{calls:.1f}", f"{before:.1f}", spread(after), spread(losses)])
-    print_table([f"recall@{K}, %", "calls a tool", "before", "after", "loss if never called"], rows)
+            figures = f"{calls:.1f}", f"{before:.1f}", spread(after), spread(losses), f"{fmean(spared):.1f}"
+            rows.append([f"{label}, {name}", *figures])
+    header = ["calls a tool", "before", "after", "loss if never called", "small talk as no match, after"]
+    print_table([f"recall@{K}, %", *header], rows)
 
 
 def spread(values):

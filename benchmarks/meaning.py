@@ -1,6 +1,7 @@
 """The tables of `benchmarks.ranking` that show what counts as no match, and what meaning costs a node."""
 
 import time
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
@@ -13,17 +14,23 @@ from tests.support.processes import until
 SMALL_TALK = Path(__file__).parent / "questions/small_talk.txt"
 OTHER_LANGUAGES = Path(__file__).parent / "questions/other_languages.jsonl"  # for the tools of toole
 SENT = 8
-STARTS = 5
-NODE_QUESTIONS = 200
+STARTS = 3
+NODE_QUESTIONS = 600
+
+
+def small_talk():
+    return SMALL_TALK.read_text("utf-8").splitlines()
 
 
 def no_match(sets, embedders):
-    rows, small_talk = [], SMALL_TALK.read_text("utf-8").splitlines()
+    rows = []
     for label, embed in embedders.items():
         shares = {"answerable": [], "small talk": []}
         for tools, cases in sets.values():
             router = ToolRouter(tools, embed=embed)
-            for kind, questions in zip(shares, ([case.question for case in cases], small_talk), strict=True):
+            for kind, questions in zip(
+                shares, ([case.question for case in cases], small_talk()), strict=True
+            ):
                 shares[kind].append(100 * fmean(not router.rank(question, limit=1) for question in questions))
         for kind, found in shares.items():
             rows.append([f"{label}, {kind}", *(f"{share:.1f}" for share in (*found, fmean(found)))])
@@ -43,21 +50,20 @@ def other_languages(sets, embedders):
 
 
 def node_cost(sets):
-    """A real node, with the model already downloaded, which then lists and ranks the smallest catalog."""
-    tools, cases = min(sets.values(), key=lambda pair: len(pair[0]))
-    rows = []
-    for label, ranking in (("keywords", {}), ("ONNX MiniLM", {"embedder": "onnx"})):
+    """A real node, with the model already downloaded, which ranks and learns."""
+    by_size, rows = sorted(sets.values(), key=lambda pair: len(pair[0])), []
+    embedders = {"keywords": {}, "ONNX MiniLM": {"embedder": "onnx"}}
+    for (label, ranking), (tools, cases) in product(embedders.items(), (by_size[0], by_size[-1])):
         with new_fleet() as fleet:
             master, model = fleet.master(ranking={"learn": True}), fleet.with_tools(fleet.server(tools=tools))
             node = fleet.router("a", "node", {"M": model}, ranking=ranking)
-            ready, answered = zip(
-                *(start(master, node, cases[0].question) for _ in range(STARTS)), strict=True
-            )
+            starts = [start(master, node, cases[0].question) for _ in range(STARTS)]
             for case in cases[:NODE_QUESTIONS]:
                 master.search("M", case.question)
                 master.call("M", case.expected[0])
-            rows.append([label, f"{median(ready):.2f}", f"{median(answered):.2f}", f"{node.memory()[1]:.0f}"])
-    print_table([f"a node, {len(tools)} tools", "ready, s", "first answer, s", "peak memory, MB"], rows)
+            seconds = (f"{median(column):.1f}" for column in zip(*starts, strict=True))
+            rows.append([f"{label}, {len(tools):,} tools", *seconds, f"{node.memory()[1]:.0f}"])
+    print_table(["a node", "ready, s", "first answer, s", "peak memory, MB"], rows)
 
 
 def start(master, node, question):

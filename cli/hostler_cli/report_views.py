@@ -83,12 +83,13 @@ def explain_requests(rows: list[Row]) -> None:
                 say(f"{label:<12} {text}")
 
 
-def show_learning(rows: list[Row], *, is_enabled: bool) -> None:
+def show_learning(rows: list[Row], name: str | None, *, is_enabled: bool) -> None:
     if not is_enabled:
         say("ranking.learn is off, so nothing is learned, and nothing that was is used")
     if not rows:
         if is_enabled:
-            say("nothing is learned yet; a tool call that follows a search or a selection teaches")
+            subject = f"for {name}" if name else "yet"
+            say(f"nothing is learned {subject}; a tool call that follows a search or a selection teaches")
         return
     steps = [
         [

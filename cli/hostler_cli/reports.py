@@ -98,4 +98,4 @@ def learning(
     if as_json:
         print(json.dumps(listing["data"], indent=2))
     else:
-        report_views.show_learning(listing["data"], is_enabled=listing["enabled"])
+        report_views.show_learning(listing["data"], name, is_enabled=listing["enabled"])

@@ -125,6 +125,8 @@ def _idle_settings(config: Config) -> Iterator[str]:
         yield "models.aliases does nothing on a node; move it to the master"
     if config.cluster.role == "node" and "publish_every" in given:
         yield "ranking.publish_every does nothing on a node; move it to the master"
+    if ranking.learn and not config.mcp.enabled:
+        yield "ranking.learn does nothing while mcp.enabled is off"
     if ranking.matches_by_meaning and not config.hosts_models:
         key = "embedding_model" if ranking.embedding_model else "embedder"
         yield f"ranking.{key} does nothing on a master without models; nodes rank, so set it on them"

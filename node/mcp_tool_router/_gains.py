@@ -13,6 +13,7 @@ CATALOG_DOUBT = 0.25  # and this often for each tool whose own text has it
 MAX_DOUBT = 50  # past this, a word that has led to many tools tells next to nothing, and is slow
 GUARDED_PLACES = 5
 SELDOM_CALLED = 1.5  # so that one stray call does not take a tool's guard away
+MIN_GAIN_A_WORD = 0.1
 MIN_COVERAGE = 0.3
 MIN_EVIDENCE = 0.3  # two words that were taught once, or one that was taught twice
 
@@ -47,7 +48,10 @@ def is_match_alone(sums: Sums, words: Mapping[str, float], tool: str, gain: floa
     Failing open finds any tool, so a word or two among many strange ones must not put an end to it.
     """
     strange = sum(weight for word, weight in words.items() if tool not in sums.words.get(word, ()))
-    return not strange or (1 - strange / sum(words.values()) >= MIN_COVERAGE and gain >= MIN_EVIDENCE)
+    whole = sum(words.values())
+    if gain < MIN_GAIN_A_WORD * whole:
+        return False
+    return not strange or (1 - strange / whole >= MIN_COVERAGE and gain >= MIN_EVIDENCE)
 
 
 def with_gains(unlearned: Scores, gains: Scores, calls: Callable[[int], float], limit: int | None) -> Scored:

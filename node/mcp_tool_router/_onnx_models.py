@@ -12,8 +12,11 @@ from mcp_tool_router._extras import import_extra
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
 _POOLING = "1_Pooling/config.json"
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _POOLING)
-# Each one spins while it waits for work, and a question is too small to keep more of them busy.
-THREADS = 1
+_DEFAULTS = {
+    "cuda": False,  # the GPUs are for the LLMs
+    "threads": 1,  # each spins while it waits for work, and a question is too small to keep more busy
+    "enable_cpu_mem_arena": False,  # or the longest text's memory is never given back
+}
 
 _registering = threading.Lock()
 
@@ -21,7 +24,7 @@ _registering = threading.Lock()
 def load_encoder(fastembed: ModuleType, model: str, options: dict[str, Any]) -> Any:
     hub = import_extra("huggingface_hub", "onnx")
     # fastembed's own cache is in the temporary folder, which a reboot or a new container empties.
-    options = {"threads": THREADS, "cuda": False, "cache_dir": hub.constants.HF_HUB_CACHE, **options}
+    options = {**_DEFAULTS, "cache_dir": hub.constants.HF_HUB_CACHE, **options}
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if model.lower() in _listed(fastembed):

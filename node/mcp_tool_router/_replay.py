@@ -13,7 +13,7 @@ NAMED_TOOLS = 5
 
 
 class Replayed(NamedTuple):
-    queries: int
+    queries: int  # that led to a call
     calls: int
     unknown_tools: list[str]  # a log is often older than the catalog
     skipped_calls: int  # of those tools
@@ -39,7 +39,8 @@ def replay(
             progress(done, len(log))
     asked = {tuple(split_words(entry.question)) for entry in log}
     repeated = sum(tuple(split_words(case.question)) in asked for case in cases)
-    return Replayed(len(log), len(called) - len(unknown), sorted(set(unknown)), len(unknown), repeated)
+    queries = sum(not known.isdisjoint(entry.expected) for entry in log)
+    return Replayed(queries, len(called) - len(unknown), sorted(set(unknown)), len(unknown), repeated)
 
 
 def compared(before: Report, after: Report, replayed: Replayed) -> str:

@@ -117,7 +117,7 @@ def test_a_log_may_be_older_than_the_catalog_and_its_overlap_with_the_cases_is_t
     (tmp_path / name).write_bytes(text.encode())
     assert main([*EVAL, "--log", str(tmp_path / name), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    told = {"queries": 2, "calls": 1, "unknown_tools": ["gone"], "skipped_calls": 1, "cases_in_log": 1}
+    told = {"queries": 1, "calls": 1, "unknown_tools": ["gone"], "skipped_calls": 1, "cases_in_log": 1}
     assert report["log"] == told and report["before"]["ndcg"] != report["ndcg"]
 
 

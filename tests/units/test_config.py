@@ -217,7 +217,8 @@ def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
 @pytest.mark.parametrize(
     ("ranking", "role", "warning"),
     [
-        ("{Embedder: ONNX, learn: yes}", "node", ""),
+        ("{Embedder: ONNX}", "node", ""),
+        ("{learn: yes}", "node", "mcp.enabled is off"),
         ("{embedder: Sentence_Transformers, embedding_model: x}", "node", ""),
         ("{embedder: sentence-transformers}", "node", "without ranking.embedding_model"),
         ("{publish_every: 1m}", "node", "move it to the master"),

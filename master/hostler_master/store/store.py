@@ -105,6 +105,8 @@ class Store:
     def _set_up(self) -> None:
         if not self.is_shared:
             self._file.parent.mkdir(parents=True, exist_ok=True)
+            if not self._file.exists():
+                self._file.touch(0o600)  # it holds declarations as typed, and traces of users' questions
         try:
             migrate(self._engine)
         except (IntegrityError, ProgrammingError):
