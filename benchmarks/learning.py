@@ -13,7 +13,7 @@ from mcp_tool_router.evaluate import recall_at
 K = 5
 SHOWN = 8
 WRONG = 0.1
-SEEDS = (0, 1, 2)
+SEEDS = range(5)
 TIMED_QUESTIONS = 200
 
 

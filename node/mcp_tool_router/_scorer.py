@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mcp_tool_router._meaning import MeaningIndex, Vectors
 
 KEYWORD_WEIGHT = 1.5
-LEARNED_WORD_WEIGHT = 4.5  # alone, where a rare word of the catalog weighs about 1
+LEARNED_WORD_WEIGHT = 5  # alone, where a rare word of the catalog weighs about 1
 FUSED_WORD_WEIGHT = 10  # beside meaning, in deviations
 LEARNED_MEANING_WEIGHT = 1.4
 DEVIATIONS_A_RANKING = 10  # what a first place in one ranking is worth, to put gains on RRF's scale
