@@ -13,8 +13,8 @@ CATALOG_DOUBT = 0.25  # and this often for each tool whose own text has it
 MAX_DOUBT = 50  # past this, a word that has led to many tools tells next to nothing, and is slow
 GUARDED_PLACES = 5
 SELDOM_CALLED = 1.5  # so that one stray call does not take a tool's guard away
-MIN_GAIN_A_WORD = 0.1
-MIN_COVERAGE = 0.3
+MIN_GAIN_A_WORD = 0.1  # about half of what a word gains from its first call
+MIN_COVERAGE = 0.3  # the share of a question that must have been taught
 MIN_EVIDENCE = 0.3  # two words that were taught once, or one that was taught twice
 
 

@@ -31,12 +31,11 @@ class Learned:
         self._clock = clock
         self._sums = Sums()
         self._lock = threading.Lock()
-        self._version = object()  # new with each change, and never that of another Learned
 
     @property
     def calls(self) -> dict[str, float]:
         """By tool, how many calls it stands for. Old calls and repeated ones count for less than 1."""
-        with self._reading() as sums:
+        with locked_sums(self) as sums:
             return dict(sums.calls)
 
     def add(self, imprint: Imprint, tool_names: Collection[str]) -> None:
@@ -45,12 +44,12 @@ class Learned:
 
     def merge(self, other: "Learned") -> None:
         """Adds what another has learned. If their embedding models differ, the other's vectors stay."""
-        with other._reading() as sums:
+        with locked_sums(other) as sums:
             theirs = sums.copy()
         self._add(theirs)
 
     def to_bytes(self) -> bytes:
-        with self._reading() as sums:
+        with locked_sums(self) as sums:
             return _sums_format.encode(sums)
 
     @classmethod
@@ -93,22 +92,17 @@ class Learned:
         return learned
 
     def _add(self, other: Sums) -> None:
-        with self._reading() as sums:
+        with locked_sums(self) as sums:
             other.fade_to(sums.day)
             sums.add(other)
-            self._version = object()
-
-    @property
-    def _is_empty(self) -> bool:
-        return not self._sums.calls
 
     def _today(self) -> int:
         return int(self._clock() // DAY_SECONDS)
 
-    @contextmanager
-    def _reading(self) -> Iterator[Sums]:
-        with self._lock:
-            if self._sums.day != (today := self._today()):
-                self._sums.fade_to(today)
-                self._version = object()
-            yield self._sums
+
+@contextmanager
+def locked_sums(learned: Learned) -> Iterator[Sums]:
+    """Faded up to today. It is no method, as users are not offered the sums."""
+    with learned._lock:
+        learned._sums.fade_to(learned._today())
+        yield learned._sums

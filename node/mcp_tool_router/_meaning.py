@@ -22,8 +22,8 @@ MIN_SPREAD = 0.01
 SIGNATURE_TEXT = "Where is my parcel, and what will the weather be tomorrow?"
 SIGNATURE_LENGTH = 64
 TRANSLATED_TEXT = "我的包裹在哪里 明天天气怎么样"
-TRANSLATION_COSINE = 0.5
-CHANCE_SPREAD = 0.084
+TRANSLATION_COSINE = 0.5  # the two texts have 0.17 under English MiniLM, and 0.88 under the multilingual one
+CHANCE_SPREAD = 0.084  # the deviation of the cosines of unrelated texts, under MiniLM
 HIGHEST_BAR = 0.34
 KEYWORD_SUPPORT = 0.22
 

@@ -36,6 +36,7 @@ class Sums:
 
     def __post_init__(self) -> None:
         self._counts = sum(map(len, self.words.values()))
+        self.version = object()  # new with each change, and never that of other sums
 
     @classmethod
     def of_question(cls, imprint: Imprint, tools: Collection[str], day: int) -> "Sums":
@@ -78,6 +79,7 @@ class Sums:
         for tool, centroid in other.centroids.items():
             self.centroids[tool] = _plus(self.centroids.get(tool), novelty[tool], centroid)
         self._hold_caps()
+        self.version = object()
 
     def fade_to(self, day: int) -> None:
         """A whole day at a time, so that the same question gets the same answer all day."""
@@ -89,6 +91,7 @@ class Sums:
                 counts[tool] *= factor
         self.centroids = {tool: _plus(None, factor, centroid) for tool, centroid in self.centroids.items()}
         self._keep([tool for tool, calls in self.calls.items() if calls >= FADED_OUT], FADED_OUT)
+        self.version = object()
 
     def _fits_vectors_of(self, other: "Sums") -> bool:
         lengths = {len(next(iter(sums.centroids.values())).total) for sums in (self, other) if sums.centroids}

@@ -135,6 +135,7 @@ def add_key(data):
 
 
 @pytest.mark.parametrize("era", SCENARIOS)
+@pytest.mark.clients
 def test_conformance(master, node_js, tmp_path, era):
     """One run of an era's whole set is much quicker than a run of each scenario."""
     with Relay(master.settings["server"]["bind"], add_key) as relay:

@@ -25,6 +25,8 @@ ASKING_SERVER = """
 import mcp_types as types
 from mcp.server.mcpserver import Context, MCPServer
 
+pytestmark = pytest.mark.clients
+
 server = MCPServer("asking")
 
 @server.tool()
