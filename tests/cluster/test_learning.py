@@ -65,6 +65,7 @@ def test_a_call_after_a_retried_search_teaches_both_questions_and_only_that_keys
     assert sum(period["calls"] * period["learned"]["first"] for period in periods) == 1
     assert not any(period["unlearned"]["first_five"] for period in periods)
     assert "% (0%)" in master.command("learning", "Search", "--by", "Hour")[1]
+    assert (master.folder / "router-store/hostler.db").stat().st_mode & 0o077 == 0
     assert not any("orchard" in text for text in (master.log, *stored(master)))
 
 

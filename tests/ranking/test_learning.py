@@ -52,6 +52,9 @@ def test_one_learned_word_among_many_strange_ones_still_fails_open(catalog):
     for thing in ("Umsatz", "Erlöse", "Verkäufe"):
         router.learn(f"zeige bitte {thing}", "get_sales_data")
     assert router.select("wo bleibt bitte mein Paket") == catalog
+    for each in catalog:
+        router.learn("danke", each["name"])
+    assert router.rank("danke") == []  # it has led everywhere
 
 
 def test_filler_and_numbers_teach_nothing_and_an_unknown_tool_is_an_error(catalog):
@@ -109,13 +112,20 @@ def test_a_wrong_call_repeated_does_not_drown_what_others_taught(catalog):
 
 def test_a_question_is_found_by_its_meaning_unless_the_model_has_changed(catalog):
     taught = ToolRouter(catalog, embed=by_topic())
+    taught.learn("ticket", ["create_ticket"])
+    assert "ping" not in ranked(taught, "turnover tax")[:2]
     for _ in range(5):
         taught.learn("takings", ["ping"])
     learned = Learned.from_bytes(taught.learned.to_bytes())
     for router in (taught, ToolRouter(catalog, embed=by_topic(), learned=learned)):
         assert "ping" in ranked(router, "turnover tax")[:2]
     changed = ToolRouter(catalog, embed=by_topic(7), learned=learned)
-    assert changed.rank("turnover tax") == ToolRouter(catalog, embed=by_topic(7)).rank("turnover tax")
+    alike = next(
+        f"w{n}"
+        for n in range(999)
+        if changed.embed([f"w{n}"], query=True) == by_topic()(["takings"], query=True)
+    )
+    assert changed.rank(f"{alike} tax") == ToolRouter(catalog, embed=by_topic(7)).rank(f"{alike} tax")
     assert ranked(changed, "takings")[0] == "ping"  # its words are kept
     for _ in range(5):
         changed.learn("takings", ["create_ticket"])
@@ -133,6 +143,15 @@ def test_it_is_saved_privately_without_text_and_survives_a_changed_catalog(catal
     assert ranked(ToolRouter(smaller, learned=learned), "revenue") == ["get_sales_data"]
     assert ranked(ToolRouter(catalog, learned=learned), "revenue") == ["get_sales_data", "ping"]
     assert copy.deepcopy(learned).calls == learned.calls
+
+
+def test_neither_the_order_of_a_questions_words_nor_its_ids_are_kept(catalog):
+    def saved(question):
+        router = ToolRouter(catalog, learned=Learned(clock=lambda: 0))
+        router.learn(question, ["ping"])
+        return router.learned.to_bytes()
+
+    assert saved("dog bites postman") == saved("postman 4471 bites dog abcdefghijklmnopqrstuvwxyz")
 
 
 def test_format_1_opens(catalog):
