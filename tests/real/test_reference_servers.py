@@ -18,14 +18,14 @@ from mcp.client.streamable_http import streamable_http_client
 from tests.support.processes import free_port, until
 from tests.support.router import KEYS, MODERN, bearer
 
+pytestmark = pytest.mark.clients
+
 LEGACY = "2025-11-25"
 both_eras = pytest.mark.parametrize("version", [LEGACY, MODERN])
 
 ASKING_SERVER = """
 import mcp_types as types
 from mcp.server.mcpserver import Context, MCPServer
-
-pytestmark = pytest.mark.clients
 
 server = MCPServer("asking")
 
