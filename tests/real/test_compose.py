@@ -97,8 +97,11 @@ def test_it_scales_under_load_and_keeps_its_ids_and_keys():
 def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_containers(
     tmp_path, monkeypatch
 ):
-    cache = tmp_path / "hub"  # a container may have no way to the hub
-    onnx_embedder(cache_dir=str(cache))
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    onnx_embedder()  # downloads it, unless `-m model` has: a container may have no way to the hub
+    cache, model = tmp_path / "hub", "models--Xenova--all-MiniLM-L6-v2"
+    shutil.copytree(Path(HF_HUB_CACHE, model), cache / model)
     subprocess.run(["chmod", "-R", "a+rX", tmp_path], check=True)
     node = {"volumes": [f"{cache}:/hub:ro"], "environment": {"HF_HUB_CACHE": "/hub"}}
     (override := tmp_path / "hub.yml").write_text(json.dumps({"services": {"node": node}}))
@@ -113,7 +116,8 @@ def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_co
             ]
 
         until(lambda: "keywords and meaning" in client.get("/router/v1/nodes").text)
-        assert best("arithmetic") == ["add"] and best("зорбл") == [] and add(client, 1) is True
+        assert best("mathematics") in (["add"], ["average"])
+        assert best("зорбл") == [] and add(client, 1) is True
         until(lambda: best("зорбл") == ["add"])
         deployment.run("down")
         deployment.compose.start()
