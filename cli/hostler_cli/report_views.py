@@ -9,6 +9,7 @@ from hostler_cli.options import say
 from hostler_cli.views import Row, print_table, when
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens", "tool_calls")
+_PERIOD_LENGTHS = {"hour": len("2026-01-01 00:00"), "day": len("2026-01-01")}
 # A spreadsheet would run the first kind as a formula, and turn the others into a number, a date or a truth.
 _NOT_KEPT_AS_TEXT = re.compile(
     r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20].*|[\d.][\d.,:/%e+\- ]*|true|false"
@@ -94,10 +95,7 @@ def show_learning(rows: list[Row], name: str | None, *, is_enabled: bool) -> Non
     steps = [
         [
             *(row[name] for name in ("name", "lessons", "waiting")),
-            *(
-                when(row[name], "%Y-%m-%d %H:%M:%S") if row[name] else ""
-                for name in ("published_at", "next_step_at")
-            ),
+            *(when(row[name], "%Y-%m-%d %H:%M:%S") for name in ("published_at", "next_step_at")),
         ]
         for row in rows
     ]
@@ -105,7 +103,7 @@ def show_learning(rows: list[Row], name: str | None, *, is_enabled: bool) -> Non
     cells = [
         [
             row["name"],
-            period["start"][: len("2026-01-01 00:00")].replace("T", " "),
+            _in_utc(period["start"], "hour"),
             period["calls"],
             *(
                 f"{period['learned'][name]:{shape}} ({period['unlearned'][name]:{shape}})"
@@ -132,8 +130,11 @@ def _attempt(attempt: Row) -> str:
 
 
 def _group(row: Row, name: str) -> str:
-    length = {"hour": len("2026-01-01 00:00"), "day": len("2026-01-01")}.get(name)
-    return str(row[name]) if length is None else row[name][:length].replace("T", " ")
+    return _in_utc(row[name], name) if name in _PERIOD_LENGTHS else str(row[name])
+
+
+def _in_utc(moment: str, period: str) -> str:
+    return moment[: _PERIOD_LENGTHS[period]].replace("T", " ")
 
 
 def _as_text(name: str) -> str:

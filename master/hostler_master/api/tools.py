@@ -1,7 +1,9 @@
 """`/router/mcp` and the routes under `/router/v1/tools`. The node does the work; these only forward."""
 
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
@@ -18,6 +20,8 @@ from hostler_master.http.request import HttpRequest
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import message_of
+
+T = TypeVar("T")
 
 SELECT_PATH = "/router/v1/tools/select"
 FEEDBACK_PATH = "/router/v1/tools/feedback"
@@ -52,18 +56,18 @@ def _target(http: HttpRequest) -> _Target:
     return target
 
 
-def _parse_selection(body: bytes) -> Selection:
-    try:
-        return msgspec.json.decode(body, type=Selection)
-    except ValueError as error:
-        raise BadRequest(f"the body must be {{model, query, history?, max_tools?, ...}}: {error}") from error
+def _parser_of(shape: type[T], fields: str) -> Callable[[bytes], T]:
+    def parse(body: bytes) -> T:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except ValueError as error:
+            raise BadRequest(f"the body must be {{{fields}}}: {error}") from error
+
+    return parse
 
 
-def _parse_feedback(body: bytes) -> Feedback:
-    try:
-        return msgspec.json.decode(body, type=Feedback)
-    except ValueError as error:
-        raise BadRequest(f"the body must be {{model, query, tools}}: {error}") from error
+_parse_selection = _parser_of(Selection, "model, query, history?, max_tools?, ...")
+_parse_feedback = _parser_of(Feedback, "model, query, tools")
 
 
 def _note_tool(http: HttpRequest, message: Message) -> None:

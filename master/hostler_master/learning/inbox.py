@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from hostler_common.route_pb2 import Lesson
-from hostler_master.store.call_ranks import Ranks
+from hostler_master.store.call_ranks import RankCounts
 from hostler_master.store.usage import HOUR
 
 MAX_LESSON_BYTES = 64 * 1024
@@ -16,7 +16,7 @@ MAX_RANK = 10_000
 @dataclass
 class Inbox:
     lines: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by subject
-    ranks: defaultdict[tuple[int, str], Ranks] = field(default_factory=lambda: defaultdict(Counter))
+    ranks: defaultdict[tuple[int, str], RankCounts] = field(default_factory=lambda: defaultdict(Counter))
     _by_key: Counter[str] = field(default_factory=Counter)
     _count: int = 0
 

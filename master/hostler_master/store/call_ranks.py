@@ -20,10 +20,11 @@ _table = sql.table(
     *(sql.column(name, sql.Double) for name in _SUMS),
 )
 
-Ranks = Counter[tuple[int, int]]  # calls, by their rank with learning and without; 0 is not found
+# Calls, by their rank with learning and without; 0 is not found.
+RankCounts = Counter[tuple[int, int]]
 
 
-def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], Ranks], now: float) -> None:
+def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], RankCounts], now: float) -> None:
     """`ranks` goes by the hour since 1970 and the subject."""
     if not ranks:
         return
@@ -52,7 +53,7 @@ def summarize(
     ]
 
 
-def _sums(calls: Ranks) -> dict[str, float]:
+def _sums(calls: RankCounts) -> dict[str, float]:
     sums = dict.fromkeys(_SUMS, 0.0)
     for ranks, count in calls.items():
         sums["calls"] += count

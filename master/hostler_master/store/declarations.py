@@ -1,13 +1,12 @@
 """The table of declarations: a row for each name, with how far its rollout has come. Blocking."""
 
-import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 import sqlalchemy as sql
 
 from hostler_common.declarations import Version
-from hostler_master.store.revisions import last_revision, next_revision, upsert
+from hostler_master.store.revisions import last_revision, next_revision_for_nodes, upsert
 
 _COUNTER = "declarations"
 _table = sql.table(
@@ -57,7 +56,7 @@ def read_since(connection: sql.Connection, seen: int) -> tuple[int, list[Declara
 
 def change(connection: sql.Connection, name: str, edit: Edit) -> Declaration:
     """Returns the row as it then is."""
-    revision = _next_revision(connection)
+    revision = next_revision_for_nodes(connection, _COUNTER)
     before = next(iter(_select(connection, _table.c.name == name)), Declaration(name))
     after = edit(before, revision)
     return before if after is None else _write(connection, [after], revision)[0]
@@ -65,12 +64,7 @@ def change(connection: sql.Connection, name: str, edit: Edit) -> Declaration:
 
 def restore(connection: sql.Connection, rows: Sequence[Declaration], seen: int) -> None:
     """For a store that has lost what it held at revision `seen`."""
-    _write(connection, rows, _next_revision(connection, seen))
-
-
-def _next_revision(connection: sql.Connection, above: int = 0) -> int:
-    """Never behind the clock, so that nodes also obey a store that was replaced or restored."""
-    return next_revision(connection, _COUNTER, above=max(above, time.time_ns() // 1000))
+    _write(connection, rows, next_revision_for_nodes(connection, _COUNTER, above=seen))
 
 
 def _select(connection: sql.Connection, condition: sql.ColumnElement[bool]) -> list[Declaration]:

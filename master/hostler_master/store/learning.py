@@ -4,13 +4,12 @@ A subject is a toolset or a model, by the name of its file. Its lessons are appe
 revision. A node then folds the published ones into one, which takes their place.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import last_revision, next_revision, upsert
+from hostler_master.store.revisions import last_revision, next_revision_for_nodes, upsert
 
 _COUNTER = "learning"
 
@@ -51,8 +50,8 @@ def read_subjects(connection: sql.Connection, names: Sequence[str] | None = None
 
 
 def begin_change(connection: sql.Connection) -> int:
-    """Keeps other masters out. It is never behind the clock, so nodes also obey a store that was replaced."""
-    return next_revision(connection, _COUNTER, above=time.time_ns() // 1000)
+    """Keeps other masters out until the transaction ends."""
+    return next_revision_for_nodes(connection, _COUNTER)
 
 
 def write_subject(connection: sql.Connection, subject: Subject) -> None:

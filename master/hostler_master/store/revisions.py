@@ -1,5 +1,7 @@
 """Numbers the changes to a table, so that a master can read only the rows that are new to it. Blocking."""
 
+import time
+
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -17,6 +19,11 @@ def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -
     raised = sql.case((value < above, above), else_=value) + 1
     connection.execute(_counters.update().where(_counters.c.name == counter).values(value=raised))
     return last_revision(connection, counter)
+
+
+def next_revision_for_nodes(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
+    """Never behind the clock, so that nodes also obey a store that was replaced or restored."""
+    return next_revision(connection, counter, above=max(above, time.time_ns() // 1000))
 
 
 def upsert(connection: sql.Connection, table: sql.TableClause) -> postgresql.Insert | sqlite.Insert:

@@ -56,9 +56,8 @@ class Toolbox:
                     result = _list(await _visible_tools(tools, request, trailer), request)
                 else:
                     selector = await self._selector(tools, request, trailer)
-                    result = await (selector.feedback if request.operation == FEEDBACK else selector.select)(
-                        body
-                    )
+                    rank = selector.feedback if request.operation == FEEDBACK else selector.select
+                    result = await rank(body)
         except RpcError as error:
             result = ToolResult(exact_json.encode(error.as_object()), is_rpc_error=True)
         if len(result.body) > self._limits.control_bytes:
