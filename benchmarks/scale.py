@@ -1,4 +1,4 @@
-"""One master with 200 nodes, and with 1,000 open streams.
+"""One master with 200 nodes, with ten dashboards open on them, and with 1,000 open streams.
 
 python -m benchmarks.scale
 """
@@ -11,13 +11,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import pairwise
 from statistics import median, quantiles
 
 import httpx
 import uvloop
 
-from benchmarks import clients
+from benchmarks import clients, pages
 from benchmarks.report import command_line, hardware, print_table
 from benchmarks.rig import fast_llama, new_fleet, process_of
 from benchmarks.simulated_nodes import SHARED, model_names
@@ -28,6 +29,7 @@ FEW, MANY = 2, 200
 STREAMS, STALLED = 1000, 100
 PACE, TOKENS = 0.2, 75
 IDLE_SECONDS = 20
+PAGES, CHATS_A_SECOND = 10, 50
 
 
 def start_cluster(stack, fleet, count):
@@ -116,6 +118,26 @@ def many_nodes(rounds):
         )
 
 
+def open_pages(rounds):
+    names = sorted({name for node in range(MANY) for name in model_names(node)})
+    chats = list(map(clients.chat, random.Random(0).sample(names, len(names))))
+    watchers = {
+        f"{PAGES} dashboards": pages.dashboards(PAGES),
+        "1 poll of whole listings": pages.WHOLE_LISTINGS,
+    }
+    with new_fleet() as fleet, ExitStack() as stack:
+        master, rows = start_cluster(stack, fleet, MANY), []
+        measure = partial(pages.cost, master.url, process_of(master), seconds=IDLE_SECONDS)
+        for load, traffic in (("idle", None), (f"{CHATS_A_SECOND} chats a second", (chats, CHATS_A_SECOND))):
+            runs = [[measure(each, traffic) for each in ([], *watchers.values())] for _ in range(rounds)]
+            for place, watcher in enumerate(watchers, 1):
+                share = median(run[place][0] - run[0][0] for run in runs)
+                size = median(run[place][1] for run in runs)
+                unwatched = median(run[0][0] for run in runs)
+                rows.append([load, watcher, f"{unwatched:.1%}", f"{share:.1%}", f"{size / 1000:,.0f}"])
+    print_table([f"{MANY} nodes", "watched by", "unwatched master", "added share of a core", "kB/s"], rows)
+
+
 async def read_streams(master, count, processes):
     """The gaps between the tokens of `count` streams, and each process's peak memory."""
     request, gaps = clients.chat("chat", stream=True, max_tokens=TOKENS, pace=PACE), []
@@ -158,14 +180,16 @@ def many_streams():
 def main():
     parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["nodes", "streams"])
+    parser.add_argument("--only", choices=["nodes", "pages", "streams"])
     options = parser.parse_args()
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 16_384), hard_limit))
     print(hardware())
-    if options.only != "streams":
+    if options.only in (None, "nodes"):
         many_nodes(options.rounds)
-    if options.only != "nodes":
+    if options.only in (None, "pages"):
+        open_pages(options.rounds)
+    if options.only in (None, "streams"):
         many_streams()
 
 

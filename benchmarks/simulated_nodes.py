@@ -1,22 +1,25 @@
-"""Many nodes in one process, on the real node route. Each answers every chat at once.
+"""Many nodes in one process, on the real node route. Each answers every chat at once, and has four GPUs.
 
 python -m benchmarks.simulated_nodes MASTER_ADDRESS COUNT
 """
 
 import asyncio
+import random
 import sys
 from types import SimpleNamespace
 
 import uvloop
 
 from hostler_common.config import parse_address
-from hostler_common.route_pb2 import Heartbeat, Model, Reply, Snapshot
+from hostler_common.route_pb2 import Device, Heartbeat, Model, Occupant, Reply, Snapshot
+from hostler_common.sizes import GB
 from hostler_node.uplink.masters import GrpcDialer
 from hostler_node.uplink.uplink import Uplink
 from tests.support.router import KEYS
 
 SHARED = [f"shared-{number}" for number in range(10)]
 MODELS_EACH = 20
+GPUS_EACH = 4
 ANSWER = b'{"choices":[{"index":0,"message":{"role":"assistant","content":"neigh"}}]}'
 
 
@@ -35,18 +38,36 @@ class SimulatedNode:
         self.instance = f"instance-{number}"
         self.listeners = set()
         facets = {f"facet-{facet}": "0" * 32 for facet in range(7)}
+        names = model_names(number)
+        same = {
+            "facets": facets,
+            "state": "ready",
+            "slots": 4,
+            "capabilities": ["completion"],
+            "size": 9 * GB,
+        }
         self._snapshot = Snapshot(
+            gpus=range(GPUS_EACH),
             models=[
-                Model(local_id=name, identity=name, weights=name, facets=facets, state="ready", slots=4)
-                for name in model_names(number)
-            ]
+                Model(local_id=name, identity=name, weights=name, gpus=[place % GPUS_EACH], **same)
+                for place, name in enumerate(names)
+            ],
         )
+        self._heartbeat = Heartbeat()
+        for index in range(GPUS_EACH):
+            here = [
+                Occupant(local_id=name, reserved=12 * GB, used=10 * GB) for name in names[index::GPUS_EACH]
+            ]
+            sizes = {"total": 80 * GB, "used_by_others": GB, "reserved": 12 * GB * len(here)}
+            self._heartbeat.devices.append(Device(index=index, name="Simulated", occupants=here, **sizes))
 
     def snapshot(self):
         return self._snapshot
 
     def heartbeat(self):
-        return Heartbeat()
+        for device in self._heartbeat.devices:
+            device.utilization = random.randrange(101)
+        return self._heartbeat
 
     def accept(self, link, stream):
         reply = Reply(status=200, content_type="application/json")

@@ -19,10 +19,12 @@ from rich.console import Console
 
 from hostler_cli import views
 from hostler_cli.admin_client import AdminClient
+from hostler_cli.demo_team import keep_busy
 from hostler_common.credentials import PREFIXES, new_key
 from hostler_common.errors import StartupError, Unavailable
 
 MODEL = "demo"
+STAND_IN = "parrot"
 TOOLSET = "office"
 NODES = ("node-1", "node-2")
 START_SECONDS = 60
@@ -38,7 +40,7 @@ Processes = dict[str, "subprocess.Popen[bytes]"]
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
+def run(*, once: bool, weights: Path | None, llama_server: str, port: int | None = None) -> None:
     program = shutil.which(llama_server)
     if weights and not program:
         raise StartupError(f"--model needs {llama_server}; put it on PATH or name it with --llama-server")
@@ -51,7 +53,7 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
         _write_models(folder / "models", weights)
         console.print("Starting a master and two nodes...")
         processes: Processes = {}
-        processes["master"], bind, route_bind = stack.enter_context(_serving_master(folder, keys))
+        processes["master"], bind, route_bind = stack.enter_context(_serving_master(folder, keys, port))
         for name in NODES:
             settings = _node_settings(name, route_bind, keys["cluster"], program)
             processes[name] = stack.enter_context(_serving(folder, name, settings))
@@ -60,23 +62,27 @@ def run(*, once: bool, weights: Path | None, llama_server: str) -> None:
         _tour(master)
         if weights:
             _chat(AdminClient(bind, keys["inference"]))
+        keys["visitor"] = master.post("keys", name="visitor", allow=["admin", "inference"])["key"]
         _show_access(master.url, keys)
         if not once:
             console.print(
                 f"\nLogs are in {folder}. Add toolsets to its models folder. Ctrl-C stops the cluster."
             )
-            processes["master"].wait()
+            keep_busy(master, STAND_IN, TOOLSET, lambda: processes["master"].poll() is None)
 
 
-def _listener(preferred_port: int) -> socket.socket:
+def _listener(port: int, *, is_required: bool = False) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", preferred_port))
-    except OSError:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        if is_required:
+            cause = os.strerror(error.errno or 0)
+            raise StartupError(f"--port: cannot listen on {port} ({cause}); choose another") from None
         return socket.create_server(("127.0.0.1", 0))
 
 
 def _write_models(folder: Path, weights: Path | None) -> None:
-    """A toolset, as a desktop client would have it, and a model that uses it."""
+    """A toolset, as a desktop client would have it, and two models that use it."""
     servers = {
         name: {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]}
         for name in ("shop", "desk")
@@ -85,6 +91,13 @@ def _write_models(folder: Path, weights: Path | None) -> None:
     folder.mkdir()
     (folder / f"{TOOLSET}.mcp.json").write_text(json.dumps({"mcpServers": servers}, indent=2))
     (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "router_toolsets": [TOOLSET]}, indent=2))
+    stand_in = {
+        "engine": "command",
+        "command": [sys.executable, "-m", "hostler_cli.demo_engine", "{port}"],
+        "memory": "64MB",
+        "toolsets": [TOOLSET],
+    }
+    (folder / f"{STAND_IN}.model.yaml").write_text(yaml.safe_dump(stand_in))
 
 
 def _master_settings(bind: str, route_bind: str, keys: dict[str, str]) -> dict[str, Any]:
@@ -97,7 +110,7 @@ def _master_settings(bind: str, route_bind: str, keys: dict[str, str]) -> dict[s
 
 def _node_settings(name: str, route_bind: str, token: str, program: str | None) -> dict[str, Any]:
     return {
-        "models": {"config_dir": "../models"},
+        "models": {"config_dir": "../models", "from_master": "hub"},
         "backend": {"mode": "llama_sdcpp"},
         "llama": {"binary_path": program and os.path.abspath(program)},
         "cluster": {"role": "node", "node_id": name, "master": route_bind, "token": token},
@@ -106,15 +119,16 @@ def _node_settings(name: str, route_bind: str, token: str, program: str | None) 
 
 @contextmanager
 def _serving_master(
-    folder: Path, keys: dict[str, str]
+    folder: Path, keys: dict[str, str], wanted_port: int | None
 ) -> Iterator[tuple["subprocess.Popen[bytes]", str, str]]:
     """A master that holds its ports, with its HTTP and route addresses.
 
     Another program can take a free port before the master binds it. So only the master's own log says that it
     is up, and nothing is sent to either port until then.
     """
-    for attempt, port in enumerate(HTTP_PORTS, 1):
-        with _listener(port) as http, _listener(0) as route:
+    ports = HTTP_PORTS if wanted_port is None else (wanted_port,) * len(HTTP_PORTS)
+    for attempt, port in enumerate(ports, 1):
+        with _listener(port, is_required=wanted_port is not None) as http, _listener(0) as route:
             bind, route_bind = (f"127.0.0.1:{held.getsockname()[1]}" for held in (http, route))
         with _serving(folder, "master", _master_settings(bind, route_bind, keys)) as process:
             try:
@@ -152,7 +166,7 @@ def _log(folder: Path, name: str) -> str:
 
 def _have_nodes_joined(master: AdminClient) -> bool:
     try:
-        return len([row for row in master.get("models")["data"] if row["available"]]) == 2 * len(NODES)
+        return len([row for row in master.get("models")["data"] if row["available"]]) == 3 * len(NODES)
     except Unavailable:
         return False
 
@@ -196,8 +210,11 @@ def _chat(master: AdminClient) -> None:
 
 def _show_access(url: str, keys: dict[str, str]) -> None:
     _heading("Use it")
-    console.print(f"Dashboard      {url}/ui\nOpenAI API     {url}/v1")
+    console.print(f"Dashboard      {url}/ui\nDashboard key  {keys['visitor']}\nOpenAI API     {url}/v1")
     console.print(f"Inference key  {keys['inference']}\nAdmin key      {keys['admin']}")
+    console.print(
+        f"The model {STAND_IN} is no language model: it repeats you, or calls the best-ranked tool."
+    )
     _heading("An MCP client's config (add &mode=search to list two tools in place of the catalog)")
     server = {
         "type": "http",

@@ -171,11 +171,14 @@ def demo(
     llama_server: Annotated[
         str, typer.Option(envvar="HOSTLER_LLAMA_SERVER", help="The program that runs --model.")
     ] = "llama-server",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For HTTP. Left out, 8080 or else any free one.")
+    ] = None,
 ) -> None:
     """Start a master and two nodes with MCP tools. Needs no GPU and no model."""
     from hostler_cli.demo import run
 
-    run(once=once, weights=model, llama_server=llama_server)
+    run(once=once, weights=model, llama_server=llama_server, port=port)
 
 
 @app.command()

@@ -314,7 +314,7 @@ class Progress(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., bytes_per_second: _Optional[int] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error")
+    __slots__ = ("index", "name", "total", "used_by_others", "reserved", "utilization", "error", "occupants")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -322,6 +322,7 @@ class Device(_message.Message):
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     UTILIZATION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    OCCUPANTS_FIELD_NUMBER: _ClassVar[int]
     index: int
     name: str
     total: int
@@ -329,7 +330,18 @@ class Device(_message.Message):
     reserved: int
     utilization: int
     error: str
-    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    occupants: _containers.RepeatedCompositeFieldContainer[Occupant]
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., total: _Optional[int] = ..., used_by_others: _Optional[int] = ..., reserved: _Optional[int] = ..., utilization: _Optional[int] = ..., error: _Optional[str] = ..., occupants: _Optional[_Iterable[_Union[Occupant, _Mapping]]] = ...) -> None: ...
+
+class Occupant(_message.Message):
+    __slots__ = ("local_id", "reserved", "used")
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    local_id: str
+    reserved: int
+    used: int
+    def __init__(self, local_id: _Optional[str] = ..., reserved: _Optional[int] = ..., used: _Optional[int] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
     __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "order")

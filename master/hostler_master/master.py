@@ -10,6 +10,7 @@ from hostler_master.accounts.accounts import Accounts
 from hostler_master.declarations.declarations import Declarations
 from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.roster import Roster
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.learning.learning import Learning
 from hostler_master.routing.aliases import Aliases
@@ -19,9 +20,11 @@ from hostler_master.routing.placement import Placement
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.cluster_status import ClusterStatus
+from hostler_master.status.feed import Feed
 from hostler_master.status.history import History
 from hostler_master.status.metrics import Metrics
 from hostler_master.status.reporter import Reporter
+from hostler_master.status.traffic import Traffic
 from hostler_master.store.store import Store
 
 PRUNE_SECONDS = 2
@@ -41,6 +44,7 @@ class Master:
         self.config = config = live.config
         self.stopping = stopping
         self.registry = Registry(clock)
+        self.roster = Roster(self.registry, store)
         self.sessions = NodeSessions(config, self.registry)
         self.accounts = Accounts(config, store, clock)
         self.directory = Directory(store, self.registry)
@@ -52,11 +56,19 @@ class Master:
         self.declarations = Declarations(config, store, self.registry, self.directory, self.sessions)
         self.learning = Learning(store, config.ranking)
         self.status = ClusterStatus(
-            config, self.registry, self.directory, self.homes, self.aliases, self.declarations.book
+            config,
+            self.registry,
+            self.roster,
+            self.directory,
+            self.homes,
+            self.aliases,
+            self.declarations.book,
         )
         self.metrics = Metrics()
         self.history = History()
-        self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history)
+        traffic = Traffic()
+        self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history, traffic)
+        self.feed = Feed(self.status, self.declarations.book, traffic, clock)
         self._store = store
         self._port = NodePort(live, self.sessions) if config.cluster.role == "master" else None
         self._tasks = Tasks()
@@ -69,20 +81,23 @@ class Master:
 
     async def start(self) -> None:
         await self.directory.load()
+        await self.roster.load(node for entry in self.directory.ledger.entries for node in entry.holders)
         await self.accounts.start()
         await self.declarations.start()
         await self.learning.start()
         if self._port is not None:
             await self._port.start()
         self._tasks.spawn(self.directory.run())
+        self._tasks.spawn(self.roster.run())
         self._tasks.spawn(self.homes.save_after_outages())
         self._tasks.spawn(self.sessions.sweep())
-        self._tasks.spawn(self._drop_long_gone())
+        self._tasks.spawn(self._prune())
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.declarations.close()
         await self.learning.close()
+        self.roster.close()
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()
@@ -90,8 +105,9 @@ class Master:
         await self.accounts.close()
         await asyncio.to_thread(self._store.close)
 
-    async def _drop_long_gone(self) -> None:
+    async def _prune(self) -> None:
         while True:
             await asyncio.sleep(PRUNE_SECONDS)
             for node_id in self.registry.drop_long_gone():
                 self.metrics.drop_node(node_id)
+            self.feed.drop_idle()

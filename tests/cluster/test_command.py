@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ import pytest
 from hostler_common.config_file import read_config
 from tests.support.driver import card
 from tests.support.gguf import write_gguf
-from tests.support.processes import hostler, is_alive, until
-from tests.support.router import KEYS
+from tests.support.processes import hostler, is_alive, run_forked, until
+from tests.support.router import KEYS, bearer, chat_body, content
 
 
 def test_the_demo_runs_until_ctrl_c_beside_another_and_leaves_nothing_behind(fleet):
@@ -35,14 +36,26 @@ def test_the_demo_runs_until_ctrl_c_beside_another_and_leaves_nothing_behind(fle
             ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
             assert httpx.post(server["url"], headers=server["headers"], json=ping).json()["result"] == {}
             assert "2 of 16 tools" in text and "\n12\n" in text
+            key = re.search(r"Dashboard key +(\S+)", text)[1]
+            with httpx.Client(base_url=server["url"].partition("/router")[0], headers=bearer(key)) as http:
+                until(lambda: http.get("/router/v1/usage?key=chat-app&model=parrot").json()["data"])
+                said = http.post("/v1/chat/completions", json=chat_body("parrot"))
+            assert content(said).endswith("You said: hello")
             children = psutil.Process(demo.pid).children(recursive=True)
         finally:
             os.killpg(demo.pid, signal.SIGINT)
         assert demo.wait() == 0
-    # Three routers, and two tool servers with their keepers.
-    assert len(children) == 7 and not any(is_alive(child.pid) for child in children)
+    # Three routers, and two tool servers and an engine with their keepers.
+    assert len(children) >= 9 and not any(is_alive(child.pid) for child in children)
     assert not Path(re.search(r"Logs are in (\S+)\.", text)[1]).exists()
     assert (other.result().returncode, other.result().stderr) == (0, "")
+
+
+def test_the_demo_refuses_a_port_that_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, output = run_forked(tmp_path, "demo", "--once", "--port", port)
+    assert status == 1 and f"--port: cannot listen on {port} (Address already in use)" in output
 
 
 def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path, driver):

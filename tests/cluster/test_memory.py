@@ -33,7 +33,7 @@ def test_readings_show_everywhere_and_a_lost_card_takes_no_model(fleet, driver):
     master = fleet.master()
     fleet.node("a", {"M": sized(19), "N": sized(19)}, env=env, launch=spawned, backend={"gpus": [1, 3, 4, 5]})
     a, spark, sliced, foreign = master.devices()
-    assert list(a.values()) == [1, "A", 24 * GB, 4 * GB, 0, 30, None]
+    assert list(a.values()) == [1, "A", 24 * GB, 4 * GB, 0, [], 30, None]
     assert (
         spark["total"] and spark["total"] != 24 * GB and (sliced["name"], sliced["total"]) == ("Sliced", None)
     )

@@ -9,8 +9,8 @@ from hostler_common.credentials import new_key
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.accounts import key_changes
 from hostler_master.accounts.keyring import Keyring, digest_of
-from hostler_master.accounts.store_calls import StoreCalls
 from hostler_master.store import keys
+from hostler_master.store.calls import StoreCalls
 from hostler_master.store.keys import Grant, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY

@@ -15,9 +15,9 @@ import sqlalchemy as sql
 
 from hostler_common.errors import BadRequest, StoreError, Unavailable
 from hostler_common.patterns import Patterns, matches
-from hostler_master.accounts.store_calls import StoreCalls
 from hostler_master.accounts.tally import Tally
 from hostler_master.store import usage
+from hostler_master.store.calls import StoreCalls
 from hostler_master.store.store import Store
 from hostler_master.store.usage import Activity, Batch, UsageQuery
 

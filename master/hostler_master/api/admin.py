@@ -1,7 +1,7 @@
 """The routes by which an operator steers models, and stops the master."""
 
 import asyncio
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter
@@ -13,6 +13,7 @@ from hostler_common.logs import audit
 from hostler_master.accounts.caller import Caller
 from hostler_master.api.mcp_capabilities import start_servers
 from hostler_master.api.shapes import Body, Done
+from hostler_master.api.unawaited import UnawaitedOf
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
 from hostler_master.master import Master
@@ -27,7 +28,11 @@ class ModelName(Body):
     model: str = Field(description="A public model ID")
 
 
+Wait = Annotated[bool, Field(description="If false, what takes more than a moment is answered with 202")]
+
+
 class Load(ModelName):
+    wait: Wait = True
     node_id: str | None = Field(default=None, description="Left out, the master chooses a replica")
 
 
@@ -37,6 +42,7 @@ class Unload(Body):
         default=None, description="Left out, the model's every node, or else the master's own"
     )
     target: Literal["all", "text", "embeddings"] = "all"
+    wait: Wait = True
 
 
 class Log(BaseModel):
@@ -69,39 +75,18 @@ class Admin:
         routes.post("/router/v1/shutdown", response_model_exclude_none=True)(self.shutdown)
         return routes
 
-    async def load(self, wanted: Load, caller: CallerOf, record: RecordOf) -> Done:
+    async def load(self, wanted: Load, caller: CallerOf, record: RecordOf, unawaited: UnawaitedOf) -> Done:
         """Load a model on one replica, and start its MCP servers. A hang-up does not stop it."""
-        model = self._public_id(wanted.model, caller)
-        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=model)
-        job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
-        node_request, _ = await self._master.dispatcher.send(job)
-        node_request.close()
-        audit(caller.name, "load", model=record.model, node=record.node)
-        report = node_request.replica.report
-        if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
-            await start_servers(self._master, model, caller, record.request_id)
-        await self._master.resolver.await_reports(
-            [node_request.replica], loaded=bool(node_request.replica.report.weights)
-        )
-        return Done(node_id=job.record.node)
+        work = self._load(wanted, caller, record)
+        return await (work if wanted.wait else unawaited.begin(work))
 
-    async def unload(self, caller: CallerOf, record: RecordOf, wanted: Unload | None = None) -> Done:
+    async def unload(
+        self, caller: CallerOf, record: RecordOf, unawaited: UnawaitedOf, wanted: Unload | None = None
+    ) -> Done:
         """Unload once running requests have ended."""
         wanted = wanted or Unload()
-        if wanted.model is not None:
-            replicas = self._replicas(self._public_id(wanted.model, caller), wanted.node_id)
-        else:
-            member = self._registry.members.get(wanted.node_id or self._master.config.cluster.node_id)
-            if member is None or member.departed_at is not None:
-                raise (NotFound if wanted.node_id else BadRequest)(
-                    "name a model, or the node_id of a connected node"
-                )
-            capability = {"text": "completion", "embeddings": "embedding"}.get(wanted.target)
-            replicas = [r for r in member.replicas.values() if capability in (None, *r.report.capabilities)]
-        audit(caller.name, "unload", model=wanted.model or "*", node=wanted.node_id or "")
-        await self._ask_each(replicas, route_pb2.UNLOAD, record)
-        await self._master.resolver.await_reports(replicas, loaded=False)
-        return Done()
+        work = self._unload(wanted, caller, record)
+        return await (work if wanted.wait else unawaited.begin(work))
 
     async def disable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Make a model answer 404 until it is enabled, across restarts."""
@@ -148,6 +133,37 @@ class Admin:
         """Stop this master as SIGTERM would."""
         audit(caller.name, "shutdown")
         self._master.stopping.set()
+        return Done()
+
+    async def _load(self, wanted: Load, caller: Caller, record: RequestRecord) -> Done:
+        model = self._public_id(wanted.model, caller)
+        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=model)
+        job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
+        node_request, _ = await self._master.dispatcher.send(job)
+        node_request.close()
+        audit(caller.name, "load", model=record.model, node=record.node)
+        report = node_request.replica.report
+        if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
+            await start_servers(self._master, model, caller, record.request_id)
+        await self._master.resolver.await_reports(
+            [node_request.replica], loaded=bool(node_request.replica.report.weights)
+        )
+        return Done(node_id=job.record.node)
+
+    async def _unload(self, wanted: Unload, caller: Caller, record: RequestRecord) -> Done:
+        if wanted.model is not None:
+            replicas = self._replicas(self._public_id(wanted.model, caller), wanted.node_id)
+        else:
+            member = self._registry.members.get(wanted.node_id or self._master.config.cluster.node_id)
+            if member is None or member.departed_at is not None:
+                raise (NotFound if wanted.node_id else BadRequest)(
+                    "name a model, or the node_id of a connected node"
+                )
+            capability = {"text": "completion", "embeddings": "embedding"}.get(wanted.target)
+            replicas = [r for r in member.replicas.values() if capability in (None, *r.report.capabilities)]
+        audit(caller.name, "unload", model=wanted.model or "*", node=wanted.node_id or "")
+        await self._ask_each(replicas, route_pb2.UNLOAD, record)
+        await self._master.resolver.await_reports(replicas, loaded=False)
         return Done()
 
     def _public_id(self, name: str, caller: Caller) -> str:

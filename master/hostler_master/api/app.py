@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostler_common.api_paths import OLLAMA_MANAGING_PATHS, RELAYED_PATHS
 from hostler_master.api.admin import Admin
-from hostler_master.api.dashboard import dashboard_routes
+from hostler_master.api.dashboard import DashboardRoutes
 from hostler_master.api.declarations import DeclarationRoutes
 from hostler_master.api.discovery import discovery_routes
 from hostler_master.api.health import health_routes
@@ -17,8 +17,9 @@ from hostler_master.api.keys import Keys
 from hostler_master.api.learning import LearningRoutes
 from hostler_master.api.maintenance import Maintenance
 from hostler_master.api.monitoring import Monitoring
-from hostler_master.api.ollama_discovery import OllamaDiscovery, greeting_routes
+from hostler_master.api.ollama_discovery import OllamaDiscovery
 from hostler_master.api.openapi import openapi_routes
+from hostler_master.api.pages import page_routes
 from hostler_master.api.tools import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_router
@@ -83,8 +84,8 @@ def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
     admin, monitoring, learning = Admin(master), Monitoring(master), LearningRoutes(master)
     routers = [
         (health_routes(master.stopping), Right.OPEN),
-        (dashboard_routes(), Right.OPEN),
-        (greeting_routes(), Right.OPEN),
+        (page_routes(), Right.OPEN),
+        *DashboardRoutes(master).routers(),
         (OllamaDiscovery(master).routes(), Right.INFERENCE),
         (discovery_routes(master.status, master.directory), Right.INFERENCE),
         (monitoring.routes(), Right.MONITOR),

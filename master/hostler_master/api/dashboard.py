@@ -1,35 +1,99 @@
-"""Serves the dashboard's static files. They hold no data, so they need no key."""
+"""The routes that only the dashboard calls. They change nothing."""
 
-from collections.abc import Awaitable, Callable
-from importlib.resources import files
+import time
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+import msgspec
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
 
-_PAGE_FILES = {
-    "/ui": ("index.html", "text/html"),
-    "/ui/": ("index.html", "text/html"),
-    "/ui/app.js": ("app.js", "text/javascript"),
-    "/ui/style.css": ("style.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+from hostler_common.errors import Forbidden
+from hostler_master.accounts.caller import ANONYMOUS, Caller
+from hostler_master.api.admin import Admin, LogList
+from hostler_master.api.keys import Keys
+from hostler_master.api.shapes import Body, CursorList
+from hostler_master.http.access import Right, keyless_rights
+from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
+from hostler_master.master import Master
 
-
-def dashboard_routes() -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-    for path, (name, media_type) in _PAGE_FILES.items():
-        routes.get(path)(_page_file(name, media_type))
-    return routes
+_PREFIX = "/router/v1/dashboard"
+_WAIVABLE = {Right.INFERENCE: "inference", Right.MONITOR: "monitor", Right.ADMIN: "admin"}
 
 
-def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (files("hostler_master") / "ui" / name).read_bytes()
+class Visitor(BaseModel):
+    name: str | None  # of its key
+    is_named: bool
+    has_patterns: bool
+    rights: list[str]
+    keyless_rights: list[str]
+    serves_tools: bool
 
-    async def serve() -> Response:
-        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
 
-    return serve
+class Since(Body):
+    after: CursorList = Field(default=[])
+
+
+class DashboardRoutes:
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._admin = Admin(master)
+        self._keys = Keys(master)
+
+    def routers(self) -> list[tuple[APIRouter, Right]]:
+        anyone, monitor, keyed = (APIRouter(prefix=_PREFIX, include_in_schema=False) for _ in range(3))
+        anyone.get("/visitor")(self.visitor)
+        anyone.get("/models")(self.models)
+        monitor.get("/changes")(self.changes)
+        keyed.get("/keys")(self.keys)
+        keyed.get("/logs")(self.logs)
+        return [(anyone, Right.VALID_KEY_OR_NONE), (monitor, Right.MONITOR), (keyed, Right.MONITOR_KEY)]
+
+    async def visitor(self, caller: CallerOf) -> Visitor:
+        """What the page may choice."""
+        return Visitor(
+            name=None if caller is ANONYMOUS else caller.name,
+            is_named=caller.is_named,
+            has_patterns=bool(caller.grant.models or caller.grant.tools),
+            rights=sorted(set(caller.rights)),
+            keyless_rights=self._keyless_rights(),
+            serves_tools=self._master.config.mcp.enabled,
+        )
+
+    async def models(self, caller: CallerOf) -> Response:
+        """The playground's choices: whatever the caller may chat with, take tools from or monitor."""
+        rights = {*caller.rights, *self._keyless_rights()}
+        choices = [
+            choice._asdict()
+            for choice in self._master.status.choices(caller)
+            if "monitor" in rights
+            or (choice.chats and "inference" in rights)
+            or (choice.has_tools and "tools" in rights)
+        ]
+        return _json({"object": "list", "data": choices})
+
+    async def changes(self, caller: CallerOf, since: Annotated[Since, Query()]) -> Response:
+        master = self._master
+        master.reporter.flush()
+        changes = await master.feed.changes(caller, since.after)
+        return _json({**changes, "time": time.time(), "store_error": master.store_error})
+
+    async def keys(self, caller: CallerOf) -> Response:
+        _refuse_patterns(caller, "the list of keys")
+        return await self._keys.list_keys()
+
+    async def logs(self, caller: CallerOf, record: RecordOf, model: str, node_id: str) -> LogList:
+        _refuse_patterns(caller, "a log")
+        return await self._admin.logs(caller, record, model, node_id)
+
+    def _keyless_rights(self) -> list[str]:
+        keyless = keyless_rights(self._master.config)
+        return [name for right, name in _WAIVABLE.items() if right in keyless]
+
+
+def _refuse_patterns(caller: Caller, what: str) -> None:
+    if caller.grant.models or caller.grant.tools:
+        raise Forbidden(f"the key of {caller.name} has patterns, and {what} may name what they hide")
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

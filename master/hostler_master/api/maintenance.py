@@ -70,7 +70,8 @@ class Maintenance:
 
     async def drain(self, wanted: Drain, caller: CallerOf) -> Done:
         """Give a node no new requests until it is resumed, across restarts."""
-        node_id = self._member(wanted.node_id).node_id
+        node_id = wanted.node_id
+        self._require_known(node_id)
         was_drained = node_id in self._directory.ledger.drained
         await self._directory.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained, node_id}))
@@ -84,7 +85,7 @@ class Maintenance:
     async def resume(self, wanted: NodeName, caller: CallerOf) -> Done:
         """Give a drained node requests again."""
         if wanted.node_id not in self._directory.ledger.drained:
-            self._member(wanted.node_id)
+            self._require_known(wanted.node_id)
         await self._directory.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained} - {wanted.node_id}))
         )
@@ -109,6 +110,10 @@ class Maintenance:
             needs_restart=own.needs_restart,
             nodes=sorted(nodes, key=lambda node: node.node_id),
         )
+
+    def _require_known(self, node_id: str) -> None:
+        if node_id not in self._master.roster.missing():
+            self._member(node_id)
 
     def _member(self, node_id: str) -> Member:
         if node_id not in self._members:

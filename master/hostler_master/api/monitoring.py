@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
 from hostler_common.errors import Forbidden
-from hostler_master.api.shapes import AnyCase, Body, CommaList, Duration, Listing, Name
+from hostler_master.api.shapes import AnyCase, Body, CommaList, CursorList, Duration, Listing, Name
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
@@ -39,19 +39,24 @@ class NodeList(BaseModel):
     refused: list[RefusedRow] = Field(default=[], description="Nodes that tried to join in the last 30 s")
 
 
+class RequestList(Listing[RequestRow]):
+    cursor: str = Field(description="Given as `after`, it leaves out the requests that had ended by now")
+
+
 class RequestFilter(Body):
     id: Name = ""
     key: Name = ""
     model: Name = ""
     failed: bool = Field(default=False, description="Only those with an error, or whose client left")
     limit: int = Field(default=100, ge=1, le=MAX_REQUESTS_LISTED)
+    after: CursorList = Field(default=[], description="An earlier `cursor`, or one from each master")
 
     def admits(self, record: RequestRecord) -> bool:
         return (
             self.id in ("", record.request_id)
             and self.key in ("", record.caller)
             and self.model in ("", record.model)
-            and (not self.failed or bool(record.error) or record.status >= 400)
+            and (not self.failed or record.has_failed)
         )
 
 
@@ -103,7 +108,7 @@ class Monitoring:
         return NodeList(
             data=self._status.nodes(caller),
             store_error=self._master.store_error or None,
-            refused=self._status.refused(),
+            refused=self._status.node_survey.refused(),
         )
 
     async def metrics(self, caller: CallerOf) -> Response:
@@ -113,13 +118,12 @@ class Monitoring:
         text = await asyncio.to_thread(self._master.metrics.render, caller, *state)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def requests(
-        self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]
-    ) -> Listing[RequestRow]:
+    async def requests(self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]) -> RequestList:
         """This master's latest finished requests, the newest first."""
         self._master.reporter.flush()
-        records = filter(wanted.admits, self._master.history.visible_to(caller))
-        return Listing(data=list(map(row_of, islice(records, wanted.limit))))
+        history = self._master.history
+        records = filter(wanted.admits, history.visible_to(caller, wanted.after))
+        return RequestList(data=list(map(row_of, islice(records, wanted.limit))), cursor=history.cursor)
 
     async def usage(self, caller: CallerOf, wanted: Annotated[UsageFilter, Query()]) -> Response:
         """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Header
-from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from hostler_common import route_pb2
@@ -35,17 +34,6 @@ class Shown(BaseModel):
 class _Description(msgspec.Struct):
     model_info: dict[str, Any] = {}
     template: str = ""
-
-
-def greeting_routes() -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-
-    @routes.get("/")
-    async def greet() -> PlainTextResponse:
-        """Clients probe this first, and some compare the words."""
-        return PlainTextResponse("Ollama is running")
-
-    return routes
 
 
 class OllamaDiscovery:

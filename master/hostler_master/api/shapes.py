@@ -46,4 +46,5 @@ AS_TEXT = WithJsonSchema({"type": "string", "examples": ["90d"]})
 Duration = Annotated[float, PlainValidator(seconds_in), AS_TEXT]
 Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
 CommaList = BeforeValidator(_items)  # ["a", "b"], "a,b" and ["a, b"] are the same
+CursorList = Annotated[list[Annotated[str, Field(max_length=32)]], Field(max_length=16), CommaList]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

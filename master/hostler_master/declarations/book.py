@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hostler_master.accounts.store_calls import StoreCalls
 from hostler_master.store import declarations
+from hostler_master.store.calls import StoreCalls
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.store import Store
 

@@ -18,9 +18,11 @@ class Right(Enum):
     """What a route demands."""
 
     OPEN = auto()
+    VALID_KEY_OR_NONE = auto()  # it tells callers what they may do, so a bad key must not pass for none
     INFERENCE = auto()
     TOOLS = auto()
     MONITOR = auto()
+    MONITOR_KEY = auto()  # it shows keys or tools' output: no profile waives the key
     OWN_USAGE = auto()  # monitor, or any named key, which the route must then hold to its own rows
     ADMIN = auto()
     ADMIN_KEY = auto()  # it makes keys, stops the master or shows tools' output: no profile waives the key
@@ -30,6 +32,7 @@ _KEY_RIGHTS = {
     Right.INFERENCE: "inference",
     Right.TOOLS: "tools",
     Right.MONITOR: "monitor",
+    Right.MONITOR_KEY: "monitor",
     Right.OWN_USAGE: "monitor",
     Right.ADMIN: "admin",
     Right.ADMIN_KEY: "admin",
@@ -66,6 +69,8 @@ class Access:
             raise Forbidden(f"{peer} is outside server.allowed_cidrs")
         if right is Right.OPEN:
             return ANONYMOUS
+        if right is Right.VALID_KEY_OR_NONE:
+            return self._check_any_key(headers)
         keyless = right in self._keyless
         if b"origin" in headers:
             self._check_origin(headers, keyless)
@@ -81,6 +86,16 @@ class Access:
         """For the record of a request that was refused."""
         return self._keyring.name_of(_key_in(headers))
 
+    def _check_any_key(self, headers: Mapping[bytes, bytes]) -> Caller:
+        key = _key_in(headers)
+        # Without a key, it shows only what the open routes do.
+        is_keyless = not key and self._keyless != {Right.OPEN}
+        if b"origin" in headers:
+            self._check_origin(headers, is_keyless)
+        if is_keyless:
+            self._check_not_a_page(headers)
+        return self._keyring.identify(key, time.time()) if key else ANONYMOUS
+
     def _check_origin(self, headers: Mapping[bytes, bytes], keyless: bool) -> None:
         origin, host = headers[b"origin"].decode("latin-1").lower(), _host(headers)
         if origin in self._origins:
@@ -91,7 +106,9 @@ class Access:
             )
         # A page can point its own DNS name at us, so a matching name proves nothing by itself.
         trusted_name = _is_literal(host) or not (keyless or self._on_loopback)
-        if origin.partition("://")[2] != host or not trusted_name:
+        # A proxy may have replaced Host. Browsers send Sec-Fetch-Site only to HTTPS and loopback addresses.
+        is_own = origin.partition("://")[2] == host or headers.get(b"sec-fetch-site") == b"same-origin"
+        if not (is_own and trusted_name):
             raise Forbidden(
                 "this Origin may not use the router; if it is yours, add it to server.allowed_origins"
             )

@@ -32,7 +32,7 @@ from hostler_common.tasks import aside_if_large
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
 from hostler_master.http.slow_requests import SlowRequests
-from hostler_master.routing.record import RequestRecord, message_of
+from hostler_master.routing.record import CLIENT_LEFT, RequestRecord, message_of
 
 T = TypeVar("T")
 
@@ -40,7 +40,6 @@ JSON = b"application/json"
 SSE = b"text/event-stream"
 NDJSON = b"application/x-ndjson"
 
-CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope

@@ -10,10 +10,10 @@ import sqlalchemy as sql
 
 from hostler_common.config import Ranking
 from hostler_common.errors import StoreError
-from hostler_master.accounts.store_calls import StoreCalls
 from hostler_master.learning import steps
 from hostler_master.learning.inbox import Inbox
 from hostler_master.store import call_ranks, learning
+from hostler_master.store.calls import StoreCalls
 from hostler_master.store.learning import Subject
 from hostler_master.store.store import Store
 

@@ -10,6 +10,7 @@ from hostler_common.credentials import without_keys
 from hostler_common.errors import Refusal
 from hostler_common.route_pb2 import Reply, Trailer
 
+CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_TOOL_NAME = 200
 MAX_MESSAGE = 500
 MAX_PHASE_SECONDS = 365 * 24 * 3600
@@ -67,6 +68,15 @@ class RequestRecord:
     message: str = ""
     seconds: float = 0
     ended_at: float = 0  # Unix time
+    number: int = 0  # its place in the history
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.error) or self.status >= 400
+
+    @property
+    def was_abandoned(self) -> bool:
+        return self.status == CLIENT_LEFT
 
     @property
     def node(self) -> str:

@@ -11,7 +11,8 @@ from hostler_master.declarations.rollout import ARRIVING, CHANGING, site_that_st
 from hostler_master.declarations.sites import Site, key_of, sites_of
 from hostler_master.fleet.registry import Registry
 from hostler_master.routing.directory import Directory
-from hostler_master.status.cluster_status import ClusterStatus, download_row
+from hostler_master.status.cluster_status import ClusterStatus
+from hostler_master.status.replica_rows import download_row
 from hostler_master.status.rows import DownloadRow
 from hostler_master.store.declarations import Declaration
 
@@ -69,7 +70,9 @@ class DeclarationStatus:
         assert version is not None
         sites = sites_of(row, self._registry)
         # A master that runs no models is worth a line only if nothing else explains a failure.
-        nodes = [site for site in sites.values() if self._cluster.is_listed(members[site.node_id])]
+        nodes = [
+            site for site in sites.values() if self._cluster.node_survey.is_listed(members[site.node_id])
+        ]
         nodes = nodes or list(sites.values())
         entry = self._directory.by_key.get(key_of(row.name))
         if entry and entry.disabled:

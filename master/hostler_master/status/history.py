@@ -1,15 +1,18 @@
 """The records of this master's latest requests, in memory. No I/O."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from heapq import merge
+from itertools import takewhile
+from operator import attrgetter
 
 from pydantic import BaseModel, Field
 
 from hostler_common.patterns import matches
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.record import Attempt, RequestRecord
+from hostler_master.status.cursors import Cursors
 
 MAX_RECORDS = 10_000
 MAX_TURNED_AWAY = 1_000
@@ -53,22 +56,28 @@ class History:
         self._served: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
         # Apart, so that a client that retries a bad key or a limit cannot push out the others.
         self._turned_away: deque[RequestRecord] = deque(maxlen=MAX_TURNED_AWAY)
+        self._added = 0
+        self._cursors = Cursors()
+
+    @property
+    def cursor(self) -> str:
+        return self._cursors.at(self._added)
 
     def add(self, record: RequestRecord) -> None:
         """The record is the history's from now on."""
+        self._added = record.number = self._added + 1
         del record.attempts[:-MAX_ATTEMPTS_KEPT]
         is_turned_away = not record.attempts and 400 <= record.status < 499
         (self._turned_away if is_turned_away else self._served).append(record)
 
-    def visible_to(self, caller: Caller) -> Iterator[RequestRecord]:
-        """The last to end comes first. Use it up before the next `add`."""
+    def visible_to(self, caller: Caller, after: Iterable[str] = ()) -> Iterator[RequestRecord]:
+        """The last to end comes first, back to the cursor in `after`. Use it up before the next `add`."""
         records = merge(
-            reversed(self._served),
-            reversed(self._turned_away),
-            key=lambda record: record.began + record.seconds,
-            reverse=True,
+            reversed(self._served), reversed(self._turned_away), key=attrgetter("number"), reverse=True
         )
-        return (record for record in records if _is_visible(record, caller))
+        seen = self._cursors.number_in(after)
+        newer = takewhile(lambda record: record.number > seen, records)
+        return (record for record in newer if _is_visible(record, caller))
 
 
 def _is_visible(record: RequestRecord, caller: Caller) -> bool:

@@ -8,6 +8,7 @@ from hostler_master.routing.record import RequestRecord
 from hostler_master.status.history import History
 from hostler_master.status.metrics import Metrics
 from hostler_master.status.request_log import log_record
+from hostler_master.status.traffic import Traffic
 
 log = logging.getLogger("hostler.master")
 
@@ -20,16 +21,18 @@ class Reporter:
     The rest is done for many records together, at half the cost. Call `flush` before reading any of it.
     """
 
-    def __init__(self, tally: Tally, metrics: Metrics, history: History) -> None:
+    def __init__(self, tally: Tally, metrics: Metrics, history: History, traffic: Traffic) -> None:
         self._tally = tally
         self._metrics = metrics
         self._history = history
+        self._traffic = traffic
         self._gathered: list[RequestRecord] = []
 
     def report(self, record: RequestRecord) -> None:
         if record.caller and record.status != 401:
             self._tally.note_use(record.caller, record.ended_at)
-        if record.method in ("GET", "HEAD") and record.status == 200 and not log.isEnabledFor(logging.DEBUG):
+        is_plain_read = record.method in ("GET", "HEAD") and record.status in (200, 307)
+        if is_plain_read and not log.isEnabledFor(logging.DEBUG):
             return  # probes, scrapes and dashboards poll, and would bury the rest
         if record.jobs and record.operation != "load":
             self._tally.add(
@@ -51,3 +54,4 @@ class Reporter:
             self._metrics.observe(record)
             log_record(record)
             self._history.add(record)
+            self._traffic.add(record)

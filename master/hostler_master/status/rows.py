@@ -64,6 +64,12 @@ class ReplicaRow(BaseModel):
     evictions: int = 0
 
 
+class OccupantRow(BaseModel):
+    local_id: str
+    reserved: int
+    used: int | None = Field(description="As measured")
+
+
 class DeviceRow(BaseModel):
     """Sizes are in bytes. What cannot be measured is null."""
 
@@ -72,6 +78,7 @@ class DeviceRow(BaseModel):
     total: int | None
     used_by_others: int | None
     reserved: int | None = Field(description="For this node's models")
+    models: list[OccupantRow] = Field(description="Those that it is reserved for")
     utilization: int | None = Field(description="In percent")
     error: str | None = Field(description="Why nothing is placed on it")
 
@@ -80,6 +87,7 @@ class NodeRow(BaseModel):
     node_id: str
     state: Literal["up", "drained", "stopping", "down"]
     available: bool
+    drained: bool = Field(description="It stays so while it is down")
     address: str
     version: str
     features: list[str] = Field(description="What both it and this master can do beyond route version 1")

@@ -138,12 +138,22 @@ def create_learning(connection: sql.Connection) -> None:
     connection.execute(counters.insert().values(name="learning", value=0))
 
 
+def create_roster(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_roster",
+        sql.MetaData(),
+        sql.Column("node_id", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("address", "version")),
+    ).create(connection)
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
     create_accounts,
     create_declarations,
     create_learning,
+    create_roster,
 )
 
 

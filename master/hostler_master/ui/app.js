@@ -1,246 +1,164 @@
-// Every name and result from the cluster goes through `element`, which only makes text of strings.
+// Starts the page: finds out what the visitor may see, builds those views, and watches the connection.
+//
+// A view is a function from the visitor's rights to `{node, show(signal)}`. It is built once and keeps its
+// state while hidden. Whatever `show` starts must end when `signal` aborts.
 
-const POLL_MILLISECONDS = 1000;
+import { ApiError, SILENT, keyIn, storeKey, storedKey } from "./api.js";
+import { cluster } from "./cluster.js";
+import { fleetView } from "./fleet/view.js";
+import { keysView } from "./keys/view.js";
+import { modelsView } from "./models/view.js";
+import { bindForm } from "./parts/controls.js";
+import { elementWith, setText } from "./parts/dom.js";
+import { isSupported } from "./parts/exact-json.js";
+import { timeOfDay } from "./parts/format.js";
+import { dismissWhatIsOver, notify, warn } from "./parts/notices.js";
+import { repeat } from "./parts/repeat.js";
+import { playgroundView } from "./playground/view.js";
+import { requestsView } from "./requests/view.js";
+import { explainLimits, rightsOf } from "./rights.js";
+
+const SILENCE_SECONDS = 3;
+const LAST_REFUSAL = "refusal";
 const $ = (id) => document.getElementById(id);
-const pending = new Set(); // replicas with a load or an unload on its way
-let cluster = { nodes: [], replicas: [], refused: [] };
-let drawn = "";
-let noticeIsFromPoll = false;
 
-function element(selector, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const made = document.createElement(tag);
-  made.classList.add(...classes);
-  made.append(...children.flat().filter((child) => child || child === 0));
-  return made;
+let isOpen = false;
+let lastHeard = null;
+
+function viewsFor(rights) {
+  return [
+    rights.watches && ["fleet", "Fleet", fleetView],
+    rights.watches && ["models", "Models", modelsView],
+    rights.watches && ["requests", "Requests", requestsView],
+    rights.watches && ["keys", "Keys and usage", keysView],
+    ["playground", "Playground", playgroundView],
+    !rights.watches && rights.hasUsage && ["usage", "Usage", keysView],
+  ].filter(Boolean);
 }
 
-function notify(message, fromPoll = false) {
-  $("notice").textContent = message;
-  $("notice").hidden = !message;
-  noticeIsFromPoll = fromPoll;
+function open(rights) {
+  isOpen = true;
+  $("unlock").hidden = true;
+  showVisitor(rights);
+  showViews(rights);
+  if (!rights.watches) notify("rights", explainLimits(rights));
+  keepCurrent(rights);
 }
 
-function showLock(locked) {
-  $("unlock").hidden = !locked;
-  $("cluster").hidden = $("totals").hidden = locked;
-  $("lock").hidden = locked || !sessionStorage.getItem("key");
-  if (locked) {
-    sessionStorage.removeItem("key");
-    $("key").focus();
-  }
-}
-
-// `body` is JSON text, so that a typed number keeps every digit.
-async function request(path, body) {
-  const key = sessionStorage.getItem("key");
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body });
-  const reply = await response.json();
-  if (response.status === 401 || response.status === 403) {
-    showLock(true);
-    throw new Error(key || response.status === 403 ? `Refused: ${reply.error.message}` : "");
-  }
-  if (reply.error) throw new Error(reply.error.message);
-  return reply;
-}
-
-const admin = (route, body) => request(`/router/v1/${route}`, JSON.stringify(body));
-
-async function mcp(model, method, params) {
-  const body = `{"jsonrpc": "2.0", "id": 1, "method": "${method}", "params": ${params}}`;
-  return (await request(`/router/mcp?${new URLSearchParams({ model })}`, body)).result;
-}
-
-// The cluster
-
-function badge(state) {
-  const made = element("span.state", state);
-  made.dataset.state = state;
-  return made;
-}
-
-const nameOf = (replica) => replica.public_id ?? replica.local_id;
-const errors = (texts) => texts.filter(Boolean).map((text) => element("p.error", text));
-const activity = ({ leases, queued }) => `${leases} running` + (queued ? `, ${queued} queued` : "");
-
-function nodeCard(node) {
-  const here = cluster.replicas.filter(
-    (replica) => replica.node_id === node.node_id && ["ready", "loading", "unresponsive"].includes(replica.state),
-  );
-  const tile = (label, holders) =>
-    element(holders.length ? "div.gpu.taken" : "div.gpu", element("small", label), holders.map(nameOf).join(", ") || "free");
-  const tiles = node.gpus.map((gpu) => tile(`GPU ${gpu}`, here.filter((replica) => replica.gpus.includes(gpu))));
-  const unplaced = here.filter((replica) => !replica.gpus.length);
-  if (unplaced.length || !tiles.length) tiles.push(tile(tiles.length ? "CPU" : "Whole machine", unplaced));
-  return element(
-    "article.card",
-    element("div.row", element("h3.grow", node.node_id), badge(node.state)),
-    element("div.gpus", tiles),
-    element("p.quiet", `${activity(node)} · ranks by ${node.ranking}`),
-    errors([node.error, node.ranking_error]),
-  );
-}
-
-function loadButton(replica) {
-  const verb = replica.loaded ? "Unload" : "Load";
-  const place = JSON.stringify([replica.public_id, replica.node_id]);
-  const button = element("button", verb);
-  button.ariaLabel = `${verb} ${replica.public_id} on ${replica.node_id}`;
-  button.disabled = pending.has(place);
-  button.onclick = async () => {
-    pending.add(place);
-    draw();
-    await admin(verb.toLowerCase(), { model: replica.public_id, node_id: replica.node_id }).then(
-      () => notify(""),
-      (error) => notify(error.message),
-    );
-    pending.delete(place);
-    await refresh();
-  };
-  return button;
-}
-
-function replicaRow(replica) {
-  const idle = replica.state === "stopped" && !replica.model_hash ? "tools only" : replica.state;
-  return element(
-    "div",
-    element(
-      "div.row",
-      element("span.grow", replica.node_id ?? "no node"),
-      replica.leases || replica.queued ? element("span.quiet", activity(replica)) : null,
-      badge(replica.disabled ? "disabled" : replica.resting ? "resting" : idle),
-      replica.model_hash && (replica.available || replica.loaded) && loadButton(replica),
-    ),
-    errors([replica.error, ...Object.entries(replica.tool_errors).map((entry) => entry.join(": "))]),
-  );
-}
-
-function modelEntry(name) {
-  const replicas = cluster.replicas.filter((replica) => nameOf(replica) === name);
-  const { size, capabilities, aliases, differs } = replicas[0];
-  const facts = [size >= 5e7 && `${(size / 1e9).toFixed(1)} GB`, ...capabilities, ...aliases.map((id) => `also ${id}`)];
-  return element(
-    "article",
-    element("div.row", element("h3.grow", name), element("span.quiet", facts.filter(Boolean).join(" · "))),
-    Object.entries(differs).map(([other, fields]) => element("p.quiet", `Differs from ${other} in ${fields.join(", ")}`)),
-    replicas.map(replicaRow),
-  );
-}
-
-function draw() {
-  // Drawing the same thing again would take the focus, and any selection, from the user.
-  const state = JSON.stringify([cluster, [...pending]]);
-  if (state === drawn) return;
-  drawn = state;
-  const { nodes, replicas } = cluster;
-  const names = [...new Set(replicas.map(nameOf))];
-  const sum = (field) => nodes.reduce((total, node) => total + node[field], 0);
-  const totals = {
-    "nodes up": `${nodes.filter((node) => node.available).length} of ${nodes.length}`,
-    models: names.length,
-    running: sum("leases"),
-    queued: sum("queued"),
-  };
-  const orElse = (items, hint) => (items.length ? items : [element("p.quiet", hint)]);
-  $("totals").replaceChildren(
-    ...Object.entries(totals).map(([label, value]) => element("div", element("dt", label), element("dd", value))),
-  );
-  $("nodes").replaceChildren(...orElse(nodes.map(nodeCard), "No node has joined yet."), ...errors(cluster.refused));
-  $("models").replaceChildren(...orElse(names.map(modelEntry), "Add a .kcpps file to a node's folder of models."));
-  offerModels([...new Set(replicas.filter((r) => r.mcp_enabled && r.public_id && !r.disabled).map(nameOf))]);
-}
-
-function offerModels(names) {
-  const select = $("model");
-  if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === select.value)));
-}
-
-async function refresh() {
-  try {
-    const [nodes, replicas] = await Promise.all([admin("nodes"), admin("models")]);
-    const refused = nodes.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`);
-    cluster = { nodes: nodes.data, replicas: replicas.data, refused };
-    if (noticeIsFromPoll || nodes.store_error) notify(nodes.store_error ?? "", true);
-    draw();
-    return true;
-  } catch (error) {
-    notify($("unlock").hidden ? `The master does not answer: ${error.message}` : error.message, true);
-    return false;
-  }
-}
-
-async function poll() {
-  if ($("unlock").hidden && !document.hidden && (await refresh()) && $("unlock").hidden) showLock(false);
-  setTimeout(poll, POLL_MILLISECONDS);
-}
-
-// The playground
-
-function show(text, failed) {
-  Object.assign($("output"), { textContent: text, hidden: !text, className: failed ? "error" : "" });
-}
-
-function onSubmit(form, work) {
-  form.onsubmit = async (event) => {
-    event.preventDefault();
-    const button = form.querySelector("button");
-    button.disabled = true;
-    show("");
-    await work().catch((error) => show(error.message, true));
-    button.disabled = false;
-  };
-}
-
-function blankArguments({ properties = {}, required = [] }) {
-  const blanks = { string: "", integer: 0, number: 0, boolean: false, array: [], object: {} };
-  const blank = (schema) => schema?.enum?.[0] ?? blanks[schema?.type] ?? null;
-  return Object.fromEntries(required.map((name) => [name, blank(properties[name])]));
-}
-
-function toolItem(model, tool) {
-  const button = element("button", element("code", tool.name), element("span.quiet", tool.description?.slice(0, 240)));
+function showVisitor({ name, watches, steers }) {
+  const [label, button] = $("visitor").children;
+  setText(label, name ? `${name}${watches && !steers ? ", read-only" : ""}` : "");
+  setText(button, name ? "Lock" : "Use a key");
   button.onclick = () => {
-    for (const other of $("ranked").querySelectorAll("button")) other.ariaPressed = other === button;
-    $("tool").textContent = tool.name;
-    $("arguments").value = JSON.stringify(blankArguments(tool.inputSchema), null, 2);
-    $("call").hidden = false;
-    show("");
-    onSubmit($("call"), () => call(model, tool.name, $("arguments").value));
+    if (name) lock("");
+    else showUnlock($("unlock").hidden);
   };
-  return element("li", button);
+  $("visitor").hidden = false;
 }
 
-async function call(model, name, typed) {
-  JSON.parse(typed); // only to refuse text that is not one JSON value
-  const result = await mcp(model, "tools/call", `{"name": ${JSON.stringify(name)}, "arguments": ${typed}}`);
-  const text = result.content.map((part) => part.text ?? `[${part.mimeType ?? part.type}]`).join("\n");
-  show(text || JSON.stringify(result.structuredContent ?? "no output", null, 2), result.isError);
+function showViews(rights) {
+  const views = viewsFor(rights).map(([id, title, build]) => {
+    const tab = elementWith("a", { href: `#${id}` }, title);
+    return { tab, title, ...build(rights) };
+  });
+  $("tabs").append(...views.map((view) => view.tab));
+  $("views").append(...views.map((view) => view.node));
+  let shown;
+  window.onhashchange = () => {
+    const chosen = views.find((view) => view.tab.hash === location.hash) ?? views[0];
+    for (const view of views) {
+      view.node.hidden = view !== chosen;
+      view.node.ariaLabel = view.title;
+      view.tab.ariaCurrent = view === chosen ? "page" : null;
+    }
+    shown?.abort();
+    shown = new AbortController();
+    chosen.show(shown.signal);
+  };
+  window.onhashchange();
 }
 
-onSubmit($("ask"), async () => {
-  const model = $("model").value;
-  const [catalog, best] = await Promise.all([
-    mcp(model, "tools/list", "{}"),
-    admin("tools/select", { model, query: $("question").value, order: "rank", on_no_match: "pinned" }),
-  ]);
-  const [all, sent] = [catalog, best].map(({ tools }) => Math.round(JSON.stringify(tools).length / 4));
-  const saved = best.tools.length ? all - sent : 0;
-  $("saving").querySelector("p").textContent = best.tools.length
-    ? `${best.tools.length} of ${catalog.tools.length} tools fit: about ${saved.toLocaleString()} of ${all.toLocaleString()} tokens saved`
-    : `No tool matches, so a client would be sent all ${catalog.tools.length}.`;
-  $("saving").querySelector("progress").value = saved / all;
-  $("saving").hidden = false;
-  $("call").hidden = true;
-  $("ranked").replaceChildren(...best.tools.map((tool) => toolItem(model, tool)));
-});
+function keepCurrent(rights) {
+  const { signal } = new AbortController();
+  // Where routes need no key, only this notices that a key has ended.
+  const checkKey = async () => {
+    const isSame = JSON.stringify(await rightsOf()) === JSON.stringify(rights);
+    warn("rights", isSame ? "" : "What this page may do has changed. Reload it.");
+  };
+  if (!rights.watches) return repeat(signal, 2, () => heeding(checkKey));
+  repeat(signal, 10, () => checkKey().catch(lockIfRefused));
+  cluster.refreshSoon = repeat(signal, 1, () => heeding(() => cluster.refresh()));
+  cluster.follow(signal, () => {
+    warn("store", cluster.storeError && `The store is down, so nothing can be changed: ${cluster.storeError}`);
+    dismissWhatIsOver();
+  });
+}
 
-onSubmit($("unlock"), async () => {
-  sessionStorage.setItem("key", $("key").value.trim());
+/** Runs one poll. A frozen master still accepts connections, so only a timer can tell. */
+async function heeding(poll) {
+  const timer = setTimeout(() => setSilence(`${SILENT}.`), SILENCE_SECONDS * 1000);
+  try {
+    await poll();
+    lastHeard = Date.now();
+    setSilence("");
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error;
+    lockIfRefused(error);
+    setSilence(error.status ? `The master refuses this page: ${error.message}.` : error.message);
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+function setSilence(cause) {
+  const age = isOpen && lastHeard ? ` What you see is from ${timeOfDay(lastHeard)}.` : "";
+  warn("connection", cause && cause + age);
+  document.body.classList.toggle("stale", Boolean(cause));
+  document.title = cause ? "No answer · Hostler" : "Hostler";
+}
+
+function lockIfRefused(error) {
+  if (error.status === 401 && storedKey()) lock(error.message);
+}
+
+/** By loading the page again, which leaves nothing of what the key could see. */
+function lock(refusal) {
+  storeKey("");
+  sessionStorage.setItem(LAST_REFUSAL, refusal);
+  location.reload();
+}
+
+function showUnlock(isShown) {
+  $("unlock").hidden = !isShown;
+  if (isShown) $("key").focus();
+}
+
+async function unlock() {
+  const key = keyIn($("key").value);
+  const rights = await rightsOf(key);
+  storeKey(key);
   $("key").value = "";
-  if (await refresh()) showLock(false);
-});
+  if (isOpen) return location.reload();
+  open(rights);
+  $("tabs").querySelector("[aria-current]").focus();
+}
 
-$("lock").onclick = () => showLock(true);
-poll();
+function start() {
+  const [submit, fault] = ["button", ".error"].map((selector) => $("unlock").querySelector(selector));
+  bindForm($("unlock"), submit, fault, unlock);
+  const refusal = sessionStorage.getItem(LAST_REFUSAL);
+  sessionStorage.removeItem(LAST_REFUSAL);
+  const starting = new AbortController();
+  repeat(starting.signal, 1, () =>
+    heeding(async () => {
+      const rights = await rightsOf();
+      starting.abort();
+      if (rights.name || rights.watches) open(rights);
+      if (!isOpen || refusal) showUnlock(true);
+      setText(fault, refusal);
+    }),
+  );
+}
+
+if (isSupported) start();
+else warn("browser", "This browser is too old for the dashboard. Use Chrome 117, Firefox 135, Safari 18.4 or later.");

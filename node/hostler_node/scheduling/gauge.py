@@ -90,14 +90,23 @@ class Gauge:
         capacity, described = self.capacity, []
         for index, reading in self._readings.items():
             size = capacity.get(index)
-            here = [run for run in residents if index in run.devices and size is not None]
+            occupants = [
+                route_pb2.Occupant(
+                    local_id=run.model.name,
+                    reserved=reserved_on(run, index, size),
+                    used=run.measured.get(index, 0),
+                )
+                for run in residents
+                if index in run.devices and size is not None
+            ]
             described.append(
                 route_pb2.Device(
                     index=index if self._devices.config.backend.gpus else None,
                     name=reading.name,
                     total=self._devices.stated_total(index) or reading.total,
                     used_by_others=None if reading.used is None else self._attributions[index].others,
-                    reserved=sum(reserved_on(run, index, size) for run in here),
+                    reserved=sum(occupant.reserved for occupant in occupants),
+                    occupants=occupants,
                     utilization=reading.utilization,
                     error=reading.error,
                 )

@@ -1,0 +1,143 @@
+"""Which nodes are listed, and the row of each. Like a replica's, it is made from its facts alone. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from hostler_common import route_pb2
+from hostler_common.config import Cluster
+from hostler_common.declarations import Stage
+from hostler_master.accounts.caller import Caller
+from hostler_master.declarations.book import Book
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.roster import Roster
+from hostler_master.routing.directory import Directory
+from hostler_master.status.rows import DeviceRow, NodeRow, OccupantRow, RefusedRow
+
+_NO_SNAPSHOT, _NO_HEARTBEAT = route_pb2.Snapshot(), route_pb2.Heartbeat()
+_ORPHAN = "the master's store lacks this declaration; apply it again, or `hostler model remove` it"
+
+
+class NodeFacts(NamedTuple):
+    node_id: str
+    address: str
+    version: str
+    drained: bool
+    state: Literal["up", "drained", "stopping", "down"] = "down"
+    features: frozenset[str] = frozenset()
+    leases: int = 0
+    expelled: str = ""
+    hidden: frozenset[str] = frozenset()  # the local IDs of models that the caller does not see
+    declaration_errors: Mapping[str, str] = {}
+    heartbeat: route_pb2.Heartbeat = _NO_HEARTBEAT
+    snapshot: route_pb2.Snapshot = _NO_SNAPSHOT
+
+
+class NodeSurvey:
+    def __init__(
+        self, settings: Cluster, registry: Registry, roster: Roster, directory: Directory, book: Book
+    ) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._roster = roster
+        self._directory = directory
+        self._book = book
+
+    def facts(self, caller: Caller) -> Iterator[NodeFacts]:
+        """The cluster may change between two of them."""
+        members, missing = list(self._registry.members.values()), self._roster.missing()
+        for member in filter(self.is_listed, members):
+            yield NodeFacts(
+                member.node_id,
+                member.address,
+                member.version,
+                member.drained,
+                member.state,
+                member.features,
+                member.leases,
+                member.expelled,
+                self._hidden_on(member, caller),
+                self._declaration_errors(member, caller),
+                member.heartbeat if member.departed_at is None else _NO_HEARTBEAT,
+                member.snapshot,
+            )
+        for node in missing.values():
+            yield NodeFacts(*node, drained=node.node_id in self._directory.ledger.drained)
+
+    def is_listed(self, member: Member) -> bool:
+        """A master's own node is left out while it has nothing to do with any model."""
+        if member.address != "local" or self._settings.role != "master":
+            return True
+        is_involved = any(holding.stage != Stage.REFUSED for holding in member.holdings.values())
+        return is_involved or bool(member.replicas or member.downloads or member.snapshot.error)
+
+    def refused(self) -> list[RefusedRow]:
+        return [
+            RefusedRow(
+                node_id=node.node_id or None, address=node.address, reason=node.reason, attempts=node.attempts
+            )
+            for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
+        ]
+
+    def _declaration_errors(self, member: Member, caller: Caller) -> dict[str, str]:
+        errors = {
+            name: holding.error if name in self._book.rows else _ORPHAN
+            for name, holding in member.holdings.items()
+            if member.departed_at is None and caller.sees(name)
+        }
+        return {name: error for name, error in errors.items() if error}
+
+    def _hidden_on(self, member: Member, caller: Caller) -> frozenset[str]:
+        if not caller.grant.models:
+            return frozenset()
+        by_key = self._directory.by_key
+        return frozenset(
+            name
+            for name, replica in member.replicas.items()
+            if not caller.sees(by_key[replica.key].ids[0] if replica.key in by_key else name)
+        )
+
+
+def node_row(facts: NodeFacts) -> NodeRow:
+    snapshot, heartbeat = facts.snapshot, facts.heartbeat
+    states = {name: model.state for model in snapshot.models if (name := model.local_id) not in facts.hidden}
+    return NodeRow(
+        node_id=facts.node_id,
+        state=facts.state,
+        available=facts.state == "up",
+        drained=facts.drained,
+        address=facts.address,
+        version=facts.version,
+        features=sorted(facts.features),
+        gpus=list(snapshot.gpus),
+        devices=[_device_row(device, states) for device in heartbeat.devices],
+        models=len(states),
+        loaded=sorted(name for name, state in states.items() if state == "ready" and facts.state != "down"),
+        leases=facts.leases,
+        active=sum(heartbeat.active.values()),
+        queued=sum(heartbeat.queued.values()),
+        labels=dict(snapshot.labels),
+        from_master=snapshot.from_master or "none",
+        declaration_errors=dict(facts.declaration_errors),
+        ranking=snapshot.ranking,
+        ranking_error=snapshot.ranking_error or None,
+        error=facts.expelled or snapshot.error or None,
+    )
+
+
+def _device_row(device: route_pb2.Device, visible: Mapping[str, str]) -> DeviceRow:
+    is_measured = device.HasField("total")
+    return DeviceRow(
+        index=device.index if device.HasField("index") else None,
+        name=device.name,
+        total=device.total if is_measured else None,
+        used_by_others=device.used_by_others if device.HasField("used_by_others") else None,
+        reserved=device.reserved if is_measured else None,
+        models=[
+            OccupantRow(local_id=each.local_id, reserved=each.reserved, used=each.used or None)
+            for each in device.occupants
+            if each.local_id in visible
+        ],
+        utilization=device.utilization if device.HasField("utilization") else None,
+        error=device.error or None,
+    )

@@ -1,0 +1,58 @@
+// The fleet: totals, charts of the traffic, and a card for each node.
+
+import { cluster } from "../cluster.js";
+import { input } from "../parts/controls.js";
+import { element, setText } from "../parts/dom.js";
+import { count, joined, plural, sum } from "../parts/format.js";
+import { keyedList, matcher, pager, textList } from "../parts/list.js";
+import { nodeCard } from "./node-card.js";
+import { trafficCharts } from "./traffic.js";
+
+const NODES_ON_A_PAGE = 48;
+
+const labelsOf = (node) => Object.entries(node.labels).map((label) => label.join("="));
+const searchText = (node) =>
+  [node.node_id, node.state, ...labelsOf(node), ...node.loaded, ...node.devices.map(({ name }) => name)].join(" ");
+
+export function fleetView(rights) {
+  const charts = trafficCharts();
+  const [heading, totals] = [element("h2"), element("span.quiet.grow")];
+  const [cards, empty, faults] = [element("div.nodes"), element("p.empty"), element("div.stack")];
+  const pages = pager(NODES_ON_A_PAGE, draw);
+  const filter = input({ type: "search", ariaLabel: "Filter nodes", placeholder: "Node, label or model" });
+  filter.oninput = pages.rewind;
+  const showCards = keyedList(cards, (node) => node.node_id, (node) => nodeCard(node.node_id, rights));
+  const showFaults = textList(faults, "p.error");
+
+  function draw() {
+    const { nodes } = cluster;
+    const isWanted = matcher(filter.value);
+    const found = nodes.filter((node) => isWanted(() => searchText(node)));
+    const states = Map.groupBy(nodes, (node) => node.state);
+    const others = [...states].filter(([state]) => state !== "up");
+    setText(heading, `${count(states.get("up")?.length ?? 0)} of ${plural(nodes.length, "node")} up`);
+    setText(
+      totals,
+      joined(
+        others.map(([state, group]) => `${count(group.length)} ${state}`),
+        plural(cluster.models.length, "model"),
+        `${count(sum(nodes, "leases"))} running`,
+        `${count(sum(nodes, "queued"))} queued`,
+      ),
+    );
+    const hint = nodes.length
+      ? "No node matches. Clear the filter to see them all."
+      : "No node has joined yet. On each GPU host, run “hostler join ADDRESS --token TOKEN” with the master's " +
+        "cluster.bind and cluster.token, and then “hostler serve”.";
+    setText(empty, found.length ? "" : hint);
+    showCards(pages.slice(found));
+    showFaults(cluster.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`));
+    charts.update(cluster.traffic, cluster.time);
+  }
+
+  const toolbar = element("div.row.toolbar", heading, totals, filter, pages.node);
+  return {
+    node: element("section.live", charts.node, toolbar, cards, empty, faults),
+    show: (signal) => cluster.follow(signal, draw),
+  };
+}
