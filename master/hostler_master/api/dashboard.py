@@ -63,7 +63,7 @@ class DashboardRoutes:
         """The playground's choices: whatever the caller may chat with, take tools from or monitor."""
         rights = {*caller.rights, *self._keyless_rights()}
         choices = [
-            choice._asdict()
+            choice
             for choice in self._master.status.choices(caller)
             if "monitor" in rights
             or (choice.chats and "inference" in rights)

@@ -1,12 +1,14 @@
 """The cluster as the listing routes show it. No I/O."""
 
-from operator import attrgetter
 from typing import NamedTuple
+
+import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.config import Config
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
+from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
 from hostler_master.fleet.roster import Roster
@@ -28,7 +30,7 @@ class Served(NamedTuple):
         return self.described_by.report
 
 
-class Choice(NamedTuple):
+class Choice(msgspec.Struct):
     name: str
     chats: bool
     has_tools: bool
@@ -84,16 +86,20 @@ class ClusterStatus:
         return names[0] if len(names) == 1 else None
 
     def choices(self, caller: Caller) -> list[Choice]:
-        """Each enabled model with a replica, and each alias of one, by name."""
-        own = {entry.ids[0]: entry.ids[:1] for entry in self._directory.by_key.values()}
-        choices = []
-        for name, ids in sorted((own | self._config.models.aliases).items()):
-            reports = [self._any_report(public_id, caller) for public_id in ids]
-            chats = any(report and "completion" in report.capabilities for report in reports)
-            has_tools = bool(reports[0] and reports[0].mcp)  # an alias's tools never fall back
-            if chats or has_tools:
-                choices.append(Choice(name, chats, has_tools))
-        return choices
+        """Each enabled model with a replica, and each alias of one."""
+        own = {
+            entry.ids[0]: Choice(entry.ids[0], _chats(pool), pool.has_mcp)
+            for entry in self._directory.by_key.values()
+            if (pool := self._registry.pools.get(entry.key))
+            and not entry.disabled
+            and caller.sees(entry.ids[0])
+        }
+        aliases = {}
+        for name, ids in self._config.models.aliases.items():
+            targets = [own.get(self._directory.own_id(public_id)) for public_id in ids]
+            has_tools = bool(targets[0] and targets[0].has_tools)  # an alias's tools never fall back
+            aliases[name] = Choice(name, any(target and target.chats for target in targets), has_tools)
+        return [choice for choice in (own | aliases).values() if choice.chats or choice.has_tools]
 
     def replicas(self, caller: Caller) -> list[ReplicaRow]:
         found = sorted(self.replica_survey.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
@@ -101,12 +107,6 @@ class ClusterStatus:
 
     def nodes(self, caller: Caller) -> list[NodeRow]:
         return sorted(map(node_row, self.node_survey.facts(caller)), key=lambda row: row.node_id)
-
-    def _any_report(self, public_id: str, caller: Caller) -> route_pb2.Model | None:
-        entry = self._directory.by_id.get(public_id)
-        is_usable = entry is not None and not entry.disabled and caller.sees(entry.ids[0])
-        pool = self._registry.pools.get(entry.key) if entry and is_usable else None
-        return max((each.report for each in pool.replicas.values()), key=attrgetter("mcp")) if pool else None
 
     def _behind(self, name: str, caller: Caller) -> Served | None:
         ids = self._config.models.aliases.get(name, [name])
@@ -131,3 +131,7 @@ class ClusterStatus:
         entry = self._directory.by_id.get(public_id)
         pool = self._registry.pools.get(entry.key) if entry and not entry.disabled else None
         return pool is not None and any(replica.node.accepts_requests for replica in pool.replicas.values())
+
+
+def _chats(pool: Pool) -> bool:
+    return "completion" in next(iter(pool.replicas.values())).report.capabilities

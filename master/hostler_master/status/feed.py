@@ -16,7 +16,7 @@ from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
 from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.cursors import Cursors
-from hostler_master.status.node_rows import node_row
+from hostler_master.status.node_rows import load_row, node_row, without_load
 from hostler_master.status.replica_rows import replica_row
 from hostler_master.status.table import Table
 from hostler_master.status.traffic import Traffic, traffic_row
@@ -27,7 +27,7 @@ ROWS_PER_SECOND = 4000  # that a board compares, so a small cluster is shown at 
 MAX_STALE_SECONDS = 3
 WORK_BETWEEN_PAUSES = 500  # about 2 ms
 
-_TABLES = ("nodes", "replicas", "declarations", "refused", "traffic")
+_TABLES = ("nodes", "loads", "replicas", "declarations", "refused", "traffic")
 
 
 class DeclaredRow(BaseModel):
@@ -100,8 +100,10 @@ class Feed:
         board.fresh_until = self._clock() + min(rows / ROWS_PER_SECOND, MAX_STALE_SECONDS)
 
     def _follow(self, tables: dict[str, Table], caller: Caller, revision: int) -> Iterator[int]:
-        nodes = ((facts.node_id, facts) for facts in self._status.node_survey.facts(caller))
-        yield from tables["nodes"].follow(nodes, node_row, revision)
+        nodes = [(facts.node_id, facts) for facts in self._status.node_survey.facts(caller)]
+        yield from tables["loads"].follow(nodes, load_row, revision)
+        steady = ((node_id, without_load(facts)) for node_id, facts in nodes)
+        yield from tables["nodes"].follow(steady, node_row, revision)
 
         # A model with no node is told from its namesakes by its public ID. No node's ID has a slash.
         replicas = (

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from pydantic import BaseModel
+
 from hostler_common import route_pb2
 from hostler_common.config import Cluster
 from hostler_common.declarations import Stage
@@ -98,6 +100,27 @@ class NodeSurvey:
         )
 
 
+class LoadRow(BaseModel):
+    """The part of a node's row that changes with every heartbeat."""
+
+    leases: int = 0
+    queued: int = 0
+    utilization: list[int | None] = []  # of each device
+
+
+def load_row(facts: NodeFacts) -> LoadRow:
+    heartbeat = facts.heartbeat
+    utilization = list(map(_utilization, heartbeat.devices))
+    return LoadRow(leases=facts.leases, queued=sum(heartbeat.queued.values()), utilization=utilization)
+
+
+def without_load(facts: NodeFacts) -> NodeFacts:
+    heartbeat = route_pb2.Heartbeat(devices=facts.heartbeat.devices)
+    for device in heartbeat.devices:
+        device.ClearField("utilization")
+    return facts._replace(leases=0, heartbeat=heartbeat)
+
+
 def node_row(facts: NodeFacts) -> NodeRow:
     snapshot, heartbeat = facts.snapshot, facts.heartbeat
     states = {name: model.state for model in snapshot.models if (name := model.local_id) not in facts.hidden}
@@ -138,6 +161,10 @@ def _device_row(device: route_pb2.Device, visible: Mapping[str, str]) -> DeviceR
             for each in device.occupants
             if each.local_id in visible
         ],
-        utilization=device.utilization if device.HasField("utilization") else None,
+        utilization=_utilization(device),
         error=device.error or None,
     )
+
+
+def _utilization(device: route_pb2.Device) -> int | None:
+    return device.utilization if device.HasField("utilization") else None

@@ -6,7 +6,9 @@ feed gathers them all every second, and makes only the rows whose facts have cha
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.config import Models
@@ -25,7 +27,7 @@ from hostler_master.store.public_ids import LedgerEntry, ModelKey
 Differences = dict[str, list[str]]  # by same-named model, the fields that differ
 
 
-class ReplicaFacts(NamedTuple):
+class ReplicaFacts(msgspec.Struct, frozen=True, gc=False):
     node_id: str | None
     local_id: str
     ids: Sequence[str] = ()  # the public ID, then its aliases

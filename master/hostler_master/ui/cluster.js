@@ -38,7 +38,7 @@ class Cluster extends EventTarget {
       }
     }
     const hasChanged = (name) => tables !== this.#tables || Object.keys(reply.tables[name]).length > 0;
-    if (hasChanged("nodes")) this.nodes = [...tables.nodes.values()].sort((a, b) => byName(a.node_id, b.node_id));
+    if (hasChanged("nodes") || hasChanged("loads")) this.#listNodes(tables);
     if (hasChanged("replicas") || hasChanged("declarations")) this.#group(tables);
     this.refused = [...tables.refused.values()];
     [this.#tables, this.time, this.storeError] = [tables, reply.time, reply.store_error];
@@ -66,6 +66,15 @@ class Cluster extends EventTarget {
   /** Each master counts its own requests, so this has the intervals of all that have answered. */
   get traffic() {
     return [...this.#tablesByMaster.values()].flatMap((tables) => [...tables.traffic.values()]);
+  }
+
+  #listNodes({ nodes, loads }) {
+    const loaded = [...nodes.values()].map((node) => {
+      const { leases = 0, queued = 0, utilization = [] } = loads.get(node.node_id);
+      const devices = node.devices.map((device, index) => ({ ...device, utilization: utilization[index] }));
+      return { ...node, leases, queued, devices };
+    });
+    this.nodes = loaded.sort((a, b) => byName(a.node_id, b.node_id));
   }
 
   #group({ replicas, declarations }) {
