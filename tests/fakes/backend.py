@@ -2,7 +2,9 @@
 
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
-{"print": SECONDS} floods the process's output, and {"die": true} ends the process.
+{"log": TEXT} prints a line, {"print": SECONDS} floods the output, and {"die": true} ends the process.
+In a stream, {"call": NAME, "arguments": TEXT} calls a tool; a number for NAME picks one of the request's.
+A client that cannot send `script` may give it as its last message. Tools' results are repeated back.
 Every prompt counts as 7 tokens.
 """
 
@@ -155,9 +157,35 @@ class Handler(BaseHTTPRequestHandler):
         facts = {"sha": hashlib.sha256(self.raw).hexdigest(), "raw": self.raw[:2000].decode(errors="replace")}
         stage.record("request", path=self.path, tag=self.body.get("tag"), headers=dict(self.headers), **facts)
 
+    def script(self):
+        messages = self.body.get("messages")
+        last = messages[-1] if "script" not in self.body and isinstance(messages, list) and messages else {}
+        if last.get("role") == "tool":
+            return [message["content"] for message in messages if message["role"] == "tool"]
+        is_script = str(last.get("content")).startswith(('["', '[{"'))
+        return json.loads(last["content"]) if is_script else self.body.get("script", [stage.node])
+
+    def call_deltas(self):
+        """As llama-server streams them: the name first, and then the arguments in pieces."""
+        for index, step in enumerate(
+            step for step in self.script() if isinstance(step, dict) and "call" in step
+        ):
+            name, arguments = step["call"], step["arguments"]
+            name = self.body["tools"][name]["function"]["name"] if isinstance(name, int) else name
+            opening = {"name": name, "arguments": arguments[:1]}
+            yield {
+                "tool_calls": [
+                    {"index": index, "id": f"call{index}", "type": "function", "function": opening}
+                ]
+            }
+            for start in range(1, len(arguments), 8):
+                yield {
+                    "tool_calls": [{"index": index, "function": {"arguments": arguments[start : start + 8]}}]
+                }
+
     def tokens(self):
         time.sleep(stage.behaviour.get("delay", 0))
-        for step in self.body.get("script", [stage.node]):
+        for step in self.script():
             if isinstance(step, str):
                 yield step
             elif "gate" in step and not stage.wait(step["gate"], self.hung_up):
@@ -170,6 +198,8 @@ class Handler(BaseHTTPRequestHandler):
                 for number in range(step["flood"]):
                     stage.record("flooded", count=number + 1)
                     yield "x" * 65536
+            elif "log" in step:
+                print(step["log"], flush=True)
             elif "print" in step:
                 stage.flood(b"retry\n", step["print"], sys.stderr.buffer)
             elif "die" in step:
@@ -199,15 +229,18 @@ class Handler(BaseHTTPRequestHandler):
                 if number == 1:
                     yield chunk({"role": "assistant", "content": None})
                 yield chunk({"content": token})
+            calls = list(self.call_deltas())
+            yield from map(chunk, calls)
+            finish = "tool_calls" if calls else "stop"
             timings = {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": number}
             last = {"timings": timings} if self.sends_timings else {}
             if self.body.get("stream_options", {}).get("include_usage"):
-                yield chunk({}, "stop")
+                yield chunk({}, finish)
                 yield event(
                     {**head, "object": "chat.completion.chunk", "choices": [], **usage(number), **last}
                 )
             else:
-                yield chunk({}, "stop", **last)
+                yield chunk({}, finish, **last)
             yield "data: [DONE]\n\n"
             if gate := self.body.get("gate_after_done"):  # a real server's gap here is a moment long
                 stage.wait(gate, self.hung_up)

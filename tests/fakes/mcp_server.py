@@ -129,7 +129,7 @@ def call(request_id, params, headers):
             send({"method": "notifications/tools/list_changed"})
         case "refuse":
             raise RpcError({"code": -32602, "message": f"bad params for {leak}"})
-        case "wait":
+        case _ if name == "wait" or name.startswith("wait_"):
             if not stage.wait(arguments["gate"], lambda: request_id in cancelled):
                 stage.record("tool_cancelled")
         case "whoami":
