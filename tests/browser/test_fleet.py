@@ -20,7 +20,9 @@ def test_each_gpu_is_a_bar_by_model_and_the_charts_count(fleet, driver, traffic,
     fleet.node("a", sized, env=driver.env, launch=spawned, backend={"gpus": [0]})
     page = visit(master.url)
     node = page.card("a")
-    expect(node).to_contain_text("GPU 0 · <b>RTX2 GB of 24 GB · 30% busy")
+    expect(node.locator(".device > p, .device .row span")).to_have_text(
+        ["GPU 0 · <b>RTX", "2 GB of 24 GB", "30% busy", ""]
+    )
     expect(page.view.locator(".chart strong")).to_have_text(["0", "0", "–", "0"])
     master.chat(HTML).raise_for_status()
     traffic(master)

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import subprocess
@@ -60,7 +61,9 @@ def test_seven_slow_loads_leave_the_page_live(fleet, busy_cluster, visit):
 
 def test_a_failure_is_shown_until_its_cause_is_gone_or_it_is_dismissed(fleet, busy_cluster, visit):
     whole = {"router_gpus": 1}
-    master, node = busy_cluster({"M": ON_CPU, "pinned": {**whole, "router_pinned": True}, "large": whole})
+    master, node = busy_cluster(
+        {"M": ON_CPU, "late": ON_CPU, "pinned": {**whole, "router_pinned": True}, "large": whole}
+    )
     page = visit(master.url, view="Models")
     node.behave(fail_start=True)
     page.button("Load M").click()
@@ -68,6 +71,16 @@ def test_a_failure_is_shown_until_its_cause_is_gone_or_it_is_dismissed(fleet, bu
     node.behave()
     node.write_model("M", {**ON_CPU, "contextsize": 512})
     expect(page.page.locator("body")).not_to_contain_text("failed to load")
+
+    node.behave(load_gate="never")
+    with page.page.expect_response("**/load") as answer:
+        page.button("Load late").click()
+    assert answer.value.status == 202
+    os.kill(fleet.wait_for("start", model="late")["pid"], signal.SIGKILL)
+    expect(page.notices).to_contain_text("Could not load late")
+    node.behave()
+    node.write_model("late", {**ON_CPU, "contextsize": 512})
+    expect(page.notices).to_have_count(0)
 
     master.admin("load", model="pinned").raise_for_status()
     page.button("Load large").click()

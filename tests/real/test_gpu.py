@@ -1,10 +1,11 @@
-"""That a backend's GPU memory is really given back. The backend is the fake, and holds real memory."""
+"""That a backend's GPU memory is measured, and really given back. The fake backend holds real memory."""
 
 import signal
 import subprocess
 
 import pytest
 
+from hostler_common.sizes import GB, MB
 from tests.support.processes import suspend, until
 from tests.support.router import content
 
@@ -52,3 +53,24 @@ def test_a_frozen_backend_is_replaced_and_leaves_no_memory_behind(fleet, loaded)
     assert "stopped answering" in master.chat("A").text
     fleet.wait_for("start", 2, seconds=40)
     assert content(master.chat("A")) == "a" and models_held() == 1
+
+
+def test_the_dashboards_feed_has_each_models_part_of_the_gpu(fleet):
+    sized = {"router_gpus": "auto", "router_memory": "8GB"}
+    master, node = fleet.cluster({"A": sized, "B": sized}, backend={"gpus": [0]})
+    expected = {}
+    for name, megabytes in (("A", HELD_MB), ("B", 2 * HELD_MB)):
+        before = used_mb()
+        node.behave(gpu_mb=megabytes)
+        content(master.chat(name))
+        expected[name] = pytest.approx((used_mb() - before) * MB, rel=0.05)
+
+    def tables():
+        return master.get("/router/v1/dashboard/changes").json()["tables"]
+
+    def device():
+        return tables()["nodes"]["a"]["devices"][0]
+
+    until(lambda: {model["local_id"]: model["used"] for model in device()["models"]} == expected)
+    assert device()["reserved"] == 16 * GB < device()["total"]
+    assert 0 <= tables()["loads"]["a"]["utilization"][0] <= 100

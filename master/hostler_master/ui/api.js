@@ -40,9 +40,14 @@ export async function send(method, path, { query = {}, body, key = storedKey(), 
   const headers = { ...(key && { Authorization: `Bearer ${key}` }), "Content-Type": "application/json" };
   const response = await translated(fetch(url, { method, headers, body, signal, cache: "no-store" }));
   if (response.ok) return response;
-  const reply = await jsonOf(response);
-  throw new ApiError(errorIn(reply) || `The master answered ${response.status}.`, response.status);
+  const message = errorIn(await jsonOf(response).catch(() => null));
+  if (response.headers.has("x-hostler-node")) {
+    throw new ApiError(message || `The model's server answered ${response.status}.`, response.status);
+  }
+  throw message ? new ApiError(message, response.status) : notFromTheMaster(response);
 }
+
+const notFromTheMaster = ({ status }) => new ApiError(`${SILENT}: something in front of it replied with ${status}.`);
 
 /** Turns a broken connection or a timeout into an ApiError. The caller's own abort stays as it is. */
 export async function translated(promise) {
@@ -58,7 +63,7 @@ export async function jsonOf(response, parse = JSON.parse) {
   try {
     return parse(text);
   } catch {
-    throw new ApiError(`${SILENT}: something in front of it replied with ${response.status}.`);
+    throw notFromTheMaster(response);
   }
 }
 

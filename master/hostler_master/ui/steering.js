@@ -1,8 +1,12 @@
 // Changes to the cluster, and what the page says when one is refused.
 
-import { change } from "./api.js";
+import { Cursors, get, send } from "./api.js";
 import { cluster } from "./cluster.js";
 import { dismiss, notify } from "./parts/notices.js";
+import { repeat } from "./parts/repeat.js";
+
+const MAX_WATCH_MINUTES = 30; // a master that restarts meanwhile never makes the record
+const watchers = new Map(); // by subject, the AbortController of its last change
 
 const isTroubled = (replica) => Boolean(replica.error) || ["down", "broken"].includes(replica.state);
 
@@ -17,7 +21,7 @@ export function steerModel(verb, name, nodeId) {
     enable: () => !replicas().some((replica) => replica.disabled),
   }[verb];
   return steer({
-    subject: `model ${name}`,
+    subject: JSON.stringify([name, nodeId]),
     what: `${verb} ${name}${nodeId ? ` on ${nodeId}` : ""}`,
     request: ["POST", verb, { model: name, ...(isPlaced && { node_id: nodeId, wait: false }) }],
     isDone: () => !replicas().length || isDone(),
@@ -43,18 +47,39 @@ export function steerNode(verb, nodeId) {
   });
 }
 
-/** A refusal's message goes once the change has happened anyway, or something that was wrong has mended. */
-async function steer({ subject, what, request, isDone, troubles = () => 0 }) {
+/** A failure's message goes once the change has happened anyway, or something that was wrong has mended. */
+async function steer({ subject, what, request: [method, route, body], isDone, troubles = () => 0 }) {
   dismiss(subject);
+  watchers.get(subject)?.abort();
+  const watcher = new AbortController();
+  watchers.set(subject, watcher);
+  const troublesNow = () => troubles() + Number(Boolean(cluster.storeError));
+  let mostTroubles = 0;
+  const isOver = () => {
+    mostTroubles = Math.max(mostTroubles, troublesNow());
+    return isDone() || troublesNow() < mostTroubles;
+  };
+  cluster.follow(watcher.signal, isOver);
+  const end = (failure) => {
+    watcher.abort();
+    if (failure) notify(subject, `Could not ${what}. ${failure}`, isOver);
+  };
   try {
-    await change(...request);
+    const response = await send(method, `router/v1/${route}`, { body: body && JSON.stringify(body) });
+    if (response.status === 202) awaitRecord(response.headers.get("x-request-id"), watcher.signal, end);
+    else end(null);
   } catch (error) {
-    const troublesNow = () => troubles() + Number(Boolean(cluster.storeError));
-    let mostTroubles = troublesNow();
-    notify(subject, `Could not ${what}. ${error.message}`, () => {
-      mostTroubles = Math.max(mostTroubles, troublesNow());
-      return isDone() || troublesNow() < mostTroubles;
-    });
+    end(error.message);
   }
   cluster.refreshSoon();
+}
+
+/** Work that went on after its answer has its outcome in the master's recent requests. */
+function awaitRecord(id, signal, onEnd) {
+  const [cursors, deadline] = [new Cursors(), Date.now() + MAX_WATCH_MINUTES * 60_000];
+  repeat(signal, 2, async () => {
+    const reply = await get("requests", { id, after: cursors }).catch(() => null);
+    if (reply) cursors.note(reply.cursor);
+    if (!signal.aborted && (reply?.data.length || Date.now() > deadline)) onEnd(reply?.data[0]?.error);
+  });
 }

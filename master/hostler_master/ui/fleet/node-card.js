@@ -67,22 +67,22 @@ function reservedParts(device, replicas) {
 }
 
 function deviceBar() {
-  const [label, figures, fault] = [element("span.grow"), element("span.quiet"), element("p.error")];
+  const [label, figures, busy, fault] = ["p", "span.quiet.grow", "span.quiet", "p.error"].map((each) => element(each));
   const [bar, legend] = [elementWith("div.bar", { role: "img" }), element("ul.legend")];
   const keyOf = (part) => `${part.kind}/${part.name}`;
   const showSegments = keyedList(bar, keyOf, segment);
   const showLegend = keyedList(legend, keyOf, legendEntry);
   return {
-    node: element("div.device", element("div.row", label, figures), bar, legend, fault),
+    node: element("div.device", label, element("div.row", figures, busy), bar, legend, fault),
     update(device) {
       const unnamed = (device.reserved ?? 0) - sum(device.models ?? [], "reserved");
       const rest = { "other models": unnamed, "other programs": device.used_by_others };
       const others = Object.entries(rest).map(([name, size]) => ({ name, size, kind: "other" }));
       const parts = [...device.parts, ...others.filter((part) => part.size > 0)];
       const memory = device.total ? `${bytes(sum(parts, "size"))} of ${bytes(device.total)}` : "memory unknown";
-      const isBusyKnown = typeof device.utilization === "number";
       setText(label, device.label);
-      setText(figures, device.isAside ? "" : joined(memory, isBusyKnown && `${device.utilization}% busy`));
+      setText(figures, device.isAside ? "" : memory);
+      setText(busy, typeof device.utilization === "number" ? `${device.utilization}% busy` : "");
       setText(fault, device.error);
       bar.hidden = !device.total;
       bar.ariaLabel = memory;

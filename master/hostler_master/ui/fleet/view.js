@@ -1,7 +1,7 @@
 // The fleet: totals, charts of the traffic, and a card for each node.
 
 import { cluster } from "../cluster.js";
-import { input } from "../parts/controls.js";
+import { input, selectAmong } from "../parts/controls.js";
 import { element, setText } from "../parts/dom.js";
 import { count, joined, plural, sum } from "../parts/format.js";
 import { keyedList, matcher, pager, textList } from "../parts/list.js";
@@ -10,24 +10,34 @@ import { trafficCharts } from "./traffic.js";
 
 const NODES_ON_A_PAGE = 48;
 
+const hasError = (node) => node.error || node.ranking_error || node.devices.some((device) => device.error);
+const KINDS = {
+  "All nodes": () => true,
+  Down: (node) => node.state === "down",
+  Drained: (node) => node.drained,
+  Busy: (node) => node.leases || node.queued,
+  "With errors": (node) => hasError(node) || Object.keys(node.declaration_errors).length,
+};
+
 const labelsOf = (node) => Object.entries(node.labels).map((label) => label.join("="));
 const searchText = (node) =>
-  [node.node_id, node.state, ...labelsOf(node), ...node.loaded, ...node.devices.map(({ name }) => name)].join(" ");
+  [node.node_id, ...labelsOf(node), ...node.loaded, ...node.devices.map(({ name }) => name)].join(" ");
 
 export function fleetView(rights) {
   const charts = trafficCharts();
-  const [heading, totals] = [element("h2"), element("span.quiet.grow")];
+  const [heading, totals] = [element("h2"), element("span.quiet")];
   const [cards, empty, faults] = [element("div.nodes"), element("p.empty"), element("div.stack")];
   const pages = pager(NODES_ON_A_PAGE, draw);
   const filter = input({ type: "search", ariaLabel: "Filter nodes", placeholder: "Node, label or model" });
-  filter.oninput = pages.rewind;
+  const kind = selectAmong(KINDS, "Show");
+  filter.oninput = kind.onchange = pages.rewind;
   const showCards = keyedList(cards, (node) => node.node_id, (node) => nodeCard(node.node_id, rights));
   const showFaults = textList(faults, "p.error");
 
   function draw() {
     const { nodes } = cluster;
     const isWanted = matcher(filter.value);
-    const found = nodes.filter((node) => isWanted(() => searchText(node)));
+    const found = nodes.filter((node) => KINDS[kind.value](node) && isWanted(() => searchText(node)));
     const states = Map.groupBy(nodes, (node) => node.state);
     const others = [...states].filter(([state]) => state !== "up");
     setText(heading, `${count(states.get("up")?.length ?? 0)} of ${plural(nodes.length, "node")} up`);
@@ -50,7 +60,7 @@ export function fleetView(rights) {
     charts.update(cluster.traffic, cluster.time);
   }
 
-  const toolbar = element("div.row.toolbar", heading, totals, filter, pages.node);
+  const toolbar = element("div.row.toolbar", element("div.totals", heading, totals), filter, kind, pages.node);
   return {
     node: element("section.live", charts.node, toolbar, cards, empty, faults),
     show: (signal) => cluster.follow(signal, draw),

@@ -1,7 +1,7 @@
 // Usage over time, and by key and model.
 
 import { get } from "../api.js";
-import { button, select } from "../parts/controls.js";
+import { button, selectAmong } from "../parts/controls.js";
 import { cell, element, elementWith, setText, table } from "../parts/dom.js";
 import { count, dateAndTime, joined, roughly } from "../parts/format.js";
 import { keyedList, pager } from "../parts/list.js";
@@ -33,15 +33,13 @@ const COUNTS = {
   "Tool calls": "tool_calls",
 };
 
-const choiceOf = (table, ariaLabel) => select(Object.fromEntries(Object.keys(table).map((key) => [key, key])), { ariaLabel });
-
 export function usagePanel(rights) {
   let onlyKey = "";
   let totals = [];
   let asked = 0;
   let readSoon = () => {};
   const [heading, empty, fault] = [element("h2.grow"), element("p.empty"), element("p.error")];
-  const [range, measure] = [choiceOf(RANGES, "Period"), choiceOf(MEASURES, "Measure")];
+  const [range, measure] = [selectAmong(RANGES, "Period"), selectAmong(MEASURES, "Measure")];
   const chart = usageChart();
   const numbers = Object.fromEntries(Object.keys(COUNTS).map((label) => [label, "number wide"]));
   const rows = table("Usage", { Model: "", Key: "key", ...numbers });

@@ -10,7 +10,7 @@ import { repeat } from "../parts/repeat.js";
 import { newKeyForm, issuedKey } from "./new-key.js";
 import { usagePanel } from "./usage.js";
 
-const KEYS_ON_A_PAGE = 25;
+const KEYS_ON_A_PAGE = 10;
 const POLL_SECONDS = 10;
 const COLUMNS = { Key: "", State: "state", "Tokens today": "number wide", "Last used": "date", Expires: "date" };
 const LIMITS = { requests_per_minute: "requests a minute", tokens_per_day: "tokens a day", concurrency: "at once" };

@@ -127,7 +127,7 @@ function replicaRow(name, nodeId, rights, log) {
   const [showFaults, showWarnings] = [textList(faults, "p.error"), textList(warnings, "p.caution")];
   const openLog = action("Log", () => log.open(nodeId, openLog));
   openLog.ariaLabel = `Log of ${name} on ${nodeId}`;
-  const place = nodeId ? element("strong", nodeId) : `No node has it now. “hostler forget” frees its name.`;
+  const place = nodeId ? element("strong", nodeId) : "“hostler forget” frees its name.";
   const head = element("div.row", place, badge, facts, nodeId && rights.steers && load.node, nodeId && openLog);
   return {
     node: element("div.stack", head, progress.node, faults, warnings),

@@ -28,7 +28,7 @@ export function stateOfModel({ replicas }) {
 
 /** What a node last reported is left out while it is down. */
 export function faultsOf(replica) {
-  if (replica.state === "down") return [];
+  if (replica.state === "down") return [replica.node_id ? "The node is down." : "No node has it now."];
   const ofTools = Object.entries(replica.tool_errors).map((fault) => fault.join(": "));
   return [...new Set([replica.error, replica.download?.error, ...ofTools])].filter(Boolean);
 }
@@ -42,14 +42,17 @@ export function faultsOfModel({ replicas, declaration }, nodes) {
     }
   }
   const causes = [...Map.groupBy(faults, (fault) => fault.text)];
-  const lines = causes.slice(0, MAX_FAULTS).map(([text, group]) => `${someOf(group.map((f) => f.place))}: ${text}`);
+  const lines = causes.slice(0, MAX_FAULTS).map(([text, group]) => {
+    const places = group.map((fault) => fault.place).filter(Boolean);
+    return places.length ? `${someOf(places)}: ${text}` : text;
+  });
   if (causes.length > MAX_FAULTS) lines.push(`and ${plural(causes.length - MAX_FAULTS, "other error")}`);
   if (declaration?.failure) lines.push(`The rollout has stopped: ${declaration.failure}`);
   if (!replicas.length && !lines.length) lines.push("No node has taken it yet. “hostler model list” says why.");
   return lines;
 }
 
-export function someOf(names) {
+function someOf(names) {
   const more = names.length - MAX_NAMES;
   return names.slice(0, MAX_NAMES).join(", ") + (more > 0 ? ` and ${more} more` : "");
 }

@@ -1,7 +1,7 @@
 // The table of models.
 
 import { cluster } from "../cluster.js";
-import { disclosure, input, select } from "../parts/controls.js";
+import { disclosure, input, selectAmong } from "../parts/controls.js";
 import { element, setText, table } from "../parts/dom.js";
 import { count, plural } from "../parts/format.js";
 import { keyedList, matcher, pager } from "../parts/list.js";
@@ -13,7 +13,7 @@ const MODELS_ON_A_PAGE = 100;
 const COLUMNS = { Model: "", State: "state", Loaded: "number", Running: "number", Queued: "number", Size: "number" };
 
 const hasReplica = (test) => (model) => model.replicas.some(test);
-const isFaulty = (replica) => replica.state === "down" || faultsOf(replica).length > 0;
+const isFaulty = (replica) => faultsOf(replica).length > 0;
 const KINDS = {
   "All models": () => true,
   Loaded: hasReplica(isResident),
@@ -31,7 +31,7 @@ export function modelsView(rights) {
   const rows = table("Models", rights.steers ? { ...COLUMNS, Actions: "actions" } : COLUMNS);
   const pages = pager(MODELS_ON_A_PAGE, draw);
   const filter = input({ type: "search", ariaLabel: "Filter models", placeholder: "Model or node" });
-  const kind = select(Object.fromEntries(Object.keys(KINDS).map((name) => [name, name])), { ariaLabel: "Show" });
+  const kind = selectAmong(KINDS, "Show");
   filter.oninput = kind.onchange = pages.rewind;
   const showRows = keyedList(rows, (model) => model.name, (model) => modelRow(model.name, rights));
 

@@ -99,6 +99,11 @@ export function select(options, properties = {}) {
   return elementWith("select", properties, choices);
 }
 
+/** Offers the keys of `table`. */
+export function selectAmong(table, ariaLabel) {
+  return select(Object.fromEntries(Object.keys(table).map((name) => [name, name])), { ariaLabel });
+}
+
 export function field(label, control) {
   control.id = `field-${++lastId}`;
   return element("div.field", elementWith("label", { htmlFor: control.id }, label), control);

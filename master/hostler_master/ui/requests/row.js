@@ -40,7 +40,7 @@ export function requestRow(request, opened) {
 }
 
 /** In order, and adding up to the request's time. */
-export function phasesOf({ attempts, ms, first_token_ms: firstToken, operation }) {
+function phasesOf({ attempts, ms, first_token_ms: firstToken, operation }) {
   const phases = [];
   let spent = 0;
   const add = (kind, label, length) => {
