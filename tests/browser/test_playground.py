@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.dashboard import HTML
+from tests.real.test_llama import DESK, SMALL, worked_example
 from tests.support.fleet import tool
 from tests.support.processes import until
 
@@ -244,3 +245,25 @@ def test_the_page_runs_the_tool_loop_and_asks_before_each_call(fleet, busy_clust
     page.field("Use tools").uncheck()
     expect(page.say("plain").locator(".text")).to_have_text("plain")
     assert "tools" not in sent_messages(fleet) and len(fleet.events("tool")) == 1
+
+
+@pytest.mark.timeout(240)
+def test_a_real_model_calls_a_tool_and_answers_from_its_result(fleet, provided, visit):
+    weights, template = provided("MODEL", "SmolLM2 as GGUF"), provided("TEMPLATE", "a template with tools")
+    model = fleet.with_tools(DESK, model_param=str(weights), jinjatemplate=str(template), **SMALL)
+    llama = {"binary_path": str(provided("LLAMA_SERVER", "a llama-server"))}
+    master, _ = fleet.cluster({"Smol": model}, llama=llama, limits={"tool_start_timeout": 60})
+    page = visit(master.url, master.add_key("ann"))
+
+    def with_examples(route):
+        """A model this small calls a tool only when it has been shown how."""
+        body = route.request.post_data_json
+        messages = [*worked_example("add", 1, 2), *worked_example("add", 5, 9), *body["messages"]]
+        route.continue_(post_data={**body, "messages": messages, "temperature": 0, "max_tokens": 200})
+
+    page.page.route("**/chat/completions", with_examples)
+    page.field("Message").fill("Use the tool to add 17 and 25.")
+    page.button("Send").click()
+    page.button("Allow").click(timeout=100_000)
+    expect(page.view.locator(".call .result")).to_contain_text("42")
+    expect(page.view.locator(".text").last).to_contain_text("42", timeout=100_000)

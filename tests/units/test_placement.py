@@ -120,3 +120,20 @@ async def test_a_long_gone_node_leaves_the_listing_the_metrics_and_the_ledger(ma
     master.now = LONG_GONE_SECONDS + 1
     await master.registry.changes.wait_until(lambda: not any(traces()), 20)
     assert traces() == [False, False, False]
+
+
+async def test_a_node_that_is_missing_after_a_restart_is_down_for_an_hour_unless_another_master_has_it(
+    tmp_path,
+):
+    def states():
+        return {row.node_id: row.state for row in master.status.nodes(ANONYMOUS)}
+
+    async with embedded_master(tmp_path) as master:
+        for name in ("here", "gone", "moved"):
+            await master.join(name)
+    async with embedded_master(tmp_path) as master:
+        await master.join("here")
+        master.registry.whereabouts.elsewhere = {"moved": False}
+        assert states() == {"gone": "down", "here": "up"}
+        master.now = LONG_GONE_SECONDS + 1
+        assert states() == {"here": "up"}
