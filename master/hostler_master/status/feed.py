@@ -23,7 +23,7 @@ from hostler_master.status.traffic import Traffic, traffic_row
 
 MAX_BOARDS = 16
 IDLE_BOARD_SECONDS = 60
-ROWS_PER_SECOND = 4000  # that a board compares, so a small cluster is shown at once and a large one cheaply
+ROWS_PER_SECOND = 2500  # that a board compares, so a small cluster is shown at once and a large one cheaply
 MAX_STALE_SECONDS = 3
 WORK_BETWEEN_PAUSES = 500  # about 2 ms
 
