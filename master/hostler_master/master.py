@@ -81,14 +81,14 @@ class Master:
 
     async def start(self) -> None:
         await self.directory.load()
-        await self.roster.load(node for entry in self.directory.ledger.entries for node in entry.holders)
         await self.accounts.start()
         await self.declarations.start()
         await self.learning.start()
-        if self._port is not None:
+        if self._port is not None:  # a standalone router misses no node, even if its own ID has changed
+            await self.roster.load(node for entry in self.directory.ledger.entries for node in entry.holders)
+            self._tasks.spawn(self.roster.run())
             await self._port.start()
         self._tasks.spawn(self.directory.run())
-        self._tasks.spawn(self.roster.run())
         self._tasks.spawn(self.homes.save_after_outages())
         self._tasks.spawn(self.sessions.sweep())
         self._tasks.spawn(self._prune())

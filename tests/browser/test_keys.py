@@ -132,3 +132,11 @@ def test_another_named_key_sees_the_playground_and_its_own_usage(busy_cluster, v
     master.revoke("ann")
     expect(page.page.locator("#unlock")).to_contain_text("the key of ann was revoked")
     expect(page.page.locator("main")).to_be_empty()
+
+
+def test_a_host_name_that_needs_a_key_still_gets_the_form(fleet, visit):
+    master = fleet.master(auth={"inference_keys": []})
+    page = visit(master.url.replace("127.0.0.1", "hostler.localhost"), key=None)
+    expect(page.page.locator("#unlock")).to_contain_text("server.allowed_origins")
+    page.unlock(KEYS["admin"])
+    expect(page.view).to_contain_text("0 of 0 nodes up")

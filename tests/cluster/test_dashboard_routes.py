@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from itertools import product
 from urllib.parse import urljoin
 
 from hostler_master.status.rows import ReplicaRow
@@ -58,8 +59,8 @@ def test_the_feed_sends_only_changes_follows_the_listings_and_keeps_to_a_keys_pa
     assert "secret" not in str(restricted.tables)
     assert not any(row.get("tokens") for row in restricted.tables["traffic"].values())
     assert master.listed("dashboard/models", narrow) == []
-    for route in ("keys", "logs"):
-        assert master.get(f"/router/v1/dashboard/{route}", narrow, model="M", node_id="a").status_code == 403
+    for route, key in product(("keys", "logs"), (narrow, master.add_key("scraper", "monitor", models=["*"]))):
+        assert master.get(f"/router/v1/dashboard/{route}", key, model="M", node_id="a").status_code == 403
 
     node.stop(signal.SIGKILL)
     master.stop()

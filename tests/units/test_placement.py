@@ -132,6 +132,8 @@ async def test_a_node_that_is_missing_after_a_restart_is_down_for_an_hour_unless
         for name in ("here", "gone", "moved"):
             await master.join(name)
     async with embedded_master(tmp_path) as master:
+        assert states() == {}  # it is standalone
+        await master.roster.load(master.directory.by_id["M"].holders)
         await master.join("here")
         master.registry.whereabouts.elsewhere = {"moved": False}
         assert states() == {"gone": "down", "here": "up"}

@@ -47,7 +47,8 @@ export async function send(method, path, { query = {}, body, key = storedKey(), 
   throw message ? new ApiError(message, response.status) : notFromTheMaster(response);
 }
 
-const notFromTheMaster = ({ status }) => new ApiError(`${SILENT}: something in front of it replied with ${status}.`);
+const notFromTheMaster = ({ status }) =>
+  new ApiError(`${SILENT}: something in front of it replied with ${status}.`);
 
 /** Turns a broken connection or a timeout into an ApiError. The caller's own abort stays as it is. */
 export async function translated(promise) {

@@ -89,7 +89,10 @@ function keepCurrent(rights) {
   repeat(signal, 10, () => checkKey().catch(lockIfRefused));
   cluster.refreshSoon = repeat(signal, 1, () => heeding(() => cluster.refresh()));
   cluster.follow(signal, () => {
-    warn("store", cluster.storeError && `The store is down, so nothing can be changed: ${cluster.storeError}`);
+    warn(
+      "store",
+      cluster.storeError && `The store is down, so nothing can be changed: ${cluster.storeError}`,
+    );
     dismissWhatIsOver();
   });
 }
@@ -151,14 +154,22 @@ function start() {
   const starting = new AbortController();
   repeat(starting.signal, 1, () =>
     heeding(async () => {
-      const rights = await rightsOf();
+      const rights = await rightsOf().catch((error) => {
+        // Under some host names, the master answers only a page that has a key.
+        if (error.status === 403 && !storedKey()) return { refusal: error.message };
+        throw error;
+      });
       starting.abort();
       if (rights.name || rights.watches) open(rights);
       if (!isOpen || refusal) showUnlock(true);
-      setText(fault, refusal);
+      setText(fault, refusal || rights.refusal);
     }),
   );
 }
 
 if (isSupported) start();
-else warn("browser", "This browser is too old for the dashboard. Use Chrome 117, Firefox 135, Safari 18.4 or later.");
+else
+  warn(
+    "browser",
+    "This browser is too old for the dashboard. Use Chrome 117, Firefox 135, Safari 18.4 or later.",
+  );

@@ -5,7 +5,15 @@ import { byName } from "./parts/format.js";
 
 // The master leaves out each field that has its default value.
 const DEFAULTS = {
-  replicas: { state: "down", aliases: [], differs: {}, gpus: [], warnings: [], tool_errors: {}, capabilities: [] },
+  replicas: {
+    state: "down",
+    aliases: [],
+    differs: {},
+    gpus: [],
+    warnings: [],
+    tool_errors: {},
+    capabilities: [],
+  },
 };
 
 class Cluster extends EventTarget {

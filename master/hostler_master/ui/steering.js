@@ -13,7 +13,8 @@ const isTroubled = (replica) => Boolean(replica.error) || ["down", "broken"].inc
 /** Loads and unloads do not wait, or a few slow ones would take every connection that the browser has. */
 export function steerModel(verb, name, nodeId) {
   const isPlaced = verb === "load" || verb === "unload";
-  const replicas = () => cluster.model(name)?.replicas.filter((each) => !nodeId || each.node_id === nodeId) ?? [];
+  const replicas = () =>
+    cluster.model(name)?.replicas.filter((each) => !nodeId || each.node_id === nodeId) ?? [];
   const isDone = {
     load: () => replicas().some((replica) => replica.loaded),
     unload: () => replicas().every((replica) => replica.state === "stopped"),

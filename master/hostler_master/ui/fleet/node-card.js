@@ -30,7 +30,10 @@ export function nodeCard(id, rights) {
       setBadge(badge, node.state);
       setText(facts, joined(node.address, node.version && `version ${node.version}`, labels));
       const load = joined(plural(node.models, "model"), `${node.leases} running`, `${node.queued} queued`);
-      setText(activity, isDown ? "Start “hostler serve” on it. If that runs, its log says why it cannot join." : load);
+      setText(
+        activity,
+        isDown ? "Start “hostler serve” on it. If that runs, its log says why it cannot join." : load,
+      );
       showBars(isDown ? [] : barsOf(node));
       const declarations = Object.entries(node.declaration_errors).map((fault) => fault.join(": "));
       showFaults([node.error, node.ranking_error, ...declarations]);
@@ -45,8 +48,11 @@ function barsOf(node) {
   const indexes = node.gpus.length ? node.gpus : [null];
   const devices = node.devices.length ? node.devices : indexes.map((index) => ({ index, models: [] }));
   const bars = devices.map((device) => {
-    const label = device.index === null ? device.name || "Whole machine" : joined(`GPU ${device.index}`, device.name);
-    const placed = residents.filter((replica) => device.index === null || replica.gpus.includes(device.index));
+    const label =
+      device.index === null ? device.name || "Whole machine" : joined(`GPU ${device.index}`, device.name);
+    const placed = residents.filter(
+      (replica) => device.index === null || replica.gpus.includes(device.index),
+    );
     const parts = device.models.length ? reservedParts(device, replicas) : placed.map(unsizedPart);
     return { ...device, label, parts };
   });
@@ -62,12 +68,19 @@ function reservedParts(device, replicas) {
   return [...Map.groupBy(device.models, (model) => model.local_id)].map(([localId, runs]) => {
     const replica = replicas.find((each) => each.local_id === localId);
     const [reserved, used] = [sum(runs, "reserved"), sum(runs, "used")];
-    return { name: replica ? nameOf(replica) : localId, state: replica?.state, size: Math.max(reserved, used), used };
+    return {
+      name: replica ? nameOf(replica) : localId,
+      state: replica?.state,
+      size: Math.max(reserved, used),
+      used,
+    };
   });
 }
 
 function deviceBar() {
-  const [label, figures, busy, fault] = ["p", "span.quiet.grow", "span.quiet", "p.error"].map((each) => element(each));
+  const [label, figures, busy, fault] = ["p", "span.quiet.grow", "span.quiet", "p.error"].map((each) =>
+    element(each),
+  );
   const [bar, legend] = [elementWith("div.bar", { role: "img" }), element("ul.legend")];
   const keyOf = (part) => `${part.kind}/${part.name}`;
   const showSegments = keyedList(bar, keyOf, segment);
@@ -79,14 +92,18 @@ function deviceBar() {
       const rest = { "other models": unnamed, "other programs": device.used_by_others };
       const others = Object.entries(rest).map(([name, size]) => ({ name, size, kind: "other" }));
       const parts = [...device.parts, ...others.filter((part) => part.size > 0)];
-      const memory = device.total ? `${bytes(sum(parts, "size"))} of ${bytes(device.total)}` : "memory unknown";
+      const memory = device.total
+        ? `${bytes(sum(parts, "size"))} of ${bytes(device.total)}`
+        : "memory unknown";
       setText(label, device.label);
       setText(figures, device.isAside ? "" : memory);
       setText(busy, typeof device.utilization === "number" ? `${device.utilization}% busy` : "");
       setText(fault, device.error);
       bar.hidden = !device.total;
       bar.ariaLabel = memory;
-      showSegments(parts.filter((part) => part.size).map((part) => ({ ...part, share: part.size / device.total })));
+      showSegments(
+        parts.filter((part) => part.size).map((part) => ({ ...part, share: part.size / device.total })),
+      );
       showLegend(parts.length ? parts : [{ name: "free", kind: "free" }]);
     },
   };

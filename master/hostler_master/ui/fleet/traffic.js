@@ -16,7 +16,8 @@ const CHARTS = [
   { title: "Tokens a second", value: (rows, seconds) => sum(rows, "tokens") / seconds, format: roughly },
   {
     title: "Time to first token",
-    value: (rows) => (sum(rows, "streams") ? (sum(rows, "first_token_seconds") * 1000) / sum(rows, "streams") : null),
+    value: (rows) =>
+      sum(rows, "streams") ? (sum(rows, "first_token_seconds") * 1000) / sum(rows, "streams") : null,
     format: duration,
   },
   { title: "Errors a minute", value: perMinute("errors"), format: rounded, isBad: true },
@@ -25,14 +26,20 @@ const CHARTS = [
 export function trafficCharts() {
   const charts = CHARTS.map(chart);
   return {
-    node: element("div.charts", charts.map(({ node }) => node)),
+    node: element(
+      "div.charts",
+      charts.map(({ node }) => node),
+    ),
     update(rows, now) {
       const byStart = Map.groupBy(rows, (row) => row.start);
       const current = now - (now % INTERVAL_SECONDS);
       const known = (current - Math.min(current, ...byStart.keys())) / INTERVAL_SECONDS;
       const length = Math.min(Math.max(known, MIN_INTERVALS), MAX_INTERVALS - 1);
       // The current interval is left out of the lines, as it would always look like a drop.
-      const points = Array.from({ length }, (_, n) => byStart.get(current - (length - n) * INTERVAL_SECONDS) ?? []);
+      const points = Array.from(
+        { length },
+        (_, n) => byStart.get(current - (length - n) * INTERVAL_SECONDS) ?? [],
+      );
       const minuteStart = current - 60 + INTERVAL_SECONDS;
       const lastMinute = rows.filter((row) => row.start >= minuteStart);
       for (const each of charts) each.update(points, lastMinute);
@@ -59,7 +66,10 @@ function chart({ title, value, format, isBad }) {
       line.setAttribute("d", runs.map(path).join(" "));
       area.setAttribute("d", runs.map((run) => `${path(run)} V100 H${run[0][0]} Z`).join(" "));
       setText(figure, latest === null ? "–" : format(latest));
-      setText(scale, `${Math.round((points.length * INTERVAL_SECONDS) / 60)} min${peak ? `, peak ${format(peak)}` : ""}`);
+      setText(
+        scale,
+        `${Math.round((points.length * INTERVAL_SECONDS) / 60)} min${peak ? `, peak ${format(peak)}` : ""}`,
+      );
       node.classList.toggle("bad", Boolean(isBad && peak));
     },
   };

@@ -31,7 +31,11 @@ export function fleetView(rights) {
   const filter = input({ type: "search", ariaLabel: "Filter nodes", placeholder: "Node, label or model" });
   const kind = selectAmong(KINDS, "Show");
   filter.oninput = kind.onchange = pages.rewind;
-  const showCards = keyedList(cards, (node) => node.node_id, (node) => nodeCard(node.node_id, rights));
+  const showCards = keyedList(
+    cards,
+    (node) => node.node_id,
+    (node) => nodeCard(node.node_id, rights),
+  );
   const showFaults = textList(faults, "p.error");
 
   function draw() {
@@ -56,11 +60,19 @@ export function fleetView(rights) {
         "cluster.bind and cluster.token, and then “hostler serve”.";
     setText(empty, found.length ? "" : hint);
     showCards(pages.slice(found));
-    showFaults(cluster.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`));
+    showFaults(
+      cluster.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`),
+    );
     charts.update(cluster.traffic, cluster.time);
   }
 
-  const toolbar = element("div.row.toolbar", element("div.totals", heading, totals), filter, kind, pages.node);
+  const toolbar = element(
+    "div.row.toolbar",
+    element("div.totals", heading, totals),
+    filter,
+    kind,
+    pages.node,
+  );
   return {
     node: element("section.live", charts.node, toolbar, cards, empty, faults),
     show: (signal) => cluster.follow(signal, draw),

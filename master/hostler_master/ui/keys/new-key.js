@@ -12,12 +12,22 @@ const TEXTS = {
   tools: ["Only these tools", "all; or get_*"],
   expires: ["Expires after", "never; or 90d"],
 };
-const LIMITS = { requests_per_minute: "Requests a minute", tokens_per_day: "Tokens a day", concurrency: "Requests at once" };
+const LIMITS = {
+  requests_per_minute: "Requests a minute",
+  tokens_per_day: "Tokens a day",
+  concurrency: "Requests at once",
+};
 
 export function newKeyForm(onIssued) {
   const name = input({ required: true, placeholder: "ann" });
-  const rights = Object.entries(RIGHTS).map(([value, defaultChecked]) => checkbox(value, { value, defaultChecked }));
-  const texts = Object.entries(TEXTS).map(([id, [label, placeholder]]) => ({ id, label, box: input({ placeholder }) }));
+  const rights = Object.entries(RIGHTS).map(([value, defaultChecked]) =>
+    checkbox(value, { value, defaultChecked }),
+  );
+  const texts = Object.entries(TEXTS).map(([id, [label, placeholder]]) => ({
+    id,
+    label,
+    box: input({ placeholder }),
+  }));
   const limits = Object.entries(LIMITS).map(([id, label]) => {
     return { id, label, box: input({ type: "number", min: 1, placeholder: "no limit" }) };
   });
@@ -40,7 +50,12 @@ export function newKeyForm(onIssued) {
     submit,
     create,
     element("div.fields", field("Name", name), fields, field("Priority", priority)),
-    elementWith("div.row", { role: "group", ariaLabel: "Rights" }, element("span.quiet", "Rights"), rights.map((r) => r.node)),
+    elementWith(
+      "div.row",
+      { role: "group", ariaLabel: "Rights" },
+      element("span.quiet", "Rights"),
+      rights.map((r) => r.node),
+    ),
     submit,
   );
   return node;
@@ -78,11 +93,20 @@ function settingsFor(key) {
     headers: { Authorization: `Bearer ${key.key}` },
   };
   return [
-    has("inference") && ["OpenAI clients", variables({ OPENAI_BASE_URL: `${url}/v1`, OPENAI_API_KEY: key.key })],
-    has("inference") && ["Anthropic clients", variables({ ANTHROPIC_BASE_URL: url, ANTHROPIC_API_KEY: key.key })],
+    has("inference") && [
+      "OpenAI clients",
+      variables({ OPENAI_BASE_URL: `${url}/v1`, OPENAI_API_KEY: key.key }),
+    ],
+    has("inference") && [
+      "Anthropic clients",
+      variables({ ANTHROPIC_BASE_URL: url, ANTHROPIC_API_KEY: key.key }),
+    ],
     has("inference") && ["Ollama's Python client", variables({ OLLAMA_HOST: url, OLLAMA_API_KEY: key.key })],
     has("tools", "admin") && ["MCP clients", pretty({ mcpServers: { hostler: server } })],
-    has("monitor", "admin") && ["The hostler command", variables({ HOSTLER_URL: url, HOSTLER_ADMIN_TOKEN: key.key })],
+    has("monitor", "admin") && [
+      "The hostler command",
+      variables({ HOSTLER_URL: url, HOSTLER_ADMIN_TOKEN: key.key }),
+    ],
   ].filter(Boolean);
 }
 

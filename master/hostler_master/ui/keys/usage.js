@@ -43,7 +43,11 @@ export function usagePanel(rights) {
   const chart = usageChart();
   const numbers = Object.fromEntries(Object.keys(COUNTS).map((label) => [label, "number wide"]));
   const rows = table("Usage", { Model: "", Key: "key", ...numbers });
-  const showRows = keyedList(rows, (row) => JSON.stringify([row.key, row.model]), (row) => usageRow(row, rights, narrow));
+  const showRows = keyedList(
+    rows,
+    (row) => JSON.stringify([row.key, row.model]),
+    (row) => usageRow(row, rights, narrow),
+  );
   const pages = pager(ROWS_ON_A_PAGE, () => showRows(pages.slice(totals)));
   const widen = button("Show all keys", () => {
     narrow("");
@@ -74,7 +78,10 @@ export function usagePanel(rights) {
       totals = byKey.data;
       chart.update(series.data, period, first, measure.value);
       rows.hidden = chart.node.hidden = !totals.length;
-      setText(empty, totals.length ? "" : "Nothing was used in this period. Send a request from the playground.");
+      setText(
+        empty,
+        totals.length ? "" : "Nothing was used in this period. Send a request from the playground.",
+      );
       setText(fault, "");
       showRows(pages.slice(totals));
     } catch (error) {
@@ -95,14 +102,18 @@ export function usagePanel(rights) {
 function usageChart() {
   const [summary, from, to] = [element("figcaption.quiet"), element("span.grow"), element("span")];
   const columns = elementWith("div.columns", { role: "list" });
-  const showColumns = keyedList(columns, (bar) => bar.start, () => {
-    const node = elementWith("span", { role: "listitem" });
-    const update = ({ label, share }) => {
-      node.title = node.ariaLabel = label;
-      node.style.setProperty("--height", `${share * 100}%`);
-    };
-    return { node, update };
-  });
+  const showColumns = keyedList(
+    columns,
+    (bar) => bar.start,
+    () => {
+      const node = elementWith("span", { role: "listitem" });
+      const update = ({ label, share }) => {
+        node.title = node.ariaLabel = label;
+        node.style.setProperty("--height", `${share * 100}%`);
+      };
+      return { node, update };
+    },
+  );
   return {
     node: element("figure.card", summary, columns, element("div.row.quiet", from, to)),
     update(rows, period, first, measure) {
@@ -126,12 +137,23 @@ function usageChart() {
 }
 
 function usageRow({ key, model }, rights, narrow) {
-  const counts = Object.entries(COUNTS).map(([label, field]) => ({ field, node: cell(label, "td.number.wide") }));
+  const counts = Object.entries(COUNTS).map(([label, field]) => ({
+    field,
+    node: cell(label, "td.number.wide"),
+  }));
   const [keyCell, onlyThis] = [cell("Key", "td.key"), button(key, () => narrow(key), "button.link")];
   onlyThis.ariaLabel = `Usage of ${key} alone`;
   keyCell.append(rights.watches ? onlyThis : key);
   return {
-    node: element("tbody", element("tr", element("td.name", model), keyCell, counts.map(({ node }) => node))),
+    node: element(
+      "tbody",
+      element(
+        "tr",
+        element("td.name", model),
+        keyCell,
+        counts.map(({ node }) => node),
+      ),
+    ),
     update(row) {
       for (const { field, node } of counts) setText(node, count(row[field]));
     },

@@ -12,8 +12,18 @@ import { usagePanel } from "./usage.js";
 
 const KEYS_ON_A_PAGE = 10;
 const POLL_SECONDS = 10;
-const COLUMNS = { Key: "", State: "state", "Tokens today": "number wide", "Last used": "date", Expires: "date" };
-const LIMITS = { requests_per_minute: "requests a minute", tokens_per_day: "tokens a day", concurrency: "at once" };
+const COLUMNS = {
+  Key: "",
+  State: "state",
+  "Tokens today": "number wide",
+  "Last used": "date",
+  Expires: "date",
+};
+const LIMITS = {
+  requests_per_minute: "requests a minute",
+  tokens_per_day: "tokens a day",
+  concurrency: "at once",
+};
 
 export function keysView(rights) {
   const usage = usagePanel(rights);
@@ -34,7 +44,11 @@ function keyList(rights) {
   const [heading, empty, fault] = [element("h2.grow", "Keys"), element("p.empty"), element("p.error")];
   const issued = element("div.stack");
   const rows = table("Keys", rights.administers ? { ...COLUMNS, Actions: "actions single" } : COLUMNS);
-  const showRows = keyedList(rows, (key) => `${key.built_in}/${key.name}`, (key) => keyRow(key, rights, () => readSoon()));
+  const showRows = keyedList(
+    rows,
+    (key) => `${key.built_in}/${key.name}`,
+    (key) => keyRow(key, rights, () => readSoon()),
+  );
   const pages = pager(KEYS_ON_A_PAGE, draw);
   const filter = input({ type: "search", ariaLabel: "Filter keys", placeholder: "Name, right or state" });
   filter.oninput = pages.rewind;
@@ -46,7 +60,11 @@ function keyList(rights) {
     panel.focus();
     readSoon();
   });
-  const addButton = disclosure("button.primary", adding, (isOpen) => isOpen && adding.querySelector("input").focus());
+  const addButton = disclosure(
+    "button.primary",
+    adding,
+    (isOpen) => isOpen && adding.querySelector("input").focus(),
+  );
   setText(addButton, "New key");
 
   function draw() {
@@ -77,10 +95,15 @@ function keyList(rights) {
 
 function keyRow({ name, built_in: isBuiltIn }, rights, onChange) {
   const [grant, badge] = [element("p.quiet"), element("span")];
-  const [tokens, used, expires] = [cell("Tokens today", "td.number"), cell("Last used", "td.date"), cell("Expires", "td.date")];
+  const [tokens, used, expires] = [
+    cell("Tokens today", "td.number"),
+    cell("Last used", "td.date"),
+    cell("Expires", "td.date"),
+  ];
   const revoke = action("Revoke", async () => {
     const own = name === rights.name ? " This page is using it." : "";
-    if (!(await agrees(`Revoke the key of ${name}? It stops working at once, for good.${own}`, "Revoke"))) return;
+    if (!(await agrees(`Revoke the key of ${name}? It stops working at once, for good.${own}`, "Revoke")))
+      return;
     dismiss(`key ${name}`);
     await change("DELETE", `keys/${encodeURIComponent(name)}`).catch((error) =>
       notify(`key ${name}`, `Could not revoke ${name}. ${error.message}`),
@@ -88,9 +111,18 @@ function keyRow({ name, built_in: isBuiltIn }, rights, onChange) {
     onChange();
   });
   revoke.ariaLabel = `Revoke ${name}`;
-  const cells = [element("td.name", element("strong", name), grant), element("td.state", badge), tokens, used, expires];
+  const cells = [
+    element("td.name", element("strong", name), grant),
+    element("td.state", badge),
+    tokens,
+    used,
+    expires,
+  ];
   return {
-    node: element("tbody", element("tr", cells, rights.administers && element("td.actions.single", !isBuiltIn && revoke))),
+    node: element(
+      "tbody",
+      element("tr", cells, rights.administers && element("td.actions.single", !isBuiltIn && revoke)),
+    ),
     update(key) {
       setText(
         grant,

@@ -34,7 +34,9 @@ export function addForm(rights, onAdded) {
     if (/^\.*$/.test(chosen)) throw new Error("Give the weights as hf:ORG/REPO:QUANT, and the model a name.");
     const route = `declarations/${encodeURIComponent(chosen)}`;
     if (cluster.model(chosen) || (await exists(route))) {
-      throw new Error(`There is a model named ${chosen}. Choose another name, or change it with “hostler model apply”.`);
+      throw new Error(
+        `There is a model named ${chosen}. Choose another name, or change it with “hostler model apply”.`,
+      );
     }
     const document = { weights: reference, engine: engine.value, replicas: Number(replicas.value) };
     if (context.value) document.context = Number(context.value);
@@ -53,7 +55,10 @@ export function addForm(rights, onAdded) {
     field("Replicas to keep loaded", replicas),
     field("Context, in tokens", context),
   );
-  const hint = element("span.quiet.grow", "Every node with models.from_master set to hub or any downloads it.");
+  const hint = element(
+    "span.quiet.grow",
+    "Every node with models.from_master set to hub or any downloads it.",
+  );
   const node = form("form.card", submit, add, fields, element("div.row", submit, hint));
   return node;
 }

@@ -7,7 +7,15 @@ import { bytes, count, joined, sum } from "../parts/format.js";
 import { keyedList, pager, textList } from "../parts/list.js";
 import { removeDeclaration, steerModel } from "../steering.js";
 import { logPanel } from "./log.js";
-import { canLoad, describeDownload, faultsOf, faultsOfModel, isResident, stateOf, stateOfModel } from "./summary.js";
+import {
+  canLoad,
+  describeDownload,
+  faultsOf,
+  faultsOfModel,
+  isResident,
+  stateOf,
+  stateOfModel,
+} from "./summary.js";
 
 const REPLICAS_ON_A_PAGE = 20;
 
@@ -23,14 +31,27 @@ export function modelRow(name, rights) {
   });
   setText(opener, name);
   const [badge, faults, progress] = [element("span"), element("div.stack.brief"), downloadBar()];
-  const [loaded, running, queued, size] = ["Loaded", "Running", "Queued", "Size"].map((each) => cell(each, "td.number"));
+  const [loaded, running, queued, size] = ["Loaded", "Running", "Queued", "Size"].map((each) =>
+    cell(each, "td.number"),
+  );
   const showFaults = textList(faults, "p.error");
   const load = loadButton(name);
   const isDisabled = () => model.replicas.some((replica) => replica.disabled);
   const disable = action("", () => steerModel(isDisabled() ? "enable" : "disable", name));
-  const cells = [element("td.name", opener, progress.node, faults), element("td.state", badge), loaded, running, queued, size];
+  const cells = [
+    element("td.name", opener, progress.node, faults),
+    element("td.state", badge),
+    loaded,
+    running,
+    queued,
+    size,
+  ];
   return {
-    node: element("tbody", element("tr", cells, rights.steers && element("td.actions", load.node, disable)), detailsRow),
+    node: element(
+      "tbody",
+      element("tr", cells, rights.steers && element("td.actions", load.node, disable)),
+      detailsRow,
+    ),
     remove: () => details?.close(),
     update(latest) {
       model = latest;
@@ -49,7 +70,10 @@ export function modelRow(name, rights) {
       load.update(replicas);
       setText(disable, isDisabled() ? "Enable" : "Disable");
       disable.ariaLabel = `${disable.textContent} ${name}`;
-      setEnabled(disable, replicas.some((replica) => replica.public_id));
+      setEnabled(
+        disable,
+        replicas.some((replica) => replica.public_id),
+      );
       details?.update(model);
     },
   };
@@ -81,7 +105,10 @@ function downloadBar() {
       const fields = ["bytes", "size", "bytes_per_second"];
       const total = Object.fromEntries(fields.map((field) => [field, sum(downloads, field)]));
       bar.value = total.size && total.bytes / total.size;
-      setText(text, joined(describeDownload(total), downloads.length > 1 && `over ${downloads.length} nodes`));
+      setText(
+        text,
+        joined(describeDownload(total), downloads.length > 1 && `over ${downloads.length} nodes`),
+      );
     },
   };
 }
@@ -99,7 +126,12 @@ function modelDetails(name, rights) {
   });
   remove.ariaLabel = `Remove ${name}`;
   return {
-    node: element("div.stack", element("div.row", facts, pages.node, rights.administers && remove), list, log.node),
+    node: element(
+      "div.stack",
+      element("div.row", facts, pages.node, rights.administers && remove),
+      list,
+      log.node,
+    ),
     close: log.close,
     update(latest) {
       model = latest;
@@ -117,18 +149,29 @@ function describe({ replicas, declaration }) {
     first?.model_hash && first.backend_mode,
     first?.capabilities ?? [],
     first?.aliases.map((alias) => `also ${alias}`) ?? [],
-    Object.entries(first?.differs ?? {}).map(([other, fields]) => `differs from ${other} in ${fields.join(", ")}`),
+    Object.entries(first?.differs ?? {}).map(
+      ([other, fields]) => `differs from ${other} in ${fields.join(", ")}`,
+    ),
   );
 }
 
 function replicaRow(name, nodeId, rights, log) {
-  const [badge, facts, faults, warnings] = ["span", "span.quiet.grow", "div.stack", "div.stack"].map((s) => element(s));
+  const [badge, facts, faults, warnings] = ["span", "span.quiet.grow", "div.stack", "div.stack"].map((s) =>
+    element(s),
+  );
   const [load, progress] = [loadButton(name, nodeId), downloadBar()];
   const [showFaults, showWarnings] = [textList(faults, "p.error"), textList(warnings, "p.caution")];
   const openLog = action("Log", () => log.open(nodeId, openLog));
   openLog.ariaLabel = `Log of ${name} on ${nodeId}`;
   const place = nodeId ? element("strong", nodeId) : "“hostler forget” frees its name.";
-  const head = element("div.row", place, badge, facts, nodeId && rights.steers && load.node, nodeId && openLog);
+  const head = element(
+    "div.row",
+    place,
+    badge,
+    facts,
+    nodeId && rights.steers && load.node,
+    nodeId && openLog,
+  );
   return {
     node: element("div.stack", head, progress.node, faults, warnings),
     update(replica) {

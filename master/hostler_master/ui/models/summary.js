@@ -35,7 +35,9 @@ export function faultsOf(replica) {
 
 /** Each cause once, with the nodes that have it. `nodes` are all the cluster's. */
 export function faultsOfModel({ replicas, declaration }, nodes) {
-  const faults = replicas.flatMap((replica) => faultsOf(replica).map((text) => ({ text, place: replica.node_id })));
+  const faults = replicas.flatMap((replica) =>
+    faultsOf(replica).map((text) => ({ text, place: replica.node_id })),
+  );
   if (declaration && !replicas.some((replica) => replica.declared)) {
     for (const { node_id: place, declaration_errors: errors } of nodes) {
       if (Object.hasOwn(errors, declaration.name)) faults.push({ text: errors[declaration.name], place });
@@ -48,7 +50,8 @@ export function faultsOfModel({ replicas, declaration }, nodes) {
   });
   if (causes.length > MAX_FAULTS) lines.push(`and ${plural(causes.length - MAX_FAULTS, "other error")}`);
   if (declaration?.failure) lines.push(`The rollout has stopped: ${declaration.failure}`);
-  if (!replicas.length && !lines.length) lines.push("No node has taken it yet. “hostler model list” says why.");
+  if (!replicas.length && !lines.length)
+    lines.push("No node has taken it yet. “hostler model list” says why.");
   return lines;
 }
 
@@ -58,5 +61,7 @@ function someOf(names) {
 }
 
 export function describeDownload({ bytes: done, size, bytes_per_second: speed }) {
-  return size ? joined(`${bytes(done)} of ${bytes(size)}`, speed && `${bytes(speed)}/s`) : "asking the hub for its files";
+  return size
+    ? joined(`${bytes(done)} of ${bytes(size)}`, speed && `${bytes(speed)}/s`)
+    : "asking the hub for its files";
 }

@@ -10,7 +10,14 @@ import { modelRow } from "./row.js";
 import { faultsOf, isResident } from "./summary.js";
 
 const MODELS_ON_A_PAGE = 100;
-const COLUMNS = { Model: "", State: "state", Loaded: "number", Running: "number", Queued: "number", Size: "number" };
+const COLUMNS = {
+  Model: "",
+  State: "state",
+  Loaded: "number",
+  Running: "number",
+  Queued: "number",
+  Size: "number",
+};
 
 const hasReplica = (test) => (model) => model.replicas.some(test);
 const isFaulty = (replica) => faultsOf(replica).length > 0;
@@ -19,7 +26,8 @@ const KINDS = {
   Loaded: hasReplica(isResident),
   Busy: hasReplica((replica) => replica.leases || replica.queued),
   Downloading: hasReplica((replica) => replica.download),
-  "With errors": (model) => !model.replicas.length || model.declaration?.failure || model.replicas.some(isFaulty),
+  "With errors": (model) =>
+    !model.replicas.length || model.declaration?.failure || model.replicas.some(isFaulty),
   Disabled: hasReplica((replica) => replica.disabled),
 };
 
@@ -33,7 +41,11 @@ export function modelsView(rights) {
   const filter = input({ type: "search", ariaLabel: "Filter models", placeholder: "Model or node" });
   const kind = selectAmong(KINDS, "Show");
   filter.oninput = kind.onchange = pages.rewind;
-  const showRows = keyedList(rows, (model) => model.name, (model) => modelRow(model.name, rights));
+  const showRows = keyedList(
+    rows,
+    (model) => model.name,
+    (model) => modelRow(model.name, rights),
+  );
 
   const adding = addForm(rights, (name) => {
     addButton.toggle(false);
@@ -43,14 +55,21 @@ export function modelsView(rights) {
     addButton.focus();
     pages.rewind();
   });
-  const addButton = disclosure("button.primary", adding, (isOpen) => isOpen && adding.querySelector("input")?.focus());
+  const addButton = disclosure(
+    "button.primary",
+    adding,
+    (isOpen) => isOpen && adding.querySelector("input")?.focus(),
+  );
   setText(addButton, "Add a model");
 
   function draw() {
     const { models } = cluster;
     const isWanted = matcher(filter.value);
     const found = models.filter((model) => KINDS[kind.value](model) && isWanted(() => searchText(model)));
-    setText(heading, (found.length < models.length ? `${count(found.length)} of ` : "") + plural(models.length, "model"));
+    setText(
+      heading,
+      (found.length < models.length ? `${count(found.length)} of ` : "") + plural(models.length, "model"),
+    );
     const hint = models.length
       ? "No model matches. Clear the filter to see them all."
       : `There are no models yet. ${rights.steers ? "Press “Add a model” to fetch" : "An admin can add"} one from ` +

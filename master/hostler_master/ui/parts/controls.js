@@ -22,7 +22,11 @@ export function button(text, onPress, selector = "button") {
  * a double click arrives, so being busy is not enough.
  */
 export function action(text, work, selector = "button") {
-  const made = button(text, whileIdle(() => made, work), selector);
+  const made = button(
+    text,
+    whileIdle(() => made, work),
+    selector,
+  );
   ignoreRepeats(made);
   return made;
 }
@@ -90,7 +94,12 @@ export function disclosure(selector, panel, onToggle = () => {}) {
 }
 
 export function input(properties) {
-  return elementWith("input", { autocomplete: "off", autocapitalize: "off", spellcheck: false, ...properties });
+  return elementWith("input", {
+    autocomplete: "off",
+    autocapitalize: "off",
+    spellcheck: false,
+    ...properties,
+  });
 }
 
 /** `options` maps each value to its text. */

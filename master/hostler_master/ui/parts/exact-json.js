@@ -5,7 +5,9 @@ export const isSupported = Boolean(JSON.rawJSON);
 /** JSON.stringify writes the result back unchanged. */
 export function parseExactly(text) {
   return JSON.parse(text, (_, value, context) =>
-    typeof value === "number" && context && String(value) !== context.source ? JSON.rawJSON(context.source) : value,
+    typeof value === "number" && context && String(value) !== context.source
+      ? JSON.rawJSON(context.source)
+      : value,
   );
 }
 

@@ -59,7 +59,10 @@ export function pager(size, onTurn) {
       const lastPage = Math.max(Math.ceil(items.length / size) - 1, 0);
       page = Math.max(Math.min(page, lastPage), 0);
       const shown = items.slice(page * size, (page + 1) * size);
-      setText(range, `${count(page * size + 1)}–${count(page * size + shown.length)} of ${count(items.length)}`);
+      setText(
+        range,
+        `${count(page * size + 1)}–${count(page * size + shown.length)} of ${count(items.length)}`,
+      );
       setEnabled(previous, page > 0);
       setEnabled(next, page < lastPage);
       node.hidden = lastPage === 0;

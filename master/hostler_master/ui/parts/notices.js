@@ -19,7 +19,11 @@ export function warn(subject, text) {
 /** Replaces any earlier message on `subject`. It goes by itself once `isOver` is true. */
 export function notify(subject, text, isOver = () => false) {
   dismiss(subject);
-  const node = element("div.notice.row", element("span.grow", text), button("Dismiss", () => dismiss(subject)));
+  const node = element(
+    "div.notice.row",
+    element("span.grow", text),
+    button("Dismiss", () => dismiss(subject)),
+  );
   notices.set(subject, { node, isOver });
   document.getElementById("notices").append(node);
   if (notices.size > MAX_NOTICES) dismiss(notices.keys().next().value);

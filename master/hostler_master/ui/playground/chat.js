@@ -23,6 +23,7 @@ export function chatPanel(rights) {
     running?.abort();
     messages = [];
     transcript.clear();
+    draw();
   });
   const askingForKey = chatKeyForm(rights, (key, name) => {
     chatKey = key;
@@ -36,7 +37,9 @@ export function chatPanel(rights) {
   function draw() {
     const canChat = model.chats || model.isMissing;
     const obstacle = whyNoTools(rights, model);
-    const ready = obstacle ? `Send a message to begin. ${obstacle}` : "Send a message to begin. You are asked before any tool runs.";
+    const ready = obstacle
+      ? `Send a message to begin. ${obstacle}`
+      : "Send a message to begin. You are asked before any tool runs.";
     if (!canChat) setText(hint, "This model only has tools. Choose another to chat.");
     else setText(hint, messages.length ? "" : ready);
     tools.box.disabled = Boolean(obstacle);
@@ -49,7 +52,12 @@ export function chatPanel(rights) {
     if (sendButton.ariaDisabled || !message.value.trim()) return;
     const [conversation, question] = [messages, message.value];
     running = new AbortController();
-    const turn = { model: model.name, key: chatKey, usesTools: tools.box.checked && !tools.box.disabled, signal: running.signal };
+    const turn = {
+      model: model.name,
+      key: chatKey,
+      usesTools: tools.box.checked && !tools.box.disabled,
+      signal: running.signal,
+    };
     const asked = conversation.push({ role: "user", content: question });
     transcript.addQuestion(question);
     message.value = "";
@@ -57,8 +65,10 @@ export function chatPanel(rights) {
     try {
       await runTurn(conversation, turn, transcript);
     } catch (error) {
-      if (conversation === messages) recover(error, turn.signal.aborted, asked === messages.length && question);
+      if (conversation === messages)
+        recover(error, turn.signal.aborted, asked === messages.length && question);
     }
+    if (conversation !== messages) transcript.clear(); // of what the turn added after New chat
     running = null;
     draw();
   }

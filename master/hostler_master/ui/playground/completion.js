@@ -65,7 +65,8 @@ async function* eventsIn(response) {
     const lines = (done ? "\n" : value).split("\n");
     lines[0] = unfinished + lines[0];
     unfinished = lines.pop();
-    for (const line of lines) if (line.startsWith("data:") && line.slice(5).trim()) yield line.slice(5).trim();
+    for (const line of lines)
+      if (line.startsWith("data:") && line.slice(5).trim()) yield line.slice(5).trim();
     if (done) return;
   }
 }

@@ -3,7 +3,9 @@
 import { isObject } from "../parts/exact-json.js";
 import { joined } from "../parts/format.js";
 
-const BLANKS = new Map(Object.entries({ string: "", integer: 0, number: 0, boolean: false, array: [], object: {} }));
+const BLANKS = new Map(
+  Object.entries({ string: "", integer: 0, number: 0, boolean: false, array: [], object: {} }),
+);
 const MAX_CHOICES = 12;
 
 const objectIn = (value) => (isObject(value) ? value : {});

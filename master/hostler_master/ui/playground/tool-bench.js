@@ -16,7 +16,12 @@ export function toolBench(rights) {
   // A form is bound to one tool of one model for good, and keeps its arguments and its result.
   const forms = new Map();
   const [hint, saving, ranked] = [element("p.quiet"), element("div"), element("ol.ranked")];
-  const question = input({ ariaLabel: "Question", placeholder: "Something that needs a tool", required: true, className: "grow" });
+  const question = input({
+    ariaLabel: "Question",
+    placeholder: "Something that needs a tool",
+    required: true,
+    className: "grow",
+  });
   const submit = element("button.primary", "Rank");
 
   async function rank() {
@@ -40,7 +45,15 @@ export function toolBench(rights) {
 
   const asking = form("form.stack", submit, rank, element("div.row", question, submit));
   return {
-    node: elementWith("div.card", { role: "group", ariaLabel: "Tools" }, element("h2", "Rank and call tools"), hint, asking, saving, ranked),
+    node: elementWith(
+      "div.card",
+      { role: "group", ariaLabel: "Tools" },
+      element("h2", "Rank and call tools"),
+      hint,
+      asking,
+      saving,
+      ranked,
+    ),
     setModel(latest) {
       const obstacle = whyNoTools(rights, latest);
       setText(hint, obstacle || "See which tools a model would be sent for a question, and try one.");
@@ -60,7 +73,10 @@ function toolItem(tool, calling) {
   const opener = disclosure("button.tool", calling);
   const description = typeof tool.description === "string" ? tool.description : "";
   const ellipsis = description.length > MAX_DESCRIPTION ? "…" : "";
-  opener.append(element("code", tool.name), element("span.quiet", description.slice(0, MAX_DESCRIPTION) + ellipsis));
+  opener.append(
+    element("code", tool.name),
+    element("span.quiet", description.slice(0, MAX_DESCRIPTION) + ellipsis),
+  );
   opener.onclick = () => opener.toggle(true);
   opener.toggle(wasOpen);
   return element("li", opener, calling);
@@ -85,7 +101,9 @@ function callForm(model, tool) {
     }
   }
 
-  const hints = parameters.map(({ name, hint }) => element("li", element("code", name), " ", element("span.quiet", hint)));
+  const hints = parameters.map(({ name, hint }) =>
+    element("li", element("code", name), " ", element("span.quiet", hint)),
+  );
   const node = form(
     "form.stack",
     submit,

@@ -23,12 +23,23 @@ export async function runTurn(messages, turn, transcript) {
       throw error;
     });
     bubble.end(reply);
-    const calls = [...reply.calls.values()].map((call) => ({ ...call, id: call.id || `call_${++madeUpIds}` }));
-    messages.push({ role: "assistant", content: reply.content, ...(calls.length && { tool_calls: calls.map(asSent) }) });
+    const calls = [...reply.calls.values()].map((call) => ({
+      ...call,
+      id: call.id || `call_${++madeUpIds}`,
+    }));
+    messages.push({
+      role: "assistant",
+      content: reply.content,
+      ...(calls.length && { tool_calls: calls.map(asSent) }),
+    });
     if (!calls.length) return;
     for (const call of calls) {
       const isOffered = tools.some((tool) => tool.function.name === call.name);
-      messages.push({ role: "tool", tool_call_id: call.id, content: await settle(call, isOffered, turn, transcript) });
+      messages.push({
+        role: "tool",
+        tool_call_id: call.id,
+        content: await settle(call, isOffered, turn, transcript),
+      });
     }
     turn.signal.throwIfAborted();
   }
@@ -65,7 +76,8 @@ async function settle(call, isOffered, { model, signal }, transcript) {
     card.showResult(result);
     return resultText(result);
   } catch (error) {
-    const cause = error.name === "AbortError" ? "The user stopped waiting. The call may have run." : error.message;
+    const cause =
+      error.name === "AbortError" ? "The user stopped waiting. The call may have run." : error.message;
     card.showFailure(cause);
     return `Error: ${cause}`;
   }

@@ -14,9 +14,14 @@ const hasStructure = (result) => result?.structuredContent !== undefined && resu
 
 export function resultView(result) {
   const parts = partsOf(result).map(partView);
-  if (hasStructure(result)) parts.push(titled("Structured content", textBlock(pretty(result.structuredContent))));
+  if (hasStructure(result))
+    parts.push(titled("Structured content", textBlock(pretty(result.structuredContent))));
   if (!parts.length) parts.push(titled("No content", textBlock(pretty(result))));
-  return element("div.stack.result", result?.isError && element("p.error", "The tool reports an error:"), parts);
+  return element(
+    "div.stack.result",
+    result?.isError && element("p.error", "The tool reports an error:"),
+    parts,
+  );
 }
 
 /** Without the bytes of pictures and files, which would fill a model's context. */
@@ -40,8 +45,12 @@ function partView(part) {
   if (part?.type === "resource_link" && isText(part.uri)) {
     const { uri, name, title, description, mimeType } = part;
     // Any other scheme could run a script, or start a program.
-    const link = /^https?:\/\//i.test(uri) && elementWith("a", { href: uri, target: "_blank", rel: "noreferrer" }, uri);
-    return titled(joined(["Link", title ?? name, description, mimeType].filter(isText)), link || element("code", uri));
+    const link =
+      /^https?:\/\//i.test(uri) && elementWith("a", { href: uri, target: "_blank", rel: "noreferrer" }, uri);
+    return titled(
+      joined(["Link", title ?? name, description, mimeType].filter(isText)),
+      link || element("code", uri),
+    );
   }
   return textBlock(pretty(part));
 }

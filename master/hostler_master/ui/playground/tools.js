@@ -34,7 +34,7 @@ export function argumentsIn(text) {
   try {
     value = parseExactly(text.trim() || "{}");
   } catch (error) {
-    throw new Error(`The arguments are not JSON: ${error.message}`);
+    throw new Error(`The arguments are not JSON: ${error.message}`, { cause: error });
   }
   if (!isObject(value)) throw new Error('The arguments must be one JSON object, such as {"city": "Oslo"}.');
   return value;
@@ -44,14 +44,16 @@ export function argumentsIn(text) {
 export function whyNoTools(rights, model) {
   if (!rights.servesTools) return "Tools are off on this master. Set mcp.enabled in its config.";
   if (!rights.usesTools) return "Tools need a key with the right “tools”, or an admin key.";
-  if (!model.has_tools && !model.isMissing) return "This model has no tools. Name a toolset in its file to give it some.";
+  if (!model.has_tools && !model.isMissing)
+    return "This model has no tools. Name a toolset in its file to give it some.";
   return "";
 }
 
 /** Of what a model is sent, whichever format the tools are in. */
 function tokensIn(tools) {
   const parts = tools.map((tool) => {
-    const { name, description, inputSchema, parameters } = isObject(tool.function) && !tool.name ? tool.function : tool;
+    const { name, description, inputSchema, parameters } =
+      isObject(tool.function) && !tool.name ? tool.function : tool;
     return { name, description, parameters: inputSchema ?? parameters };
   });
   return Math.round(JSON.stringify(parts).length / CHARACTERS_IN_A_TOKEN);
@@ -59,7 +61,10 @@ function tokensIn(tools) {
 
 export function savingOf({ tools, catalog }) {
   if (!tools.length) {
-    return element("p.quiet", `No tool fits, out of ${count(catalog.length)}. Try the words of a tool's description.`);
+    return element(
+      "p.quiet",
+      `No tool fits, out of ${count(catalog.length)}. Try the words of a tool's description.`,
+    );
   }
   const all = tokensIn(catalog);
   const saved = Math.max(all - tokensIn(tools), 0);

@@ -36,7 +36,11 @@ export class Transcript {
   beginReply(model) {
     const began = performance.now();
     let firstToken;
-    const [thought, text, facts] = [element("p.thought"), element("p.text"), element("p.quiet", `Waiting for ${model}…`)];
+    const [thought, text, facts] = [
+      element("p.thought"),
+      element("p.text"),
+      element("p.quiet", `Waiting for ${model}…`),
+    ];
     const node = element("div.reply", thought, text, facts);
     this.#grow(() => this.node.append(node));
     return {
@@ -82,7 +86,10 @@ export class Transcript {
   #ask(card, settle, signal) {
     return new Promise((resolve) => {
       signal.addEventListener("abort", () => resolve(false));
-      const [allow, decline] = [action("Allow", () => resolve(true), "button.primary"), action("Decline", () => resolve(false))];
+      const [allow, decline] = [
+        action("Allow", () => resolve(true), "button.primary"),
+        action("Decline", () => resolve(false)),
+      ];
       settle("waiting", element("div.row", allow, decline));
       // The card and not Allow, or a space that the user is typing would run the tool.
       if (document.activeElement === this.home && !this.home.value) card.focus({ preventScroll: true });

@@ -19,7 +19,11 @@ export function playgroundView(rights) {
   const [picker, facts, empty] = [element("select"), element("p.quiet"), element("p.empty")];
   const showOptions = keyedList(picker, String, (name) => ({ node: new Option(name, name) }));
   const [chat, bench] = [chatPanel(rights), toolBench(rights)];
-  const body = element("div.part", element("div.stack", field("Model", picker), facts), element("div.pair", chat.node, bench.node));
+  const body = element(
+    "div.part",
+    element("div.stack", field("Model", picker), facts),
+    element("div.pair", chat.node, bench.node),
+  );
   body.hidden = true;
 
   function draw() {

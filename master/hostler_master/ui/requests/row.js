@@ -4,7 +4,14 @@ import { disclosure } from "../parts/controls.js";
 import { cell, element, elementWith, setBadge, setText } from "../parts/dom.js";
 import { count, duration, joined, timeOfDay } from "../parts/format.js";
 
-export const COLUMNS = { Time: "time", Request: "", Key: "key", Status: "state", Tokens: "number", Timeline: "timeline" };
+export const COLUMNS = {
+  Time: "time",
+  Request: "",
+  Key: "key",
+  Status: "state",
+  Tokens: "number",
+  Timeline: "timeline",
+};
 
 const CLIENT_LEFT = 499;
 const WORK = { infer: "generating", call_tool: "in the tool", select_tools: "ranking" };
@@ -34,7 +41,10 @@ export function requestRow(request, opened) {
     element("span.quiet", joined(request.model && (request.tool ?? request.path), request.node)),
     request.error && element("div.brief", element("p.error", request.error)),
   );
-  const time = element("td.timeline", element("div.row", timeline(phases), element("span", duration(request.ms))));
+  const time = element(
+    "td.timeline",
+    element("div.row", timeline(phases), element("span", duration(request.ms))),
+  );
   const cells = [element("td.time", opener), what, key, element("td.state", badge), tokens, time];
   return { node: element("tbody", element("tr", cells), detailsRow) };
 }
@@ -55,7 +65,8 @@ function phasesOf({ attempts, ms, first_token_ms: firstToken, operation }) {
     add("queue", "queued", attempt.queue_ms);
     add("load", "loading", attempt.load_ms);
     if (attempt.error_code) add("failed", `failing on ${attempt.node}`, end - spent);
-    if (attempt === attempts.at(-1) && firstToken !== null) add("prompt", "to the first token", firstToken - spent);
+    if (attempt === attempts.at(-1) && firstToken !== null)
+      add("prompt", "to the first token", firstToken - spent);
     add("work", WORK[operation] ?? "on the node", end - spent);
   }
   return phases;
@@ -74,14 +85,26 @@ function timeline(phases) {
     node.title = `${phase.label}: ${duration(phase.ms)}`;
     return node;
   });
-  return elementWith("div.bar.grow", { role: "img", ariaLabel: segments.map(({ title }) => title).join(", ") }, segments);
+  return elementWith(
+    "div.bar.grow",
+    { role: "img", ariaLabel: segments.map(({ title }) => title).join(", ") },
+    segments,
+  );
 }
 
 function details(request, phases) {
   const { attempts, prompt_tokens: prompt, completion_tokens: completion } = request;
-  const entries = phases.map((phase) => coloured("li", phase, phase.label, " ", element("span.quiet", duration(phase.ms))));
-  const tokens = (prompt || completion) && `${count(prompt)} prompt and ${count(completion)} completion tokens`;
-  const facts = joined(`ID ${request.id}`, `${request.method} ${request.path}`, tokens, request.tokens_estimated && "estimated");
+  const entries = phases.map((phase) =>
+    coloured("li", phase, phase.label, " ", element("span.quiet", duration(phase.ms))),
+  );
+  const tokens =
+    (prompt || completion) && `${count(prompt)} prompt and ${count(completion)} completion tokens`;
+  const facts = joined(
+    `ID ${request.id}`,
+    `${request.method} ${request.path}`,
+    tokens,
+    request.tokens_estimated && "estimated",
+  );
   const failures = attempts.filter((attempt) => attempt.error && attempt.error !== request.error);
   return [
     element(

@@ -19,7 +19,11 @@ export function requestsView() {
   const opened = new Set();
   const keysSeen = new Set();
   const rows = table("Requests", COLUMNS);
-  const showRows = keyedList(rows, (request) => request, (request) => requestRow(request, opened));
+  const showRows = keyedList(
+    rows,
+    (request) => request,
+    (request) => requestRow(request, opened),
+  );
   const [empty, fault] = [element("p.empty"), element("p.error")];
   const key = suggesting("Key", () => [...keysSeen]);
   const model = suggesting("Model", () => cluster.models.map(({ name }) => name));
@@ -34,7 +38,11 @@ export function requestsView() {
 
   async function read() {
     const askedWith = cursors;
-    const filter = { key: key.box.value.trim(), model: model.box.value.trim(), failed: failed.box.checked || "" };
+    const filter = {
+      key: key.box.value.trim(),
+      model: model.box.value.trim(),
+      failed: failed.box.checked || "",
+    };
     const reply = await get("requests", { ...filter, limit: SHOWN, after: cursors }).catch((error) => error);
     if (askedWith !== cursors) return; // the filter has changed meanwhile
     setText(fault, reply.status ? reply.message : ""); // the bar at the top tells of silence
@@ -69,7 +77,13 @@ export function requestsView() {
   catchUp();
   const heading = element("div.row.grow", element("h2", "Recent requests"), showNewer);
   return {
-    node: element("section.live", element("div.row.toolbar", heading, key.nodes, model.nodes, failed.node), fault, rows, empty),
+    node: element(
+      "section.live",
+      element("div.row.toolbar", heading, key.nodes, model.nodes, failed.node),
+      fault,
+      rows,
+      empty,
+    ),
     show(signal) {
       isPointedAt = false;
       readSoon = repeat(signal, POLL_SECONDS, read);
@@ -81,7 +95,12 @@ const newestFirst = (requests) => requests.sort((a, b) => b.endedAt - a.endedAt)
 
 /** A filter box that offers the names which have what was typed. */
 function suggesting(label, names) {
-  const box = input({ type: "search", ariaLabel: `Filter by ${label.toLowerCase()}`, placeholder: label, maxLength: 300 });
+  const box = input({
+    type: "search",
+    ariaLabel: `Filter by ${label.toLowerCase()}`,
+    placeholder: label,
+    maxLength: 300,
+  });
   const list = elementWith("datalist", { id: `suggested-${label}` });
   const suggest = () => {
     const fitting = names().filter((name) => name.toLowerCase().includes(box.value.trim().toLowerCase()));
