@@ -73,6 +73,8 @@ def test_a_double_click_or_a_held_key_calls_once(fleet, busy_cluster, visit):
     expect(item).to_contain_text('"calls": 2')
     mouse.down(click_count=2)
     mouse.up(click_count=2)
+    page.await_updates()
+    assert len(fleet.events("tool")) == 2
     keyboard.down("Enter")
     expect(item).to_contain_text('"calls": 3')
     keyboard.down("Enter")
