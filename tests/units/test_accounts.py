@@ -115,5 +115,5 @@ def test_the_history_is_bounded_and_refusals_push_out_no_served_request():
     for _ in range(MAX_RECORDS):
         history.add(RequestRecord("refused", "", "", 0.5, status=429))
     records = list(history.visible_to(ANONYMOUS))
-    assert len(records) == MAX_RECORDS + MAX_TURNED_AWAY and len(records[-1].attempts) == 8
+    assert len(records) == MAX_RECORDS + MAX_TURNED_AWAY and len(records[0].attempts) == 8
     assert (records[0].request_id, records[MAX_RECORDS - 1].request_id) == (str(MAX_RECORDS), "1")

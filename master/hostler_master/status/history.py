@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from heapq import merge
 from itertools import takewhile
-from operator import attrgetter
 
 from pydantic import BaseModel, Field
 
@@ -72,12 +71,13 @@ class History:
 
     def visible_to(self, caller: Caller, after: Iterable[str] = ()) -> Iterator[RequestRecord]:
         """The last to end comes first, back to the cursor in `after`. Use it up before the next `add`."""
-        records = merge(
-            reversed(self._served), reversed(self._turned_away), key=attrgetter("number"), reverse=True
-        )
         seen = self._cursors.number_in(after)
-        newer = takewhile(lambda record: record.number > seen, records)
-        return (record for record in newer if _is_visible(record, caller))
+        newer = (
+            takewhile(lambda record: record.number > seen, reversed(kept))
+            for kept in (self._served, self._turned_away)
+        )
+        records = merge(*newer, key=lambda record: record.began + record.seconds, reverse=True)
+        return (record for record in records if _is_visible(record, caller))
 
 
 def _is_visible(record: RequestRecord, caller: Caller) -> bool:
