@@ -87,7 +87,11 @@ def _write_models(folder: Path, weights: Path | None) -> None:
         name: {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]}
         for name in ("shop", "desk")
     }
-    chat = {"model_param": str(weights.absolute()), "contextsize": 4096} if weights else {}
+    chat = (
+        {"model_param": str(weights.absolute()), "contextsize": 4096, "router_gpus": "auto"}
+        if weights
+        else {}
+    )
     folder.mkdir()
     (folder / f"{TOOLSET}.mcp.json").write_text(json.dumps({"mcpServers": servers}, indent=2))
     (folder / f"{MODEL}.kcpps").write_text(json.dumps({**chat, "router_toolsets": [TOOLSET]}, indent=2))

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.dashboard import BUSY, HTML
-from tests.support.driver import card
+from tests.support.driver import card, process
 from tests.support.processes import spawned
 
 pytestmark = pytest.mark.browser
@@ -96,3 +96,14 @@ def test_a_released_node_shows_which_gpu_each_model_has(fleet, release, visit):
     expect(page.card("old").locator(".device")).to_have_text(
         ["GPU 0memory unknownM", "GPU 1memory unknownfree"]
     )
+
+
+def test_a_model_that_reserves_more_than_it_uses_shows_both(fleet, driver, visit):
+    driver.report(card())
+    master = fleet.master()
+    fleet.node("a", {"M": {}}, env=driver.env, launch=spawned, backend={"gpus": [0]})
+    master.chat("M").raise_for_status()
+    driver.report(card(used=6), process(0, fleet.wait_for("start")["pid"], 6))
+    node = visit(master.url).card("a")
+    expect(node.locator(".legend li")).to_have_text(["M 24 GB · uses 6 GB"])
+    expect(node.locator(".bar span")).to_have_css("--used", "25%")

@@ -136,6 +136,10 @@ function legendEntry(first) {
   node.style.setProperty("--colour", colourOf(first));
   return {
     node,
-    update: ({ size, state }) => setText(detail, joined(size && bytes(size), state !== "ready" && state)),
+    update({ size, used, state }) {
+      const isMostlyUnused = used && used < size / 2; // as when a small model takes a whole device
+      const use = isMostlyUnused && `uses ${bytes(used)}`;
+      setText(detail, joined(size && bytes(size), use, state !== "ready" && state));
+    },
   };
 }

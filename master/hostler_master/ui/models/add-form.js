@@ -32,15 +32,14 @@ export function addForm(rights, onAdded) {
     const reference = referenceIn(weights.value.trim());
     const chosen = name.value.trim() || suggestedName(reference);
     if (/^\.*$/.test(chosen)) throw new Error("Give the weights as hf:ORG/REPO:QUANT, and the model a name.");
-    const route = `declarations/${encodeURIComponent(chosen)}`;
-    if (cluster.model(chosen) || (await exists(route))) {
+    if (cluster.model(chosen) || (await isDeclared(chosen))) {
       throw new Error(
         `There is a model named ${chosen}. Choose another name, or change it with “hostler model apply”.`,
       );
     }
     const document = { weights: reference, engine: engine.value, replicas: Number(replicas.value) };
     if (context.value) document.context = Number(context.value);
-    await slowly(() => change("PUT", route, document));
+    await slowly(() => change("PUT", `declarations/${encodeURIComponent(chosen)}`, document));
     node.reset();
     name.placeholder = "";
     cluster.refreshSoon();
@@ -64,11 +63,6 @@ export function addForm(rights, onAdded) {
 }
 
 /** A PUT would replace it, and the page's copy may be a moment old. */
-async function exists(route) {
-  try {
-    return Boolean(await get(route));
-  } catch (error) {
-    if (error.status === 404) return false;
-    throw error;
-  }
+async function isDeclared(name) {
+  return (await get("declarations")).data.some((declaration) => declaration.name === name);
 }
