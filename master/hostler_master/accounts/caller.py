@@ -19,6 +19,10 @@ class Caller:
         self.is_limited = bool(grant.requests_per_minute or grant.tokens_per_day or grant.concurrency)
         self._last_seen: str | None = None
 
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.grant.models or self.grant.tools)
+
     def sees(self, public_id: str) -> bool:
         """For a model's own ID, and not for an alias."""
         if public_id == self._last_seen:  # a request asks several times, and a client keeps to its model

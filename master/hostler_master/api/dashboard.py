@@ -49,11 +49,11 @@ class DashboardRoutes:
         return [(anyone, Right.VALID_KEY_OR_NONE), (monitor, Right.MONITOR), (keyed, Right.MONITOR_KEY)]
 
     async def visitor(self, caller: CallerOf) -> Visitor:
-        """What the page may choice."""
+        """What the page may offer."""
         return Visitor(
             name=None if caller is ANONYMOUS else caller.name,
             is_named=caller.is_named,
-            has_patterns=bool(caller.grant.models or caller.grant.tools),
+            has_patterns=caller.has_patterns,
             rights=sorted(set(caller.rights)),
             keyless_rights=self._keyless_rights(),
             serves_tools=self._master.config.mcp.enabled,
@@ -91,7 +91,7 @@ class DashboardRoutes:
 
 
 def _refuse_patterns(caller: Caller, what: str) -> None:
-    if caller.grant.models or caller.grant.tools:
+    if caller.has_patterns:
         raise Forbidden(f"the key of {caller.name} has patterns, and {what} may name what they hide")
 
 

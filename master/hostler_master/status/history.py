@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from hostler_common.patterns import matches
 from hostler_master.accounts.caller import Caller
-from hostler_master.routing.record import Attempt, RequestRecord
+from hostler_master.routing.record import CLIENT_LEFT, Attempt, RequestRecord
 from hostler_master.status.cursors import Cursors
 
 MAX_RECORDS = 10_000
@@ -66,7 +66,7 @@ class History:
         """The record is the history's from now on."""
         self._added = record.number = self._added + 1
         del record.attempts[:-MAX_ATTEMPTS_KEPT]
-        is_turned_away = not record.attempts and 400 <= record.status < 499
+        is_turned_away = not record.attempts and 400 <= record.status < CLIENT_LEFT
         (self._turned_away if is_turned_away else self._served).append(record)
 
     def visible_to(self, caller: Caller, after: Iterable[str] = ()) -> Iterator[RequestRecord]:
@@ -83,7 +83,7 @@ class History:
 def _is_visible(record: RequestRecord, caller: Caller) -> bool:
     """A failure's message may name any model or tool, so a restricted key sees only its own failures."""
     grant = caller.grant
-    if record.caller == caller.name or not (grant.models or grant.tools):
+    if record.caller == caller.name or not caller.has_patterns:
         return True
     tools = [record.tool] if record.tool else []
     has_failed = record.error or any(attempt.error for attempt in record.attempts)

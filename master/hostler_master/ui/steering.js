@@ -8,8 +8,6 @@ import { repeat } from "./parts/repeat.js";
 const MAX_WATCH_MINUTES = 30; // a master that restarts meanwhile never makes the record
 const watchers = new Map(); // by subject, the AbortController of its last change
 
-const isTroubled = (replica) => Boolean(replica.error) || ["down", "broken"].includes(replica.state);
-
 /** Loads and unloads do not wait, or a few slow ones would take every connection that the browser has. */
 export function steerModel(verb, name, nodeId) {
   const isPlaced = verb === "load" || verb === "unload";
@@ -26,7 +24,7 @@ export function steerModel(verb, name, nodeId) {
     what: `${verb} ${name}${nodeId ? ` on ${nodeId}` : ""}`,
     request: ["POST", verb, { model: name, ...(isPlaced && { node_id: nodeId, wait: false }) }],
     isDone: () => !replicas().length || isDone(),
-    troubles: () => replicas().filter((replica) => isTroubled(replica) || !replica.available).length,
+    troubles: () => replicas().filter((replica) => replica.error || !replica.available).length,
   });
 }
 

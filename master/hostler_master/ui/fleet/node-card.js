@@ -11,6 +11,8 @@ const RESIDENT = ["ready", "loading", "unresponsive", "stopping"];
 const COLOURS = 8;
 const colourOfModel = new Map();
 
+export const labelsOf = (node) => Object.entries(node.labels).map((label) => label.join("="));
+
 export function nodeCard(id, rights) {
   let verb = "drain";
   const [badge, activity, facts] = [element("span"), element("p.quiet.grow"), element("p.quiet")];
@@ -23,12 +25,11 @@ export function nodeCard(id, rights) {
     node: elementWith("article.card.node", { ariaLabel: id }, head, facts, bars, activity, faults),
     update(node) {
       const isDown = node.state === "down";
-      const labels = Object.entries(node.labels).map((label) => label.join("="));
       verb = node.drained ? "resume" : "drain";
       setText(toggle, node.drained ? "Resume" : "Drain");
       toggle.ariaLabel = `${toggle.textContent} ${id}`;
       setBadge(badge, node.state);
-      setText(facts, joined(node.address, node.version && `version ${node.version}`, labels));
+      setText(facts, joined(node.address, node.version && `version ${node.version}`, labelsOf(node)));
       const load = joined(plural(node.models, "model"), `${node.leases} running`, `${node.queued} queued`);
       setText(
         activity,

@@ -1,14 +1,11 @@
 // The fleet: totals, charts of the traffic, and a card for each node.
 
 import { cluster } from "../cluster.js";
-import { input, selectAmong } from "../parts/controls.js";
 import { element, setText } from "../parts/dom.js";
 import { count, joined, plural, sum } from "../parts/format.js";
-import { keyedList, matcher, pager, textList } from "../parts/list.js";
-import { nodeCard } from "./node-card.js";
+import { finder, keyedList, textList } from "../parts/list.js";
+import { labelsOf, nodeCard } from "./node-card.js";
 import { trafficCharts } from "./traffic.js";
-
-const NODES_ON_A_PAGE = 48;
 
 const hasError = (node) => node.error || node.ranking_error || node.devices.some((device) => device.error);
 const KINDS = {
@@ -19,18 +16,20 @@ const KINDS = {
   "With errors": (node) => hasError(node) || Object.keys(node.declaration_errors).length,
 };
 
-const labelsOf = (node) => Object.entries(node.labels).map((label) => label.join("="));
-const searchText = (node) =>
-  [node.node_id, ...labelsOf(node), ...node.loaded, ...node.devices.map(({ name }) => name)].join(" ");
+const SEARCH = {
+  label: "Filter nodes",
+  placeholder: "Node, label or model",
+  kinds: KINDS,
+  textOf: (node) =>
+    [node.node_id, ...labelsOf(node), ...node.loaded, ...node.devices.map(({ name }) => name)].join(" "),
+  pageSize: 48,
+};
 
 export function fleetView(rights) {
   const charts = trafficCharts();
   const [heading, totals] = [element("h2"), element("span.quiet")];
   const [cards, empty, faults] = [element("div.nodes"), element("p.empty"), element("div.stack")];
-  const pages = pager(NODES_ON_A_PAGE, draw);
-  const filter = input({ type: "search", ariaLabel: "Filter nodes", placeholder: "Node, label or model" });
-  const kind = selectAmong(KINDS, "Show");
-  filter.oninput = kind.onchange = pages.rewind;
+  const search = finder(SEARCH, draw);
   const showCards = keyedList(
     cards,
     (node) => node.node_id,
@@ -40,8 +39,7 @@ export function fleetView(rights) {
 
   function draw() {
     const { nodes } = cluster;
-    const isWanted = matcher(filter.value);
-    const found = nodes.filter((node) => KINDS[kind.value](node) && isWanted(() => searchText(node)));
+    const found = search.find(nodes);
     const states = Map.groupBy(nodes, (node) => node.state);
     const others = [...states].filter(([state]) => state !== "up");
     setText(heading, `${count(states.get("up")?.length ?? 0)} of ${plural(nodes.length, "node")} up`);
@@ -59,20 +57,14 @@ export function fleetView(rights) {
       : "No node has joined yet. On each GPU host, run “hostler join ADDRESS --token TOKEN” with the master's " +
         "cluster.bind and cluster.token, and then “hostler serve”.";
     setText(empty, found.length ? "" : hint);
-    showCards(pages.slice(found));
+    showCards(search.slice(found));
     showFaults(
       cluster.refused.map((one) => `${one.node_id ?? "A node"} at ${one.address} is refused: ${one.reason}`),
     );
     charts.update(cluster.traffic, cluster.time);
   }
 
-  const toolbar = element(
-    "div.row.toolbar",
-    element("div.totals", heading, totals),
-    filter,
-    kind,
-    pages.node,
-  );
+  const toolbar = element("div.row.toolbar", element("div.totals", heading, totals), search.nodes);
   return {
     node: element("section.live", charts.node, toolbar, cards, empty, faults),
     show: (signal) => cluster.follow(signal, draw),

@@ -1,16 +1,15 @@
 // Keys, and what they have used. A key that cannot monitor sees only its own usage.
 
 import { change, get } from "../api.js";
-import { action, agrees, disclosure, input, setEnabled } from "../parts/controls.js";
+import { action, agrees, formOpener, setEnabled } from "../parts/controls.js";
 import { cell, element, setBadge, setText, table } from "../parts/dom.js";
 import { count, dateAndTime, joined, plural } from "../parts/format.js";
-import { keyedList, matcher, pager } from "../parts/list.js";
+import { finder, keyedList } from "../parts/list.js";
 import { dismiss, notify } from "../parts/notices.js";
 import { repeat } from "../parts/repeat.js";
 import { newKeyForm, issuedKey } from "./new-key.js";
 import { usagePanel } from "./usage.js";
 
-const KEYS_ON_A_PAGE = 10;
 const POLL_SECONDS = 10;
 const COLUMNS = {
   Key: "",
@@ -23,6 +22,12 @@ const LIMITS = {
   requests_per_minute: "requests a minute",
   tokens_per_day: "tokens a day",
   concurrency: "at once",
+};
+const SEARCH = {
+  label: "Filter keys",
+  placeholder: "Name, right or state",
+  textOf: (key) => [key.name, key.state, ...key.allow].join(" "),
+  pageSize: 10,
 };
 
 export function keysView(rights) {
@@ -49,9 +54,7 @@ function keyList(rights) {
     (key) => `${key.built_in}/${key.name}`,
     (key) => keyRow(key, rights, () => readSoon()),
   );
-  const pages = pager(KEYS_ON_A_PAGE, draw);
-  const filter = input({ type: "search", ariaLabel: "Filter keys", placeholder: "Name, right or state" });
-  filter.oninput = pages.rewind;
+  const search = finder(SEARCH, draw);
 
   const adding = newKeyForm((key) => {
     addButton.toggle(false);
@@ -60,22 +63,16 @@ function keyList(rights) {
     panel.focus();
     readSoon();
   });
-  const addButton = disclosure(
-    "button.primary",
-    adding,
-    (isOpen) => isOpen && adding.querySelector("input").focus(),
-  );
-  setText(addButton, "New key");
+  const addButton = formOpener("New key", adding);
 
   function draw() {
-    const isWanted = matcher(filter.value);
-    const found = keys.filter((key) => isWanted(() => [key.name, key.state, ...key.allow].join(" ")));
+    const found = search.find(keys);
     setText(heading, plural(keys.length, "key"));
     const first = `Nobody has a key of their own yet. ${rights.administers ? "Press “New key”" : "Ask an admin"} to make one.`;
     if (!found.length) setText(empty, "No key matches. Clear the filter to see them all.");
     else setText(empty, keys.every((key) => key.built_in) ? first : "");
     rows.hidden = !found.length;
-    showRows(pages.slice(found));
+    showRows(search.slice(found));
   }
 
   async function read() {
@@ -86,7 +83,7 @@ function keyList(rights) {
   }
 
   rows.hidden = true;
-  const toolbar = element("div.row.toolbar", heading, filter, pages.node, rights.administers && addButton);
+  const toolbar = element("div.row.toolbar", heading, search.nodes, rights.administers && addButton);
   return {
     node: element("div.part", toolbar, rights.administers && adding, issued, fault, rows, empty),
     show: (signal) => (readSoon = repeat(signal, POLL_SECONDS, read)),

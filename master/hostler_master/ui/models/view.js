@@ -1,15 +1,14 @@
 // The table of models.
 
 import { cluster } from "../cluster.js";
-import { disclosure, input, selectAmong } from "../parts/controls.js";
+import { formOpener } from "../parts/controls.js";
 import { element, setText, table } from "../parts/dom.js";
 import { count, plural } from "../parts/format.js";
-import { keyedList, matcher, pager } from "../parts/list.js";
+import { finder, keyedList } from "../parts/list.js";
 import { addForm } from "./add-form.js";
 import { modelRow } from "./row.js";
 import { faultsOf, isResident } from "./summary.js";
 
-const MODELS_ON_A_PAGE = 100;
 const COLUMNS = {
   Model: "",
   State: "state",
@@ -31,16 +30,19 @@ const KINDS = {
   Disabled: hasReplica((replica) => replica.disabled),
 };
 
-const searchText = ({ name, replicas }) =>
-  [name, ...replicas.flatMap((replica) => [replica.node_id, ...replica.aliases])].join(" ");
+const SEARCH = {
+  label: "Filter models",
+  placeholder: "Model or node",
+  kinds: KINDS,
+  textOf: ({ name, replicas }) =>
+    [name, ...replicas.flatMap((replica) => [replica.node_id, ...replica.aliases])].join(" "),
+  pageSize: 100,
+};
 
 export function modelsView(rights) {
   const [heading, empty] = [element("h2.grow"), element("p.empty")];
   const rows = table("Models", rights.steers ? { ...COLUMNS, Actions: "actions" } : COLUMNS);
-  const pages = pager(MODELS_ON_A_PAGE, draw);
-  const filter = input({ type: "search", ariaLabel: "Filter models", placeholder: "Model or node" });
-  const kind = selectAmong(KINDS, "Show");
-  filter.oninput = kind.onchange = pages.rewind;
+  const search = finder(SEARCH, draw);
   const showRows = keyedList(
     rows,
     (model) => model.name,
@@ -49,23 +51,15 @@ export function modelsView(rights) {
 
   const adding = addForm(rights, (name) => {
     addButton.toggle(false);
-    kind.value = "All models";
-    // Among many, the new model could be on any page.
-    filter.value = cluster.models.length < MODELS_ON_A_PAGE ? "" : name;
     addButton.focus();
-    pages.rewind();
+    // Among many, the new model could be on any page.
+    search.searchAllFor(cluster.models.length < SEARCH.pageSize ? "" : name);
   });
-  const addButton = disclosure(
-    "button.primary",
-    adding,
-    (isOpen) => isOpen && adding.querySelector("input")?.focus(),
-  );
-  setText(addButton, "Add a model");
+  const addButton = formOpener("Add a model", adding);
 
   function draw() {
     const { models } = cluster;
-    const isWanted = matcher(filter.value);
-    const found = models.filter((model) => KINDS[kind.value](model) && isWanted(() => searchText(model)));
+    const found = search.find(models);
     setText(
       heading,
       (found.length < models.length ? `${count(found.length)} of ` : "") + plural(models.length, "model"),
@@ -76,10 +70,10 @@ export function modelsView(rights) {
         "the hub, or put a .model.yaml or .kcpps file in a node's folder of models.";
     setText(empty, found.length ? "" : hint);
     rows.hidden = !found.length;
-    showRows(pages.slice(found));
+    showRows(search.slice(found));
   }
 
-  const toolbar = element("div.row.toolbar", heading, filter, kind, pages.node, rights.steers && addButton);
+  const toolbar = element("div.row.toolbar", heading, search.nodes, rights.steers && addButton);
   return {
     node: element("section.live", toolbar, adding, rows, empty),
     show: (signal) => cluster.follow(signal, draw),

@@ -93,6 +93,17 @@ export function disclosure(selector, panel, onToggle = () => {}) {
   return made;
 }
 
+/** A button that shows `panel`, and puts the focus in its first field. */
+export function formOpener(text, panel) {
+  const made = disclosure(
+    "button.primary",
+    panel,
+    (isOpen) => isOpen && panel.querySelector("input")?.focus(),
+  );
+  setText(made, text);
+  return made;
+}
+
 export function input(properties) {
   return elementWith("input", {
     autocomplete: "off",

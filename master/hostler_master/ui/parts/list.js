@@ -1,6 +1,6 @@
 // Lists that are updated in place, so that focus, a selection and a half-made click survive new data.
 
-import { button, setEnabled } from "./controls.js";
+import { button, input, selectAmong, setEnabled } from "./controls.js";
 import { element, setText } from "./dom.js";
 import { count } from "./format.js";
 
@@ -71,12 +71,29 @@ export function pager(size, onTurn) {
   };
 }
 
-/** A test for texts that have every word of `typed`, in any letter case. */
-export function matcher(typed) {
-  const words = typed.toLowerCase().split(/\s+/).filter(Boolean);
-  return (textOf) => {
-    if (!words.length) return true;
-    const text = textOf().toLowerCase();
-    return words.every((word) => text.includes(word));
+/**
+ * A search box, a choice among any `kinds`, and a pager. `onChange` should call `find` and `slice` again.
+ * `kinds` maps each name to a test, and its first admits everything. `textOf(item)` is what is searched.
+ */
+export function finder({ label, placeholder, kinds, textOf, pageSize }, onChange) {
+  const pages = pager(pageSize, onChange);
+  const box = input({ type: "search", ariaLabel: label, placeholder, oninput: pages.rewind });
+  const kind = kinds && selectAmong(kinds, "Show");
+  if (kind) kind.onchange = pages.rewind;
+  return {
+    nodes: [box, kind, pages.node],
+    slice: pages.slice,
+    /** Those of the chosen kind that have every word that was typed, in any letter case. */
+    find(items) {
+      const words = box.value.toLowerCase().split(/\s+/).filter(Boolean);
+      const hasWords = (text) => words.every((word) => text.includes(word));
+      const ofKind = kind ? items.filter(kinds[kind.value]) : items;
+      return words.length ? ofKind.filter((item) => hasWords(textOf(item).toLowerCase())) : ofKind;
+    },
+    searchAllFor(text) {
+      box.value = text;
+      if (kind) kind.selectedIndex = 0;
+      pages.rewind();
+    },
   };
 }
