@@ -1,10 +1,13 @@
 """Clients that send one request after another, check every reply, and charge it to some processes."""
 
 import asyncio
+import ctypes
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
+from pathlib import Path
 from statistics import median
 
 import aiohttp
@@ -29,6 +32,7 @@ class Outcome:
     cpu: float  # seconds for each request
     latency: float
     rate: float
+    wakeups: float  # for each request: how often a thread of the processes was put on a core
 
 
 def chat(model, size=0, **extra):
@@ -70,7 +74,26 @@ async def send(http, request):
 
 
 def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    """By each process's CPU clock, as the times in /proc move in steps of 10 ms."""
+    return sum(time.clock_gettime(_cpu_clock(process.pid)) for process in processes)
+
+
+def _cpu_clock(pid):
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise SystemExit(f"process {pid} has ended")
+    return clock.value
+
+
+def wakeups(processes):
+    threads = (
+        file for process in processes for file in Path(f"/proc/{process.pid}").glob("task/*/schedstat")
+    )
+    total = 0
+    for file in threads:
+        with suppress(OSError):  # the thread has just ended
+            total += int(file.read_text().split()[2])
+    return total
 
 
 def megabytes(process):
@@ -92,9 +115,10 @@ def drive(url, requests, clients, seconds, processes=()):
 
     async def run():
         async with session(url) as http:
-            cpu, began = cpu_seconds(processes), time.perf_counter()
+            woken, cpu, began = wakeups(processes), cpu_seconds(processes), time.perf_counter()
             await asyncio.gather(*(client(http, number, began + seconds) for number in range(clients)))
-            rate = len(latencies) / (time.perf_counter() - began)
-            return Outcome((cpu_seconds(processes) - cpu) / len(latencies), median(latencies), rate)
+            sent, elapsed = len(latencies), time.perf_counter() - began
+            cpu, woken = cpu_seconds(processes) - cpu, wakeups(processes) - woken
+            return Outcome(cpu / sent, median(latencies), sent / elapsed, woken / sent)
 
     return uvloop.run(run())

@@ -9,7 +9,7 @@ import shutil
 import time
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks import clients, peers
@@ -29,12 +29,24 @@ TOOL_ROUTERS = {
     "stdio": "Hostler, node's stdio server",
     "http": "Hostler, node's HTTP server",
 }
+# The work, the router, its peer, and the highest ratio of their CPU for each number of clients.
 TARGETS = [
-    *((CALL, router, "FastMCP", 1 / 5) for router in TOOL_ROUTERS.values()),
-    (CHAT, HOSTLER, "LiteLLM", 1 / 25),
-    (CHUNK, HOSTLER, "nginx", 4),
-    (CHUNK, TRANSLATING, HOSTLER, 2),
+    (CALL, TOOL_ROUTERS["stdio"], "FastMCP", (1 / 3, 1 / 10)),
+    (CALL, TOOL_ROUTERS["http"], "FastMCP", (1 / 2.5, 1 / 7)),
+    (CHAT, HOSTLER, "nginx", (6, 5)),
+    (CHAT, HOSTLER, "LiteLLM", (None, 1 / 25)),
+    (CHUNK, HOSTLER, "nginx", (3, 2)),
+    (CHUNK, TRANSLATING, HOSTLER, (2, 2)),
 ]
+# Every pattern and limit of this key is checked, and none is reached.
+LIMITED = {
+    "models": ["chat", "backend-*", "stdio-*", "http-*", "tool*"],
+    "tools": ["tool_*"],
+    "expires": "1d",
+    "requests_per_minute": 10**6,
+    "tokens_per_day": 10**12,
+    "concurrency": 1000,
+}
 INFERENCE = {
     CHAT: clients.chat("chat"),
     LARGE_CHAT: clients.chat("chat", 70_000),
@@ -91,6 +103,8 @@ def start_hostler(fleet, upstream):
     for host, router in TOOL_ROUTERS.items():
         works = tool_work(lambda size, host=host: f"/router/mcp?model={host}-{size}")
         lanes += lanes_of(router, port, works, *processes)
+    key = master.add_key("benchmark", **LIMITED)
+    lanes = [replace(lane, request=replace(lane.request, role=key)) for lane in lanes]
     return lanes, dict(zip(("Hostler's master", "Hostler's node"), processes, strict=True)), median(joins)
 
 
@@ -128,8 +142,14 @@ def measure(lanes, rounds, seconds):
             for lane in lanes:
                 outcome = clients.drive(lane.url, [lane.request], count, seconds, lane.processes)
                 units = clients.CHUNKS if lane.work == CHUNK else 1
-                figures = (outcome.cpu / units, outcome.latency / units, outcome.rate * units)
-                samples[lane.work, lane.router, count].append(figures)
+                samples[lane.work, lane.router, count].append(
+                    (
+                        outcome.cpu / units,
+                        outcome.latency / units,
+                        outcome.rate * units,
+                        outcome.wakeups / units,
+                    )
+                )
     return {key: clients.Outcome(*map(median, zip(*rows, strict=True))) for key, rows in samples.items()}
 
 
@@ -141,24 +161,28 @@ def print_results(lanes, results):
         added = (one.latency - floor.latency for one, floor in zip(ours, floors, strict=True))
         yield " / ".join(f"{seconds * 1000:,.2f}" for seconds in added)
         yield " / ".join(f"{one.rate:,.0f}" for one in ours)
+        yield " / ".join(f"{one.wakeups:.1f}" for one in ours)
 
     print_table(
-        ["1 client / 32 clients", "router", "CPU, µs", "added latency, ms", "a second"],
+        ["1 client / 32 clients", "router", "CPU, µs", "added latency, ms", "a second", "wake-ups"],
         [[lane.work, lane.router, *cells(lane)] for lane in lanes if lane.router != DIRECT],
     )
-    cpu = {(work, router): outcome.cpu for (work, router, count), outcome in results.items() if count == 32}
     rows = []
-    for work, router, peer, target in TARGETS:
-        if (work, peer) in cpu and (work, router) in cpu:
-            ratio = cpu[work, router] / cpu[work, peer]
-            verdict = "met" if ratio <= target else "missed"
-            rows.append([work, router, f"{fraction(ratio)} of {peer}'s", f"{fraction(target)}: {verdict}"])
+    for work, router, peer, targets in TARGETS:
+        if (work, peer, 1) in results and (work, router, 1) in results:
+            ratios = [results[work, router, count].cpu / results[work, peer, count].cpu for count in CLIENTS]
+            rows.append([work, router, peer, *map(verdict, ratios, targets)])
     for router in TOOL_ROUTERS.values():
-        if (CALL, router) in cpu and (CALL_500, router) in cpu:
-            rows.append(
-                [CALL_500, router, f"{cpu[CALL_500, router] / cpu[CALL, router]:.2f} of 5 tools'", "1"]
-            )
-    print_table(["32 clients", "router", "CPU", "target"], rows)
+        if (CALL, router, 1) in results and (CALL_500, router, 1) in results:
+            ratios = [results[CALL_500, router, n].cpu / results[CALL, router, n].cpu for n in CLIENTS]
+            rows.append([CALL_500, router, "5 tools", *(f"{ratio:.2f}" for ratio in ratios)])
+    print_table(["ratio of CPU", "router", "to", "1 client", "32 clients"], rows)
+
+
+def verdict(ratio, target):
+    if target is None:
+        return fraction(ratio)
+    return f"{fraction(ratio)} ({fraction(target)}: {'met' if ratio <= target else 'missed'})"
 
 
 def fraction(ratio):
@@ -171,7 +195,9 @@ def main():
     parser.add_argument("--nginx", default="nginx")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2, help="for each figure in each round")
-    parser.add_argument("--only", default="", help="only the work whose name holds this")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="only the work whose name holds this, or one of these"
+    )
     options = parser.parse_args()
     print(hardware())
     with new_fleet() as fleet, ExitStack() as stack:
@@ -179,7 +205,11 @@ def main():
         stack.enter_context(peers.serving([*FAST, "--port", upstream], upstream, fleet.home))
         ours, processes, join_seconds = start_hostler(fleet, upstream)
         theirs, peer_processes = start_peers(stack, options, upstream, fleet.home)
-        works = [work for work in (CALL, CALL_500, LISTING, *INFERENCE) if options.only in work]
+        works = [
+            work
+            for work in (CALL, CALL_500, LISTING, *INFERENCE)
+            if any(map(work.__contains__, options.only))
+        ]
         lanes = [lane for work in works for lane in ours + theirs if lane.work == work]
         print_results(lanes, measure(lanes, options.rounds, options.seconds))
         print_table(

@@ -18,7 +18,7 @@ from statistics import median
 import uvloop
 
 from benchmarks import clients
-from benchmarks.data_path import CALL, CHUNK, CLIENTS, INFERENCE
+from benchmarks.data_path import CALL, CHUNK, CLIENTS, INFERENCE, LIMITED
 from benchmarks.report import command_line, hardware, print_table
 from benchmarks.rig import FAST, fast_llama, new_fleet, process_of
 from tests.support.release import RELEASES, Release
@@ -26,15 +26,6 @@ from tests.support.router import Router
 
 TURN_SECONDS = 0.15
 WORKS = {**INFERENCE, CALL: clients.tool_call("/router/mcp?model=tools")}
-# Every pattern and limit is checked, and none is reached.
-LIMITED = {
-    "models": ["chat", "tool*"],
-    "tools": ["tool_*"],
-    "expires": "1d",
-    "requests_per_minute": 10**6,
-    "tokens_per_day": 10**12,
-    "concurrency": 1000,
-}
 
 
 @dataclass
