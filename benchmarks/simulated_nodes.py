@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import uvloop
 
+from hostler_common.certificates import Certificates
 from hostler_common.config import parse_address
 from hostler_common.route_pb2 import Device, Heartbeat, Model, Occupant, Reply, Snapshot
 from hostler_common.sizes import GB
-from hostler_node.uplink.masters import GrpcDialer
+from hostler_node.uplink.dialer import GrpcDialer
 from hostler_node.uplink.uplink import Uplink
 from tests.support.router import KEYS
 
@@ -75,9 +76,7 @@ class SimulatedNode:
 
 
 async def run(address, count):
-    dialer = GrpcDialer(
-        address, address, SimpleNamespace(config=SimpleNamespace(cluster=SimpleNamespace(tls=None)))
-    )
+    dialer = GrpcDialer(address, address, SimpleNamespace(certificates=Certificates()))
     await asyncio.gather(*(Uplink(SimulatedNode(number), dialer, set()).run() for number in range(count)))
 
 

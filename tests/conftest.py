@@ -15,6 +15,7 @@ from tests.support.release import RELEASES, Release, is_in_history
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # grpcio, as a peer; its fork handlers are noisy
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
 
 

@@ -26,9 +26,6 @@ Profile = Annotated[str | None, typer.Option("--security-profile", help="secure 
 
 
 def main() -> None:
-    # gRPC reads these when imported. Its fork handlers would run for every backend that we start.
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:

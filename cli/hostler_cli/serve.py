@@ -87,7 +87,7 @@ def run(live: LiveConfig) -> None:
 
 def _tune_malloc() -> None:
     mallopt = ctypes.CDLL(None).mallopt
-    # With a heap for each of gRPC's threads, 10 to 20 MB of freed messages stay resident.
+    # With a heap for each thread, what one of them has freed stays resident, and no other can use it.
     mallopt(_M_ARENA_MAX, 1)
     # Left to adapt, this rises to 32 MB, and large bodies then leave holes in the heap that stay resident.
     mallopt(_M_MMAP_THRESHOLD, 2 * MB)

@@ -1,9 +1,11 @@
 """Reads the TLS files that the config names, and refuses those that could not serve. Blocking."""
 
+import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from hostler_common.config import Config, ServerTls
 from hostler_common.errors import ConfigError, Problem
@@ -14,31 +16,50 @@ class Certificates:
     """What the files held when they were read. Only a reload brings a later edit into use."""
 
     http: ssl.SSLContext | None = field(default=None, compare=False)
-    http_chain: bytes | None = None  # tells a renewed certificate from the same one
-    route_chain: bytes | None = None
-    route_key: bytes | None = field(default=None, repr=False)
-    route_authority: bytes | None = None
+    route: ssl.SSLContext | None = field(default=None, compare=False)  # to listen, or to dial
+    contents: tuple[bytes, ...] = field(default=(), repr=False)  # by which a reload notices a renewal
 
 
 def read_certificates(config: Config) -> Certificates:
     """Raises ConfigError."""
-    role, http, http_chain = config.cluster.role, None, None
+    role, http, route, contents = config.cluster.role, None, None, []
     if (tls := config.server.tls) and tls.cert_file and role != "node":
         with _blaming(config, "server.tls"):
-            http, http_chain = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), tls.cert_file.read_bytes()
+            http = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            contents.append(tls.cert_file.read_bytes())
             _load_pair(http, tls)
-    if (route := config.cluster.tls) is None or role == "standalone":
-        return Certificates(http, http_chain)
-    # gRPC would report a bad file only as a failed handshake, so the files are tried here first.
-    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    trial.set_ciphers("DEFAULT:@SECLEVEL=0")  # which keys are strong enough is for gRPC to say
-    if route.ca_file and role == "node":
-        with _blaming(config, "cluster.tls.ca_file"):
-            trial.load_verify_locations(route.ca_file)
-    with _blaming(config, "cluster.tls"):
-        _load_pair(trial, route)
-        files = (route.cert_file, route.key_file, route.ca_file)
-        return Certificates(http, http_chain, *(file.read_bytes() if file else None for file in files))
+    if (route_tls := config.cluster.tls) and role != "standalone":
+        # Not a default context, whose stricter checks would refuse certificates that gRPC has always taken.
+        route = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if role == "node" else ssl.PROTOCOL_TLS_SERVER)
+        route.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20:@SECLEVEL=0")
+        route.set_alpn_protocols(["h2"])
+        route.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if role == "node":
+            with _blaming(config, "cluster.tls.ca_file"):
+                route.load_verify_locations(route_tls.ca_file or _public_authorities())
+        with _blaming(config, "cluster.tls"):
+            _load_pair(route, route_tls)
+            contents += [file.read_bytes() for file in (route_tls.cert_file, route_tls.ca_file) if file]
+    return Certificates(http, route, tuple(contents))
+
+
+def renewable_context(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLContext:
+    """For a listener. Each handshake switches to the `current` context, whether or not it names a server."""
+
+    def use_current(connection: Any, *_: object) -> None:
+        connection.context = current()
+
+    context = current()
+    assert context is not None
+    context.sni_callback = use_current
+    return context
+
+
+def _public_authorities() -> str:
+    """Mozilla's, unless gRPC's variable names others."""
+    import certifi
+
+    return os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or certifi.where()
 
 
 def _load_pair(context: ssl.SSLContext, tls: ServerTls) -> None:

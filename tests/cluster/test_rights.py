@@ -57,7 +57,6 @@ ROUTES = {
 
 
 async def test_every_route_is_in_the_table(fleet):
-    # A master has the same routes, but would start gRPC's poller thread in this process for good.
     router = fleet.router("solo", "standalone")
     router.write_config()
     config = read_config(router.config).require_config()

@@ -15,7 +15,6 @@ from itertools import cycle
 import psutil
 
 # Forking from a process that has done the imports saves two seconds on every router.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 _forker = multiprocessing.get_context("forkserver")
 _forker.set_forkserver_preload(
     [

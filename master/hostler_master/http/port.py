@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import logging
 import socket
-import ssl
 from collections.abc import Iterator
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from hostler_common.certificates import renewable_context
 from hostler_common.errors import StartupError
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import race
@@ -23,17 +22,6 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command owns the signals, as it must also stop the node in this process
-
-
-def _renewable_context(live: LiveConfig) -> ssl.SSLContext:
-    """Each handshake switches to the certificate of the last reload, whether or not it names a server."""
-
-    def use_current(connection: Any, *_: object) -> None:
-        connection.context = live.certificates.http
-
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.sni_callback = use_current
-    return context
 
 
 class HttpPort:
@@ -49,6 +37,7 @@ class HttpPort:
             advice = f"cannot listen on {address} ({error.strerror}); free the port or change it"
             raise StartupError(f"{config.file}: server.bind: {advice}") from error
         protocol = type("Protocol", (Connection,), {"limits": config.limits})
+        tls = renewable_context(lambda: live.certificates.http) if config.server.tls else None
         options = uvicorn.Config(
             app,
             http=protocol,
@@ -61,7 +50,7 @@ class HttpPort:
             server_header=False,
             backlog=4096,
             timeout_keep_alive=IDLE_SECONDS,
-            ssl_context_factory=(lambda *_: _renewable_context(live)) if config.server.tls else None,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
         )
         self._server = _Server(options)
         self._limits = config.limits

@@ -4,64 +4,23 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any
-
-import grpc
+from contextlib import suppress
 
 from hostler_common import __version__
 from hostler_common.config import Address
 from hostler_common.errors import LinkDown
-from hostler_common.pipes import KEEPALIVE_OPTIONS, ROUTE_VERSION, SERVICE, GrpcPipe, Pipe
+from hostler_common.pipes import ROUTE_VERSION
 from hostler_common.reloading import LiveConfig
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage
 from hostler_common.tasks import Tasks
 from hostler_node.node import Node
+from hostler_node.uplink.dialer import GrpcDialer
 from hostler_node.uplink.health import mark_joined
 from hostler_node.uplink.uplink import JOIN_SECONDS, Uplink
 
 log = logging.getLogger("hostler.node")
 
 RESOLVE_SECONDS = 2
-
-
-class GrpcDialer:
-    def __init__(self, named: Address, address: Address, live: LiveConfig) -> None:
-        self.name = f"the master at {address}"
-        self._target = str(address)
-        self._live = live
-        self._options: list[tuple[str, Any]] = [
-            *KEEPALIVE_OPTIONS,
-            ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each stream
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            ("grpc.default_authority", str(named)),  # the name that the certificate must hold
-        ]
-
-    def control(self, token: str) -> AbstractAsyncContextManager[Pipe]:
-        return self._open("Control", token)
-
-    def route(self, token: str, session: str) -> AbstractAsyncContextManager[Pipe]:
-        return self._open("Route", token, ("session", session))
-
-    @asynccontextmanager
-    async def _open(self, method: str, token: str, *metadata: tuple[str, str]) -> AsyncIterator[Pipe]:
-        # A new channel for each attempt, so that gRPC's own long back-off never applies.
-        async with self._channel() as channel:
-            headers = (("authorization", f"Bearer {token}"), *metadata)
-            call: Any = channel.stream_stream(f"/{SERVICE}/{method}")(metadata=headers)
-            try:
-                yield GrpcPipe(call)
-            finally:
-                call.cancel()
-
-    def _channel(self) -> grpc.aio.Channel:
-        if self._live.config.cluster.tls is None:
-            return grpc.aio.insecure_channel(self._target, self._options)
-        files = self._live.certificates
-        credentials = grpc.ssl_channel_credentials(files.route_authority, files.route_key, files.route_chain)
-        return grpc.aio.secure_channel(self._target, credentials, self._options)
 
 
 async def ask_to_join(address: Address, live: LiveConfig) -> MasterMessage:
