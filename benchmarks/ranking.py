@@ -98,14 +98,15 @@ def cost(tools, questions):
         for question in questions[turn::ROUNDS]:
             for label, search in searches.items():
                 asks[label].append(cpu(search, question)[0])
-    slowest = median(asks["FastMCP"])
+    slowest, peer = median(asks["FastMCP"]), median(asks["bm25s"])
     print_table(
-        [f"{len(tools):,} tools", "index, ms", "question, ms", "of FastMCP's"],
+        [f"{len(tools):,} tools", "index, ms", "question, ms", "of bm25s's", "of FastMCP's"],
         [
             [
                 label,
                 f"{median(builds[label]):.0f}",
                 f"{median(asks[label]):.2f}",
+                f"{median(asks[label]) / peer:.2f}",
                 f"1/{slowest / median(asks[label]):.0f}",
             ]
             for label in rankers

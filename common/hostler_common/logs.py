@@ -66,10 +66,10 @@ class _Writer(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.pending: deque[logging.LogRecord | _Line] = deque(maxlen=MAX_PENDING_LINES)
+        self._pending: deque[logging.LogRecord | _Line] = deque(maxlen=MAX_PENDING_LINES)
         self.render = _as_text
         self._writing = threading.Lock()
-        self._stop = threading.Event()
+        self._has_lines = threading.Event()
         self._lost = 0  # lines, since the last write that worked
 
     def start(self) -> None:
@@ -80,11 +80,16 @@ class _Writer(logging.Handler):
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.pending.append(record)
+        self.add(record)
+
+    def add(self, entry: logging.LogRecord | _Line) -> None:
+        self._pending.append(entry)
+        if not self._has_lines.is_set():
+            self._has_lines.set()
 
     def flush(self) -> None:
         with self._writing:
-            lines = [self._line(self.pending.popleft()) for _ in range(len(self.pending))]
+            lines = [self._line(self._pending.popleft()) for _ in range(len(self._pending))]
             if not lines:
                 return
             # The newline ends a line that the failed write may have cut.
@@ -103,10 +108,6 @@ class _Writer(logging.Handler):
             except (OSError, ValueError):  # a full disk, say, which may have room again later
                 self._lost += len(lines)
 
-    def close(self) -> None:
-        self._stop.set()
-        super().close()
-
     def _line(self, entry: logging.LogRecord | _Line) -> str:
         try:
             return self.render(entry if isinstance(entry, _Line) else _line_of(entry)) + "\n"
@@ -119,7 +120,9 @@ class _Writer(logging.Handler):
         return self.render(_Line(time.time(), "WARNING", message, {})) + "\n"
 
     def _run(self) -> None:
-        while not self._stop.wait(FLUSH_SECONDS):
+        while self._has_lines.wait():
+            time.sleep(FLUSH_SECONDS)  # so that lines are written together
+            self._has_lines.clear()
             self.flush()
 
 
@@ -151,4 +154,4 @@ def audit(caller: str, action: str, **details: object) -> None:
 def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:
     """One line for a finished request. It makes no LogRecord, which would cost more than the rest."""
     if log.isEnabledFor(logging.INFO):
-        _writer.pending.append(_Line(time.time(), "INFO", message, fields))
+        _writer.add(_Line(time.time(), "INFO", message, fields))

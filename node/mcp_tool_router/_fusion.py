@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from heapq import nlargest
 
-from mcp_tool_router._keywords import Scores
+from mcp_tool_router._postings import Scores
 
 SENTENCE_EVENNESS = 0.25  # near 0, every sentence's best tool counts alike
 SENTENCE_LEADERS = 12

@@ -5,7 +5,7 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from mcp_tool_router._fusion import add, best_first, leading, lift
-from mcp_tool_router._keywords import Scores
+from mcp_tool_router._postings import Scores
 from mcp_tool_router._sums import OTHERS, Sums
 
 UNSEEN_CALLS = 3.5  # a word is trusted as if it had also led nowhere this often

@@ -1,11 +1,13 @@
 """BM25F over a catalog: one posting list per stem, with every weight worked out in advance."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from math import log
+from operator import itemgetter
 from string import punctuation
 
+from mcp_tool_router._postings import Scores, Terms, fastest_postings
 from mcp_tool_router._spelling import Spelling
 from mcp_tool_router._stemmer import stem
 from mcp_tool_router._tools import ToolText
@@ -15,11 +17,8 @@ from mcp_tool_router._words import STOPWORDS, Match, split_words
 FIELD_WEIGHTS = (4.0, 1.0, 1.0, 0.5, 0.3)
 MAX_LOOSE_WORDS = 32
 CACHED_WORDS = 8192
-CACHED_POSTINGS = 256
 
 _SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
-
-Scores = dict[int, float]  # by position in the catalog
 
 
 class _Vocabulary(dict[bytes, tuple[str, ...]]):
@@ -63,14 +62,13 @@ class KeywordIndex:
                         posting[position] += share
                     else:
                         posting[position] = share
-        self._postings: dict[str, Scores] = {}
+        self._sizes = {term: len(posting) for term, posting in postings.items()}
+        weighted: dict[str, Scores] = {}
         for term, posting in postings.items():
             ceiling = (k1 + 1) * log(1 + (len(texts) - len(posting) + 0.5) / (len(posting) + 0.5))
-            self._postings[term] = {
-                position: ceiling * count / (count + k1) for position, count in posting.items()
-            }
+            weighted[term] = {position: ceiling * count / (count + k1) for position, count in posting.items()}
+        self._postings = fastest_postings(weighted, len(texts))
         self._stems = vocabulary.stems
-        self._scaled = lru_cache(CACHED_POSTINGS)(self._scale)
         self._stand_ins = lru_cache(CACHED_WORDS)(self._find_stand_ins)
 
     def terms(self, words: Mapping[str, float]) -> dict[str, tuple[tuple[str, float], ...]]:
@@ -85,33 +83,24 @@ class KeywordIndex:
                 found[word] = self._stand_ins(word)
         return found
 
-    def score(self, terms: Sequence[tuple[str, float]]) -> Scores:
-        weights = dict(sorted(terms, key=lambda term: term[1]))  # each stem once, at its greatest weight
-        postings = [
-            self._postings[term] if weight == 1 else self._scaled(term, weight)
-            for term, weight in sorted(weights.items())
-        ]
-        postings.sort(key=len)
-        scores = postings.pop().copy() if postings else {}  # the longest is spared the loop
-        for posting in postings:
-            for position, value in posting.items():
-                if position in scores:
-                    scores[position] += value
-                else:
-                    scores[position] = value
-        return scores
+    def score(self, terms: Terms, best: int | None = None, also: Collection[int] = ()) -> Scores:
+        """With `best`, it may leave out every tool but that many of the highest, their ties, and `also`."""
+        # Each stem once, at its greatest weight.
+        weights = dict(sorted(terms, key=itemgetter(1)))
+        if not weights:
+            return {}
+        *shorter, longest = sorted(sorted(weights), key=self._sizes.__getitem__)
+        # The longest list comes first, as a dict is copied faster than it is added.
+        return self._postings.sum([(term, weights[term]) for term in (longest, *shorter)], best, also)
 
     def tools_with(self, word: str) -> int:
-        return len(self._postings.get(self._stems.get(word, ""), ()))
-
-    def _scale(self, term: str, weight: float) -> Scores:
-        return {position: value * weight for position, value in self._postings[term].items()}
+        return self._sizes.get(self._stems.get(word, ""), 0)
 
     @cached_property
     def _spelling(self) -> Spelling:
         return Spelling(self._stems, typos=self._match == "fuzzy")
 
     def _find_stand_ins(self, word: str) -> tuple[tuple[str, float], ...]:
-        if (term := self._stemmer(word)) in self._postings:
+        if (term := self._stemmer(word)) in self._sizes:
             return ((term, 1.0),)
         return self._spelling.stand_ins(word)

@@ -100,6 +100,11 @@ class Learned:
         return int(self._clock() // DAY_SECONDS)
 
 
+def has_calls(learned: Learned) -> bool:
+    with locked_sums(learned) as sums:
+        return bool(sums.calls)
+
+
 @contextmanager
 def locked_sums(learned: Learned) -> Iterator[Sums]:
     """Faded up to today. It is no method, as users are not offered the sums."""

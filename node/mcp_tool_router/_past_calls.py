@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from mcp_tool_router._fusion import add, best_first
 from mcp_tool_router._gains import Scored, is_match_alone, with_gains, word_gains
 from mcp_tool_router._imprint import hashed, hashed_words
-from mcp_tool_router._keywords import KeywordIndex, Scores
+from mcp_tool_router._keywords import KeywordIndex
 from mcp_tool_router._learned import Learned, locked_sums
+from mcp_tool_router._postings import Scores
 
 if TYPE_CHECKING:
     from mcp_tool_router._meaning import MeaningIndex, Vectors
@@ -46,8 +47,6 @@ class PastCalls:
 
     def apply(self, learned: Learned, text: Unlearned, limit: int | None) -> Scored:
         with locked_sums(learned) as sums:
-            if not sums.calls:
-                return Scored(text.scores, text.scores) if text.is_match else Scored({}, {})
             asked = hashed_words(text.words)
             in_catalog = {hashed(word): n for word in text.words if (n := self._keywords.tools_with(word))}
             gains = word_gains(sums, asked, self.positions, in_catalog)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mcp_tool_router._keywords import Scores
 from mcp_tool_router._meaning import MIN_SPREAD, Vectors
+from mcp_tool_router._postings import Scores
 from mcp_tool_router._sums import Centroid
 
 UNSEEN_CALLS = 5  # a tool is trusted as if it had also had this many unrelated questions

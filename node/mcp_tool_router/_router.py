@@ -8,8 +8,8 @@ from mcp_tool_router._credit import Review
 from mcp_tool_router._fusion import best_first, with_history
 from mcp_tool_router._gains import Scored
 from mcp_tool_router._imprint import Imprint
-from mcp_tool_router._keywords import Scores
 from mcp_tool_router._learned import Learned
+from mcp_tool_router._postings import Scores
 from mcp_tool_router._question import FILLER_WEIGHT, trimmed, weighted_words
 from mcp_tool_router._scorer import Asking, RankFusion, Scorer
 from mcp_tool_router._tools import built_in_name, is_nameless_built_in, read_tool

@@ -6,12 +6,20 @@ from itertools import chain
 from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
-from mcp_tool_router._fusion import add, best_first, reciprocal_ranks, with_sentences
+from mcp_tool_router._fusion import (
+    SENTENCE_LEADERS,
+    add,
+    best_first,
+    leading,
+    reciprocal_ranks,
+    with_sentences,
+)
 from mcp_tool_router._gains import Scored
 from mcp_tool_router._imprint import Imprint, hashed_words
-from mcp_tool_router._keywords import KeywordIndex, Scores
-from mcp_tool_router._learned import Learned
+from mcp_tool_router._keywords import KeywordIndex
+from mcp_tool_router._learned import Learned, has_calls
 from mcp_tool_router._past_calls import PastCalls, Unlearned
+from mcp_tool_router._postings import Scores, Terms
 from mcp_tool_router._question import sentences, weighted_words
 from mcp_tool_router._tools import ToolText
 from mcp_tool_router._words import Match
@@ -65,19 +73,25 @@ class Scorer:
     def score(self, text: str, asking: Asking) -> Scored:
         if not (words := weighted_words(text)):
             return Scored({}, {})
-        return self._past_calls.apply(asking.learned, self._unlearned(text, words, asking), asking.limit)
+        if not has_calls(asking.learned):
+            unlearned = self._unlearned(text, words, asking)
+            return Scored(unlearned.scores, unlearned.scores) if unlearned.is_match else Scored({}, {})
+        # Any tool may gain, so all the scores are needed.
+        unlearned = self._unlearned(text, words, asking._replace(limit=None))
+        return self._past_calls.apply(asking.learned, unlearned, asking.limit)
 
     def _unlearned(self, text: str, words: Mapping[str, float], asking: Asking) -> Unlearned:
         parts = [(sentence, found) for sentence in sentences(text) if (found := weighted_words(sentence))]
         terms = self._keywords.terms(words)
-        rows = [
-            self._keywords.score(list(chain.from_iterable(terms.get(word, ()) for word in group)))
+        whole, *each_sentence = (
+            [term for word in group for term in terms.get(word, ())]
             for group in (words, *(found for _, found in parts))
-        ]
+        )
         scale: float = SENTENCES_SCALE if parts else 1
         if self._meaning is None:
-            scores = with_sentences(rows[0], rows[1:])
+            scores = self._by_keywords(whole, each_sentence, asking.limit)
             return Unlearned(words, scores, bool(scores), scale)
+        rows = [self._keywords.score(group) for group in (whole, *each_sentence)]
         if asking.rrf:
             rows, parts = [with_sentences(rows[0], rows[1:])], []
             scale = 1 / (DEVIATIONS_A_RANKING * (asking.rrf.k + 1))
@@ -86,6 +100,15 @@ class Scorer:
         is_weak = asking.floor is None and self._meaning.is_weak(text, cosines, rows)
         scores = self._fuse(cosines, rows, asking.floor, asking.rrf)
         return Unlearned(words, scores, bool(scores) and not is_weak, scale, (vectors[0], cosines[0]))
+
+    def _by_keywords(self, whole: Terms, each_sentence: Sequence[Terms], limit: int | None) -> Scores:
+        """Sentences only lift, so a tool that neither leads nor is lifted cannot come among the first."""
+        leaders = [
+            leading(self._keywords.score(terms, SENTENCE_LEADERS), SENTENCE_LEADERS)
+            for terms in each_sentence
+        ]
+        best = limit if limit and limit > 0 else None
+        return with_sentences(self._keywords.score(whole, best, list(chain.from_iterable(leaders))), leaders)
 
     def _fuse(
         self, cosines: "Vectors", keywords: Sequence[Scores], floor: float | None, rrf: RankFusion | None

@@ -12,13 +12,26 @@ from starlette.types import ASGIApp
 from hostler_common.certificates import renewable_context
 from hostler_common.errors import StartupError
 from hostler_common.reloading import LiveConfig
-from hostler_common.tasks import race
+from hostler_common.tasks import race, wait_for_event
 from hostler_master.http.connection import Connection
 
 IDLE_SECONDS = 75  # above the 60 s of most reverse proxies, so that they close first
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, options: uvicorn.Config) -> None:
+        super().__init__(options)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. A tick renews the Date header."""
+        while not await self.on_tick(0):
+            await wait_for_event(self._stopping, 1)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command owns the signals, as it must also stop the node in this process
@@ -64,10 +77,11 @@ class HttpPort:
         await race(self._server.serve([self._socket]), self._abort_stalled_clients())
 
     def stop(self) -> None:
-        self._server.should_exit = True
+        self._server.stop()
 
     def abort(self) -> None:
-        self._server.should_exit = self._server.force_exit = True
+        self._server.force_exit = True
+        self._server.stop()
         for task in self._server.server_state.tasks:
             task.cancel()
 

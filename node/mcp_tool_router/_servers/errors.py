@@ -42,6 +42,10 @@ class Answered(ServerError):
         self.status = status
 
 
+def unreachable(cause: str) -> NotReceived:
+    return NotReceived(f"cannot be reached ({cause or 'timed out'}); start it, or correct its url")
+
+
 def cannot_relay(result_type: Any) -> str:
     """Why a result is of no use to a client that takes only final ones. Empty if it is final."""
     if result_type == "input_required":

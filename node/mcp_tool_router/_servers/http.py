@@ -14,6 +14,7 @@ from mcp_tool_router._servers.definition import ServerConfig
 from mcp_tool_router._servers.errors import Answered, HttpFailure, ServerError, UnusableReply
 from mcp_tool_router._servers.text import well_formed
 
+CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 2
 ENDPOINT_SECONDS = 10  # an HTTP+SSE server names its endpoint at once, and other servers never do
 
@@ -70,7 +71,12 @@ class _Body(httpx2.AsyncByteStream):
 
 @asynccontextmanager
 async def http_streams(
-    server: ServerConfig, transport: str, limit: int, on_end: Callable[[str], None], pace: Pace | None = None
+    server: ServerConfig,
+    transport: str,
+    limit: int,
+    on_end: Callable[[str], None],
+    pace: Pace | None = None,
+    new_client: Callable[..., httpx2.AsyncClient] = httpx2.AsyncClient,
 ) -> AsyncIterator[Streams]:
     """`on_end` is told why, if the transport can carry nothing more."""
     is_open = False
@@ -97,9 +103,9 @@ async def http_streams(
             raise ErrorStatus(await _failure(response))
 
     client = await asyncio.to_thread(  # loading the certificates blocks
-        httpx2.AsyncClient,
+        new_client,
         headers={"Accept-Encoding": "identity", **server.headers},
-        timeout=httpx2.Timeout(10, read=None, pool=None),
+        timeout=httpx2.Timeout(CONNECT_SECONDS, read=None, pool=None),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
         event_hooks={"request": [on_request], "response": [on_response]},
     )

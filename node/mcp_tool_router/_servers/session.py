@@ -1,9 +1,10 @@
 """An MCP session with one server, in whichever era it speaks. Results stay plain JSON."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, Protocol
 
 import httpx2
 import mcp_types
@@ -20,14 +21,31 @@ from mcp_tool_router._servers.errors import (
     HttpFailure,
     NotReceived,
     UnusableReply,
+    unreachable,
 )
 from mcp_tool_router._servers.http import ErrorStatus
 
 MAX_ITEMS = 50_000
 MAX_PAGES = 5_000
 SESSION_CHECK_SECONDS = 5
+CANCEL_SECONDS = 5
 
 _BUSY_STATUSES = (408, 429, 502, 503, 504)
+_FIRST_SHORTCUT_ID = 2**30  # far above the SDK's own, and a number still, as some servers take no other ID
+
+ThroughSdk = Callable[[Mapping[str, str]], Awaitable[dict[str, Any]]]  # takes further headers
+
+
+class Shortcut(Protocol):
+    """Carries a tool call that wants no progress past the SDK, whose tasks cost more than the call."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    async def call(
+        self, request: dict[str, Any], headers: Mapping[str, str], through_sdk: ThroughSdk
+    ) -> dict[str, Any]:
+        """The result of a JSON-RPC request. Raises ServerError."""
 
 
 class McpSession:
@@ -36,6 +54,8 @@ class McpSession:
     def __init__(self, client: ClientSession, dispatcher: JSONRPCDispatcher[Any], transport: str) -> None:
         self._client = client
         self._dispatcher = dispatcher
+        self._shortcut_ids = count(_FIRST_SHORTCUT_ID)
+        self.shortcut: Shortcut | None = None  # its owner may set one
         self.is_modern = client.discover_result is not None
         self.is_dead = False  # the server has forgotten it, so its owner must open another
         self._can_be_forgotten = transport == "http" and not self.is_modern
@@ -86,6 +106,8 @@ class McpSession:
         if on_progress is not None:
             options["on_progress"] = on_progress
         try:
+            if method == "tools/call" and on_progress is None and self.shortcut and self.shortcut.is_open:
+                return await self._take_shortcut(self.shortcut, method, params, options["headers"])
             return await self._send(method, params, options)
         except (NotReceived, ConnectionLost):
             self.is_dead = True
@@ -134,6 +156,29 @@ class McpSession:
             params = {**params, "_meta": modern_meta(version, client_capabilities)}
         return {"headers": headers}, params
 
+    async def _take_shortcut(
+        self, shortcut: Shortcut, method: str, params: dict[str, Any], headers: dict[str, str]
+    ) -> dict[str, Any]:
+        request_id, sdk_has_it = next(self._shortcut_ids), False
+
+        async def through_sdk(further: Mapping[str, str]) -> dict[str, Any]:
+            nonlocal sdk_has_it
+            sdk_has_it = True
+            return await self._send(
+                method, params, {"request_id": request_id, "headers": {**headers, **further}}
+            )
+
+        request = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+        try:
+            return await shortcut.call(request, headers, through_sdk)
+        except asyncio.CancelledError:
+            if not sdk_has_it:  # which would tell the server by itself
+                notice = {"requestId": request_id, "reason": "caller cancelled"}
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(CANCEL_SECONDS):
+                        await self._dispatcher.notify("notifications/cancelled", notice)
+            raise
+
     async def _send(self, method: str, params: dict[str, Any], options: CallOptions) -> dict[str, Any]:
         # Straight to the dispatcher: the SDK's session would fail a whole listing over one odd tool.
         try:
@@ -154,7 +199,7 @@ def translated(error: BaseException) -> BaseException:
     if isinstance(cause, ErrorStatus):
         return cause.error
     if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
-        return NotReceived(f"cannot be reached ({cause or 'timed out'}); start it, or correct its url")
+        return unreachable(str(cause))
     if isinstance(error, ConnectionClosedError):
         return ConnectionLost("the connection was lost")
     if not isinstance(error, MCPError):

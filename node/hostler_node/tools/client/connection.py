@@ -18,13 +18,14 @@ from hostler_node.system.silence import TICK_SECONDS
 from hostler_node.tools.asking import Asker
 from hostler_node.tools.client.links import RecentLinks
 from hostler_node.tools.client.liveness import Health, Liveness
-from hostler_node.tools.client.stdio import stdio_streams
+from hostler_node.tools.client.plain_http import PlainHttp
+from hostler_node.tools.client.stdio import PlainStdio, stdio_streams
 from hostler_node.tools.tool_list import REFRESH_SECONDS
 from mcp_tool_router._servers.errors import Answered, ConnectionLost, NotReceived, ServerError, first_cause
 from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
 from mcp_tool_router._servers.npx import NpxStarts, is_servers_own
-from mcp_tool_router._servers.session import McpSession
+from mcp_tool_router._servers.session import McpSession, Shortcut
 
 log = logging.getLogger("hostler.node")
 
@@ -60,6 +61,7 @@ class ServerConnection:
         self._limits = limits
         self._on_change = on_change
         self._session: McpSession | None = None
+        self._shortcut: Shortcut | None = None  # of the transport that was last opened
         self._liveness = Liveness(limits)
         self._connected = asyncio.Event()
         self._wanted = asyncio.Event()
@@ -226,13 +228,18 @@ class ServerConnection:
         ended.add_done_callback(lambda _: self._disconnect() if ended is self._ended else None)
         limit, share = self._limits.control_bytes, LoopShare()
         if transport == "stdio":
-            return stdio_streams(self.definition, self._launcher, self.output, limit, ended)
+            self._shortcut = pipe = PlainStdio()
+            return stdio_streams(self.definition, self._launcher, self.output, limit, ended, pipe)
 
         async def pace(lines: int) -> None:
             share.spend(LINE_SECONDS * lines)
             await asyncio.sleep(share.delay())
 
-        return http_streams(self.definition, transport, limit, self._end, pace)
+        if transport == "sse":
+            self._shortcut = None
+            return http_streams(self.definition, transport, limit, self._end, pace)
+        self._shortcut = http = PlainHttp(limit)
+        return http_streams(self.definition, transport, limit, self._end, pace, http.new_client)
 
     async def _connect(self) -> None:
         tasks = Tasks()
@@ -245,7 +252,7 @@ class ServerConnection:
             try:
                 self.tools = await session.list_tools()
                 deadline.reschedule(None)
-                self.capabilities = session.capabilities
+                self.capabilities, session.shortcut = session.capabilities, self._shortcut
                 self._session, self._liveness = session, Liveness(self._limits)
                 self._connected.set()
                 self._report("")

@@ -3,23 +3,27 @@
 import asyncio
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import anyio
 import mcp_types
-import msgspec
+from mcp.shared.dispatcher import coerce_request_id
+from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
 
-from hostler_common.json_depth import is_too_deep
 from hostler_common.tasks import Tasks
 from hostler_node.system import keeper
 from hostler_node.system.lines import LineSplitter, Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher
+from hostler_node.tools.client.messages import decoded
 from hostler_node.wire import exact_json
 from mcp_tool_router._servers.definition import ServerConfig
+from mcp_tool_router._servers.errors import ConnectionLost
 from mcp_tool_router._servers.http import Streams, too_large
+from mcp_tool_router._servers.session import ThroughSdk, translated
 from mcp_tool_router._servers.text import well_formed
 
 MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
@@ -27,28 +31,73 @@ MAX_UNHANDLED_MESSAGES = 64
 # The SDK's work on a request or a notification is done later, in a task, so it cannot be measured here.
 MESSAGE_SECONDS = 0.0003
 
+_Reply = mcp_types.JSONRPCResponse | mcp_types.JSONRPCError
 _ID_AT_START = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d+)')
 _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
 
 
-def _as_line(message: mcp_types.JSONRPCMessage) -> bytes:
+def _as_line(message: dict[str, Any]) -> bytes:
     # Arguments are the client's own bytes, in which a line break can only be spacing.
-    encoded = exact_json.encode(message.model_dump(by_alias=True, exclude_unset=True))
-    return encoded.replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+    return exact_json.encode(message).replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
 
 
 def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
-    line = well_formed(line)
-    if not is_too_deep(line):
-        with suppress(msgspec.DecodeError):
-            return mcp_types.jsonrpc_message_adapter.validate_python(exact_json.decode(line), by_name=False)
+    if (message := decoded(line)) is not None:
+        return mcp_types.jsonrpc_message_adapter.validate_python(message, by_name=False)
     # This parser rounds, but it bounds the depth and accepts the NaN that Python servers write.
-    return mcp_types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+    return mcp_types.jsonrpc_message_adapter.validate_json(well_formed(line), by_name=False)
+
+
+class PlainStdio:
+    """The shortcut for one process. It writes a call's line, and takes its reply out of those that come."""
+
+    def __init__(self) -> None:
+        self.write: Callable[[bytes], None] | None = None  # set while the process runs
+        self._waiting: dict[object, asyncio.Future[_Reply | None]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self.write is not None
+
+    async def call(
+        self, request: dict[str, Any], headers: Mapping[str, str], through_sdk: ThroughSdk
+    ) -> dict[str, Any]:
+        assert self.write is not None
+        outcome = self._waiting[request["id"]] = asyncio.get_running_loop().create_future()
+        try:
+            self.write(_as_line(request))
+            reply = await outcome
+        finally:
+            del self._waiting[request["id"]]
+        if reply is None:
+            raise ConnectionLost("the connection was lost")
+        if isinstance(reply, mcp_types.JSONRPCError):
+            raise translated(MCPError.from_error_data(reply.error))
+        result: dict[str, Any] = reply.result
+        return result
+
+    def take(self, reply: _Reply) -> bool:
+        """Returns whether it was for one of our calls."""
+        outcome = None if reply.id is None else self._waiting.get(coerce_request_id(reply.id))
+        if outcome is not None and not outcome.done():
+            outcome.set_result(reply)
+        return outcome is not None
+
+    def close(self) -> None:
+        self.write = None
+        for outcome in self._waiting.values():
+            if not outcome.done():
+                outcome.set_result(None)
 
 
 @asynccontextmanager
 async def stdio_streams(
-    definition: ServerConfig, launcher: Launcher, output: Output, limit: int, ended: asyncio.Future[str]
+    definition: ServerConfig,
+    launcher: Launcher,
+    output: Output,
+    limit: int,
+    ended: asyncio.Future[str],
+    shortcut: PlainStdio,
 ) -> AsyncIterator[Streams]:
     """The SDK's own stdio client reads lines of any length, and would own the process in our place."""
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
@@ -58,7 +107,9 @@ async def stdio_streams(
     def on_message(message: mcp_types.JSONRPCMessage) -> None:
         if isinstance(message, mcp_types.JSONRPCNotification) and message.method == "notifications/message":
             return
-        is_reply = isinstance(message, mcp_types.JSONRPCResponse | mcp_types.JSONRPCError)
+        if isinstance(message, _Reply) and shortcut.take(message):
+            return
+        is_reply = isinstance(message, _Reply)
         if not is_reply or deliver.statistics().current_buffer_used > MAX_UNHANDLED_MESSAGES:
             share.spend(MESSAGE_SECONDS)
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
@@ -80,18 +131,20 @@ async def stdio_streams(
     def on_overlong(start: bytes, end: bytes) -> None:
         fail_request(start, end, too_large(limit))
 
-    async def write() -> None:
+    def write(lines: bytes) -> None:
+        if child.write(lines) > MAX_UNREAD_BODIES * limit and not ended.done():
+            ended.set_result("had stopped reading, and is being restarted")
+
+    async def write_for_sdk() -> None:
         async for item in collect:
-            waiting = [collect.receive_nowait() for _ in range(collect.statistics().current_buffer_used)]
-            unread = child.write(b"".join(_as_line(one.message) for one in (item, *waiting)))
-            if unread > MAX_UNREAD_BODIES * limit and not ended.done():
-                ended.set_result("had stopped reading, and is being restarted")
+            write(_as_line(item.message.model_dump(by_alias=True, exclude_unset=True)))
 
     async def watch() -> None:
         how = await child.wait()
         if not ended.done():
             ended.set_result(f"{how}: {output.tail()}")
         deliver.close()
+        shortcut.close()
 
     command = [definition.command, *definition.args]
     stdout = LineSplitter(limit, on_line, on_overlong)
@@ -107,9 +160,11 @@ async def stdio_streams(
         )
         tasks = Tasks()
         try:
-            tasks.spawn(write())
+            shortcut.write = write
+            tasks.spawn(write_for_sdk())
             tasks.spawn(watch())
             yield incoming, outgoing
         finally:
+            shortcut.close()
             await tasks.close()
             await child.stop()
