@@ -10,11 +10,13 @@ import base64
 import gc
 import logging
 import random
+import sys
 import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
+from unittest.mock import patch
 
 import bm25s
 import Stemmer
@@ -35,6 +37,11 @@ ROUNDS = 5
 def ours(tools, limit=K, **options):
     router = ToolRouter(tools, **options)
     return lambda question: [name for name, _ in router.rank(question, limit=limit)]
+
+
+def without_numpy(tools):
+    with patch.dict(sys.modules, {"mcp_tool_router._array_postings": None}):
+        return ours(tools)
 
 
 def fastmcp_search(tools):
@@ -85,10 +92,12 @@ def cost(tools, questions):
     rankers = {
         "Hostler, first 5": ours,
         "Hostler, every match": lambda tools: ours(tools, limit=None),
+        "Hostler, first 5, without numpy": without_numpy,
         "bm25s": bm25s_search,
         "FastMCP": fastmcp_search,
     }
     builds, asks = {label: [] for label in rankers}, {label: [] for label in rankers}
+    rng = random.Random(0)
     for turn in range(ROUNDS):
         searches = {}
         for label, build in rankers.items():
@@ -96,8 +105,9 @@ def cost(tools, questions):
             spent, searches[label] = cpu(build, tools)
             builds[label].append(spent)
         for question in questions[turn::ROUNDS]:
-            for label, search in searches.items():
-                asks[label].append(cpu(search, question)[0])
+            # Whichever follows FastMCP finds the processor's caches emptied.
+            for label in rng.sample(list(searches), len(searches)):
+                asks[label].append(cpu(searches[label], question)[0])
     slowest, peer = median(asks["FastMCP"]), median(asks["bm25s"])
     print_table(
         [f"{len(tools):,} tools", "index, ms", "question, ms", "of bm25s's", "of FastMCP's"],

@@ -1,4 +1,4 @@
-"""One master with 200 nodes, with ten dashboards open on them, and with 1,000 open streams.
+"""One master with 1,000 nodes, with ten dashboards open on 200, and with 1,000 open streams.
 
 python -m benchmarks.scale
 """
@@ -11,21 +11,24 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median, quantiles
 
 import httpx
 import uvloop
 
 from benchmarks import clients, pages
+from benchmarks.data_path import LIMITED
 from benchmarks.report import command_line, hardware, print_table
 from benchmarks.rig import fast_llama, new_fleet, process_of
 from benchmarks.simulated_nodes import SHARED, model_names
+from hostler_master.fleet.registry import SETTLE_SECONDS
 from tests.support import wire
 from tests.support.processes import until
 
-FEW, MANY = 2, 200
+FEW, MANY, WATCHED = 2, 1000, 200
 STREAMS, STALLED = 1000, 100
 PACE, TOKENS = 0.2, 75
 IDLE_SECONDS = 20
@@ -43,11 +46,11 @@ def start_cluster(stack, fleet, count):
     ]
     nodes = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
     stack.callback(nodes.terminate)
-    until(lambda: len(master.nodes(state="up")) == count, 60)
+    until(lambda: master.log.count(" joined from ") >= count, 60)
     return master
 
 
-def request_costs(masters, rounds):
+def request_costs(masters, keys, rounds):
     loads = {
         "10 models, each on every node": SHARED,
         "20 models, on the same two nodes": [
@@ -62,8 +65,8 @@ def request_costs(masters, rounds):
         for count in (1, 32):
             costs = [
                 [
-                    clients.drive(master.url, requests, count, 3, [process_of(master)]).cpu
-                    for master in masters
+                    clients.drive(master.url, with_key(requests, key), count, 1.5, [process_of(master)]).cpu
+                    for master, key in zip(masters, keys, strict=True)
                 ]
                 for _ in range(rounds)
             ]
@@ -71,6 +74,27 @@ def request_costs(masters, rounds):
             rows.append([label, count, f"{few * 1e6:.0f}", f"{many * 1e6:.0f}", f"{many / few:.2f}"])
     print_table(
         ["master's CPU for a chat", "clients", f"{FEW} nodes, µs", f"{MANY} nodes, µs", "ratio"], rows
+    )
+
+
+def with_key(requests, key):
+    return [replace(request, role=key) for request in requests]
+
+
+def saturation(masters, keys):
+    """Clients and nodes share the cores with the master, so it is their rate that is extended to one core."""
+    stream = {"stream": True, "max_tokens": 100, "pace": 0.02}
+    loads = [("chats", {}, 1, 128), ("streamed chunks", stream, stream["max_tokens"], 256)]
+    rows = []
+    for (unit, options, each, count), (master, key, nodes) in product(
+        loads, zip(masters, keys, (FEW, MANY), strict=True)
+    ):
+        requests = with_key([clients.chat(name, **options) for name in SHARED], key)
+        outcome = clients.drive(master.url, requests, count, 4, [process_of(master)])
+        rates = (f"{rate * each:,.0f}" for rate in (outcome.rate, 1 / outcome.cpu))
+        rows.append([unit, count, nodes, next(rates), f"{outcome.cpu * outcome.rate:.0%}", next(rates)])
+    print_table(
+        ["a second", "clients", "nodes", "reached", "master's share of a core", "at a whole core"], rows
     )
 
 
@@ -85,16 +109,23 @@ def restart_seconds(master):
     names = {name for node in range(MANY) for name in model_names(node)}
 
     def listed():
-        time.sleep(0.2)  # listing thousands of models is work for the master too
+        if master.log.count(" joined from ") < joins + MANY:  # a listing is work for the master too
+            return False
         with suppress(httpx.TransportError):
             return {model["id"] for model in master.get("/v1/models", "inference").json()["data"]} == names
 
     async def ask_all():
         async with clients.session(master.url) as http:
-            for name in names:
-                await clients.send(http, clients.chat(name))
+            unasked = iter(names)
+
+            async def ask():
+                for name in unasked:
+                    await clients.send(http, clients.chat(name))
+
+            await asyncio.gather(*(ask() for _ in range(32)))
 
     master.stop(signal.SIGKILL)
+    joins = master.log.count(" joined from ")
     began = time.perf_counter()
     master.launch()
     until(listed, 60)
@@ -106,27 +137,34 @@ def restart_seconds(master):
 def many_nodes(rounds):
     with new_fleet() as fleet, ExitStack() as stack:
         masters = [start_cluster(stack, fleet, count) for count in (FEW, MANY)]
-        request_costs(masters, rounds)
+        keys = [
+            master.add_key("benchmark", **{**LIMITED, "models": ["shared-*", "own-*"]}) for master in masters
+        ]
         master = masters[1]
+        time.sleep(SETTLE_SECONDS)
+        idle, at_rest = idle_share(master), clients.megabytes(process_of(master))
+        request_costs(masters, keys, rounds)
+        saturation(masters, keys)
         print_table(
             [f"{MANY} nodes", ""],
             [
-                ["idle master, share of a core", f"{idle_share(master):.1%}"],
-                ["master's memory", f"{clients.megabytes(process_of(master)):.0f} MB"],
+                ["idle master, share of a core", f"{idle:.1%}"],
+                ["master's memory at rest", f"{at_rest:.0f} MB"],
+                ["and after the requests", f"{clients.megabytes(process_of(master)):.0f} MB"],
                 ["every model served after a kill", f"{restart_seconds(master):.1f} s"],
             ],
         )
 
 
 def open_pages(rounds):
-    names = sorted({name for node in range(MANY) for name in model_names(node)})
+    names = sorted({name for node in range(WATCHED) for name in model_names(node)})
     chats = list(map(clients.chat, random.Random(0).sample(names, len(names))))
     watchers = {
         f"{PAGES} dashboards": pages.dashboards(PAGES),
         "1 poll of whole listings": pages.WHOLE_LISTINGS,
     }
     with new_fleet() as fleet, ExitStack() as stack:
-        master, rows = start_cluster(stack, fleet, MANY), []
+        master, rows = start_cluster(stack, fleet, WATCHED), []
         measure = partial(pages.cost, master.url, process_of(master), seconds=IDLE_SECONDS)
         for load, traffic in (("idle", None), (f"{CHATS_A_SECOND} chats a second", (chats, CHATS_A_SECOND))):
             runs = [[measure(each, traffic) for each in ([], *watchers.values())] for _ in range(rounds)]
@@ -135,7 +173,7 @@ def open_pages(rounds):
                 size = median(run[place][1] for run in runs)
                 unwatched = median(run[0][0] for run in runs)
                 rows.append([load, watcher, f"{unwatched:.1%}", f"{share:.1%}", f"{size / 1000:,.0f}"])
-    print_table([f"{MANY} nodes", "watched by", "unwatched master", "added share of a core", "kB/s"], rows)
+    print_table([f"{WATCHED} nodes", "watched by", "unwatched master", "added share of a core", "kB/s"], rows)
 
 
 async def read_streams(master, count, processes):
@@ -179,7 +217,7 @@ def many_streams():
 
 def main():
     parser = command_line(__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["nodes", "pages", "streams"])
     options = parser.parse_args()
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -188,7 +226,7 @@ def main():
     if options.only in (None, "nodes"):
         many_nodes(options.rounds)
     if options.only in (None, "pages"):
-        open_pages(options.rounds)
+        open_pages(min(options.rounds, 3))
     if options.only in (None, "streams"):
         many_streams()
 

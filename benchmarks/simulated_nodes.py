@@ -1,9 +1,10 @@
-"""Many nodes in one process, on the real node route. Each answers every chat at once, and has four GPUs.
+"""Many nodes in one process, on the real node route. Each has four GPUs, and answers a chat at once.
 
 python -m benchmarks.simulated_nodes MASTER_ADDRESS COUNT
 """
 
 import asyncio
+import json
 import random
 import sys
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ SHARED = [f"shared-{number}" for number in range(10)]
 MODELS_EACH = 20
 GPUS_EACH = 4
 ANSWER = b'{"choices":[{"index":0,"message":{"role":"assistant","content":"neigh"}}]}'
+TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":"neigh"},"finish_reason":null}]}\n\n'
 
 
 def model_names(node):
@@ -71,8 +73,22 @@ class SimulatedNode:
         return self._heartbeat
 
     def accept(self, link, stream):
-        reply = Reply(status=200, content_type="application/json")
-        link.mux.send(stream, ANSWER, reply=reply, end=True)
+        body = link.mux.read(stream)
+        if b'"stream"' in body:
+            asked = json.loads(body)
+            link.mux.send(stream, b"", reply=Reply(status=200, content_type="text/event-stream"))
+            send_tokens(link, stream, asked["max_tokens"], asked["pace"])
+        else:
+            link.mux.send(stream, ANSWER, reply=Reply(status=200, content_type="application/json"), end=True)
+
+    def obey(self, order):
+        """It takes no declarations."""
+
+
+def send_tokens(link, stream, count, pace):
+    link.mux.send(stream, TOKEN if count else b"data: [DONE]\n\n", end=not count)
+    if count and not stream.cancelled:
+        asyncio.get_running_loop().call_later(pace, send_tokens, link, stream, count - 1, pace)
 
 
 async def run(address, count):

@@ -8,7 +8,6 @@ from typing import Any
 
 import httpx
 
-from hostler_common.config_file import read_config
 from hostler_common.credentials import secret_from_environment
 from hostler_common.errors import BadRequest, ConfigError, Refusal, Unauthorized, Unavailable
 
@@ -22,8 +21,10 @@ class AdminClient:
         self._keys: Sequence[str] = keys or [""]
         if not all(key.isascii() and key.isprintable() for key in keys):
             raise BadRequest("the admin key must be printable ASCII")
+        # Loading the usual authorities takes 30 ms, and plain HTTP has no use for them.
+        trust = _trust(ca_file) if ca_file or not self.url.startswith("http:") else False
         # The master bounds every wait, and a load may take many minutes.
-        self._http = httpx.Client(timeout=httpx.Timeout(10, read=None), verify=_trust(ca_file))
+        self._http = httpx.Client(timeout=httpx.Timeout(10, read=None), verify=trust)
 
     @classmethod
     def find(cls, url: str | None, config_file: Path | None, ca_file: Path | None) -> "AdminClient":
@@ -31,6 +32,8 @@ class AdminClient:
         key = secret_from_environment("ADMIN_TOKEN", os.environ) or ""
         if config_file is None:
             return cls(url or DEFAULT_URL, key, ca_file=ca_file)
+        from hostler_common.config_file import read_config
+
         findings = read_config(config_file)
         if (config := findings.config) is None:
             raise ConfigError(findings.problems)

@@ -42,7 +42,7 @@ def networks_to_admit() -> list[str]:
 
 
 def _interfaces() -> list[IPv4Interface]:
-    """IPv4 alone, as the listener is. Those that other hosts can most likely reach come first."""
+    """IPv4 alone, as the HTTP listener is. Those that other hosts can most likely reach come first."""
     links, found = psutil.net_if_stats(), []
     for name, addresses in psutil.net_if_addrs().items():
         for each in (each for each in addresses if each.family == socket.AF_INET):

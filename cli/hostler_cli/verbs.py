@@ -203,9 +203,7 @@ def logs(target: Target, model: Model, node: OnNode = None) -> None:
 
 @app.command()
 @with_target
-def shutdown(
-    target: Target,
-) -> None:
+def shutdown(target: Target) -> None:
     """Stop the master once its running requests end."""
     target.connect().post("shutdown")
     say("the master is stopping")

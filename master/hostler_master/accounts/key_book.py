@@ -28,7 +28,7 @@ class KeyBook:
         self._revision = 0
 
     async def run(self) -> None:
-        await self.calls.keep_reading(self.refresh, SHARED_POLL_SECONDS)
+        await self.calls.keep_calling(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

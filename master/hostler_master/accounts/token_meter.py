@@ -7,7 +7,13 @@ pass for one, because the quotes in a JSON string are escaped.
 import re
 from typing import NamedTuple
 
-from hostler_common.api_paths import EMBEDDING_PATHS, KOBOLD_STREAM, OLLAMA_PATHS, TOKEN_COUNT_PATHS
+from hostler_common.api_paths import (
+    EMBEDDING_PATHS,
+    KOBOLD_STREAM,
+    OLLAMA_PATHS,
+    RERANK_PATHS,
+    TOKEN_COUNT_PATHS,
+)
 
 BYTES_PER_TOKEN = 4
 EDGE_BYTES = 4096  # engines put the counts near one end of a long reply
@@ -32,7 +38,7 @@ class _Dialect(NamedTuple):
 _OPENAI = _Dialect((b"prompt_tokens",), b"completion_tokens", b'"choices"')
 _OLLAMA = _Dialect((b"prompt_eval_count",), b"eval_count", b'"done"')
 _DIALECTS = {
-    **dict.fromkeys((*EMBEDDING_PATHS, "/v1/rerank", "/v1/reranking"), _Dialect(_OPENAI.prompt, None)),
+    **dict.fromkeys((*EMBEDDING_PATHS, *RERANK_PATHS), _Dialect(_OPENAI.prompt, None)),
     **dict.fromkeys(OLLAMA_PATHS, _OLLAMA),
     **dict.fromkeys(OLLAMA_PATHS & EMBEDDING_PATHS, _Dialect(_OLLAMA.prompt, None)),
     "/v1/responses": _Dialect((b"input_tokens",), b"output_tokens", b'.delta"'),

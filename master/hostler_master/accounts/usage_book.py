@@ -24,7 +24,6 @@ from hostler_master.store.usage import Activity, Batch, UsageQuery
 log = logging.getLogger("hostler.master")
 
 SHARED_SAVE_SECONDS = 2  # other masters need it for their daily limits
-LONE_SAVE_SECONDS = 5
 ANSWER_SECONDS = 10
 MAX_ANSWER_ROWS = 100_000
 _UNSAVED_FILES = "unsaved-usage-*.json"
@@ -49,13 +48,7 @@ class UsageBook:
         self.tally.inherit(await asyncio.to_thread(self._read_unsaved))
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(SHARED_SAVE_SECONDS if self.calls.is_shared else LONE_SAVE_SECONDS)
-            try:
-                await self.save()
-                self.calls.note(None)
-            except StoreError as error:
-                self.calls.note(error)
+        await self.calls.keep_calling(self.save, SHARED_SAVE_SECONDS)
 
     async def save(self) -> None:
         """Raises StoreError."""

@@ -12,12 +12,11 @@ from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.api.admin import Admin, LogList
 from hostler_master.api.keys import Keys
 from hostler_master.api.shapes import Body, CursorList
-from hostler_master.http.access import Right, keyless_rights
+from hostler_master.http.access import KEY_RIGHTS, Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
 from hostler_master.master import Master
 
 _PREFIX = "/router/v1/dashboard"
-_WAIVABLE = {Right.INFERENCE: "inference", Right.MONITOR: "monitor", Right.ADMIN: "admin"}
 
 
 class Visitor(BaseModel):
@@ -87,7 +86,7 @@ class DashboardRoutes:
 
     def _keyless_rights(self) -> list[str]:
         keyless = keyless_rights(self._master.config)
-        return [name for right, name in _WAIVABLE.items() if right in keyless]
+        return list(dict.fromkeys(name for right, name in KEY_RIGHTS.items() if right in keyless))
 
 
 def _refuse_patterns(caller: Caller, what: str) -> None:

@@ -20,11 +20,11 @@ from hostler_common.logs import audit
 from hostler_common.reloading import READ_SECONDS, Reloaded
 from hostler_master.accounts.caller import Caller
 from hostler_master.api.shapes import Body, Done
-from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.replicas import Member
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
 from hostler_master.routing.directory import POLL_SECONDS
-from hostler_master.routing.node_request import ask
+from hostler_master.routing.node_request import ask_node
 
 IDLE_LOOKS = 3  # in a row, and POLL_SECONDS apart, so that every master has heard of the drain
 
@@ -142,10 +142,9 @@ class Maintenance:
         if features.RELOAD not in member.features:
             return NodeReload(node_id=node_id, skipped=True)
         request = route_pb2.Request(operation=route_pb2.RELOAD, caller=caller.name)
-        whole_node = Replica(member, route_pb2.Model())
         try:
             async with asyncio.timeout(READ_SECONDS + 5):
-                body = await ask(whole_node, request, self._master.config.limits.control_bytes)
+                body = await ask_node(member, request, self._master.config.limits.control_bytes)
             outcome = msgspec.json.decode(body, type=Reloaded)
         except (Refusal, TimeoutError, ValueError) as error:
             return NodeReload(node_id=node_id, error=str(error) or "it did not answer")

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from hostler_common.errors import BackendFailed, Phase
+from hostler_common.errors import BackendFailed, Phase, reply_too_large
 from hostler_common.mcp_methods import ProgressLine
 from hostler_master.http.request import SSE, HttpRequest
 from hostler_master.routing.node_request import NodeRequest
@@ -30,7 +30,7 @@ async def relay_progress(
     while chunk := await node_request.read():
         pending += chunk
         if len(pending) > limit + len(chunk) + _FRAMING_BYTES:
-            raise BackendFailed(f"the reply is over the limit of {limit} bytes", phase=Phase.RUNNING)
+            raise reply_too_large("the reply", limit)
         if b"\n" not in chunk:
             continue
         *texts, pending = pending.split(b"\n")

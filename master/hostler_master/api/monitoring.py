@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -88,8 +89,9 @@ class Monitoring:
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["monitor"])
         routes.get("/metrics", response_class=Response)(self.metrics)
-        for listing in (self.models, self.nodes, self.requests):
-            routes.get(f"/router/v1/{listing.__name__}")(listing)
+        routes.get("/router/v1/models", response_model=ReplicaList)(self.models)
+        routes.get("/router/v1/nodes", response_model=NodeList)(self.nodes)
+        routes.get("/router/v1/requests")(self.requests)
         return routes
 
     def usage_routes(self) -> APIRouter:
@@ -97,16 +99,16 @@ class Monitoring:
         routes.get("/router/v1/usage", response_model=Listing[Usage])(self.usage)
         return routes
 
-    async def models(self, caller: CallerOf) -> ReplicaList:
+    async def models(self, caller: CallerOf) -> Response:
         """Every replica of every model, with its state and errors."""
         await self._master.directory.caught_up()
-        return ReplicaList(data=self._status.replicas(caller), aliases=self._status.aliases(caller))
+        return await _listing(self._status.replicas(caller), aliases=self._status.aliases(caller))
 
-    async def nodes(self, caller: CallerOf) -> NodeList:
+    async def nodes(self, caller: CallerOf) -> Response:
         """Every node, with those that left in the last hour."""
         await self._master.directory.caught_up()
-        return NodeList(
-            data=self._status.nodes(caller),
+        return await _listing(
+            self._status.nodes(caller),
             store_error=self._master.store_error or None,
             refused=self._status.node_survey.refused(),
         )
@@ -135,6 +137,24 @@ class Monitoring:
         query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
         rows = await self._master.accounts.usage.summarize(query, caller.grant.models)
         return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
+
+
+async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:
+    """In a thread, and a row at a time: a thousand nodes have 20,000."""
+
+    def encoded() -> bytes:
+        body = {"object": "list", "data": rows, **beside}
+        return msgspec.json.encode(body, enc_hook=_encodable)
+
+    return Response(await asyncio.to_thread(encoded), media_type="application/json")
+
+
+def _encodable(value: Any) -> object:
+    return (
+        msgspec.Raw(value.model_dump_json().encode())
+        if isinstance(value, BaseModel)
+        else list(map(_encodable, value))
+    )
 
 
 def _usage_json(rows: list[dict[str, Any]]) -> bytes:

@@ -26,7 +26,7 @@ class Book:
         return [row for _, row in sorted(self.rows.items()) if row.wanted]
 
     async def run(self) -> None:
-        await self.calls.keep_reading(self.refresh, SHARED_POLL_SECONDS)
+        await self.calls.keep_calling(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

@@ -12,8 +12,8 @@ from hostler_common.features import DECLARATIONS
 from hostler_common.hub import Pin, Reference
 from hostler_common.hub_client import LISTING_IN_TIMEOUTS, resolve
 from hostler_common.tasks import Tasks, in_daemon_thread
-from hostler_master.fleet.replicas import Member, Replica
-from hostler_master.routing.node_request import ask
+from hostler_master.fleet.replicas import Member
+from hostler_master.routing.node_request import ask_node
 
 MAX_NODES_ASKED = 8
 
@@ -46,10 +46,9 @@ async def pin_weights(reference: Reference, members: Sequence[Member], limits: L
 
 async def _ask(member: Member, reference: Reference, limits: Limits) -> Pin | Refusal:
     request = route_pb2.Request(operation=route_pb2.RESOLVE)
-    whole_node = Replica(member, route_pb2.Model())
     try:
         async with asyncio.timeout((LISTING_IN_TIMEOUTS + 2) * limits.hub_timeout):
-            body = await ask(whole_node, request, limits.control_bytes, msgspec.json.encode(reference))
+            body = await ask_node(member, request, limits.control_bytes, msgspec.json.encode(reference))
         if (pin := msgspec.json.decode(body, type=Pin)).repository == reference.repository:
             return pin
     except Refusal as error:

@@ -28,7 +28,7 @@ class Right(Enum):
     ADMIN_KEY = auto()  # it makes keys, stops the master or shows tools' output: no profile waives the key
 
 
-_KEY_RIGHTS = {
+KEY_RIGHTS = {
     Right.INFERENCE: "inference",
     Right.TOOLS: "tools",
     Right.MONITOR: "monitor",
@@ -124,7 +124,7 @@ class Access:
             )
 
     def _check_key(self, right: Right, key: bytes) -> Caller:
-        needed = _KEY_RIGHTS[right]
+        needed = KEY_RIGHTS[right]
         try:
             if not key:
                 raise Unauthorized(f"send a key with the right `{needed}` as `Authorization: Bearer KEY`")

@@ -11,10 +11,10 @@ from hostler_common import route_pb2
 from hostler_common.errors import HostlerError
 from hostler_common.selection import MAX_LEARNED_BYTES
 from hostler_common.tasks import Tasks
-from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.replicas import Member
 from hostler_master.learning.inbox import as_line
 from hostler_master.learning.lesson_book import LessonBook
-from hostler_master.routing.node_request import ask
+from hostler_master.routing.node_request import ask_node
 from hostler_master.store import learning
 
 log = logging.getLogger("hostler.master")
@@ -81,9 +81,10 @@ class Teacher:
                 revision, last, lines = await self._book.calls.run(
                     partial(learning.read_published, name=name)
                 )
-                request = route_pb2.Request(operation=route_pb2.TEACH, revision=max(revision, wanted))
-                addressee = Replica(member, route_pb2.Model(local_id=name))
-                folded = as_line(await ask(addressee, request, MAX_LEARNED_BYTES, lines))
+                request = route_pb2.Request(
+                    operation=route_pb2.TEACH, local_id=name, revision=max(revision, wanted)
+                )
+                folded = as_line(await ask_node(member, request, MAX_LEARNED_BYTES, lines))
                 pupil.revision, pupil.error = request.revision, ""
                 if folded:
                     await self._book.calls.run(partial(learning.fold, name=name, last=last, line=folded))

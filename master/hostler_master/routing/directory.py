@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.5  # for other masters' changes, and for the end of an outage
 REVIEW_SECONDS = 60
+# Each pass reads the whole ledger. While nodes keep joining, as after a restart, passes are this far apart.
+PAUSE_SECONDS_AN_ENTRY = 0.00015
 
 
 class Directory:
@@ -67,6 +69,8 @@ class Directory:
                 self._note_outage(error)
             self._offers_version = offers_version
             self.changes.notify()
+            if self._is_behind():
+                await asyncio.sleep(len(self.ledger.entries) * PAUSE_SECONDS_AN_ENTRY)
 
     def own_id(self, public_id: str) -> str:
         """The first of a model's IDs, given any of them. An unknown one stays as it is."""
@@ -124,6 +128,8 @@ class Directory:
             log.info("the store is back")
 
     def _publish(self, revision: int, ledger: Ledger) -> None:
+        if (revision, ledger) == (self._revision, self.ledger):
+            return
         self._revision, self.ledger = revision, ledger
         self.readings += 1
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}

@@ -3,11 +3,19 @@
 import time
 from collections.abc import Sequence
 
-from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, refusal_of_code
-from hostler_common.route_pb2 import Failure, Lesson, Reply, Request, Trailer
+from hostler_common.errors import (
+    BackendFailed,
+    Blame,
+    NodeLost,
+    Phase,
+    Refusal,
+    refusal_of_code,
+    reply_too_large,
+)
+from hostler_common.route_pb2 import Failure, Lesson, Model, Reply, Request, Trailer
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
-from hostler_master.fleet.replicas import Replica
+from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.routing.record import Attempt
 
 
@@ -85,7 +93,7 @@ class NodeRequest:
             chunks.append(await self.read())
             size += len(chunks[-1])
             if size > limit:
-                raise BackendFailed(f"the reply is over the limit of {limit} bytes", phase=Phase.RUNNING)
+                raise reply_too_large("the reply", limit)
         return b"".join(chunks)
 
     def _raise_if_broken(self) -> None:
@@ -102,6 +110,11 @@ async def ask(replica: Replica, request: Request, limit: int, body: bytes = b"")
     with NodeRequest(Lease(replica), request, body) as node_request:
         await node_request.head()
         return await node_request.read_all(limit)
+
+
+async def ask_node(member: Member, request: Request, limit: int, body: bytes = b"") -> bytes:
+    """As `ask`, for a request that is about none of the node's replicas."""
+    return await ask(Replica(member, Model(local_id=request.local_id)), request, limit, body)
 
 
 def _as_refusal(failure: Failure) -> Refusal:

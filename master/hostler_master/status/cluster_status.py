@@ -1,5 +1,6 @@
 """The cluster as the listing routes show it. No I/O."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -101,12 +102,14 @@ class ClusterStatus:
             aliases[name] = Choice(name, any(target and target.chats for target in targets), has_tools)
         return [choice for choice in (own | aliases).values() if choice.chats or choice.has_tools]
 
-    def replicas(self, caller: Caller) -> list[ReplicaRow]:
+    def replicas(self, caller: Caller) -> Iterator[ReplicaRow]:
+        """As they are now. The rows are made as they are read, which takes long, so any thread may do it."""
         found = sorted(self.replica_survey.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
-        return [replica_row(facts, caller) for facts in found]
+        return (replica_row(facts, caller) for facts in found)
 
-    def nodes(self, caller: Caller) -> list[NodeRow]:
-        return sorted(map(node_row, self.node_survey.facts(caller)), key=lambda row: row.node_id)
+    def nodes(self, caller: Caller) -> Iterator[NodeRow]:
+        """As `replicas`."""
+        return map(node_row, sorted(self.node_survey.facts(caller), key=lambda facts: facts.node_id))
 
     def _behind(self, name: str, caller: Caller) -> Served | None:
         ids = self._config.models.aliases.get(name, [name])

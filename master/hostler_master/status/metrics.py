@@ -88,7 +88,7 @@ class Metrics:
         self._series.cache_clear()
 
     def render(
-        self, caller: Caller, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool
+        self, caller: Caller, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool
     ) -> bytes:
         """Safe to call from a thread."""
         counted = _Visible(self._registry, caller) if caller.grant.models else self._registry
@@ -111,9 +111,9 @@ class _Visible(Collector):
 
 
 class _Gauges(Collector):
-    def __init__(self, replicas: list[ReplicaRow], nodes: list[NodeRow], store_is_up: bool) -> None:
+    def __init__(self, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool) -> None:
         self._replicas = [row for row in replicas if row.public_id and row.node_id and row.state != "down"]
-        self._nodes = nodes
+        self._nodes = list(nodes)
         self._store_is_up = store_is_up
 
     def collect(self) -> Iterable[Metric]:

@@ -16,7 +16,7 @@ log = logging.getLogger("hostler.master")
 T = TypeVar("T")
 
 MAX_SECONDS = 3 * TIMEOUT_SECONDS
-LONE_POLL_SECONDS = 5  # no other master writes, so this only notices a store that was lost
+LONE_POLL_SECONDS = 5  # no other master writes, so this only saves usage, and notices a store that was lost
 
 
 class StoreCalls:
@@ -38,7 +38,7 @@ class StoreCalls:
         except TimeoutError:
             raise StoreError(f"the store did not answer within {MAX_SECONDS} s") from None
 
-    async def keep_reading(self, refresh: Callable[[], Awaitable[None]], shared_seconds: float) -> None:
+    async def keep_calling(self, refresh: Callable[[], Awaitable[None]], shared_seconds: float) -> None:
         """Calls `refresh` for ever: often if another master may write, or to see an outage end."""
         while True:
             await asyncio.sleep(shared_seconds if self.is_shared or self.error else LONE_POLL_SECONDS)

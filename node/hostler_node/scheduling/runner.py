@@ -130,7 +130,7 @@ class Runner:
             if ticket.error is not None:
                 raise ticket.error.reworded(str(ticket.error))  # a copy, as raising adds a traceback
             if (run := self._runs.get(spec)) is None or run.is_hung:
-                raise StaleModel(f"{spec.name}'s backend has just stopped; send the request again")
+                raise _just_stopped(spec)
         except BaseException:
             self.scheduler.finish(ticket)
             raise
@@ -166,7 +166,7 @@ class Runner:
         spec = backend.launch.spec
         if self.ready_backend(spec) is backend:
             self.scheduler.died(self.scheduler.residents[spec])
-        return StaleModel(f"{spec.name}'s backend has just stopped; send the request again")
+        return _just_stopped(spec)
 
     async def keep_time(self) -> None:
         """Drives TTLs, back-offs and queue deadlines, as the scheduler has no timers of its own."""
@@ -311,3 +311,7 @@ class Runner:
         if run.is_hung and not resident.leaving:
             self._reloads.spawn(self._reload(model.engine, run))
         self.scheduler.died(resident)
+
+
+def _just_stopped(spec: EngineSpec) -> StaleModel:
+    return StaleModel(f"{spec.name}'s backend has just stopped; send the request again")
