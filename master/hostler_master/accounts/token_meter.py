@@ -109,7 +109,7 @@ class StreamMeter:
         """Returns what the client is to get."""
         if self._partial or not (end or data.endswith(b"\n")):
             data = self._whole_lines(data, end)
-        if self._skips_blank_line or b'_tokens"' in data or b'predicted_n"' in data or b'eval_count"' in data:
+        if self._skips_blank_line or _may_have_counts(data):
             return b"".join([line for line in data.splitlines(keepends=True) if self._read_line(line)])
         self._events += data.count(self._event)
         return data
@@ -136,7 +136,7 @@ class StreamMeter:
         if line.isspace():
             return not follows_hidden_event
         self._events += self._event in line
-        if not (counts := dict(_COUNT.findall(line))):
+        if not (_may_have_counts(line) and (counts := dict(_COUNT.findall(line)))):
             return True
         is_usage_event = _NO_CHOICES.search(line) is not None
         if b"predicted_n" in counts and self._event == _OPENAI.event:
@@ -154,6 +154,11 @@ class StreamMeter:
             self._events = 0
         self._skips_blank_line = is_usage_event and self._hides_usage
         return not self._skips_blank_line
+
+
+def _may_have_counts(data: bytes) -> bool:
+    """Cheaper than the pattern. A line is held to it too, so it reads the same whatever it arrives with."""
+    return b'_tokens"' in data or b'predicted_n"' in data or b'eval_count"' in data
 
 
 def _settle(path: str, counts: dict[bytes, bytes], request: bytes, guessed_completion: int) -> Tokens:

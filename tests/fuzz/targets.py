@@ -1,0 +1,190 @@
+"""What the fuzzer feeds. Each target takes any bytes, and raises only if it has found a fault.
+
+An input's first byte picks a variant, such as a route or where a stream is cut.
+"""
+
+import json
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from hostler_common import route_pb2
+from hostler_common.config_file import read_config
+from hostler_common.errors import Refusal, RpcError
+from hostler_common.json_depth import is_too_deep
+from hostler_master.accounts.token_meter import StreamMeter
+from hostler_master.api import mcp_envelope, mcp_results
+from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
+from hostler_node.engines.by_name import ENGINES
+from hostler_node.engines.llama_flags import server_flags
+from hostler_node.engines.llama_memory import buffers
+from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
+from hostler_node.inference.ollama.embeddings import translate_embeddings
+from hostler_node.inference.ollama.replies import Replies
+from hostler_node.inference.ollama.requests import Translation, read_intent, translate
+from hostler_node.inference.ollama.stopwatch import Stopwatch
+from hostler_node.models.card import Card, read_card
+from hostler_node.models.folder import ModelFolder
+from hostler_node.models.gguf import header_of
+from hostler_node.models.kcpps import EngineSettings
+
+LIMIT = 1 << 20
+OLLAMA_PATHS = ["/api/chat", "/api/generate", "/api/embed", "/api/embeddings"]
+FILES = ["config.yaml", "m.kcpps", "m.model.yaml", "m.mcp.json"]
+MODERN_HEADERS = {b"mcp-protocol-version": b"2026-07-28", b"mcp-method": b"tools/call", b"mcp-name": b"echo"}
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="hostler-fuzz-")
+
+
+def _file(name, data):
+    file = Path(_scratch().name, name)
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(data)
+    return file
+
+
+def _pieces(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def _require_json(text):
+    msgspec.json.decode(text, type=msgspec.Raw)
+
+
+def gguf(variant, data):
+    """All that a node works out from a header must fit the node route."""
+    if (header := header_of(str(_file("m.gguf", data)))) is None:
+        return
+    card = read_card(header, EngineSettings(), [], Path())
+    route_pb2.Card(
+        family=card.family, parameter_size=card.parameter_size[:100], quantization=card.quantization
+    )
+    msgspec.json.encode({"model_info": card.info, "template": card.template})
+    flags = server_flags(EngineSettings.model_construct(embeddingsmodel="m.gguf"), "", header)[0]
+    assert (
+        buffers(
+            header, flags * (variant % 2), on_gpu=bool(variant & 2), has_all_logits=bool(variant & 4)
+        ).total
+        >= 0
+    )
+
+
+def envelope(variant, data):
+    """The first line is a client's request, and the rest a server's result. Every answer is JSON."""
+    body, _, result = data.partition(b"\n")
+    rpc_id = NULL_ID
+    try:
+        decoded = [] if is_too_deep(body) else mcp_envelope.decode(body)
+        for one in (
+            (mcp_envelope.decode(bytes(item)) for item in decoded) if isinstance(decoded, list) else [decoded]
+        ):
+            if isinstance(one, list):
+                continue
+            rpc_id = mcp_envelope.usable_id(one) or NULL_ID
+            if message := mcp_envelope.check(one, MODERN_HEADERS if variant % 2 else {}):
+                _require_json(mcp_results.handshake_result(message))
+                if message.method == "tools/call":
+                    _require_json(mcp_results.call_result(message, result))
+                elif message.method in mcp_envelope.METHODS:
+                    _require_json(mcp_results.method_result(message, result))
+                _require_json(mcp_results.relayed_error(message, result)[1])
+    except Refusal as error:
+        assert isinstance(error, RpcError) or error.status == 502
+        _require_json(error_body(error, MCP_PATH, rpc_id))
+
+
+def rewriter(variant, data):
+    """Only the model's name changes, and where a stream is cut changes nothing."""
+
+    def relayed(pieces):
+        renamer, meter = ReplyRewriter("public", LIMIT), StreamMeter("/v1/chat/completions", hides_usage=True)
+        lines = [*map(renamer.feed, pieces), renamer.finish()]
+        sent = [meter.feed(each, end=False) for each in lines] + [meter.feed(b"", end=True)]
+        assert min(meter.tokens(b"{}")) >= 0
+        return b"".join(sent)
+
+    assert relayed(_pieces(data, variant + 1)) == relayed([data])
+    reply = ReplyRewriter("public", LIMIT).body(data)
+    if is_too_deep(data):
+        return
+    try:
+        before = msgspec.json.decode(data, type=dict)
+    except ValueError:
+        return
+    assert msgspec.json.decode(reply) == (before | {"model": "public"} if "model" in before else before)
+    with suppress(Refusal):
+        request = msgspec.json.decode(rewrite_request(data, "local", {"k": 1}, False, ask_for_usage=True))
+        changed = {key: request[key] for key in ("chat_template_kwargs", "stream_options")}
+        assert request == before | changed | {"model": "local"}
+
+
+def translator(variant, data):
+    """The first line is a request to Ollama's API, and the rest an engine's reply to it."""
+    body, _, reply = data.partition(b"\n")
+    path, dialect = OLLAMA_PATHS[variant % 4], list(ENGINES.values())[variant // 4 % len(ENGINES)].dialect
+    stopwatch = Stopwatch(lambda: 1.0, 0)
+
+    def unexpected(text):
+        return Refusal(text.decode(errors="replace"))
+
+    def translated(asked: Translation, pieces):
+        replies = Replies(asked, "m", stopwatch, LIMIT, unexpected)
+        with suppress(Refusal):
+            return b"".join([*map(replies.feed, pieces), replies.finish()])
+
+    with suppress(Refusal):
+        if is_too_deep(body):
+            return
+        read_intent(body).unloads(path)
+        asked = translate(path, body, dialect, Card(context=4096, trained_context=8192))
+        _require_json(asked.body)
+        if "embed" in path:
+            _require_json(translate_embeddings(asked, "m", stopwatch, unexpected, reply))
+            return
+        whole = translated(asked, [reply])
+        assert translated(asked, _pieces(reply, variant // 24 + 1)) == whole
+        for line in (whole or b"").split(b"\n")[:-1]:
+            _require_json(line)
+        _require_json(Replies(asked, "m", stopwatch, LIMIT, unexpected).body(reply))
+
+
+@cache
+def _node_config():
+    _file("weights.gguf", b"GGUF")
+    settings = {"mcp": {"enabled": True}, "auth": {"admin_keys": ["k" * 20]}, "backend": {"gpus": [0, 1]}}
+    return read_config(_file("node.yaml", json.dumps(settings).encode()), environ={}).require_config()
+
+
+def config(variant, data):
+    """A bad file gives problems that can be printed and sent, and never an exception."""
+    name = FILES[variant % 4]
+    if name == "config.yaml":
+        findings = read_config(_file(name, data), environ={})
+        "".join([*map(str, findings.problems), *findings.warnings]).encode()
+        return
+    file = _file(f"kcpps/{name}", data)
+    try:
+        scan = ModelFolder(_node_config()).scan()
+    finally:
+        file.unlink()
+    route_pb2.Model(error=scan.error("m"))
+    if model := scan.models.get("m"):
+        texts = [*model.warnings, *(f"{each.key} {each.message}" for each in scan.findings("m"))]
+        route_pb2.Model(warnings=map(str, texts), toolsets=model.tools.toolsets, facets=model.facets)
+        engine = ENGINES[model.engine.kind]
+        engine.max_running(model.engine, _node_config())
+        server_flags(model.engine.settings, "", None)
+
+
+TARGETS = {target.__name__: target for target in (gguf, envelope, rewriter, translator, config)}
+
+
+def run(target, data):
+    if data:
+        TARGETS[target](data[0], data[1:])
