@@ -1,26 +1,33 @@
-"""Mixed traffic on three nodes, under seeded faults. Exits with 1 if a promise is broken.
+"""Mixed traffic on two masters and four nodes, under seeded faults. Exits with 1 if a promise is broken.
 
-    python -m benchmarks.soak --seed 1 --minutes 10
+    python -m benchmarks.soak --seed 1 --minutes 10 --postgres /usr/lib/postgresql/15/bin
 
-Needs Linux, iproute2, and either root or user namespaces. The seed fixes the faults and the requests,
+Needs Linux, root, iproute2, PostgreSQL and the git history. The seed fixes the faults and the requests,
 but not how they interleave.
 """
 
+import os
 import random
 import shutil
 import sys
+import tempfile
 import time
 from collections import Counter
+from contextlib import redirect_stdout
+from pathlib import Path
 
 from benchmarks.clients import megabytes
 from benchmarks.report import command_line, print_table
 from benchmarks.rig import new_fleet, process_of
 from benchmarks.soak import network
-from benchmarks.soak.cluster import MEANINGS, TOOL_MODELS, UNLOADABLE, Cluster
+from benchmarks.soak.changes import Changes
+from benchmarks.soak.cluster import DECLARED, MEANINGS, TOOL_MODELS, UNLOADABLE, Cluster
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.memory import MemoryWatch
 from benchmarks.soak.model_faults import ModelFaults
-from benchmarks.soak.traffic import Traffic
+from benchmarks.soak.traffic import FORBIDDEN, Traffic
+from benchmarks.soak.watches import DeviceWatch, SecretWatch, repeating
+from tests.support.postgres import Postgres
 from tests.support.processes import until
 
 LOG_LINES = 10
@@ -50,7 +57,8 @@ def await_recovery(cluster):
     """Returns once every replica has its first ID and has been loaded, and every model has served."""
     master = cluster.master
     try:
-        until(lambda: master.ids() == cluster.first_ids, 60)
+        until(lambda: cluster.has_rolled_out(replicas=0), 120)
+        until(cluster.has_first_ids, 60)
     except AssertionError as error:
         error.add_note(f"IDs at first: {cluster.first_ids}\nIDs now: {master.ids()}\nNodes: {master.nodes()}")
         raise
@@ -70,15 +78,18 @@ def bring_to_rest(cluster):
     await_recovery(cluster)
     for name in cluster.nodes:
         master.admin("unload", node_id=name).raise_for_status()
-    until(lambda: len(master.nodes(**IDLE)) == 3, 60)
-    master.reconnect()
+    for master in cluster.masters:
+        until(lambda master=master: len(master.nodes(**IDLE)) == len(cluster.nodes), 60)
+        master.reconnect()
     time.sleep(3)  # for idle connections to close
 
 
 def holdings(cluster):
     held = Counter()
-    for router in (cluster.master, *cluster.nodes.values()):
-        held[f"descriptors of {router.name}"] = process_of(router).num_fds()
+    for router in cluster.present:
+        sockets = process_of(router).net_connections()
+        pooled = sum(each.raddr[1:] == (cluster.store.port,) for each in sockets)  # their number varies
+        held[f"descriptors of {router.name}"] = process_of(router).num_fds() - pooled
         held[f"children of {router.name}"] = len(process_of(router).children(recursive=True))
     return held
 
@@ -91,37 +102,76 @@ def leaks(cluster, before):
     return dict(extra)
 
 
-def soak(fleet, seed, seconds):
+def miscounted(cluster, traffic):
+    """A killed master loses what it had not saved. After the last kill, every token counts exactly once."""
+    for master in cluster.masters:
+        master.listed("usage")  # which saves
+    wrong = {}
+    for key, received in traffic.tokens_received.items():
+        stored, doubt = cluster.master.used(key)[2], traffic.tokens_in_doubt[key]
+        if stored > received + doubt or (key == "late" and stored != received):
+            wrong[key] = f"{stored} stored, {received} received, {doubt} in doubt"
+    return wrong
+
+
+def partial_loads(cluster):
+    starts = cluster.fleet.events("start", model=DECLARED)
+    files = (Path(start["argv"][start["argv"].index("--model") + 1]).name for start in starts)
+    return [
+        file
+        for file, start in zip(files, starts, strict=True)
+        if start["weights_hash"] != cluster.versions[file]
+    ]
+
+
+def soak(fleet, store, seed, seconds):
     """A row of figures, and what went wrong."""
-    cluster, rng, struck = Cluster(fleet), random.Random(seed), Counter()
-    traffic = Traffic(cluster.master, seed)
-    faults, model_faults = Faults(cluster, traffic, rng), ModelFaults(cluster, traffic, rng).kinds()
-    of_hosts, of_models = rounds(faults.kinds(), rng), rounds(model_faults, rng)
+    cluster, rng, struck = Cluster(fleet, store), random.Random(seed), Counter()
+    secrets, devices = SecretWatch(cluster), DeviceWatch(cluster)
+    traffic = Traffic(cluster, secrets, seed)
+    faults, changes = Faults(cluster, traffic, rng), Changes(cluster, traffic, secrets, rng)
+    harsh = [*faults.kinds(), changes.begin_rollout, changes.begin_rollout]
+    mild = [*ModelFaults(cluster, traffic, rng).kinds(), *changes.kinds()]
+    of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
-    before, memory = holdings(cluster), MemoryWatch([cluster.master, *cluster.nodes.values()])
-    with memory.running(), traffic.running():
+    before, memory = holdings(cluster), MemoryWatch(cluster.present)
+    with (
+        repeating(memory.look, 1),
+        repeating(devices.look, 0.5),
+        repeating(secrets.look, 10),
+        traffic.running(),
+    ):
         with traffic.blaming():
             faults.kill_master()
-            # The master then lives through the rest, so that its memory tells.
-            strike(rounds([*faults.kinds(), faults.kill_master], rng), rng, seconds * 0.2, struck)
+            # The masters then live through the rest, so that their memory tells.
+            strike(rounds([*harsh, faults.kill_master, faults.kill_master], rng), rng, seconds * 0.2, struck)
             await_recovery(cluster)
-        strike(of_models, rng, seconds * 0.3, struck, at_least=len(model_faults))
-        lasting = [process_of(cluster.master), process_of(cluster.nodes["a"])]
+        traffic.metered = "late"
+        strike(of_models, rng, seconds * 0.3, struck, at_least=len(mild))
+        lasting = list(map(process_of, (*cluster.masters, cluster.nodes["a"])))
         halfway = list(map(megabytes, lasting))
         with traffic.blaming():
             strike(of_hosts, rng, seconds * 0.3, struck)
             await_recovery(cluster)
         strike(of_models, rng, seconds * 0.2, struck)
     growth = [megabytes(process) - earlier for process, earlier in zip(lasting, halfway, strict=True)]
+    wrong_usage = miscounted(cluster, traffic)
     bring_to_rest(cluster)
     leaked = leaks(cluster, before)
-    for router in (*cluster.nodes.values(), cluster.master):
+    for router in reversed(fleet.routers):
         router.stop()
+        secrets.scan(f"the log of {router.name}", router.log)
 
     outcomes, runs = traffic.outcomes, Counter(event["tag"] for event in fleet.events("tool") if event["tag"])
     broken = {
         "tool calls that ran twice": [tag for tag, count in runs.items() if count > 1],
         "answered tool calls that never ran": [tag for tag in traffic.answered_tools if tag not in runs],
+        "requests that passed a key's patterns": runs[FORBIDDEN]
+        + len(fleet.events("request", tag=FORBIDDEN)),
+        "usage": wrong_usage,
+        "over-reserved devices": devices.excesses,
+        "loads of a partial download": partial_loads(cluster),
+        "secrets": secrets.leaks,
         "leaks": leaked,
         "processes left behind": fleet.survivors(),
         "memory growth, MB": [round(amount) for amount in growth if amount > MAX_GROWTH_MB],
@@ -133,11 +183,16 @@ def soak(fleet, seed, seconds):
         "faults": struck.total() + 1,
         **{
             kind: f"{outcomes[kind]:,}"
-            for kind in ("right", "clear error", "hung up", "master was down", "wrong")
+            for kind in ("right", "refused", "clear error", "hung up", "master was down", "wrong")
         },
         "right beside another model's fault": f"{traffic.spared:,}",
+        "versions, and loads of them": f"{len(cluster.versions)}, {fleet.loads().count(DECLARED)}",
+        "requests to the released node": len(fleet.events("request", node="d")),
+        "tokens counted exactly": traffic.tokens_received["late"],
+        "fullest device": f"{devices.fullest:.0%}",
+        "outputs scanned": secrets.scanned,
         "slowest, s": f"{traffic.slowest:.0f}",
-        "master and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
+        "masters and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
         "highest rise of a router, MB": f"{max(memory.rises.values()):.0f}",
         "largest child, MB": f"{max(memory.child_peaks.values()):.0f}",
     }
@@ -156,17 +211,26 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--keep", metavar="FOLDER", help="copy the logs and configs there")
+    parser.add_argument(
+        "--postgres", default=os.environ.get("HOSTLER_TEST_POSTGRES"), help="the folder that holds initdb"
+    )
     options = parser.parse_args()
+    if not options.postgres or os.geteuid() != 0:
+        parser.error("run it as root, and give --postgres")
     network.isolate()
-    with new_fleet() as fleet:
+    with tempfile.TemporaryDirectory() as folder, new_fleet() as fleet:
+        store = Postgres(Path(options.postgres), folder)
+        store.start()
         try:
-            figures, violations = soak(fleet, options.seed, options.minutes * 60)
+            with redirect_stdout(sys.stderr):  # the hub prints each transfer
+                figures, violations = soak(fleet, store, options.seed, options.minutes * 60)
             print_table(list(figures), [figures.values()])
             print(*violations, sep="\n", file=sys.stderr)
         except AssertionError:
             print_last_log_lines(fleet)
             raise
         finally:
+            store.stop()
             if options.keep:
                 shutil.copytree(fleet.home, options.keep, dirs_exist_ok=True)
     sys.exit(bool(violations))

@@ -1,14 +1,22 @@
-"""The cluster under soak: a master, and three nodes whose two GPUs are too few for their models."""
+"""The cluster under soak: two masters on PostgreSQL, and four nodes with too few GPUs for their models.
 
+Node d runs the earlier release. It has one model, as that release lets a model's fault reach the others.
+"""
+
+import hashlib
 import subprocess
 from functools import partial
 from pathlib import Path
 
-from benchmarks.soak.network import Link
+from benchmarks.soak.network import SHARED_ADDRESS, Link
+from tests.fakes.hub import FakeHub
+from tests.support.fleet import toolset
 from tests.support.processes import free_port, spawned, until
+from tests.support.release import RELEASES, Release
+from tests.support.router import KEYS
 
-LIMITS = {
-    "read_timeout": 30,  # above the longest pause of the master, which would count against a client
+RELEASED_LIMITS = {
+    "read_timeout": 30,  # above the longest pause of a master, which would count against a client
     "inference_timeout": 30,
     "queue_timeout": 25,
     "load_timeout": 10,
@@ -18,13 +26,16 @@ LIMITS = {
     "keepalive": 1,
     "drain_timeout": 10,
     "stall_timeout": 4,
-    "hang_timeout": 8,
 }
+LIMITS = RELEASED_LIMITS | {"hang_timeout": 8, "hub_timeout": 3}
 # The weights that each public ID must mean throughout. Node c has another model named twin.
 MEANINGS = {"chat": "weights.gguf", "twin": "first.gguf", "twin-2": "second.gguf"}
 # Each model with tools, and what its host puts before a tool's name.
-TOOL_MODELS = {"tools": "", "chat": "S_", "kobold": ""}
-UNLOADABLE = "unloadable"
+TOOL_MODELS = {"tools": "", "chat": "S_", "kobold": "", "dev": "", "agent": ""}
+SHARING = ("dev", "agent")  # a toolset and its user
+UNLOADABLE, DECLARED = "unloadable", "declared"
+DECLARED_SHARE = 0.25  # of a GPU
+PLANTED = {"server": "planted-in-a-server-81c3", "hub": "hf_plantedForTheHub5d20", "store": "db-secret"}
 
 
 def _small_disk(name):
@@ -36,38 +47,100 @@ def _small_disk(name):
 
 
 class Cluster:
-    def __init__(self, fleet):
-        self.fleet = fleet
-        # Two disks, because SQLite deletes its journal after each write. On a shared disk that was
-        # filled during a write, that would give the nodes room again.
-        self.store_disk, self.mcp_disk = _small_disk("store"), _small_disk("mcp")
-        port = free_port()
-        self.master = fleet.master(
-            cluster={"bind": f"0.0.0.0:{port}", "store_dir": str(self.store_disk)}, limits=LIMITS
-        )
-        self.nodes, self.links, self.models = {}, {}, {}
-        twins = {name: fleet.weights(name) for name in ("first", "second")}
-        for number, name in enumerate("abc"):
-            link = self.links[name] = Link(name, number)
-            self.models[name] = {
-                "chat": fleet.with_tools(host="llama"),
-                "twin": {
-                    "model_param": twins["second" if name == "c" else "first"],
-                    "router_gpus": 0.5,
-                    "parallelrequests": 1,
-                },
-                "kobold": fleet.with_tools(host="kobold", router_gpus=1 if name == "b" else 0.5),
-                "tools": fleet.with_tools(model_param=""),
-                UNLOADABLE: {"router_extra_args": ["--no-flash-attn"]},
-            }
-            self.nodes[name] = fleet.node(
-                name,
-                self.models[name],
-                launch=partial(spawned, prefix=link.prefix),
-                cluster={"master": f"{link.master_address}:{port}"},
-                backend={"gpus": [0, 1]},
-                mcp={"directory": str(self.mcp_disk / name)},
+    def __init__(self, fleet, store):
+        self.fleet, self.store = fleet, store
+        self.mcp_disk = _small_disk("mcp")
+        self.secrets = [*PLANTED.values(), *KEYS.values()]
+        self.hub, self.versions = FakeHub(SHARED_ADDRESS), {}  # the hash of each file that it has published
+        self.hub.tokens["acme/m"] = PLANTED["hub"]
+        self._hub_env = self.hub.env | {"HF_TOKEN": PLANTED["hub"]}
+        self._ports = [free_port(), free_port()]
+        self.masters = [
+            fleet.master(
+                f"master-{number}",
+                env=self._hub_env,
+                cluster={"bind": f"0.0.0.0:{port}", "store_url": store.url},
                 limits=LIMITS,
             )
-            until(lambda name=name: f"{name}/twin" in self.master.ids())
+            for number, port in enumerate(self._ports, 1)
+        ]
+        self.master = self.masters[0]  # the one that the soak itself asks
+        self.nodes, self.links, self.models = {}, {}, {}
+        for name in "abc":
+            self._add_node(name)
+        self._add_released_node("d")
+        self.present = [*self.masters, *(self.nodes[name] for name in "abc")]  # those of this code
+        for master in self.masters:  # each loads its client for the hub, before its memory is measured
+            self.publish()
+            self.declare(master, 0).raise_for_status()
+        until(lambda: self.has_rolled_out(replicas=0), 60)
         self.first_ids = self.master.ids()
+
+    def add_key(self, name, **settings):
+        self.secrets.append(secret := self.master.add_key(name, **settings))
+        until(lambda: all(master.get("/v1/models", secret).is_success for master in self.masters))
+        return secret
+
+    def publish(self):
+        """A new version of the declared model's weights."""
+        file = f"m-Q{len(self.versions) + 1}_0.gguf"
+        data = b"GGUF" + hashlib.shake_128(file.encode()).digest(1_000_000)
+        self.versions[file] = hashlib.sha256(data).hexdigest()
+        self.hub.publish("acme/m", {file: data})
+
+    def declare(self, master, replicas):
+        weights = f"hf:acme/m:Q{len(self.versions)}_0"
+        return master.declare(DECLARED, weights=weights, memory="2GB", replicas=replicas, nodes=list("abc"))
+
+    def has_rolled_out(self, replicas):
+        """Declares the newest version, as a fault may have stopped its rollout."""
+        return (
+            self.declare(self.master, replicas).is_success
+            and self.master.settled(DECLARED, 90)["state"] == "ready"
+            and all(master.settled(DECLARED, 90)["state"] == "ready" for master in self.masters)
+        )
+
+    def has_first_ids(self):
+        return all(master.ids() == self.first_ids for master in self.masters)
+
+    def _add_node(self, name):
+        fleet = self.fleet
+        twin = self.fleet.home / ("second.gguf" if name == "c" else "first.gguf")
+        models = {
+            "chat": fleet.with_tools(host="llama"),
+            "twin": {
+                "model_param": str(twin) if twin.exists() else fleet.weights(twin.stem),
+                "router_gpus": 0.5,
+                "parallelrequests": 1,
+            },
+            "kobold": fleet.with_tools(host="kobold", router_gpus=1 if name == "b" else 0.5),
+            "tools": fleet.with_tools(model_param=""),
+            "agent": {"model_param": "", "router_toolsets": ["dev"]},
+            UNLOADABLE: {"router_extra_args": ["--no-flash-attn"]},
+        }
+        node = self._router(
+            name, models, spawned, env=self._hub_env, backend={"gpus": [0, 1], "gpu_memory": "8GB"}
+        )
+        node.write_model("dev.mcp.json", toolset(fleet.server(env={"TOKEN": PLANTED["server"]})))
+        node.behave(hashes_weights=True)
+        node.start(limits=LIMITS, models={"from_master": "hub"}, mcp={"directory": str(self.mcp_disk / name)})
+        until(lambda: all(f"{name}/twin" in master.ids() for master in self.masters))
+
+    def _add_released_node(self, name):
+        (folder := self.fleet.home / "release").mkdir()
+        models = {"chat": self.models["a"]["chat"]}
+        self._router(name, models, Release(RELEASES[-1], folder).launch).start(limits=RELEASED_LIMITS)
+        until(lambda: all(master.ids().get(f"{name}/chat") == "chat" for master in self.masters))
+
+    def _router(self, name, models, launch, **settings):
+        link = self.links[name] = Link(name, len(self.links))
+        self.models[name] = models
+        self.nodes[name] = self.fleet.router(
+            name,
+            "node",
+            models,
+            launch=partial(launch, prefix=link.prefix),
+            cluster={"master": [f"{link.master_address}:{port}" for port in self._ports]},
+            **settings,
+        )
+        return self.nodes[name]

@@ -31,7 +31,7 @@ class Faults:
         self._signal_child(("mcp_server.py",), signal.SIGKILL)
 
     def kill_node(self, number=signal.SIGKILL):
-        node = self._cluster.nodes[self._rng.choice("bc")]
+        node = self._cluster.nodes[self._rng.choice("bcd")]
         node.stop(number)
         self._linger(3)
         node.start()
@@ -40,12 +40,13 @@ class Faults:
         self.kill_node(signal.SIGTERM)
 
     def kill_master(self):
-        outage = [time.monotonic(), math.inf]
+        master = self._rng.choice(self._cluster.masters)
+        outage = [master, time.monotonic(), math.inf]
         self._traffic.outages.append(outage)
-        self._cluster.master.stop(signal.SIGKILL)
+        master.stop(signal.SIGKILL)
         self._linger(3)
-        self._cluster.master.start()
-        outage[1] = time.monotonic()
+        master.start()
+        outage[-1] = time.monotonic()
 
     def pause_child(self):
         child = self._signal_child((".py",), signal.SIGSTOP)
@@ -54,22 +55,22 @@ class Faults:
             child.resume()
 
     def pause_node(self, router=None):
-        router = router or self._cluster.nodes[self._rng.choice("abc")]
+        router = router or self._cluster.nodes[self._rng.choice("abcd")]
         router.send_signal(signal.SIGSTOP)
         self._linger(12)
         router.send_signal(signal.SIGCONT)
 
     def pause_master(self):
-        self.pause_node(self._cluster.master)
+        self.pause_node(self._rng.choice(self._cluster.masters))
 
     def cut_link(self):
-        link = self._cluster.links[self._rng.choice("abc")]
+        link = self._cluster.links[self._rng.choice("abcd")]
         link.cut()
         self._linger(15)
         link.mend()
 
     def blackhole_link(self):
-        link = self._cluster.links[self._rng.choice("abc")]
+        link = self._cluster.links[self._rng.choice("abcd")]
         to_node, to_master = self._rng.choice([(True, True), (True, False), (False, True)])
         link.blackhole(to_node=to_node, to_master=to_master)
         self._linger(15)
@@ -93,7 +94,7 @@ class Faults:
         self._cluster.nodes[name].write_model(model, settings)
 
     def _signal_child(self, scripts, number):
-        node, pick = self._cluster.nodes[self._rng.choice("abc")], self._rng.random()
+        node, pick = self._cluster.nodes[self._rng.choice("abcd")], self._rng.random()
         with suppress(psutil.NoSuchProcess, IndexError):
             family = process_of(node).children(recursive=True)
             children = [one for one in family if any(word.endswith(scripts) for word in one.cmdline())]

@@ -1,8 +1,7 @@
-"""Watches the memory of the master, the nodes, and all that they start."""
+"""Watches the memory of the masters, the nodes, and all that they start."""
 
-import threading
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 
@@ -20,26 +19,14 @@ class MemoryWatch:
         self.rises = Counter()  # by router
         self.child_peaks = Counter()  # by program
 
-    @contextmanager
-    def running(self):
-        done = threading.Event()
-        thread = threading.Thread(target=self._watch, args=(done,))
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-
     def excesses(self):
         limits = (self.rises, MAX_ROUTER_RISE_MB), (self.child_peaks, MAX_CHILD_MB)
         return {name: round(size) for sizes, limit in limits for name, size in sizes.items() if size > limit}
 
-    def _watch(self, done):
-        while not done.wait(0.5):
-            for router in self._routers:
-                with suppress(psutil.NoSuchProcess):
-                    self._sample(router)
+    def look(self):
+        for router in self._routers:
+            with suppress(psutil.NoSuchProcess):
+                self._sample(router)
 
     def _sample(self, router):
         process = process_of(router)

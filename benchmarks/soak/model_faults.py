@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 
-from benchmarks.soak.cluster import LIMITS, MEANINGS, TOOL_MODELS, UNLOADABLE
+from benchmarks.soak.cluster import LIMITS, MEANINGS, SHARING, TOOL_MODELS, UNLOADABLE
 from tests.support import wire
 from tests.support.processes import is_alive, until
 from tests.support.router import bearer, chat_body
@@ -60,7 +60,7 @@ class ModelFaults:
             self._master.chat(model, {"print": self._rng.uniform(1, 3)}, "done")
 
     def flood_from_server(self):
-        with self._blame(["tools"]) as model:
+        with self._blame(["tools", *SHARING]) as model:
             self._call(model, "echo", {"flood": self._rng.choice(FLOODS), "seconds": self._rng.uniform(1, 3)})
 
     def send_crashing_chat(self):
@@ -96,9 +96,9 @@ class ModelFaults:
             node.write_model(model, self._cluster.models[node.name][model])
 
     def fill_disk(self):
-        """The master has no room for usage, and a new model has none for its generated files."""
+        """A new model has no room for its generated files."""
         node = self._cluster.nodes[self._rng.choice("abc")]
-        with _filled(self._cluster.store_disk), _filled(self._cluster.mcp_disk):
+        with _filled(self._cluster.mcp_disk):
             node.write_model("extra", self._cluster.models[node.name]["kobold"])
             (row,) = until(lambda: self._master.rows(local_id="extra"))
             assert row["state"] == "broken" and os.strerror(errno.ENOSPC) in row["error"], row
@@ -110,14 +110,14 @@ class ModelFaults:
     @contextmanager
     def _blame(self, models):
         model = self._rng.choice(list(models))
-        with self._traffic.blaming(model):
+        with self._traffic.blaming(*(SHARING if model in SHARING else [model])):
             yield model
             until(lambda: self._has_recovered(model), 120)
 
     def _has_recovered(self, model):
         nodes = [key.partition("/")[0] for key, name in self._cluster.first_ids.items() if name == model]
         return (
-            self._master.ids() == self._cluster.first_ids
+            self._cluster.has_first_ids()
             and all(self._master.admin("load", model=model, node_id=node).is_success for node in nodes)
             and (model not in TOOL_MODELS or _succeeded(self._call(model, "echo")))
         )

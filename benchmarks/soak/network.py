@@ -4,16 +4,19 @@ import os
 import subprocess
 import sys
 
+SHARED_ADDRESS = "10.77.255.1"  # in the soak's own namespace, and reached from every node's
+
 _MARK = "HOSTLER_SOAK_IS_ISOLATED"
 
 
 def isolate():
     """Runs this command again with a network and mounts of its own, which end when it does."""
     if _MARK not in os.environ:
-        unshare = ["unshare", "--net", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
+        unshare = ["unshare", "--net", "--mount"]
         os.execvpe("unshare", [*unshare, *sys.orig_argv], {**os.environ, _MARK: "1"})
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)
     ip("link set lo up")
+    ip(f"address add {SHARED_ADDRESS}/32 dev lo")
 
 
 def ip(words):
@@ -48,3 +51,4 @@ class Link:
         for side, device in (("", f"to-{self.name}"), (f"-n {self.name}", "out")):
             ip(f"{side} link set {device} up")
             ip(f"{side} neighbour flush dev {device} nud all")
+        ip(f"-n {self.name} route replace {SHARED_ADDRESS} via {self.master_address}")

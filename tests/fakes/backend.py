@@ -34,6 +34,9 @@ def flag(name):
 
 
 def announce(model, **facts):
+    if stage.behaviour.get("hashes_weights") and flag("--model"):
+        with open(flag("--model"), "rb") as weights:
+            facts["weights_hash"] = hashlib.file_digest(weights, "sha256").hexdigest()
     stage.record("start", model=model, argv=sys.argv[1:], env=dict(os.environ), **facts)
     if stage.behaviour.get("stubborn_child"):
         child = subprocess.Popen([sys.executable, "-S", "-c", STUBBORN], stdout=subprocess.PIPE)

@@ -30,9 +30,9 @@ class Release:
         found = self.python("-c", "import hostler_cli; print(hostler_cli.__file__)")
         assert found.startswith(str(self.packages)), found
 
-    def launch(self, arguments, env, log):
+    def launch(self, arguments, env, log, prefix=()):
         """For a Router's `launcher`."""
-        return spawned(arguments, env | self._env, log)
+        return spawned(arguments, env | self._env, log, prefix)
 
     def python(self, *arguments):
         return subprocess.check_output([sys.executable, *arguments], env=os.environ | self._env, text=True)
