@@ -206,3 +206,20 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(fleet):
     router.config.write_text(json.dumps(router.settings))
     result = hostler("check", "--config", router.config, env={"PYTHONIOENCODING": "ascii"})
     assert result.stdout.endswith("Models: caf\\xe9\n"), result.stderr
+
+
+def test_a_command_that_asks_a_master_imports_no_server(fleet):
+    router = fleet.standalone()
+    result = hostler("status", "--config", router.config, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    servers = {
+        "hostler_master",
+        "hostler_node",
+        "fastapi",
+        "uvicorn",
+        "sqlalchemy",
+        "aiohttp",
+        "mcp",
+        "numpy",
+    }
+    assert result.returncode == 0 and "httpx" in imported and not imported & servers

@@ -153,3 +153,8 @@ def test_a_second_master_on_a_taken_port_says_so(master, fleet, section):
         "second", "master", **{section: {"bind": master.settings[section]["bind"]}}
     ).launch()
     assert second.wait() == 1 and f"{section}.bind: cannot listen on" in second.log
+
+
+def test_a_node_that_dials_the_http_port_is_told_to_check_it(master, fleet):
+    node = fleet.router("lost", "node", cluster={"master": master.settings["server"]["bind"]}).launch()
+    until(lambda: "it did not answer in gRPC; check the port" in node.log)

@@ -1,9 +1,14 @@
 """MCP servers that the node hosts, in each era and over each transport."""
 
-import pytest
+import sys
 
+import pytest
+import trustme
+
+from tests.support import wire
 from tests.support.fleet import tool
-from tests.support.processes import until
+from tests.support.processes import free_port, until
+from tests.support.router import FAKES, rpc_request
 
 
 @pytest.mark.parametrize("transport", ["server", "http_server"])
@@ -50,3 +55,33 @@ def test_an_http_result_is_refused_at_the_limit_and_not_read_to_its_end(fleet):
     reply = router.try_call("M", "big", {"size": 1_100_000, "body_ends_at": "never"})
     assert reply.status_code == 502 and "limits.max_control_body_mb" in reply.text
     assert len(router.call("M", "big", {"size": 900_000})["content"][0]["text"]) == 900_000
+
+
+def test_a_reply_that_is_more_than_one_result_is_read_and_its_call_still_runs_once(fleet):
+    authority, port, pem, ways = (
+        trustme.CA(),
+        free_port(),
+        fleet.home / "server.pem",
+        ["plain", "logs", "hangs up"],
+    )
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(fleet.home / "ca.pem")
+    fleet.helper([sys.executable, FAKES / "sdk_server.py", fleet.home, str(port), pem])
+    server = {"name": "H", "definition": {"url": f"https://127.0.0.1:{port}/mcp"}}
+    router = fleet.standalone(
+        {"M": fleet.with_tools(server)}, env={"SSL_CERT_FILE": str(fleet.home / "ca.pem")}
+    )
+    until(lambda: router.mcp("M", "tools/list").is_success, 60)
+    assert [router.call("M", "run", {"way": way})["content"][0]["text"] for way in ways] == ways
+    assert [event["tag"] for event in fleet.events("tool")] == ways
+    sent = {name for event in fleet.events("asked") for name in event["headers"]}
+    assert "last-event-id" in sent and not any("hostler" in name for name in sent)
+
+
+@pytest.mark.parametrize("transport", ["server", "http_server"])
+def test_a_server_is_told_when_its_caller_leaves(fleet, transport):
+    router = fleet.standalone({"M": fleet.with_tools(getattr(fleet, transport)())})
+    body, _ = rpc_request("tools/call", {"name": "wait", "arguments": {"gate": "never"}})
+    with wire.send(router, body, "/router/mcp?model=M", "admin"):
+        fleet.wait_for("tool", name="wait")
+    fleet.wait_for("tool_cancelled")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import trustme
 
 from tests.support.fleet import tool, toolset
 from tests.support.ollama import objects
@@ -256,3 +257,14 @@ def test_every_function_flag_key_and_code_of_a_release_is_still_there(release):
         "logger",
     }
     assert released - present == set()
+
+
+@pytest.mark.parametrize("master_is", ["released", "new"])
+def test_large_bodies_cross_a_tls_route_between_releases(fleet, release, master_is):
+    authority, pem, ca_file = trustme.CA(), str(fleet.home / "master.pem"), str(fleet.home / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(ca_file)
+    of_master, of_node = (release.launch, None) if master_is == "released" else (None, release.launch)
+    master = fleet.master(launch=of_master, cluster={"tls": {"cert_file": pem, "key_file": pem}})
+    fleet.node("a", {"M": {}}, launch=of_node, cluster={"tls": {"ca_file": ca_file}})
+    assert len(content(master.chat("M", {"flood": 150}, padding="x" * 10_000_000))) == 150 * 65536
