@@ -1,5 +1,6 @@
 """The shape of the router's YAML: every key, its default and its rule."""
 
+import os
 import re
 import shutil
 import socket
@@ -117,7 +118,7 @@ def _location(value: object, info: ValidationInfo) -> Path:
 def _program(value: object, info: ValidationInfo) -> Path:
     path = _location(value, info)
     is_bare_name = not re.search(r"[/\\]", str(value))
-    return Path(shutil.which(str(value)) or path) if is_bare_name and not path.exists() else path
+    return Path(shutil.which(str(value)) or path) if is_bare_name and not os.path.exists(path) else path
 
 
 def _network(value: object) -> IPv4Network | IPv6Network:
@@ -395,7 +396,7 @@ class Config(Section):
     def hosts_models(self) -> bool:
         """A master has local models if it takes declarations, names a folder, or has the default one."""
         is_meant = "config_dir" in self.models.model_fields_set or self.models.from_master != "none"
-        return self.cluster.role != "master" or is_meant or self.models.config_dir.is_dir()
+        return self.cluster.role != "master" or is_meant or os.path.isdir(self.models.config_dir)
 
     @property
     def cache_dir(self) -> Path:

@@ -241,5 +241,5 @@ def _tls_problems(config: Config) -> Iterator[tuple[str, str]]:
         if bool(tls.cert_file) != bool(tls.key_file) or (is_served and not tls.cert_file):
             yield name, "set both cert_file and key_file"
         for key, file in tls:
-            if file and not (file.is_file() and os.access(file, os.R_OK)):
+            if file and not (os.path.isfile(file) and os.access(file, os.R_OK)):
                 yield f"{name}.{key}", f"{file} cannot be read; check the path and its permissions"

@@ -34,7 +34,7 @@ class Report:
 def check_models(config: Config) -> Report:
     folder = ModelFolder(config)
     try:
-        is_made_at_start = config.models.makes_its_folder and not config.models.config_dir.exists()
+        is_made_at_start = config.models.makes_its_folder and not os.path.exists(config.models.config_dir)
         scan = Scan() if is_made_at_start else folder.scan()
     except ConfigError as error:
         return Report(problems=error.problems)

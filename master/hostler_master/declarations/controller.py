@@ -56,7 +56,8 @@ class Controller:
                     await asyncio.sleep(REVIEW_SECONDS)
 
     def _inputs(self) -> object:
-        return self._registry.reports, self._book.changes, self._directory.readings, self._registry.is_settled
+        registry, stored = self._registry, (self._book.changes, self._directory.readings)
+        return registry.reports, registry.is_settled, registry.whereabouts.elsewhere, stored
 
     def _differs_from(self, seen: object) -> bool:
         return self._inputs() != seen

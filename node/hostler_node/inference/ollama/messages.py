@@ -100,7 +100,7 @@ def without_images(body: bytes) -> bytes:
 
 
 def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:
-    arguments = msgspec.json.encode(call.function.arguments or {}).decode()
+    arguments = msgspec.json.encode(call.function.arguments or {}).decode(errors="replace")  # as Ollama does
     return {
         "id": call.id or made_up_id(number),
         "type": "function",

@@ -224,7 +224,9 @@ class Replies:
         function = piece.function or _Function()
         arguments = function.arguments or ""
         call.id, call.name = call.id or piece.id or "", call.name or function.name or ""
-        call.arguments.append(arguments if isinstance(arguments, str) else _encode(arguments).decode())
+        call.arguments.append(
+            arguments if isinstance(arguments, str) else _encode(arguments).decode(errors="replace")
+        )
         self._hold(len(call.arguments[-1]) + len(piece.id or "") + len(function.name or "") + _CALL_BYTES)
 
     def _hold(self, size: int) -> None:

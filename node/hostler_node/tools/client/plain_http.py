@@ -23,6 +23,7 @@ from mcp_tool_router._servers.http import CONNECT_SECONDS
 from mcp_tool_router._servers.session import ThroughSdk
 
 MAX_READS = 64  # a reply that needs more is large or slow, and the SDK's cost no longer counts
+PIECE_BYTES = 32 * 1024  # the SDK starts a task for each event of a piece, and is paced only between them
 KEEPALIVE_SECONDS = 4  # uvicorn and Node.js drop idle connections at 5 s
 STREAM_END_SECONDS = 1  # after its result, a stream has this long to end, and so to keep its connection
 
@@ -56,9 +57,10 @@ class _Reply(httpx2.AsyncByteStream):
         return b""
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield bytes(self._read)
+        for start in range(0, len(self._read), PIECE_BYTES):
+            yield bytes(self._read[start : start + PIECE_BYTES])
         try:
-            async for chunk in self.response.content.iter_any():
+            async for chunk in self.response.content.iter_chunked(PIECE_BYTES):
                 yield chunk
         except TRANSPORT_ERRORS as error:
             raise httpx2.ReadError("the connection was lost") from error
