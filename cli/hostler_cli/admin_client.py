@@ -4,12 +4,15 @@ import os
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
 from hostler_common.credentials import secret_from_environment
 from hostler_common.errors import BadRequest, ConfigError, Refusal, Unauthorized, Unavailable
+
+if TYPE_CHECKING:
+    from hostler_common.config import Config
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
@@ -18,6 +21,7 @@ class AdminClient:
     def __init__(self, url: str, *keys: str, ca_file: Path | None = None) -> None:
         """Keys are tried in turn, as a config that has not been reloaded yet may list a new one first."""
         self.url = url.rstrip("/") if "://" in url else f"http://{url}"
+        self.config: Config | None = None  # the master's own, if the URL was taken from it
         self._keys: Sequence[str] = keys or [""]
         if not all(key.isascii() and key.isprintable() for key in keys):
             raise BadRequest("the admin key must be printable ASCII")
@@ -38,7 +42,9 @@ class AdminClient:
         if (config := findings.config) is None:
             raise ConfigError(findings.problems)
         own_url = f"{config.scheme}://{config.server.bind.from_this_host}"
-        return cls(url or own_url, *config.auth.admin_keys or [key], ca_file=ca_file)
+        client = cls(url or own_url, *config.auth.admin_keys or [key], ca_file=ca_file)
+        client.config = None if url else config
+        return client
 
     def get(self, route: str, **query: object) -> Any:
         return self.request("GET", f"/router/v1/{route}", params=_given(query))

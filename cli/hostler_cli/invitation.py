@@ -1,4 +1,4 @@
-"""The `hostler join` line that `hostler init --master` prints, and the address that it names."""
+"""How other hosts reach this master: the line that `hostler init --master` prints, and the clients' URL."""
 
 import shlex
 import socket
@@ -10,6 +10,7 @@ import psutil
 from hostler_common.config import Address, Config, Server
 from hostler_common.credentials import peer_is_allowed
 
+_EVERYWHERE = ("0.0.0.0", "::")
 _LOCAL_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc", "lxd", "podman")
 _SHARED_SPACE = IPv4Network("100.64.0.0/10")  # Tailscale gives each host a /32 of it
 
@@ -17,7 +18,7 @@ _SHARED_SPACE = IPv4Network("100.64.0.0/10")  # Tailscale gives each host a /32 
 def invitation(config: Config) -> Iterator[str]:
     """Lines for the admin of a master. One of them holds the cluster token."""
     bind = config.route_bind
-    is_everywhere = bind.host in ("0.0.0.0", "::")
+    is_everywhere = bind.host in _EVERYWHERE
     own = [str(interface.ip) for interface in _interfaces()] or [socket.gethostname()]
     first, *others = own if is_everywhere else [bind.host]
     words = ["hostler", "join", str(Address(first, bind.port)), "--token", config.cluster.token[0]]
@@ -29,6 +30,16 @@ def invitation(config: Config) -> Iterator[str]:
         yield "Other hosts cannot reach that address; set server.bind to 0.0.0.0:8080 first."
     elif is_everywhere and not peer_is_allowed(first, config.server.allowed_cidrs):
         yield f"{first} is outside server.allowed_cidrs; add the other hosts' addresses there first."
+
+
+def url_for_others(config: Config) -> str | None:
+    """Only for a master that listens everywhere. With TLS, clients need a name that its certificate holds."""
+    bind = config.server.bind
+    if bind.host in _EVERYWHERE and not config.server.tls:
+        for host in (str(interface.ip) for interface in _interfaces()):
+            if peer_is_allowed(host, config.server.allowed_cidrs):
+                return f"http://{Address(host, bind.port)}"
+    return None
 
 
 def networks_to_admit() -> list[str]:

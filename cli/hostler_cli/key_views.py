@@ -6,6 +6,7 @@ from contextlib import suppress
 from urllib.parse import urlencode, urlsplit
 
 from hostler_cli.admin_client import AdminClient
+from hostler_cli.invitation import url_for_others
 from hostler_cli.options import say
 from hostler_cli.views import Row, print_table, when
 from hostler_common.config import Address
@@ -20,7 +21,8 @@ _LIMITS = {
 
 
 def show_issued(key: Row, master: AdminClient) -> None:
-    secret, rights, url = key["key"], set(key["allow"]), master.url
+    secret, rights = key["key"], set(key["allow"])
+    url = (master.config and url_for_others(master.config)) or master.url
     expiry = f" It expires on {when(key['expires_at'])}." if key["expires_at"] else ""
     print(f"The key of {key['name']} is shown only this once.{expiry}\n\n  {secret}")
     if "inference" in rights:
@@ -37,6 +39,8 @@ def show_issued(key: Row, master: AdminClient) -> None:
     notes = list(key["notes"])
     if Address(host := urlsplit(url).hostname or "", 0).is_loopback:
         notes.append(f"on another machine, replace {host} with the master's name")
+    elif url != master.url:
+        notes.append(f"{host} is this host's address; replace it if clients reach the master by another")
     print(end="\n" if notes else "")
     for note in notes:
         say(f"note: {note}")
@@ -70,12 +74,15 @@ def _show_variables(title: str, **variables: str) -> None:
 
 
 def _a_model_with_tools(key: Row, master: AdminClient) -> str:
+    """A toolset if there is one, since `init` turns MCP on for every model, whether or not it has servers."""
     with suppress(Refusal):  # the key has been made, and must be shown whatever else fails
-        for row in master.get("models")["data"]:
-            if (
-                row["mcp_enabled"]
-                and row["available"]
-                and matches(tuple(key["models"] or ()), row["public_id"])
-            ):
-                return str(row["public_id"])
+        patterns = tuple(key["models"] or ())
+        rows = [
+            row
+            for row in master.get("models")["data"]
+            if row["mcp_enabled"] and row["available"] and matches(patterns, row["public_id"])
+        ]
+        if rows:
+            best = min(rows, key=lambda row: (bool(row["model_hash"]), not row.get("toolsets")))
+            return str(best["public_id"])
     return "MODEL"

@@ -22,6 +22,8 @@ from hostler_common.tasks import start_daemon_thread
 
 Row = dict[str, Any]
 
+_UNFOLDED_WIDTH = 10_000
+_LONGEST_DESCRIPTION = 200
 _STYLES = {
     **dict.fromkeys(("up", "ready", "active"), "green"),
     **dict.fromkeys(
@@ -36,11 +38,17 @@ def plain(value: object, style: str = "") -> Text:
     return Text(escape_controls(text) or "-", style)
 
 
+def _console() -> Console:
+    """What goes to a pipe is not folded, so that a row is one line."""
+    return console if (console := Console()).is_terminal else Console(width=_UNFOLDED_WIDTH)
+
+
 def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
+    """The first column has the row's name, which stays whole so that it can be copied."""
     table = Table(box=None, header_style="bold", pad_edge=False)
     names = columns.split()
     for name in names:
-        table.add_column(name, overflow="fold")
+        table.add_column(name, overflow="fold", no_wrap=name == names[0])
     for row in rows:
         cells = zip(names, row, strict=True)
         table.add_row(*(plain(cell, _STYLES.get(str(cell), "") * (name == "STATE")) for name, cell in cells))
@@ -54,7 +62,7 @@ def print_table(columns: str, rows: Sequence[Sequence[object]]) -> None:
     )
     for column, cell in zip(table.columns, rows[0] if rows else (), strict=False):
         column.justify = "right" if isinstance(cell, int) else "left"
-    Console(width=10_000).print(table)
+    Console(width=_UNFOLDED_WIDTH).print(table)
 
 
 def when(moment: str | None, form: str = "%Y-%m-%d %H:%M") -> str:
@@ -189,7 +197,7 @@ def show_status(master: AdminClient, *, as_json: bool = False, watch: bool = Fal
     elif watch:
         _watch(master)
     else:
-        Console().print(_status_view(_read_status(master)))
+        _console().print(_status_view(_read_status(master)))
 
 
 def _watch(master: AdminClient) -> None:
@@ -203,8 +211,14 @@ def _watch(master: AdminClient) -> None:
 
 
 def show_tools(chosen: list[Row], catalog: list[Row]) -> None:
-    console = Console()
-    rows = [[tool["name"], " ".join(tool.get("description", "").split())[:200]] for tool in chosen]
+    console = _console()
+    beside_names = console.width - max((len(tool["name"]) for tool in chosen), default=0) - 2
+    room = max(20, min(beside_names, _LONGEST_DESCRIPTION))
+    rows = []
+    for tool in chosen:
+        description = Text(" ".join(tool.get("description", "").split()))
+        description.truncate(room, overflow="ellipsis")
+        rows.append([tool["name"], description.plain])
     console.print(_table("TOOL DESCRIPTION", rows))
     sent, whole = (len(json.dumps(tools)) // 4 for tools in (chosen, catalog))
     console.print(plain(f"{len(chosen)} of {len(catalog)} tools, about {sent:,} of {whole:,} tokens", "dim"))

@@ -15,6 +15,7 @@ import pytest
 
 from hostler_common.config_file import read_config
 from tests.support.driver import card
+from tests.support.fleet import toolset
 from tests.support.gguf import write_gguf
 from tests.support.processes import hostler, is_alive, run_forked, until
 from tests.support.router import KEYS, bearer, chat_body, content
@@ -165,6 +166,21 @@ def test_status_load_tools_and_logs(cluster):
     assert "a: Namespace(" in run(master, "logs", "M")
     run(master, "unload", "M")
     assert not master.rows(loaded=True)
+
+
+def test_a_narrow_terminal_keeps_ids_whole_and_a_new_key_is_shown_the_toolset(fleet):
+    name, long = "A-model-with-a-long-name", {"name": "long", "description": "word " * 100, "inputSchema": {}}
+    master, node = fleet.cluster({name: {"mcp_enabled": True, "mcp_servers": []}})
+    (node.models / "dev.mcp.json").write_text(json.dumps(toolset(fleet.server(tools=[long]))))
+    master.row(public_id="dev")
+
+    def printed(*arguments, **env):
+        return hostler(*arguments, "--config", master.config, env={"COLUMNS": "70", **env}).stdout
+
+    assert f"\n{name} " in printed("status", FORCE_COLOR="1")
+    assert re.search(f"{name} .* completion, tools", printed("status"))
+    assert re.search(r"\nlong +(word ){12}\w*…\n", printed("tools", "dev", FORCE_COLOR="1"))
+    assert "/router/mcp?model=dev" in printed("key", "add", "ann", "--allow", "tools")
 
 
 def test_each_verb_reaches_its_route(cluster):
