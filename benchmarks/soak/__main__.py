@@ -146,6 +146,10 @@ def soak(fleet, store, seed, seconds):
             # The masters then live through the rest, so that their memory tells.
             strike(rounds([*harsh, faults.kill_master, faults.kill_master], rng), rng, seconds * 0.2, struck)
             await_recovery(cluster)
+        for master in cluster.masters:  # its first pin loads the hub's client, which takes 12 MB once
+            cluster.publish()
+            cluster.declare(master, replicas=0).raise_for_status()
+        await_recovery(cluster)
         traffic.metered = "late"
         strike(of_models, rng, seconds * 0.3, struck, at_least=len(mild))
         lasting = list(map(process_of, (*cluster.masters, cluster.nodes["a"])))
