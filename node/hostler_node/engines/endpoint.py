@@ -91,6 +91,8 @@ class Endpoint:
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
     ) -> aiohttp.ClientResponse:
         """The caller releases the response. Releasing it early hangs up, which stops the work."""
+        if self._session.closed:  # work that has no hold, such as a refresh of tools, can outlast the backend
+            raise BackendUnreachable(f"{self.program} has stopped")
         data: bytes | AsyncIterator[memoryview] | None = body
         headers = {**headers, **self._headers}
         if body is not None and len(body) > _JOINED_BYTES:
