@@ -13,9 +13,13 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
+from benchmarks import clients
 from benchmarks.clients import megabytes
 from benchmarks.report import command_line, print_table
 from benchmarks.rig import new_fleet, process_of
@@ -27,6 +31,7 @@ from benchmarks.soak.memory import MemoryWatch
 from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.traffic import FORBIDDEN, Traffic
 from benchmarks.soak.watches import DeviceWatch, SecretWatch, repeating
+from hostler_master.status.history import MAX_RECORDS
 from tests.support.postgres import Postgres
 from tests.support.processes import until
 
@@ -72,6 +77,18 @@ def await_recovery(cluster):
         until(lambda model=model, prefix=prefix: master.try_call(model, f"{prefix}echo").is_success, 60)
 
 
+def warm_up(cluster):
+    """What a master takes once is no leak: 12 MB for the hub's client, and 10 MB for a full history."""
+    listing = replace(clients.tool_listing("/router/mcp?model=dev", 1), proof=b'"result"')
+    for master in cluster.masters:
+        cluster.publish()
+        cluster.declare(master, replicas=0).raise_for_status()
+        sent = 0
+        while sent < MAX_RECORDS:
+            sent += clients.drive(master.url, [listing], 8, 1).rate
+    await_recovery(cluster)
+
+
 def bring_to_rest(cluster):
     """Returns once every model has served and been unloaded, and no lease is left."""
     master = cluster.master
@@ -100,6 +117,15 @@ def leaks(cluster, before):
     while (extra := holdings(cluster) - before) and time.monotonic() < deadline:
         time.sleep(1)
     return dict(extra)
+
+
+def left_behind(fleet):
+    """In a long run, the ID of a process that has ended may have gone to another."""
+    commands = []
+    for pid in fleet.survivors():
+        with suppress(psutil.Error):
+            commands.append(" ".join(psutil.Process(pid).cmdline()))
+    return [command for command in commands if str(fleet.home) in command]
 
 
 def miscounted(cluster, traffic):
@@ -146,10 +172,7 @@ def soak(fleet, store, seed, seconds):
             # The masters then live through the rest, so that their memory tells.
             strike(rounds([*harsh, faults.kill_master, faults.kill_master], rng), rng, seconds * 0.2, struck)
             await_recovery(cluster)
-        for master in cluster.masters:  # its first pin loads the hub's client, which takes 12 MB once
-            cluster.publish()
-            cluster.declare(master, replicas=0).raise_for_status()
-        await_recovery(cluster)
+        warm_up(cluster)
         traffic.metered = "late"
         strike(of_models, rng, seconds * 0.3, struck, at_least=len(mild))
         lasting = list(map(process_of, (*cluster.masters, cluster.nodes["a"])))
@@ -177,7 +200,7 @@ def soak(fleet, store, seed, seconds):
         "loads of a partial download": partial_loads(cluster),
         "secrets": secrets.leaks,
         "leaks": leaked,
-        "processes left behind": fleet.survivors(),
+        "processes left behind": left_behind(fleet),
         "memory growth, MB": [round(amount) for amount in growth if amount > MAX_GROWTH_MB],
         "memory peaks, MB": memory.excesses(),
         "too few right answers": outcomes["right"] < MIN_RIGHT_SHARE * outcomes.total(),
