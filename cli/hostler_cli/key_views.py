@@ -83,6 +83,5 @@ def _a_model_with_tools(key: Row, master: AdminClient) -> str:
             if row["mcp_enabled"] and row["available"] and matches(patterns, row["public_id"])
         ]
         if rows:
-            best = min(rows, key=lambda row: (bool(row["model_hash"]), not row.get("toolsets")))
-            return str(best["public_id"])
+            return str(min(rows, key=lambda row: bool(row["model_hash"]))["public_id"])
     return "MODEL"

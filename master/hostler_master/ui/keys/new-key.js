@@ -115,7 +115,9 @@ const shellQuoted = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.r
 function aModelWithTools(key) {
   const isAllowed = (name) => (key.models ?? ["*"]).some((pattern) => matches(pattern, name));
   const hasTools = ({ replicas }) => replicas.some((replica) => replica.mcp_enabled && replica.available);
-  return cluster.models.find((model) => hasTools(model) && isAllowed(model.name))?.name ?? "MODEL";
+  const fitting = cluster.models.filter((model) => hasTools(model) && isAllowed(model.name));
+  const toolset = fitting.find(({ replicas }) => replicas.some((each) => each.available && !each.model_hash));
+  return (toolset ?? fitting[0])?.name ?? "MODEL";
 }
 
 /** Only `*` is special. */
