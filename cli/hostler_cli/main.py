@@ -1,5 +1,7 @@
 """The commands and their options. Each imports its work when run, so a node never loads the master."""
 
+import atexit
+import gc
 import io
 import os
 import shlex
@@ -26,6 +28,9 @@ Profile = Annotated[str | None, typer.Option("--security-profile", help="secure 
 
 
 def main() -> None:
+    # Imports make few cycles, and searching them for garbage, then and at exit, is a third of a command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
