@@ -17,6 +17,7 @@ def program(provided):
     return provided("LLAMA_SERVER", "a llama-server")
 
 
+@pytest.mark.engines
 def test_three_nodes_serve_a_split_model_from_a_bad_hub_and_change_it_under_load(
     fleet, hub, split_model, program
 ):

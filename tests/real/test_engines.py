@@ -13,6 +13,8 @@ from tests.support.ollama import Ollama
 from tests.support.processes import until
 from tests.support.router import KEYS, chat_body, content, tokens
 
+pytestmark = pytest.mark.engines
+
 # Ollama has no `ignore_eos`, so it is the schema that lets no reply end.
 WORDS = {"type": "array", "minItems": 1000, "items": {"enum": ["one two three four five six"]}}
 ENDLESS = {"type": "json_schema", "json_schema": {"name": "words", "schema": WORDS}}

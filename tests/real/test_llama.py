@@ -12,6 +12,8 @@ from examples.tool_loop import answer
 from tests.support.processes import hostler, suspend, until
 from tests.support.router import KEYS, content, tokens
 
+pytestmark = pytest.mark.engines
+
 DESK = {
     "name": "desk",
     "definition": {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", "desk"]},
@@ -64,7 +66,6 @@ async def test_the_model_asks_for_a_tool_and_answers_from_its_result(
     assert "of 9 tools" in capsys.readouterr().out
 
 
-@pytest.mark.clients
 def test_the_anthropic_and_openai_clients_chat_and_stream(fleet, weights, new_build):
     import anthropic  # here, or every worker would spend four seconds on it
 
@@ -179,7 +180,6 @@ def test_files_that_users_saved_start_both_builds(fleet, provided, weights, buil
     assert models and all(content(router.chat(name, max_tokens=2, temperature=0)) for name in models)
 
 
-@pytest.mark.clients
 def test_the_demo_serves_chat_when_given_a_model(weights, old_build):
     result = hostler("demo", "--once", "--model", weights, "--llama-server", old_build["binary_path"])
     assert result.returncode == 0, result.stderr
