@@ -1,4 +1,4 @@
-"""Sends a tool call over Streamable HTTP at a fifth of what the SDK's client costs.
+"""Sends a tool call over Streamable HTTP without the SDK's client, which costs several times as much.
 
 Nearly every reply is one result. Any other is handed to the SDK, as far as it has been read, as the reply
 to a request that the SDK thinks it has sent. So errors, notifications and resumed streams have one reader.
