@@ -117,6 +117,15 @@ def test_a_clash_of_tool_names_does_not_load_the_model_on_every_node(fleet):
     assert "same is offered by" in master.mcp("M", "tools/list").text and len(fleet.loads()) == 1
 
 
+def test_a_node_goes_on_reading_its_devices_after_it_had_no_descriptor(fleet):
+    _, node = fleet.cluster({"M": {}})
+    process = psutil.Process(node.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))
+    until(lambda: node.log.count("their last reading stands") > 1)
+    process.rlimit(psutil.RLIMIT_NOFILE, usual)
+
+
 def test_a_node_short_of_descriptors_refuses_only_the_surplus(fleet):
     master, node = fleet.cluster({"M": {}}, limits={"probe_timeout": 0.5, "keepalive": 60})
     content(master.chat("M"))

@@ -126,7 +126,11 @@ class Gauge:
             pids = {run: backend.pids() for run, backend in backends.items()}
             return pids, self._devices.read([pid for family in pids.values() for pid in family])
 
-        pids, readings = await in_daemon_thread(look) if self._devices.sensor else look()
+        try:
+            pids, readings = await in_daemon_thread(look) if self._devices.sensor else look()
+        except OSError as error:  # as when the node is short of descriptors
+            log.warning("the devices cannot be read, so their last reading stands: %s", error)
+            return
         for index, reading in readings.items():
             if reading.error != self._readings[index].error:
                 log.warning("GPU %d: %s", index, reading.error or "it can be used again")
