@@ -78,6 +78,30 @@ def test_a_reply_that_is_more_than_one_result_is_read_and_its_call_still_runs_on
     assert "last-event-id" in sent and not any("hostler" in name for name in sent)
 
 
+def router_of_sdk_server(fleet, port, url, env=None):
+    fleet.helper([sys.executable, FAKES / "sdk_server.py", fleet.home, str(port)])
+    router = fleet.standalone({"M": fleet.with_tools({"name": "H", "definition": {"url": url}})}, env=env)
+    until(lambda: router.mcp("M", "tools/list").is_success, 60)
+    return router
+
+
+def test_each_call_carries_the_cookie_that_the_call_before_it_was_given(fleet):
+    port = free_port()
+    router = router_of_sdk_server(fleet, port, f"http://127.0.0.1:{port}/mcp?cookies")
+    for _ in range(3):
+        router.call("M", "run", {"way": "plain"})
+    cookies = [event["cookie"] for event in fleet.events("asked") if event["method"] == "POST"]
+    assert len(set(cookies[-3:])) == 3
+
+
+def test_calls_go_through_the_nodes_proxy(fleet):
+    port = free_port()
+    # Nothing listens at the URL. The server stands in for the proxy, as it accepts a whole URL as a path.
+    proxy = {"http_proxy": f"http://127.0.0.1:{port}", "no_proxy": ""}
+    router = router_of_sdk_server(fleet, port, f"http://127.0.0.1:{free_port()}/mcp", proxy)
+    assert router.call("M", "run", {"way": "plain"})["content"][0]["text"] == "plain"
+
+
 @pytest.mark.parametrize("transport", ["server", "http_server"])
 def test_a_server_is_told_when_its_caller_leaves(fleet, transport):
     router = fleet.standalone({"M": fleet.with_tools(getattr(fleet, transport)())})

@@ -1,8 +1,10 @@
-"""An MCP server of the official SDK, whose replies are event streams: `sdk_server.py HOME PORT PEM`.
+"""An MCP server of the official SDK, whose replies are event streams: `sdk_server.py HOME PORT [PEM]`.
 
-It keeps sessions and resumes streams, as 2025-11-25 has it, behind TLS.
+It keeps sessions and resumes streams, as 2025-11-25 has it, behind TLS if it has a PEM. With `?cookies`
+in its URL, each reply renews a cookie, as some load balancers do.
 """
 
+import itertools
 import sys
 
 import uvicorn
@@ -40,6 +42,16 @@ async def run(way: str, context: Context) -> str:
 
 
 app = server.streamable_http_app(event_store=Events(), retry_interval=10)
+turns = itertools.count()
+
+
+def renewing_cookie(send):
+    async def send_with_cookie(message):
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), (b"set-cookie", b"turn=%d" % next(turns))]
+        await send(message)
+
+    return send_with_cookie
 
 
 async def as_before_2026(scope, receive, send):
@@ -49,8 +61,12 @@ async def as_before_2026(scope, receive, send):
         await send({"type": "http.response.body"})
         return
     if scope["type"] == "http":
-        stage.record("asked", method=scope["method"], headers=list(map(bytes.decode, headers)))
+        names, cookie = list(map(bytes.decode, headers)), headers.get(b"cookie", b"").decode()
+        stage.record("asked", method=scope["method"], headers=names, cookie=cookie)
+        if scope["query_string"] == b"cookies":
+            send = renewing_cookie(send)
     await app(scope, receive, send)
 
 
-uvicorn.run(as_before_2026, port=int(sys.argv[2]), ssl_certfile=sys.argv[3], log_level="error")
+pem = sys.argv[3] if len(sys.argv) > 3 else None
+uvicorn.run(as_before_2026, port=int(sys.argv[2]), ssl_certfile=pem, log_level="error")
