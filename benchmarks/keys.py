@@ -1,4 +1,4 @@
-"""What named keys, limits and usage add to a request, beside a commit that has none of them.
+"""What named keys, limits and usage add to a request, beside a key from the YAML.
 
     python -m benchmarks.keys
 
@@ -21,7 +21,6 @@ from benchmarks import clients
 from benchmarks.data_path import CALL, CHUNK, CLIENTS, INFERENCE, LIMITED
 from benchmarks.report import command_line, hardware, print_table
 from benchmarks.rig import FAST, fast_llama, new_fleet, process_of
-from tests.support.release import RELEASES, Release
 from tests.support.router import Router
 
 TURN_SECONDS = 0.15
@@ -47,12 +46,12 @@ class Lane:
         return clients.cpu_seconds(map(process_of, (self.master, self.node)))
 
 
-def new_lane(fleet, name, key_count=0, launch=None):
+def new_lane(fleet, name, key_count=0):
     server = {"name": "tool", "definition": {"command": FAST[0], "args": [FAST[1]]}}
     models = {"chat": {"router_gpus": 0}, "tools": fleet.with_tools(server)}
-    master = fleet.master(f"master-{len(fleet.routers)}", launch=launch)
+    master = fleet.master(f"master-{len(fleet.routers)}")
     settings = {"llama": fast_llama(fleet), "cluster": {"master": master.settings["cluster"]["bind"]}}
-    node = fleet.router(f"node-{len(fleet.routers)}", "node", models, launch=launch, **settings)
+    node = fleet.router(f"node-{len(fleet.routers)}", "node", models, **settings)
     return Lane(
         name, master, node, [master.add_key(f"key-{number}", **LIMITED) for number in range(key_count)]
     )
@@ -93,7 +92,6 @@ async def compare(lanes, request, count, turns):
 
 def main():
     parser = command_line(__doc__)
-    parser.add_argument("--baseline", default=RELEASES[-1], help="a commit")
     parser.add_argument("--keys", type=int, default=10_000)
     parser.add_argument("--all-in-use", action="store_true", help="send with each of the keys in turn")
     parser.add_argument("--rounds", type=int, default=5)
@@ -104,8 +102,7 @@ def main():
     print(hardware())
     samples = defaultdict(list)
     with new_fleet() as fleet:
-        lanes = baseline, yaml_key, named, many = [
-            new_lane(fleet, options.baseline, launch=Release(options.baseline, fleet.home).launch),
+        lanes = yaml_key, named, many = [
             new_lane(fleet, "a YAML key"),
             new_lane(fleet, "a named key", 1),
             new_lane(fleet, f"{options.keys:,} keys", options.keys),
@@ -124,7 +121,7 @@ def main():
         rounds = ([cpu[lane.name] / cpu[base.name] for cpu in samples[work, count]] for count in CLIENTS)
         return " / ".join(f"{median(one):.2f} ±{(max(one) - min(one)) / 2:.2f}" for one in rounds)
 
-    pairs = [(named, yaml_key), (named, baseline), (many, named)]
+    pairs = [(named, yaml_key), (many, named)]
     print_table(
         ["CPU at 1 client / 32 clients", *(f"{lane.name}, to {base.name}" for lane, base in pairs)],
         [[work, *(ratios(work, *pair) for pair in pairs)] for work in works],

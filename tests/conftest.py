@@ -11,11 +11,10 @@ from tests.fakes.hub import FakeHub
 from tests.support.driver import Driver, build_library
 from tests.support.fleet import Fleet
 from tests.support.postgres import Postgres
-from tests.support.release import RELEASES, Release, is_in_history
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # grpcio, as a peer; its fork handlers are noisy
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # grpcio's fork handlers are noisy
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
 
 
@@ -83,11 +82,3 @@ def postgres(provided):
         server.start()
         yield server
         server.stop()
-
-
-@pytest.fixture(scope="session", params=RELEASES)
-def release(request, tmp_path_factory):
-    """An earlier release, installed from git history."""
-    if not is_in_history(request.param):
-        _give_up(f"commit {request.param} is not in this checkout's history; clone all of it")
-    return Release(request.param, tmp_path_factory.mktemp("release"))

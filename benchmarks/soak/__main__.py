@@ -1,8 +1,8 @@
-"""Mixed traffic on two masters and four nodes, under seeded faults. Exits with 1 if a promise is broken.
+"""Mixed traffic on two masters and three nodes, under seeded faults. Exits with 1 if a promise is broken.
 
     python -m benchmarks.soak --seed 1 --minutes 10 --postgres /usr/lib/postgresql/15/bin
 
-Needs Linux, root, iproute2, PostgreSQL and the git history. The seed fixes the faults and the requests,
+Needs Linux, root, iproute2 and PostgreSQL. The seed fixes the faults and the requests,
 but not how they interleave.
 """
 
@@ -103,7 +103,7 @@ def bring_to_rest(cluster):
 
 def holdings(cluster):
     held = Counter()
-    for router in cluster.present:
+    for router in cluster.routers:
         sockets = process_of(router).net_connections()
         pooled = sum(each.raddr[1:] == (cluster.store.port,) for each in sockets)  # their number varies
         held[f"descriptors of {router.name}"] = process_of(router).num_fds() - pooled
@@ -160,7 +160,7 @@ def soak(fleet, store, seed, seconds):
     mild = [*ModelFaults(cluster, traffic, rng).kinds(), *changes.kinds()]
     of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
-    before, memory = holdings(cluster), MemoryWatch(cluster.present)
+    before, memory = holdings(cluster), MemoryWatch(cluster.routers)
     with (
         repeating(memory.look, 1),
         repeating(devices.look, 0.5),
@@ -214,7 +214,6 @@ def soak(fleet, store, seed, seconds):
         },
         "right beside another model's fault": f"{traffic.spared:,}",
         "versions, and loads of them": f"{len(cluster.versions)}, {fleet.loads().count(DECLARED)}",
-        "requests to the released node": len(fleet.events("request", node="d")),
         "tokens counted exactly": traffic.tokens_received["late"],
         "fullest device": f"{devices.fullest:.0%}",
         "outputs scanned": secrets.scanned,

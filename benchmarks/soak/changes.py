@@ -41,7 +41,7 @@ class Changes:
     def reload(self):
         """Each gets a new spare token, and another limit."""
         self._cluster.secrets.append(spare := new_key("cluster"))
-        for router in self._cluster.present:
+        for router in self._cluster.routers:
             limits = {"max_queue": self._rng.randint(1000, 2000)}
             router.edit(cluster={"token": [KEYS["cluster"], spare]}, limits=limits)
         first, second = self._rng.sample(self._cluster.masters, 2)

@@ -1,7 +1,4 @@
-"""The cluster under soak: two masters on PostgreSQL, and four nodes with too few GPUs for their models.
-
-Node d runs the earlier release. It has one model, as that release lets a model's fault reach the others.
-"""
+"""The cluster under soak: two masters on PostgreSQL, and three nodes with too few GPUs for their models."""
 
 import hashlib
 import subprocess
@@ -12,10 +9,9 @@ from benchmarks.soak.network import SHARED_ADDRESS, Link
 from tests.fakes.hub import FakeHub
 from tests.support.fleet import toolset
 from tests.support.processes import free_port, spawned, until
-from tests.support.release import RELEASES, Release
 from tests.support.router import KEYS
 
-RELEASED_LIMITS = {
+LIMITS = {
     "read_timeout": 30,  # above the longest pause of a master, which would count against a client
     "inference_timeout": 30,
     "queue_timeout": 25,
@@ -26,8 +22,9 @@ RELEASED_LIMITS = {
     "keepalive": 1,
     "drain_timeout": 10,
     "stall_timeout": 4,
+    "hang_timeout": 8,
+    "hub_timeout": 3,
 }
-LIMITS = RELEASED_LIMITS | {"hang_timeout": 8, "hub_timeout": 3}
 # The weights that each public ID must mean throughout. Node c has another model named twin.
 MEANINGS = {"chat": "weights.gguf", "twin": "first.gguf", "twin-2": "second.gguf"}
 # Each model with tools, and what its host puts before a tool's name.
@@ -68,8 +65,7 @@ class Cluster:
         self.nodes, self.links, self.models = {}, {}, {}
         for name in "abc":
             self._add_node(name)
-        self._add_released_node("d")
-        self.present = [*self.masters, *(self.nodes[name] for name in "abc")]  # those of this code
+        self.routers = [*self.masters, *self.nodes.values()]
         for master in self.masters:  # each loads its client for the hub, before its memory is measured
             self.publish()
             self.declare(master, 0).raise_for_status()
@@ -118,28 +114,20 @@ class Cluster:
             "agent": {"model_param": "", "router_toolsets": ["dev"]},
             UNLOADABLE: {"router_extra_args": ["--no-flash-attn"]},
         }
-        node = self._router(
-            name, models, spawned, env=self._hub_env, backend={"gpus": [0, 1], "gpu_memory": "8GB"}
-        )
+        node = self._router(name, models, env=self._hub_env, backend={"gpus": [0, 1], "gpu_memory": "8GB"})
         node.write_model("dev.mcp.json", toolset(fleet.server(env={"TOKEN": PLANTED["server"]})))
         node.behave(hashes_weights=True)
         node.start(limits=LIMITS, models={"from_master": "hub"}, mcp={"directory": str(self.mcp_disk / name)})
         until(lambda: all(f"{name}/twin" in master.ids() for master in self.masters))
 
-    def _add_released_node(self, name):
-        (folder := self.fleet.home / "release").mkdir()
-        models = {"chat": self.models["a"]["chat"]}
-        self._router(name, models, Release(RELEASES[-1], folder).launch).start(limits=RELEASED_LIMITS)
-        until(lambda: all(master.ids().get(f"{name}/chat") == "chat" for master in self.masters))
-
-    def _router(self, name, models, launch, **settings):
+    def _router(self, name, models, **settings):
         link = self.links[name] = Link(name, len(self.links))
         self.models[name] = models
         self.nodes[name] = self.fleet.router(
             name,
             "node",
             models,
-            launch=partial(launch, prefix=link.prefix),
+            launch=partial(spawned, prefix=link.prefix),
             cluster={"master": [f"{link.master_address}:{port}" for port in self._ports]},
             **settings,
         )

@@ -55,7 +55,7 @@ class Faults:
             child.resume()
 
     def pause_node(self, router=None):
-        router = router or self._cluster.nodes[self._rng.choice("abcd")]
+        router = router or self._cluster.nodes[self._rng.choice("abc")]
         router.send_signal(signal.SIGSTOP)
         self._linger(12)
         router.send_signal(signal.SIGCONT)
@@ -64,13 +64,13 @@ class Faults:
         self.pause_node(self._rng.choice(self._cluster.masters))
 
     def cut_link(self):
-        link = self._cluster.links[self._rng.choice("abcd")]
+        link = self._cluster.links[self._rng.choice("abc")]
         link.cut()
         self._linger(15)
         link.mend()
 
     def blackhole_link(self):
-        link = self._cluster.links[self._rng.choice("abcd")]
+        link = self._cluster.links[self._rng.choice("abc")]
         to_node, to_master = self._rng.choice([(True, True), (True, False), (False, True)])
         link.blackhole(to_node=to_node, to_master=to_master)
         self._linger(15)
@@ -94,7 +94,7 @@ class Faults:
         self._cluster.nodes[name].write_model(model, settings)
 
     def _signal_child(self, scripts, number):
-        node, pick = self._cluster.nodes[self._rng.choice("abcd")], self._rng.random()
+        node, pick = self._cluster.nodes[self._rng.choice("abc")], self._rng.random()
         with suppress(psutil.NoSuchProcess, IndexError):
             family = process_of(node).children(recursive=True)
             children = [one for one in family if any(word.endswith(scripts) for word in one.cmdline())]

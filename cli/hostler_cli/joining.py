@@ -14,7 +14,6 @@ from hostler_common.certificates import read_certificates
 from hostler_common.config import ROUTE_PORT, Address, Config
 from hostler_common.config_file import read_config, rule_problems
 from hostler_common.errors import BadRequest, ConfigError, LinkDown, Problem, Unavailable, WrongToken
-from hostler_common.features import DECLARATIONS
 from hostler_common.paths import ON_WINDOWS
 from hostler_common.reloading import LiveConfig
 from hostler_common.route_pb2 import MasterMessage
@@ -57,8 +56,6 @@ def join(
     yield f"the master at {config.masters[0]} accepts this host, as node {config.cluster.node_id}"
     cluster |= {"master": [*map(str, config.masters)]} | ({"labels": config.cluster.labels} if labels else {})
     yield from write_node_config(file, cluster)
-    if DECLARATIONS not in answer.welcome.features:
-        yield "that master's release declares no models; upgrade it, or put model files in ./kcpps"
 
 
 def _route_address(typed: str) -> str:

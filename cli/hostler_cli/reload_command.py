@@ -38,9 +38,7 @@ def _reload(target: Target, config: Config | None, node_id: str | None) -> list[
 
 def _show(outcome: Outcome) -> None:
     name = f"node {outcome['node_id']}" if "node_id" in outcome else "master"
-    if outcome.get("skipped"):
-        say(f"{name}: skipped, as its release cannot reload; restart it")
-    elif outcome.get("error"):
+    if outcome.get("error"):
         for line in outcome["error"].splitlines():
             say(f"{name}: nothing was changed: {line}")
     else:

@@ -112,7 +112,7 @@ def unload(
     master.post("unload", model=model, node_id=node)
     say(f"unloaded {model or 'every model'}")
     for row in views.replicas_of(master, model) if model else master.get("models")["data"]:
-        if row.get("kept") and node in (None, row["node_id"]):
+        if row["kept"] and node in (None, row["node_id"]):
             say(f"{row['public_id']} loads again on {row['node_id']}; to stop that, declare fewer replicas")
 
 

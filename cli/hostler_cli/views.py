@@ -75,9 +75,9 @@ def _read_status(master: AdminClient) -> Row:
     return {
         "nodes": nodes["data"],
         "models": models["data"],
-        "aliases": models.get("aliases", []),
+        "aliases": models["aliases"],
         "store_error": nodes["store_error"],
-        "refused": nodes.get("refused", []),
+        "refused": nodes["refused"],
     }
 
 
@@ -86,7 +86,7 @@ def replicas_of(master: AdminClient, name: str) -> list[Row]:
     listing = master.get("models")
     for public_id in (
         name,
-        *(each["models"][0] for each in listing.get("aliases", []) if each["name"] == name),
+        *(each["models"][0] for each in listing["aliases"] if each["name"] == name),
     ):
         if rows := [row for row in listing["data"] if public_id in (row["public_id"], *row["aliases"])]:
             return rows
@@ -113,14 +113,14 @@ def _complaints(status: Row) -> Iterator[str]:
         yield f"{node['node_id'] or 'a node'} at {node['address']} is refused: {node['reason']}"
     for node in status["nodes"]:
         yield from (f"{node['node_id']}: {node[key]}" for key in ("error", "ranking_error") if node[key])
-        for name, error in node.get("declaration_errors", {}).items():
+        for name, error in node["declaration_errors"].items():
             yield f"{node['node_id']}: the declaration of {name}: {error}"
-        for device in node.get("devices", []):
+        for device in node["devices"]:
             if device["error"]:
                 yield f"{node['node_id']}: GPU {device['index'] or 0}: {device['error']}"
     for row in status["models"]:
         place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
-        if row["error"] and not (row.get("declared") and row["state"] == "downloading"):  # said above
+        if row["error"] and not (row["declared"] and row["state"] == "downloading"):  # said above
             yield f"{place}: {row['error']}"
         yield from (f"{place}: {server}: {error}" for server, error in row["tool_errors"].items())
 
@@ -128,13 +128,13 @@ def _complaints(status: Row) -> Iterator[str]:
 def _warnings(status: Row) -> Iterator[str]:
     for row in status["models"]:
         place = f"{row['public_id'] or row['local_id']} on {row['node_id']}"
-        if row.get("spills_to_ram"):
+        if row["spills_to_ram"]:
             yield f"{place}: it is larger than the devices, so it takes them all and spills to RAM"
-        elif row.get("too_large"):
+        elif row["too_large"]:
             yield f"{place}: it is larger than the devices, and is refused"
-        if row.get("download"):
+        if row["download"]:
             yield f"{place}: downloading, {download_text(row['download'])}"
-        yield from (f"{place}: {warning}" for warning in row.get("warnings", []))
+        yield from (f"{place}: {warning}" for warning in row["warnings"])
     for alias in status["aliases"]:
         if not alias["serving"]:
             yield f"the alias {alias['name']} has no model that is up: {', '.join(alias['models'])}"
@@ -153,7 +153,7 @@ def _status_view(status: Row) -> RenderableType:
             row["node_id"] or "",
             _model_state(row),
             row["gpus"],
-            _size(row.get("memory")),
+            _size(row["memory"]),
             *(row[field] for field in ("leases", "queued", "capabilities")),
         ]
         for row in status["models"]
@@ -173,7 +173,7 @@ def _status_view(status: Row) -> RenderableType:
             "" if device["utilization"] is None else f"{device['utilization']}%",
         ]
         for node in status["nodes"]
-        for device in node.get("devices", [])  # an older master has none
+        for device in node["devices"]
     ]
     aliases = [[alias["name"], alias["models"], alias["serving"] or ""] for alias in status["aliases"]]
     return Group(
@@ -231,7 +231,7 @@ def warn_of_tool_errors(master: AdminClient, model: str) -> None:
     except Refusal:  # the key may lack the right to monitor
         return
     homes = [row for row in rows if model in (row["public_id"], *row["aliases"])]
-    places = {(name, row["node_id"]) for row in homes for name in (row["local_id"], *row.get("toolsets", []))}
+    places = {(name, row["node_id"]) for row in homes for name in (row["local_id"], *row["toolsets"])}
     for row in (row for row in rows if (row["local_id"], row["node_id"]) in places):
         for server, error in row["tool_errors"].items():
             print(escape_controls(f"warning: {row['public_id']}: {server}: {error}"), file=sys.stderr)

@@ -31,7 +31,7 @@ def read_certificates(config: Config) -> Certificates:
     if (route_tls := config.cluster.tls) and role != "standalone":
         # Not a default context, whose stricter checks would refuse certificates that gRPC has always taken.
         route = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if role == "node" else ssl.PROTOCOL_TLS_SERVER)
-        route.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20:@SECLEVEL=0")
+        route.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
         route.set_alpn_protocols(["h2"])
         route.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if role == "node":

@@ -19,10 +19,8 @@ class Link:
     def __init__(
         self,
         pipe: Pipe,
-        peer_features: frozenset[str],
         on_request: Callable[["Link", Stream], None] | None = None,
     ) -> None:
-        self.peer_features = peer_features
         self._pipe = pipe
         self._on_request = on_request
         self._loop = asyncio.get_running_loop()

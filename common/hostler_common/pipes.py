@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.tasks import Changes
 
-ROUTE_VERSION = 1
+ROUTE_VERSION = 2
 SERVICE = "hostler.NodeRoute"
 HEARTBEAT_SECONDS = 2.5
 

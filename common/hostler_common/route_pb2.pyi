@@ -49,14 +49,13 @@ class NodeMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("route_version", "node_id", "instance", "version", "masters", "snapshot", "features", "only_checks")
+    __slots__ = ("route_version", "node_id", "instance", "version", "masters", "snapshot", "only_checks")
     ROUTE_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MASTERS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
     ONLY_CHECKS_FIELD_NUMBER: _ClassVar[int]
     route_version: int
     node_id: str
@@ -64,9 +63,8 @@ class Hello(_message.Message):
     version: str
     masters: _containers.RepeatedScalarFieldContainer[str]
     snapshot: Snapshot
-    features: _containers.RepeatedScalarFieldContainer[str]
     only_checks: bool
-    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
+    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu", "learns")
@@ -166,7 +164,7 @@ class Holding(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "misread_by_old_nodes", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
+    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
     class FacetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -204,7 +202,6 @@ class Model(_message.Message):
     TOOLSETS_FIELD_NUMBER: _ClassVar[int]
     TOOLSET_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MCP_CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
-    MISREAD_BY_OLD_NODES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
@@ -236,7 +233,6 @@ class Model(_message.Message):
     toolsets: _containers.RepeatedScalarFieldContainer[str]
     toolset_digest: str
     mcp_capabilities: _containers.RepeatedScalarFieldContainer[str]
-    misread_by_old_nodes: bool
     memory: int
     memory_source: str
     too_large: bool
@@ -245,7 +241,7 @@ class Model(_message.Message):
     updating: bool
     card: Card
     bytes_on_gpus: int
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., misread_by_old_nodes: _Optional[bool] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
 
 class Card(_message.Message):
     __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities")
@@ -360,14 +356,12 @@ class MasterMessage(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[bool] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., order: _Optional[_Union[Order, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("session", "master", "features")
+    __slots__ = ("session", "master")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     MASTER_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
     session: str
     master: str
-    features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, session: _Optional[str] = ..., master: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., master: _Optional[str] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("frames",)
@@ -451,22 +445,20 @@ class Request(_message.Message):
     def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., learns: _Optional[bool] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "ranking_seconds", "callers_mistake", "queue_seconds", "load_seconds")
+    __slots__ = ("status", "content_type", "rpc_error", "callers_mistake", "queue_seconds", "load_seconds")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     RPC_ERROR_FIELD_NUMBER: _ClassVar[int]
-    RANKING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CALLERS_MISTAKE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     status: int
     content_type: str
     rpc_error: bool
-    ranking_seconds: float
     callers_mistake: bool
     queue_seconds: float
     load_seconds: float
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[bool] = ..., ranking_seconds: _Optional[float] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[bool] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")
@@ -495,15 +487,13 @@ class Lesson(_message.Message):
     def __init__(self, subject: _Optional[str] = ..., learned: _Optional[bytes] = ..., rank: _Optional[int] = ..., unlearned_rank: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "started", "phase", "blame")
+    __slots__ = ("code", "message", "phase", "blame")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    STARTED_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     BLAME_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
-    started: bool
     phase: str
     blame: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., started: _Optional[bool] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...

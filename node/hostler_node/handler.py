@@ -160,16 +160,12 @@ class Handler:
         elif operation == route_pb2.RESOLVE:
             await exchange.send_json(await self._resolve(exchange.body))
         else:
-            raise BadRequest("this node does not know the operation; run the same version as the master")
+            raise BadRequest("this node does not know the operation")
 
     async def _infer(self, exchange: Exchange, model: Model) -> None:
         """A request that a rollout catches before it has run goes back to the master, and does not fail."""
         declarations, request = self._declarations, exchange.request
-        if (
-            declarations.is_updating(model.name)
-            and exchange.master_follows_updates
-            and not request.knows_of_update
-        ):
+        if declarations.is_updating(model.name) and not request.knows_of_update:
             raise _caught_by_rollout(request)
         relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
         try:

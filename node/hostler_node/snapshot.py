@@ -113,7 +113,6 @@ def _describe_model(
         toolsets=[model.name] if model.tools.toolset_digest else model.tools.toolsets,
         toolset_digest=model.tools.toolset_digest,
         mcp_capabilities=tools.capabilities if tools else [],
-        misread_by_old_nodes=model.tools.misread_by_old_nodes,
         capabilities=model.capabilities,
         gpus=resident.devices if resident and config.backend.gpus else [],
         size=model.size,

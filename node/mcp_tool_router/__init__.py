@@ -19,7 +19,7 @@ from mcp_tool_router.evaluate import Report, evaluate
 if TYPE_CHECKING:
     from mcp_tool_router.transform import RouterSearchTransform as RouterSearchTransform
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # RouterSearchTransform is left out, so that `import *` works without FastMCP.
 __all__ = [

@@ -87,17 +87,6 @@ def test_requests_are_filtered_and_show_where_their_time_went(fleet, busy_cluste
     expect(rows).to_have_count(2)
 
 
-def test_a_released_node_shows_which_gpu_each_model_has(fleet, release, visit):
-    master = fleet.master()
-    fleet.node("old", {"M": {}}, launch=release.launch, backend={"gpus": [0, 1]})
-    page = visit(master.url, view="Models")
-    page.button("Load M").click()
-    page.go("Fleet")
-    expect(page.card("old").locator(".device")).to_have_text(
-        ["GPU 0memory unknownM", "GPU 1memory unknownfree"]
-    )
-
-
 def test_a_model_that_reserves_more_than_it_uses_shows_both(fleet, driver, visit):
     driver.report(card())
     master = fleet.master()

@@ -31,10 +31,10 @@ def opened(master, method, token=KEYS["cluster"], options=(), **metadata):
             outbox.put(None)
 
 
-def hello(version=ROUTE_VERSION, features=()):
+def hello(version=ROUTE_VERSION):
     snapshot = route.Snapshot(models=[route.Model(local_id="rogue", identity="i", weights="w")])
     return route.NodeMessage(
-        hello=route.Hello(route_version=version, node_id="rogue", snapshot=snapshot, features=features)
+        hello=route.Hello(route_version=version, node_id="rogue", snapshot=snapshot)
     ).SerializeToString()
 
 
@@ -104,14 +104,12 @@ def test_a_route_that_ends_during_its_first_write_is_closed_cleanly(master, shar
     until(lambda: master.nodes(node_id="rogue", state="down", leases=0))
 
 
-def test_unknown_features_are_ignored_and_impossible_times_in_a_trailer_are_dropped(master, shared_fleet):
+def test_impossible_times_in_a_trailer_are_dropped(master, shared_fleet):
     with opened(master, "Control") as (report, messages):
-        report(hello(features=["trailer", "from a later release"]))
+        report(hello())
         welcome = route.MasterMessage.FromString(next(messages)).welcome
         with opened(master, "Route", session=welcome.session) as (send, batches):
             master.row(public_id="rogue", available=True)
-            assert master.nodes(node_id="rogue")[0]["features"] == ["trailer"]
-            assert "trailer" in welcome.features and "from a later release" not in welcome.features
             reply = shared_fleet.later(master.chat, "rogue")
             stream = route.Batch.FromString(next(batches)).frames[0].stream
             trailer = {"queue_seconds": math.nan, "load_seconds": math.inf, "ranking_seconds": -1}

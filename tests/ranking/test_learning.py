@@ -156,7 +156,7 @@ def test_neither_the_order_of_a_questions_words_nor_its_ids_are_kept(catalog):
 
 def test_format_1_opens(catalog):
     learned = Learned.load(
-        Path(__file__).parents[1] / "data/learned-format-1.json", clock=lambda: 20_000 * DAY
+        Path(__file__).parents[1] / "data/stored/learned-format-1.json", clock=lambda: 20_000 * DAY
     )
     assert learned.calls == {"ping": 1, "get_sales_data": 1}
     router = ToolRouter(catalog, embed=by_topic(), learned=learned)

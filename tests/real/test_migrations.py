@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sql
 
+from hostler_common.errors import StoreError
 from hostler_master.store.migrations import STEPS, migrate
 
 
@@ -58,8 +59,7 @@ def test_a_failed_step_leaves_no_trace_and_can_be_run_again(engine):
     assert rows(engine, "SELECT text FROM notes") == ["first"]
 
 
-def test_an_older_master_leaves_a_newer_ones_tables_alone(engine):
+def test_a_store_that_a_newer_master_has_migrated_is_refused(engine):
     migrate(engine, [*STEPS, add_notes])
-    migrate(engine)
-    assert rows(engine, "SELECT text FROM notes") == ["first"]
-    assert rows(engine, "SELECT name FROM hostler_migrations ORDER BY step")[-1] == "add_notes"
+    with pytest.raises(StoreError, match="upgrade this master"):
+        migrate(engine)

@@ -21,10 +21,10 @@ class Embedded(Master):
         config = read_config(folder / "config.yaml").require_config()
         super().__init__(LiveConfig(config), Store(config.cluster), asyncio.Event(), lambda: self.now)
 
-    async def join(self, node_id, features=(), **report):
+    async def join(self, node_id, **report):
         """A node with one model, M, whose MCP is on unless the report says otherwise."""
         model = route_pb2.Model(**{"local_id": "M", "identity": "i", "weights": "w", "mcp": True, **report})
-        member = Member(node_id, "", "", "", route_pb2.Snapshot(models=[model]), frozenset(features))
+        member = Member(node_id, "", "", "", route_pb2.Snapshot(models=[model]))
         self.registry.join(member)
         await self.directory.caught_up()
         return member

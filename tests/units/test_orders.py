@@ -7,7 +7,6 @@ import pytest
 
 from hostler_common.config_file import read_config
 from hostler_common.declarations import Version
-from hostler_common.features import FEATURES
 from hostler_common.reloading import LiveConfig
 from hostler_common.route_pb2 import INFER, Order, Snapshot, Terms
 from hostler_master.fleet.replicas import Member
@@ -24,7 +23,7 @@ async def test_a_secret_goes_only_to_a_chosen_node_that_may_use_it(tmp_path):
         sent = asyncio.Queue()
         master.sessions.send = lambda member, order: sent.put_nowait((member.node_id, order))
         for node_id, policy in [("another", "any"), ("any", "any"), ("hub", "hub"), ("none", "none")]:
-            master.registry.join(Member(node_id, "", "", "", Snapshot(from_master=policy), FEATURES))
+            master.registry.join(Member(node_id, "", "", "", Snapshot(from_master=policy)))
         orders = [await sent.get() for _ in range(3)]
         knows = {node_id: b"planted" in order.SerializeToString() for node_id, order in orders}
         assert knows == {"any": True, "hub": False, "none": False} and sent.empty()

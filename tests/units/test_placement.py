@@ -1,4 +1,4 @@
-"""Where requests go while nodes rejoin, lack features, or stay away. The test decides the order of events."""
+"""Where requests go while nodes rejoin or stay away. The test decides the order of events."""
 
 import asyncio
 
@@ -11,8 +11,6 @@ from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
 from hostler_master.routing.resolver import REJOIN_SECONDS
 from tests.support.embedded import embedded_master
-
-NEW = frozenset({"new"})
 
 
 @pytest.fixture
@@ -83,27 +81,6 @@ async def test_a_tool_home_that_does_not_rejoin_is_503_and_tools_turned_off_are_
         await master.join("on", mcp=False)
         with pytest.raises(NotFound, match="is off"):
             await master.place(CALL_TOOL)
-
-
-@pytest.mark.parametrize(
-    ("operation", "options"),
-    [(INFER, {}), (CALL_TOOL, {}), *((CALL_TOOL, {"affinity": key}) for key in "xyz")],
-)
-async def test_work_goes_only_to_a_node_with_the_features_that_it_needs(master, operation, options):
-    await master.join("old", state="ready")
-    with pytest.raises(Unavailable, match="needs new, which node old lacks; upgrade"):
-        await master.place(operation, features=NEW, **options)
-    await master.join("upgraded", NEW)
-    assert await master.place(operation, features=NEW, **options) == "upgraded"
-
-
-async def test_a_tool_home_without_a_feature_refuses_that_work_and_keeps_the_rest(master):
-    await master.join("old")
-    await master.place(CALL_TOOL)
-    await master.join("upgraded", NEW)
-    with pytest.raises(Unavailable, match="which node old lacks"):
-        await master.place(CALL_TOOL, features=NEW)
-    assert await master.place(CALL_TOOL) == "old"
 
 
 async def test_a_long_gone_node_leaves_the_listing_the_metrics_and_the_ledger(master):

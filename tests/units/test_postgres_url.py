@@ -17,11 +17,6 @@ def read(url, **environment):
         ("postgresql://%2Frun%2Fpg/d", {"host": "/run/pg"}),
         ("postgresql://h/d?connect_timeout=20&password=a+b", {"connect_timeout": "20", "password": "a+b"}),
         ("postgresql+psycopg://u:p%40w@h/d", {"password": "p@w", "connect_timeout": "3"}),
-        # Only SQLAlchemy reads these so.
-        ("postgresql://u:12/w%z@h/d", {"host": "h", "password": "12/w%z", "dbname": "d"}),
-        ("postgresql://u:12/w@h/d", {"host": "h", "password": "12/w", "dbname": "d"}),
-        ("postgresql:///d?host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
-        ("postgresql:///d?host=a&host=b", {"host": "a,b"}),
     ],
 )
 def test_a_url_is_read_as_libpq_reads_it(url, expected):
@@ -41,6 +36,10 @@ def test_the_users_options_come_after_ours_and_so_win():
     ("url", "cause"),
     [
         ("u:hunter@two@h/d", "%40"),
+        ("u:12/hunter%z@h/d", "%25"),
+        ("u:12/hunter@h/d", "%2F"),
+        ("/d?host=a&host=b", "host,host"),
+        ("h/d?options=-c+search_path%3Dours", "%20"),
         ("u:hunter@h:port/d", "must look like"),
         ("u:hunter@h/d?ssl_mode=x", "ssl_mode"),
     ],

@@ -1,10 +1,8 @@
 """The ledger's one row, on SQLite."""
 
-import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +10,6 @@ from hostler_common.config import Cluster
 from hostler_common.errors import StoreError
 from hostler_master.store.document import FORMAT
 from hostler_master.store.store import Store
-
-FORMAT_1 = (Path(__file__).parents[1] / "data/store-format-1.sql").read_text()
 
 
 def store_in(folder):
@@ -23,15 +19,6 @@ def store_in(folder):
 def restore(folder, script):
     with closing(sqlite3.connect(folder / "hostler.db")) as database:
         database.executescript(script)
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    restore(tmp_path, FORMAT_1)
-    with store_in(tmp_path) as store:
-        ledger = store.update(lambda ledger: None)[1]
-    record = ledger.find("M-2")
-    assert (record.ids, record.identity, record.disabled, record.home) == (["M", "M-2"], "old", True, "a")
-    assert (record.holders, record.leavers, ledger.drained) == (["a"], ["b"], ["c"])
 
 
 def test_a_store_from_a_newer_release_is_refused(tmp_path):
@@ -52,26 +39,16 @@ def stored_row(folder):
         return database.execute("SELECT format, revision, document FROM hostler_ledger").fetchone()
 
 
-def test_a_read_writes_nothing_and_a_write_keeps_unknown_fields(tmp_path):
-    number = "0.12345678901234567890123456789"
-    script = FORMAT_1.replace('"home"', '"note":["kept"],"home"').replace(
-        '"drained"', f'"x":{number},"drained"'
-    )
-    restore(tmp_path, script)
-    before = stored_row(tmp_path)
-    with store_in(tmp_path) as store:
-        store.update(lambda ledger: None)
-        assert stored_row(tmp_path) == before
-        store.update(lambda ledger: setattr(ledger.find("M"), "home", "b"))
-    document = stored_row(tmp_path)[2]
-    assert (
-        json.loads(document) == json.loads(before[2].replace('"home":"a"', '"home":"b"'))
-        and number in document
-    )
-
-
 def test_a_write_says_which_format_it_is_in(tmp_path):
     with store_in(tmp_path) as store:
         restore(tmp_path, f"UPDATE hostler_ledger SET format = {FORMAT - 1}")
         store.update(lambda ledger: ledger.drained.append("a"))
     assert stored_row(tmp_path)[0] == FORMAT
+
+
+def test_a_read_writes_nothing(tmp_path):
+    with store_in(tmp_path) as store:
+        store.update(lambda ledger: ledger.drained.append("a"))
+        before = stored_row(tmp_path)
+        store.update(lambda ledger: None)
+    assert stored_row(tmp_path) == before

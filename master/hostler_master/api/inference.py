@@ -111,9 +111,6 @@ class Inference:
             else:
                 node_request, reply = await self._dispatcher.send(job)
             with node_request:
-                # KoboldCpp's own Ollama replies, which an older node relays, are mislabelled.
-                if http.path in OLLAMA_PATHS and reply.content_type.encode().startswith(SSE):
-                    reply.content_type = NDJSON.decode()
                 if http.stream_type is not None and reply.status == 200:
                     http.record.first_token_seconds = time.monotonic() - http.record.began
                 http.stream_type = None

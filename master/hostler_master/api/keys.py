@@ -12,7 +12,6 @@ import msgspec
 from fastapi import APIRouter, Response
 from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_validator
 
-from hostler_common import features
 from hostler_common.credentials import without_keys
 from hostler_common.errors import StoreError
 from hostler_common.logs import audit
@@ -211,12 +210,6 @@ class Keys:
                 yield f"{pattern} matches only an alias, and patterns go by the real model; name that one"
             else:
                 yield f"no model matches {pattern} now; IDs are case-sensitive, and only * is special"
-        members = self._master.registry.members.values()
-        too_old = [
-            m.node_id for m in members if m.state != "down" and features.TOOL_PATTERNS not in m.features
-        ]
-        if grant.tools and too_old:
-            yield f"these nodes serve this key no tools until upgraded: {', '.join(sorted(too_old))}"
 
 
 def _overlaps(keys: list[StoredKey]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from hostler_common import features, route_pb2
+from hostler_common import route_pb2
 from hostler_common.errors import (
     BadRequest,
     ConfigError,
@@ -46,7 +46,6 @@ class NodeReload(BaseModel):
     changed: list[str] = []
     needs_restart: list[str] = []
     error: str | None = Field(default=None, description="Why nothing changed there")
-    skipped: bool = Field(default=False, description="It runs a release that cannot reload")
 
 
 class ReloadOutcome(BaseModel):
@@ -139,8 +138,6 @@ class Maintenance:
 
     async def _reload_node(self, member: Member, caller: Caller) -> NodeReload:
         node_id = member.node_id
-        if features.RELOAD not in member.features:
-            return NodeReload(node_id=node_id, skipped=True)
         request = route_pb2.Request(operation=route_pb2.RELOAD, caller=caller.name)
         try:
             async with asyncio.timeout(READ_SECONDS + 5):

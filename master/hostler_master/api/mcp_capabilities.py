@@ -7,11 +7,9 @@ import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.errors import Refusal
-from hostler_common.features import MCP_METHODS
 from hostler_common.mcp_methods import ASK_CAPABILITIES, CAPABILITIES
 from hostler_common.patterns import restricts
 from hostler_master.accounts.caller import Caller
-from hostler_master.fleet.pool import Pool
 from hostler_master.http.request import HttpRequest
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
@@ -21,20 +19,17 @@ WAIT_SECONDS = 5  # the Python client gives a handshake 10 s
 TOOLS_ONLY = ("tools",)
 
 
-def serves_only_tools(http: HttpRequest, pool: Pool) -> bool:
+def serves_only_tools(caller: Caller) -> bool:
     """A key with tool patterns gets nothing else, as a resource may hold what a hidden tool would give."""
-    has_new_node = any(MCP_METHODS in replica.node.features for replica in pool.replicas.values())
-    return restricts(http.caller.grant.tools) or not has_new_node
+    return restricts(caller.grant.tools)
 
 
 async def capabilities_of(master: Master, http: HttpRequest, model: str, affinity: str) -> Sequence[str]:
     """From the nodes' reports. Only if no node has started the model's servers is its home asked to."""
     entry, pool = await master.resolver.resolve(model, http.caller, tools=True)
-    if serves_only_tools(http, pool):
+    if serves_only_tools(http.caller):
         return TOOLS_ONLY
     home = None if affinity else pool.replicas.get(master.homes.node_of(entry))
-    if home is not None and MCP_METHODS not in home.node.features:
-        return TOOLS_ONLY
     for replica in pool.replicas.values() if home is None else [home]:
         if replica.report.mcp_capabilities:
             return replica.report.mcp_capabilities
@@ -51,7 +46,7 @@ async def start_servers(
     """On the model's tool home. Returns what they offer. A failure shows in status, and is not raised."""
     request = route_pb2.Request(operation=route_pb2.MCP, public_id=model, method=ASK_CAPABILITIES)
     record = RequestRecord(request_id, "", "", 0)  # it counts in nobody's usage
-    job = Job(record, request, caller=caller, affinity=affinity, features=frozenset({MCP_METHODS}))
+    job = Job(record, request, caller=caller, affinity=affinity)
     try:
         node_request, _ = await master.dispatcher.send(job)
         with node_request:

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from hostler_common import route_pb2
 from hostler_common.errors import BadRequest, Refusal
-from hostler_common.features import OLLAMA
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
 from hostler_master.master import Master
@@ -94,14 +93,12 @@ class OllamaDiscovery:
         }
 
     async def _describe(self, model: Served, request_id: str) -> _Description:
-        """Empty if its node is too old or silent, as the rest of the reply is still of use."""
-        replica = model.described_by
-        if OLLAMA in replica.node.features:
-            request = route_pb2.Request(operation=route_pb2.DESCRIBE, request_id=request_id)
-            with suppress(Refusal, TimeoutError, ValueError, RecursionError):
-                async with asyncio.timeout(DESCRIBE_SECONDS):
-                    body = await ask(replica, request, self._limits.control_bytes)
-                return msgspec.json.decode(body, type=_Description)
+        """Empty if its node is silent, as the rest of the reply is still of use."""
+        request = route_pb2.Request(operation=route_pb2.DESCRIBE, request_id=request_id)
+        with suppress(Refusal, TimeoutError, ValueError, RecursionError):
+            async with asyncio.timeout(DESCRIBE_SECONDS):
+                body = await ask(model.described_by, request, self._limits.control_bytes)
+            return msgspec.json.decode(body, type=_Description)
         return _Description()
 
     def _listed(self, name: str, model: Served) -> dict[str, Any]:
@@ -131,7 +128,7 @@ def _residence(loaded: list[Replica], now: float) -> dict[str, Any]:
     seconds_left = max(each.node.heartbeat.seconds_left.get(each.report.local_id, inf) for each in loaded)
     return {
         "size": size,
-        "size_vram": min(report.bytes_on_gpus, size) if report.HasField("card") else report.size,
+        "size_vram": min(report.bytes_on_gpus, size),
         "expires_at": _timestamp(now + seconds_left),
         "context_length": report.card.context,
     }

@@ -1,7 +1,6 @@
 """Sends the requests of Ollama's API that only load or unload a model."""
 
 from hostler_common import route_pb2
-from hostler_common.features import OLLAMA
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import NodeRequest
@@ -26,9 +25,7 @@ async def _unload_all_but_one(master: Master, job: Job) -> None:
     job.name, job.models = job.model, ()  # an alias's fallbacks serve other names too
     _, pool = await master.resolver.resolve(job.name, job.caller)
     replicas = [
-        replica
-        for replica in pool.replicas.values()
-        if replica.is_resident and replica.node.accepts_requests and OLLAMA in replica.node.features
+        replica for replica in pool.replicas.values() if replica.is_resident and replica.node.accepts_requests
     ]
     if replicas:
         job.node_id = replicas.pop().node.node_id

@@ -9,7 +9,6 @@ import msgspec
 
 from hostler_common import route_pb2
 from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, Refusal, RpcError
-from hostler_common.features import LEARNING, MCP_METHODS, TOOL_PATTERNS
 from hostler_common.mcp_methods import METHODS, PROGRESS_LINES
 from hostler_common.selection import SEARCH_TOOL, Feedback, Selection
 from hostler_master.api import mcp_envelope, mcp_progress, mcp_results
@@ -128,8 +127,6 @@ class ToolRoutes:
         request.public_id = self._master.aliases.first(model, http.caller)
         job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
         job.prepare = self._learning.prepare
-        if request.operation == route_pb2.FEEDBACK:
-            job.features = frozenset({LEARNING})
         _, result = await self._forward(http, job)
         await http.respond(200, result)
 
@@ -146,11 +143,9 @@ class ToolRoutes:
         if message is None or message.method not in _OPERATIONS:
             return await self._answer_here(http, target, message)
         job = self._job(http, target, message)
-        if message.method in METHODS:
-            _, pool = await self._resolver.resolve(target.model, http.caller, tools=True)
-            if serves_only_tools(http, pool):
-                raise mcp_envelope.unknown_method(message.method, message.modern)
-            job.features = frozenset({MCP_METHODS})
+        if message.method in METHODS and serves_only_tools(http.caller):
+            await self._resolver.resolve(target.model, http.caller, tools=True)
+            raise mcp_envelope.unknown_method(message.method, message.modern)
         if may_stream and message.progress_token is not None:
             job.request.wants_progress = mcp_progress.accepts_events(http)
         try:
@@ -223,9 +218,7 @@ class ToolRoutes:
         self, http: HttpRequest, job: Job, progress_token: object = None
     ) -> tuple[bool, bytes]:
         """Whether the outcome is a JSON-RPC error, and its body."""
-        if patterns := job.caller.grant.tools:
-            job.request.tool_patterns.extend(patterns)
-            job.features |= {TOOL_PATTERNS}  # any other node would serve every tool
+        job.request.tool_patterns.extend(job.caller.grant.tools)
         record, is_call = job.record, job.request.operation == route_pb2.CALL_TOOL
         limit = self._limits.control_bytes
         with self._accounts.admit(job.caller, spends_tokens=False):

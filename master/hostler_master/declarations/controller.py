@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from hostler_common.declarations import Version, keys_beyond_hub
 from hostler_common.errors import StoreError
-from hostler_common.features import DECLARATIONS
 from hostler_common.route_pb2 import Order
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.kept_replicas import choose_kept
@@ -110,7 +109,7 @@ class Controller:
         for node_id, site in sites.items():
             member, terms = self._registry.members[node_id], terms_for(row, site)
             holding = member.holdings.get(row.name)
-            if terms is None or DECLARATIONS not in member.features or (holding and holding.terms == terms):
+            if terms is None or (holding and holding.terms == terms):
                 continue
             if member.ordered.get(row.name) != (row.revision, terms):
                 member.ordered[row.name] = row.revision, terms

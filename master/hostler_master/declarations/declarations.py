@@ -8,7 +8,6 @@ from typing import Any
 from hostler_common.config import Config
 from hostler_common.declarations import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
 from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable
-from hostler_common.features import DECLARATIONS
 from hostler_common.hub import Pin
 from hostler_common.model_document import Document
 from hostler_common.tasks import Tasks
@@ -83,7 +82,7 @@ class Declarations:
         members, stamp = self._members_for(document), self.book.rows[name].applied
 
         def has_answered(member: Member) -> bool:
-            if DECLARATIONS not in member.features or member.departed_at is not None:
+            if member.departed_at is not None:
                 return True
             holding = member.holdings.get(name)
             return holding is not None and holding.terms.applied >= stamp and holding.stage != Stage.WAITING

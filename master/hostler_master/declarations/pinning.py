@@ -8,7 +8,6 @@ import msgspec
 from hostler_common import route_pb2
 from hostler_common.config import Limits
 from hostler_common.errors import BadRequest, Forbidden, Refusal, Unavailable
-from hostler_common.features import DECLARATIONS
 from hostler_common.hub import Pin, Reference
 from hostler_common.hub_client import LISTING_IN_TIMEOUTS, resolve
 from hostler_common.tasks import Tasks, in_daemon_thread
@@ -26,7 +25,7 @@ async def pin_weights(reference: Reference, members: Sequence[Member], limits: L
         raise BadRequest(f"weights: {error}") from None
     except Refusal as error:
         failures = [error]
-    able = [m for m in members if DECLARATIONS in m.features and m.snapshot.from_master != "none"]
+    able = [m for m in members if m.snapshot.from_master != "none"]
     remote, tasks = [member for member in able if member.address != "local"], Tasks()
     asked = [tasks.spawn(_ask(member, reference, limits)) for member in remote[:MAX_NODES_ASKED]]
     try:

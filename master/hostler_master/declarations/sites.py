@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from hostler_common.declarations import Stage, declared_identity
-from hostler_common.features import DECLARATIONS
 from hostler_common.model_document import Selector
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
@@ -60,9 +59,7 @@ def _site(row: Declaration, identity: str, member: Member, is_selected: bool) ->
     if replica and replica.key[1] != identity:
         replica = None  # the node's own file
     stage, error = Stage.WAITING, ""
-    if DECLARATIONS not in member.features:
-        stage, error = Stage.REFUSED, "its release takes no declarations; upgrade it"
-    elif (
+    if (
         holding
         and row.target
         and (holding.terms.version, holding.terms.applied) == (row.target.id, row.applied)

@@ -43,14 +43,13 @@ class Pool:
         self._has_mcp: bool | None = None
         self._evicted_in_vain: bool | None = None
         self._toolsets: list[str] | None = None
-        self._is_misread_by_old_nodes: bool | None = None
         self._turn = 0
         self._saturated_since: float | None = None
         self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
 
     def changed(self) -> None:
         self._warm = self._has_mcp = self._evicted_in_vain = None
-        self._toolsets = self._is_misread_by_old_nodes = None
+        self._toolsets = None
 
     @property
     def has_mcp(self) -> bool:
@@ -65,13 +64,6 @@ class Pool:
             reports = (replica.report for replica in self.replicas.values() if replica.mcp)
             self._toolsets = sorted({name for report in reports for name in report.toolsets})
         return self._toolsets
-
-    @property
-    def is_misread_by_old_nodes(self) -> bool:
-        if self._is_misread_by_old_nodes is None:
-            reports = (replica.report for replica in self.replicas.values())
-            self._is_misread_by_old_nodes = any(report.misread_by_old_nodes for report in reports)
-        return self._is_misread_by_old_nodes
 
     @property
     def evicted_in_vain(self) -> bool:

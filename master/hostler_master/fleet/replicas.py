@@ -18,7 +18,6 @@ class Member:
     version: str
     address: str
     snapshot: route_pb2.Snapshot
-    features: frozenset[str] = frozenset()
     link: Link | None = None
     heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
     replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID

@@ -28,7 +28,7 @@ class Roster:
         self._expected: dict[str, Enrolled] = {}  # known at the start, and not heard of since
 
     async def load(self, holders: Iterable[str]) -> None:
-        """`holders` come from the ledger, which also has the nodes of an earlier release's master.
+        """`holders` come from the ledger, which is all that a store from before the roster has.
 
         Raises StoreError.
         """

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from hostler_common import __version__
 from hostler_common.config import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
-from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
@@ -78,12 +77,9 @@ class NodeSessions:
                     self.note_refusal(address, hello, refusal)
                 await pipe.write(MasterMessage(refusal=refusal))
             elif hello.only_checks:
-                await pipe.write(MasterMessage(welcome=Welcome(master=self._instance, features=FEATURES)))
+                await pipe.write(MasterMessage(welcome=Welcome(master=self._instance)))
             else:
-                features = FEATURES.intersection(hello.features)
-                member = Member(
-                    hello.node_id, hello.instance, hello.version, address, hello.snapshot, features
-                )
+                member = Member(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
                 await self._run_session(pipe, _Session(member, cluster_token))
 
     def note_refusal(self, address: str, hello: Hello, reason: str) -> None:
@@ -95,7 +91,7 @@ class NodeSessions:
         if session is None:
             return
         member = session.member
-        member.link = Link(pipe, member.features)
+        member.link = Link(pipe)
         self._registry.join(member)
         log.info("node %s joined from %s; models: %d", member.node_id, member.address, len(member.replicas))
         cause = "its route stream ended"
@@ -179,7 +175,7 @@ class NodeSessions:
         member = session.member
         self._by_node[member.node_id] = self._by_token[session.token] = session
         session.outbox.put_nowait(
-            MasterMessage(welcome=Welcome(session=session.token, master=self._instance, features=FEATURES))
+            MasterMessage(welcome=Welcome(session=session.token, master=self._instance))
         )
         cause = "its control stream ended"
         try:

@@ -34,7 +34,7 @@ class Whereabouts:
         return self.elsewhere != earlier
 
     def follow(self, ledger: Ledger, now: float) -> None:
-        """A node that appears in the ledger has been seen, perhaps by a release that lists no sightings."""
+        """A node that appears in the ledger has been seen, perhaps too briefly for a sighting to list it."""
         holdings = {
             (entry.key, node) for entry in ledger.entries for node in (*entry.holders, *entry.leavers)
         }

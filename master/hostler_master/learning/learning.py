@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from hostler_common import route_pb2
 from hostler_common.config import Ranking
-from hostler_common.features import LEARNING
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.learning.lesson_book import LessonBook
@@ -33,7 +32,7 @@ class Learning:
         await self.book.close()
 
     def is_on_for(self, member: Member) -> bool:
-        return LEARNING in member.features and (self._options.learn or member.snapshot.learns)
+        return self._options.learn or member.snapshot.learns
 
     async def prepare(self, request: route_pb2.Request, replica: Replica) -> None:
         """Before each attempt at a request that ranks."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from hostler_common import route_pb2
 from hostler_common.errors import Blame, Phase
-from hostler_common.features import TOOLSETS
 from hostler_common.operations import TOOL_OPERATIONS
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
@@ -32,7 +31,6 @@ class Job:
     conversation: int | None = None
     affinity: str = ""
     node_id: str = ""  # only this node will do
-    features: frozenset[str] = frozenset()  # it goes only to a node that has them all
     may_evict: bool = True
     starts_tools: bool = False  # a load of a model that has nothing else
     prepare: Callable[[route_pb2.Request, Replica], Awaitable[None]] | None = None  # before each attempt
@@ -58,9 +56,6 @@ class Job:
     def breaker_of(self, replica: Replica) -> CircuitBreaker:
         return replica.tool_breaker if self.is_for_tools else replica.breaker
 
-    def has_features_on(self, replica: Replica) -> bool:
-        return self.features <= replica.node.features
-
     def is_taken_by(self, replica: Replica) -> bool:
         """Whether the replica takes such requests now, and has not failed this one."""
         return (
@@ -68,11 +63,10 @@ class Job:
             and replica not in self._tried
             and not (replica.is_hung and self.needs_backend_of(replica))
             and (replica.mcp or not self.is_for_tools)
-            and (TOOLSETS not in self.features or TOOLSETS in replica.node.features)
         )
 
     def may_go_to(self, replica: Replica) -> bool:
-        if not (self.is_taken_by(replica) and self.has_features_on(replica)):
+        if not self.is_taken_by(replica):
             return False
         if not self._may_load:
             return replica.is_loaded

@@ -12,7 +12,7 @@ from hostler_common.errors import (
     refusal_of_code,
     reply_too_large,
 )
-from hostler_common.route_pb2 import Failure, Lesson, Model, Reply, Request, Trailer
+from hostler_common.route_pb2 import Failure, Lesson, Model, Reply, Request
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import Member, Replica
@@ -48,11 +48,8 @@ class NodeRequest:
         self._mux.close(self._stream)
         self._lease.release()
         self.attempt.seconds = time.monotonic() - self._began
-        stream = self._stream
-        if stream.trailer is not None:
-            self.attempt.add_trailer(stream.trailer)
-        elif stream.reply is not None and stream.reply.ranking_seconds:  # a node without trailers
-            self.attempt.add_trailer(Trailer(ranking_seconds=stream.reply.ranking_seconds))
+        if self._stream.trailer is not None:
+            self.attempt.add_trailer(self._stream.trailer)
 
     @property
     def is_complete(self) -> bool:
@@ -118,14 +115,11 @@ async def ask_node(member: Member, request: Request, limit: int, body: bytes = b
 
 
 def _as_refusal(failure: Failure) -> Refusal:
-    kind = refusal_of_code(failure.code)
     try:
         phase, blame = Phase(failure.phase), Blame(failure.blame)
     except ValueError:
-        # An older node says only whether the work began. If it did not, its backend errors are failed loads.
-        is_failed_load = kind is BackendFailed and not failure.started
-        phase, blame = (Phase.LOADING, Blame.MODEL) if is_failed_load else (kind.phase, kind.blame)
-    return kind(failure.message, phase=Phase.RUNNING if failure.started else phase, blame=blame)
+        return BackendFailed("the node sent a malformed failure", phase=Phase.RUNNING)
+    return refusal_of_code(failure.code)(failure.message, phase=phase, blame=blame)
 
 
 def _is_header_text(text: str) -> bool:

@@ -2,9 +2,7 @@
 
 from functools import partial
 
-from hostler_common.api_paths import GENERATION_PATHS, OLLAMA_PATHS
 from hostler_common.errors import NotFound, Refusal, Unavailable
-from hostler_common.features import OLLAMA, TOOLSETS
 from hostler_common.route_pb2 import LOAD
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
@@ -22,7 +20,7 @@ class Placement:
         self._homes = homes
 
     async def place(self, job: Job) -> tuple[Pool, Replica]:
-        """The replica takes requests, has the job's features, and has not failed it yet."""
+        """The replica takes requests, and has not failed it yet."""
         public_id, tools = job.model, job.is_for_tools
         job.record.model = self._resolver.known_id(public_id, job.caller)
         if self._resolver.nodes_may_be_rejoining:
@@ -33,10 +31,6 @@ class Placement:
             job.may_evict = False  # or a client that retries would empty one node after another
         if _starts_tools(job, entry, pool):
             job.starts_tools = tools = True
-        if tools and pool.is_misread_by_old_nodes:
-            job.features |= {TOOLSETS}  # an older node would run what the file hides, so even a home moves
-        if job.request.path in OLLAMA_PATHS:
-            job.features = _features_for_ollama(job, pool)
         if job.node_id:
             replica = _named_replica(job, pool)
         elif not tools:
@@ -47,8 +41,6 @@ class Placement:
             replica = await self._homes.for_model(job, entry, pool)
         if replica is None:
             raise _no_replica(job, pool)
-        if not job.has_features_on(replica):  # a tool home is not moved for this, as it would lose its state
-            raise _too_old(job, replica)
         return pool, replica
 
     def _has_enough_nodes(self, job: Job, entry: LedgerEntry, pool: Pool) -> bool:
@@ -70,15 +62,6 @@ def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
     return job.request.operation == LOAD and not entry.weights and pool.has_mcp
 
 
-def _features_for_ollama(job: Job, pool: Pool) -> frozenset[str]:
-    """An older node relays two of these routes to KoboldCpp, which will do if no node can translate."""
-    for replica in pool.replicas.values():
-        is_relayed = replica.report.backend == "kobold" and job.request.path in GENERATION_PATHS
-        if not is_relayed or (OLLAMA in replica.node.features and job.is_taken_by(replica)):
-            return frozenset({OLLAMA})
-    return frozenset()
-
-
 def _named_replica(job: Job, pool: Pool) -> Replica | None:
     replica = pool.replicas.get(job.node_id)
     if replica is None:
@@ -88,16 +71,6 @@ def _named_replica(job: Job, pool: Pool) -> Replica | None:
 
 def _no_replica(job: Job, pool: Pool) -> Refusal:
     for replica in pool.replicas.values():
-        if replica.node.accepts_requests and not job.has_features_on(replica):
-            return _too_old(job, replica)
-    for replica in pool.replicas.values():
         if replica.is_hung or replica.report.evicted_in_vain:
             return Unavailable(f"{job.model} on node {replica.node.node_id}: {replica.report.error}")
     return Unavailable(f"every replica of {job.model} is on a node that is drained or stopping")
-
-
-def _too_old(job: Job, replica: Replica) -> Refusal:
-    missing = ", ".join(sorted(job.features - replica.node.features))
-    return Unavailable(
-        f"this request needs {missing}, which node {replica.node.node_id} lacks; upgrade that node"
-    )

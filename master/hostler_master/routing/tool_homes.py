@@ -170,7 +170,7 @@ def _hash(key: str) -> bytes:
 
 
 def _rendezvous(replicas: Mapping[str, Replica], hashed_key: bytes, job: Job) -> Replica | None:
-    """Masters of different releases may serve together, so this hash can never change."""
+    """Every master computes the same, so an affinity key has one home with no entry in the store."""
     return max(
         filter(job.may_go_to, replicas.values()),
         key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),

@@ -127,7 +127,7 @@ class ClusterStatus:
         ):
             return None
         replicas = pool.replicas.values()
-        oldest = min(replicas, key=lambda each: (not each.report.HasField("card"), each.report.created))
+        oldest = min(replicas, key=lambda each: each.report.created)
         return Served(oldest, [replica for replica in replicas if replica.is_loaded])
 
     def _is_up(self, public_id: str) -> bool:

@@ -26,7 +26,6 @@ class NodeFacts(NamedTuple):
     version: str
     drained: bool
     state: Literal["up", "drained", "stopping", "down"] = "down"
-    features: frozenset[str] = frozenset()
     leases: int = 0
     expelled: str = ""
     hidden: frozenset[str] = frozenset()  # the local IDs of models that the caller does not see
@@ -55,7 +54,6 @@ class NodeSurvey:
                 member.version,
                 member.drained,
                 member.state,
-                member.features,
                 member.leases,
                 member.expelled,
                 self._hidden_on(member, caller),
@@ -131,7 +129,6 @@ def node_row(facts: NodeFacts) -> NodeRow:
         drained=facts.drained,
         address=facts.address,
         version=facts.version,
-        features=sorted(facts.features),
         gpus=list(snapshot.gpus),
         devices=[_device_row(device, states) for device in heartbeat.devices],
         models=len(states),

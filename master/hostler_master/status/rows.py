@@ -90,7 +90,6 @@ class NodeRow(BaseModel):
     drained: bool = Field(description="It stays so while it is down")
     address: str
     version: str
-    features: list[str] = Field(description="What both it and this master can do beyond route version 1")
     gpus: list[int] = Field(description="Empty when the machine is one unit")
     devices: list[DeviceRow] = Field(description="At its last heartbeat")
     models: int

@@ -1,14 +1,13 @@
 """Brings a database's tables up to date, by numbered steps under a lock. Blocking.
 
-Masters of different releases share one database, so a step may only add: a table, an index, or a
-column that may be null. An older master then ignores what it does not know, and carries on.
-
-To add one, append a function to STEPS. Never edit, remove or reorder a step that has been released.
+To add a step, append a function to STEPS. Never edit, remove or reorder a step that has been released.
 """
 
 from collections.abc import Callable, Sequence
 
 import sqlalchemy as sql
+
+from hostler_common.errors import StoreError
 
 Step = Callable[[sql.Connection], None]
 
@@ -160,8 +159,11 @@ STEPS: Sequence[Step] = (
 def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:
     """Runs the steps that the database lacks, in one transaction: all of them take effect, or none."""
     with engine.connect() as connection:
-        if _last_step(connection) >= len(steps):
-            return  # the usual start takes no lock and writes nothing
+        done = _last_step(connection)
+    if done > len(steps):
+        raise StoreError("the store was migrated by a newer Hostler; upgrade this master")
+    if done == len(steps):
+        return  # the usual start takes no lock and writes nothing
     with engine.begin() as connection:
         _lock(connection)
         _applied.create(connection, checkfirst=True)

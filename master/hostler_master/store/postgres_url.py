@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-
-import sqlalchemy as sql
-from sqlalchemy.exc import SQLAlchemyError
 
 from hostler_common.errors import StoreError
 
 _VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "options": "PGOPTIONS"}  # libpq's fallbacks
-_NOT_LIBPQS = re.compile(r"[?&]host=.*&host=|[?&]options=-c\+")  # a host for each parameter; + for a space
+# libpq would take these without complaint, but use only the last host, and read the + as itself.
+_SQLALCHEMY_SPELLINGS = re.compile(r"[?&]host=.*&host=|[?&]options=-c\+")
 
 
 def connection_parameters(address: str, environment: Mapping[str, str], timeout: int) -> dict[str, str]:
@@ -37,19 +34,14 @@ def _read(after_scheme: str) -> dict[str, str]:
         parameters = {
             key: str(text) for key, text in conninfo_to_dict(f"postgresql://{after_scheme}").items()
         }
-        if not (_is_misread(parameters) or _NOT_LIBPQS.search(after_scheme)):
+        if not (_is_misread(parameters) or _SQLALCHEMY_SPELLINGS.search(after_scheme)):
             return parameters
     except (Error, ValueError) as error:  # its message may quote the password
         if unknown := re.search(r'invalid URI query parameter: "(\w+)"', str(error)):
             raise StoreError(f"cluster.store_url has {unknown[1]}, which libpq does not know") from None
-    # Stored configs have SQLAlchemy's spellings too: those above, and a bare / or % in a password.
-    with suppress(SQLAlchemyError, ValueError):
-        url = sql.make_url(f"postgresql+psycopg://{after_scheme}")
-        parameters = {key: str(text) for key, text in url.get_dialect()().create_connect_args(url)[1].items()}
-        if not _is_misread(parameters):
-            return parameters
     raise StoreError(
-        "cluster.store_url must look like postgresql://user:password@host,host/database, with an @ as %40"
+        "cluster.store_url must look like postgresql://user:password@host,host/database, "
+        "with an @ as %40, a / as %2F, a % as %25 and a space as %20"
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sql
-from sqlalchemy.exc import IntegrityError, ProgrammingError, SQLAlchemyError
+from sqlalchemy.exc import SQLAlchemyError
 
 from hostler_common.config import Cluster
 from hostler_common.errors import StoreError
@@ -107,11 +107,7 @@ class Store:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             if not self._file.exists():
                 self._file.touch(0o600)  # it holds declarations as typed, and traces of users' questions
-        try:
-            migrate(self._engine)
-        except (IntegrityError, ProgrammingError):
-            # A master from before migrations takes no lock, and may have just created the ledger.
-            migrate(self._engine)
+        migrate(self._engine)
         if self._chooses_schema:
             with self._engine.begin() as connection:
                 if schema := carry_over_ledger(connection):

@@ -140,14 +140,12 @@ def _tool_spec(source: Kcpps, config: Config, variables: Variables) -> ToolSpec:
     if tool_host == "backend":
         servers = for_backend(servers, backend)
     ignored = [Finding("", key, message, Severity.WARNING) for key, message in _ignored(source, config)]
-    changed = [server.variables or server.changes_tools for server in servers.usable.values()]
     return ToolSpec(
         enabled=has_own or bool(toolsets),
         host="node" if toolsets and not servers.usable else tool_host,
         servers=servers.usable,
         toolsets=tuple(toolsets),
         findings=(*servers.findings, *ignored),
-        misread_by_old_nodes=has_own and (any(changed) or len(servers.usable) < len(own.written)),
         written={name: own.written[name] for name in servers.usable},
     )
 

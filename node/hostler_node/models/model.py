@@ -78,8 +78,6 @@ class ToolSpec:
     toolsets: tuple[str, ...] = ()  # the names of those that it uses, which the node hosts
     findings: tuple[Finding, ...] = ()
     toolset_digest: str = ""  # only a toolset has one
-    # A node without the `toolsets` feature gives this file the same identity, but ignores some of its keys.
-    misread_by_old_nodes: bool = False
     written: Mapping[str, Any] = field(default_factory=dict, repr=False)  # with variables as their text
 
 

@@ -17,7 +17,7 @@ HEAD_START_SECONDS = 60  # in the line for a GPU, for each step of priority
 
 
 class Sender(NamedTuple):
-    """The key that a request came with. A released master names none."""
+    """The key that a request came with."""
 
     name: str = ""
     priority: int = 0

@@ -1,7 +1,7 @@
 """Ends, once at start, the processes that no keeper was left to end.
 
-They remain when the keepers were killed together with their node, or when the node was a release
-that had no keepers. Only a variable that they have all inherited can then lead to them.
+They remain when the keepers were killed together with their node. Only a variable that they have all
+inherited can then lead to them.
 """
 
 import asyncio
@@ -35,8 +35,7 @@ def _find_and_kill(family: str, pids: list[int]) -> None:
     for pid in pids:
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            its_family, _, rest = process.environ().get(OWNER_VARIABLE, "").partition(":")
-            owner = rest.partition(":")[0]
+            its_family, _, owner = process.environ().get(OWNER_VARIABLE, "").partition(":")
             if its_family == family and owner.isdecimal() and not _is_other_live_process(int(owner)):
                 kill_all([process, *process.children(recursive=True)])
 

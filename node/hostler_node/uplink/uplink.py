@@ -8,7 +8,6 @@ from typing import Protocol
 
 from hostler_common import __version__
 from hostler_common.errors import LinkDown, WrongToken
-from hostler_common.features import FEATURES
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
@@ -74,7 +73,6 @@ class Uplink:
             version=__version__,
             masters=self._joined,
             snapshot=snapshot,
-            features=FEATURES,
         )
         async with self._dialer.control(token) as control:
             async with asyncio.timeout(JOIN_SECONDS):
@@ -89,7 +87,7 @@ class Uplink:
                 async with self._dialer.route(token, answer.welcome.session) as route:
                     self.is_joined, self._last_warning = True, ""
                     log.info("joined %s as %s", self._dialer.name, hello.node_id)
-                    link = Link(route, FEATURES.intersection(answer.welcome.features), node.accept)
+                    link = Link(route, node.accept)
                     await race(link.run(), self._report(control, snapshot), self._listen(control))
             finally:
                 self._joined.discard(answer.welcome.master)

@@ -3,8 +3,7 @@
 import io
 
 from hostler_common.body_budget import BodyBudget
-from hostler_common.errors import Phase, Refusal, TooLarge
-from hostler_common.features import DECLARATIONS, MCP_METHODS, TRAILER
+from hostler_common.errors import Refusal, TooLarge
 from hostler_common.link import Link
 from hostler_common.multiplexer import WINDOW, Stream
 from hostler_common.route_pb2 import Failure, Reply, Trailer
@@ -24,9 +23,6 @@ class Exchange:
         self.changed = Wakeup()
         self.status = 0
         self.trailer = Trailer()
-        self._master_reads_trailers = TRAILER in link.peer_features
-        self.master_relays_input = MCP_METHODS in link.peer_features
-        self.master_follows_updates = DECLARATIONS in link.peer_features
         self._mux = link.mux
         self.body = b""  # kept here alone, so that a rewritten body frees the first
         self._budget = budget
@@ -63,17 +59,13 @@ class Exchange:
             await self.changed.wait()
 
     async def send_json(self, data: bytes, *, rpc_error: bool = False) -> None:
-        reply = Reply(status=200, content_type=JSON, rpc_error=rpc_error)
-        if not self._master_reads_trailers:
-            reply.ranking_seconds = self.trailer.ranking_seconds
-        await self.send(data, reply, end=True)
+        await self.send(data, Reply(status=200, content_type=JSON, rpc_error=rpc_error), end=True)
 
     def fail(self, error: Refusal) -> None:
         self.status = error.status
         failure = Failure(
             code=error.code,
             message=str(error)[:2000],
-            started=error.phase is Phase.RUNNING,
             phase=error.phase,
             blame=error.blame,
         )
@@ -81,4 +73,4 @@ class Exchange:
 
     def _trailer_to_send(self) -> Trailer | None:
         """A chat on a loaded model has nothing to add, so it pays for no trailer."""
-        return self.trailer if self._master_reads_trailers and self.trailer.ByteSize() else None
+        return self.trailer if self.trailer.ByteSize() else None

@@ -49,7 +49,7 @@ def unreachable(cause: str) -> NotReceived:
 def cannot_relay(result_type: Any) -> str:
     """Why a result is of no use to a client that takes only final ones. Empty if it is final."""
     if result_type == "input_required":
-        return "its server asks for more input, which needs MCP 2026-07-28 in the client and in the router"
+        return "its server asks for more input, which needs MCP 2026-07-28 in the client"
     return (
         "" if result_type in ("complete", None) else "its server answers with a task, which needs a session"
     )

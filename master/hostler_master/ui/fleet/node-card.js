@@ -45,10 +45,7 @@ export function nodeCard(id, rights) {
 function barsOf(node) {
   const replicas = cluster.replicasOn(node.node_id);
   const residents = replicas.filter((replica) => RESIDENT.includes(replica.state));
-  // A node of an earlier release reports no devices, only which GPUs each model has.
-  const indexes = node.gpus.length ? node.gpus : [null];
-  const devices = node.devices.length ? node.devices : indexes.map((index) => ({ index, models: [] }));
-  const bars = devices.map((device) => {
+  const bars = node.devices.map((device) => {
     const label =
       device.index === null ? device.name || "Whole machine" : joined(`GPU ${device.index}`, device.name);
     const placed = residents.filter(
