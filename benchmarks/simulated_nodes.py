@@ -16,7 +16,7 @@ from hostler_common.config import parse_address
 from hostler_common.route_pb2 import Device, Heartbeat, Model, Occupant, Reply, Snapshot
 from hostler_common.sizes import GB
 from hostler_node.uplink.dialer import GrpcDialer
-from hostler_node.uplink.uplink import Uplink
+from hostler_node.uplink.uplink import JoinedMasters, Uplink
 from tests.support.router import KEYS
 
 SHARED = [f"shared-{number}" for number in range(10)]
@@ -36,7 +36,7 @@ class SimulatedNode:
 
     def __init__(self, number):
         self.config = SimpleNamespace(
-            cluster=SimpleNamespace(node_id=f"node-{number}", token=[KEYS["cluster"]])
+            cluster=SimpleNamespace(node_id=f"node-{number}", token=[KEYS["cluster"]], tls=None)
         )
         self.instance = f"instance-{number}"
         self.listeners = set()
@@ -92,8 +92,11 @@ def send_tokens(link, stream, count, pace):
 
 
 async def run(address, count):
-    dialer = GrpcDialer(address, address, SimpleNamespace(certificates=Certificates()))
-    await asyncio.gather(*(Uplink(SimulatedNode(number), dialer, set()).run() for number in range(count)))
+    def uplink(node):
+        live = SimpleNamespace(config=node.config, certificates=Certificates())
+        return Uplink(node, GrpcDialer(address, address, live), JoinedMasters())
+
+    await asyncio.gather(*(uplink(SimulatedNode(number)).run() for number in range(count)))
 
 
 if __name__ == "__main__":

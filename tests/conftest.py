@@ -14,7 +14,6 @@ from tests.support.postgres import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # grpcio's fork handlers are noisy
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
 
 

@@ -23,7 +23,7 @@ def invitation(config: Config) -> Iterator[str]:
     first, *others = own if is_everywhere else [bind.host]
     words = ["hostler", "join", str(Address(first, bind.port)), "--token", config.cluster.token[0]]
     yield "Once it is serving, run this on each other host:"
-    yield f"  {shlex.join(words)}" + (" --ca-file CA.pem" if config.cluster.tls else "")
+    yield f"  {shlex.join(words)}"
     if others:
         yield f"This host is also at {', '.join(others)}; use the address that they can reach."
     if bind.is_loopback:

@@ -96,9 +96,10 @@ async def _ask(config: Config) -> MasterMessage:
             raise BadRequest(f"the master at {address} does not accept this token; {remedy}") from None
         except LinkDown as error:
             remedy = "check that `hostler serve` runs there, and that this is its port for nodes (8081 unless"
-            remedy += " cluster.bind says otherwise). If it has cluster.tls, give --ca-file"
+            remedy += " cluster.bind says otherwise)"
             hint = "" if "allowed_cidrs" in str(error) else f"\n{remedy}"
-            raise Unavailable(f"cannot join the master at {address}: {error}{hint}") from None
+            cause = str(error).replace("cluster.tls.ca_file", "--ca-file")
+            raise Unavailable(f"cannot join the master at {address}: {cause}{hint}") from None
         if not answer.HasField("welcome"):
             break
     return answer

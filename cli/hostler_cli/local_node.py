@@ -10,7 +10,7 @@ from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.master import Master
 from hostler_node.engines.hardware import find_devices_in_time
 from hostler_node.node import Node
-from hostler_node.uplink.uplink import Uplink
+from hostler_node.uplink.uplink import JoinedMasters, Uplink
 
 
 class _LocalDialer:
@@ -44,7 +44,7 @@ async def local_node(master: Master) -> AsyncIterator[None]:
     node, tasks = Node(master.live, await find_devices_in_time(master.config)), Tasks()
     try:
         await node.start()
-        uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), set()).run())
+        uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), JoinedMasters()).run())
         registry, node_id = master.registry, master.config.cluster.node_id
         uplink.add_done_callback(lambda _: registry.changes.notify())
         await registry.changes.wait_until(lambda: node_id in registry.members or uplink.done())

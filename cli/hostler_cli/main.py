@@ -28,6 +28,9 @@ Profile = Annotated[str | None, typer.Option("--security-profile", help="secure 
 
 
 def main() -> None:
+    # gRPC reads these when it is imported. Its fork handlers would run for every child that we start.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Imports make few cycles, and searching them for garbage, then and at exit, is a third of a command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -121,7 +124,9 @@ def join(
     ] = None,
     node_id: Annotated[str | None, typer.Option(help="Left out, this host's name.")] = None,
     labels: Annotated[list[str] | None, typer.Option("--label", help="Such as gpu=h100. Repeatable.")] = None,
-    ca_file: Annotated[Path | None, typer.Option(help="The CA of a master that has cluster.tls.")] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(help="Verify the master by this CA, and not by the token.")
+    ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Check a master's address and token, and write this host's config as a node of it."""

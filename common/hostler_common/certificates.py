@@ -1,14 +1,21 @@
 """Reads the TLS files that the config names, and refuses those that could not serve. Blocking."""
 
-import os
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from hostler_common.config import Config, ServerTls
+from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
+
+
+class KeyPair(NamedTuple):
+    """Both are in PEM format."""
+
+    key: bytes
+    chain: bytes
 
 
 @dataclass(frozen=True)
@@ -16,31 +23,34 @@ class Certificates:
     """What the files held when they were read. Only a reload brings a later edit into use."""
 
     http: ssl.SSLContext | None = field(default=None, compare=False)
-    route: ssl.SSLContext | None = field(default=None, compare=False)  # to listen, or to dial
-    contents: tuple[bytes, ...] = field(default=(), repr=False)  # by which a reload notices a renewal
+    route: KeyPair | None = field(default=None, repr=False)  # a master's, or a node's for a proxy that asks
+    route_authority: bytes | None = field(default=None, repr=False)
+    http_chain: bytes = field(default=b"", repr=False)  # by which a reload notices a renewal
 
 
 def read_certificates(config: Config) -> Certificates:
     """Raises ConfigError."""
-    role, http, route, contents = config.cluster.role, None, None, []
+    role, http, http_chain, route, authority = config.cluster.role, None, b"", None, None
     if (tls := config.server.tls) and tls.cert_file and role != "node":
         with _blaming(config, "server.tls"):
-            http = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            contents.append(tls.cert_file.read_bytes())
-            _load_pair(http, tls)
+            http_chain, http = tls.cert_file.read_bytes(), server_context(tls.cert_file, tls.key_file)
     if (route_tls := config.cluster.tls) and role != "standalone":
-        # Not a default context, whose stricter checks would refuse certificates that gRPC has always taken.
-        route = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if role == "node" else ssl.PROTOCOL_TLS_SERVER)
-        route.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
-        route.set_alpn_protocols(["h2"])
-        route.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if role == "node":
+        if route_tls.ca_file:
             with _blaming(config, "cluster.tls.ca_file"):
-                route.load_verify_locations(route_tls.ca_file or _public_authorities())
-        with _blaming(config, "cluster.tls"):
-            _load_pair(route, route_tls)
-            contents += [file.read_bytes() for file in (route_tls.cert_file, route_tls.ca_file) if file]
-    return Certificates(http, route, tuple(contents))
+                ssl.create_default_context(cafile=route_tls.ca_file)
+                authority = route_tls.ca_file.read_bytes()
+        if route_tls.cert_file and route_tls.key_file:
+            with _blaming(config, "cluster.tls"):
+                server_context(route_tls.cert_file, route_tls.key_file)  # gRPC would not say what is wrong
+                route = KeyPair(route_tls.key_file.read_bytes(), route_tls.cert_file.read_bytes())
+    return Certificates(http, route, authority, http_chain)
+
+
+def server_context(cert_file: Path, key_file: Path | None = None) -> ssl.SSLContext:
+    """Raises OSError."""
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(cert_file, key_file, password="")  # or OpenSSL would prompt for one
+    return context
 
 
 def renewable_context(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLContext:
@@ -53,18 +63,6 @@ def renewable_context(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLCo
     assert context is not None
     context.sni_callback = use_current
     return context
-
-
-def _public_authorities() -> str:
-    """Mozilla's, unless gRPC's variable names others."""
-    import certifi
-
-    return os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or certifi.where()
-
-
-def _load_pair(context: ssl.SSLContext, tls: ServerTls) -> None:
-    if tls.cert_file:
-        context.load_cert_chain(tls.cert_file, tls.key_file, password="")  # or OpenSSL would prompt for one
 
 
 @contextmanager

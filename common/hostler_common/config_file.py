@@ -226,6 +226,11 @@ def _cluster_problems(config: Config) -> Iterator[tuple[str, str]]:
         yield "cluster.master", "a node needs its master's host:port; set it here or in HOSTLER_MASTER"
     if cluster.role == "master" and config.route_bind.port == config.server.bind.port:
         yield "cluster.bind", "uses the port of server.bind; give the node route a port of its own"
+    if cluster.role == "master" and cluster.tls and cluster.tls.ca_file:
+        yield (
+            "cluster.tls.ca_file",
+            "a master knows nodes by cluster.token, and not by a certificate; remove it",
+        )
     if cluster.store_url and not re.match(r"postgres(ql)?(\+psycopg)?://", cluster.store_url):
         yield "cluster.store_url", "must start with postgresql://; leave it out to use SQLite"
 

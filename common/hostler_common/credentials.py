@@ -33,6 +33,11 @@ def token_proof(token: str, instance: str) -> bytes:
     return hmac.digest(token.encode(), instance.encode(), hashlib.sha256)
 
 
+def derive_key(secret: str, purpose: str) -> bytes:
+    """Gives 64 bytes. It takes some tens of milliseconds, to slow the guessing of a secret that is weak."""
+    return hashlib.scrypt(secret.encode(), salt=f"hostler {purpose}".encode(), n=2**14, r=8, p=1)
+
+
 def matches_any(offered: bytes, keys: Iterable[bytes]) -> bool:
     """Takes the same time whichever key matches, and however nearly."""
     found = False

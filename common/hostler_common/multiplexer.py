@@ -16,7 +16,7 @@ from hostler_common.errors import ProtocolError
 from hostler_common.route_pb2 import Batch, Failure, Frame, Reply, Request, Trailer
 
 WINDOW = 256 * 1024
-# gRPC drops the whole connection at 4 MiB, so a batch stops growing well before that.
+# A message is read only once it is whole, so a large one would hold up every stream.
 BATCH_BYTES = 1024 * 1024
 BATCH_FRAMES = 1024
 

@@ -49,22 +49,22 @@ class NodeMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("route_version", "node_id", "instance", "version", "masters", "snapshot", "only_checks")
+    __slots__ = ("route_version", "node_id", "instance", "version", "uplink", "snapshot", "only_checks")
     ROUTE_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    MASTERS_FIELD_NUMBER: _ClassVar[int]
+    UPLINK_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     ONLY_CHECKS_FIELD_NUMBER: _ClassVar[int]
     route_version: int
     node_id: str
     instance: str
     version: str
-    masters: _containers.RepeatedScalarFieldContainer[str]
+    uplink: str
     snapshot: Snapshot
     only_checks: bool
-    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., masters: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
+    def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., uplink: _Optional[str] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu", "learns")
@@ -349,11 +349,11 @@ class MasterMessage(_message.Message):
     ORDER_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     refusal: str
-    already_joined: bool
+    already_joined: str
     probe: bool
     release: bool
     order: Order
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[bool] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., order: _Optional[_Union[Order, _Mapping]] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., order: _Optional[_Union[Order, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("session", "master")

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.declarations.declarations import Declarations
-from hostler_master.fleet.port import NodePort
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.roster import Roster
 from hostler_master.fleet.sessions import NodeSessions
@@ -26,6 +26,9 @@ from hostler_master.status.metrics import Metrics
 from hostler_master.status.reporter import Reporter
 from hostler_master.status.traffic import Traffic
 from hostler_master.store.store import Store
+
+if TYPE_CHECKING:
+    from hostler_master.fleet.port import NodePort
 
 PRUNE_SECONDS = 2
 
@@ -70,7 +73,11 @@ class Master:
         self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history, traffic)
         self.feed = Feed(self.status, self.declarations.book, traffic, clock)
         self._store = store
-        self._port = NodePort(live, self.sessions) if config.cluster.role == "master" else None
+        self._port: NodePort | None = None
+        if config.cluster.role == "master":
+            from hostler_master.fleet import port  # a standalone router need not load gRPC
+
+            self._port = port.NodePort(live, self.sessions)
         self._tasks = Tasks()
         live.listeners += [lambda: self.accounts.keyring.follow(config.auth), self.sessions.doubt_all]
 

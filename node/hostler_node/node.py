@@ -16,7 +16,7 @@ from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
 from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
-from hostler_node.snapshot import describe_downloads, describe_load, describe_models
+from hostler_node.snapshot import describe_downloads, describe_load, describe_models, within_limit
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
@@ -79,7 +79,7 @@ class Node:
         await asyncio.gather(self._runner.close(), self._hosts.close())
 
     def snapshot(self) -> route_pb2.Snapshot:
-        return route_pb2.Snapshot(
+        snapshot = route_pb2.Snapshot(
             models=describe_models(
                 self._watcher.scan, self.config, self._runner, self._hosts, self._declarations
             ),
@@ -96,6 +96,7 @@ class Node:
             holdings=self._declarations.holdings(),
             downloads=[download for download, _ in describe_downloads(self._watcher, self._declarations)],
         )
+        return within_limit(snapshot)
 
     def heartbeat(self) -> route_pb2.Heartbeat:
         heartbeat = describe_load(self._runner, self._handler.running)

@@ -9,6 +9,8 @@ from itertools import islice
 from hostler_common import route_pb2
 from hostler_common.config import Config
 from hostler_common.hub import Pin
+from hostler_common.pipes import MAX_MESSAGE_BYTES
+from hostler_common.sizes import MB, format_size
 from hostler_node.declarations.declarations import Declarations
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.card import Card
@@ -22,6 +24,7 @@ from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.watcher import Watcher
 from mcp_tool_router._servers.definition import Severity
 
+MAX_SNAPSHOT_BYTES = MAX_MESSAGE_BYTES - MB  # a Hello has more beside it
 MAX_TOOL_ERRORS = 20
 MAX_SLOTS = 65_536
 GUESSED_SLOTS = 4  # where they are unknown; the master spreads load by them
@@ -40,6 +43,20 @@ def describe_models(
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
+
+
+def within_limit(snapshot: route_pb2.Snapshot, limit: int = MAX_SNAPSHOT_BYTES) -> route_pb2.Snapshot:
+    """A master would hang up on one that is too large. Only messages can make it so, and they give way."""
+    if snapshot.ByteSize() > limit:
+        for model in snapshot.models:
+            model.error = model.error[:500]
+            model.ClearField("warnings")
+            model.ClearField("tool_errors")
+        snapshot.error = (
+            f"its models' errors and warnings are over {format_size(limit)}, and are left out; "
+            "run `hostler check` on that host"
+        )
+    return snapshot
 
 
 def describe_downloads(

@@ -14,6 +14,10 @@ from itertools import cycle
 
 import psutil
 
+# gRPC reads these when it is imported, which here is before the command can set them.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
 # Forking from a process that has done the imports saves two seconds on every router.
 _forker = multiprocessing.get_context("forkserver")
 _forker.set_forkserver_preload(
@@ -22,7 +26,13 @@ _forker.set_forkserver_preload(
         *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.masters"),
         *("hostler_node.tools.client.connection", "hostler_cli.reload_mailbox", "encodings.idna"),
         *("pydantic.v1", "sqlalchemy.dialects.sqlite", "sqlite3", "uvloop", __name__),
-        *("hostler_common.hub_client", "httpcore", "hostler_cli.model_views", "tests.support.preloaded"),
+        *(
+            "hostler_master.fleet.port",
+            "hostler_common.hub_client",
+            "httpcore",
+            "hostler_cli.model_views",
+            "tests.support.preloaded",
+        ),
     ]
 )
 

@@ -1,4 +1,4 @@
-"""A TCP relay that a test can cut or stall."""
+"""A TCP relay that a test can cut, stall or listen to."""
 
 import socket
 import threading
@@ -11,6 +11,7 @@ class Relay:
     def __init__(self, target, edit=bytes):
         """`edit` may change what goes to the target."""
         self._edit = edit
+        self.carried = bytearray()  # in both directions
         host, _, port = target.rpartition(":")
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", free_port()))
@@ -23,6 +24,9 @@ class Relay:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self._sockets.append(self._listener)
         self.cut()
 
@@ -54,13 +58,14 @@ class Relay:
                 self._gates.append(gate := threading.Event())
                 gate.set()
                 for pair in ((near, far, self._edit), (far, near, bytes)):
-                    threading.Thread(target=_pump, args=(*pair, gate), daemon=True).start()
+                    threading.Thread(target=_pump, args=(*pair, gate, self.carried), daemon=True).start()
 
 
-def _pump(source, sink, edit, gate):
+def _pump(source, sink, edit, gate, carried):
     with suppress(OSError):
         while data := source.recv(65536):
             gate.wait()
+            carried += data
             sink.sendall(edit(data))
     with suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)

@@ -10,7 +10,7 @@ from hostler_common import __version__
 from hostler_common.config import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.link import Link
-from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.pipes import HEARTBEAT_SECONDS, KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admittance import reason_to_expel
@@ -33,6 +33,7 @@ EXPEL_SWEEPS = 5 / SWEEP_SECONDS  # time for a node that is reloaded just after 
 @dataclass(eq=False)
 class _Session:
     member: Member
+    uplink: str
     cluster_token: str | None  # that it joined with; None for the node in this process
     doubted_sweeps: int | None = None  # set from a reload, until it is seen to be still admissible
     token: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -70,17 +71,17 @@ class NodeSessions:
         with suppress(LinkDown, TimeoutError):
             async with asyncio.timeout(HELLO_SECONDS):
                 hello = (await pipe.read(NodeMessage)).hello
-            if self._instance in hello.masters:
-                await pipe.write(MasterMessage(already_joined=True))
-            elif refusal := await self._reason_to_refuse(hello):
+            if refusal := await self._reason_to_refuse(hello):
                 if not hello.only_checks:
                     self.note_refusal(address, hello, refusal)
                 await pipe.write(MasterMessage(refusal=refusal))
+            elif hello.node_id in self._by_node:  # only the same process, at another address, comes this far
+                await pipe.write(MasterMessage(already_joined=self._instance))
             elif hello.only_checks:
                 await pipe.write(MasterMessage(welcome=Welcome(master=self._instance)))
             else:
                 member = Member(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
-                await self._run_session(pipe, _Session(member, cluster_token))
+                await self._run_session(pipe, _Session(member, hello.uplink, cluster_token))
 
     def note_refusal(self, address: str, hello: Hello, reason: str) -> None:
         if node := self._registry.refused.add(address, hello, reason):
@@ -141,16 +142,18 @@ class NodeSessions:
 
     async def _reason_to_refuse(self, hello: Hello) -> str:
         if hello.route_version != ROUTE_VERSION:
+            older = "node" if hello.route_version < ROUTE_VERSION else "master"
             return (
                 f"the node speaks route version {hello.route_version}, and the master "
-                f"(Hostler {__version__}) speaks {ROUTE_VERSION}; upgrade the older one"
+                f"(Hostler {__version__}) speaks {ROUTE_VERSION}; upgrade the {older}"
             )
         if not NODE_ID.fullmatch(hello.node_id) or not _is_well_formed(hello.snapshot):
             return "the node's ID or one of its model IDs is malformed"
         if owner := await self._owner_of_id(hello):
             taken = f"the node ID {hello.node_id} belongs to a live node at {owner.address}"
             return f"{taken}; give this one another cluster.node_id"
-        return f"the master already has {MAX_NODES} nodes" if len(self._by_node) >= MAX_NODES else ""
+        is_full = len(self._by_node) >= MAX_NODES and hello.node_id not in self._by_node
+        return f"the master already has {MAX_NODES} nodes" if is_full else ""
 
     async def _owner_of_id(self, hello: Hello) -> Member | None:
         """Another process that has this node ID, and has not been silent for long enough to lose it.
@@ -160,7 +163,8 @@ class NodeSessions:
         """
         while existing := self._by_node.get(hello.node_id):
             if existing.member.instance == hello.instance:
-                self._end(existing, "it connected again")
+                if existing.uplink == hello.uplink:
+                    self._end(existing, "it connected again")
                 break
             # If its host has restarted, writing to the old connection ends it.
             await _probe(existing)
@@ -180,7 +184,10 @@ class NodeSessions:
         cause = "its control stream ended"
         try:
             await race(
-                self._receive_reports(pipe, session), self._send_messages(pipe, session), session.ended.wait()
+                self._receive_reports(pipe, session),
+                self._send_messages(pipe, session),
+                _keep_alive(session),
+                session.ended.wait(),
             )
         except LinkDown as error:
             cause = str(error)
@@ -237,6 +244,12 @@ class NodeSessions:
         if member.link is not None:
             member.link.close()
             log.info("node %s left: %s", member.node_id, "it stopped" if member.stopping else cause)
+
+
+async def _keep_alive(session: _Session) -> None:
+    while True:
+        await asyncio.sleep(KEEPALIVE_SECONDS)
+        session.outbox.put_nowait(MasterMessage())
 
 
 async def _probe(session: _Session) -> bool:

@@ -11,12 +11,12 @@ from hostler_common.config import Address
 from hostler_common.errors import LinkDown
 from hostler_common.pipes import ROUTE_VERSION
 from hostler_common.reloading import LiveConfig
-from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage
+from hostler_common.route_pb2 import Hello, MasterMessage
 from hostler_common.tasks import Tasks
 from hostler_node.node import Node
 from hostler_node.uplink.dialer import GrpcDialer
 from hostler_node.uplink.health import mark_joined
-from hostler_node.uplink.uplink import JOIN_SECONDS, Uplink
+from hostler_node.uplink.uplink import JOIN_SECONDS, JoinedMasters, Uplink, greet
 
 log = logging.getLogger("hostler.node")
 
@@ -38,9 +38,7 @@ async def ask_to_join(address: Address, live: LiveConfig) -> MasterMessage:
             asyncio.timeout(JOIN_SECONDS),
             GrpcDialer(address, address, live).control(cluster.token[0]) as control,
         ):
-            with suppress(LinkDown):  # reading tells why
-                await control.write(NodeMessage(hello=hello))
-            return await control.read(MasterMessage)
+            return await greet(control, hello)
     except TimeoutError:
         raise LinkDown(f"no answer within {JOIN_SECONDS} s") from None
 
@@ -50,7 +48,7 @@ class Masters:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._joined: set[str] = set()
+        self._joined = JoinedMasters()
         self._uplinks: dict[Address, tuple[Uplink, asyncio.Task[None]]] = {}
         self._unresolved: set[Address] = set()
         self._resolving = Tasks()

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import random
-from contextlib import AbstractAsyncContextManager, suppress
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import Protocol
 
 from hostler_common import __version__
@@ -11,13 +13,14 @@ from hostler_common.errors import LinkDown, WrongToken
 from hostler_common.link import Link
 from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
-from hostler_common.tasks import race, wait_for_event
+from hostler_common.tasks import Changes, race, wait_for_event
 from hostler_node.node import Node
 
 log = logging.getLogger("hostler.node")
 
 JOIN_SECONDS = 10
 MAX_RETRY_SECONDS = 1.5
+SPARE_SECONDS = 30  # a spare address is tried this often, as it may come to lead to another master
 
 
 class Dialer(Protocol):
@@ -28,11 +31,34 @@ class Dialer(Protocol):
     def route(self, token: str, session: str) -> AbstractAsyncContextManager[Pipe]: ...
 
 
+class JoinedMasters:
+    """Shared by a node's uplinks, as several of their addresses may lead to one master."""
+
+    def __init__(self) -> None:
+        self._by_uplink: dict[str, str] = {}
+        self._changes = Changes()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_uplink)
+
+    @contextmanager
+    def holding(self, uplink: str, master: str) -> Iterator[None]:
+        self._by_uplink[uplink] = master
+        try:
+            yield
+        finally:
+            del self._by_uplink[uplink]
+            self._changes.notify()
+
+    async def until_left(self, master: str) -> None:
+        await self._changes.wait_until(lambda: master not in self._by_uplink.values(), SPARE_SECONDS)
+
+
 class Uplink:
     """Owns the two streams to one master. When either ends, it closes both and joins again."""
 
-    def __init__(self, node: Node, dialer: Dialer, joined: set[str]) -> None:
-        """`joined` is shared by a node's uplinks, and holds the masters that they have joined."""
+    def __init__(self, node: Node, dialer: Dialer, joined: JoinedMasters) -> None:
+        self._id = secrets.token_hex(8)
         self._node = node
         self._dialer = dialer
         self._joined = joined
@@ -71,26 +97,25 @@ class Uplink:
             node_id=node.config.cluster.node_id,
             instance=node.instance,
             version=__version__,
-            masters=self._joined,
+            uplink=self._id,
             snapshot=snapshot,
         )
         async with self._dialer.control(token) as control:
             async with asyncio.timeout(JOIN_SECONDS):
-                await control.write(NodeMessage(hello=hello))
-                answer = await control.read(MasterMessage)
-            if answer.already_joined:
-                return
-            if not answer.HasField("welcome"):
-                raise LinkDown(answer.refusal)
-            self._joined.add(answer.welcome.master)
-            try:
-                async with self._dialer.route(token, answer.welcome.session) as route:
-                    self.is_joined, self._last_warning = True, ""
-                    log.info("joined %s as %s", self._dialer.name, hello.node_id)
-                    link = Link(route, node.accept)
-                    await race(link.run(), self._report(control, snapshot), self._listen(control))
-            finally:
-                self._joined.discard(answer.welcome.master)
+                answer = await greet(control, hello)
+            if answer.HasField("welcome"):
+                with self._joined.holding(self._id, answer.welcome.master):
+                    return await self._serve(control, token, answer.welcome.session, snapshot)
+        if not answer.already_joined:
+            raise LinkDown(answer.refusal)
+        return await self._joined.until_left(answer.already_joined)
+
+    async def _serve(self, control: Pipe, token: str, session: str, reported: Snapshot) -> None:
+        async with self._dialer.route(token, session) as route:
+            self.is_joined, self._last_warning = True, ""
+            log.info("joined %s as %s", self._dialer.name, self._node.config.cluster.node_id)
+            link = Link(route, self._node.accept)
+            await race(link.run(), self._report(control, reported), self._listen(control))
 
     async def _report(self, control: Pipe, reported: Snapshot) -> None:
         await control.write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
@@ -108,10 +133,17 @@ class Uplink:
                 raise LinkDown(message.refusal)
             if message.HasField("order"):
                 self._node.obey(message.order)
-            else:
-                self._changed.set()  # a probe
+            elif message.probe:
+                self._changed.set()
 
     def _warn_once(self, cause: str) -> None:
         if cause != self._last_warning and not self._node.stopping:
             self._last_warning = cause
             log.warning("not joined to %s, and will keep trying: %s", self._dialer.name, cause)
+
+
+async def greet(control: Pipe, hello: Hello) -> MasterMessage:
+    """Returns the master's answer. Raises LinkDown."""
+    with suppress(LinkDown):  # reading tells why
+        await control.write(NodeMessage(hello=hello))
+    return await control.read(MasterMessage)
