@@ -43,7 +43,7 @@ services:
       HOSTLER_LOG_FORMAT:
       HF_ENDPOINT:
     ports:
-      - "${HOSTLER_PORT:-8080}:8080"
+      - "${HOSTLER_PORT:-127.0.0.1:8080}:8080"
     volumes:
       - client-keys:/keys/client:ro
       - cluster-key:/keys/cluster:ro
@@ -70,6 +70,13 @@ services:
       - ${HOSTLER_KCPPS:-./kcpps}:/kcpps:ro
       - ${HOSTLER_MODELS:-./models}:/models:ro
       - cache:/cache
+
+# Keys would cross the network in clear text, so a port with no address is published on loopback.
+# private-ca.yml and certificate.yml serve HTTPS. For a proxy or a VPN, put an address in HOSTLER_PORT.
+networks:
+  default:
+    driver_opts:
+      com.docker.network.bridge.host_binding_ipv4: 127.0.0.1
 
 volumes:
   client-keys:

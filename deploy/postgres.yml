@@ -44,7 +44,7 @@ services:
     restart: unless-stopped
     depends_on: [master]
     ports:
-      - "${HOSTLER_PORT:-8080}:8080"
+      - "${HOSTLER_PORT:-127.0.0.1:8080}:8080"
     volumes:
       - ./nginx.conf:/etc/nginx/conf.d/default.conf:ro
 

@@ -1,7 +1,7 @@
 # docker compose -f docker-compose.yml -f publish-route.yml up
 #
-# Lets nodes on other hosts join. Without cluster.tls, keep this port on a private network.
+# Lets nodes on other hosts join. HOSTLER_ROUTE_PORT takes another address:port.
 services:
   master:
     ports:
-      - "${HOSTLER_ROUTE_PORT:-8081}:8081"
+      - "${HOSTLER_ROUTE_PORT:-0.0.0.0:8081}:8081"

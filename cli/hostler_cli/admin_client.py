@@ -18,7 +18,7 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 
 
 class AdminClient:
-    def __init__(self, url: str, *keys: str, ca_file: Path | None = None) -> None:
+    def __init__(self, url: str, *keys: str, ca_file: Path | None = None, own_ca: Path | None = None) -> None:
         """Keys are tried in turn, as a config that has not been reloaded yet may list a new one first."""
         self.url = url.rstrip("/") if "://" in url else f"http://{url}"
         self.config: Config | None = None  # the master's own, if the URL was taken from it
@@ -26,7 +26,7 @@ class AdminClient:
         if not all(key.isascii() and key.isprintable() for key in keys):
             raise BadRequest("the admin key must be printable ASCII")
         # Loading the usual authorities takes 30 ms, and plain HTTP has no use for them.
-        trust = _trust(ca_file) if ca_file or not self.url.startswith("http:") else False
+        trust = _trust(ca_file, own_ca) if ca_file or not self.url.startswith("http:") else False
         # The master bounds every wait, and a load may take many minutes.
         self._http = httpx.Client(timeout=httpx.Timeout(10, read=None), verify=trust)
 
@@ -42,7 +42,7 @@ class AdminClient:
         if (config := findings.config) is None:
             raise ConfigError(findings.problems)
         own_url = f"{config.scheme}://{config.server.bind.from_this_host}"
-        client = cls(url or own_url, *config.auth.admin_keys or [key], ca_file=ca_file)
+        client = cls(url or own_url, *config.auth.admin_keys or [key], ca_file=ca_file, own_ca=config.ca_file)
         client.config = None if url else config
         return client
 
@@ -90,12 +90,18 @@ class AdminClient:
         return "to trust a private CA, give --ca-file or HOSTLER_CA_FILE"
 
 
-def _trust(ca_file: Path | None) -> ssl.SSLContext | bool:
+def _trust(ca_file: Path | None, own_ca: Path | None) -> ssl.SSLContext:
+    """The master's own CA is trusted beside the usual ones, as the URL may be a proxy's."""
     try:
-        return True if ca_file is None else ssl.create_default_context(cafile=ca_file)
+        if ca_file is not None:
+            return ssl.create_default_context(cafile=ca_file)
+        context = httpx.create_ssl_context()
+        if own_ca is not None and own_ca.exists():
+            context.load_verify_locations(own_ca)
+        return context
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise BadRequest(f"--ca-file: cannot use {ca_file}: {cause}") from error
+        raise BadRequest(f"{'--ca-file: ' if ca_file else ''}cannot use {ca_file or own_ca}: {cause}") from error
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,16 @@
 """How other hosts reach this master: the line that `hostler init --master` prints, and the clients' URL."""
 
+import re
 import shlex
 import socket
 from collections.abc import Iterator
-from ipaddress import IPv4Interface, IPv4Network
-
-import psutil
+from ipaddress import IPv4Network
 
 from hostler_common.config import Address, Config, Server
 from hostler_common.credentials import peer_is_allowed
+from hostler_common.this_host import interfaces
 
 _EVERYWHERE = ("0.0.0.0", "::")
-_LOCAL_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc", "lxd", "podman")
 _SHARED_SPACE = IPv4Network("100.64.0.0/10")  # Tailscale gives each host a /32 of it
 
 
@@ -19,7 +18,7 @@ def invitation(config: Config) -> Iterator[str]:
     """Lines for the admin of a master. One of them holds the cluster token."""
     bind = config.route_bind
     is_everywhere = bind.host in _EVERYWHERE
-    own = [str(interface.ip) for interface in _interfaces()] or [socket.gethostname()]
+    own = [str(interface.ip) for interface in interfaces()] or [socket.gethostname()]
     first, *others = own if is_everywhere else [bind.host]
     words = ["hostler", "join", str(Address(first, bind.port)), "--token", config.cluster.token[0]]
     yield "Once it is serving, run this on each other host:"
@@ -34,32 +33,25 @@ def invitation(config: Config) -> Iterator[str]:
 
 def url_for_others(config: Config) -> str | None:
     """Only for a master that listens everywhere. With TLS, clients need a name that its certificate holds."""
-    bind = config.server.bind
-    if bind.host in _EVERYWHERE and not config.server.tls:
-        for host in (str(interface.ip) for interface in _interfaces()):
-            if peer_is_allowed(host, config.server.allowed_cidrs):
-                return f"http://{Address(host, bind.port)}"
-    return None
+    bind, tls = config.server.bind, config.server.tls
+    if bind.host not in _EVERYWHERE or (tls and not config.ca_file):
+        return None
+    own = (str(interface.ip) for interface in interfaces())
+    hosts = [host for host in own if peer_is_allowed(host, config.server.allowed_cidrs)]
+    if tls and config.ca_file:
+        from hostler_common.authority import names_in
+
+        covered = names_in(config.ca_file.read_bytes())
+        names = [name for name in covered if re.search("[a-z]", name) and name != "localhost"]
+        hosts = tls.names or [host for host in hosts if host in covered] or names
+    return f"{config.scheme}://{Address(hosts[0], bind.port)}" if hosts else None
 
 
 def networks_to_admit() -> list[str]:
     """The default ones, and any other that this host is on and that is not part of the internet."""
     networks = Server().allowed_cidrs
-    for interface in _interfaces():
+    for interface in interfaces():
         if not interface.ip.is_global and not peer_is_allowed(str(interface.ip), networks):
             own = _SHARED_SPACE if interface.ip in _SHARED_SPACE else interface.network
             networks = networks if own.is_global else [*networks, own]
     return list(map(str, networks))
-
-
-def _interfaces() -> list[IPv4Interface]:
-    """IPv4 alone, as the HTTP listener is. Those that other hosts can most likely reach come first."""
-    links, found = psutil.net_if_stats(), []
-    for name, addresses in psutil.net_if_addrs().items():
-        for each in (each for each in addresses if each.family == socket.AF_INET):
-            interface = IPv4Interface(f"{each.address}/{each.netmask or 32}")
-            if not (interface.is_loopback or interface.is_link_local) and (
-                name not in links or links[name].isup
-            ):
-                found.append((name.startswith(_LOCAL_BRIDGES), interface.ip.is_global, interface))
-    return [interface for *_, interface in sorted(found, key=lambda each: each[:2])]

@@ -3,6 +3,7 @@
 import json
 import shlex
 from contextlib import suppress
+from textwrap import indent
 from urllib.parse import urlencode, urlsplit
 
 from hostler_cli.admin_client import AdminClient
@@ -25,6 +26,10 @@ def show_issued(key: Row, master: AdminClient) -> None:
     url = (master.config and url_for_others(master.config)) or master.url
     expiry = f" It expires on {when(key['expires_at'])}." if key["expires_at"] else ""
     print(f"The key of {key['name']} is shown only this once.{expiry}\n\n  {secret}")
+    for step in key["trust"]:
+        print(f"\n{step['title']}:\n")
+        # A certificate's lines must begin at the margin.
+        print(step["text"] if "BEGIN" in step["text"] else indent(step["text"], "  "))
     if "inference" in rights:
         _show_variables("For OpenAI clients", OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=secret)
         _show_variables("For Anthropic clients", ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=secret)

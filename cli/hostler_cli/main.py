@@ -95,17 +95,28 @@ def init(
     master: Annotated[
         bool, typer.Option("--master", help="For a cluster. Prints the line that joins it.")
     ] = False,
+    plain_http: Annotated[
+        bool, typer.Option("--plain-http", help="With --master: no HTTPS, as behind a proxy or in a VPN.")
+    ] = False,
 ) -> None:
     """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
     from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
     from hostler_cli.starter_models import write_models
 
-    print(write_config(config, is_master=master))
+    if plain_http and not master:
+        raise BadRequest("--plain-http goes with --master; without that, the router listens on loopback")
+    print(write_config(config, is_master=master, plain_http=plain_http))
     settings = _load(config).require_config()
     if master and settings.cluster.role != "master":
-        remedy = "set cluster.role to master and server.bind to 0.0.0.0:8080 in it, and run this again"
+        remedy = "set cluster.role to master, server.bind to 0.0.0.0:8080 and server.tls, and run this again"
         raise BadRequest(f"{config} is not a master's config; {remedy}")
+    if plain_http and settings.server.tls:
+        raise BadRequest(f"{config} exists, and serves HTTPS; for plain HTTP, remove server.tls from it")
+    if settings.ca_file and not settings.ca_file.exists():
+        from hostler_common.private_ca import open_authority
+
+        print(f"wrote {settings.ca_file}, an authority for {', '.join(open_authority(settings).names)}")
     for line in write_models(settings, models) if settings.hosts_models or models else ():
         print(escape_controls(line))
     if not master:

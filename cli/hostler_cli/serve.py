@@ -6,8 +6,9 @@ import gc
 import logging
 import platform
 import signal
+import ssl
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -122,6 +123,16 @@ async def _run_node(live: LiveConfig) -> None:
         await shutdown.drain(masters.released())
 
 
+async def _https_certificate(live: LiveConfig, background: Tasks) -> Callable[[], ssl.SSLContext | None]:
+    if live.config.ca_file is None:
+        return lambda: live.certificates.http
+    from hostler_master.http.own_certificate import OwnCertificate
+
+    own = await asyncio.to_thread(OwnCertificate, live.config)
+    background.spawn(own.keep_renewing())
+    return lambda: own.context
+
+
 async def _run_master(live: LiveConfig) -> None:
     from hostler_master.api.app import build_app
     from hostler_master.http.port import HttpPort
@@ -133,9 +144,10 @@ async def _run_master(live: LiveConfig) -> None:
     master = Master(live, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(master.close)
+        background = _start_reloading(live, stack)
+        certificate = await _https_certificate(live, background)
         # Bound first: if this config is already running, we must fail before touching its files.
-        port = HttpPort(live, build_app(master))
-        _start_reloading(live, stack)
+        port = HttpPort(config, build_app(master), certificate)
         await master.start()
         if config.hosts_models:
             from hostler_cli.local_node import local_node

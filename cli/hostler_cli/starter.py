@@ -21,6 +21,7 @@ _HEADER = "# Hostler. This file holds keys, so keep it private. Relative paths s
 _ON_LOOPBACK = """\
 server:
   bind: "127.0.0.1:8080"  # 0.0.0.0:8080 admits the private networks in allowed_cidrs
+  # tls: {private_ca: "./tls"}  # turn this on with 0.0.0.0, or keys cross the network in clear text
 
 """
 
@@ -28,7 +29,12 @@ _ON_THE_NETWORK = """\
 server:
   bind: "0.0.0.0:8080"  # for clients; nodes join at port 8081
   allowed_cidrs: {networks}
+{tls}
+"""
 
+_HTTPS = """\
+  tls:
+    private_ca: "./tls"  # for this host's names and addresses; `hostler key add` says how clients trust it
 """
 
 _KEYS = """\
@@ -61,7 +67,7 @@ mcp:
 """
 
 _TO_GROW = """\
-# For several hosts, set role to master and server.bind to 0.0.0.0:8080.
+# For several hosts, set role to master and server.bind to 0.0.0.0:8080, and turn on server.tls.
 # `hostler init --master` then prints the line that joins another host.
 """
 
@@ -81,10 +87,12 @@ def find_gpus(file: Path) -> list[int]:
     return list(map(int, cards)) if all(map(str.isdecimal, cards)) else list(range(len(cards)))
 
 
-def write_config(file: Path, *, is_master: bool = False) -> str:
+def write_config(file: Path, *, is_master: bool = False, plain_http: bool = False) -> str:
     keys = {role: new_key(role) for role in ("inference", "admin")}
     for_clients = (
-        _ON_THE_NETWORK.format(networks=json.dumps(networks_to_admit())) if is_master else _ON_LOOPBACK
+        _ON_THE_NETWORK.format(networks=json.dumps(networks_to_admit()), tls="" if plain_http else _HTTPS)
+        if is_master
+        else _ON_LOOPBACK
     )
     for_clients += _KEYS.format(**keys)
     cluster = _cluster_section({"role": "master" if is_master else "standalone", "token": new_key("cluster")})

@@ -53,9 +53,7 @@ class Authority:
 
     @property
     def names(self) -> list[str]:
-        """The names and addresses that it is limited to."""
-        constraints = self.certificate.extensions.get_extension_for_class(x509.NameConstraints).value
-        return [str(name.value).partition("/")[0] for name in constraints.permitted_subtrees or ()]
+        return names_in(self.pem)
 
     def issue(self, names: Sequence[str], period: Period) -> KeyPair:
         """The certificate has a new key of its own."""
@@ -71,6 +69,13 @@ class Authority:
         )
         certificate = builder.sign(self.key, hashes.SHA256())
         return KeyPair(key_pem(key), certificate.public_bytes(serialization.Encoding.PEM))
+
+
+def names_in(authority_pem: bytes) -> list[str]:
+    """The names and addresses that an authority is limited to."""
+    extensions = x509.load_pem_x509_certificate(authority_pem).extensions
+    permitted = extensions.get_extension_for_class(x509.NameConstraints).value.permitted_subtrees
+    return [str(name.value).partition("/")[0] for name in permitted or ()]
 
 
 def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
@@ -98,4 +103,11 @@ def _constraints(names: Sequence[str]) -> x509.NameConstraints:
         x509.IPAddress(ip_network(name.value)) if isinstance(name, x509.IPAddress) else name
         for name in map(_general_name, names)
     ]
-    return x509.NameConstraints(permitted, None)
+    # A permitted name covers all names under it, which for a host called `dev` or `ai` are other people's.
+    beneath = [x509.DNSName(f".{name}") for name in names if _may_be_top_level(name, names)]
+    return x509.NameConstraints(permitted, beneath or None)
+
+
+def _may_be_top_level(name: str, names: Sequence[str]) -> bool:
+    is_ours = name == "localhost" or any(other.endswith(f".{name}") for other in names)
+    return name.isalpha() and not is_ours

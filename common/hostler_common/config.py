@@ -27,6 +27,7 @@ from hostler_common.sizes import MB, parse_size
 
 ROUTE_PORT = 8081
 NODE_ID = re.compile(r"[\w.@:-]{1,128}")
+DNS_NAME = r"[a-z\d][a-z\d-]{0,62}(\.[a-z\d][a-z\d-]{0,62})*"
 MAX_LABELS = 64
 MAX_FALLBACKS = 16
 
@@ -145,6 +146,17 @@ def _origin(value: str) -> str:
     return f"{scheme}://{host}"
 
 
+def _host(value: str) -> str:
+    """As a certificate or a URL has it: in lower case, and in ASCII."""
+    host = value.strip().lower()
+    with suppress(ValueError):
+        return str(ip_address(host.strip("[]")))
+    with suppress(UnicodeError):
+        if re.fullmatch(DNS_NAME, name := host.removesuffix(".").encode("idna").decode()):
+            return name
+    raise ValueError("must be a host's name or address, such as llm.example.com, with no scheme, port or *")
+
+
 def no_listener_flags(arguments: list[str]) -> list[str]:
     for argument in arguments:
         flag = re.split(r"[=\s]", argument)[0].replace("_", "-")
@@ -196,6 +208,7 @@ Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))
 MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]
 Network = Annotated[IPv4Network | IPv6Network, PlainValidator(_network)]
 Keys = Annotated[list[str], BeforeValidator(_as_list), Field(repr=False)]
+Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], BeforeValidator(_as_items)]
 ExtraArgs = Annotated[list[str], AfterValidator(no_listener_flags)]
 BackendMode = Annotated[Literal["kobold", "llama_sdcpp", "vllm"], Word]
 ToolHostName = Annotated[Literal["backend", "node"], Word]
@@ -217,12 +230,17 @@ class Security(Section):
     profile: Annotated[Literal["secure", "trusted_lan"], Word] = "secure"
 
 
-class ServerTls(Section):
+class KeyFiles(Section):
     cert_file: Location | None = None
     key_file: Location | None = None
 
 
-class Tls(ServerTls):
+class ServerTls(KeyFiles):
+    private_ca: Location | None = None
+    names: Hosts = []
+
+
+class Tls(KeyFiles):
     ca_file: Location | None = None
 
 
@@ -382,6 +400,12 @@ class Config(Section):
     @property
     def scheme(self) -> str:
         return "http" if self.server.tls is None else "https"
+
+    @property
+    def ca_file(self) -> Path | None:
+        """The certificate of the master's private CA, if it serves HTTPS with one."""
+        tls = self.server.tls
+        return tls.private_ca / "ca.pem" if tls and tls.private_ca else None
 
     @property
     def route_bind(self) -> Address:

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from hostler_common.certificates import Certificates, read_certificates
-from hostler_common.config import Config
+from hostler_common.config import Config, KeyFiles
 from hostler_common.credentials import credential_problems, secret_from_environment
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.paths import ON_WINDOWS
@@ -36,7 +36,7 @@ _SECRET_VARIABLES = {
     "SECURITY_PROFILE": ("security", "profile"),
 }
 # These fill in what the file leaves out, so that one file can serve many containers.
-_DEFAULT_VARIABLES = {
+_DEFAULT_VARIABLES: dict[str, tuple[str, ...]] = {
     "HOSTLER_MASTER": ("cluster", "master"),
     "HOSTLER_NODE_ID": ("cluster", "node_id"),
     "HOSTLER_LABELS": ("cluster", "labels"),
@@ -46,6 +46,10 @@ _DEFAULT_VARIABLES = {
     "HOSTLER_EMBEDDING_MODEL": ("ranking", "embedding_model"),
     "HOSTLER_EMBEDDER": ("ranking", "embedder"),
     "HOSTLER_LEARN": ("ranking", "learn"),
+    "HOSTLER_PRIVATE_CA": ("server", "tls", "private_ca"),
+    "HOSTLER_TLS_NAMES": ("server", "tls", "names"),
+    "HOSTLER_TLS_CERT_FILE": ("server", "tls", "cert_file"),
+    "HOSTLER_TLS_KEY_FILE": ("server", "tls", "key_file"),
 }
 
 
@@ -201,9 +205,12 @@ def _apply_environment(settings: dict[str, Any], environ: Mapping[str, str], fin
                 settings.setdefault(section, {})[key] = lines if is_list else value
         except ConfigError as error:
             findings.problems += error.problems
-    for variable, (section, key) in _DEFAULT_VARIABLES.items():
+    for variable, (*sections, key) in _DEFAULT_VARIABLES.items():
         if value := environ.get(variable):
-            settings.setdefault(section, {}).setdefault(key, value)
+            inner = settings
+            for section in sections:
+                inner = inner.setdefault(section, {})
+            inner.setdefault(key, value)
 
 
 def _validate(settings: dict[str, Any], path: Path, windows: bool, findings: Findings) -> Config | None:
@@ -237,14 +244,21 @@ def _cluster_problems(config: Config) -> Iterator[tuple[str, str]]:
 
 def _tls_problems(config: Config) -> Iterator[tuple[str, str]]:
     role = config.cluster.role
-    for name, tls, is_served in (
-        ("cluster.tls", config.cluster.tls, role == "master"),
-        ("server.tls", None if role == "node" else config.server.tls, True),
-    ):
-        if tls is None:
-            continue
-        if bool(tls.cert_file) != bool(tls.key_file) or (is_served and not tls.cert_file):
-            yield name, "set both cert_file and key_file"
-        for key, file in tls:
-            if file and not (os.path.isfile(file) and os.access(file, os.R_OK)):
-                yield f"{name}.{key}", f"{file} cannot be read; check the path and its permissions"
+    if tls := config.cluster.tls:
+        yield from _key_file_problems("cluster.tls", tls, is_served=role == "master")
+    if role == "node" or (http := config.server.tls) is None:
+        return
+    if http.private_ca and (http.cert_file or http.key_file):
+        yield "server.tls", "has both private_ca and a certificate of its own; keep one"
+    elif http.names and not http.private_ca:
+        yield "server.tls.names", "is only for private_ca; set that too, or remove this"
+    elif not http.private_ca:
+        yield from _key_file_problems("server.tls", http, is_served=True)
+
+
+def _key_file_problems(name: str, tls: KeyFiles, *, is_served: bool) -> Iterator[tuple[str, str]]:
+    if bool(tls.cert_file) != bool(tls.key_file) or (is_served and not tls.cert_file):
+        yield name, "set both cert_file and key_file"
+    for key, file in tls:
+        if file and not (os.path.isfile(file) and os.access(file, os.R_OK)):
+            yield f"{name}.{key}", f"{file} cannot be read; check the path and its permissions"

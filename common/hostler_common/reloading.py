@@ -100,7 +100,7 @@ def _compare(running: Config, wanted: Config, hosts_models: bool) -> Reloaded:
             if new == old:
                 continue
             is_live = key in _LIVE or f"{section_name}." in _LIVE
-            switches_tls = key == "server.tls" and None in (old, new)
+            switches_tls = key == "server.tls" and any(tls is None or tls.private_ca for tls in (old, new))
             is_fixed = switches_tls or (hosts_models and key in _FIXED_WITH_MODELS)
             (outcome.changed if is_live and not is_fixed else outcome.needs_restart).append(key)
     return outcome

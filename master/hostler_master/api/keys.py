@@ -18,6 +18,7 @@ from hostler_common.logs import audit
 from hostler_common.patterns import matches
 from hostler_master.accounts.keyring import why_ended
 from hostler_master.api.shapes import AS_TEXT, AnyCase, Body, CommaList, Duration, Listing, seconds_in
+from hostler_master.api.trust_steps import TrustStep, trust_steps
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
@@ -108,6 +109,7 @@ class KeyRow(BaseModel):
 class IssuedKey(KeyRow):
     key: str = Field(description="The secret. It is never shown again")
     notes: list[str] = Field(description="What the admin should know about this key")
+    trust: list[TrustStep] = Field(description="How clients trust the master, if it has a private CA")
 
 
 class Keys:
@@ -116,6 +118,8 @@ class Keys:
         self._book = master.accounts.keys
         self._keyring = master.accounts.keyring
         self._tally = master.accounts.usage.tally
+        ca_file = master.config.ca_file  # a change to it needs a restart
+        self._trust = trust_steps(ca_file.read_text()) if ca_file else []
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["keys"])
@@ -186,7 +190,9 @@ class Keys:
         self, key: StoredKey, secret: str, overlap_end: float | None, response: Response
     ) -> IssuedKey:
         response.headers["Cache-Control"] = "no-store"
-        return IssuedKey(**self._row(key, overlap_end), key=secret, notes=list(self._notes(key.grant)))
+        return IssuedKey(
+            **self._row(key, overlap_end), key=secret, notes=list(self._notes(key.grant)), trust=self._trust
+        )
 
     def _notes(self, grant: Grant) -> Iterator[str]:
         config, keyless = self._master.config, keyless_rights(self._master.config)

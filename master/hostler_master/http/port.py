@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+import ssl
+from collections.abc import Callable, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from hostler_common.certificates import renewable_context
+from hostler_common.config import Config
 from hostler_common.errors import StartupError
-from hostler_common.reloading import LiveConfig
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.http.connection import Connection
 
@@ -38,8 +39,10 @@ class _Server(uvicorn.Server):
 
 
 class HttpPort:
-    def __init__(self, live: LiveConfig, app: ASGIApp) -> None:
-        config = live.config
+    def __init__(
+        self, config: Config, app: ASGIApp, certificate: Callable[[], ssl.SSLContext | None]
+    ) -> None:
+        """`certificate` gives the current context, if the config has `server.tls`."""
         host, port = address = config.server.bind
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -50,7 +53,7 @@ class HttpPort:
             advice = f"cannot listen on {address} ({error.strerror}); free the port or change it"
             raise StartupError(f"{config.file}: server.bind: {advice}") from error
         protocol = type("Protocol", (Connection,), {"limits": config.limits})
-        tls = renewable_context(lambda: live.certificates.http) if config.server.tls else None
+        tls = renewable_context(certificate) if config.server.tls else None
         options = uvicorn.Config(
             app,
             http=protocol,

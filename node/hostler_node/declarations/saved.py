@@ -6,8 +6,8 @@ import msgspec
 
 from hostler_common.config import Config
 from hostler_common.declarations import NAME
+from hostler_common.private_files import state_dir, write_private_json
 from hostler_node.models.declared import Declared
-from hostler_node.system.private_files import state_dir, write_private_json
 
 log = logging.getLogger("hostler.node")
 

@@ -23,8 +23,8 @@ from filelock import BaseFileLock, FileLock
 
 from hostler_common.config import Config
 from hostler_common.hub import HubFile, Pin
+from hostler_common.private_files import write_private
 from hostler_node.system.digest import digest
-from hostler_node.system.private_files import write_private
 
 log = logging.getLogger("hostler.node")
 

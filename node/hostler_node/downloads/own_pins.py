@@ -6,7 +6,7 @@ import msgspec
 
 from hostler_common.config import Config
 from hostler_common.hub import Pin, Reference, Want
-from hostler_node.system.private_files import state_dir, write_private_json
+from hostler_common.private_files import state_dir, write_private_json
 
 log = logging.getLogger("hostler.node")
 

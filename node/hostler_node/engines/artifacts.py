@@ -11,9 +11,9 @@ from typing import Any
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
+from hostler_common.private_files import make_private_dir, state_dir, write_private, write_private_json
 from hostler_node.models.model import KOBOLD, LLAMA, Model
 from hostler_node.models.scan import Scan
-from hostler_node.system.private_files import make_private_dir, state_dir, write_private, write_private_json
 from mcp_tool_router._servers.definition import ServerConfig
 
 log = logging.getLogger("hostler.node")

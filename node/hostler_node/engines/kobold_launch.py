@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hostler_common.private_files import write_private_json
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.renumbering import cuda_digit, without_cuda_digit
-from hostler_node.system.private_files import write_private_json
 
 # Settings that would open a tunnel, a browser or a port, or take the process out of our hands.
 _NEUTRAL: dict[str, Any] = {

@@ -12,6 +12,7 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.model_document import SUFFIXES as DOCUMENT_SUFFIXES
+from hostler_common.private_files import state_dir
 from hostler_node.downloads.own_pins import OwnPins
 from hostler_node.models.builder import Builder, Source
 from hostler_node.models.document import ServerDocument, parse_document
@@ -23,7 +24,6 @@ from hostler_node.models.scan import Outcome, Scan
 from hostler_node.models.server_setup import missing_programs
 from hostler_node.models.toolsets import SUFFIX as TOOLSET_SUFFIX
 from hostler_node.models.toolsets import Toolset, parse_toolset
-from hostler_node.system.private_files import state_dir
 
 MAX_MODELS = 2000
 SAVE_SECONDS = 0.25

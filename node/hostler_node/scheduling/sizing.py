@@ -5,13 +5,13 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from hostler_common.private_files import state_dir, write_private_json
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.estimate import Estimate
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.scheduling.residents import Needs
 from hostler_node.system.digest import digest
-from hostler_node.system.private_files import state_dir, write_private_json
 
 log = logging.getLogger("hostler.node")
 

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from hostler_common.config import Config
-from hostler_node.system.private_files import make_private_dir, state_dir
+from hostler_common.private_files import make_private_dir, state_dir
 
 FRESH_SECONDS = 15
 

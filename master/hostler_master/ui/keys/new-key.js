@@ -72,6 +72,7 @@ export function issuedKey(key, onDone) {
     { tabIndex: -1, role: "group", ariaLabel: title },
     element("h3", title),
     copyable("The key", key.key),
+    key.trust.map(({ title, text }) => copyable(title, text)),
     settingsFor(key).map(([heading, text]) => copyable(heading, text)),
     key.notes.map((note) => element("p.caution", note)),
     done,
