@@ -31,6 +31,7 @@ from benchmarks.soak.memory import MemoryWatch
 from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.traffic import FORBIDDEN, Traffic
 from benchmarks.soak.watches import DeviceWatch, SecretWatch, repeating
+from benchmarks.soak.wire import WireWatch
 from hostler_master.status.history import MAX_RECORDS
 from tests.support.postgres import Postgres
 from tests.support.processes import until
@@ -157,7 +158,8 @@ def soak(fleet, store, seed, seconds):
     traffic = Traffic(cluster, secrets, seed)
     faults, changes = Faults(cluster, traffic, rng), Changes(cluster, traffic, secrets, rng)
     harsh = [*faults.kinds(), changes.begin_rollout, changes.begin_rollout]
-    mild = [*ModelFaults(cluster, traffic, rng).kinds(), *changes.kinds()]
+    model_faults, wire = ModelFaults(cluster, traffic, secrets, rng), WireWatch(cluster)
+    mild = [*model_faults.kinds(), *changes.kinds()]
     of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
     before, memory = holdings(cluster), MemoryWatch(cluster.routers)
@@ -165,6 +167,7 @@ def soak(fleet, store, seed, seconds):
         repeating(memory.look, 1),
         repeating(devices.look, 0.5),
         repeating(secrets.look, 10),
+        wire.listening(),
         traffic.running(),
     ):
         with traffic.blaming():
@@ -198,7 +201,8 @@ def soak(fleet, store, seed, seconds):
         "usage": wrong_usage,
         "over-reserved devices": devices.excesses,
         "loads of a partial download": partial_loads(cluster),
-        "secrets": secrets.leaks,
+        "secrets": secrets.leaks | wire.leaks,
+        "the wire was not heard": not (wire.route_bytes and wire.saw_hub_token),
         "leaks": leaked,
         "processes left behind": left_behind(fleet),
         "memory growth, MB": [round(amount) for amount in growth if amount > MAX_GROWTH_MB],
@@ -217,6 +221,8 @@ def soak(fleet, store, seed, seconds):
         "tokens counted exactly": traffic.tokens_received["late"],
         "fullest device": f"{devices.fullest:.0%}",
         "outputs scanned": secrets.scanned,
+        "crashes whose output quoted a request": model_faults.crashes_that_quoted,
+        "node route scanned, MB": f"{wire.route_bytes / 2**20:.0f}",
         "slowest, s": f"{traffic.slowest:.0f}",
         "masters and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
         "highest rise of a router, MB": f"{max(memory.rises.values()):.0f}",

@@ -33,6 +33,8 @@ SHARING = ("dev", "agent")  # a toolset and its user
 UNLOADABLE, DECLARED = "unloadable", "declared"
 DECLARED_SHARE = 0.25  # of a GPU
 PLANTED = {"server": "planted-in-a-server-81c3", "hub": "hf_plantedForTheHub5d20", "store": "db-secret"}
+# One key puts these in prompts and arguments. Only it may see them, and an admin in a child's output.
+PRIVATE_WORDS = "planted-in-a-request-6b07"
 
 
 def _small_disk(name):
@@ -51,7 +53,7 @@ class Cluster:
         self.hub, self.versions = FakeHub(SHARED_ADDRESS), {}  # the hash of each file that it has published
         self.hub.tokens["acme/m"] = PLANTED["hub"]
         self._hub_env = self.hub.env | {"HF_TOKEN": PLANTED["hub"]}
-        self._ports = [free_port(), free_port()]
+        self.route_ports = [free_port(), free_port()]
         self.masters = [
             fleet.master(
                 f"master-{number}",
@@ -59,7 +61,7 @@ class Cluster:
                 cluster={"bind": f"0.0.0.0:{port}", "store_url": store.url},
                 limits=LIMITS,
             )
-            for number, port in enumerate(self._ports, 1)
+            for number, port in enumerate(self.route_ports, 1)
         ]
         self.master = self.masters[0]  # the one that the soak itself asks
         self.nodes, self.links, self.models = {}, {}, {}
@@ -128,7 +130,7 @@ class Cluster:
             "node",
             models,
             launch=partial(spawned, prefix=link.prefix),
-            cluster={"master": [f"{link.master_address}:{port}" for port in self._ports]},
+            cluster={"master": [f"{link.master_address}:{port}" for port in self.route_ports]},
             **settings,
         )
         return self.nodes[name]

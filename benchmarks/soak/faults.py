@@ -31,7 +31,7 @@ class Faults:
         self._signal_child(("mcp_server.py",), signal.SIGKILL)
 
     def kill_node(self, number=signal.SIGKILL):
-        node = self._cluster.nodes[self._rng.choice("bcd")]
+        node = self._cluster.nodes[self._rng.choice("bc")]
         node.stop(number)
         self._linger(3)
         node.start()

@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 
-from benchmarks.soak.cluster import LIMITS, MEANINGS, SHARING, TOOL_MODELS, UNLOADABLE
+from benchmarks.soak.cluster import LIMITS, MEANINGS, PRIVATE_WORDS, SHARING, TOOL_MODELS, UNLOADABLE
 from tests.support import wire
 from tests.support.processes import is_alive, until
 from tests.support.router import bearer, chat_body
@@ -29,11 +29,14 @@ MALFORMED = [
 class ModelFaults:
     """Each method returns once the model that it struck serves again on every node."""
 
-    def __init__(self, cluster, traffic, rng):
+    def __init__(self, cluster, traffic, secrets, rng):
         self._cluster = cluster
         self._master = cluster.master
         self._traffic = traffic
+        self._secrets = secrets
         self._rng = rng
+        self._private_key = cluster.add_key("private")
+        self.crashes_that_quoted = 0  # by the child's own output, so that the words were there to leak
 
     def kinds(self):
         return [
@@ -66,11 +69,21 @@ class ModelFaults:
     def send_crashing_chat(self):
         with self._blame(BACKEND_MODELS) as model:
             for _ in range(self._rng.randint(1, 2)):
-                self._master.chat(model, {"die": True}, stream=self._rng.random() < 0.5)
+                script = {"log": f"error: cannot parse {PRIVATE_WORDS}"}, {"die": True}
+                self._master.chat(model, *script, key=self._private_key, stream=self._rng.random() < 0.5)
+                self._look_after_crash(model)
 
     def send_crashing_call(self):
         with self._blame(TOOL_MODELS) as model:
-            self._call(model, "crash")
+            self._master.try_call(
+                model, f"{TOOL_MODELS[model]}crash", {"text": PRIVATE_WORDS}, key=self._private_key
+            )
+            self._look_after_crash(model)
+
+    def _look_after_crash(self, model):
+        """At once, as a restart clears the error."""
+        self._secrets.look()
+        self.crashes_that_quoted += PRIVATE_WORDS in self._master.get("/router/v1/logs", model=model).text
 
     def send_malformed(self):
         for body in MALFORMED * 4:

@@ -8,7 +8,7 @@ import httpx
 import psutil
 
 from benchmarks.rig import process_of
-from benchmarks.soak.cluster import DECLARED, DECLARED_SHARE, SHARING
+from benchmarks.soak.cluster import DECLARED, DECLARED_SHARE, PRIVATE_WORDS, SHARING
 from tests.support.processes import is_alive
 
 LISTINGS = [
@@ -18,6 +18,7 @@ LISTINGS = [
     "declarations",
     "requests?failed=true",
     "usage",
+    "dashboard/changes",
     f"logs?model={SHARING[0]}",
 ]
 
@@ -47,7 +48,8 @@ class SecretWatch:
 
     def scan(self, where, text):
         self.scanned += 1
-        self.leaks.update(f"{secret} in {where}" for secret in list(self._cluster.secrets) if secret in text)
+        secrets = [*self._cluster.secrets, *([] if "/logs" in where else [PRIVATE_WORDS])]
+        self.leaks.update(f"{secret} in {where}" for secret in secrets if secret in text)
 
     def look(self):
         for master in self._cluster.masters:

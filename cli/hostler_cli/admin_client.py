@@ -101,7 +101,9 @@ def _trust(ca_file: Path | None, own_ca: Path | None) -> ssl.SSLContext:
         return context
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise BadRequest(f"{'--ca-file: ' if ca_file else ''}cannot use {ca_file or own_ca}: {cause}") from error
+        raise BadRequest(
+            f"{'--ca-file: ' if ca_file else ''}cannot use {ca_file or own_ca}: {cause}"
+        ) from error
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from hostler_cli.admin_client import AdminClient
 from hostler_cli.demo_team import keep_busy
 from hostler_common.credentials import PREFIXES, new_key
 from hostler_common.errors import StartupError, Unavailable
+from hostler_node.sandbox import landlock
 
 MODEL = "demo"
 STAND_IN = "parrot"
@@ -31,7 +32,8 @@ START_SECONDS = 60
 HTTP_PORTS = (8080, 0, 0)  # tried in turn; 0 is any free one
 QUESTION = "How much stock is left in the north warehouse?"
 SHARED_SETTINGS = {
-    "mcp": {"enabled": True, "host": "node"},
+    # Its servers are our own and touch no file, so they also run on a host that cannot confine them.
+    "mcp": {"enabled": True, "host": "node", "sandbox": bool(landlock.version())},
     "limits": {"drain_timeout": 3, "tool_start_timeout": 60},
 }
 

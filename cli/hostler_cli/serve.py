@@ -141,7 +141,7 @@ async def _run_master(live: LiveConfig) -> None:
 
     config = live.config
     shutdown = Shutdown(config.limits)
-    master = Master(live, await asyncio.to_thread(Store, config.cluster), shutdown.asked)
+    master = Master(live, await asyncio.to_thread(Store, config), shutdown.asked)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(master.close)
         background = _start_reloading(live, stack)

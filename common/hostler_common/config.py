@@ -262,6 +262,7 @@ class Models(Section):
     config_dir: Location = default("./kcpps")
     startup_model: str = ""
     aliases: Annotated[dict[str, list[str]], PlainValidator(_aliases)] = {}
+    media_hosts: Hosts = []
     from_master: Annotated[Literal["none", "hub", "any"], Word] = "none"
     cache_dir: Location | None = None
 
@@ -299,6 +300,7 @@ class Mcp(Section):
     directory: Location = default("./mcp")
     host: ToolHostName = "backend"
     prestart: bool = False
+    sandbox: bool = True
     pass_env: Annotated[list[str], BeforeValidator(_as_items)] = []
 
     @field_validator("pass_env")
@@ -425,6 +427,11 @@ class Config(Section):
     @property
     def cache_dir(self) -> Path:
         return self.models.cache_dir or self.cluster.store_dir / "models"
+
+    @property
+    def store_key_files(self) -> list[Path]:
+        """Where the key for stored secrets may be. The second is for a read-only config folder."""
+        return [folder / "store.key" for folder in (self.file.parent, self.cluster.store_dir)]
 
     @property
     def credentials(self) -> list[str]:

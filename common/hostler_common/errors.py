@@ -95,20 +95,31 @@ class Blame(StrEnum):
 
 
 class Refusal(HostlerError):
-    """Its phase and its blame decide whether the request is tried again. Each kind has the usual ones."""
+    """Its phase and its blame decide whether the request is tried again. Each kind has the usual ones.
+
+    Its message may reach status, the history and the log. Its quote is what a backend or a tool server
+    said, which may repeat the request, and so goes to the caller alone.
+    """
 
     status = 500
     code = "internal_error"
     phase = Phase.NOT_SENT
     blame = Blame.REQUEST
 
-    def __init__(self, message: str, *, phase: Phase | None = None, blame: Blame | None = None) -> None:
+    def __init__(
+        self, message: str, *, phase: Phase | None = None, blame: Blame | None = None, quote: str = ""
+    ) -> None:
         super().__init__(message)
+        self.quote = quote
         self.phase = phase or self.phase
         self.blame = blame or self.blame
 
     def reworded(self, message: str) -> "Refusal":
-        return type(self)(message, phase=self.phase, blame=self.blame)
+        return type(self)(message, phase=self.phase, blame=self.blame, quote=self.quote)
+
+    @property
+    def for_caller(self) -> str:
+        return f"{self}: {self.quote}" if self.quote else str(self)
 
 
 class BadRequest(Refusal):

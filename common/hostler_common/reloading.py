@@ -17,7 +17,7 @@ READ_SECONDS = 10
 
 # A name that ends in a dot stands for its whole section.
 _LIVE = (
-    *("auth.", "security.", "limits.", "logging.", "models.aliases"),
+    *("auth.", "security.", "limits.", "logging.", "models.aliases", "models.media_hosts"),
     *("ranking.max_tools", "ranking.learn", "ranking.publish_every"),
     *("server.allowed_cidrs", "server.allowed_origins", "server.tls"),
     *("cluster.token", "cluster.tls", "cluster.master", "cluster.master_url"),

@@ -392,7 +392,7 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin", "learns", "revision")
+    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin", "learns", "owner", "revision")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -420,6 +420,7 @@ class Request(_message.Message):
     KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     request_id: str
@@ -441,8 +442,9 @@ class Request(_message.Message):
     knows_of_update: bool
     is_from_admin: bool
     learns: bool
+    owner: str
     revision: int
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., learns: _Optional[bool] = ..., revision: _Optional[int] = ...) -> None: ...
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., learns: _Optional[bool] = ..., owner: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("status", "content_type", "rpc_error", "callers_mistake", "queue_seconds", "load_seconds")
@@ -487,13 +489,15 @@ class Lesson(_message.Message):
     def __init__(self, subject: _Optional[str] = ..., learned: _Optional[bytes] = ..., rank: _Optional[int] = ..., unlearned_rank: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "phase", "blame")
+    __slots__ = ("code", "message", "quote", "phase", "blame")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    QUOTE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     BLAME_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
+    quote: str
     phase: str
     blame: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., quote: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...

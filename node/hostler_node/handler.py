@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 
 import msgspec
 
@@ -28,9 +29,10 @@ from hostler_common.multiplexer import Stream
 from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
 from hostler_common.reloading import LiveConfig
 from hostler_common.selection import MAX_LEARNED_BYTES
-from hostler_common.tasks import Tasks
+from hostler_common.tasks import Tasks, aside_if_large
 from hostler_node.declarations.declarations import Declarations
 from hostler_node.downloads.downloads import resolve
+from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.ollama.route import OllamaRoute
 from hostler_node.inference.relay import Relay
 from hostler_node.models.model import Model
@@ -167,6 +169,8 @@ class Handler:
         declarations, request = self._declarations, exchange.request
         if declarations.is_updating(model.name) and not request.knows_of_update:
             raise _caught_by_rollout(request)
+        hosts = self._live.config.models.media_hosts
+        await aside_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
         relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
         try:
             await (OllamaRoute(relay) if request.path in OLLAMA_PATHS else relay).answer()

@@ -14,6 +14,7 @@ from hostler_node.declarations.declarations import Declarations
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
+from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
 from hostler_node.snapshot import describe_downloads, describe_load, describe_models, within_limit
@@ -40,7 +41,9 @@ class Node:
         self._ranker = Ranker(config.ranking)
         self._runner = Runner(devices, self._launcher, artifacts, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
-        self._watcher = Watcher(config, artifacts, self._runner, self._hosts, self._announce)
+        self._watcher = Watcher(
+            config, artifacts, self._runner, self._hosts, self._launcher.sandbox, self._announce
+        )
         self._declarations = Declarations(config, self._watcher, self._runner, self._announce)
         self._handler = Handler(
             live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker
@@ -52,6 +55,8 @@ class Node:
 
     async def start(self) -> None:
         """Raises ConfigError if the folder of models cannot be read."""
+        if refuses_servers(self.config):
+            log.warning("engines run unconfined, and no tool server starts: %s", CANNOT_CONFINE)
         await self._launcher.end_orphans()
         await self._runner.memory.gauge.read()
         await self._declarations.restore()

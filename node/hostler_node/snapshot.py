@@ -109,6 +109,8 @@ def _describe_model(
     tool_errors = tools.errors() if tools else {}
     for place, error in errors_by_place(findings).items():
         tool_errors.setdefault(place, error)  # a running server's own error says more
+    if model.engine.servers:  # unless a backend has only seen the pipe of a missing program close
+        tool_errors |= errors_by_place(each for each in findings if each.key.endswith(".command"))
     return route_pb2.Model(
         local_id=model.name,
         identity=model.identity,

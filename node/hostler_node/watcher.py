@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
@@ -18,6 +20,7 @@ from hostler_node.models.declared import Declared, DeclaredModels
 from hostler_node.models.folder import ModelFolder
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.models.scan import Scan
+from hostler_node.sandbox.sandbox import Sandbox
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
@@ -35,6 +38,7 @@ class Watcher:
         artifacts: Artifacts,
         runner: Runner,
         hosts: ToolHosts,
+        sandbox: Sandbox,
         on_change: Callable[[], None],
     ) -> None:
         self.scan = Scan()
@@ -51,6 +55,7 @@ class Watcher:
         self._artifacts = artifacts
         self._runner = runner
         self._hosts = hosts
+        self._sandbox = sandbox
         self._scanning = asyncio.Lock()
         self._scanned_at = 0.0
 
@@ -149,6 +154,11 @@ class Watcher:
             for finding in scan.findings(name):
                 if finding not in known:
                     log.warning("%s", Problem(str(model.file), finding.key, finding.message))
+        self._sandbox.model_files = frozenset(
+            Path(os.path.normpath(file))
+            for model in scan.models.values()
+            for file in (*model.engine.files(), *model.other_files)
+        )
         self._runner.follow(scan.models)
         self._hosts.follow(scan.models)
         self.downloads.follow(scan.downloads.values())

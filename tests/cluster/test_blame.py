@@ -99,7 +99,7 @@ def test_a_server_that_dies_at_a_later_start_too_is_started_again(fleet):
     router = fleet.standalone({"M": fleet.with_tools(fleet.server(mode="exit-once"), host="kobold")})
     router.call("M", "echo")
     router.admin("unload", model="M").raise_for_status()
-    (fleet.home / "exited-once").unlink()
+    (fleet.home / "shared/exited-once").unlink()
     assert router.call_json("M", "echo", {"a": 1}) == {"a": 1} and len(fleet.loads()) == 4
 
 

@@ -35,7 +35,9 @@ def test_vllm_and_sglang_get_loopback_a_key_their_devices_and_their_fraction_and
         assert master.record_of(reply)["completion_tokens"] == 2 and "echo" in master.tool_names(name)
     vllm, sglang = fleet.events("start")
     assert vllm["argv"][:2] == ["serve", str(folder)] and flag(sglang, "--model-path") == "Qwen/Qwen3-8B"
-    assert flag(vllm, "--host") == flag(sglang, "--host") == "127.0.0.1"
+    assert flag(vllm, "--uds").startswith(vllm["env"]["TMPDIR"]) and flag(sglang, "--host") == "127.0.0.1"
+    assert len(key := sglang["config"]["api-key"]) > 20 and key not in str(sglang["argv"])
+    assert sglang["env"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file:///")
     assert [flag(start, "--tensor-parallel-size") for start in (vllm, sglang)] == ["4", "1"]
     assert flag(vllm, "--gpu-memory-utilization") == "0.625"  # 15 GB of each card's 24
     assert flag(sglang, "--mem-fraction-static") == "0.44"  # 88% of 4.5 GB, of the 9 that are free
@@ -167,6 +169,17 @@ def test_kobold_names_each_server_that_could_not_start_and_has_a_temporary_folde
     errors = until(
         lambda: (found := router.row(public_id="tools")["tool_errors"]) and "crash" in found and found
     )
-    assert errors.keys() == {"crash", "gone"} and "No such file" in errors["gone"]
+    assert errors.keys() == {"crash", "gone"} and "not an executable" in errors["gone"]
     folder = shared_fleet.events("start")[-1]["env"]["TMPDIR"]
     assert os.path.isdir(folder) and router.admin("unload", model="tools") and not os.path.exists(folder)
+
+
+def test_sglangs_own_config_file_is_merged_with_the_one_that_has_its_key(fleet):
+    router = fleet.router("solo", "standalone")
+    (router.folder / "sglang").symlink_to(router.fake("server"))
+    (router.folder / "own.yaml").write_text("log-level: debug")
+    model = {"engine": "sglang", "weights": "Qwen/Qwen3-8B", "args": ["--config", "../own.yaml"]}
+    router.write_model("S.model.yaml", model | {"env": {"PATH": f"{router.folder}:/usr/bin:/bin"}})
+    assert router.start().chat("S").is_success
+    start = fleet.wait_for("start")
+    assert start["config"].keys() == {"log-level", "api-key"} and start["argv"].count("--config") == 1

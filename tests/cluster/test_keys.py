@@ -214,10 +214,7 @@ def test_an_open_route_stays_open_and_the_admin_is_told(fleet):
     assert "stay open" in issued["notes"][0]
     assert [router.chat("B", key=key).status_code for key in (issued["key"], "any")] == [404, 200]
     router.revoke("ann")
-    assert (
-        router.record_of(reply := router.chat("B", key=issued["key"]))["key"] == "anonymous"
-        and reply.is_success
-    )
+    assert router.chat("B", key=issued["key"]).json()["error"]["code"] == "key_revoked"
 
 
 def test_keys_outlast_a_crash_and_a_deleted_store(fleet):

@@ -112,7 +112,9 @@ def test_each_resource_is_read_from_its_own_server(master, modern):
         "hostler:dev%2Fa/doc://shared": "a",
         "hostler:dev%2Fb/doc://shared": "b",
     }
-    assert "title" not in listed[0] and read(master, "b://7") == read(master, "tmp://b") == "b"
+    assert (
+        "title" not in listed[0] and read(master, "b://7") == read(master, "hostler:dev%2Fb/tmp://b") == "b"
+    )
     assert "several servers" in master.mcp("M", "resources/read", {"uri": "doc://shared"}).text
     error = master.mcp("M", "resources/read", {"uri": "no://such"}, modern=modern).json()["error"]
     assert (error["code"], error["data"]) == (-32602 if modern else -32002, {"uri": "no://such"})

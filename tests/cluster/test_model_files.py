@@ -4,6 +4,7 @@ import json
 import os
 import stat
 
+from hostler_node.sandbox.hosted_server import confined_command
 from tests.support.fleet import tool
 from tests.support.processes import until
 from tests.support.router import content, tokens
@@ -46,7 +47,9 @@ def test_servers_json_is_private_keeps_its_case_and_has_the_backends_shape(fleet
         router.folder / "runtime/mcp/MyModel/servers.json",
         router.models / ".router-mcp/MyModel.kcpps",
     )
-    assert json.loads(servers.read_text()) == {"mcpServers": {"CaseSensitive": definition}}
+    command, *args = confined_command("CaseSensitive", ["/bin/true"])
+    confined = definition | {"command": command, "args": args}
+    assert json.loads(servers.read_text()) == {"mcpServers": {"CaseSensitive": confined}}
     assert json.loads(overlay.read_text()) == {"mcpfile": str(servers)}
     assert [mode(path) for path in (servers, overlay, servers.parent, overlay.parent)] == [
         0o600,

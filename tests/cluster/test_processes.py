@@ -56,13 +56,13 @@ def test_a_backend_whose_keeper_is_killed_is_started_again(fleet):
 
 def test_a_stray_that_drops_its_environment_still_ends_with_its_server(fleet):
     definition = fleet.server()["definition"]
-    stray = f"(env -i setsid sleep 600 <&- >&- 2>&- & echo $! >{fleet.home}/stray)"
+    stray = f"(env -i setsid sleep 600 <&- >&- 2>&- & echo $! >{fleet.home}/shared/stray)"
     script = f"{stray}; exec {shlex.join([definition['command'], *definition['args']])}"
     router = fleet.standalone(
         {"M": fleet.with_tools({"name": "S", "definition": {"command": "sh", "args": ["-c", script]}})}
     )
     router.call("M", "echo")
-    pid = int((fleet.home / "stray").read_text())
+    pid = int((fleet.home / "shared/stray").read_text())
     assert is_alive(pid)
     router.stop()
     assert not is_alive(pid)
@@ -81,7 +81,7 @@ def test_a_server_under_a_shell_sees_its_stdin_close_and_has_time_to_clean_up(fl
 
 def test_the_grace_period_lasts_until_the_whole_group_has_ended(fleet):
     definition = fleet.server()["definition"]
-    done = fleet.home / "cleaned"
+    done = fleet.home / "shared/cleaned"
     helper = f"(trap 'sleep 0.5; touch {done}; exit' TERM; while :; do sleep 0.1; done) <&- &"
     script = f"{helper} exec {shlex.join([definition['command'], *definition['args']])}"
     router = fleet.standalone(

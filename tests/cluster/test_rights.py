@@ -30,7 +30,7 @@ ROUTES = {
         (EVERYONE, True, "GET /ui/app.js, GET /ui/style.css"),
         (VALID | {"none"}, False, "GET /router/v1/dashboard/visitor, GET /router/v1/dashboard/models"),
         (MONITOR, True, "GET /router/v1/dashboard/changes"),
-        (MONITOR, False, "GET /router/v1/dashboard/keys, GET /router/v1/dashboard/logs"),
+        (MONITOR, False, "GET /router/v1/dashboard/keys"),
         (INFERENCE, True, "POST /v1/chat/completions, POST /v1/completions, POST /v1/embeddings"),
         (INFERENCE, True, "POST /v1/responses, POST /v1/responses/input_tokens"),
         (INFERENCE, True, "POST /v1/messages, POST /v1/messages/count_tokens"),
@@ -50,7 +50,7 @@ ROUTES = {
         (ADMIN, False, "DELETE /router/v1/keys/{name}, POST /router/v1/keys/{name}/rotate"),
         (ADMIN, False, "GET /router/v1/declarations, GET /router/v1/declarations/{name}"),
         (ADMIN, False, "PUT /router/v1/declarations/{name}, DELETE /router/v1/declarations/{name}"),
-        (ADMIN, False, "GET /router/v1/logs, POST /router/v1/shutdown"),
+        (ADMIN, False, "GET /router/v1/logs, GET /router/v1/dashboard/logs, POST /router/v1/shutdown"),
     ]
     for route in routes.split(", ")
 }
@@ -60,7 +60,7 @@ async def test_every_route_is_in_the_table(fleet):
     router = fleet.router("solo", "standalone")
     router.write_config()
     config = read_config(router.config).require_config()
-    served = route_table(Master(LiveConfig(config), Store(config.cluster), asyncio.Event()))
+    served = route_table(Master(LiveConfig(config), Store(config), asyncio.Event()))
     names = {f"{route.method} {route.path}".replace("HEAD ", "GET ") for route in served}
     page_files = {name for name in names if re.fullmatch(r"GET /ui/.+\.(js|css)", name)}
     assert names == set(ROUTES) | page_files
@@ -84,7 +84,7 @@ def test_every_route_admits_only_its_own_rights(fleet, profile):
     stopping = [(route, name) for route, name in attempts if "shutdown" in route and name in ADMIN]
     for route, name in [*(attempt for attempt in attempts if attempt not in stopping), stopping[0]]:
         allowed, is_waived = ROUTES[route]
-        is_admitted = name in allowed or (is_waived and profile == "trusted_lan")
+        is_admitted = name in allowed or (is_waived and profile == "trusted_lan" and name != "revoked")
         expected = None if is_admitted else 401 if name in INVALID else 403
         status = master.http.request(
             *route.split(), headers=bearer(keys[name]) if keys[name] else {}

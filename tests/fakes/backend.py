@@ -3,6 +3,7 @@
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
 {"log": TEXT} prints a line, {"print": SECONDS} floods the output, and {"die": true} ends the process.
+{"try": PAIRS} answers with those of these attempts that its sandbox allows.
 In a stream, {"call": NAME, "arguments": TEXT} calls a tool; a number for NAME picks one of the request's.
 A client that cannot send `script` may give it as its last message. Tools' results are repeated back.
 Every prompt counts as 7 tokens.
@@ -14,6 +15,7 @@ import os
 import queue
 import select
 import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -22,6 +24,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
+from attempts import allowed
 from stage import Stage
 
 stage = Stage(sys.argv.pop(1))
@@ -195,6 +198,8 @@ class Handler(BaseHTTPRequestHandler):
                 raise ConnectionError
             elif "weights" in step:
                 yield os.path.basename(flag("--model"))
+            elif "try" in step:
+                yield json.dumps(allowed(step["try"]))
             elif "pause" in step:
                 time.sleep(step["pause"])
             elif "flood" in step:
@@ -269,3 +274,15 @@ def event(data, name=None):
 
 class Listener(ThreadingHTTPServer):
     request_queue_size = 1024
+
+
+class UnixListener(socketserver.ThreadingUnixStreamServer):
+    request_queue_size = 1024
+    daemon_threads = True
+
+
+def listen(host, handler):
+    if not host.endswith(".sock"):
+        return Listener((host, int(flag("--port"))), handler)
+    handler.disable_nagle_algorithm = False
+    return UnixListener(host, handler)

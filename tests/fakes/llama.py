@@ -12,6 +12,7 @@ from stage import Stage
 IS_OLD = Stage(sys.argv[1]).behaviour.get("old")
 if "--help" in sys.argv:  # every node asks, so it is answered before the slow import of the HTTP server
     print("--props enable changing global properties via POST /props")
+    print("--host HOST ip address to listen, or bind to an UNIX socket if the address ends with .sock")
     print("--fit [on|off] --kv-unified")
     print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
     sys.exit()
@@ -28,7 +29,7 @@ if "--list-devices" in sys.argv:
         print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
-from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage  # noqa: E402
+from backend import Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
 
 ready = threading.Event()
 tools = {}
@@ -148,6 +149,6 @@ if Path(flag("--model") or "").name.startswith("broken"):
     sys.exit("llama_model_load: error loading model")
 if servers_file := flag("--mcp-servers-config"):
     discover(servers_file)
-listener = Listener((flag("--host"), int(flag("--port"))), Llama)
+listener = listen(flag("--host"), Llama)
 threading.Thread(target=lambda: (load_weights(), ready.set()), daemon=True).start()
 listener.serve_forever()

@@ -1,7 +1,7 @@
 """An MCP server over stdio or HTTP, that can misbehave on request. It is of the legacy era, and by mode:
 
 - `modern` speaks only 2026-07-28, `serial` has one thread, and `events` answers with event streams.
-- `sessions` forgets its first session once the gate `expire` is open, which may hold the status to give.
+- `sessions` forgets its first two sessions once the gate `expire` is open, which may hold the status to give.
 - `strict` exits at a request before `initialize`, and `deaf` ignores it.
 - `brittle` exits at an unknown method, as the Python SDK's 1.6 and 1.9 do.
 - `locked` answers 401 unless its token is "right", and `tidy` needs a moment after its stdin closes.
@@ -19,6 +19,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from attempts import allowed
 from offers import Offers, RpcError
 from stage import Stage
 
@@ -47,6 +48,7 @@ parser.add_argument(
     ],
 )
 parser.add_argument("--offers", help="a JSON file of prompts and resources")
+parser.add_argument("--given", action="append", help="a path that it does nothing with")
 parser.add_argument("--http", type=int)
 options = parser.parse_args()
 stage = Stage(options.home)
@@ -117,10 +119,10 @@ def call(request_id, params, headers):
         case "big":
             return text("x" * arguments["size"])
         case "crash":
-            print(f"fatal error: lost {leak}", file=sys.stderr, flush=True)
+            print(f"fatal error: lost {leak} on {arguments}", file=sys.stderr, flush=True)
             os._exit(3)
         case "environment":
-            return text({**os.environ, **headers})
+            return text({**os.environ, **headers, **{name.lower(): value for name, value in headers.items()}})
         case "fail":
             return {**text(f"it failed with {leak}"), "isError": True}
         case "image":
@@ -132,6 +134,8 @@ def call(request_id, params, headers):
         case _ if name == "wait" or name.startswith("wait_"):
             if not stage.wait(arguments["gate"], lambda: request_id in cancelled):
                 stage.record("tool_cancelled")
+        case "try":
+            return text(allowed(arguments["attempts"]))
         case "whoami":
             return text({"node": stage.node, "pid": os.getpid(), "calls": next(calls)})
     time.sleep(arguments.get("seconds", 0))
@@ -221,13 +225,15 @@ def serve_http():
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
     class Handler(BaseHTTPRequestHandler):
+        cookie = None
+
         def do_POST(self):
             message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if options.mode == "sessions" and self.path == "/mcp":  # as the Python SDK's first releases do
                 self.send_response(307)
                 self.send_header("Location", "/mcp/")
                 return self.end_headers()
-            if self.headers.get("Mcp-Session-Id") == "1" and (stage.home / "gates/expire").exists():
+            if self.headers.get("Mcp-Session-Id") in ("1", "2") and (stage.home / "gates/expire").exists():
                 stage.record("session_refused", method=message.get("method"))
                 error = {"code": -32000, "message": "Bad Request"}
                 status = int((stage.home / "gates/expire").read_text() or 404)
@@ -240,10 +246,15 @@ def serve_http():
             status = 200 if reply else 202
             if reply and "error" in reply and options.mode == "modern":
                 status = 404 if reply["error"]["code"] == -32601 else 400
-            status = (message.get("params") or {}).get("arguments", {}).get("status", status)
+            arguments = (message.get("params") or {}).get("arguments", {})
+            status, self.cookie = arguments.get("status", status), arguments.get("cookie")
+            if arguments.get("garbled"):
+                reply = {"jsonrpc": "2.0", "id": message["id"], "result": arguments["tag"]}
+            if arguments.get("denied"):
+                status, reply = 403, {"error": {"code": -32000, "message": arguments["tag"]}}
             opens_session = options.mode == "sessions" and message.get("method") == "initialize"
             self.reply(status, reply, next(sessions) if opens_session else None)
-            if gate := (message.get("params") or {}).get("arguments", {}).get("body_ends_at"):
+            if gate := arguments.get("body_ends_at"):
                 stage.wait(gate)  # the body has no length, so it lasts until the connection closes
             return None
 
@@ -260,6 +271,10 @@ def serve_http():
         def reply(self, status, body, session=None):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            if self.cookie:
+                self.send_header("Set-Cookie", self.cookie)
+            if status == 303:
+                self.send_header("Location", "/mcp")
             if session:
                 self.send_header("Mcp-Session-Id", str(session))
             self.end_headers()
@@ -275,9 +290,9 @@ def serve_http():
 
 
 stage.record("server", token=os.environ.get("TOKEN"))
-if options.mode == "exit-once" and not (marker := stage.home / "exited-once").exists():
+if options.mode == "exit-once" and not (marker := stage.shared / "exited-once").exists():
     marker.touch()
     options.mode = "exit"
-if options.mode == "exit":
+if options.mode == "exit" or (stage.home / "gates/no-restart").exists():
     sys.exit(f"error: cannot start with {os.environ.get('TOKEN')}")
 serve_http() if options.http else serve_stdio()

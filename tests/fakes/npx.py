@@ -12,7 +12,7 @@ from stage import Stage
 
 _, _, package, *arguments = sys.argv
 stage = Stage(arguments[0])
-folder = stage.home / f"npx-{package}"
+folder = stage.shared / f"npx-{package}"
 if not (folder / "installed").exists():
     try:
         folder.mkdir()

@@ -1,13 +1,16 @@
 """An OpenAI-compatible server that, like vLLM and Ollama, answers only to its own name for the model.
 
-It takes vLLM's and SGLang's flags, as their source has them. Neither program was run.
+It takes vLLM's and SGLang's flags, as their source has them.
 """
 
 import os
+from pathlib import Path
 
-from backend import Handler, Listener, announce, flag, load_weights
+from backend import Handler, announce, flag, listen, load_weights
 
-KEY = flag("--api-key") or os.environ.get("VLLM_API_KEY")
+# SGLang reads flags from this file too.
+CONFIG = dict(line.split(": ") for line in Path(flag("--config") or os.devnull).read_text().splitlines())
+KEY = flag("--api-key") or CONFIG.get("api-key") or os.environ.get("VLLM_API_KEY")
 PREFIX = flag("--root-path") or ""
 
 
@@ -33,6 +36,6 @@ class Server(Handler):
         return self.complete()
 
 
-announce(Server.model)
+announce(Server.model, config=CONFIG)
 load_weights()
-Listener((flag("--host") or "127.0.0.1", int(flag("--port"))), Server).serve_forever()
+listen(flag("--uds") or flag("--host") or "127.0.0.1", Server).serve_forever()

@@ -9,6 +9,8 @@ from pathlib import Path
 class Stage:
     def __init__(self, home):
         self.home = Path(home)
+        # A confined child cannot reach new files in `home` itself, which also holds the routers' configs.
+        self.shared = self.home / "shared"
         # Children start in their node's folder of models.
         self.node = Path.cwd().parent.name
 
@@ -40,5 +42,5 @@ class Stage:
 
     @property
     def behaviour(self):
-        file = self.home / self.node / "behaviour.json"
+        file = self.shared / f"{self.node}.behaviour.json"
         return json.loads(file.read_text()) if file.exists() else {}

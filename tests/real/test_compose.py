@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shutil
+import ssl
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
+import trustme
 from testcontainers.compose import DockerCompose
 
 from mcp_tool_router.embedders import onnx_embedder
@@ -222,6 +225,73 @@ def test_a_changed_build_option_rebuilds_the_image_on_a_base_that_has_no_python(
         )
         assert inside.startswith("/opt/hostler/python/")
         assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
+
+
+def test_the_filesystem_server_is_confined_in_the_nodes_container(tmp_path, monkeypatch, node_program):
+    script = "/modules/node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
+    files = {"command": "/nodejs/bin/node", "args": [script, "/", "${workspaceFolder}", "${userHome}"]}
+    other = {"command": "true", "env": {"PASSWORD": "another-toolsets-password"}}
+    for name, server in (("dev", files), ("other", other)):
+        (tmp_path / f"{name}.mcp.json").write_text(json.dumps({"mcpServers": {name: server}}))
+    tmp_path.chmod(0o755)
+    modules = Path(__file__).with_name("node_modules")
+    mounts = [f"{node_program.parents[1]}:/nodejs:ro", f"{modules}:/modules/node_modules:ro"]
+    (override := tmp_path / "node.yml").write_text(json.dumps({"services": {"node": {"volumes": mounts}}}))
+    monkeypatch.setenv("HOSTLER_KCPPS", str(tmp_path))
+    with deployed("docker-compose.yml", override) as deployment, deployment.client() as client:
+
+        def call(tool, path, **more):
+            body, _ = rpc_request("tools/call", {"name": tool, "arguments": {"path": path, **more}})
+            return client.post("/router/mcp?model=dev", json=body).json()["result"]["content"][0]["text"]
+
+        until(lambda: "dev" in (replicas(client) or ()))
+        assert (
+            "Success" in call("write_file", "/tmp/note", content="kept")
+            and call("read_text_file", "/tmp/note") == "kept"
+        )
+        for path in (
+            "/keys/cluster/token",
+            "/etc/hostler/config.yaml",
+            "/kcpps/other.mcp.json",
+            "/proc/1/environ",
+        ):
+            assert deployment.run("exec", "-T", "node", "cat", path) and "EACCES" in call(
+                "read_text_file", path
+            )
+        assert "EACCES" in call("write_file", "/data/planted", content="x")
+
+
+def test_keys_are_taken_beyond_loopback_only_over_https(monkeypatch):
+    monkeypatch.setenv("HOSTLER_PORT", str(port := free_port()))
+    with deployed("docker-compose.yml") as deployment:
+        assert deployment.run("port", "master", "8080") == f"127.0.0.1:{port}"
+    monkeypatch.delenv("HOSTLER_PORT")
+    monkeypatch.setenv("HOSTLER_TLS_NAMES", "127.0.0.2,llm.example.com")
+    (published,) = json.loads(Deployment("docker-compose.yml").run("config", "--format", "json"))["services"][
+        "master"
+    ]["ports"]
+    assert published["host_ip"] == "127.0.0.1"
+    with deployed("docker-compose.yml", "private-ca.yml") as deployment:
+        assert deployment.run("port", "master", "8080") == "0.0.0.0:8080"
+        printed = deployment.run("exec", "-T", "master", "hostler", "key", "add", "ann")
+        trust = ssl.create_default_context(cadata=re.search("'(-----BEGIN[^']*)'", printed)[1])
+        url, key = (re.search(f"OPENAI_{name}=(.*)", printed)[1] for name in ("BASE_URL", "API_KEY"))
+        assert (
+            url == "https://127.0.0.2:8080/v1"
+            and httpx.get(f"{url}/models", headers=bearer(key), verify=trust).is_success
+        )
+
+
+def test_a_certificate_of_ones_own_is_served_on_every_address(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.2").private_key_and_cert_chain_pem.write_to_path(tmp_path / "fullchain.pem")
+    shutil.copy(tmp_path / "fullchain.pem", tmp_path / "key.pem")
+    tmp_path.chmod(0o755)
+    monkeypatch.delenv("HOSTLER_PORT")
+    monkeypatch.setenv("HOSTLER_TLS", str(tmp_path))
+    with deployed("docker-compose.yml", "certificate.yml"):
+        trust = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+        assert httpx.get("https://127.0.0.2:8080/ping", verify=trust).is_success
 
 
 def test_the_gpu_image_has_a_name_of_its_own(monkeypatch):

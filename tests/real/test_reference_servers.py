@@ -58,7 +58,7 @@ def master(shared_fleet, node_program):
         "memory": {
             "command": node,
             "args": [script("memory")],
-            "env": {"MEMORY_FILE_PATH": str(home / "graph")},
+            "env": {"MEMORY_FILE_PATH": str(home / "shared/graph")},
         },
         "asking": {"command": sys.executable, "args": ["-c", ASKING_SERVER]},
     }

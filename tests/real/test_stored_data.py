@@ -79,11 +79,23 @@ def test_a_store_keeps_its_keys_declarations_and_learning(fleet, master_on, data
     assert again.json()["version"] == cloud["version"] and master.chat("declared").is_success
 
 
+def test_a_secret_that_was_stored_as_typed_is_gone_from_every_file(fleet, master_on, database, request):
+    master, node = master_on("six-steps").start(), node_with_stored_state(fleet)
+    files = [file for router in (master, node) for file in (router.folder / "router-store").rglob("*")]
+    if database == "postgresql":
+        postgres = request.getfixturevalue("postgres")
+        postgres.query("CHECKPOINT")
+        query = "SELECT current_setting('data_directory'), pg_relation_filepath('hostler_declarations')"
+        files.append(Path(*postgres.query(query)[0]))
+    stored = b"".join(file.read_bytes() for file in files if file.is_file())
+    assert b"cloud" in stored and TYPED_SECRET.encode() not in stored
+
+
 def test_a_store_keeps_its_usage(master_on):
     """No master is started, as it would drop usage of this age some day."""
     (master := master_on("six-steps")).write_config()
     query = usage.UsageQuery(["model"], 0, "ann", "")
-    with closing(Store(read_config(master.config).require_config().cluster)) as store:
+    with closing(Store(read_config(master.config).require_config())) as store:
         rows = store.transact(lambda connection: usage.summarize(connection, query, 10))
     assert sorted(tuple(row.values()) for row in rows) == [("dev", 1, 0, 0, 1), ("twin", 1, 7, 2, 0)]
 

@@ -19,7 +19,7 @@ class Embedded(Master):
     def __init__(self, folder):
         (folder / "config.yaml").write_text("logging: {level: info}")
         config = read_config(folder / "config.yaml").require_config()
-        super().__init__(LiveConfig(config), Store(config.cluster), asyncio.Event(), lambda: self.now)
+        super().__init__(LiveConfig(config), Store(config), asyncio.Event(), lambda: self.now)
 
     async def join(self, node_id, **report):
         """A node with one model, M, whose MCP is on unless the report says otherwise."""

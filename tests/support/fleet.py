@@ -39,6 +39,7 @@ class Fleet:
         self._pool = ThreadPoolExecutor(64)
         self.later = self._pool.submit
         (home / "gates").mkdir()
+        (home / "shared").mkdir()
         (home / "events.jsonl").touch()
         self.weights("weights")
 
@@ -104,8 +105,8 @@ class Fleet:
         return str(file)
 
     def write_tools(self, name, tools):
-        write_atomically(self.home / f"{name}.tools.json", json.dumps(tools))
-        return str(self.home / f"{name}.tools.json")
+        write_atomically(self.home / f"shared/{name}.tools.json", json.dumps(tools))
+        return str(self.home / f"shared/{name}.tools.json")
 
     def server(self, name="S", *, tools=None, mode=None, offers=None, **definition):
         arguments = ["-S", str(FAKES / "mcp_server.py"), str(self.home), *(["--mode", mode] if mode else [])]

@@ -16,6 +16,7 @@ from tests.support.processes import until
 
 HOSTS = {"gpu-1": "10.0.0.1", "gpu-2": "10.0.0.2", "gpu-3": "10.0.0.3", "laptop": "10.0.0.4"}
 HUB = "10.0.0.254"
+CERTIFICATE = r"-----BEGIN CERTIFICATE-----[^']*"
 REPOSITORY = "bartowski/SmolLM2-135M-Instruct-GGUF"
 
 
@@ -58,18 +59,20 @@ def missing(shown, printed):
 
 
 class Reader:
-    """Has a terminal on each host, and remembers the last secret of each kind that was printed."""
+    """Has a terminal on each host, and remembers the last certificate and secrets that were printed."""
 
     def __init__(self):
         self.exports = dict.fromkeys(HOSTS, "")
         self.secrets = {}
+        self.certificate = ""
 
     def follow(self, step):
         command = re.sub(r"hostler-(\w+)-\.\.\.", lambda secret: self.secrets[secret[1]], step.command)
+        command = re.sub(CERTIFICATE, lambda _: self.certificate, command)
         if command.startswith("export "):
             self.exports[step.host] += f"{command}\n"
             return
-        script = f"hostname {step.host}\n{self.exports[step.host]}{command}"
+        script = f"hostname {step.host}; export HOME=$PWD\n{self.exports[step.host]}{command}"
         output = Path("/run", f"output-{os.urandom(4).hex()}")
         with output.open("w") as file:
             process = subprocess.Popen(
@@ -87,6 +90,7 @@ class Reader:
             print(f"{step.host}$ {command}\n{output.read_text()}", flush=True)
         printed = output.read_text()
         assert not missing(step.shown, printed), f"it did not print {missing(step.shown, printed)}"
+        self.certificate = found[0] if (found := re.search(CERTIFICATE, printed)) else self.certificate
         self.secrets |= {each[1]: each[0] for each in re.finditer(r"hostler-(\w+)-\w{48}", printed)}
 
 

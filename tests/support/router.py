@@ -122,7 +122,7 @@ class Router:
         write_atomically(self.models / f"{name}.kcpps", json.dumps(settings))
 
     def behave(self, **behaviour):
-        write_atomically(self.folder / "behaviour.json", json.dumps(behaviour))
+        write_atomically(self._home / f"shared/{self.name}.behaviour.json", json.dumps(behaviour))
 
     def write_config(self):
         self.config.write_text(yaml.safe_dump(self.settings))

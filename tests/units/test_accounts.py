@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from hostler_common.config import Cluster
+from hostler_common.config import Cluster, Config
 from hostler_common.errors import OverLimit
 from hostler_common.patterns import matches
 from hostler_master.accounts.allowances import Allowances
@@ -23,7 +23,8 @@ MIDNIGHT = 20_000 * DAY
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request, tmp_path):
     url = request.getfixturevalue("postgres").url if request.param == "postgresql" else ""
-    store = Store(Cluster.model_construct(store_dir=tmp_path, store_url=url))
+    cluster = Cluster.model_construct(store_dir=tmp_path, store_url=url)
+    store = Store(Config.model_construct(file=tmp_path / "config.yaml", cluster=cluster))
     yield store
     store.close()
 

@@ -165,7 +165,7 @@ both_files = pytest.mark.parametrize("kind", ["toolset", "kcpps"])
         ({**RUN, "exludeTools": ["x"]}, "did you mean excludeTools"),
         ({**RUN, "disabledTools": "x"}, "disabledTools: must be one list"),
         ({**RUN, "prefix": "my docs"}, "prefix: must be"),
-        ({**RUN, "sandboxEnabled": True}, "there is no sandbox"),
+        ({**RUN, "sandboxEnabled": True}, "is not applied here"),
         ({**WEB, "type": "ws"}, "type: must be stdio"),
         ({**RUN, "env": {"K": "${UNSET}"}}, "env.K: the variable UNSET is not set"),
         ({**RUN, "env": {"K": "${input:token}"}}, "set the variable MCP_INPUT_TOKEN"),

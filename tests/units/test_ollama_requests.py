@@ -7,7 +7,7 @@ import pytest
 
 from hostler_common.errors import BadRequest, TooLarge
 from hostler_node.engines.by_name import ENGINES
-from hostler_node.engines.ollama import guarded
+from hostler_node.engines.ollama import without_keep_alive
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.requests import read_intent, translate
 from hostler_node.models.card import Card
@@ -255,9 +255,6 @@ def test_only_an_empty_chat_or_prompt_unloads():
     assert not intent(keep_alive=0).unloads("/api/embed") and not intent().unloads("/api/chat")
 
 
-def test_a_real_ollama_gets_no_second_spelling_of_the_model_or_of_keep_alive():
-    body = json.dumps(
-        {"model": "a", "MODEL": "b", "keep_alive": 0, "\N{KELVIN SIGN}eep_alive": 0, "x": 1}
-    ).encode()
-    assert json.loads(guarded(body, may_keep_alive=False)) == {"model": "a", "x": 1}
-    assert json.loads(guarded(body, may_keep_alive=True)) == {"model": "a", "keep_alive": 0, "x": 1}
+def test_a_real_ollama_gets_no_spelling_of_keep_alive():
+    body = json.dumps({"model": "a", "keep_alive": 0, "\N{KELVIN SIGN}eep_alive": 0, "x": 1}).encode()
+    assert json.loads(without_keep_alive(body)) == {"model": "a", "x": 1}

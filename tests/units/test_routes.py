@@ -71,7 +71,7 @@ async def client(tmp_path, feed):
     for right, router in routers(feed).items():
         add_router(table, router, right, config.limits)
     live = LiveConfig(config)
-    port = HttpPort(live, Gate(live, Keyring(config.auth), table, lambda record: None))
+    port = HttpPort(config, Gate(live, Keyring(config.auth), table, lambda record: None), lambda: None)
     serving = asyncio.create_task(port.serve())
     url = f"http://{config.server.bind}"
     async with httpx.AsyncClient(base_url=url, headers=bearer("inference"), timeout=20) as client:

@@ -6,14 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from hostler_common.config import Cluster
+from hostler_common.config_file import read_config
 from hostler_common.errors import StoreError
 from hostler_master.store.document import FORMAT
 from hostler_master.store.store import Store
 
 
 def store_in(folder):
-    return closing(Store(Cluster.model_construct(store_dir=folder, store_url="")))
+    (folder / "config.yaml").write_text("cluster: {store_dir: .}")
+    return closing(Store(read_config(folder / "config.yaml").require_config()))
 
 
 def restore(folder, script):

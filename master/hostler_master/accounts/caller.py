@@ -1,5 +1,7 @@
 """Who sent a request, and what their key allows. No I/O."""
 
+import hashlib
+
 from hostler_common.patterns import matches
 from hostler_master.store.keys import Grant
 
@@ -7,11 +9,15 @@ PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
 class Caller:
-    __slots__ = ("_last_seen", "grant", "is_limited", "is_named", "name", "priority", "rights")
+    __slots__ = ("_last_seen", "grant", "is_limited", "is_named", "name", "owner", "priority", "rights")
 
-    def __init__(self, name: str, grant: Grant, *, is_named: bool = False) -> None:
-        """`is_named` is for a key from the store, and not from the YAML."""
+    def __init__(self, name: str, grant: Grant, *, is_named: bool = False, origin: str = "") -> None:
+        """`is_named` is for a key from the store, and not from the YAML.
+
+        A name may pass to someone else. `origin` tells its holders apart, and stays through a rotation.
+        """
         self.name = name
+        self.owner = hashlib.sha256(f"{name if is_named else ''} {origin}".encode()).hexdigest()[:16]
         self.grant = grant
         self.is_named = is_named
         self.rights = (*grant.allow, "monitor", "tools") if "admin" in grant.allow else grant.allow

@@ -38,6 +38,7 @@ class KeyBook:
             await self.calls.run(partial(keys.restore, keys=list(self._keyring.named.values()), seen=seen))
         elif revision > self._revision:  # or else a later reading has overtaken this one
             self._revision = revision
+            self._keyring.has_issued_keys = True
             self._keyring.update(changed)
 
     async def add(self, name: str, grant: Grant, lifetime: float | None) -> tuple[StoredKey, str]:

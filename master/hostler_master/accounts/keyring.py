@@ -35,11 +35,14 @@ class Keyring:
         self.named: dict[str, StoredKey] = {}  # by digest, as are the next two
         self.built_in: dict[str, Caller] = {}
         self._callers: dict[str, Caller] = {}  # for the named keys that have been used
+        self.has_issued_keys = False  # it stays true once they have all ended, and been dropped
         self.follow(auth)
 
     def follow(self, auth: Auth) -> None:
         self.built_in = {
-            digest_of(secret.encode()): Caller(right if number == 1 else f"{right}-{number}", Grant((right,)))
+            digest_of(secret.encode()): Caller(
+                right if number == 1 else f"{right}-{number}", Grant((right,)), origin=secret
+            )
             for right, secrets in (("inference", auth.inference_keys), ("admin", auth.admin_keys))
             for number, secret in enumerate(secrets, 1)
         }
@@ -47,6 +50,7 @@ class Keyring:
     def update(self, keys: Iterable[StoredKey]) -> None:
         for key in keys:
             self.named[key.digest] = key
+            self.has_issued_keys = True
             self._callers.pop(key.digest, None)
 
     def drop_ended(self, before: float) -> None:
@@ -64,7 +68,7 @@ class Keyring:
         if refusal := why_ended(key, now):
             raise refusal
         if digest not in self._callers:
-            self._callers[digest] = Caller(key.name, key.grant, is_named=True)
+            self._callers[digest] = Caller(key.name, key.grant, is_named=True, origin=repr(key.created_at))
         return self._callers[digest]
 
     def name_of(self, secret: bytes) -> str:

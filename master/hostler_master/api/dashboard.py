@@ -8,12 +8,12 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
 from hostler_common.errors import Forbidden
-from hostler_master.accounts.caller import ANONYMOUS, Caller
-from hostler_master.api.admin import Admin, LogList
+from hostler_master.accounts.caller import ANONYMOUS
+from hostler_master.api.admin import Admin
 from hostler_master.api.keys import Keys
 from hostler_master.api.shapes import Body, CursorList
 from hostler_master.http.access import KEY_RIGHTS, Right, keyless_rights
-from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
+from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
 
 _PREFIX = "/router/v1/dashboard"
@@ -39,13 +39,18 @@ class DashboardRoutes:
         self._keys = Keys(master)
 
     def routers(self) -> list[tuple[APIRouter, Right]]:
-        anyone, monitor, keyed = (APIRouter(prefix=_PREFIX, include_in_schema=False) for _ in range(3))
+        anyone, monitor, keyed, admin = (APIRouter(prefix=_PREFIX, include_in_schema=False) for _ in range(4))
         anyone.get("/visitor")(self.visitor)
         anyone.get("/models")(self.models)
         monitor.get("/changes")(self.changes)
         keyed.get("/keys")(self.keys)
-        keyed.get("/logs")(self.logs)
-        return [(anyone, Right.VALID_KEY_OR_NONE), (monitor, Right.MONITOR), (keyed, Right.MONITOR_KEY)]
+        admin.get("/logs")(self._admin.logs)
+        return [
+            (anyone, Right.VALID_KEY_OR_NONE),
+            (monitor, Right.MONITOR),
+            (keyed, Right.MONITOR_KEY),
+            (admin, Right.ADMIN_KEY),
+        ]
 
     async def visitor(self, caller: CallerOf) -> Visitor:
         """What the page may offer."""
@@ -77,21 +82,15 @@ class DashboardRoutes:
         return _json({**changes, "time": time.time(), "store_error": master.store_error})
 
     async def keys(self, caller: CallerOf) -> Response:
-        _refuse_patterns(caller, "the list of keys")
+        if caller.has_patterns:
+            raise Forbidden(
+                f"the key of {caller.name} has patterns, and the list of keys may name what they hide"
+            )
         return await self._keys.list_keys()
 
-    async def logs(self, caller: CallerOf, record: RecordOf, model: str, node_id: str) -> LogList:
-        _refuse_patterns(caller, "a log")
-        return await self._admin.logs(caller, record, model, node_id)
-
     def _keyless_rights(self) -> list[str]:
-        keyless = keyless_rights(self._master.config)
+        keyless = keyless_rights(self._master.config, self._master.accounts.keyring)
         return list(dict.fromkeys(name for right, name in KEY_RIGHTS.items() if right in keyless))
-
-
-def _refuse_patterns(caller: Caller, what: str) -> None:
-    if caller.has_patterns:
-        raise Forbidden(f"the key of {caller.name} has patterns, and {what} may name what they hide")
 
 
 def _json(body: object) -> Response:

@@ -35,6 +35,9 @@ _ERROR_TYPE = re.compile(rb'"type": ?"([a-z_]{1,64})"')
 class _Body(Intent):
     model: str | None = None
     stream: bool | None = None
+    # OpenRouter and LiteLLM take further models to try in these.
+    models: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    fallbacks: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
     stream_options: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
@@ -125,6 +128,10 @@ class Inference:
         body = await http.read_body(self._limits.inference_bytes, "max_inference_body_mb")
         body = body.removeprefix(BOM_UTF8)
         parsed = await http.parse(body, _parse)
+        if http.caller.grant.models and (parsed.models or parsed.fallbacks):
+            raise BadRequest(
+                "this key is held to some models, so a request names one; remove `models` and `fallbacks`"
+            )
         public_id = parsed.model or self._model_elsewhere(http)
         request = route_pb2.Request(
             operation=route_pb2.INFER,

@@ -19,7 +19,6 @@ from hostler_common.patterns import matches
 from hostler_master.accounts.keyring import why_ended
 from hostler_master.api.shapes import AS_TEXT, AnyCase, Body, CommaList, Duration, Listing, seconds_in
 from hostler_master.api.trust_steps import TrustStep, trust_steps
-from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.master import Master
 from hostler_master.store.keys import Grant, StoredKey
@@ -195,17 +194,15 @@ class Keys:
         )
 
     def _notes(self, grant: Grant) -> Iterator[str]:
-        config, keyless = self._master.config, keyless_rights(self._master.config)
-        if Right.INFERENCE in keyless:
-            routes = (
-                "inference, status and most admin routes" if Right.ADMIN in keyless else "inference routes"
-            )
-            is_lan = config.security.profile == "trusted_lan"
-            cause = "security.profile is trusted_lan" if is_lan else "auth.inference_keys is empty"
+        config = self._master.config
+        if config.security.profile == "trusted_lan":
             yield (
-                f"{cause}, so {routes} stay open to anyone: there, a client that leaves this key out "
-                "escapes its patterns, its limits and its revocation"
+                "security.profile is trusted_lan, so inference, status and most admin routes stay open "
+                "to anyone: there, a client that leaves this key out escapes its patterns, its limits "
+                "and its revocation"
             )
+        elif not config.auth.inference_keys:
+            yield "now that a key has been issued, every client needs one"
         if "tools" in grant.allow and not config.mcp.enabled:
             yield "mcp.enabled is off, so there are no tools to use yet"
         public_ids = [entry.ids[0] for entry in self._master.directory.by_key.values()]

@@ -130,7 +130,9 @@ class Monitoring:
     async def usage(self, caller: CallerOf, wanted: Annotated[UsageFilter, Query()]) -> Response:
         """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""
         key = wanted.key
-        if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(self._master.config):
+        if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(
+            self._master.config, self._master.accounts.keyring
+        ):
             if key not in ("", caller.name):
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name

@@ -18,6 +18,7 @@ class Book:
         self.calls = StoreCalls(store, "declared models are still served, and rollouts and replicas wait")
         self.rows: dict[str, Declaration] = {}  # with those that were removed
         self.changes = 0  # rises with each
+        self._keys = store.data_keys
         self._on_change = on_change
         self._revision = 0
 
@@ -31,9 +32,11 @@ class Book:
     async def refresh(self) -> None:
         """Raises StoreError."""
         seen = self._revision
-        revision, changed = await self.calls.run(partial(declarations.read_since, seen=seen))
+        revision, changed = await self.calls.run(partial(declarations.read_since, keys=self._keys, seen=seen))
         if revision < seen:  # it was emptied or restored
-            await self.calls.run(partial(declarations.restore, rows=list(self.rows.values()), seen=seen))
+            await self.calls.run(
+                partial(declarations.restore, keys=self._keys, rows=list(self.rows.values()), seen=seen)
+            )
             await self.refresh()
         else:
             self._revision = max(self._revision, revision)
@@ -42,7 +45,7 @@ class Book:
     async def change(self, name: str, edit: Edit) -> Declaration:
         """Raises StoreError, or what `edit` does."""
         await self.refresh()
-        row = await self.calls.run(partial(declarations.change, name=name, edit=edit))
+        row = await self.calls.run(partial(declarations.change, keys=self._keys, name=name, edit=edit))
         self._take([row])
         await self.refresh()
         return row

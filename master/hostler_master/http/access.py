@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from hostler_common.config import Config
 from hostler_common.credentials import peer_is_allowed
-from hostler_common.errors import Forbidden, Unauthorized
+from hostler_common.errors import Forbidden, KeyExpired, KeyRevoked, Unauthorized
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.accounts.keyring import Keyring
 
@@ -22,7 +22,7 @@ class Right(Enum):
     INFERENCE = auto()
     TOOLS = auto()
     MONITOR = auto()
-    MONITOR_KEY = auto()  # it shows keys or tools' output: no profile waives the key
+    MONITOR_KEY = auto()  # it lists keys: no profile waives the key
     OWN_USAGE = auto()  # monitor, or any named key, which the route must then hold to its own rows
     ADMIN = auto()
     ADMIN_KEY = auto()  # it makes keys, stops the master or shows tools' output: no profile waives the key
@@ -39,12 +39,18 @@ KEY_RIGHTS = {
 }
 
 
-def keyless_rights(config: Config) -> set[Right]:
-    """The routes that the profile leaves open."""
-    auth = config.auth
-    if config.security.profile == "trusted_lan" or not (auth.inference_keys or auth.admin_keys):
-        return {Right.OPEN, Right.INFERENCE, Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
-    return {Right.OPEN} if auth.inference_keys else {Right.OPEN, Right.INFERENCE}
+_NONE_WAIVED = frozenset({Right.OPEN})
+_INFERENCE_WAIVED = _NONE_WAIVED | {Right.INFERENCE}
+_MOST_WAIVED = _INFERENCE_WAIVED | {Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
+
+
+def keyless_rights(config: Config, keyring: Keyring) -> frozenset[Right]:
+    """The routes that the profile leaves open. Under `secure`, a router that has issued a key has none."""
+    if config.security.profile == "trusted_lan":
+        return _MOST_WAIVED
+    if config.auth.inference_keys or keyring.has_issued_keys:
+        return _NONE_WAIVED
+    return _INFERENCE_WAIVED if config.auth.admin_keys else _MOST_WAIVED
 
 
 class Access:
@@ -62,7 +68,7 @@ class Access:
         }
         self._on_loopback = server.bind.is_loopback
         self._has_admin_keys = bool(config.auth.admin_keys)
-        self._keyless = keyless_rights(config)
+        self._config = config
 
     def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> Caller:
         if not self._allows_peer(peer):
@@ -71,7 +77,7 @@ class Access:
             return ANONYMOUS
         if right is Right.VALID_KEY_OR_NONE:
             return self._check_any_key(headers)
-        keyless = right in self._keyless
+        keyless = right in keyless_rights(self._config, self._keyring)
         if b"origin" in headers:
             self._check_origin(headers, keyless)
         if not keyless:
@@ -79,6 +85,8 @@ class Access:
         self._check_not_a_page(headers)
         try:
             return self._keyring.identify(_key_in(headers), time.time())
+        except (KeyRevoked, KeyExpired):
+            raise
         except Unauthorized:
             return ANONYMOUS  # stock clients must be given some key, even for an open route
 
@@ -89,7 +97,7 @@ class Access:
     def _check_any_key(self, headers: Mapping[bytes, bytes]) -> Caller:
         key = _key_in(headers)
         # Without a key, it shows only what the open routes do.
-        is_keyless = not key and self._keyless != {Right.OPEN}
+        is_keyless = not key and keyless_rights(self._config, self._keyring) != _NONE_WAIVED
         if b"origin" in headers:
             self._check_origin(headers, is_keyless)
         if is_keyless:

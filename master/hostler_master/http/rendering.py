@@ -23,17 +23,17 @@ def error_body(error: Refusal, path: str, rpc_id: msgspec.Raw = NULL_ID) -> byte
         detail = (
             error.as_object()
             if isinstance(error, RpcError)
-            else {"code": error.status, "message": str(error)}
+            else {"code": error.status, "message": error.for_caller}
         )
         body = {"jsonrpc": "2.0", "id": rpc_id, "error": detail}
     elif path.removesuffix("/").endswith(_OLLAMA_PATHS):
         # With a wrong base URL too, as Ollama's clients cannot show an error of another shape.
-        body = {"error": str(error)}
+        body = {"error": error.for_caller}
         if error.status == 401:
-            body["status"] = str(error)  # of a 401, the ollama command shows only this
+            body["status"] = error.for_caller  # of a 401, the ollama command shows only this
     else:
         kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "backend_error")
-        body = {"error": {"message": str(error), "type": kind, "code": error.code}}
+        body = {"error": {"message": error.for_caller, "type": kind, "code": error.code}}
         if _names_events(path):
             body["type"] = "error"
     return msgspec.json.encode(body)

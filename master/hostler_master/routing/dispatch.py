@@ -31,6 +31,8 @@ class Dispatcher:
         """Returns once a reply has begun. The caller closes the NodeRequest."""
         request, record, caller = job.request, job.record, job.caller
         request.request_id, request.caller, request.priority = record.request_id, caller.name, caller.priority
+        if job.is_for_tools:
+            request.owner = caller.owner
         record.operation = OPERATION_NAMES[request.operation]
         earlier_attempts = len(record.attempts)
         try:

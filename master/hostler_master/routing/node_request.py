@@ -119,7 +119,7 @@ def _as_refusal(failure: Failure) -> Refusal:
         phase, blame = Phase(failure.phase), Blame(failure.blame)
     except ValueError:
         return BackendFailed("the node sent a malformed failure", phase=Phase.RUNNING)
-    return refusal_of_code(failure.code)(failure.message, phase=phase, blame=blame)
+    return refusal_of_code(failure.code)(failure.message, phase=phase, blame=blame, quote=failure.quote)
 
 
 def _is_header_text(text: str) -> bool:

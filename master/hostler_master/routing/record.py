@@ -16,8 +16,6 @@ MAX_MESSAGE = 500
 MAX_PHASE_SECONDS = 365 * 24 * 3600
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-# Where a node, or the MCP SDK, quotes a reply that it could not read. That may be a tool's result.
-_QUOTED_REPLY = re.compile(r"((?<=unexpected reply \(HTTP \d{3}\)):|input_value=).*", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -102,7 +100,7 @@ class RequestRecord:
 
 def message_of(error: Refusal) -> str:
     """As much of it as a record may hold."""
-    return without_keys(_QUOTED_REPLY.sub("", str(error)))[:MAX_MESSAGE]
+    return without_keys(str(error))[:MAX_MESSAGE]
 
 
 def _duration(seconds: float) -> float:

@@ -146,6 +146,15 @@ def create_roster(connection: sql.Connection) -> None:
     ).create(connection)
 
 
+def create_data_keys(connection: sql.Connection) -> None:
+    """A step has no key, so `declarations.encrypt_plain_rows` does the rest, at the master's start."""
+    sql.Table(
+        "hostler_data_keys",
+        sql.MetaData(),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("key_id", "wrapped_by", "wrapped")),
+    ).create(connection)
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
@@ -153,6 +162,7 @@ STEPS: Sequence[Step] = (
     create_declarations,
     create_learning,
     create_roster,
+    create_data_keys,
 )
 
 

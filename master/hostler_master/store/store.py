@@ -11,8 +11,10 @@ import msgspec
 import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
-from hostler_common.config import Cluster
+from hostler_common.config import Config
 from hostler_common.errors import StoreError
+from hostler_master.store import declarations
+from hostler_master.store.data_keys import DataKeys
 from hostler_master.store.document import FORMAT, edited
 from hostler_master.store.migrations import carry_over_ledger, migrate
 from hostler_master.store.postgres_url import connection_parameters
@@ -42,7 +44,9 @@ class Store:
     If the database is deleted or emptied under it, it writes the last ledger that it saw there again.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, config: Config) -> None:
+        cluster = config.cluster
+        self.data_keys = DataKeys(config)
         self.is_shared = bool(cluster.store_url)
         self._file = cluster.store_dir / "hostler.db"
         self._name = "the PostgreSQL store" if self.is_shared else str(self._file)
@@ -106,13 +110,32 @@ class Store:
         if not self.is_shared:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             if not self._file.exists():
-                self._file.touch(0o600)  # it holds declarations as typed, and traces of users' questions
+                self._file.touch(0o600)  # it holds usage, and traces of users' questions
         migrate(self._engine)
         if self._chooses_schema:
             with self._engine.begin() as connection:
                 if schema := carry_over_ledger(connection):
                     log.warning("copied the ledger from the schema %s to that of cluster.store_url", schema)
+        self._encrypt_declarations()
         self._has_failed = False
+
+    def _encrypt_declarations(self) -> None:
+        """Also wipes their earlier versions, which both databases keep in pages that are no longer used."""
+        with self._engine.connect() as connection:
+            if not declarations.has_plain_rows(connection):
+                return
+        if not self.is_shared:
+            self._outside_transaction(
+                "VACUUM"
+            )  # first, so that a crash between the two leaves nothing behind
+        with self._engine.begin() as connection:
+            declarations.encrypt_plain_rows(connection, self.data_keys)
+        if self.is_shared:
+            self._outside_transaction("VACUUM FULL hostler_declarations")
+
+    def _outside_transaction(self, statement: str) -> None:
+        with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql(statement)
 
     def _require_known_format(self, stored: int) -> None:
         if stored > FORMAT:

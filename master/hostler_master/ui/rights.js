@@ -14,7 +14,7 @@ export async function rightsOf(key) {
     // Even where anyone may, a page that was given a monitor key stays read-only.
     steers: visitor.name ? byKey("admin") : atAll("admin"),
     administers: byKey("admin"),
-    inspects: byKey("monitor") && !visitor.has_patterns, // logs, and the list of keys
+    inspects: byKey("monitor") && !visitor.has_patterns, // the list of keys
     hasUsage: atAll("monitor") || visitor.is_named,
     chats: atAll("inference"),
     usesTools: byKey("tools"),

@@ -14,6 +14,7 @@ from hostler_common.errors import ConfigError, Problem
 from hostler_common.private_files import make_private_dir, state_dir, write_private, write_private_json
 from hostler_node.models.model import KOBOLD, LLAMA, Model
 from hostler_node.models.scan import Scan
+from hostler_node.sandbox.hosted_server import confined_command
 from mcp_tool_router._servers.definition import ServerConfig
 
 log = logging.getLogger("hostler.node")
@@ -104,7 +105,9 @@ class Artifacts:
         timeout = {"timeout_ms": round(self._config.limits.tool_timeout * 1000) + 1000}
         defaults = timeout if model.engine.kind == LLAMA else {}
         return {
-            name: defaults | model.tools.written[name] | _filled_in(server, model.engine.kind)
+            name: defaults
+            | model.tools.written[name]
+            | _filled_in(server, model.engine.kind, is_confined=self._config.mcp.sandbox)
             for name, server in model.tools.servers.items()
         }
 
@@ -128,11 +131,14 @@ def has_artifacts(model: Model) -> bool:
     return model.tools.enabled and not model.tools.toolset_digest
 
 
-def _filled_in(server: ServerConfig, backend: str) -> dict[str, Any]:
+def _filled_in(server: ServerConfig, backend: str, *, is_confined: bool) -> dict[str, Any]:
     fields = {key: getattr(server, key) for key in ("command", "args", "env", "cwd", "url", "headers")}
     if server.cwd and backend == KOBOLD:  # it ignores `cwd`
         script = 'cd -- "$0" && exec "$@"'
         fields |= {"command": "/bin/sh", "args": ["-c", script, server.cwd, server.command, *server.args]}
+    if is_confined and server.command:
+        command, *args = confined_command(server.name, [fields["command"], *fields["args"]])
+        fields |= {"command": command, "args": args}
     return {key: value for key, value in fields.items() if value}
 
 

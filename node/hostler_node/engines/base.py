@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import aiohttp
@@ -20,6 +21,7 @@ from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
 from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
+from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.wire.results import ToolResult, unknown_tool
 
 HEALTH_POLL_SECONDS = 0.05  # no engine announces that it is ready
@@ -158,6 +160,11 @@ class Backend(ABC):
     def output(self) -> list[str]:
         return [line for process in self.processes for line in process.output.lines]
 
+    def keep_output_private(self) -> None:
+        """For when it is about to be sent a request, which its output may quote."""
+        for process in self.processes:
+            process.output.is_private = True
+
     def pids(self) -> list[int]:
         """Blocking."""
         return [pid for process in self.processes if process.child for pid in process.child.pids()]
@@ -166,16 +173,38 @@ class Backend(ABC):
         """After a failed start."""
         return any(map(_OUT_OF_MEMORY.search, self.output()))
 
-    async def _start_process(
-        self, process: BackendProcess, command: Sequence[str], env: Mapping[str, str], health_path: str
-    ) -> None:
-        """Starts it, gives it an endpoint, and returns once `health_path` answers 200."""
-        url = f"http://127.0.0.1:{process.port}"
-        endpoint = Endpoint(self.program, url, health_path, process.key, process.output.redactor)
+    async def _new_process(
+        self,
+        *,
+        takes_socket: bool = False,
+        on_line: Callable[[str], None] = lambda line: None,
+        parent_folder: Path | None = None,
+    ) -> BackendProcess:
+        """It has its private folder, and is not started yet."""
+        folder = ChildFolder(parent_folder)
+        process = BackendProcess(
+            self.program, self.launch, folder, takes_socket=takes_socket, on_line=on_line
+        )
         self.processes.append(process)
+        await folder.make()
+        return process
+
+    async def _start_process(
+        self,
+        process: BackendProcess,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        health_path: str,
+        writes: Sequence[Path] = (),
+    ) -> None:
+        """Starts it, gives it an endpoint, and returns once `health_path` answers 200.
+
+        `writes` are folders that it needs, beyond those that its command and its variables name.
+        """
+        url, redactor = f"http://127.0.0.1:{process.port}", process.output.redactor
+        endpoint = Endpoint(self.program, url, health_path, process.key, redactor, process.socket)
         self.endpoints.append(endpoint)
-        environment, hosts_tools = {**self.launch.environment, **env}, bool(self.launch.spec.servers)
-        await process.start(self.launch.launcher, command, environment, hosts_tools=hosts_tools)
+        await process.start(command, {**self.launch.environment, **env}, writes)
         while not await process.exits_within(HEALTH_POLL_SECONDS):
             with suppress(Refusal):
                 return await endpoint.check_health()

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_common.model_document import PLACEHOLDER
-from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate, estimate_ggufs
 from hostler_node.engines.openai_server import OpenAiServer
 from hostler_node.models.model import Model
@@ -16,7 +15,7 @@ class Command(OpenAiServer):
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
-        process = BackendProcess(self.program, launch.redactor, key=spec.server.api_key)
+        process = await self._new_process()
         values = {
             "port": process.port,
             "key": process.key,

@@ -6,6 +6,8 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -22,6 +24,7 @@ from hostler_node.system.silence import Silence
 from mcp_tool_router._servers.redaction import Redactor
 
 PROBE_SECONDS = 5
+KEEPALIVE_SECONDS = 2  # llama-server drops idle connections at 5 s; leaving first avoids a race with it
 HEALTH_BYTES = 8 * 1024 * 1024  # a list of models may be long
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
 # The node could not make a socket, which says nothing about the backend.
@@ -46,7 +49,16 @@ def _address(base: URL, path: str) -> URL:
 class Endpoint:
     """Owns a pool of connections until `close`, and turns every transport error into a Refusal."""
 
-    def __init__(self, program: str, url: str, health_path: str, key: str, redactor: Redactor) -> None:
+    def __init__(
+        self,
+        program: str,
+        url: str,
+        health_path: str,
+        key: str,
+        redactor: Redactor,
+        socket: Path | None = None,
+    ) -> None:
+        """With `socket`, it connects there and not to the URL's host."""
         self.program = program
         self.redactor = redactor
         self.silence = Silence()
@@ -55,9 +67,9 @@ class Endpoint:
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {key}"} if key else {}
         )
+        connector: Any = partial(aiohttp.UnixConnector, str(socket)) if socket else aiohttp.TCPConnector
         self._session = aiohttp.ClientSession(
-            # llama-server drops idle connections at 5 s; leaving first avoids a race with it.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=connector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding",),
@@ -148,5 +160,5 @@ class Endpoint:
     def unexpected(self, status: int, body: bytes) -> BackendFailed:
         text = self.redactor.text(body.decode(errors="replace"))[:300]
         return BackendFailed(
-            f"{self.program} gave an unexpected reply (HTTP {status}): {text}", phase=Phase.RUNNING
+            f"{self.program} gave an unexpected reply (HTTP {status})", phase=Phase.RUNNING, quote=text
         )

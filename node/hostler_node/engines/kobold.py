@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,15 +16,13 @@ import psutil
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, Phase
 from hostler_common.paths import ON_WINDOWS
-from hostler_common.private_files import state_dir
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines import kobold_requests
-from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import KeepLoaded
 from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.dialect import ANY_OBJECT, COMMON_SAMPLING, Dialect, schema_format
 from hostler_node.engines.estimate import Estimate, estimate_ggufs
-from hostler_node.engines.kobold_launch import fitted, write_launch_file
+from hostler_node.engines.kobold_launch import download_dir, fitted, write_launch_file
 from hostler_node.engines.kobold_tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_flags import server_flags
@@ -86,29 +83,24 @@ class KoboldCpp(BuiltIn):
         self._tool_log = ToolLog(launch.spec.servers)
         self._server_errors: dict[str, str] | None = None
         self._generations: kobold_requests.Generations | None = None
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._tool_processes: list[psutil.Process] = []
         self._ids = count(1)
-        self._file: Path | None = None
 
     async def start(self) -> None:
         launch = fitted(self.launch)
         program = await asyncio.to_thread(self.find_program, launch.config)
-        process = BackendProcess(self.program, launch.redactor, self._tool_log.read)
+        parent = launch.spec.env.get("TMPDIR")
+        process = await self._new_process(
+            on_line=self._tool_log.read, parent_folder=Path(parent) if parent else None
+        )
         # A release is frozen by PyInstaller, which ignores PYTHONUNBUFFERED.
         process.on_terminal = bool(launch.spec.servers)
-        self._file = state_dir(launch.config) / f"launch-{process.port}.kcpps"
-        await asyncio.to_thread(write_launch_file, launch, self._file, process.port)
-        # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
-        self._temporary = await asyncio.to_thread(
-            lambda: tempfile.TemporaryDirectory(
-                prefix="hostler-kobold-", dir=launch.spec.env.get("TMPDIR"), ignore_cleanup_errors=True
-            )
-        )
+        file = process.folder / "launch.kcpps"
+        await asyncio.to_thread(write_launch_file, launch, file, process.port)
         command = [
             str(program),
             "--config",
-            str(self._file),
+            str(file),
             "--host",
             "127.0.0.1",
             "--port",
@@ -118,18 +110,15 @@ class KoboldCpp(BuiltIn):
             command += ["--mcpfile", str(launch.servers_file)]
         command += ["--skiplauncher", "--quiet", *self._last_arguments(launch.settings.router_extra_args)]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
-        env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temporary.name)
-        await self._start_process(process, command, env, "/api/extra/version")
+        # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
+        env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(process.folder))
+        await self._start_process(process, command, env, "/api/extra/version", [download_dir(launch)])
         self._generations = kobold_requests.Generations(self.endpoints[0])
 
     async def stop(self) -> None:
         if self._generations is not None:
             await self._generations.close()
         await super().stop()
-        if self._file is not None:
-            await asyncio.to_thread(self._file.unlink, missing_ok=True)
-        if self._temporary is not None:
-            await asyncio.to_thread(self._temporary.cleanup)
 
     @classmethod
     def card(cls, model: Model) -> Card:

@@ -61,15 +61,14 @@ def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
         base.pop("usecublas", None)
     if options.multiuser:
         base["multiuser"] = options.multiuser
-    base["downloaddir"] = base.get("downloaddir") or str(_download_dir(launch))
+    base["downloaddir"] = base.get("downloaddir") or str(download_dir(launch))
     mcpfile = str(launch.servers_file) if spec.servers else ""
     return {**base, **changes, **_NEUTRAL, "port": port, "port_param": port, "mcpfile": mcpfile}
 
 
 def write_launch_file(launch: Launch, file: Path, port: int) -> None:
-    _download_dir(launch).mkdir(parents=True, exist_ok=True)
     write_private_json(file, launch_settings(launch, port))
 
 
-def _download_dir(launch: Launch) -> Path:
+def download_dir(launch: Launch) -> Path:
     return launch.config.kobold.data_dir or launch.config.cluster.store_dir / "downloads"

@@ -10,6 +10,7 @@ from hostler_node.devices.visibility import Visibility
 from hostler_node.engines.renumbering import renumbered
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec
+from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import Launcher
 from mcp_tool_router._servers.redaction import Redactor
 
@@ -46,6 +47,20 @@ class Launch:
             whole = sum(allotment.reserved for allotment in self.allotments)
             changes["tensor_split"] = [round(each.reserved / whole, 4) for each in self.allotments]
         return changes
+
+    @property
+    def needs(self) -> EngineNeeds:
+        spec, cache = self.spec, self.config.cache_dir
+        # A download's folder has its shards and its tokenizer too.
+        mentioned = (
+            Path(text).relative_to(cache) for text in spec.mentions() if Path(text).is_relative_to(cache)
+        )
+        downloads = [cache.joinpath(*path.parts[:2]) for path in mentioned]
+        return EngineNeeds(
+            reads=[*spec.files(), *downloads, *([self.servers_file.parent] if spec.servers else [])],
+            settings=[value for value in spec.passthrough.values() if isinstance(value, str)],
+            hosted=spec.servers,
+        )
 
     @property
     def card_count(self) -> int:

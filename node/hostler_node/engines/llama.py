@@ -13,7 +13,6 @@ from hostler_common.api_paths import EMBEDDING_PATHS, EMBEDDINGS, KOBOLD_PATHS
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed, ConfigError, Refusal
 from hostler_common.tasks import in_daemon_thread
-from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.base import SLOT_ALLOWANCE
 from hostler_node.engines.built_in import BuiltIn
 from hostler_node.engines.dialect import ANY_OBJECT, LLAMA_SAMPLING, Dialect
@@ -85,7 +84,7 @@ class LlamaServer(BuiltIn):
                 raise self._too_old(program)
             commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
         for flags in commands:
-            await self._start_server(program, flags)
+            await self._start_server(program, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
             await self._ask_for_slots()
 
@@ -97,17 +96,18 @@ class LlamaServer(BuiltIn):
             slots = msgspec.json.decode(body, type=_Properties).total_slots
             self.reported_max_running = slots + SLOT_ALLOWANCE
 
-    async def _start_server(self, program: Path, flags: list[str]) -> None:
+    async def _start_server(self, program: Path, flags: list[str], *, takes_socket: bool) -> None:
         spec, options = self.launch.spec, self.launch.config.llama
-        process = BackendProcess(self.program, self.launch.redactor)
         own_args = [] if self.processes else self.launch.settings.router_extra_args
-        listener = ["--host", "127.0.0.1", "--port", str(process.port), "--alias", spec.name]
+        process = await self._new_process(takes_socket=takes_socket)
+        address = [str(process.socket)] if process.socket else ["127.0.0.1", "--port", str(process.port)]
+        listener = ["--host", *address, "--alias", spec.name]
         env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
             env["LLAMA_CACHE"] = str(options.data_dir)
         command = [str(program), *listener, *flags, *self._last_arguments([*own_args, *options.extra_args])]
         try:
-            await self._start_process(process, command, env, "/health")
+            await self._start_process(process, command, env, "/health", [*filter(None, [options.data_dir])])
         except BackendFailed as error:
             if "invalid argument: --mcp-servers-config" in str(error):
                 raise self._too_old(program) from error

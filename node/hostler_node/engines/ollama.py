@@ -48,9 +48,8 @@ async def ask_for_card(endpoint: Endpoint, name: str) -> Card | None:
     return card
 
 
-def guarded(body: bytes, *, may_keep_alive: bool) -> bytes:
-    """Go reads a JSON key in any letter case, so `Model` would name a model that the master never saw."""
+def without_keep_alive(body: bytes) -> bytes:
+    """For a key that may not keep or unload a model. Go reads a JSON key in any letter case."""
     members = exact_json.members(body)
-    ours, allowed = ("model", "keep_alive"), ("model", "keep_alive") if may_keep_alive else ("model",)
-    kept = {key: value for key, value in members.items() if key.casefold() not in ours or key in allowed}
+    kept = {key: value for key, value in members.items() if key.casefold() != "keep_alive"}
     return body if len(kept) == len(members) else msgspec.json.encode(kept)

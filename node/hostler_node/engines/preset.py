@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from hostler_node.models.server_setup import program_fault
 
 RUNTIME_BYTES = 2 * GB  # on each GPU: PyTorch, activations and captured graphs
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Its workers would otherwise listen for one another on the host's outward address.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
 class Preset(OpenAiServer):
@@ -72,6 +75,10 @@ class Preset(OpenAiServer):
         """Those that have a value. The model's own arguments come last, and so win."""
         pairs = [str(part) for flag, value in values.items() if value for part in (flag, value)]
         return [*pairs, *self.launch.spec.settings.router_extra_args]
+
+    def _environment(self, defaults: dict[str, str]) -> dict[str, str]:
+        """The model's own variables win, but for those that stop calls home."""
+        return ON_LOOPBACK | defaults | dict(self.launch.spec.env) | NO_TELEMETRY
 
     def _share(self) -> float:
         """Of each card, for when its size is unknown."""

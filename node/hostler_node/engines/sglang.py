@@ -1,7 +1,13 @@
 """SGLang, with the flags of version 0.5."""
 
-from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.preset import NO_TELEMETRY, Preset, fraction
+import asyncio
+from pathlib import Path
+
+import yaml
+
+from hostler_common.errors import BackendFailed
+from hostler_common.private_files import write_private
+from hostler_node.engines.preset import Preset, fraction
 
 STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captured graphs take the rest
 
@@ -13,7 +19,7 @@ class Sglang(Preset):
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
-        process = BackendProcess(self.program, launch.redactor)
+        process = await self._new_process()
         # Its fraction is of what is free as it starts, and not of the card.
         parts = [each.reserved / max(each.free, each.reserved, 1) for each in launch.allotments]
         flags = self._flags(
@@ -22,12 +28,33 @@ class Sglang(Preset):
                 "--host": "127.0.0.1",
                 "--port": process.port,
                 "--served-model-name": self.model_name(spec),
-                "--api-key": process.key,  # it reads no variable for this
                 "--tensor-parallel-size": launch.card_count,
                 "--mem-fraction-static": fraction(STATIC_SHARE * min(parts or [self._share()])),
                 "--context-length": spec.settings.contextsize,
                 "--max-running-requests": spec.settings.parallelrequests,
             }
         )
+        flags = await asyncio.to_thread(self._with_key_in_file, flags, process.key, process.folder)
+        # Its workers otherwise meet at a port that PyTorch opens on every address.
+        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (process.folder / "rendezvous").as_uri()}
+        env = self._environment(meeting)
         # Its /health generates a token.
-        await self._start_process(process, [self.program, "serve", *flags], NO_TELEMETRY, "/ready")
+        await self._start_process(process, [self.program, "serve", *flags], env, "/ready")
+
+    def _with_key_in_file(self, flags: list[str], key: str, folder: Path) -> list[str]:
+        """Every user can read a command line, and it takes no variable for the key. Blocking.
+
+        It takes one `--config` only, so the model's own is merged into ours.
+        """
+        settings = {}
+        if "--config" in flags[:-1]:
+            position = flags.index("--config")
+            own_file = self.launch.config.models.config_dir / flags[position + 1]
+            flags = flags[:position] + flags[position + 2 :]
+            try:
+                settings = {**(yaml.safe_load(own_file.read_bytes()) or {})}
+            except (yaml.YAMLError, TypeError):
+                raise BackendFailed(f"args: {own_file} must hold `flag: value` lines of YAML") from None
+            settings.pop("api_key", None)
+        write_private(file := folder / "sglang.yaml", yaml.safe_dump(settings | {"api-key": key}).encode())
+        return ["--config", str(file), *flags]

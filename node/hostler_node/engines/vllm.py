@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from hostler_common.sizes import MB
-from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.preset import NO_TELEMETRY, Preset, fraction
+from hostler_node.engines.preset import Preset, fraction
 
 MOST = 0.92  # its own default
 CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fraction is free
@@ -16,13 +15,14 @@ class Vllm(Preset):
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
-        process = BackendProcess(self.program, launch.redactor)
+        process = await self._new_process(takes_socket=True)
         # One fraction, of each card's total, serves for all its cards.
         parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in launch.allotments]
         flags = self._flags(
             {
                 "--host": "127.0.0.1",
-                "--port": process.port,
+                "--port": None if process.socket else process.port,
+                "--uds": process.socket,
                 "--served-model-name": self.model_name(spec),
                 "--tensor-parallel-size": launch.card_count,
                 "--gpu-memory-utilization": fraction(min(*parts or [self._share() * MOST], MOST)),
@@ -32,7 +32,7 @@ class Vllm(Preset):
         )
         # Its workers otherwise meet on the host's outward address.
         env = {
-            **NO_TELEMETRY,
+            **self._environment({}),
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_API_KEY": process.key,

@@ -16,8 +16,10 @@ _END = re.compile(rb"\s*\}\s*\Z")
 _ENVELOPES = ("response", "message")
 
 
-def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str, bytes]) -> bytes:
-    """Splice new values into an object. `members` is that object, decoded one level deep."""
+def _replace(
+    data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str, bytes], *, is_whole: bool = True
+) -> bytes:
+    """Splice new values into an object. `members` is that object, decoded one level deep, or part of it."""
     pieces: list[bytes | memoryview] = []
     view = memoryview(data)  # slices of the bytes would copy a large body once more
     kept = position = 0
@@ -30,9 +32,9 @@ def _replace(data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str,
             pieces += [view[kept : prefix.end()], changes[key]]
             kept = position
     else:
-        if _END.match(data, position) and changes.keys() <= members.keys():
+        if is_whole and _END.match(data, position) and changes.keys() <= members.keys():
             return b"".join([*pieces, view[kept:]])
-    # A key is new or repeated, so only the spacing of the top level is lost.
+    # A key is new, repeated or dropped, so only the spacing of the top level is lost.
     return msgspec.json.encode(members | {key: msgspec.Raw(value) for key, value in changes.items()})
 
 
@@ -47,7 +49,8 @@ def rewrite_request(
 ) -> bytes:
     """Name `local_id`, if given, merge the model's own `jinja_kwargs`, and ask for a stream's usage.
 
-    `own_fields` are those that the engine needs set.
+    `own_fields` are those that the engine needs set. With `local_id`, the body names no other model: servers
+    differ in which of a repeated key they take, and those in Go read a key in any letter case.
     """
     if local_id is None and not template_kwargs and not ask_for_usage and not own_fields:
         return body
@@ -55,6 +58,7 @@ def rewrite_request(
     changes = {key: msgspec.json.encode(value) for key, value in fields.items()}
     try:
         members = exact_json.members(body)
+        count = len(members)
         if template_kwargs:
             theirs = _inner_object(members, "chat_template_kwargs")
             merged = {**template_kwargs, **theirs} if client_wins else {**theirs, **template_kwargs}
@@ -64,7 +68,11 @@ def rewrite_request(
             changes["stream_options"] = msgspec.json.encode(options)
     except ValueError as error:
         raise BadRequest("the body, and any chat_template_kwargs in it, must be a JSON object") from error
-    return _replace(body, members, changes)
+    if local_id is not None:
+        members = {
+            key: value for key, value in members.items() if key == "model" or key.casefold() != "model"
+        }
+    return _replace(body, members, changes, is_whole=len(members) == count)
 
 
 def _inner_object(members: Mapping[str, msgspec.Raw], key: str) -> dict[str, msgspec.Raw]:

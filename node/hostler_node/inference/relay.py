@@ -67,7 +67,8 @@ class Relay:
         """The client's own path and body."""
         exchange, request, engine = self.exchange, self.exchange.request, self.engine
         is_renamed = engine.model_name(self.model.engine) != request.public_id
-        must_name = is_renamed if request.names_model else engine.needs_model_name
+        # A server that goes by the name may have other models, so it is always given ours, and ours alone.
+        must_name = engine.needs_model_name or (is_renamed and request.names_model)
         call = self.call(
             request.path, exchange.body, must_name=must_name, wants_usage=request.may_ask_for_usage
         )
@@ -99,8 +100,8 @@ class Relay:
 
     async def pass_through(self, hold: Hold, call: Call) -> None:
         request = self.exchange.request
-        if hold.backend.is_ollama:
-            call = call._replace(body=ollama.guarded(call.body, may_keep_alive=request.is_from_admin))
+        if hold.backend.is_ollama and not request.is_from_admin:
+            call = call._replace(body=ollama.without_keep_alive(call.body))
         with await self.send(hold, call) as answer:
             if answer.status >= 400:
                 await answer.relay_error(await answer.read())

@@ -16,7 +16,7 @@ from hostler_node.models.kcpps import Kcpps, Settings, is_url
 from hostler_node.models.kobold_keys import idle_keys
 from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
 from hostler_node.models.purposes import as_embedder, is_misfiled, served_by_kobold, served_by_llama
-from hostler_node.models.server_setup import USE_NODE, for_backend, node_secrets, node_variables
+from hostler_node.models.server_setup import USE_NODE, for_backend, for_sandbox, node_secrets, node_variables
 from hostler_node.system.digest import digest
 from mcp_tool_router._servers.definition import EntryError, Finding, Severity
 from mcp_tool_router._servers.entries import Servers
@@ -136,7 +136,7 @@ def _tool_spec(source: Kcpps, config: Config, variables: Variables) -> ToolSpec:
     is_unsaid = "mcp_enabled" not in settings.model_fields_set
     toolsets = settings.router_toolsets if config.mcp.enabled and (settings.mcp_enabled or is_unsaid) else []
     has_own = config.mcp.enabled and settings.mcp_enabled
-    servers = variables.fill_all(own.servers) if has_own else Servers()
+    servers = for_sandbox(variables.fill_all(own.servers), config) if has_own else Servers()
     if tool_host == "backend":
         servers = for_backend(servers, backend)
     ignored = [Finding("", key, message, Severity.WARNING) for key, message in _ignored(source, config)]

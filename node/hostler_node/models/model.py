@@ -9,6 +9,7 @@
 Servers that the backend hosts are started with it, so they are in its EngineSpec too.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 
 from hostler_common.errors import Problem
 from hostler_node.models.card import Card
-from hostler_node.models.gguf import Purpose
+from hostler_node.models.gguf import Purpose, shards
 from hostler_node.models.kcpps import EngineSettings
 from mcp_tool_router._servers.definition import Finding, ServerConfig
 from mcp_tool_router._servers.redaction import Redactor
@@ -58,6 +59,14 @@ class EngineSpec:
         """Every setting that may be the path of a file that it reads."""
         files = (location for locations in self.settings.locations().values() for location in locations)
         return [*files, *self.settings.router_extra_args, self.server.weights, *self.server.command]
+
+    def files(self) -> list[Path]:
+        """The files and folders on this host that the model is made of."""
+        named = [
+            *(each for locations in self.settings.locations().values() for each in locations),
+            self.server.weights,
+        ]
+        return [shard for each in named if os.path.isabs(each) for shard in shards(Path(each))]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hostler_common.config import Config
 from hostler_common.credentials import PREFIXES
 from hostler_common.paths import ON_WINDOWS, resolve_path
 from hostler_node.models.model import KOBOLD, LLAMA
+from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.system.processes import inherited_secrets
 from mcp_tool_router._servers.definition import EntryError, Finding, ServerConfig
 from mcp_tool_router._servers.entries import Servers
@@ -39,6 +40,17 @@ def _is_withheld(config: Config, name: str, value: str) -> bool:
     # A short key could be part of any path by chance.
     holds_one = any(key in value if len(key) >= 8 else key == value for key in config.credentials)
     return holds_one or name.upper().startswith(PREFIXES)
+
+
+def for_sandbox(servers: Servers, config: Config) -> Servers:
+    """Leaves out each server that this host would have to run unconfined."""
+    fitted = Servers({}, list(servers.findings))
+    for name, server in servers.usable.items():
+        if server.command and refuses_servers(config):
+            fitted.findings.append(EntryError("command", CANNOT_CONFINE).finding(name, server.place))
+        else:
+            fitted.usable[name] = server
+    return fitted
 
 
 def for_backend(servers: Servers, backend: str) -> Servers:

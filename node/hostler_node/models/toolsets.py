@@ -8,7 +8,7 @@ from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model, Policy, ToolSpec
-from hostler_node.models.server_setup import node_secrets, node_variables
+from hostler_node.models.server_setup import for_sandbox, node_secrets, node_variables
 from hostler_node.system.digest import digest
 from mcp_tool_router._servers.client_file import ClientFile, parse_client_file, project_of
 from mcp_tool_router._servers.definition import Finding, Severity
@@ -49,7 +49,7 @@ def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Mod
         is_clients_file=True,
         input_defaults=source.parsed.input_defaults,
     )
-    servers = variables.fill_all(source.parsed.servers)
+    servers = for_sandbox(variables.fill_all(source.parsed.servers), config)
     if not config.mcp.enabled:
         servers.findings = [Finding("", "", "is not served; set mcp.enabled in the YAML", Severity.WARNING)]
     secrets = [secret for server in servers.usable.values() for secret in server.secrets()]

@@ -34,6 +34,7 @@ class Hold:
     def __enter__(self) -> Backend:
         self._task = asyncio.current_task()
         self._movable.add(self)
+        self.backend.keep_output_private()
         return self.backend
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -1,6 +1,7 @@
 """Runs one command for a node, and ends every process that the command started.
 
-This file is a program of its own, run once for each child, and imports only the standard library.
+This file is a program of its own, run once for each child, and imports only the standard library
+and `landlock`.
 On Linux it is a subreaper: a descendant that loses its parent becomes its child, so none can hide
 in another session, and none is left once `waitpid` finds no child.
 
@@ -10,15 +11,23 @@ closes when the node dies, even by SIGKILL, and the keeper then stops the comman
 """
 
 import ctypes
+import errno
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
+
+if __name__ == "__main__":
+    sys.path.append(os.path.join(os.path.dirname(__file__), "..", ".."))
+
+from hostler_node.sandbox import landlock
 
 # How a command is first asked to end. After that, all its processes get SIGTERM, and then SIGKILL.
 CLOSE_STDIN = "close stdin"  # done by the node, which has the other end
@@ -48,8 +57,11 @@ class Keeper:
     def run(self) -> None:
         with open(self._link, "rb", closefd=False) as lines:
             order = json.loads(lines.readline() or "null")
-        if order is None:
-            return
+        if order is not None:
+            self._keep(order)
+            shutil.rmtree(order["folder"], ignore_errors=True)
+
+    def _keep(self, order: dict[str, Any]) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         try:
             terminal = os.openpty() if order["on_terminal"] else None
@@ -59,10 +71,13 @@ class Keeper:
                 cwd=order["cwd"],
                 stdout=terminal[1] if terminal else None,
                 start_new_session=True,
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # in case we are killed
+                preexec_fn=lambda: _prepare(order["grants"]),
             )
         except OSError as error:
             self._tell(f"failed {error.errno}")
+            return
+        except subprocess.SubprocessError:  # it could not be confined
+            self._tell(f"failed {errno.EPERM}")
             return
         if terminal:
             os.close(terminal[1])
@@ -126,6 +141,13 @@ class Keeper:
     def _tell(self, line: str) -> None:
         with suppress(OSError):
             os.write(self._link, f"{line}\n".encode())
+
+
+def _prepare(grants: list[landlock.Grant] | None) -> None:
+    """Runs in the command's process, before the command does."""
+    if grants is not None:
+        landlock.confine(grants, landlock.version())
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case we are killed
 
 
 def _copy(terminal: int, pipe: int) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
+from hostler_node.sandbox.sandbox import Confinement, Sandbox
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
 from hostler_node.system.digest import digest
@@ -81,10 +82,11 @@ def output_of(
 
 
 class Launcher:
-    """Starts each child under a keeper, in a session of its own, with a filtered environment."""
+    """Starts each child under a keeper, in a session of its own, and with a filtered environment."""
 
     def __init__(self, config: Config) -> None:
         self._environment = inherited_environment(os.environ, config.credentials)
+        self.sandbox = Sandbox(config)
         self._folder = config.models.config_dir
         # Scoped to this host and config: a PID seen from another container means nothing here.
         self._family = digest([socket.gethostname(), str(config.file), config.cluster.node_id])
@@ -93,6 +95,7 @@ class Launcher:
         self,
         command: Sequence[str],
         env: Mapping[str, str],
+        confinement: Confinement,
         stdout: LineSplitter,
         stderr: LineSplitter,
         *,
@@ -105,7 +108,12 @@ class Launcher:
 
         With `on_terminal`, its stdout is a pseudo-terminal, except on Windows.
         """
-        environment = {**self._environment, **env, OWNER_VARIABLE: owner_tag(self._family)}
+        environment = {
+            **self._environment,
+            **confinement.default_env,
+            **env,
+            OWNER_VARIABLE: owner_tag(self._family),
+        }
         folder = self._folder / (cwd or "")
         is_bare_name = Path(command[0]).name == command[0]
         program = shutil.which(command[0], path=environment.get("PATH")) if is_bare_name else None
@@ -119,9 +127,10 @@ class Launcher:
                 )
             else:
                 order = {"command": arguments, "env": environment, "cwd": str(folder)}
+                confined = {"grants": confinement.grants, "folder": str(confinement.folder)}
                 await child.start_under_keeper(
                     await self._keeper_for(child),
-                    {**order, "first_step": first_step, "on_terminal": on_terminal},
+                    {**order, **confined, "first_step": first_step, "on_terminal": on_terminal},
                 )
         except OSError as error:
             raise BackendFailed(f"cannot run {command[0]} ({error.strerror}); check its path") from error

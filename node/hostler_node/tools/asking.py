@@ -19,6 +19,7 @@ class OnProgress(Protocol):
 
 
 class Asker(NamedTuple):
+    owner: str = ""
     takes_input_requests: bool = False
     capabilities: Mapping[str, Any] = {}
     answers: Mapping[str, Any] = {}  # to an earlier result that asked for input
@@ -42,15 +43,18 @@ class _Params(msgspec.Struct):
 _decode_params = msgspec.json.Decoder(_Params).decode
 
 
-def asker_of(params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None) -> Asker:
+def asker_of(
+    owner: str, params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None
+) -> Asker:
     if not takes_input_requests:
-        return Asker(on_progress=on_progress)
+        return Asker(owner, on_progress=on_progress)
     try:
         sent = _decode_params(params or b"{}")
     except ValueError as error:
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {error}") from error
     declared = (sent.meta or {}).get(CLIENT_CAPABILITIES_KEY) or {}
     return Asker(
+        owner,
         True,
         {name: declared[name] for name in _RELAYED_CAPABILITIES if name in declared},
         {name: value for name in _ANSWERS if (value := getattr(sent, name)) is not None},

@@ -48,7 +48,9 @@ class Toolbox:
         try:
             with self._hosts.use(model.name) as tools:
                 if request.operation in (CALL_TOOL, MCP):
-                    asker = asker_of(body, takes_input_requests=request.modern, on_progress=on_progress)
+                    asker = asker_of(
+                        request.owner, body, takes_input_requests=request.modern, on_progress=on_progress
+                    )
                     answer = self._call if request.operation == CALL_TOOL else _other_method
                     result = await answer(tools, request, body, asker, trailer)
                 elif request.operation == LIST_TOOLS:

@@ -66,6 +66,7 @@ class Exchange:
         failure = Failure(
             code=error.code,
             message=str(error)[:2000],
+            quote=error.quote,
             phase=error.phase,
             blame=error.blame,
         )

@@ -109,7 +109,8 @@ class _EntryReader:
             raise EntryError("", "needs exactly one of command and url", Severity.MALFORMED)
         if self._switch("sandboxEnabled"):
             raise EntryError(
-                "sandboxEnabled", "there is no sandbox here; run it in a container, and remove this"
+                "sandboxEnabled",
+                "VS Code's sandbox, with its rules for the network, is not applied here; remove this",
             )
         self._set_aside(
             ["headers"] if url is None else ["args", "env", "envFile", "cwd"], is_http=url is not None

@@ -2,6 +2,7 @@
 
 ServerError
 ├── NotReceived     it is safe to send again, in a new session
+│   └── Unreachable
 ├── ConnectionLost  it may have run
 ├── HttpFailure     an HTTP error status, with no JSON-RPC error for the caller
 ├── UnusableReply
@@ -19,6 +20,10 @@ class NotReceived(ServerError):
     pass
 
 
+class Unreachable(NotReceived):
+    pass
+
+
 class ConnectionLost(ServerError):
     pass
 
@@ -28,6 +33,7 @@ class HttpFailure(ServerError):
         remedy = _REMEDIES.get(status, "see the server's own log")
         super().__init__(f"answered HTTP {status}{f' ({detail})' if detail else ''}; {remedy}")
         self.status = status
+        self.detail = detail
 
 
 class UnusableReply(ServerError):
@@ -42,8 +48,8 @@ class Answered(ServerError):
         self.status = status
 
 
-def unreachable(cause: str) -> NotReceived:
-    return NotReceived(f"cannot be reached ({cause or 'timed out'}); start it, or correct its url")
+def unreachable(cause: str) -> Unreachable:
+    return Unreachable(f"cannot be reached ({cause or 'timed out'}); start it, or correct its url")
 
 
 def cannot_relay(result_type: Any) -> str:

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import cache
+from http.cookiejar import CookieJar
 from typing import Any
 
 import httpx2
@@ -76,7 +79,7 @@ async def http_streams(
     limit: int,
     on_end: Callable[[str], None],
     pace: Pace | None = None,
-    new_client: Callable[..., httpx2.AsyncClient] = httpx2.AsyncClient,
+    cookies: CookieJar | None = None,
 ) -> AsyncIterator[Streams]:
     """`on_end` is told why, if the transport can carry nothing more."""
     is_open = False
@@ -102,8 +105,9 @@ async def http_streams(
         if method == "POST" and {"id", "method"} <= json.loads(await response.request.aread()).keys():
             raise ErrorStatus(await _failure(response))
 
-    client = await asyncio.to_thread(  # loading the certificates blocks
-        new_client,
+    client = httpx2.AsyncClient(
+        verify=await asyncio.to_thread(_tls_context),
+        cookies=cookies,
         headers={"Accept-Encoding": "identity", **server.headers},
         timeout=httpx2.Timeout(CONNECT_SECONDS, read=None, pool=None),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
@@ -115,6 +119,12 @@ async def http_streams(
             yield streams
         finally:
             is_open = False
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Shared, as loading the certificates blocks, and takes a megabyte."""
+    return httpx2.create_ssl_context()
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """An MCP session with one server, in whichever era it speaks. Results stay plain JSON."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any, Protocol
@@ -33,18 +33,14 @@ CANCEL_SECONDS = 5
 _BUSY_STATUSES = (408, 429, 502, 503, 504)
 _FIRST_SHORTCUT_ID = 2**30  # far above the SDK's own, and a number still, as some servers take no other ID
 
-ThroughSdk = Callable[[Mapping[str, str]], Awaitable[dict[str, Any]]]  # takes further headers
-
 
 class Shortcut(Protocol):
-    """Carries a tool call that wants no progress past the SDK, whose tasks cost more than the call."""
+    """Carries a stdio tool call that wants no progress past the SDK, whose tasks cost more than the call."""
 
     @property
     def is_open(self) -> bool: ...
 
-    async def call(
-        self, request: dict[str, Any], headers: Mapping[str, str], through_sdk: ThroughSdk
-    ) -> dict[str, Any]:
+    async def call(self, request: dict[str, Any]) -> dict[str, Any]:
         """The result of a JSON-RPC request. Raises ServerError."""
 
 
@@ -107,7 +103,7 @@ class McpSession:
             options["on_progress"] = on_progress
         try:
             if method == "tools/call" and on_progress is None and self.shortcut and self.shortcut.is_open:
-                return await self._take_shortcut(self.shortcut, method, params, options["headers"])
+                return await self._take_shortcut(self.shortcut, method, params)
             return await self._send(method, params, options)
         except (NotReceived, ConnectionLost):
             self.is_dead = True
@@ -156,27 +152,17 @@ class McpSession:
             params = {**params, "_meta": modern_meta(version, client_capabilities)}
         return {"headers": headers}, params
 
-    async def _take_shortcut(
-        self, shortcut: Shortcut, method: str, params: dict[str, Any], headers: dict[str, str]
-    ) -> dict[str, Any]:
-        request_id, sdk_has_it = next(self._shortcut_ids), False
-
-        async def through_sdk(further: Mapping[str, str]) -> dict[str, Any]:
-            nonlocal sdk_has_it
-            sdk_has_it = True
-            return await self._send(
-                method, params, {"request_id": request_id, "headers": {**headers, **further}}
-            )
-
-        request = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+    async def _take_shortcut(self, shortcut: Shortcut, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        request_id = next(self._shortcut_ids)
         try:
-            return await shortcut.call(request, headers, through_sdk)
+            return await shortcut.call(
+                {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+            )
         except asyncio.CancelledError:
-            if not sdk_has_it:  # which would tell the server by itself
-                notice = {"requestId": request_id, "reason": "caller cancelled"}
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(CANCEL_SECONDS):
-                        await self._dispatcher.notify("notifications/cancelled", notice)
+            notice = {"requestId": request_id, "reason": "caller cancelled"}
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    await self._dispatcher.notify("notifications/cancelled", notice)
             raise
 
     async def _send(self, method: str, params: dict[str, Any], options: CallOptions) -> dict[str, Any]:

@@ -84,9 +84,12 @@ class Variables:
             trimmed = {name: value.strip() for name, value in headers.items()}
             filled = replace(server, url=url, headers=trimmed, variables=used)
         else:
+            env_file = server.env_file and self.workspace / os.path.expanduser(
+                self.fill_text(server.env_file, "envFile", used)
+            )
             env = {
                 **{name: value for name in self.passed if (value := self._look_up(name, "env", {}))},
-                **self._env_file(server, used, findings),
+                **(self._env_file(server, Path(env_file), findings) if env_file else {}),
                 **each(server.env, "env"),
             }
             command, *args = self._command_line(server)
@@ -96,6 +99,7 @@ class Variables:
                 args=[self.fill_text(argument, "args", used, env) for argument in args],
                 cwd=self._cwd(server, used),
                 env=env,
+                env_file=str(env_file) if env_file else None,
                 variables=used,
             )
         check_values(filled, Severity.ERROR)
@@ -123,14 +127,9 @@ class Variables:
         cwd = self.fill_text(server.cwd, "cwd", used)
         return str(self.workspace / os.path.expanduser(cwd)) if self.is_clients_file else cwd
 
-    def _env_file(
-        self, server: ServerConfig, used: dict[str, str], findings: list[Finding]
-    ) -> dict[str, str]:
-        if server.env_file is None:
-            return {}
+    def _env_file(self, server: ServerConfig, file: Path, findings: list[Finding]) -> dict[str, str]:
         from dotenv.parser import parse_stream
 
-        file = self.workspace / os.path.expanduser(self.fill_text(server.env_file, "envFile", used))
         self.files_read.add(file)
         try:
             if not file.is_file() or file.stat().st_size > MAX_ENV_FILE_BYTES:

@@ -29,11 +29,11 @@ export function logPanel(model, rights) {
     lines.ariaLabel = `Output of ${model} on ${nodeId}`;
     setText(title, lines.ariaLabel);
     setText(lines, "");
-    setText(status, rights.inspects ? "" : "Logs need an admin key, or a monitor key without patterns.");
+    setText(status, rights.administers ? "" : "Logs may quote requests, so they need an admin key.");
     node.hidden = false;
     node.scrollIntoView({ block: "nearest" });
     const { signal } = reading;
-    if (rights.inspects) repeat(signal, 1, () => read(nodeId, signal));
+    if (rights.administers) repeat(signal, 1, () => read(nodeId, signal));
   }
 
   async function read(nodeId, signal) {

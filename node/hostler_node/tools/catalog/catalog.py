@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PROMPTS, RESOURCES, TEMPLATES = "prompts/list", "resources/list", "resources/templates/list"
 
+MAX_LISTINGS = 100  # one that is dropped is fetched again
+
 _NOT_FOUND_CODES = (RpcError.RESOURCE_NOT_FOUND, RpcError.INVALID_PARAMS)
 
 
@@ -40,7 +42,10 @@ class _Params(msgspec.Struct):
 
 
 class Catalog:
-    """Owns one model's last listings. They only route requests: a client's listing is always fetched anew."""
+    """Owns one model's last listings. They only route requests: a client's listing is always fetched anew.
+
+    An HTTP server has a session for each owner, so with one, each owner has listings of their own.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,8 @@ class Catalog:
         self._all_servers = servers
         self._limits = limits
         self._on_change = on_change
-        self._listings: dict[str, Listing] = {}  # by method
+        self._listings: dict[tuple[str, str], Listing] = {}  # by method and owner
+        self._shared_prompts: Mapping[str, list[str]] = {}
         self._failures: dict[str, dict[str, str]] = {}  # by method, then by server
 
     def errors(self) -> dict[str, str]:
@@ -60,13 +66,13 @@ class Catalog:
             for method, causes in self._failures.items()
             for server, cause in causes.items()
         }
-        for name, servers in self._listings[PROMPTS].shared.items() if PROMPTS in self._listings else ():
+        for name, servers in self._shared_prompts.items():
             errors[f"prompt {name}"] = _prompt_clash(name, servers)
         return errors
 
     async def answer(self, method: str, body: bytes, asker: Asker, *, modern: bool) -> dict[str, Any]:
         if METHODS[method].items:
-            return {METHODS[method].items: (await self._fetch(method)).items}
+            return {METHODS[method].items: (await self._fetch(method, asker.owner)).items}
         try:
             params = msgspec.json.decode(body or b"{}", type=_Params)
         except ValueError as error:
@@ -76,11 +82,11 @@ class Catalog:
                 if method == "resources/read":
                     result = await self._read(params.uri, asker, modern)
                 elif method == "prompts/get":
-                    server, name = await self._prompt(params.name)
+                    server, name = await self._prompt(params.name, asker.owner)
                     asked = {"name": name, **params.given("arguments")}
                     result = await server.request(method, asked, asker, size=len(body))
                 else:
-                    result = await self._complete(params, len(body))
+                    result = await self._complete(params, asker.owner, len(body))
         except TimeoutError:
             message = f"{method} had no answer within limits.tool_timeout ({self._limits.tool_timeout:g} s)"
             raise DeadlineExceeded(message, phase=Phase.RUNNING) from None
@@ -95,11 +101,13 @@ class Catalog:
             if capability in server.capabilities
         }
 
-    async def _fetch(self, method: str) -> Listing:
+    async def _fetch(self, method: str, owner: str) -> Listing:
         """A server that fails keeps its last items, and fails the listing only if no server has any."""
         kind, servers = METHODS[method].items, self._servers(METHODS[method].capability)
-        outcomes = await asyncio.gather(*(self._list(server, method) for server in servers.values()))
-        earlier = self._listings[method].sources if method in self._listings else {}
+        outcomes = await asyncio.gather(*(self._list(server, method, owner) for server in servers.values()))
+        key = self._key(method, owner)
+        listing = self._listings.pop(key, None)
+        earlier = listing.sources if listing else {}
         sources, failures = {}, {}
         for (label, server), outcome in zip(servers.items(), outcomes, strict=True):
             if not isinstance(outcome, Refusal):
@@ -109,37 +117,44 @@ class Catalog:
             if label in earlier:
                 sources[label] = earlier[label]
         errors_before = self.errors()
-        self._failures[method] = {label: str(error) for label, error in failures.items()}
-        if method not in self._listings or sources != earlier:
-            self._listings[method] = Listing(kind, sources)
+        self._failures[method] = {label: _public_text(error) for label, error in failures.items()}
+        self._listings[key] = listing = listing if listing and sources == earlier else Listing(kind, sources)
+        if len(self._listings) > MAX_LISTINGS:
+            del self._listings[next(iter(self._listings))]
+        if method == PROMPTS:
+            self._shared_prompts = listing.shared
         if self.errors() != errors_before:
             self._on_change()
         if failures and not sources:
             raise next(iter(failures.values()))
-        return self._listings[method]
+        return listing
 
-    async def _list(self, server: "ServerConnection", method: str) -> list[Any] | Refusal:
+    def _key(self, method: str, owner: str) -> tuple[str, str]:
+        has_sessions = any(server.definition.url for server in self._all_servers().values())
+        return method, owner if has_sessions else ""
+
+    async def _list(self, server: "ServerConnection", method: str, owner: str) -> list[Any] | Refusal:
         seconds = self._limits.tool_start_timeout
         if not server.is_connected:
             return Unavailable(f"MCP server {server.name} is restarting: {server.error}")
         try:
             async with asyncio.timeout(seconds):
-                return await server.list_all(method, METHODS[method].items)
+                return await server.list_all(method, METHODS[method].items, owner)
         except TimeoutError:
             return DeadlineExceeded(f"MCP server {server.name} gave no list within {seconds:g} s")
         except Refusal as error:
             lacks_method = isinstance(error, RpcError) and error.rpc_code == RpcError.UNKNOWN_METHOD
             return [] if lacks_method else error
 
-    async def _listing_with(self, method: str, name: str) -> Listing:
+    async def _listing_with(self, method: str, name: str, owner: str) -> Listing:
         """The last one if it has this name, or else a new one."""
-        known = self._listings.get(method)
+        known = self._listings.get(self._key(method, owner))
         if known is not None and (name in known.targets or name in known.shared):
             return known
-        return await self._fetch(method)
+        return await self._fetch(method, owner)
 
-    async def _prompt(self, name: str) -> tuple["ServerConnection", str]:
-        listing = await self._listing_with(PROMPTS, name)
+    async def _prompt(self, name: str, owner: str) -> tuple["ServerConnection", str]:
+        listing = await self._listing_with(PROMPTS, name, owner)
         if name in listing.shared:
             raise RpcError(RpcError.INVALID_PARAMS, _prompt_clash(name, listing.shared[name]))
         target, servers = listing.targets.get(name), self._servers("prompts")
@@ -147,7 +162,7 @@ class Catalog:
             raise RpcError(RpcError.INVALID_PARAMS, f"Unknown prompt: {name[:200]}")
         return servers[target.server], target.name
 
-    async def _complete(self, params: _Params, size: int) -> dict[str, Any]:
+    async def _complete(self, params: _Params, owner: str, size: int) -> dict[str, Any]:
         reference = params.ref
         if (
             reference is None
@@ -157,64 +172,63 @@ class Catalog:
             raise RpcError(RpcError.INVALID_PARAMS, 'Invalid params: give "ref" and "argument"')
         server: ServerConnection | None
         if reference.type == "ref/prompt":
-            server, name = await self._prompt(reference.name)
+            server, name = await self._prompt(reference.name, owner)
             own = {"type": reference.type, "name": name}
         else:
-            target = (await self._listing_with(TEMPLATES, reference.uri)).targets.get(reference.uri)
+            target = (await self._listing_with(TEMPLATES, reference.uri, owner)).targets.get(reference.uri)
             server = self._servers("resources").get(target.server) if target else None
             own = {"type": reference.type, "uri": target.name if target else ""}
         if server is None or "completions" not in server.capabilities:
             return {"completion": {"values": []}}
         asked = {"ref": own, **params.given("argument", "context")}
-        return await server.request("completion/complete", asked, Asker(), size=size)
+        return await server.request("completion/complete", asked, Asker(owner), size=size)
 
     async def _read(self, uri: str, asker: Asker, modern: bool) -> dict[str, Any]:
-        """Reading changes nothing, so where the owner is in doubt each server is asked in turn."""
-        failure: Refusal | None = None
-        said = ""
-        for label, own_uri in await self._readers(uri):
-            if (server := self._all_servers().get(label)) is None:
-                continue
-            try:
-                result = await server.request("resources/read", {"uri": own_uri}, asker, size=len(uri))
-            except Refusal as error:
-                if isinstance(error, RpcError) and error.rpc_code in _NOT_FOUND_CODES:
-                    said = said or f" ({str(error)[:300]})"
-                else:
-                    failure = failure or error
-                continue
-            for content in result["contents"] if isinstance(result.get("contents"), list) else ():
-                if isinstance(content, dict) and content.get("uri") == own_uri:
-                    content["uri"] = uri
-            return result
         code = RpcError.INVALID_PARAMS if modern else RpcError.RESOURCE_NOT_FOUND
-        raise failure or RpcError(code, f"Resource not found{said}", data={"uri": uri})
+        target = await self._reader(uri, asker.owner)
+        if target is None or (server := self._all_servers().get(target.server)) is None:
+            remedy = f"to ask one server for what it does not list, read {qualified('SERVER', 'URI')}"
+            raise RpcError(code, f"Resource not found; {remedy}", data={"uri": uri})
+        try:
+            result = await server.request("resources/read", {"uri": target.name}, asker, size=len(uri))
+        except RpcError as error:
+            if error.rpc_code not in _NOT_FOUND_CODES:
+                raise
+            raise RpcError(code, f"Resource not found ({str(error)[:300]})", data={"uri": uri}) from None
+        for content in result["contents"] if isinstance(result.get("contents"), list) else ():
+            if isinstance(content, dict) and content.get("uri") == target.name:
+                content["uri"] = uri
+        return result
 
-    async def _readers(self, uri: str) -> list[Target]:
-        """The server that the URI names, or last linked to it, or lists it. Else all, by their templates."""
+    async def _reader(self, uri: str, owner: str) -> Target | None:
+        """A URI may hold its sender's words, so it goes to one server or to none.
+
+        In order: the one that it names, that lists it, that linked this owner to it, or whose template fits.
+        """
         servers = self._servers("resources")
         if (named := split_qualified(uri)) and named.server in servers:
-            return [named]
-        if len(servers) <= 1:
-            return [Target(label, uri) for label in servers]
-        linked = {
-            label: at for label, server in servers.items() if (at := server.links.given_at(uri)) is not None
-        }
-        if linked:
-            return [Target(max(linked, key=linked.__getitem__), uri)]
-        templates: Mapping[str, Target] = {}
+            return named
+        if len(servers) == 1:
+            return Target(next(iter(servers)), uri)
+        links = {label: server.links.given_at(owner, uri) for label, server in servers.items()}
+        linked = sorted((at, label) for label, at in links.items() if at is not None)
+        listing = Listing("resources", {})
         with suppress(DeadlineExceeded, Unavailable, BackendFailed):  # a server may read what it cannot list
-            listing = await self._listing_with(RESOURCES, uri)
-            if uri in listing.shared:
-                choices = " or ".join(qualified(label, uri) for label in listing.shared[uri])
-                raise RpcError(RpcError.INVALID_PARAMS, f"several servers have this resource; read {choices}")
-            if uri in listing.targets:
-                return [listing.targets[uri]]
-            templates = (await self._fetch(TEMPLATES)).targets
-        fitting = [
-            label for label, template in templates.values() if uri.startswith(template.partition("{")[0])
-        ]
-        return [Target(label, uri) for label in dict.fromkeys([*fitting, *servers])]
+            listing = await self._listing_with(RESOURCES, uri, owner)
+        if uri in listing.targets:
+            return listing.targets[uri]
+        candidates = listing.shared.get(uri)
+        linked_to = [label for _, label in linked if candidates is None or label in candidates]
+        candidates = linked_to[-1:] or candidates or (await self._fetch(TEMPLATES, owner)).servers_for(uri)
+        if len(candidates) > 1:
+            choices = " or ".join(qualified(label, uri) for label in candidates)
+            raise RpcError(RpcError.INVALID_PARAMS, f"several servers have this resource; read {choices}")
+        return Target(candidates[0], uri) if candidates else None
+
+
+def _public_text(error: Refusal) -> str:
+    """For status. A server's own message may repeat what some key has sent it."""
+    return f"answered with the JSON-RPC error {error.rpc_code}" if isinstance(error, RpcError) else str(error)
 
 
 def _prompt_clash(name: str, servers: list[str]) -> str:

@@ -4,6 +4,7 @@ A prompt takes its server's prefix, and a name that two servers share is refused
 so one that two servers share is listed once for each, as `hostler:SERVER/URI`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -48,6 +49,25 @@ class Listing:
                 self.items.append(
                     {field: value for field, value in item.items() if value is not None} | {key: shown}
                 )
+
+    def servers_for(self, uri: str) -> list[str]:
+        """Of templates: the servers whose template fits this URI with the most text of its own."""
+        fits = [(_fit(template, uri), server) for server, template in self.targets.values()]
+        best = max((fit for fit, _ in fits), default=-1)
+        return list(dict.fromkeys(server for fit, server in fits if fit == best >= 0))
+
+
+def _fit(template: str, uri: str) -> int:
+    """How many characters the template fixes, or -1 if the URI does not fit. A variable may be any text."""
+    first, *rest = literals = re.split(r"\{[^{}]*\}", template)
+    if not (uri.startswith(first) and uri.endswith(literals[-1])) or (not rest and uri != first):
+        return -1
+    position = len(first)
+    for literal in rest:
+        if (found := uri.find(literal, position)) < 0:
+            return -1
+        position = found + len(literal)
+    return sum(map(len, literals))
 
 
 def qualified(server: str, uri: str) -> str:

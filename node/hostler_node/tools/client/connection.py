@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
+from http.cookiejar import CookieJar
 from typing import Any, TypeVar
 
 from hostler_common.config import Limits
@@ -18,10 +20,18 @@ from hostler_node.system.silence import TICK_SECONDS
 from hostler_node.tools.asking import Asker
 from hostler_node.tools.client.links import RecentLinks
 from hostler_node.tools.client.liveness import Health, Liveness
-from hostler_node.tools.client.plain_http import PlainHttp
+from hostler_node.tools.client.owner_sessions import OwnerSessions
 from hostler_node.tools.client.stdio import PlainStdio, stdio_streams
 from hostler_node.tools.tool_list import REFRESH_SECONDS
-from mcp_tool_router._servers.errors import Answered, ConnectionLost, NotReceived, ServerError, first_cause
+from mcp_tool_router._servers.errors import (
+    Answered,
+    ConnectionLost,
+    HttpFailure,
+    NotReceived,
+    ServerError,
+    Unreachable,
+    first_cause,
+)
 from mcp_tool_router._servers.handshake import connect
 from mcp_tool_router._servers.http import Streams, http_streams
 from mcp_tool_router._servers.npx import NpxStarts, is_servers_own
@@ -36,12 +46,15 @@ MAX_BACKOFF_SECONDS = 30
 STABLE_SECONDS = 10
 MIN_RELIST_SECONDS = 0.2  # however often a server says that its tools have changed
 MIN_REDIAL_SECONDS = 1  # however many calls wait for an HTTP server that is down
-REFUSAL_SECONDS = 2  # for calls on a dead session to learn that they were refused, and so can be sent again
 LINE_SECONDS = 0.00005  # about what the SDK spends on each line of an event stream
 
 
 class ServerConnection:
-    """Owns one server's process and session for as long as `run` runs. NodeHost starts and stops it."""
+    """Owns one server's process and session for as long as `run` runs. NodeHost starts and stops it.
+
+    An HTTP server's session here only lists its tools. Requests use their owner's, so that no key's
+    cookies or state reach another.
+    """
 
     def __init__(
         self,
@@ -61,7 +74,9 @@ class ServerConnection:
         self._limits = limits
         self._on_change = on_change
         self._session: McpSession | None = None
-        self._shortcut: Shortcut | None = None  # of the transport that was last opened
+        self._shortcut: Shortcut | None = None  # of the process that was last started
+        self._owner_sessions = OwnerSessions(self._connect_for_owner)
+        self._http_share = LoopShare()
         self._liveness = Liveness(limits)
         self._connected = asyncio.Event()
         self._wanted = asyncio.Event()
@@ -99,6 +114,7 @@ class ServerConnection:
             await self._keep_connected()
         finally:
             timer.cancel()
+            await self._owner_sessions.close()
 
     async def request(
         self,
@@ -118,29 +134,30 @@ class ServerConnection:
                 client_capabilities=asker.capabilities,
                 on_progress=asker.on_progress,
             ),
+            asker.owner,
             size,
         )
         if "resources" in self.capabilities:
-            self.links.note(result)
+            self.links.note(asker.owner, result)
         return result
 
-    async def list_all(self, method: str, key: str) -> list[Any]:
-        return await self._use(lambda session: session.list_all(method, key), 0)
+    async def list_all(self, method: str, key: str, owner: str) -> list[Any]:
+        return await self._use(lambda session: session.list_all(method, key), owner, 0)
 
-    async def _use(self, work: Callable[[McpSession], Awaitable[T]], size: int) -> T:
+    async def _use(self, work: Callable[[McpSession], Awaitable[T]], owner: str, size: int) -> T:
         self._requests += 1
         try:
             try:
-                return await self._send(work, size)
+                return await self._send(work, owner, size)
             except NotReceived:
-                return await self._send(work, size)
+                return await self._send(work, owner, size)
         except ServerError as error:
             raise self._refusal(error) from error
         finally:
             self._requests -= 1
             self._request_ends.notify()
 
-    async def _send(self, work: Callable[[McpSession], Awaitable[T]], size: int) -> T:
+    async def _send(self, work: Callable[[McpSession], Awaitable[T]], owner: str, size: int) -> T:
         if self._session is None:
             self.want()
             await wait_for_event(self._connected, self._limits.tool_start_timeout)
@@ -151,17 +168,22 @@ class ServerConnection:
             raise QueueFull(f"{self._label} has yet to read the calls before this one; retry shortly")
         position = liveness.sending(size)
         liveness.awaited_calls.add(position)
+        self.output.is_private = True
         try:
-            result = await work(session)
+            async with (
+                self._owner_sessions.use(owner) if self.definition.url else nullcontext(session) as used
+            ):
+                result = await work(used)
         except ServerError as error:
             liveness.answered(position)
-            if session.is_dead and session is self._session:
+            if (session.is_dead or isinstance(error, Unreachable)) and session is self._session:
                 self._disconnect()
-                self._end(str(error))
+                self._end(self._public_text(error))
+            elif isinstance(error, NotReceived | ConnectionLost):
+                self._stale.set()  # a listing shows whether the server has restarted
             raise
         finally:
             liveness.awaited_calls.discard(position)
-            self._request_ends.notify()
         liveness.answered(position)
         return result
 
@@ -174,12 +196,22 @@ class ServerConnection:
             return BackendFailed(
                 f"{self._label} stopped during the call; it is restarting", phase=Phase.RUNNING
             )
-        message = redactor.text(f"{self._label}: {error}")[:500]
-        return (
-            Unavailable(message)
-            if isinstance(error, NotReceived)
-            else BackendFailed(message, phase=Phase.RUNNING)
-        )
+        public = self._public_text(error)
+        message = redactor.text(f"{self._label}: {public}")[:500]
+        if isinstance(error, NotReceived):
+            return Unavailable(message)
+        quote = error.detail if isinstance(error, HttpFailure) else str(error)
+        return BackendFailed(message, phase=Phase.RUNNING, quote=redactor.text(quote)[:500])
+
+    def _public_text(self, error: ServerError) -> str:
+        """For status and the log. Once a server has had a request, its own words may repeat that."""
+        if not self.output.is_private or isinstance(error, NotReceived | ConnectionLost):
+            return str(error)
+        if isinstance(error, HttpFailure):
+            return str(HttpFailure(error.status))
+        if isinstance(error, Answered):
+            return f"answered with the JSON-RPC error {error.code}"
+        return "gave a reply that cannot be used"
 
     def _on_output(self, line: str) -> None:
         # A server that runs but never answers, as one that waits for a sign-in does, must hold up no other.
@@ -226,20 +258,27 @@ class ServerConnection:
     def _open_streams(self, transport: str) -> AbstractAsyncContextManager[Streams]:
         self._ended = ended = asyncio.get_running_loop().create_future()
         ended.add_done_callback(lambda _: self._disconnect() if ended is self._ended else None)
-        limit, share = self._limits.control_bytes, LoopShare()
-        if transport == "stdio":
-            self._shortcut = pipe = PlainStdio()
-            return stdio_streams(self.definition, self._launcher, self.output, limit, ended, pipe)
+        if transport != "stdio":
+            return self._http_streams(transport, self._end)
+        self._shortcut = pipe = PlainStdio()
+        return stdio_streams(
+            self.definition, self._launcher, self.output, self._limits.control_bytes, ended, pipe
+        )
 
+    def _http_streams(
+        self, transport: str, on_end: Callable[[str], None], cookies: CookieJar | None = None
+    ) -> AbstractAsyncContextManager[Streams]:
         async def pace(lines: int) -> None:
-            share.spend(LINE_SECONDS * lines)
-            await asyncio.sleep(share.delay())
+            self._http_share.spend(LINE_SECONDS * lines)
+            await asyncio.sleep(self._http_share.delay())
 
-        if transport == "sse":
-            self._shortcut = None
-            return http_streams(self.definition, transport, limit, self._end, pace)
-        self._shortcut = http = PlainHttp(limit)
-        return http_streams(self.definition, transport, limit, self._end, pace, http.new_client)
+        return http_streams(self.definition, transport, self._limits.control_bytes, on_end, pace, cookies)
+
+    def _connect_for_owner(
+        self, cookies: CookieJar, on_end: Callable[[str], None]
+    ) -> AbstractAsyncContextManager[McpSession]:
+        open_streams = partial(self._http_streams, on_end=on_end, cookies=cookies)
+        return connect(self.definition, open_streams, self._stale.set)
 
     async def _connect(self) -> None:
         tasks = Tasks()
@@ -260,9 +299,6 @@ class ServerConnection:
                 tasks.spawn(self._follow_tools(session))
                 tasks.spawn(self._watch())
                 await asyncio.shield(self._ended)
-                if self.definition.url and session.is_dead:
-                    calls = self._liveness.awaited_calls
-                    await self._request_ends.wait_until(lambda: not calls, REFUSAL_SECONDS)
             finally:
                 self._disconnect()
                 await tasks.close()
@@ -278,7 +314,7 @@ class ServerConnection:
                     async with asyncio.timeout(self._limits.tool_timeout):
                         self.tools = await session.list_tools()
                 except ServerError as error:
-                    error_text = str(error)
+                    error_text = self._public_text(error)
                 if session.is_dead:
                     if self.definition.url:  # a process's end is reported with its last words
                         self._end(error_text)
@@ -292,11 +328,13 @@ class ServerConnection:
         health = Health.FINE
         while health is not Health.HUNG:
             await asyncio.sleep(TICK_SECONDS)
+            self._owner_sessions.drop_idle()
             earlier, health = health, self._liveness.tick()
             if health is not Health.FINE:
                 self._stale.set()
             if health is Health.SILENT and earlier is not health:
                 self._report("has stopped answering; it is restarted unless it is only busy with a long call")
+        self._owner_sessions.end_sessions()
         self._end("had stopped answering, and is being restarted")
 
     def _end(self, cause: str) -> None:

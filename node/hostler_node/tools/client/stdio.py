@@ -3,8 +3,8 @@
 import asyncio
 import math
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -13,17 +13,18 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
 
+from hostler_common.json_depth import is_too_deep
 from hostler_common.tasks import Tasks
+from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.system import keeper
 from hostler_node.system.lines import LineSplitter, Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher
-from hostler_node.tools.client.messages import decoded
 from hostler_node.wire import exact_json
 from mcp_tool_router._servers.definition import ServerConfig
 from mcp_tool_router._servers.errors import ConnectionLost
 from mcp_tool_router._servers.http import Streams, too_large
-from mcp_tool_router._servers.session import ThroughSdk, translated
+from mcp_tool_router._servers.session import translated
 from mcp_tool_router._servers.text import well_formed
 
 MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
@@ -42,8 +43,10 @@ def _as_line(message: dict[str, Any]) -> bytes:
 
 
 def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
-    if (message := decoded(line)) is not None:
-        return mcp_types.jsonrpc_message_adapter.validate_python(message, by_name=False)
+    if not is_too_deep(line):
+        with suppress(ValueError):
+            message = exact_json.decode(well_formed(line))
+            return mcp_types.jsonrpc_message_adapter.validate_python(message, by_name=False)
     # This parser rounds, but it bounds the depth and accepts the NaN that Python servers write.
     return mcp_types.jsonrpc_message_adapter.validate_json(well_formed(line), by_name=False)
 
@@ -59,9 +62,7 @@ class PlainStdio:
     def is_open(self) -> bool:
         return self.write is not None
 
-    async def call(
-        self, request: dict[str, Any], headers: Mapping[str, str], through_sdk: ThroughSdk
-    ) -> dict[str, Any]:
+    async def call(self, request: dict[str, Any]) -> dict[str, Any]:
         assert self.write is not None
         outcome = self._waiting[request["id"]] = asyncio.get_running_loop().create_future()
         try:
@@ -140,31 +141,35 @@ async def stdio_streams(
             write(_as_line(item.message.model_dump(by_alias=True, exclude_unset=True)))
 
     async def watch() -> None:
-        how = await child.wait()
+        how, said = await child.wait(), output.tail()
         if not ended.done():
-            ended.set_result(f"{how}: {output.tail()}")
+            ended.set_result(f"{how}: {said}{launcher.sandbox.denial_hint(said)}")
         deliver.close()
         shortcut.close()
 
     command = [definition.command, *definition.args]
     stdout = LineSplitter(limit, on_line, on_overlong)
-    with deliver, incoming, outgoing, collect:
+    output.begin_process()
+    async with AsyncExitStack() as stack:
+        for stream in (deliver, incoming, outgoing, collect):
+            stack.enter_context(stream)
+        folder, tasks = ChildFolder(), Tasks()
+        stack.push_async_callback(folder.remove)
+        await folder.make()
         child = await launcher.start(
             command,
             definition.env,
+            await asyncio.to_thread(launcher.sandbox.for_server, definition, folder.path),
             stdout,
             output.splitter(),
             cwd=definition.cwd,
             first_step=keeper.CLOSE_STDIN,
             share=share,
         )
-        tasks = Tasks()
-        try:
-            shortcut.write = write
-            tasks.spawn(write_for_sdk())
-            tasks.spawn(watch())
-            yield incoming, outgoing
-        finally:
-            shortcut.close()
-            await tasks.close()
-            await child.stop()
+        stack.push_async_callback(child.stop)
+        stack.push_async_callback(tasks.close)
+        stack.callback(shortcut.close)
+        shortcut.write = write
+        tasks.spawn(write_for_sdk())
+        tasks.spawn(watch())
+        yield incoming, outgoing

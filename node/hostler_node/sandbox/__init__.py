@@ -1,0 +1,1 @@
+"""Keeps engines and tool servers from Hostler's own files, and from one another."""

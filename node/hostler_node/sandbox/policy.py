@@ -1,0 +1,106 @@
+"""Turns what a child may and may not reach into Landlock's rules. Blocking.
+
+Landlock can only allow, and a rule on a folder covers all beneath it. So a folder that holds something
+protected gets no rule of its own, and each of its other entries gets one. An entry that is made there
+later stays out of reach, and the child can make none itself.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hostler_node.sandbox.landlock import Access, Grant
+
+MAX_LINKS = 8  # in a chain that leads to a protected path
+
+
+class Policy:
+    """Everything can be read and nothing written, until it is told otherwise. The nearest rule holds.
+
+    Protect first, and allow afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._limits: dict[Path, Access] = {}
+        self._patterns: dict[Path, list[tuple[re.Pattern[str], Access, bool]]] = defaultdict(list)
+        self._fixed: set[Path] = set()
+        self._sealed: set[Path] = set()
+        self._allowed: dict[Path, Access] = {}
+
+    def withhold(self, path: Path, access: Access) -> Path:
+        """Limits a path, unless that path itself is then allowed. Returns where it really is."""
+        real = _real(path)
+        self._limits[real] = min(access, self._limits.get(real, access))
+        for link in _links_to(path):  # or one could be replaced with a link to somewhere else
+            self._limits.setdefault(link, Access.READ)
+        return real
+
+    def fix(self, path: Path, access: Access) -> None:
+        """Limits a path for good. What is beneath it can still be allowed."""
+        self._fixed.add(self.withhold(path, access))
+
+    def seal(self, path: Path, access: Access) -> None:
+        """Limits a path for good, with all that is beneath it."""
+        self._sealed.add(self.withhold(path, access))
+
+    def limit_names(self, folder: Path, pattern: str, access: Access, *, seals: bool) -> None:
+        """Limits the entries of a folder whose names match, now or later."""
+        self._patterns[_real(folder)].append((re.compile(pattern, re.IGNORECASE | re.DOTALL), access, seals))
+
+    def allow(self, path: Path, access: Access, *, is_own: bool = False) -> None:
+        """It does nothing for a path that is fixed or sealed, unless Hostler made that for this child."""
+        real = _real(path)
+        if is_own or not (real in self._fixed or any(map(self._is_sealed, (real, *real.parents)))):
+            self._allowed[real] = max(access, self._allowed.get(real, access))
+
+    def grants(self) -> list[Grant]:
+        least: dict[Path, Access] = {}  # by folder, of all that is limited beneath it
+        leads: dict[Path, set[str]] = defaultdict(set)  # by folder, the entries that lead to a rule
+        ruled = [
+            (path, max(access, self._allowed.get(path, access))) for path, access in self._limits.items()
+        ]
+        ruled += [(folder / "*", access) for folder, each in self._patterns.items() for _, access, _ in each]
+        for path, access in [*ruled, *((path, Access.WRITE) for path in self._allowed)]:
+            for entry, folder in zip((path, *path.parents), path.parents, strict=False):
+                least[folder] = min(access, least.get(folder, access))
+                leads[folder].add(entry.name)
+
+        def walk(path: Path, inherited: Access, granted: Access) -> Iterator[Grant]:
+            access = min([self._limits.get(path, inherited), *(each for each, _ in self._matches(path))])
+            access = max(access, self._allowed.get(path, access))
+            if (whole := min(access, least.get(path, access))) > granted:
+                yield str(path), int(granted := whole)
+            if path in least:
+                for name in leads[path].union(_names_in(path) if access > granted else ()):
+                    yield from walk(path / name, access, granted)
+
+        return list(walk(Path("/"), Access.READ, Access.NONE))
+
+    def _matches(self, path: Path) -> Iterator[tuple[Access, bool]]:
+        for pattern, access, seals in self._patterns.get(path.parent, ()):
+            if pattern.fullmatch(path.name):
+                yield access, seals
+
+    def _is_sealed(self, path: Path) -> bool:
+        return path in self._sealed or any(seals for _, seals in self._matches(path))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _links_to(path: Path, depth: int = MAX_LINKS) -> Iterator[Path]:
+    for each in filter(os.path.islink, (path, *path.parents) if depth else ()):
+        yield (link := _real(each.parent) / each.name)
+        with suppress(OSError):
+            yield from _links_to(link.parent / os.readlink(link), depth - 1)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

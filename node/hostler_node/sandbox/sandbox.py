@@ -1,0 +1,214 @@
+"""Decides what each engine and tool server may read and write. Blocking."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hostler_common.config import Config
+from hostler_common.errors import BackendFailed
+from hostler_common.private_files import write_private_json
+from hostler_node.sandbox import child_folder, landlock, protected
+from hostler_node.sandbox.given_paths import given_paths
+from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
+from hostler_node.sandbox.landlock import Access, Grant
+from hostler_node.sandbox.policy import Policy
+from hostler_node.sandbox.protected import home
+from mcp_tool_router._servers.definition import ServerConfig
+
+CANNOT_CONFINE = (
+    "this host cannot confine a tool server, as that takes Linux with Landlock; to let servers reach all "
+    "that the node's user can, its keys included, set `mcp.sandbox: false` in the YAML"
+)
+
+_GPU_CACHES = (".nv", ".triton", ".tilelang", ".deep_gemm", ".config/miopen")
+_DENIED = re.compile(r"EACCES|permission denied", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class EngineNeeds:
+    """What Hostler gives an engine, beyond the paths in its command line and its variables."""
+
+    reads: Sequence[Path] = ()
+    writes: Sequence[Path] = ()
+    settings: Sequence[str] = ()  # values that reach it in a file, and may be paths too
+    hosted: Mapping[str, ServerConfig] = field(default_factory=dict)
+    key: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Confinement:
+    grants: list[Grant] | None  # None leaves the child unconfined
+    folder: Path
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def default_env(self) -> dict[str, str]:
+        """The child's own variables win over these."""
+        return dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(self.folder)) | self.env
+
+
+def refuses_servers(config: Config) -> bool:
+    return config.mcp.sandbox and not landlock.version()
+
+
+class Sandbox:
+    """The watcher keeps `model_files` current. Any thread may call the rest."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.model_files: frozenset[Path] = frozenset()  # every model's weights, template and env files
+
+    def denial_hint(self, output: str) -> str:
+        """For the error of a child that has ended."""
+        is_denied = self._config.mcp.sandbox and landlock.version() and _DENIED.search(output)
+        return " (it is confined; name any folder that it needs in its args or env)" if is_denied else ""
+
+    def for_server(self, server: ServerConfig, folder: Path) -> Confinement:
+        """Raises BackendFailed."""
+        if refuses_servers(self._config):
+            raise BackendFailed(CANNOT_CONFINE)
+        if not self._config.mcp.sandbox:
+            return Confinement(None, folder)
+        policy = self._new_policy(folder)
+        for cache in filter(os.path.exists, _engine_caches(self._config)):
+            policy.withhold(cache, Access.NONE)
+        self._allow_basics(policy)
+        self._allow_server(policy, server)
+        # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
+        return Confinement(policy.grants(), folder, {"HF_HOME": str(_tools_hub_cache())})
+
+    def for_engine(
+        self, command: Sequence[str], env: Mapping[str, str], needs: EngineNeeds, folder: Path
+    ) -> Confinement:
+        """Raises BackendFailed or OSError."""
+        hosted = {name: server for name, server in needs.hosted.items() if server.command}
+        if hosted and refuses_servers(self._config):
+            raise BackendFailed(CANNOT_CONFINE)
+        if not (self._config.mcp.sandbox and landlock.version()):
+            return Confinement(None, folder)
+        policy = self._new_policy(folder)
+        self._allow_basics(policy)
+        self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
+        self._allow_program(policy, command, self._config.models.config_dir)
+        has_gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd")))
+        in_home = [*_GPU_CACHES * has_gpu, *[".ollama"] * (Path(command[0]).name == "ollama")]
+        if has_gpu:
+            _load_nvidia_module()
+        for cache in (*(home() / name for name in in_home), *_named_by("HF_HOME", "LLAMA_CACHE")):
+            policy.allow(_made(cache), Access.WRITE)
+        policy.allow(Path("/proc"), Access.WRITE, is_own=True)  # CUDA fails if it cannot name its threads
+        for path in needs.reads:
+            policy.allow(path, Access.READ, is_own=True)
+        for path in needs.writes:
+            policy.allow(_made(path), Access.WRITE, is_own=True)
+        for server in hosted.values():  # a server can have no more than its engine
+            self._allow_server(policy, server)
+        orders = {ORDERS_VARIABLE: str(self._write_orders(hosted, env, needs.key, folder))} if hosted else {}
+        return Confinement(policy.grants(), folder, orders)
+
+    def _write_orders(
+        self, hosted: Mapping[str, ServerConfig], env: Mapping[str, str], key: str, folder: Path
+    ) -> Path:
+        orders, holding_key = {}, dict.fromkeys(name for name, value in env.items() if value == key)
+        for name, server in hosted.items():
+            confinement = self.for_server(server, Path(tempfile.mkdtemp(dir=folder)))
+            defaults = {
+                each: value for each, value in confinement.default_env.items() if each not in server.env
+            }
+            orders[name] = {"grants": confinement.grants, "env": defaults | holding_key}
+        write_private_json(file := folder / "sandbox.json", orders)
+        return file
+
+    def _new_policy(self, folder: Path) -> Policy:
+        policy = Policy()
+        folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
+        protected.protect_own_files(policy, self._config)
+        protected.protect_programs(policy, self._config)
+        protected.protect_devices(policy)
+        for path in (*self.model_files, *protected.container_sockets(), *protected.service_manager_sockets()):
+            policy.withhold(path, Access.NONE)
+        for parent in {child_folder.usual_parent(), *(each.parent for each in folders)}:
+            policy.limit_names(parent, f"{child_folder.PREFIX}.*", Access.NONE, seals=True)
+        policy.allow(folder, Access.WRITE, is_own=True)
+        return policy
+
+    def _allow_basics(self, policy: Policy) -> None:
+        for path in ("/tmp", "/dev"):
+            policy.allow(Path(path), Access.WRITE)
+        for cache in _package_caches():
+            policy.allow(_made(cache), Access.WRITE)
+
+    def _allow_server(self, policy: Policy, server: ServerConfig) -> None:
+        cwd = self._config.models.config_dir / (server.cwd or "")
+        self._allow_given(policy, [*server.args, str(cwd)], server.env, cwd)
+        self._allow_program(policy, [server.command, *server.args], cwd)
+        if server.env_file:
+            policy.allow(Path(server.env_file), Access.READ)
+        if any("mcp-remote" in word for word in (server.command, *server.args)):
+            policy.allow(_made(home() / ".mcp-auth"), Access.WRITE)  # where it keeps its logins
+
+    def _allow_given(self, policy: Policy, words: Iterable[str], env: Mapping[str, str], cwd: Path) -> None:
+        for path, access in given_paths(words, env, cwd, self.model_files):
+            policy.allow(path, access)
+
+    def _allow_program(self, policy: Policy, command: Sequence[str], cwd: Path) -> None:
+        policy.allow(cwd / os.path.expanduser(command[0]), Access.READ)
+        if re.search(r"(^|[/\s])(docker|podman|nerdctl)\s", " ".join(command)):
+            for socket in protected.container_sockets():
+                policy.allow(socket, Access.READ)
+
+
+def _load_nvidia_module() -> None:
+    """CUDA does this at its first use after a boot, by a setuid program that no confined child can run."""
+    if os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm"):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=20)
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or home() / ".cache")
+
+
+def _tools_hub_cache() -> Path:
+    return _user_cache() / "hostler-tools/huggingface"
+
+
+def _package_caches() -> list[Path]:
+    """Where `npx`, `uvx` and their like install a server, and where programs keep data by convention."""
+    cache, data = _user_cache(), Path(os.environ.get("XDG_DATA_HOME") or home() / ".local/share")
+    state = Path(os.environ.get("XDG_STATE_HOME") or home() / ".local/state")
+    named = _named_by("NPM_CONFIG_CACHE", "npm_config_cache", "UV_CACHE_DIR")
+    # Some of those beneath others are listed too, as a child may be unable to make them.
+    return [
+        home() / ".npm",
+        cache,
+        cache / "uv",
+        cache / "pip",
+        _tools_hub_cache(),
+        data,
+        data / "uv",
+        state,
+        *named,
+    ]
+
+
+def _engine_caches(config: Config) -> list[Path]:
+    usual = [_user_cache() / name for name in ("huggingface", "llama.cpp", "vllm", "sglang", "flashinfer")]
+    configured = filter(None, (config.llama.data_dir, config.kobold.data_dir))
+    return [*usual, *_named_by("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "LLAMA_CACHE"), *configured]
+
+
+def _named_by(*variables: str) -> list[Path]:
+    return [Path(value).absolute() for name in variables if (value := os.environ.get(name))]
+
+
+def _made(folder: Path) -> Path:
+    """A rule holds only for what exists."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder

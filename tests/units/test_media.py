@@ -1,0 +1,72 @@
+"""No request makes an engine open a file or fetch a URL."""
+
+import base64
+import json
+
+import pytest
+
+from hostler_common.errors import BadRequest
+from hostler_node.inference.media import require_inline_media
+
+SHAPES = [
+    '{"messages": [{"content": [{"type": "image_url", "image_url": {"url": %s}}]}]}',
+    '{"messages": [{"content": [{"type": "image_url", "image_url": %s}]}]}',
+    '{"messages": [{"content": [{"video_url": {"url": %s}}, {"type": "text", "text": "a"}]}]}',
+    '{"messages": [{"content": [{"audio_url" : {"url" : %s}}]}]}',
+    '{"messages": [{"content": [{"input_audio": {"data": %s, "format": "wav"}}]}]}',
+    '{"messages": [{"content": [{"type": "image", "source": {"type": "url", "url": %s}}]}]}',
+    '{"messages": [{"content": [{"type": "tool_result", "content": [{"source": {"url": %s}}]}]}]}',
+    '{"input": [{"content": [{"type": "input_image", "image_url": %s}]}]}',
+    '{"input": [{"content": [{"type": "input_file", "file_url": %s}]}]}',
+    '{"input": [{"text": "a", "image": %s}]}',
+    '{"prompt": "a", "image_data": [[%s]]}',
+    '{"messages": [{"images": [%s]}]}',
+    '{"messages": [{"content": [{"image_\\u0075\\u0072\\u006c": {"\\u0075\\u0072\\u006C": %s}}]}]}',
+    '{"messages": [{"content": [{"image_url": {"url": %s, "url": "data:,"}}]}], "messages": []}',
+    '{"messages": [{"type": "tool_use", "type": "message", "input": {"image_url": %s}}]}',
+]
+LOCATIONS = ["/etc/hosts", "//etc/hosts", "file:///a.png", "a.png", "../a", "http://10.0.0.1/a", "HTTP://a"]
+INLINE = [
+    "data:image/png;base64,iVBORw0KGgo=",
+    base64.b64encode(b"\xff\xd8\xff\xe0 a JPEG").decode(),
+    "iVBORw0KGgo=",
+]
+
+
+def check(shape, value, hosts=()):
+    require_inline_media((shape % json.dumps(value)).encode(), hosts)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_location_is_refused_wherever_an_engine_would_look_and_content_is_not(shape):
+    for location in LOCATIONS:
+        with pytest.raises(BadRequest, match="send the content as a data: URL"):
+            check(shape, location)
+    for content in INLINE:
+        check(shape, content)
+
+
+def test_only_a_plain_url_of_an_allowed_host_is_let_through():
+    check(SHAPES[0], "https://CDN.example.com:8443/a.png?size=2", ["cdn.example.com"])
+    for url in (
+        "cdn.example.com@10.0.0.1/",
+        "cdn.example.com\\@10.0.0.1/",
+        "cdn.example.com.evil.test/",
+        "10.0.0.1#@cdn.example.com",
+    ):
+        with pytest.raises(BadRequest):
+            check(SHAPES[0], f"http://{url}", ["cdn.example.com"])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        '{"messages": [{"content": %s}], "tools": [{"parameters": {"image_url": {"default": "/a.png"}}}]}',
+        '{"messages": [{"content": [{"type": "tool_use", "input": {"image": %s}}]}]}',
+        '{"messages": [{"tool_calls": [{"function": {"arguments": {"video_url": %s}}}]}]}',
+        '{"messages": [{"content": [{"source": {"type": "text", "data": %s}}, {"citations": [{"url": "http://a/"}]}]}]}',
+        '{"audio": {"voice": "alloy"}, "metadata": {"image": %s}}',
+    ],
+)
+def test_text_and_a_tools_own_data_may_name_anything(shape):
+    check(shape, 'see {"image_url": "/etc/hosts"}')
