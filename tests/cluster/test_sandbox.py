@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from hostler_node.sandbox import landlock
+from hostler_node.sandbox.child_folder import ChildFolder, remove_abandoned
 from tests.fakes.hub import FakeHub
 from tests.support import no_landlock
 from tests.support.fleet import TOOL_HOSTS, tool, toolset
@@ -175,6 +176,17 @@ def test_a_childs_folder_is_removed_even_if_its_node_is_killed(fleet):
     assert os.path.isdir(folder)
     router.stop(signal.SIGKILL)
     until(lambda: not os.path.exists(folder))
+
+
+def test_a_folder_that_has_lost_its_keeper_is_removed_and_one_in_use_is_not(fleet):
+    router = fleet.standalone({"M": {}})
+    router.chat("M").raise_for_status()
+    in_use, abandoned = fleet.wait_for("start")["env"]["TMPDIR"], ChildFolder().path
+    abandoned.mkdir()
+    for folder in (in_use, abandoned):
+        os.utime(folder, (0, 0))
+    remove_abandoned()
+    assert not abandoned.exists() and router.chat("M").is_success and os.path.isdir(in_use)
 
 
 def test_a_host_that_cannot_confine_starts_no_tool_server_until_it_is_told_to(fleet):

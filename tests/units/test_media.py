@@ -24,13 +24,12 @@ SHAPES = [
     '{"messages": [{"content": [{"image_\\u0075\\u0072\\u006c": {"\\u0075\\u0072\\u006C": %s}}]}]}',
     '{"messages": [{"content": [{"image_url": {"url": %s, "url": "data:,"}}]}], "messages": []}',
     '{"messages": [{"type": "tool_use", "type": "message", "input": {"image_url": %s}}]}',
+    '{"type": "tool_use", "input": [{"image": %s}]}',
+    '{"messages": [{"content": [{"input_audio": {"type": "text", "data": %s}}]}]}',
+    '{"messages": [{"content": [{"Image_URL": {"URL": %s}}]}]}',
 ]
-LOCATIONS = ["/etc/hosts", "//etc/hosts", "file:///a.png", "a.png", "../a", "http://10.0.0.1/a", "HTTP://a"]
-INLINE = [
-    "data:image/png;base64,iVBORw0KGgo=",
-    base64.b64encode(b"\xff\xd8\xff\xe0 a JPEG").decode(),
-    "iVBORw0KGgo=",
-]
+LOCATIONS = ["/etc/a.conf", "file:///a.png", "a.png", "../a", "http://10.0.0.1/a", "HTTP://a"]
+JPEG = base64.b64encode(b"\xff\xd8\xff\xe0 a JPEG").decode()
 
 
 def check(shape, value, hosts=()):
@@ -42,8 +41,15 @@ def test_a_location_is_refused_wherever_an_engine_would_look_and_content_is_not(
     for location in LOCATIONS:
         with pytest.raises(BadRequest, match="send the content as a data: URL"):
             check(shape, location)
-    for content in INLINE:
-        check(shape, content)
+    check(shape, f"data:image/jpeg;base64,{JPEG}")
+
+
+def test_bare_base64_passes_only_where_it_cannot_be_a_path():
+    check('{"messages": [{"images": [%s]}]}', JPEG)
+    check('{"messages": [{"content": [{"input_audio": {"data": %s}}]}]}', "//uQxAAA")
+    for shape, path in (('{"image": %s}', "//srv/photo"), ('{"audio_url": {"url": %s}}', "data/clip")):
+        with pytest.raises(BadRequest):
+            check(shape, path)
 
 
 def test_only_a_plain_url_of_an_allowed_host_is_let_through():

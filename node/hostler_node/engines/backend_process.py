@@ -11,6 +11,7 @@ from hostler_common.paths import ON_WINDOWS
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.launch import Launch
 from hostler_node.sandbox.child_folder import ChildFolder
+from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
 from hostler_node.system.lines import Output
@@ -44,9 +45,9 @@ class BackendProcess:
     def folder(self) -> Path:
         return self._folder.path
 
-    async def start(self, command: Sequence[str], env: Mapping[str, str], writes: Sequence[Path]) -> None:
+    async def start(self, command: Sequence[str], env: Mapping[str, str], needs: EngineNeeds) -> None:
         launch, launcher = self._launch, self._launch.launcher
-        needs = replace(launch.needs, writes=writes, key=self.key)
+        needs = replace(needs, key=self.key)
         confinement = await asyncio.to_thread(launcher.sandbox.for_engine, command, env, needs, self.folder)
         # Its MCP servers get no signal at first, so that they can end when their stdin closes.
         first_step = keeper.SIGNAL_LEADER if launch.spec.servers else keeper.SIGNAL_ALL

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -112,6 +113,10 @@ class Backend(ABC):
         slots = cls.slots(spec, config)
         return None if slots is None else slots + SLOT_ALLOWANCE
 
+    def caches(self) -> Sequence[str]:
+        """Its folders in the user's cache. They are made for it, as a confined process may be unable to."""
+        return ()
+
     def endpoint_for(self, path: str) -> Endpoint:
         return self.endpoints[0]
 
@@ -204,7 +209,8 @@ class Backend(ABC):
         url, redactor = f"http://127.0.0.1:{process.port}", process.output.redactor
         endpoint = Endpoint(self.program, url, health_path, process.key, redactor, process.socket)
         self.endpoints.append(endpoint)
-        await process.start(command, {**self.launch.environment, **env}, writes)
+        needs = replace(self.launch.needs, writes=writes, caches=self.caches())
+        await process.start(command, {**self.launch.environment, **env}, needs)
         while not await process.exits_within(HEALTH_POLL_SECONDS):
             with suppress(Refusal):
                 return await endpoint.check_health()

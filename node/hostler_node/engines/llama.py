@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from hostler_node.engines.llama_truncation import cut_to_fit
 from hostler_node.models.arguments import flag_number
 from hostler_node.models.card import Card
 from hostler_node.models.gguf import header_of
+from hostler_node.models.kcpps import is_url
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.processes import output_of
 from hostler_node.wire import exact_json
@@ -163,6 +165,9 @@ class LlamaServer(BuiltIn):
         """The slots are the first process's. Beside a text model, embeddings have a second one."""
         has_own_process = path in EMBEDDING_PATHS and bool(spec.settings.model_param)
         return super().takes_slot(spec, path) and not has_own_process
+
+    def caches(self) -> Sequence[str]:
+        return ("llama.cpp", "huggingface") if any(map(is_url, self.launch.spec.mentions())) else ()
 
     def endpoint_for(self, path: str) -> Endpoint:
         return self.endpoints[-1 if path in EMBEDDING_PATHS else 0]

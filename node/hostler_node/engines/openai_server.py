@@ -1,6 +1,7 @@
 """What the engines share that are known only by OpenAI's API."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -31,6 +32,10 @@ class OpenAiServer(Backend):
         """The server may not use the template that we found, so that proves nothing against a request."""
         card = model.card
         return replace(card, takes_tools=card.takes_tools or None, thinks=card.thinks or None)
+
+    def caches(self) -> Sequence[str]:
+        """A command often runs one of these engines too."""
+        return "huggingface", "torch", "vllm", "sglang", "flashinfer"
 
     async def _recognise(self) -> None:
         self.ollama_card = await ask_for_card(self.endpoints[0], self.model_name(self.launch.spec))

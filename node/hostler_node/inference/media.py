@@ -19,11 +19,11 @@ _LOCATIONS |= {"file_url", "input_audio", "input_video"}
 _DATA = {"tools", "functions", "arguments", "metadata", "response_format", "json_schema", "format", "schema"}
 _DATA |= {"guided_json", "structured_outputs", "output_config", "output_format", "chat_template_kwargs"}
 
-_SIGNS = (b"image", b"audio", b"video", b"url")
-_POSSIBLE_KEY = re.compile(rb'(?:image|audio|video|url)(?:s|_data)?"\s*:')
+# The end of any key above. It begins with the quote, as a search for one byte is fast.
+_ENDINGS = (b"image", b"audio", b"video", b"url", b"images", b"audios", b"videos", b"_data")
+_POSSIBLE_KEY = re.compile(rb'"(?=\s*:)(?i:%s)' % b"|".join(b'(?<=%s")' % ending for ending in _ENDINGS))
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
-# SGLang opens anything that begins with a slash. A JPEG in base64 begins /9j/, and an MP3 // or /+.
-_INLINE = re.compile(r"data:|(?:/9j/|//[A-Za-z0-9+/]{64}|/\+|(?!/))[A-Za-z0-9+/=\s]*\Z")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\s]*")
 # Narrower than a URL may be, so that no parser could find another host in it.
 _PLAIN_URL = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d+)?(?:/[!-\[\]-~]*)?")
 
@@ -31,55 +31,59 @@ _PLAIN_URL = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d+)?(?
 class _Seen(NamedTuple):
     """All that is kept of a JSON object."""
 
-    own: list[str]  # its `url` and `data`, which are locations if the key above it says so
     found: list[tuple[str, str]]  # each key and location beneath it
+    # These are locations only if the object turns out to be in a certain place.
+    urls: list[str]
+    data: list[str]
+    is_text: bool  # as Anthropic's document of plain text is, which has that text under `data`
+    tool_input: list[tuple[str, str]]  # what was found in the arguments of Anthropic's tool_use
 
 
 def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
     """Raises BadRequest."""
-    if not _may_name_media(body):
+    if not (_POSSIBLE_KEY.search(body) or _ESCAPED_LETTER.search(body)):
         return
     try:
         # Every pair is seen, as engines differ in which of a repeated key they take.
         seen = json.loads(body, object_pairs_hook=_look_at, parse_int=len, parse_float=len)
     except (ValueError, RecursionError) as error:
         raise BadRequest("the body must be a JSON object") from error
-    for key, location in seen.found:
+    for key, location in (*seen.found, *seen.tool_input):
         url = _PLAIN_URL.fullmatch(location)
         if not (url and url[1].lower().strip("[]") in allowed_hosts):
             raise BadRequest(
-                f"{key}: engines here open no file and fetch no URL; send the content as a data: URL "
-                "or in base64, or ask an admin to add the URL's host to models.media_hosts on the nodes"
+                f"{key}: engines here open no file and fetch no URL; send the content as a data: URL, "
+                "or ask an admin to add the URL's host to models.media_hosts on the nodes"
             )
 
 
-def _may_name_media(body: bytes) -> bool:
-    has_key = any(sign in body for sign in _SIGNS) and _POSSIBLE_KEY.search(body)
-    return bool(has_key or _ESCAPED_LETTER.search(body))
-
-
 def _look_at(pairs: list[tuple[str, Any]]) -> _Seen:
-    seen = _Seen([], [])
-    # Anthropic's tool_use has the tool's own arguments under `input`.
-    is_tool_use = [value for key, value in pairs if key == "type"] == ["tool_use"]
-    for key, value in pairs:
-        if key in _DATA or (key == "input" and is_tool_use):
-            continue
-        for item in _flattened(value):
+    kinds = [value for key, value in pairs if key == "type"]
+    seen = _Seen([], [], [], kinds == ["text"], [])
+    for typed, value in pairs:
+        key = typed.casefold()  # servers in Go read a key in any letter case
+        found = seen.tool_input if key == "input" and kinds == ["tool_use"] else seen.found
+        for item in () if key in _DATA else _flattened(value):
             if isinstance(item, _Seen):
-                seen.found.extend(item.found)
+                found += item.found
                 if key in _LOCATIONS or key == "source":
-                    seen.found.extend((key, location) for location in item.own)
-            elif key in _LOCATIONS and not _INLINE.match(item):
-                seen.found.append((key, item))
-            elif key == "url" or (key == "data" and not _is_text_source(pairs)):
-                seen.own.extend([] if _INLINE.match(item) else [item])
+                    data = [] if key == "source" and item.is_text else item.data
+                    found += [(key, location) for location in (*item.urls, *data)]
+            elif key in _LOCATIONS and not _is_content(key, item):
+                found.append((key, item))
+            elif key in ("url", "data") and not _is_content(key, item):
+                (seen.urls if key == "url" else seen.data).append(item)
     return seen
 
 
-def _is_text_source(pairs: list[tuple[str, Any]]) -> bool:
-    """Anthropic's document of plain text has that text under `data`."""
-    return [value for key, value in pairs if key == "type"] == ["text"]
+def _is_content(key: str, text: str) -> bool:
+    """Bare base64 can spell a path too. It passes only under keys where no engine would open it."""
+    if key in ("image", "images", "image_data"):
+        # SGLang opens what begins with a slash. A JPEG begins /9j/, which is no folder.
+        may_be_bare = not text.startswith("/") or text.startswith("/9j/")
+    else:
+        may_be_bare = key == "data"
+    return not text or text.startswith("data:") or (may_be_bare and _BASE64.fullmatch(text) is not None)
 
 
 def _flattened(value: Any) -> list[str | _Seen]:

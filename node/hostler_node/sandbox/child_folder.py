@@ -4,12 +4,16 @@ import asyncio
 import os
 import secrets
 import shutil
+import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 PREFIX = "hostler-child-"
 
 _MAX_PARENT_LENGTH = 40  # a socket's path has at most 107 bytes, and vLLM's names take 37
+_STARTING_SECONDS = 600  # a folder that is younger may be waiting for its keeper
 
 
 class ChildFolder:
@@ -24,6 +28,24 @@ class ChildFolder:
 
     async def remove(self) -> None:
         await asyncio.to_thread(shutil.rmtree, self.path, ignore_errors=True)
+
+
+def remove_abandoned() -> None:
+    """Removes those whose keepers were killed, as by a loss of power. A keeper locks its folder. Blocking."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    for folder in usual_parent().glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                status = os.fstat(descriptor)
+                if status.st_uid == os.getuid() and time.time() - status.st_mtime > _STARTING_SECONDS:
+                    shutil.rmtree(folder)
+            finally:
+                os.close(descriptor)
 
 
 def usual_parent() -> Path:

@@ -35,6 +35,7 @@ class EngineNeeds:
 
     reads: Sequence[Path] = ()
     writes: Sequence[Path] = ()
+    caches: Sequence[str] = ()  # the folders that it may make in the user's cache
     settings: Sequence[str] = ()  # values that reach it in a file, and may be paths too
     hosted: Mapping[str, ServerConfig] = field(default_factory=dict)
     key: str = field(default="", repr=False)
@@ -74,9 +75,9 @@ class Sandbox:
             raise BackendFailed(CANNOT_CONFINE)
         if not self._config.mcp.sandbox:
             return Confinement(None, folder)
-        policy = self._new_policy(folder)
-        for cache in filter(os.path.exists, _engine_caches(self._config)):
-            policy.withhold(cache, Access.NONE)
+        policy = self._new_policy(
+            folder, [*self.model_files, *filter(os.path.exists, _engine_caches(self._config))]
+        )
         self._allow_basics(policy)
         self._allow_server(policy, server)
         # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
@@ -91,7 +92,11 @@ class Sandbox:
             raise BackendFailed(CANNOT_CONFINE)
         if not (self._config.mcp.sandbox and landlock.version()):
             return Confinement(None, folder)
-        policy = self._new_policy(folder)
+        # Engines share their caches, where a withheld file would keep them from adding a download.
+        shared = _engine_caches(self._config)
+        policy = self._new_policy(
+            folder, [file for file in self.model_files if not any(map(file.is_relative_to, shared))]
+        )
         self._allow_basics(policy)
         self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
         self._allow_program(policy, command, self._config.models.config_dir)
@@ -99,7 +104,8 @@ class Sandbox:
         in_home = [*_GPU_CACHES * has_gpu, *[".ollama"] * (Path(command[0]).name == "ollama")]
         if has_gpu:
             _load_nvidia_module()
-        for cache in (*(home() / name for name in in_home), *_named_by("HF_HOME", "LLAMA_CACHE")):
+        caches = [*(home() / name for name in in_home), *(_user_cache() / name for name in needs.caches)]
+        for cache in (*caches, *_named_by("HF_HOME", "LLAMA_CACHE")):
             policy.allow(_made(cache), Access.WRITE)
         policy.allow(Path("/proc"), Access.WRITE, is_own=True)  # CUDA fails if it cannot name its threads
         for path in needs.reads:
@@ -124,13 +130,13 @@ class Sandbox:
         write_private_json(file := folder / "sandbox.json", orders)
         return file
 
-    def _new_policy(self, folder: Path) -> Policy:
+    def _new_policy(self, folder: Path, withheld: Iterable[Path]) -> Policy:
         policy = Policy()
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
         protected.protect_own_files(policy, self._config)
         protected.protect_programs(policy, self._config)
         protected.protect_devices(policy)
-        for path in (*self.model_files, *protected.container_sockets(), *protected.service_manager_sockets()):
+        for path in (*withheld, *protected.container_sockets(), *protected.service_manager_sockets()):
             policy.withhold(path, Access.NONE)
         for parent in {child_folder.usual_parent(), *(each.parent for each in folders)}:
             policy.limit_names(parent, f"{child_folder.PREFIX}.*", Access.NONE, seals=True)

@@ -58,6 +58,7 @@ class Keeper:
         with open(self._link, "rb", closefd=False) as lines:
             order = json.loads(lines.readline() or "null")
         if order is not None:
+            _lock(order["folder"])
             self._keep(order)
             shutil.rmtree(order["folder"], ignore_errors=True)
 
@@ -141,6 +142,14 @@ class Keeper:
     def _tell(self, line: str) -> None:
         with suppress(OSError):
             os.write(self._link, f"{line}\n".encode())
+
+
+def _lock(folder: str) -> None:
+    """Until we exit, so that neither a node nor systemd-tmpfiles takes it for abandoned."""
+    import fcntl  # not at the top, as a node on Windows imports this file
+
+    with suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_DIRECTORY), fcntl.LOCK_SH)
 
 
 def _prepare(grants: list[landlock.Grant] | None) -> None:

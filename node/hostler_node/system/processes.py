@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
+from hostler_node.sandbox.child_folder import remove_abandoned
 from hostler_node.sandbox.sandbox import Confinement, Sandbox
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
@@ -138,6 +139,7 @@ class Launcher:
 
     async def end_orphans(self) -> None:
         await end_orphans(self._family)
+        await asyncio.to_thread(remove_abandoned)
 
     async def _keeper_for(self, child: Child) -> socket.socket:
         """Starts a keeper that has no order yet, and returns our end of its socket."""
