@@ -165,6 +165,13 @@ def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
 
     findings = read_config(config, profile=security_profile)
     report = check_models(findings.config) if findings.config and findings.config.hosts_models else Report()
+    if findings.config and findings.config.ca_file and findings.config.ca_file.exists():
+        from hostler_common.private_ca import open_authority
+
+        try:
+            open_authority(findings.config)
+        except ConfigError as error:
+            report.problems += error.problems
     for columns, rows in (
         ("GPU NAME MEMORY IN-USE", report.devices),
         ("MODEL NEEDS FROM FITS-ON", report.needs),

@@ -89,3 +89,4 @@ def test_a_name_that_the_authority_lacks_is_refused_with_the_remedy(fleet):
     router.stop()
     router.launch(server={"tls": {"names": ["llm.example.com"]}})
     assert router.wait() == 1 and "does not cover llm.example.com; to make a new one" in router.log
+    assert "does not cover llm.example.com" in router.command("check")[1]

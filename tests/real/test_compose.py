@@ -230,6 +230,7 @@ def test_a_changed_build_option_rebuilds_the_image_on_a_base_that_has_no_python(
 def test_the_filesystem_server_is_confined_in_the_nodes_container(tmp_path, monkeypatch, node_program):
     script = "/modules/node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
     files = {"command": "/nodejs/bin/node", "args": [script, "/", "${workspaceFolder}", "${userHome}"]}
+    files["env"] = {"OPENSSL_CONF": "/dev/null"}  # conda-forge's Node.js looks where it was installed
     other = {"command": "true", "env": {"PASSWORD": "another-toolsets-password"}}
     for name, server in (("dev", files), ("other", other)):
         (tmp_path / f"{name}.mcp.json").write_text(json.dumps({"mcpServers": {name: server}}))
@@ -242,7 +243,9 @@ def test_the_filesystem_server_is_confined_in_the_nodes_container(tmp_path, monk
 
         def call(tool, path, **more):
             body, _ = rpc_request("tools/call", {"name": tool, "arguments": {"path": path, **more}})
-            return client.post("/router/mcp?model=dev", json=body).json()["result"]["content"][0]["text"]
+            reply = client.post("/router/mcp?model=dev", json=body)
+            assert reply.is_success, reply.text
+            return reply.json()["result"]["content"][0]["text"]
 
         until(lambda: "dev" in (replicas(client) or ()))
         assert (
