@@ -99,7 +99,7 @@ def test_a_key_is_made_shown_once_used_and_revoked(fleet, busy_cluster, visit):
 
 
 @pytest.mark.parametrize("profile", ["secure", "trusted_lan"])
-def test_a_monitor_key_sees_everything_and_can_change_nothing(busy_cluster, visit, profile):
+def test_a_monitor_key_sees_all_but_logs_and_can_change_nothing(busy_cluster, visit, profile):
     master, _ = busy_cluster(security={"profile": profile})
     master.chat(BUSY, {"log": "a line"}, "done").raise_for_status()
     page = visit(master.url, key=None)
@@ -115,7 +115,8 @@ def test_a_monitor_key_sees_everything_and_can_change_nothing(busy_cluster, visi
         if view == "Models":
             page.button(BUSY).click()
             page.button(f"Log of {BUSY} on a").click()
-            expect(page.view.get_by_role("log")).to_contain_text("a line")
+            expect(page.view).to_contain_text("they need an admin key")
+            expect(page.view).not_to_contain_text("a line")
         expect(changing).to_have_count(0)
     assert not master.listed("requests", key="wall", failed=True)
 

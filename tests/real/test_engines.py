@@ -86,7 +86,7 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
 def test_the_estimate_is_within_a_tenth_of_the_buffers_that_the_server_logs(fleet, provided, build):
     weights, logs = (
         str(provided("MODEL", "a GGUF file")),
-        {size: fleet.home / f"{size}.log" for size in (512, 2048, 8192)},
+        {size: fleet.home / f"shared/{size}.log" for size in (512, 2048, 8192)},
     )
     models = {
         f"{size}.model.yaml": {
