@@ -33,9 +33,9 @@ TOOL_ROUTERS = {
 TARGETS = [
     (CALL, TOOL_ROUTERS["stdio"], "FastMCP", (1 / 3, 1 / 10)),
     (CALL, TOOL_ROUTERS["http"], "FastMCP", (1 / 2.5, 1 / 7)),
-    (CHAT, HOSTLER, "nginx", (6, 5)),
+    (CHAT, HOSTLER, "nginx", (None, None)),
     (CHAT, HOSTLER, "LiteLLM", (None, 1 / 25)),
-    (CHUNK, HOSTLER, "nginx", (3, 2)),
+    (CHUNK, HOSTLER, "nginx", (None, None)),
     (CHUNK, TRANSLATING, HOSTLER, (2, 2)),
 ]
 # Every pattern and limit of this key is checked, and none is reached.

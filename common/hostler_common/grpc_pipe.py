@@ -8,12 +8,16 @@ from google.protobuf.message import Message
 
 from hostler_common.errors import LinkDown, WrongToken
 from hostler_common.pipes import MAX_MESSAGE_BYTES, M, parse
+from hostler_common.sizes import MB
 
 SERVICE = "hostler.NodeRoute"
 NODE_ID_KEY = "node-id-bin"  # in the metadata, so that a master can name a node whose messages it never reads
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Left to size the window itself, gRPC pings after each message, which costs an idle master half again.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 * MB),
     # Pings find a dead connection even while no request is using it.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
