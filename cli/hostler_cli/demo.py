@@ -154,6 +154,7 @@ def _serving(folder: Path, name: str, settings: dict[str, Any]) -> Iterator["sub
     config.write_text(yaml.safe_dump({**SHARED_SETTINGS, **settings}))
     # The user's own keys and store would replace the demo's.
     environment = {key: value for key, value in os.environ.items() if not key.startswith(PREFIXES)}
+    environment["XDG_CONFIG_HOME"] = str(folder / "user-config")  # so that no record of it is left behind
     command = [sys.executable, "-m", "hostler_cli", "serve", "--config", str(config)]
     with (
         (folder / f"{name}.log").open("wb") as log,

@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+from hostler_common import router_files
 from hostler_common.config import Limits
 from hostler_common.errors import ConfigError
 from hostler_common.logs import adjust_logging, configure_logging
@@ -62,6 +63,7 @@ def _start_reloading(live: LiveConfig, stack: AsyncExitStack) -> Tasks:
     tasks = Tasks()
     stack.push_async_callback(tasks.close)
     tasks.spawn(_reload_on_hangup(live))
+    live.listeners.append(lambda: tasks.spawn(asyncio.to_thread(router_files.record, live.config)))
     return tasks
 
 
@@ -71,6 +73,7 @@ def run(live: LiveConfig) -> None:
         _tune_malloc()
     configure_logging(config.logging.level, config.logging.format)
     live.listeners.append(lambda: adjust_logging(config.logging.level, config.logging.format))
+    router_files.record(config)
     role = _run_node if config.cluster.role == "node" else _run_master
     if sys.platform == "win32":
         asyncio.run(role(live))

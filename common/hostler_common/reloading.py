@@ -43,7 +43,7 @@ class LiveConfig:
         """`profile` is the command line's, which goes on overriding the file."""
         self.config = config
         self.certificates = certificates or Certificates()
-        self.listeners: list[Callable[[], None]] = []  # for those who keep something derived from either
+        self.listeners: list[Callable[[], object]] = []  # for those who keep something derived from either
         self._profile = profile
         self._hosts_models = config.hosts_models
         self._reloading = asyncio.Lock()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from hostler_common import router_files
 from hostler_common.config import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.hub import Pin
@@ -90,8 +91,11 @@ class Watcher:
 
     async def _scan(self) -> None:
         declared, running = self.declared, list(self._runner.scheduler.residents)
+        known_files = self._sandbox.model_files
         self._apply(await asyncio.to_thread(self._read, declared, self._in_use(), running))
         self.scanned_for = declared
+        if self._sandbox.model_files != known_files:
+            await asyncio.to_thread(router_files.record, self._config, self._sandbox.model_files)
 
     def _make_default_folder(self) -> None:
         if self._config.models.makes_its_folder:

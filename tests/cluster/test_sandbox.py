@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from hostler_common import router_files
+from hostler_common.config_file import read_config
 from hostler_node.sandbox import landlock
 from hostler_node.sandbox.child_folder import ChildFolder, remove_abandoned
 from tests.fakes.hub import FakeHub
@@ -132,6 +134,44 @@ def test_a_server_that_an_engine_hosts_gets_neither_that_engines_key_nor_a_sibli
     assert host.allowed(engine, [("read", file) for file in files]) == []
     inherited = host.router.call_json(engine, f"{prefix}environment")
     assert "GIVEN" in inherited and not inherited.keys() & {"LLAMA_API_KEY", "KCPP_PASSWORD"}
+
+
+@pytest.mark.parametrize("tool_host", TOOL_HOSTS)
+def test_no_child_reaches_the_files_of_its_users_other_routers(fleet, tool_host):
+    (token := fleet.home / "shared/token").write_text(KEYS["cluster"])
+    master = fleet.master(env={"HOSTLER_CLUSTER_TOKEN_FILE": str(token)})
+    (env_file := fleet.home / "shared/passwords").write_text("A=b")
+    stopped = fleet.node("b", {"dev.mcp.json": toolset(fleet.server(envFile=str(env_file)))})
+    stopped.stop()
+    records = fleet.home / "xdg-config/hostler/routers"
+    server = given(fleet.server(tools=TRY), fleet.home, master.folder, stopped.models, records)
+    fleet.node("a", {"M": fleet.with_tools(server, host=tool_host)})
+    private = [master.config, master.folder / "router-store/hostler.db", token]
+    private += [stopped.config, stopped.models / "dev.mcp.json", env_file]
+    attempts = [[act, str(file)] for file in private for act in ("read", *CHANGES)]
+    attempts += [[act, str(file)] for file in records.glob("*.json") for act in ("append", "remove")]
+    attempts += [["create", str(stopped.models / "new.mcp.json")], ["read", str(master.folder / "log")]]
+    allowed = master.call_json("M", f"{TOOL_HOSTS[tool_host][1]}try", {"attempts": attempts})
+    assert allowed == attempts[-1:]
+
+
+def test_records_are_kept_of_the_routers_that_started_last_and_still_have_a_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr(router_files, "MAX_ROUTERS", 3)
+    configs, weights = [], frozenset([Path(os.fsdecode(b"/models/caf\xe9.gguf"))])
+    for number in range(5):
+        (file := tmp_path / f"{number}.yaml").write_text("{}")
+        configs.append(read_config(file).require_config())
+        before = set(router_files.records_folder().glob("*"))
+        router_files.record(configs[-1], weights)
+        (written,) = set(router_files.records_folder().glob("*")) - before
+        os.utime(written, (number, number))
+    configs[3].file.unlink()
+    (router_files.records_folder() / "damaged.json").write_text("{")
+    assert [files.config for files in router_files.other_routers(configs[4])] == [configs[2].file]
+    router_files.record(configs[4])
+    assert len(list(router_files.records_folder().iterdir())) == 2
+    assert router_files.other_routers(configs[2])[0].model_files == weights
 
 
 def test_a_file_that_is_added_later_is_out_of_reach_too(host):

@@ -4,14 +4,10 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
 
-from hostler_common.config import Config, ServerTls, Tls
-from hostler_common.credentials import PREFIXES
-from hostler_common.private_files import state_dir
+from hostler_common.router_files import RouterFiles, records_folder
 from hostler_node.sandbox.landlock import Access
 from hostler_node.sandbox.policy import Policy
 
@@ -28,21 +24,34 @@ def home() -> Path:
     return Path(os.path.expanduser("~"))
 
 
-def protect_own_files(policy: Policy, config: Config) -> None:
-    file, store, models = config.file, config.cluster.store_dir, config.models.config_dir
-    copies = rf".*{re.escape(file.name)}.*|{re.escape(file.stem)}[-_. ].*ya?ml"
-    policy.limit_names(file.parent, copies, Access.NONE, seals=True)
-    policy.limit_names(store, _STORE_FILES, Access.NONE, seals=True)
-    for path in (file, state_dir(config), config.cache_dir, store / "downloads", *_key_files(config)):
-        policy.seal(path, Access.NONE)
-    others = (file, models, home())  # a folder that holds one of these has the user's own things too
-    for folder in (store, config.mcp.directory) if config.mcp.enabled else (store,):
-        if not any(Path(os.path.realpath(p)).is_relative_to(os.path.realpath(folder)) for p in others):
-            policy.fix(folder, Access.NONE)
-    with suppress(OSError):
-        for generated in config.mcp.directory.glob("*/servers.json"):
-            policy.seal(generated.parent, Access.NONE)
+def protect_routers(policy: Policy, routers: list[RouterFiles]) -> None:
+    # A folder that holds one of these has the user's own things too.
+    mixed = [home(), *(path for files in routers for path in (files.config, files.models))]
+    mixed = [Path(os.path.realpath(path)) for path in mixed]
+    policy.seal(records_folder(), Access.READ)
+    for files in routers:
+        _protect_secrets(policy, files)
+        _protect_models(policy, files.models)
+        _protect_engines(policy, files)
+        for folder in map(os.path.realpath, filter(None, (files.store, files.generated))):
+            if not any(path.is_relative_to(folder) for path in mixed):
+                policy.fix(Path(folder), Access.NONE)
 
+
+def _protect_secrets(policy: Policy, files: RouterFiles) -> None:
+    copies = rf".*{re.escape(files.config.name)}.*|{re.escape(files.config.stem)}[-_. ].*ya?ml"
+    policy.limit_names(files.config.parent, copies, Access.NONE, seals=True)
+    policy.limit_names(files.store, _STORE_FILES, Access.NONE, seals=True)
+    for path in files.private:
+        policy.seal(path, Access.NONE)
+    with suppress(OSError):
+        for generated in files.generated.glob("*/servers.json") if files.generated else ():
+            policy.seal(generated.parent, Access.NONE)
+    for public in files.certificates:
+        policy.seal(public, Access.READ)
+
+
+def _protect_models(policy: Policy, models: Path) -> None:
     policy.fix(models, Access.READ)
     policy.limit_names(models, _MODEL_FILES, Access.NONE, seals=True)
     policy.limit_names(models, r".*\.env|\.env\..*", Access.NONE, seals=False)
@@ -50,11 +59,17 @@ def protect_own_files(policy: Policy, config: Config) -> None:
         for entry in entries:
             if entry.is_symlink() and re.fullmatch(_MODEL_FILES, entry.name, re.IGNORECASE):
                 policy.seal(Path(entry), Access.NONE)
-    for public in _certificates(config):
-        policy.seal(public, Access.READ)
 
 
-def protect_programs(policy: Policy, config: Config) -> None:
+def _protect_engines(policy: Policy, files: RouterFiles) -> None:
+    if os.path.exists(beside_config := files.config.parent / "bin"):
+        policy.seal(beside_config, Access.READ)
+    for program in files.programs:
+        policy.seal(program, Access.READ)
+        policy.limit_names(program.parent, r".*\.so(\.\d+)*", Access.READ, seals=True)
+
+
+def protect_programs(policy: Policy) -> None:
     """Whoever could change these would run code outside the sandbox, at the next start or login."""
     for folder in SYSTEM_FOLDERS:
         policy.fix(folder, Access.READ)
@@ -62,12 +77,9 @@ def protect_programs(policy: Policy, config: Config) -> None:
         if folder.is_absolute():
             policy.fix(folder, Access.READ)
     # The first entry is the working folder under `python -m`.
-    for folder in (*map(Path, filter(None, sys.path[1:])), Path(sys.executable), config.file.parent / "bin"):
+    for folder in (*map(Path, filter(None, sys.path[1:])), Path(sys.executable)):
         if os.path.exists(folder):
             policy.seal(folder.absolute(), Access.READ)
-    for program in filter(None, (config.llama.binary_path, config.kobold.binary_path)):
-        policy.seal(program, Access.READ)
-        policy.limit_names(program.parent, r".*\.so(\.\d+)*", Access.READ, seals=True)
     policy.limit_names(home(), r"\..*", Access.READ, seals=False)
 
 
@@ -102,25 +114,3 @@ def _runtime_folders() -> tuple[Path, Path]:
 
 def _usable(paths: list[Path]) -> list[Path]:
     return [path for path in paths if os.access(path, os.W_OK)]
-
-
-def _key_files(config: Config) -> Iterator[Path]:
-    """Only those that exist are named from guesses, as each one keeps new files out of its folder."""
-    yield from config.store_key_files
-    for tls in filter(None, (config.server.tls, config.cluster.tls)):
-        yield from filter(None, [tls.key_file])
-    if config.ca_file:
-        yield config.ca_file.parent
-    for name, value in os.environ.items():
-        if name.startswith(PREFIXES) and name.endswith(("_TOKEN_FILE", "_URL_FILE")) and value:
-            yield Path(value).absolute()
-    guesses = [Path("/etc/hostler/environment")]  # where the systemd unit has its variables
-    if url := config.cluster.store_url:
-        guesses += [Path(unquote(name)) for name in re.findall(r"[?&](?:passfile|sslkey)=([^&]+)", url)]
-        guesses += [Path(os.environ.get("PGPASSFILE") or home() / ".pgpass"), home() / ".postgresql"]
-    yield from (path.absolute() for path in guesses if os.access(path, os.R_OK))
-
-
-def _certificates(config: Config) -> Iterator[Path]:
-    server, cluster = config.server.tls or ServerTls(), config.cluster.tls or Tls()
-    return filter(None, (config.ca_file, server.cert_file, cluster.cert_file, cluster.ca_file))

@@ -12,6 +12,7 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
 from hostler_common.private_files import write_private_json
+from hostler_common.router_files import files_of, other_routers
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
@@ -75,9 +76,9 @@ class Sandbox:
             raise BackendFailed(CANNOT_CONFINE)
         if not self._config.mcp.sandbox:
             return Confinement(None, folder)
-        policy = self._new_policy(
-            folder, [*self.model_files, *filter(os.path.exists, _engine_caches(self._config))]
-        )
+        policy = self._new_policy(folder)
+        for cache in filter(os.path.exists, _engine_caches(self._config)):
+            policy.withhold(cache, Access.NONE)
         self._allow_basics(policy)
         self._allow_server(policy, server)
         # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
@@ -93,10 +94,7 @@ class Sandbox:
         if not (self._config.mcp.sandbox and landlock.version()):
             return Confinement(None, folder)
         # Engines share their caches, where a withheld file would keep them from adding a download.
-        shared = _engine_caches(self._config)
-        policy = self._new_policy(
-            folder, [file for file in self.model_files if not any(map(file.is_relative_to, shared))]
-        )
+        policy = self._new_policy(folder, shared=_engine_caches(self._config))
         self._allow_basics(policy)
         self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
         self._allow_program(policy, command, self._config.models.config_dir)
@@ -130,11 +128,14 @@ class Sandbox:
         write_private_json(file := folder / "sandbox.json", orders)
         return file
 
-    def _new_policy(self, folder: Path, withheld: Iterable[Path]) -> Policy:
-        policy = Policy()
+    def _new_policy(self, folder: Path, shared: Sequence[Path] = ()) -> Policy:
+        """Every model's files are withheld, but for those in the `shared` folders."""
+        policy, others = Policy(), other_routers(self._config)
+        model_files = self.model_files.union(*(files.model_files for files in others))
+        withheld = [file for file in model_files if not any(map(file.is_relative_to, shared))]
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
-        protected.protect_own_files(policy, self._config)
-        protected.protect_programs(policy, self._config)
+        protected.protect_routers(policy, [files_of(self._config), *others])
+        protected.protect_programs(policy)
         protected.protect_devices(policy)
         for path in (*withheld, *protected.container_sockets(), *protected.service_manager_sockets()):
             policy.withhold(path, Access.NONE)
