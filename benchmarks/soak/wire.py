@@ -2,10 +2,10 @@
 
 import socket
 import struct
-import threading
 from contextlib import contextmanager, suppress
 
 from benchmarks.soak.cluster import PLANTED, PRIVATE_WORDS
+from benchmarks.soak.watches import repeating
 
 _EVERY_PROTOCOL, _IPV4, _TCP = 3, b"\x08\x00", 6
 _ETHERNET_BYTES = 14
@@ -21,24 +21,17 @@ class WireWatch:
 
     @contextmanager
     def listening(self):
-        done = threading.Event()
-        thread = threading.Thread(target=self._listen, args=(done,))
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-
-    def _listen(self, done):
         with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_EVERY_PROTOCOL)) as tap:
             tap.settimeout(0.5)
             tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
-            while not done.is_set():
-                with suppress(TimeoutError):
-                    frame, (device, *_) = tap.recvfrom(1 << 17)
-                    if device.startswith("to-") and frame[12:14] == _IPV4 and frame[23] == _TCP:
-                        self._scan(frame)
+            with repeating(lambda: self._receive(tap), 0):
+                yield
+
+    def _receive(self, tap):
+        with suppress(TimeoutError):
+            frame, (device, *_) = tap.recvfrom(1 << 17)
+            if device.startswith("to-") and frame[12:14] == _IPV4 and frame[23] == _TCP:
+                self._scan(frame)
 
     def _scan(self, frame):
         ports = struct.unpack_from(">HH", frame, _ETHERNET_BYTES + 4 * (frame[_ETHERNET_BYTES] & 15))

@@ -125,9 +125,8 @@ class Store:
             if not declarations.has_plain_rows(connection):
                 return
         if not self.is_shared:
-            self._outside_transaction(
-                "VACUUM"
-            )  # first, so that a crash between the two leaves nothing behind
+            # This comes first, so that a crash between the two leaves nothing behind.
+            self._outside_transaction("VACUUM")
         with self._engine.begin() as connection:
             declarations.encrypt_plain_rows(connection, self.data_keys)
         if self.is_shared:

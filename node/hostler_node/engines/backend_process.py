@@ -63,8 +63,8 @@ class BackendProcess:
     async def wait(self) -> str:
         """Returns when it ends, saying how."""
         assert self.child is not None
-        how, said = await self.child.wait(), self.output.tail()
-        return f"{self.program} {how}: {said}{self._launch.launcher.sandbox.denial_hint(said)}"
+        how = await self.child.wait()
+        return f"{self.program} {how}: {self._launch.launcher.sandbox.with_denial_hint(self.output.tail())}"
 
     async def stop(self) -> None:
         try:

@@ -65,10 +65,11 @@ class Sandbox:
         self._config = config
         self.model_files: frozenset[Path] = frozenset()  # every model's weights, template and env files
 
-    def denial_hint(self, output: str) -> str:
-        """For the error of a child that has ended."""
+    def with_denial_hint(self, output: str) -> str:
+        """The last words of a child that has ended, with a remedy if the sandbox may be why."""
         is_denied = self._config.mcp.sandbox and landlock.version() and _DENIED.search(output)
-        return " (it is confined; name any folder that it needs in its args or env)" if is_denied else ""
+        remedy = "it is confined; name any folder that it needs in its args or env"
+        return f"{output} ({remedy})" if is_denied else output
 
     def for_server(self, server: ServerConfig, folder: Path) -> Confinement:
         """Raises BackendFailed."""

@@ -141,9 +141,9 @@ async def stdio_streams(
             write(_as_line(item.message.model_dump(by_alias=True, exclude_unset=True)))
 
     async def watch() -> None:
-        how, said = await child.wait(), output.tail()
+        how = await child.wait()
         if not ended.done():
-            ended.set_result(f"{how}: {said}{launcher.sandbox.denial_hint(said)}")
+            ended.set_result(f"{how}: {launcher.sandbox.with_denial_hint(output.tail())}")
         deliver.close()
         shortcut.close()
 
