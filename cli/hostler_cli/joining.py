@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from hostler_cli.starter import write_node_config
+from hostler_common import router_files
 from hostler_common.certificates import read_certificates
 from hostler_common.config import ROUTE_PORT, Address, Config
 from hostler_common.config_file import read_config, rule_problems
@@ -56,6 +57,8 @@ def join(
     yield f"the master at {config.masters[0]} accepts this host, as node {config.cluster.node_id}"
     cluster |= {"master": [*map(str, config.masters)]} | ({"labels": config.cluster.labels} if labels else {})
     yield from write_node_config(file, cluster)
+    if written := read_config(file).config:
+        router_files.record(written)
 
 
 def _route_address(typed: str) -> str:

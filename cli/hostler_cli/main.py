@@ -103,11 +103,13 @@ def init(
     from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
     from hostler_cli.starter_models import write_models
+    from hostler_common import router_files
 
     if plain_http and not master:
         raise BadRequest("--plain-http goes with --master; without that, the router listens on loopback")
     print(write_config(config, is_master=master, plain_http=plain_http))
     settings = _load(config).require_config()
+    router_files.record(settings)
     if master and settings.cluster.role != "master":
         remedy = "set cluster.role to master, server.bind to 0.0.0.0:8080 and server.tls, and run this again"
         raise BadRequest(f"{config} is not a master's config; {remedy}")

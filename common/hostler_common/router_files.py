@@ -22,9 +22,20 @@ from hostler_common.private_files import state_dir, write_private_json
 
 log = logging.getLogger("hostler")
 
-MAX_ROUTERS = 32  # those that started last
+MAX_ROUTERS = 32  # those that were recorded last
 
 _recording = threading.Lock()
+
+
+class ModelFiles(BaseModel, frozen=True):
+    """The files that a router's models and toolsets name, wherever they are."""
+
+    weights: frozenset[Path] = frozenset()  # with chat templates
+    env_files: frozenset[Path] = frozenset()
+
+    @property
+    def paths(self) -> frozenset[Path]:
+        return self.weights | self.env_files
 
 
 class RouterFiles(BaseModel):
@@ -35,7 +46,7 @@ class RouterFiles(BaseModel):
     private: list[Path]
     certificates: list[Path]
     programs: list[Path]
-    model_files: frozenset[Path] = frozenset()  # weights, templates and env files, wherever they are
+    model_files: ModelFiles = ModelFiles()
 
 
 def files_of(config: Config) -> RouterFiles:
@@ -57,19 +68,23 @@ def records_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hostler/routers")
 
 
-def record(config: Config, model_files: frozenset[Path] | None = None) -> None:
+def record(config: Config, model_files: ModelFiles | None = None) -> None:
     """The record outlasts the router, whose files stay while it is stopped. None keeps its model files."""
     own = records_folder() / f"{hashlib.sha256(os.fsencode(config.file)).hexdigest()[:16]}.json"
     try:
         with _recording:
             files = files_of(config)
-            earlier = _current_records().get(own, files)
-            files.model_files = earlier.model_files if model_files is None else model_files
+            files.model_files = model_files or recorded_model_files(config)
             write_private_json(own, files.model_dump(mode="json"))
         for file in set(records_folder().glob("*.json")) - _current_records().keys():
             file.unlink(missing_ok=True)
     except OSError as error:
         log.debug("cannot record this router's files in %s: %s", records_folder(), error.strerror)
+
+
+def recorded_model_files(config: Config) -> ModelFiles:
+    own = (files.model_files for files in _current_records().values() if files.config == config.file)
+    return next(own, ModelFiles())
 
 
 def other_routers(config: Config) -> list[RouterFiles]:

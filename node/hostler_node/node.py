@@ -63,6 +63,7 @@ class Node:
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.spawn(self._watcher.run())
+        self._tasks.spawn(self._launcher.monitor.run())
         self._tasks.spawn(self._declarations.run())
         self._tasks.spawn(self._runner.keep_time())
         self._tasks.spawn(self._runner.memory.gauge.keep_reading())

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,6 +63,7 @@ class Watcher:
     async def first_scan(self) -> None:
         """Raises ConfigError if the folder cannot be read."""
         await asyncio.to_thread(self._make_default_folder)
+        self._sandbox.model_files = await asyncio.to_thread(router_files.recorded_model_files, self._config)
         await self._scan()
 
     async def run(self) -> None:
@@ -158,12 +159,21 @@ class Watcher:
             for finding in scan.findings(name):
                 if finding not in known:
                     log.warning("%s", Problem(str(model.file), finding.key, finding.message))
-        self._sandbox.model_files = frozenset(
-            Path(os.path.normpath(file))
-            for model in scan.models.values()
-            for file in (*model.engine.files(), *model.other_files)
-        )
+        self._sandbox.model_files = _model_files(scan, self._sandbox.model_files)
         self._runner.follow(scan.models)
         self._hosts.follow(scan.models)
         self.downloads.follow(scan.downloads.values())
         self._notify()
+
+
+def _model_files(scan: Scan, earlier: router_files.ModelFiles) -> router_files.ModelFiles:
+    """A file that is broken cannot say which env files it names, so none is released until it is mended."""
+
+    def normalized(files: Iterable[str | Path | None]) -> frozenset[Path]:
+        return frozenset(Path(os.path.normpath(file)) for file in files if file)
+
+    models, kept = scan.models.values(), earlier.env_files if scan.broken else frozenset()
+    return router_files.ModelFiles(
+        weights=normalized(file for model in models for file in (*model.engine.files(), model.template_file)),
+        env_files=kept | normalized(file for model in models for file in model.env_files),
+    )

@@ -139,13 +139,14 @@ def test_a_server_that_an_engine_hosts_gets_neither_that_engines_key_nor_a_sibli
 @pytest.mark.parametrize("tool_host", TOOL_HOSTS)
 def test_no_child_reaches_the_files_of_its_users_other_routers(fleet, tool_host):
     (token := fleet.home / "shared/token").write_text(KEYS["cluster"])
-    master = fleet.master(env={"HOSTLER_CLUSTER_TOKEN_FILE": str(token)})
+    user = {"XDG_CONFIG_HOME": str(fleet.home / "xdg-config")}
+    master = fleet.master(env={"HOSTLER_CLUSTER_TOKEN_FILE": str(token), **user})
     (env_file := fleet.home / "shared/passwords").write_text("A=b")
-    stopped = fleet.node("b", {"dev.mcp.json": toolset(fleet.server(envFile=str(env_file)))})
+    stopped = fleet.node("b", {"dev.mcp.json": toolset(fleet.server(envFile=str(env_file)))}, env=user)
     stopped.stop()
     records = fleet.home / "xdg-config/hostler/routers"
     server = given(fleet.server(tools=TRY), fleet.home, master.folder, stopped.models, records)
-    fleet.node("a", {"M": fleet.with_tools(server, host=tool_host)})
+    fleet.node("a", {"M": fleet.with_tools(server, host=tool_host)}, env=user)
     private = [master.config, master.folder / "router-store/hostler.db", token]
     private += [stopped.config, stopped.models / "dev.mcp.json", env_file]
     attempts = [[act, str(file)] for file in private for act in ("read", *CHANGES)]
@@ -158,7 +159,7 @@ def test_no_child_reaches_the_files_of_its_users_other_routers(fleet, tool_host)
 def test_records_are_kept_of_the_routers_that_started_last_and_still_have_a_config(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setattr(router_files, "MAX_ROUTERS", 3)
-    configs, weights = [], frozenset([Path(os.fsdecode(b"/models/caf\xe9.gguf"))])
+    configs, weights = [], router_files.ModelFiles(weights={Path(os.fsdecode(b"/models/caf\xe9.gguf"))})
     for number in range(5):
         (file := tmp_path / f"{number}.yaml").write_text("{}")
         configs.append(read_config(file).require_config())

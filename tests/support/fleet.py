@@ -76,8 +76,8 @@ class Fleet:
             settings["auth"] = {"inference_keys": [KEYS["inference"]], "admin_keys": [KEYS["admin"]]}
         if role == "master":
             settings["cluster"]["bind"] = f"127.0.0.1:{free_port()}"
-        # Or each router would hide the files of every other test's.
-        env = {"XDG_CONFIG_HOME": str(self.home / "xdg-config"), **(env or {})}
+        # Each router stands for a host of its own, and so knows nothing of the others' files.
+        env = {"XDG_CONFIG_HOME": str(self.home / "xdg-config" / name), **(env or {})}
         router = Router(self.home, name, merged(settings, changes), env, launch or self._launch)
         for model, model_settings in (models or {}).items():
             router.write_model(model, model_settings)

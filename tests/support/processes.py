@@ -82,8 +82,9 @@ def suspend(pid):
 def hostler(*arguments, env=None, cwd=None):
     """Runs the command to its end."""
     command = [sys.executable, "-m", "hostler_cli", *map(str, arguments)]
-    environment = {**os.environ, "COLUMNS": "200", **(env or {})}
-    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=110)
+    with tempfile.TemporaryDirectory() as records:  # `init` and `join` record what they write
+        environment = {**os.environ, "COLUMNS": "200", "XDG_CONFIG_HOME": records, **(env or {})}
+        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=110)
 
 
 def _run_forked(arguments, env, log):
@@ -112,8 +113,8 @@ class Forked:
 
 def run_forked(folder, *arguments):
     """As `hostler`, but without the imports' second. Gives the exit status, and all that was printed."""
-    with tempfile.NamedTemporaryFile("r", dir=folder) as log:
-        command = Forked(list(map(str, arguments)), {"COLUMNS": "200"}, log.name)
+    with tempfile.NamedTemporaryFile("r", dir=folder) as log, tempfile.TemporaryDirectory() as records:
+        command = Forked(list(map(str, arguments)), {"COLUMNS": "200", "XDG_CONFIG_HOME": records}, log.name)
         until(lambda: command.poll() is not None, 100)
         return command.poll(), log.read()
 

@@ -11,7 +11,7 @@ from hostler_common.paths import ON_WINDOWS
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.launch import Launch
 from hostler_node.sandbox.child_folder import ChildFolder
-from hostler_node.sandbox.sandbox import EngineNeeds
+from hostler_node.sandbox.sandbox import Confinement, EngineNeeds
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
 from hostler_node.system.lines import Output
@@ -34,6 +34,7 @@ class BackendProcess:
         self.key = launch.spec.server.api_key or secrets.token_hex(24)
         self.output = Output(launch.redactor.including(self.key), on_line)
         self.child: Child | None = None
+        self.confinement = Confinement(None, folder.path)  # until it starts
         self._launch = launch
         self._folder = folder
         # Any user of the host can reach a loopback port, and engines leave some routes without a key.
@@ -49,6 +50,7 @@ class BackendProcess:
         launch, launcher = self._launch, self._launch.launcher
         needs = replace(needs, key=self.key)
         confinement = await asyncio.to_thread(launcher.sandbox.for_engine, command, env, needs, self.folder)
+        self.confinement = confinement
         # Its MCP servers get no signal at first, so that they can end when their stdin closes.
         first_step = keeper.SIGNAL_LEADER if launch.spec.servers else keeper.SIGNAL_ALL
         stdout, stderr = self.output.splitter(), self.output.splitter()

@@ -113,9 +113,8 @@ def build_model(
         weights=identity.weights_digest(settings, counted),
         size=size,
         redactor=Redactor(secrets),
-        other_files=frozenset(
-            filter(None, (*variables.files_read, template_file(settings, arguments, folder)))
-        ),
+        env_files=frozenset(variables.files_read),
+        template_file=template_file(settings, arguments, folder),
         card=read_card(header, settings, arguments, folder),
         serves=(
             served_by_kobold(run_as.settings)

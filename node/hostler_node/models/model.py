@@ -105,10 +105,16 @@ class Model:
     size: int
     redactor: Redactor
     created: int = 0
-    other_files: frozenset[Path] = frozenset()  # its servers' env files, and its chat template
+    env_files: frozenset[Path] = frozenset()  # its servers'
+    template_file: Path | None = None
     serves: Mapping[Purpose, bool] = field(default_factory=dict)  # what is left out is for the backend to say
     card: Card = field(default_factory=Card)
     warnings: tuple[Problem, ...] = ()  # of settings that do nothing
+
+    @property
+    def other_files(self) -> frozenset[Path]:
+        """Those whose contents count, apart from its own file and its weights."""
+        return self.env_files.union(filter(None, [self.template_file]))
 
     @property
     def capabilities(self) -> list[str]:

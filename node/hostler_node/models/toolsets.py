@@ -71,7 +71,7 @@ def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Mod
         size=0,
         created=int(file.stat().st_mtime),
         redactor=Redactor([*secrets, *node_secrets(config)]),
-        other_files=frozenset(variables.files_read),
+        env_files=frozenset(variables.files_read),
     )
 
 

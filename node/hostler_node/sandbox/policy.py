@@ -11,10 +11,29 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from hostler_node.sandbox.landlock import Access, Grant
 
 MAX_LINKS = 8  # in a chain that leads to a protected path
+
+
+class Limit(NamedTuple):
+    """The most that a child may do beneath a path or, with `names`, to the matching entries of a folder."""
+
+    path: Path
+    access: Access
+    names: re.Pattern[str] | None = None
+
+    def is_exceeded_by(self, grant: Grant) -> bool:
+        # Compared as text, as there may be thousands of grants for each limit.
+        granted, limited = os.path.join(grant[0], ""), os.path.join(self.path, "")
+        if grant[1] <= self.access:
+            return False
+        if limited.startswith(granted):
+            return True
+        entry = granted.removeprefix(limited).partition(os.sep)[0]
+        return granted.startswith(limited) and (self.names is None or bool(self.names.fullmatch(entry)))
 
 
 class Policy:
@@ -55,6 +74,14 @@ class Policy:
         real = _real(path)
         if is_own or not (real in self._fixed or any(map(self._is_sealed, (real, *real.parents)))):
             self._allowed[real] = max(access, self._allowed.get(real, access))
+
+    def limits(self) -> frozenset[Limit]:
+        by_name = [
+            Limit(folder, access, names)
+            for folder, patterns in self._patterns.items()
+            for names, access, _ in patterns
+        ]
+        return frozenset([*(Limit(path, access) for path, access in self._limits.items()), *by_name])
 
     def grants(self) -> list[Grant]:
         least: dict[Path, Access] = {}  # by folder, of all that is limited beneath it

@@ -12,12 +12,12 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
 from hostler_common.private_files import write_private_json
-from hostler_common.router_files import files_of, other_routers
+from hostler_common.router_files import ModelFiles, RouterFiles, files_of, other_routers
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
 from hostler_node.sandbox.landlock import Access, Grant
-from hostler_node.sandbox.policy import Policy
+from hostler_node.sandbox.policy import Limit, Policy
 from hostler_node.sandbox.protected import home
 from mcp_tool_router._servers.definition import ServerConfig
 
@@ -47,11 +47,16 @@ class Confinement:
     grants: list[Grant] | None  # None leaves the child unconfined
     folder: Path
     env: dict[str, str] = field(default_factory=dict)
+    known_limits: frozenset[Limit] = frozenset()  # what it allows despite these, it was meant to
 
     @property
     def default_env(self) -> dict[str, str]:
         """The child's own variables win over these."""
         return dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(self.folder)) | self.env
+
+    def exceeds(self, limits: frozenset[Limit]) -> bool:
+        added = limits - self.known_limits
+        return any(limit.is_exceeded_by(grant) for limit in added for grant in self.grants or ())
 
 
 def refuses_servers(config: Config) -> bool:
@@ -63,7 +68,23 @@ class Sandbox:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.model_files: frozenset[Path] = frozenset()  # every model's weights, template and env files
+        self.model_files = ModelFiles()
+
+    def limits(self) -> frozenset[Limit]:
+        """What no running child may exceed.
+
+        Weights and templates are not secrets, so adding a model restarts only a child that could change them.
+        """
+        if not (self._config.mcp.sandbox and landlock.version()):
+            return frozenset()
+        policy, routers, shared = Policy(), self._routers(), _engine_caches(self._config)
+        protected.protect_routers(policy, routers)
+        for files in routers:
+            for file in _outside(shared, files.model_files.weights):
+                policy.withhold(file, Access.READ)
+            for file in files.model_files.env_files:
+                policy.withhold(file, Access.NONE)
+        return policy.limits()
 
     def with_denial_hint(self, output: str) -> str:
         """The last words of a child that has ended, with a remedy if the sandbox may be why."""
@@ -77,13 +98,13 @@ class Sandbox:
             raise BackendFailed(CANNOT_CONFINE)
         if not self._config.mcp.sandbox:
             return Confinement(None, folder)
-        policy = self._new_policy(folder)
+        known_limits, policy = self.limits(), self._new_policy(folder)
         for cache in filter(os.path.exists, _engine_caches(self._config)):
             policy.withhold(cache, Access.NONE)
         self._allow_basics(policy)
         self._allow_server(policy, server)
         # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
-        return Confinement(policy.grants(), folder, {"HF_HOME": str(_tools_hub_cache())})
+        return Confinement(policy.grants(), folder, {"HF_HOME": str(_tools_hub_cache())}, known_limits)
 
     def for_engine(
         self, command: Sequence[str], env: Mapping[str, str], needs: EngineNeeds, folder: Path
@@ -95,7 +116,7 @@ class Sandbox:
         if not (self._config.mcp.sandbox and landlock.version()):
             return Confinement(None, folder)
         # Engines share their caches, where a withheld file would keep them from adding a download.
-        policy = self._new_policy(folder, shared=_engine_caches(self._config))
+        known_limits, policy = self.limits(), self._new_policy(folder, shared=_engine_caches(self._config))
         self._allow_basics(policy)
         self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
         self._allow_program(policy, command, self._config.models.config_dir)
@@ -114,7 +135,7 @@ class Sandbox:
         for server in hosted.values():  # a server can have no more than its engine
             self._allow_server(policy, server)
         orders = {ORDERS_VARIABLE: str(self._write_orders(hosted, env, needs.key, folder))} if hosted else {}
-        return Confinement(policy.grants(), folder, orders)
+        return Confinement(policy.grants(), folder, orders, known_limits)
 
     def _write_orders(
         self, hosted: Mapping[str, ServerConfig], env: Mapping[str, str], key: str, folder: Path
@@ -129,13 +150,17 @@ class Sandbox:
         write_private_json(file := folder / "sandbox.json", orders)
         return file
 
+    def _routers(self) -> list[RouterFiles]:
+        own = files_of(self._config)
+        own.model_files = self.model_files
+        return [own, *other_routers(self._config)]
+
     def _new_policy(self, folder: Path, shared: Sequence[Path] = ()) -> Policy:
         """Every model's files are withheld, but for those in the `shared` folders."""
-        policy, others = Policy(), other_routers(self._config)
-        model_files = self.model_files.union(*(files.model_files for files in others))
-        withheld = [file for file in model_files if not any(map(file.is_relative_to, shared))]
+        policy, routers = Policy(), self._routers()
+        withheld = _outside(shared, (file for files in routers for file in files.model_files.paths))
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
-        protected.protect_routers(policy, [files_of(self._config), *others])
+        protected.protect_routers(policy, routers)
         protected.protect_programs(policy)
         protected.protect_devices(policy)
         for path in (*withheld, *protected.container_sockets(), *protected.service_manager_sockets()):
@@ -161,7 +186,7 @@ class Sandbox:
             policy.allow(_made(home() / ".mcp-auth"), Access.WRITE)  # where it keeps its logins
 
     def _allow_given(self, policy: Policy, words: Iterable[str], env: Mapping[str, str], cwd: Path) -> None:
-        for path, access in given_paths(words, env, cwd, self.model_files):
+        for path, access in given_paths(words, env, cwd, self.model_files.paths):
             policy.allow(path, access)
 
     def _allow_program(self, policy: Policy, command: Sequence[str], cwd: Path) -> None:
@@ -169,6 +194,10 @@ class Sandbox:
         if re.search(r"(^|[/\s])(docker|podman|nerdctl)\s", " ".join(command)):
             for socket in protected.container_sockets():
                 policy.allow(socket, Access.READ)
+
+
+def _outside(folders: Sequence[Path], files: Iterable[Path]) -> list[Path]:
+    return [file for file in files if not any(map(file.is_relative_to, folders))]
 
 
 def _load_nvidia_module() -> None:

@@ -27,6 +27,7 @@ from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.launch import Launch
 from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
+from hostler_node.sandbox.monitor import RESTART_REASON
 from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.memory import Memory
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
@@ -47,6 +48,7 @@ class _Run:
     gone: asyncio.Event = field(default_factory=asyncio.Event)
     movable: set[Hold] = field(default_factory=set)
     is_hung: bool = False
+    is_outdated: bool = False  # its sandbox is, so nothing may keep it loaded
 
 
 class Runner:
@@ -98,7 +100,8 @@ class Runner:
             before, now = earlier.get(spec.name), models.get(spec.name)
             if now is not None and now.engine == spec and (before is None or before.engine != spec):
                 self.scheduler.change_policy(spec, self.memory.needs[spec.name])
-                self.scheduler.reinstate(spec)
+                if not self._runs[spec].is_outdated:
+                    self.scheduler.reinstate(spec)
         self._report_backoffs()
 
     async def load(self, spec: EngineSpec, trailer: Trailer | None = None) -> None:
@@ -241,11 +244,20 @@ class Runner:
         self._on_change()
 
     async def _reload(self, spec: EngineSpec, run: _Run) -> None:
-        """Replaces a backend that hung, unless another model has claimed its room by then."""
+        """Replaces a backend that has to end, unless another model has claimed its room by then."""
         await run.gone.wait()
         if spec.name in self.memory.needs and self.scheduler.fits(self.memory.needs[spec.name]):
             with suppress(Refusal):  # a failed load is logged
                 await self.load(spec)
+
+    async def _restart_if_outdated(self, resident: Resident[EngineSpec], run: _Run) -> None:
+        confinements = [process.confinement for process in run.backend.processes]
+        await race(self._launcher.monitor.until_outdated(confinements), run.gone.wait())
+        run.is_outdated = True
+        if not (run.gone.is_set() or resident.is_departing):
+            log.info("%s %s", resident.model.name, RESTART_REASON)
+            self.scheduler.unload(resident.model)
+            await self._reload(resident.model, run)
 
     async def _unload(self, spec: EngineSpec) -> None:
         if run := self._runs.get(spec):
@@ -303,6 +315,7 @@ class Runner:
         self.scheduler.loaded(resident, backend.reported_max_running)
         self.memory.loaded(resident)
         self._newly_loaded.put_nowait(backend)
+        self._reloads.spawn(self._restart_if_outdated(resident, run))
         self._on_change()
         self.last_error[model.name] = await race(
             backend.wait(), watch(backend, resident, limits, partial(self._set_hang, resident, run))

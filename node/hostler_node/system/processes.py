@@ -14,6 +14,7 @@ from pathlib import Path
 from hostler_common.config import Config
 from hostler_common.errors import BackendFailed
 from hostler_node.sandbox.child_folder import remove_abandoned
+from hostler_node.sandbox.monitor import SandboxMonitor
 from hostler_node.sandbox.sandbox import Confinement, Sandbox
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
@@ -88,6 +89,7 @@ class Launcher:
     def __init__(self, config: Config) -> None:
         self._environment = inherited_environment(os.environ, config.credentials)
         self.sandbox = Sandbox(config)
+        self.monitor = SandboxMonitor(self.sandbox)
         self._folder = config.models.config_dir
         # Scoped to this host and config: a PID seen from another container means nothing here.
         self._family = digest([socket.gethostname(), str(config.file), config.cluster.node_id])

@@ -13,6 +13,7 @@ from hostler_common.config import Limits
 from hostler_common.errors import BackendFailed, Phase, QueueFull, Refusal, RpcError, Unavailable
 from hostler_common.tasks import Changes, Tasks, race, wait_for_event
 from hostler_node.models.model import Model
+from hostler_node.sandbox.monitor import RESTART_REASON
 from hostler_node.system.lines import Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher, withheld_hint
@@ -91,6 +92,7 @@ class ServerConnection:
         self.error = ""
         self.is_starting = True  # the first attempt has no outcome yet
         self.is_tried = False  # it has one, or has run out of time
+        self.is_outdated = False  # its sandbox is, so NodeHost must replace it
         self.output = Output(model.redactor, self._on_output)
 
     @property
@@ -261,9 +263,13 @@ class ServerConnection:
         if transport != "stdio":
             return self._http_streams(transport, self._end)
         self._shortcut = pipe = PlainStdio()
-        return stdio_streams(
-            self.definition, self._launcher, self.output, self._limits.control_bytes, ended, pipe
-        )
+        limit = self._limits.control_bytes
+        return stdio_streams(self.definition, self._launcher, self.output, limit, ended, pipe, self._outdate)
+
+    def _outdate(self) -> None:
+        log.info("%s %s", self._label, RESTART_REASON)
+        self.is_outdated = True
+        self._on_change()
 
     def _http_streams(
         self, transport: str, on_end: Callable[[str], None], cookies: CookieJar | None = None

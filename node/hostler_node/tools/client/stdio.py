@@ -99,6 +99,7 @@ async def stdio_streams(
     limit: int,
     ended: asyncio.Future[str],
     shortcut: PlainStdio,
+    on_outdated: Callable[[], None],
 ) -> AsyncIterator[Streams]:
     """The SDK's own stdio client reads lines of any length, and would own the process in our place."""
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
@@ -147,6 +148,10 @@ async def stdio_streams(
         deliver.close()
         shortcut.close()
 
+    async def watch_sandbox() -> None:
+        await launcher.monitor.until_outdated([confinement])
+        on_outdated()
+
     command = [definition.command, *definition.args]
     stdout = LineSplitter(limit, on_line, on_overlong)
     output.begin_process()
@@ -156,10 +161,11 @@ async def stdio_streams(
         folder, tasks = ChildFolder(), Tasks()
         stack.push_async_callback(folder.remove)
         await folder.make()
+        confinement = await asyncio.to_thread(launcher.sandbox.for_server, definition, folder.path)
         child = await launcher.start(
             command,
             definition.env,
-            await asyncio.to_thread(launcher.sandbox.for_server, definition, folder.path),
+            confinement,
             stdout,
             output.splitter(),
             cwd=definition.cwd,
@@ -172,4 +178,5 @@ async def stdio_streams(
         shortcut.write = write
         tasks.spawn(write_for_sdk())
         tasks.spawn(watch())
+        tasks.spawn(watch_sandbox())
         yield incoming, outgoing

@@ -34,12 +34,15 @@ class _Server:
     connection: "ServerConnection"
     task: asyncio.Task[None]
 
+    def can_run(self, definition: ServerConfig) -> bool:
+        return not self.connection.is_outdated and self.connection.definition.is_started_like(definition)
+
 
 class NodeHost:
     """Owns a connection to each of the servers in one file, which is a model's or a toolset's.
 
-    An edit replaces only the servers that must be started differently. Each of those takes no new
-    call, and stops once its running calls have ended.
+    An edit replaces only the servers that must be started differently, and so does an outdated sandbox.
+    Each of those takes no new call, and stops once its running calls have ended.
     """
 
     def __init__(
@@ -169,13 +172,13 @@ class NodeHost:
         model, replaced, self._servers = self._model, self._servers, {}
         for name, definition in sorted(model.tools.servers.items()):
             old = replaced.get(name)
-            if old is not None and old.connection.definition.is_started_like(definition):
+            if old is not None and old.can_run(definition):
                 old.connection.definition = definition
                 old.connection.output.redactor = model.redactor
                 self._servers[name] = replaced.pop(name)
             else:
                 connection = connection_class(
-                    model, name, self._launcher, self._npx_starts, self._limits, self._relist
+                    model, name, self._launcher, self._npx_starts, self._limits, self._follow_servers
                 )
                 self._servers[name] = _Server(connection, self._tasks.spawn(self._run(connection, old)))
         for server in replaced.values():
@@ -194,6 +197,12 @@ class NodeHost:
 
     def _all_tried(self) -> bool:
         return all(server.connection.is_tried for server in self._servers.values())
+
+    def _follow_servers(self) -> None:
+        if self._connection_class and any(each.is_outdated for each in self.connections.values()):
+            self._match_definitions(self._connection_class)
+        else:
+            self._relist()
 
     def _relist(self) -> None:
         sources, self._unmatched = {}, {}
