@@ -4,12 +4,10 @@ import json
 
 import pytest
 
-from tests.cluster.test_sandbox import TRY, given
+from tests.cluster.test_sandbox import TRY, every_child, given
 from tests.support.fleet import TOOL_HOSTS, tool, toolset
 from tests.support.processes import hostler, is_alive, until
 from tests.support.router import KEYS, content
-
-every_child = pytest.mark.parametrize("child", [*TOOL_HOSTS, "engine"])
 
 
 class Running:

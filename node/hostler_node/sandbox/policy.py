@@ -26,10 +26,11 @@ class Limit(NamedTuple):
     names: re.Pattern[str] | None = None
 
     def is_exceeded_by(self, grant: Grant) -> bool:
-        # Compared as text, as there may be thousands of grants for each limit.
-        granted, limited = os.path.join(grant[0], ""), os.path.join(self.path, "")
-        if grant[1] <= self.access:
+        path, access = grant
+        if access <= self.access:
             return False
+        # Compared as text, as there may be thousands of grants for each limit.
+        granted, limited = os.path.join(path, ""), os.path.join(self.path, "")
         if limited.startswith(granted):
             return True
         entry = granted.removeprefix(limited).partition(os.sep)[0]

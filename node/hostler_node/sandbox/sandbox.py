@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hostler_common.config import Config
@@ -71,24 +71,12 @@ class Sandbox:
         self.model_files = ModelFiles()
 
     def limits(self) -> frozenset[Limit]:
-        """What no running child may exceed.
-
-        Weights and templates are not secrets, so adding a model restarts only a child that could change them.
-        """
-        if not (self._config.mcp.sandbox and landlock.version()):
-            return frozenset()
-        policy, routers, shared = Policy(), self._routers(), _engine_caches(self._config)
-        protected.protect_routers(policy, routers)
-        for files in routers:
-            for file in _outside(shared, files.model_files.weights):
-                policy.withhold(file, Access.READ)
-            for file in files.model_files.env_files:
-                policy.withhold(file, Access.NONE)
-        return policy.limits()
+        """What no running child may exceed."""
+        return self._limits_of(self._routers()) if self._confines() else frozenset()
 
     def with_denial_hint(self, output: str) -> str:
         """The last words of a child that has ended, with a remedy if the sandbox may be why."""
-        is_denied = self._config.mcp.sandbox and landlock.version() and _DENIED.search(output)
+        is_denied = self._confines() and _DENIED.search(output)
         remedy = "it is confined; name any folder that it needs in its args or env"
         return f"{output} ({remedy})" if is_denied else output
 
@@ -98,13 +86,17 @@ class Sandbox:
             raise BackendFailed(CANNOT_CONFINE)
         if not self._config.mcp.sandbox:
             return Confinement(None, folder)
-        known_limits, policy = self.limits(), self._new_policy(folder)
+        routers = self._routers()
+        return replace(self._confine_server(server, folder, routers), known_limits=self._limits_of(routers))
+
+    def _confine_server(self, server: ServerConfig, folder: Path, routers: list[RouterFiles]) -> Confinement:
+        policy = self._new_policy(folder, routers)
         for cache in filter(os.path.exists, _engine_caches(self._config)):
             policy.withhold(cache, Access.NONE)
         self._allow_basics(policy)
         self._allow_server(policy, server)
         # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
-        return Confinement(policy.grants(), folder, {"HF_HOME": str(_tools_hub_cache())}, known_limits)
+        return Confinement(policy.grants(), folder, {"HF_HOME": str(_tools_hub_cache())})
 
     def for_engine(
         self, command: Sequence[str], env: Mapping[str, str], needs: EngineNeeds, folder: Path
@@ -113,10 +105,11 @@ class Sandbox:
         hosted = {name: server for name, server in needs.hosted.items() if server.command}
         if hosted and refuses_servers(self._config):
             raise BackendFailed(CANNOT_CONFINE)
-        if not (self._config.mcp.sandbox and landlock.version()):
+        if not self._confines():
             return Confinement(None, folder)
+        routers = self._routers()
         # Engines share their caches, where a withheld file would keep them from adding a download.
-        known_limits, policy = self.limits(), self._new_policy(folder, shared=_engine_caches(self._config))
+        policy = self._new_policy(folder, routers, shared=_engine_caches(self._config))
         self._allow_basics(policy)
         self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
         self._allow_program(policy, command, self._config.models.config_dir)
@@ -134,15 +127,22 @@ class Sandbox:
             policy.allow(_made(path), Access.WRITE, is_own=True)
         for server in hosted.values():  # a server can have no more than its engine
             self._allow_server(policy, server)
-        orders = {ORDERS_VARIABLE: str(self._write_orders(hosted, env, needs.key, folder))} if hosted else {}
-        return Confinement(policy.grants(), folder, orders, known_limits)
+        orders = {}
+        if hosted:
+            orders[ORDERS_VARIABLE] = str(self._write_orders(hosted, env, needs.key, folder, routers))
+        return Confinement(policy.grants(), folder, orders, self._limits_of(routers))
 
     def _write_orders(
-        self, hosted: Mapping[str, ServerConfig], env: Mapping[str, str], key: str, folder: Path
+        self,
+        hosted: Mapping[str, ServerConfig],
+        env: Mapping[str, str],
+        key: str,
+        folder: Path,
+        routers: list[RouterFiles],
     ) -> Path:
         orders, holding_key = {}, dict.fromkeys(name for name, value in env.items() if value == key)
         for name, server in hosted.items():
-            confinement = self.for_server(server, Path(tempfile.mkdtemp(dir=folder)))
+            confinement = self._confine_server(server, Path(tempfile.mkdtemp(dir=folder)), routers)
             defaults = {
                 each: value for each, value in confinement.default_env.items() if each not in server.env
             }
@@ -150,14 +150,28 @@ class Sandbox:
         write_private_json(file := folder / "sandbox.json", orders)
         return file
 
+    def _confines(self) -> bool:
+        return self._config.mcp.sandbox and bool(landlock.version())
+
     def _routers(self) -> list[RouterFiles]:
         own = files_of(self._config)
         own.model_files = self.model_files
         return [own, *other_routers(self._config)]
 
-    def _new_policy(self, folder: Path, shared: Sequence[Path] = ()) -> Policy:
+    def _limits_of(self, routers: list[RouterFiles]) -> frozenset[Limit]:
+        """Weights and templates are no secrets, so a new model restarts only a child that can change them."""
+        policy, shared = Policy(), _engine_caches(self._config)
+        protected.protect_routers(policy, routers)
+        for files in routers:
+            for file in _outside(shared, files.model_files.weights):
+                policy.withhold(file, Access.READ)
+            for file in files.model_files.env_files:
+                policy.withhold(file, Access.NONE)
+        return policy.limits()
+
+    def _new_policy(self, folder: Path, routers: list[RouterFiles], shared: Sequence[Path] = ()) -> Policy:
         """Every model's files are withheld, but for those in the `shared` folders."""
-        policy, routers = Policy(), self._routers()
+        policy = Policy()
         withheld = _outside(shared, (file for files in routers for file in files.model_files.paths))
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
         protected.protect_routers(policy, routers)
