@@ -75,6 +75,18 @@ def test_a_toolset_that_is_linked_later_is_hidden_from_running_children(fleet):
     until(lambda: not running.can("read", file))
 
 
+def test_a_later_routers_toolset_is_hidden_though_only_that_file_was_within_reach(fleet):
+    running = Running(fleet, "node")
+    (file := running.project / "dev.mcp.json").write_text("{}")
+    running.name_env_file(running.project / "passwords")  # so the folder's entries are granted one by one
+    until(lambda: not running.can("read", running.project / "passwords"))
+    (config := running.project / "new/config.yaml").parent.mkdir()
+    config.write_text(json.dumps({"models": {"config_dir": str(running.project)}}))
+    assert running.can("append", file) and not running.can("read", config)
+    assert hostler("init", "--config", config, env=running.user).returncode == 0
+    until(lambda: not running.can("read", file))
+
+
 def test_weights_that_are_named_later_cannot_be_changed_by_running_children(fleet):
     running = Running(fleet, "node")
     weights = fleet.weights("shared/project/later")
@@ -100,6 +112,21 @@ def test_an_engine_is_loaded_again_without_a_request(fleet):
     running.name_env_file(running.project / "passwords")
     assert fleet.wait_for("start", 2)["pid"] != running.pid
     assert not running.can("read", running.project / "passwords") and fleet.loads() == ["M", "M"]
+
+
+def test_an_edit_that_is_undone_does_not_keep_an_outdated_engine_loaded(fleet):
+    running = Running(fleet, "engine")
+    router, file = running.router, running.router.models / "M.kcpps"
+    settings = json.loads(file.read_text())
+    with router.stream("M", "one", {"gate": "end"}, "two"):
+        running.name_env_file(running.project / "passwords")
+        until(lambda: "is now protected" in router.log)
+        for marker, changes in (("edited", {"contextsize": 1234}), ("undone", {})):
+            router.write_model("M", settings | changes)
+            router.write_model(f"{marker}.mcp.json", toolset(fleet.server(marker)))
+            until(lambda marker=marker: router.mcp(marker, "tools/list").is_success)
+        fleet.open("end")
+    until(lambda: not is_alive(running.pid))
 
 
 def test_an_env_file_stays_hidden_while_its_toolset_is_broken(fleet):
