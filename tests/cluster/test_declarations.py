@@ -259,6 +259,7 @@ def test_a_nodes_own_files_fetch_their_weights_and_resume_after_a_kill(fleet, hu
     assert hub.transfers[1][1] > 100_000 and len(hub.transfers) == 4
 
     gate = hub.hold()
+    hub.faults.append(gate)  # for both downloads, as either may reach the hub first
     router.write_model("M.model.yaml", {"weights": TWO})
     router.write_model("K", {"model_param": ONE, "backend_mode": "kobold"})
     (router.folder / "vllm").symlink_to(router.fake("server"))
