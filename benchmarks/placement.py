@@ -9,7 +9,7 @@ from itertools import count
 from math import ceil, exp, log
 
 from benchmarks.report import command_line, print_table
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.sizes import GB
 from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.residents import Needs, State

@@ -4,7 +4,7 @@ import signal
 import time
 
 from benchmarks.soak.cluster import SHARING
-from hostler_common.credentials import new_key
+from hostler_common.config.credentials import new_key
 from tests.support.processes import until
 from tests.support.router import KEYS
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import httpx
+import httpx2
 
-from hostler_common.credentials import secret_from_environment
+from hostler_common.config.credentials import secret_from_environment
 from hostler_common.errors import BadRequest, ConfigError, Refusal, Unauthorized, Unavailable
 
 if TYPE_CHECKING:
-    from hostler_common.config import Config
+    from hostler_common.config.settings import Config
 
 DEFAULT_URL = "http://127.0.0.1:8080"
+_NAME_MISMATCHES = (62, 64)  # OpenSSL's codes for a wrong host name and a wrong IP address.
 
 
 class AdminClient:
@@ -28,7 +29,7 @@ class AdminClient:
         # Loading the usual authorities takes 30 ms, and plain HTTP has no use for them.
         trust = _trust(ca_file, own_ca) if ca_file or not self.url.startswith("http:") else False
         # The master bounds every wait, and a load may take many minutes.
-        self._http = httpx.Client(timeout=httpx.Timeout(10, read=None), verify=trust)
+        self._http = httpx2.Client(timeout=httpx2.Timeout(10, read=None), verify=trust)
 
     @classmethod
     def find(cls, url: str | None, config_file: Path | None, ca_file: Path | None) -> "AdminClient":
@@ -36,7 +37,7 @@ class AdminClient:
         key = secret_from_environment("ADMIN_TOKEN", os.environ) or ""
         if config_file is None:
             return cls(url or DEFAULT_URL, key, ca_file=ca_file)
-        from hostler_common.config_file import read_config
+        from hostler_common.config.file import read_config
 
         findings = read_config(config_file)
         if (config := findings.config) is None:
@@ -64,7 +65,7 @@ class AdminClient:
                 if response.status_code != 401:
                     break
             body = response.json()
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise Unavailable(f"cannot reach {self.url} ({error}); {self._remedy(error)}") from error
         except UnicodeEncodeError:
             raise BadRequest("an argument is not valid text in this terminal's encoding") from None
@@ -81,11 +82,14 @@ class AdminClient:
             raise Unavailable(f"{self.url} answered {response.status_code}; is it a Hostler master?")
         return body
 
-    def _remedy(self, error: Exception) -> str:
-        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-            is_plain = self.url.startswith("http:") and not isinstance(error, httpx.ConnectError)
+    def _remedy(self, error: BaseException) -> str:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            is_plain = self.url.startswith("http:") and not isinstance(error, httpx2.ConnectError)
             return "give --url or --config" + (", with https:// if it has server.tls" if is_plain else "")
-        if "mismatch" in str(error):
+        if cause.verify_code in _NAME_MISMATCHES:
             return "give --url with a name that its certificate holds"
         return "to trust a private CA, give --ca-file or HOSTLER_CA_FILE"
 
@@ -95,7 +99,7 @@ def _trust(ca_file: Path | None, own_ca: Path | None) -> ssl.SSLContext:
     try:
         if ca_file is not None:
             return ssl.create_default_context(cafile=ca_file)
-        context = httpx.create_ssl_context()
+        context = httpx2.create_ssl_context()
         if own_ca is not None and own_ca.exists():
             context.load_verify_locations(own_ca)
         return context

@@ -20,7 +20,7 @@ from rich.console import Console
 from hostler_cli import views
 from hostler_cli.admin_client import AdminClient
 from hostler_cli.demo_team import keep_busy
-from hostler_common.credentials import PREFIXES, new_key
+from hostler_common.config.credentials import PREFIXES, new_key
 from hostler_common.errors import StartupError, Unavailable
 from hostler_node.sandbox import landlock
 

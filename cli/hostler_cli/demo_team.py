@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import httpx
+import httpx2
 
 from hostler_cli.admin_client import AdminClient
 from hostler_common.errors import Refusal
@@ -28,10 +28,10 @@ def keep_busy(master: AdminClient, model: str, toolset: str, is_running: Callabl
     """The nightly job asks for more than its limit, so some requests fail. No tool call changes anything."""
     secrets = {name: master.post("keys", name=name, **grant)["key"] for name, grant in KEYS.items()}
     agent = AdminClient(master.url, secrets["shop-agent"])
-    with httpx.Client(base_url=master.url, timeout=60) as http:
+    with httpx2.Client(base_url=master.url, timeout=60) as http:
         while is_running():
             [name] = random.choices(list(KEYS), weights=(5, 3, 2))
-            with suppress(Refusal, httpx.HTTPError):  # the visitor may drain, disable or revoke anything
+            with suppress(Refusal, httpx2.HTTPError):  # the visitor may drain, disable or revoke anything
                 if name == "shop-agent":
                     arguments = {"product": random.choice(PRODUCTS)}
                     agent.mcp(toolset, "tools/call", name="get_price", arguments=arguments)

@@ -6,9 +6,9 @@ import socket
 from collections.abc import Iterator
 from ipaddress import IPv4Network
 
-from hostler_common.config import Address, Config, Server
-from hostler_common.credentials import peer_is_allowed
-from hostler_common.this_host import interfaces
+from hostler_common.config.credentials import peer_is_allowed
+from hostler_common.config.settings import Address, Config, Server
+from hostler_common.config.this_host import interfaces
 
 _EVERYWHERE = ("0.0.0.0", "::")
 _SHARED_SPACE = IPv4Network("100.64.0.0/10")  # Tailscale gives each host a /32 of it
@@ -39,7 +39,7 @@ def url_for_others(config: Config) -> str | None:
     own = (str(interface.ip) for interface in interfaces())
     hosts = [host for host in own if peer_is_allowed(host, config.server.allowed_cidrs)]
     if tls and config.ca_file:
-        from hostler_common.authority import names_in
+        from hostler_common.config.authority import names_in
 
         covered = names_in(config.ca_file.read_bytes())
         names = [name for name in covered if re.search("[a-z]", name) and name != "localhost"]

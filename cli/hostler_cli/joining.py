@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from hostler_cli.starter import write_node_config
-from hostler_common import router_files
-from hostler_common.certificates import read_certificates
-from hostler_common.config import ROUTE_PORT, Address, Config
-from hostler_common.config_file import read_config, rule_problems
+from hostler_common.config import router_files
+from hostler_common.config.certificates import read_certificates
+from hostler_common.config.file import read_config, rule_problems
+from hostler_common.config.paths import ON_WINDOWS
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.config.settings import ROUTE_PORT, Address, Config
+from hostler_common.config.validation import problems_from
 from hostler_common.errors import BadRequest, ConfigError, LinkDown, Problem, Unavailable, WrongToken
-from hostler_common.paths import ON_WINDOWS
-from hostler_common.reloading import LiveConfig
-from hostler_common.route_pb2 import MasterMessage
-from hostler_common.validation import problems_from
+from hostler_common.rpc.route_pb2 import MasterMessage
 
 _FLAGS = {
     "cluster.master": "the address",

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-from hostler_common.pipes import MemoryPipe, Pipe
+from hostler_common.rpc.pipes import MemoryPipe, Pipe
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.master import Master
@@ -44,7 +44,7 @@ async def local_node(master: Master) -> AsyncIterator[None]:
     node, tasks = Node(master.live, await find_devices_in_time(master.config)), Tasks()
     try:
         await node.start()
-        uplink = tasks.spawn(Uplink(node, _LocalDialer(master.sessions), JoinedMasters()).run())
+        uplink = tasks.keep_running(Uplink(node, _LocalDialer(master.sessions), JoinedMasters()).run)
         registry, node_id = master.registry, master.config.cluster.node_id
         uplink.add_done_callback(lambda _: registry.changes.notify())
         await registry.changes.wait_until(lambda: node_id in registry.members or uplink.done())

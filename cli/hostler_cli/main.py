@@ -19,7 +19,7 @@ from hostler_common.errors import BadRequest, HostlerError
 from hostler_common.logs import escape_controls
 
 if TYPE_CHECKING:
-    from hostler_common.config_file import Findings
+    from hostler_common.config.file import Findings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -49,7 +49,7 @@ def _say(text: str) -> None:
 
 
 def _load(file: Path, profile: str | None = None) -> "Findings":
-    from hostler_common.config_file import read_config
+    from hostler_common.config.file import read_config
 
     findings = read_config(file, profile=profile)
     for warning in findings.warnings:
@@ -80,7 +80,7 @@ def serve(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from hostler_cli.serve import run
-    from hostler_common.reloading import LiveConfig
+    from hostler_common.config.reloading import LiveConfig
 
     findings = _load(config, security_profile)
     run(LiveConfig(findings.require_config(), findings.certificates, security_profile))
@@ -103,7 +103,7 @@ def init(
     from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
     from hostler_cli.starter_models import write_models
-    from hostler_common import router_files
+    from hostler_common.config import router_files
 
     if plain_http and not master:
         raise BadRequest("--plain-http goes with --master; without that, the router listens on loopback")
@@ -116,7 +116,7 @@ def init(
     if plain_http and settings.server.tls:
         raise BadRequest(f"{config} exists, and serves HTTPS; for plain HTTP, remove server.tls from it")
     if settings.ca_file and not settings.ca_file.exists():
-        from hostler_common.private_ca import open_authority
+        from hostler_common.config.private_ca import open_authority
 
         print(f"wrote {settings.ca_file}, an authority for {', '.join(open_authority(settings).names)}")
     for line in write_models(settings, models) if settings.hosts_models or models else ():
@@ -144,7 +144,7 @@ def join(
 ) -> None:
     """Check a master's address and token, and write this host's config as a node of it."""
     from hostler_cli import joining
-    from hostler_common.credentials import secret_from_environment
+    from hostler_common.config.credentials import secret_from_environment
 
     if not (token := token or secret_from_environment("CLUSTER_TOKEN", os.environ)):
         raise BadRequest("give --token; `hostler init --master` prints the whole line on the master")
@@ -161,14 +161,14 @@ def _serve_command(config: Path) -> str:
 def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
     """Report every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
     from hostler_cli.views import print_table
-    from hostler_common.config_file import read_config
+    from hostler_common.config.file import read_config
     from hostler_common.errors import ConfigError
     from hostler_node.check import Report, check_models
 
     findings = read_config(config, profile=security_profile)
     report = check_models(findings.config) if findings.config and findings.config.hosts_models else Report()
     if findings.config and findings.config.ca_file and findings.config.ca_file.exists():
-        from hostler_common.private_ca import open_authority
+        from hostler_common.config.private_ca import open_authority
 
         try:
             open_authority(findings.config)
@@ -212,7 +212,7 @@ def demo(
 def health(config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Exit with 0 if this config's master is ready, or its node has joined one."""
     from hostler_cli.probe import require_healthy
-    from hostler_common.config_file import read_config
+    from hostler_common.config.file import read_config
 
     require_healthy(read_config(config).require_config())
 

@@ -11,7 +11,7 @@ from hostler_cli.options import AsJson, Target, say, with_target
 from hostler_common.errors import BadRequest
 
 if TYPE_CHECKING:
-    from hostler_common.model_document import Document
+    from hostler_common.spec.document import Document
 
 app = typer.Typer(no_args_is_help=True, help="Declare models on the master, for nodes to fetch and serve.")
 
@@ -34,7 +34,7 @@ def apply(
 ) -> None:
     """Declare a model, or roll out a change to one. Options win over the file."""
     from hostler_cli import model_views
-    from hostler_common.model_document import document_of
+    from hostler_common.spec.document import document_of
 
     default_name, document = _read(source)
     options = {"replicas": replicas, "engine": engine, "context": context, "nodes": nodes}
@@ -68,7 +68,7 @@ def remove(target: Target, name: Annotated[str, typer.Argument(help="The declara
 
 
 def _path(name: str) -> str:
-    from hostler_common.declarations import NAME, NAME_RULE
+    from hostler_common.spec.versions import NAME, NAME_RULE
 
     if not NAME.fullmatch(name):
         raise BadRequest(f"{name[:200]!r} cannot be declared: {NAME_RULE}")
@@ -77,9 +77,9 @@ def _path(name: str) -> str:
 
 def _read(source: str) -> tuple[str, "Document"]:
     """The name that it suggests, and the document."""
-    from hostler_common.hub import names_hub
-    from hostler_common.model_document import document_of, read_document
-    from hostler_common.yaml_file import MAX_FILE_BYTES
+    from hostler_common.config.yaml_file import MAX_FILE_BYTES
+    from hostler_common.spec.document import document_of, read_document
+    from hostler_common.spec.hub import names_hub
 
     if names_hub(source):
         values: dict[str, Any] = {"weights": source.strip()}

@@ -4,7 +4,7 @@ import http.client
 import ssl
 from contextlib import closing
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import Unavailable
 from hostler_node.uplink.health import is_joined
 

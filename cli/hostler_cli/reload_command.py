@@ -4,8 +4,8 @@ from typing import Any
 
 from hostler_cli import reload_mailbox
 from hostler_cli.options import Target, say
-from hostler_common.config import Config
-from hostler_common.config_file import Findings, read_config
+from hostler_common.config.file import Findings, read_config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Refusal, Unauthorized, Unavailable
 
 Outcome = dict[str, Any]

@@ -12,10 +12,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hostler_common.config import Config
+from hostler_common.config.private_files import make_private_dir, state_dir, write_private
+from hostler_common.config.reloading import READ_SECONDS, LiveConfig
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Unavailable
-from hostler_common.private_files import make_private_dir, state_dir, write_private
-from hostler_common.reloading import READ_SECONDS, LiveConfig
 
 POLL_SECONDS = 1
 PICK_UP_SECONDS = 5

@@ -10,13 +10,14 @@ import ssl
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
-from hostler_common import router_files
-from hostler_common.config import Limits
+from hostler_common.config import router_files
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.config.settings import Limits
 from hostler_common.errors import ConfigError
 from hostler_common.logs import adjust_logging, configure_logging
-from hostler_common.reloading import LiveConfig
 from hostler_common.sizes import MB
 from hostler_common.tasks import Tasks, race, wait_for_event
 
@@ -62,7 +63,7 @@ async def _reload_on_hangup(live: LiveConfig) -> None:
 def _start_reloading(live: LiveConfig, stack: AsyncExitStack) -> Tasks:
     tasks = Tasks()
     stack.push_async_callback(tasks.close)
-    tasks.spawn(_reload_on_hangup(live))
+    tasks.keep_running(partial(_reload_on_hangup, live))
     live.listeners.append(lambda: tasks.spawn(asyncio.to_thread(router_files.record, live.config)))
     return tasks
 
@@ -117,7 +118,7 @@ async def _run_node(live: LiveConfig) -> None:
         stack.push_async_callback(node.close)
         reloading = _start_reloading(live, stack)
         await node.start()
-        reloading.spawn(answer_requests(live))
+        reloading.keep_running(partial(answer_requests, live))
         stack.push_async_callback(masters.close)
         masters.start()
         _settle_memory()
@@ -132,7 +133,7 @@ async def _https_certificate(live: LiveConfig, background: Tasks) -> Callable[[]
     from hostler_master.http.own_certificate import OwnCertificate
 
     own = await asyncio.to_thread(OwnCertificate, live.config)
-    background.spawn(own.keep_renewing())
+    background.keep_running(own.keep_renewing)
     return lambda: own.context
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hostler_cli.invitation import networks_to_admit
-from hostler_common.config import Config
-from hostler_common.credentials import new_key
-from hostler_common.paths import ON_WINDOWS
+from hostler_common.config.credentials import new_key
+from hostler_common.config.paths import ON_WINDOWS
+from hostler_common.config.settings import Config
 
 # For GPUs that cannot be measured. Each pattern captures an index.
 _GPU_LISTS = ((["nvidia-smi", "--list-gpus"], r"^GPU (\d+):"), (["rocm-smi", "--showid"], r"^GPU\[(\d+)\]"))

@@ -2,20 +2,18 @@
 
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hostler_cli.starter import create_file
-from hostler_common.config import Config
-from hostler_node.models.gguf import Header, Purpose, read_header, shards
+from hostler_common.config.settings import Config
+from hostler_common.spec.shards import all_shards, shards, without_shard_number
+from hostler_node.models.gguf import Header, Purpose, read_header
 from hostler_node.models.model import KOBOLD
 
 CONTEXT = 8192
-
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
 
 
 def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
@@ -80,7 +78,7 @@ def _read_headers(files: list[Path], left_out: list[str]) -> Iterator[tuple[Path
     later_shards = {shard for file in files for shard in shards(file)[1:]}
     for file in (file for file in files if file not in later_shards):
         try:
-            if (shard := _SHARD.search(file.stem)) and int(shard[1]) != 1:
+            if all_shards(file.name)[0] != file.name:
                 raise ValueError("the first file of its model is missing")
             yield file, read_header(file)
         except OSError as error:
@@ -91,7 +89,7 @@ def _read_headers(files: list[Path], left_out: list[str]) -> Iterator[tuple[Path
 
 def _names(files: list[Path]) -> dict[Path, str]:
     """Each has as many of its folders' names before it as tell it from the others."""
-    names = {file: _SHARD.sub("", file.stem) for file in files}
+    names = {file: Path(without_shard_number(file.name)).stem for file in files}
     for depth in range(max((len(file.parents) for file in files), default=0)):
         counts = Counter(name.casefold() for name in names.values())
         for file, name in names.items():

@@ -2,13 +2,13 @@
 
 import json
 import logging
+import queue
 import re
 import sys
-import threading
 import time
-from collections import deque
 from functools import lru_cache
-from typing import NamedTuple
+from logging.handlers import QueueListener
+from typing import Any, NamedTuple
 
 MAX_PENDING_LINES = 50_000
 FLUSH_SECONDS = 0.1
@@ -61,82 +61,81 @@ def _line_of(record: logging.LogRecord) -> _Line:
     )
 
 
-class _Writer(logging.Handler):
-    """Formats and writes in a thread, so that a full pipe costs old lines and never a stall."""
+class _Listener(QueueListener):
+    """Owns the thread that formats and writes lines, so that a full pipe loses lines and stalls nothing."""
+
+    queue: "queue.SimpleQueue[Any]"
 
     def __init__(self) -> None:
-        super().__init__()
-        self._pending: deque[logging.LogRecord | _Line] = deque(maxlen=MAX_PENDING_LINES)
+        super().__init__(queue.SimpleQueue())
         self.render = _as_text
-        self._writing = threading.Lock()
-        self._has_lines = threading.Event()
-        self._lost = 0  # lines, since the last write that worked
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="log", daemon=True).start()
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        self.emit(record)  # without the usual lock, as a deque needs none
-        return True
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.add(record)
+        self._lines: list[str] = []
+        self._lost = 0  # Counts the lines since the last write that worked.
 
     def add(self, entry: logging.LogRecord | _Line) -> None:
-        self._pending.append(entry)
-        if not self._has_lines.is_set():
-            self._has_lines.set()
+        if self.queue.qsize() < MAX_PENDING_LINES:
+            self.queue.put(entry)
+        else:
+            self._lost += 1
 
-    def flush(self) -> None:
-        with self._writing:
-            lines = [self._line(self._pending.popleft()) for _ in range(len(self._pending))]
-            if not lines:
-                return
-            # The newline ends a line that the failed write may have cut.
-            notice = (
-                "\n" + self._warning(f"up to {self._lost} log lines could not be written")
-                if self._lost
-                else ""
-            )
-            try:
-                # A stream of our own, as an unbuffered sys.stderr would not report a partial write.
-                with open(
-                    2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False
-                ) as out:
-                    out.write(notice + "".join(lines))
-                self._lost = 0
-            except (OSError, ValueError):  # a full disk, say, which may have room again later
-                self._lost += len(lines)
+    def dequeue(self, block: bool) -> Any:
+        """Writes lines in batches, as waking the thread for each would slow the event loop."""
+        was_empty = self.queue.empty()
+        if was_empty or len(self._lines) >= MAX_PENDING_LINES:
+            self.write()
+        entry = self.queue.get()
+        if was_empty and entry is not None:
+            time.sleep(FLUSH_SECONDS)
+        return entry
 
-    def _line(self, entry: logging.LogRecord | _Line) -> str:
+    def handle(self, record: logging.LogRecord | _Line) -> None:
         try:
-            return self.render(entry if isinstance(entry, _Line) else _line_of(entry)) + "\n"
+            self._lines.append(self.render(record if isinstance(record, _Line) else _line_of(record)) + "\n")
         except Exception:
-            return self._warning(
-                f"a log line of {getattr(entry, 'name', 'a request')} could not be formatted"
-            )
+            name = getattr(record, "name", "a request")
+            self._lines.append(self._warning(f"a log line of {name} could not be formatted"))
+
+    def write(self) -> None:
+        lines, self._lines = self._lines, []
+        if not lines:
+            return
+        # The newline ends a line that the failed write may have cut.
+        notice = (
+            "\n" + self._warning(f"up to {self._lost} log lines could not be written") if self._lost else ""
+        )
+        try:
+            # An unbuffered sys.stderr would not report a partial write, so this has a stream of its own.
+            with open(2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False) as out:
+                out.write(notice + "".join(lines))
+            self._lost = 0
+        except (OSError, ValueError):  # A full disk may have room again later.
+            self._lost += len(lines)
 
     def _warning(self, message: str) -> str:
         return self.render(_Line(time.time(), "WARNING", message, {})) + "\n"
 
-    def _run(self) -> None:
-        while self._has_lines.wait():
-            time.sleep(FLUSH_SECONDS)  # so that lines are written together
-            self._has_lines.clear()
-            self.flush()
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _writer.add(record)
+
+    def close(self) -> None:
+        """Writes the last lines. `logging` calls it at exit."""
+        _writer.stop()
+        _writer.write()
 
 
-_writer = _Writer()
+_writer = _Listener()
 
 
 def configure_logging(level: str, log_format: str) -> None:
     _writer.start()
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging.basicConfig(level=logging.WARNING, handlers=[_writer], force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=[_Handler()], force=True)
     logging.getLogger("hostler.audit").setLevel(logging.INFO)  # who changed what is kept at every level
     adjust_logging(level, log_format)
     # These libraries log URLs and server output, which may hold an MCP server's secrets.
-    for library in ("mcp", "client", "httpx", "httpcore", "httpx2", "httpcore2", "filelock"):
+    for library in ("mcp", "client", "httpx2", "httpcore2", "filelock"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
 

@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from hostler_common.backoff import Backoff
 
 log = logging.getLogger("hostler")
 
 T = TypeVar("T")
 
 IN_THREAD_BYTES = 512 * 1024
+SERVICE_BACKOFF = Backoff(0.1, 5)
+SERVICE_STABLE_SECONDS = 60
 
 
 async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
@@ -107,6 +112,10 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    def keep_running(self, service: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+        """Spawns a service loop, and starts it again whenever it raises."""
+        return self.spawn(_restart_on_error(service))
+
     async def join(self) -> None:
         while self._running:
             await asyncio.wait(self._running)
@@ -120,6 +129,18 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             log.error("a background task failed", exc_info=error)
+
+
+async def _restart_on_error(service: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    failures = 0
+    while True:
+        began = time.monotonic()
+        try:
+            return await service()
+        except Exception:
+            failures = 1 if time.monotonic() - began > SERVICE_STABLE_SECONDS else failures + 1
+            log.exception("%s failed, and is started again", getattr(service, "__qualname__", "a service"))
+        await asyncio.sleep(SERVICE_BACKOFF.delay(failures))
 
 
 async def aside_if_large(work: Callable[[], T], size: int) -> T:

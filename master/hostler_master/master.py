@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from hostler_common.reloading import LiveConfig
+from hostler_common.config.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.accounts import Accounts
-from hostler_master.declarations.declarations import Declarations
+from hostler_master.declarations.service import Declarations
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.roster import Roster
 from hostler_master.fleet.sessions import NodeSessions
@@ -93,17 +93,18 @@ class Master:
         await self.learning.start()
         if self._port is not None:  # a standalone router misses no node, even if its own ID has changed
             await self.roster.load(node for entry in self.directory.ledger.entries for node in entry.holders)
-            self._tasks.spawn(self.roster.run())
+            self._tasks.keep_running(self.roster.run)
             await self._port.start()
-        self._tasks.spawn(self.directory.run())
-        self._tasks.spawn(self.homes.save_after_outages())
-        self._tasks.spawn(self.sessions.sweep())
-        self._tasks.spawn(self._prune())
+        self._tasks.keep_running(self.directory.run)
+        self._tasks.keep_running(self.homes.save_after_outages)
+        self._tasks.keep_running(self.sessions.sweep)
+        self._tasks.keep_running(self._prune)
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.declarations.close()
         await self.learning.close()
+        self.directory.close()
         self.roster.close()
         self.sessions.close()
         if self._port is not None:

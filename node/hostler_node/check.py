@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass, field
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import format_size
+from hostler_mcp.definition import Severity
 from hostler_node.devices.reading import Reading
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts, has_artifacts
@@ -18,7 +19,6 @@ from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Needs
 from hostler_node.scheduling.room import Capacity, Plan, is_too_large, plan_room, why_it_cannot_fit
 from hostler_node.scheduling.sizing import Sizing
-from mcp_tool_router._servers.definition import Severity
 
 
 @dataclass

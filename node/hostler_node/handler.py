@@ -7,9 +7,8 @@ from functools import partial
 
 import msgspec
 
-from hostler_common import route_pb2
 from hostler_common.api_paths import OLLAMA_PATHS, RELAYED_PATHS
-from hostler_common.body_budget import BodyBudget
+from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import (
     BackendFailed,
     BadRequest,
@@ -22,15 +21,16 @@ from hostler_common.errors import (
     StaleModel,
     drop_frames,
 )
-from hostler_common.hub import Reference
-from hostler_common.link import Link
 from hostler_common.logs import log_request
-from hostler_common.multiplexer import Stream
-from hostler_common.operations import OPERATION_NAMES, TOOL_OPERATIONS
-from hostler_common.reloading import LiveConfig
-from hostler_common.selection import MAX_LEARNED_BYTES
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.body_budget import BodyBudget
+from hostler_common.rpc.link import Link
+from hostler_common.rpc.multiplexer import Stream
+from hostler_common.rpc.operations import OPERATION_NAMES, TOOL_OPERATIONS
+from hostler_common.rpc.selection import MAX_LEARNED_BYTES
+from hostler_common.spec.hub import Reference
 from hostler_common.tasks import Tasks, aside_if_large
-from hostler_node.declarations.declarations import Declarations
+from hostler_node.declarations.reconciler import Declarations
 from hostler_node.downloads.downloads import resolve
 from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.ollama.route import OllamaRoute

@@ -5,12 +5,13 @@ import logging
 import secrets
 from contextlib import suppress
 
-from hostler_common import route_pb2
-from hostler_common.credentials import token_proof
+from hostler_common.config.credentials import token_proof
+from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import Refusal
-from hostler_common.reloading import LiveConfig
+from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Changes, Tasks
-from hostler_node.declarations.declarations import Declarations
+from hostler_mcp.redaction import Redactor
+from hostler_node.declarations.reconciler import Declarations
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
@@ -22,7 +23,6 @@ from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
-from mcp_tool_router._servers.redaction import Redactor
 
 log = logging.getLogger("hostler.node")
 
@@ -62,13 +62,13 @@ class Node:
         await self._declarations.restore()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
-        self._tasks.spawn(self._watcher.run())
-        self._tasks.spawn(self._launcher.monitor.run())
-        self._tasks.spawn(self._declarations.run())
-        self._tasks.spawn(self._runner.keep_time())
-        self._tasks.spawn(self._runner.memory.gauge.keep_reading())
-        self._tasks.spawn(Externals(self._runner).run())
-        self._tasks.spawn(self._hosts.list_after_each_load())
+        self._tasks.keep_running(self._watcher.run)
+        self._tasks.keep_running(self._launcher.monitor.run)
+        self._tasks.keep_running(self._declarations.run)
+        self._tasks.keep_running(self._runner.keep_time)
+        self._tasks.keep_running(self._runner.memory.gauge.keep_reading)
+        self._tasks.keep_running(Externals(self._runner).run)
+        self._tasks.keep_running(self._hosts.list_after_each_load)
         if name := self.config.models.startup_model:
             self._tasks.spawn(self._load_at_start(name))
 

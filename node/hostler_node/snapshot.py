@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import cache
 from itertools import islice
 
-from hostler_common import route_pb2
-from hostler_common.config import Config
-from hostler_common.hub import Pin
-from hostler_common.pipes import MAX_MESSAGE_BYTES
+from hostler_common.config.settings import Config
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.pipes import MAX_MESSAGE_BYTES
 from hostler_common.sizes import MB, format_size
-from hostler_node.declarations.declarations import Declarations
+from hostler_common.spec.hub import Pin
+from hostler_mcp.definition import Severity
+from hostler_node.declarations.reconciler import Declarations
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.models.card import Card
 from hostler_node.models.model import EngineSpec, Model
@@ -22,7 +23,6 @@ from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.watcher import Watcher
-from mcp_tool_router._servers.definition import Severity
 
 MAX_SNAPSHOT_BYTES = MAX_MESSAGE_BYTES - MB  # a Hello has more beside it
 MAX_TOOL_ERRORS = 20

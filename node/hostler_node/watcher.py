@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from hostler_common import router_files
-from hostler_common.config import Config
+from hostler_common.config import router_files
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.hub import Pin
+from hostler_common.spec.hub import Pin
 from hostler_common.tasks import wait_for_event
 from hostler_node.downloads.cache import Cache, key_of, keys_in
 from hostler_node.downloads.downloads import Downloads

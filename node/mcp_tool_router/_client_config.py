@@ -4,9 +4,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from mcp_tool_router._servers.client_file import MAX_FILE_BYTES, parse_client_file, project_of
-from mcp_tool_router._servers.definition import Finding, ServerConfig, Severity
-from mcp_tool_router._servers.variables import Variables
+from hostler_mcp.client_file import MAX_FILE_BYTES, parse_client_file, project_of
+from hostler_mcp.definition import Finding, ServerConfig, Severity
+from hostler_mcp.variables import Variables
 
 KEY_VARIABLE = "MCP_TOOL_ROUTER_KEY"
 

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mcp_tool_router._servers.definition import ServerConfig
+from hostler_mcp.definition import ServerConfig
 from mcp_tool_router._upstreams import Upstreams
 from mcp_tool_router.transform import RouterSearchTransform
 

@@ -11,9 +11,9 @@ from fastmcp.server.middleware import CallNext, Middleware, MiddlewareContext
 from fastmcp.tools import ToolResult
 from filelock import FileLock
 
-from mcp_tool_router._credit import Question, RecentQuestions, Repeats
 from mcp_tool_router._learned import Learned
 from mcp_tool_router._router import ToolRouter
+from mcp_tool_router.credit import Question, RecentQuestions, Repeats
 from mcp_tool_router.transform import RouterSearchTransform
 
 LOCK_SECONDS = 5

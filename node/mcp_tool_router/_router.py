@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, get_args
 
-from mcp_tool_router._credit import Review
 from mcp_tool_router._fusion import best_first, with_history
 from mcp_tool_router._gains import Scored
 from mcp_tool_router._imprint import Imprint
@@ -14,6 +13,7 @@ from mcp_tool_router._question import FILLER_WEIGHT, trimmed, weighted_words
 from mcp_tool_router._scorer import Asking, RankFusion, Scorer
 from mcp_tool_router._tools import built_in_name, is_nameless_built_in, read_tool
 from mcp_tool_router._words import Match
+from mcp_tool_router.credit import Review
 from mcp_tool_router.embedders import Embedder
 
 OnNoMatch = Literal["all", "pinned"]

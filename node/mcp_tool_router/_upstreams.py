@@ -14,14 +14,14 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from pydantic import Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 
+from hostler_mcp.definition import ServerConfig
+from hostler_mcp.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
+from hostler_mcp.handshake import connect
+from hostler_mcp.http import Streams, http_streams
+from hostler_mcp.npx import NpxStarts
+from hostler_mcp.redaction import Redactor
+from hostler_mcp.session import McpSession
 from mcp_tool_router._names import public_names
-from mcp_tool_router._servers.definition import ServerConfig
-from mcp_tool_router._servers.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
-from mcp_tool_router._servers.handshake import connect
-from mcp_tool_router._servers.http import Streams, http_streams
-from mcp_tool_router._servers.npx import NpxStarts
-from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.session import McpSession
 
 LISTING_SECONDS = 10  # how long the first listing waits for slow servers
 CONNECT_SECONDS = 120

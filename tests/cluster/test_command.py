@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
 from tests.support.driver import card
 from tests.support.fleet import toolset
 from tests.support.gguf import write_gguf

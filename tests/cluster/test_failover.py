@@ -6,7 +6,7 @@ from collections import Counter
 
 import psutil
 
-from hostler_common.multiplexer import WINDOW
+from hostler_common.rpc.multiplexer import WINDOW
 from tests.support.load import steady
 from tests.support.processes import suspend, until
 from tests.support.relay import Relay

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hostler_common.config import Limits, parse_duration
-from hostler_common.config_file import read_config
-from hostler_common.credentials import peer_is_allowed
+from hostler_common.config.credentials import peer_is_allowed
+from hostler_common.config.file import read_config
+from hostler_common.config.settings import Limits, parse_duration
 from tests.support.driver import card
 from tests.support.processes import Forked, free_port, hostler, run_forked, until
 from tests.support.router import KEYS

@@ -12,11 +12,11 @@ import grpc
 import pytest
 import trustme
 
-from hostler_common import route_pb2 as route
-from hostler_common.grpc_pipe import SERVICE
-from hostler_common.pipes import ROUTE_VERSION
+from hostler_common.rpc import route_pb2 as route
+from hostler_common.rpc.grpc_pipe import SERVICE
+from hostler_common.rpc.pipes import ROUTE_VERSION
+from hostler_common.rpc.token_authority import NO_TOKEN, authority_of
 from hostler_common.sizes import MB
-from hostler_common.token_authority import NO_TOKEN, authority_of
 from hostler_node.snapshot import within_limit
 from tests.support.processes import until
 from tests.support.relay import Relay

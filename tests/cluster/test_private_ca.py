@@ -11,8 +11,8 @@ import httpx
 import pytest
 from cryptography import x509
 
-from hostler_common.config_file import read_config
-from hostler_common.private_ca import open_authority
+from hostler_common.config.file import read_config
+from hostler_common.config.private_ca import open_authority
 from hostler_master.http.own_certificate import OwnCertificate
 from tests.support.processes import Forked, free_port, run_forked, until
 

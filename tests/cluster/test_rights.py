@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from hostler_common.config_file import read_config
-from hostler_common.reloading import LiveConfig
+from hostler_common.config.file import read_config
+from hostler_common.config.reloading import LiveConfig
 from hostler_master.api.app import route_table
 from hostler_master.master import Master
 from hostler_master.store.store import Store

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from hostler_common import router_files
-from hostler_common.config_file import read_config
+from hostler_common.config import router_files
+from hostler_common.config.file import read_config
 from hostler_node.sandbox import landlock
 from hostler_node.sandbox.child_folder import ChildFolder, remove_abandoned
 from tests.fakes.hub import FakeHub

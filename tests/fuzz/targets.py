@@ -11,12 +11,13 @@ from pathlib import Path
 
 import msgspec
 
-from hostler_common import route_pb2
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
 from hostler_common.errors import Refusal, RpcError
 from hostler_common.json_depth import is_too_deep
+from hostler_common.rpc import route_pb2
 from hostler_master.accounts.token_meter import StreamMeter
-from hostler_master.api import mcp_envelope, mcp_results
+from hostler_master.api.mcp import envelope as mcp_envelope
+from hostler_master.api.mcp import results as mcp_results
 from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.llama_flags import server_flags

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcp_tool_router import Learned, ToolRouter
-from mcp_tool_router._credit import FOLLOW_SECONDS, RETRY_SECONDS, Question, RecentQuestions, Repeats, Review
 from mcp_tool_router._imprint import Imprint
 from mcp_tool_router._sums import HALF_LIFE_DAYS, MAX_COUNTS, MAX_TOOLS
+from mcp_tool_router.credit import FOLLOW_SECONDS, RETRY_SECONDS, Question, RecentQuestions, Repeats, Review
 from tests.ranking.conftest import ranked
 from tests.support.fleet import tool
 

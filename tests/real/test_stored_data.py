@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
 from hostler_master.store import usage
 from hostler_master.store.store import Store
 from tests.support.fleet import tool, toolset

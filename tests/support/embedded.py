@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from hostler_common import route_pb2
-from hostler_common.config_file import read_config
-from hostler_common.reloading import LiveConfig
+from hostler_common.config.file import read_config
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.rpc import route_pb2
 from hostler_master.fleet.replicas import Member
 from hostler_master.master import Master
 from hostler_master.routing.job import Job

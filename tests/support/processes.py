@@ -22,13 +22,13 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 _forker = multiprocessing.get_context("forkserver")
 _forker.set_forkserver_preload(
     [
-        *("hostler_cli.main", "hostler_cli.serve", "hostler_cli.local_node", "hostler_common.config_file"),
+        *("hostler_cli.main", "hostler_cli.serve", "hostler_cli.local_node", "hostler_common.config.file"),
         *("hostler_master.api.app", "hostler_master.http.port", "hostler_node.uplink.masters"),
         *("hostler_node.tools.client.connection", "hostler_cli.reload_mailbox", "encodings.idna"),
         *("pydantic.v1", "sqlalchemy.dialects.sqlite", "sqlite3", "uvloop", __name__),
         *(
             "hostler_master.fleet.port",
-            "hostler_common.hub_client",
+            "hostler_common.spec.hub_client",
             "httpcore",
             "hostler_cli.model_views",
             "tests.support.preloaded",

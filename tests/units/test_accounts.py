@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from hostler_common.config import Cluster, Config
+from hostler_common.config.settings import Cluster, Config
 from hostler_common.errors import OverLimit
 from hostler_common.patterns import matches
 from hostler_master.accounts.allowances import Allowances

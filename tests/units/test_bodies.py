@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from hostler_common.errors import BackendFailed
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
+from hostler_common.text import well_formed
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
-from mcp_tool_router._servers.text import well_formed
 
 texts = st.text(max_size=8) | st.sampled_from(["model", '"model":"local"', "\\", '\\"', "]}", "data: "])
 documents = st.recursive(

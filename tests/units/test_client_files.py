@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
+from hostler_mcp.client_file import parse_client_file
+from hostler_mcp.definition import Severity
 from hostler_node.check import check_models
 from hostler_node.models.folder import ModelFolder
 from mcp_tool_router._client_config import load_servers
-from mcp_tool_router._servers.client_file import parse_client_file
-from mcp_tool_router._servers.definition import Severity
 from tests.units.test_bodies import documents
 
 ADMIN_KEY = "admin-key-in-yaml"

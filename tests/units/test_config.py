@@ -6,8 +6,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_common.config import Address, Config
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
+from hostler_common.config.settings import Address, Config
 
 KEYS = "auth: {inference_keys: [i-key], admin_keys: [a-key]}\n"
 POSIX = """\

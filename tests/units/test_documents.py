@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_common.config_file import read_config
-from hostler_common.model_document import document_of, read_document
+from hostler_common.config.file import read_config
 from hostler_common.sizes import GB
+from hostler_common.spec.document import document_of, read_document
 from hostler_node.check import check_models
 from hostler_node.models.folder import ModelFolder
 from tests.support.gguf import write_gguf

@@ -1,8 +1,8 @@
 import pytest
 
 from hostler_common.errors import BackendUnreachable
+from hostler_mcp.redaction import Redactor
 from hostler_node.engines.endpoint import Endpoint
-from mcp_tool_router._servers.redaction import Redactor
 
 
 async def test_a_request_to_a_backend_that_has_been_stopped_is_a_refusal():

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from hostler_common.errors import BadRequest, Forbidden, Unavailable
-from hostler_common.hub import HubFile, Layout, Pin, choose_files, parse_reference
-from hostler_common.hub_client import resolve
+from hostler_common.spec.hub import HubFile, Layout, Pin, choose_files, parse_reference
+from hostler_common.spec.hub_client import resolve
 from tests.support.processes import free_port
 
 COMMIT = "c" * 40

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
 from hostler_common.errors import ConfigError
 from hostler_node.engines.llama_flags import chat_flags, embedding_flags
 from hostler_node.engines.renumbering import renumbered

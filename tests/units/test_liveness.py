@@ -1,6 +1,6 @@
 """When an MCP server counts as hung."""
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_node.system.silence import TICK_SECONDS
 from hostler_node.tools.client.liveness import Health, Liveness
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.errors import RpcError
-from hostler_master.api import mcp_envelope, mcp_results
+from hostler_master.api.mcp import envelope as mcp_envelope
+from hostler_master.api.mcp import results as mcp_results
 from tests.support.router import rpc_request
 from tests.units.test_bodies import documents, objects
 

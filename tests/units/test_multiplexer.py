@@ -4,8 +4,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
-from hostler_common.multiplexer import WINDOW, Multiplexer
-from hostler_common.route_pb2 import Batch, Reply, Request
+from hostler_common.rpc.multiplexer import WINDOW, Multiplexer
+from hostler_common.rpc.route_pb2 import Batch, Reply, Request
 
 sizes = st.sampled_from([0, 1, 1000, WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW])
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from mcp_tool_router._servers import npx
-from mcp_tool_router._servers.definition import ServerConfig
+from hostler_mcp import npx
+from hostler_mcp.definition import ServerConfig
 
 
 def server(line):

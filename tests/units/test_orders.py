@@ -5,10 +5,10 @@ import asyncio
 import msgspec
 import pytest
 
-from hostler_common.config_file import read_config
-from hostler_common.declarations import Version
-from hostler_common.reloading import LiveConfig
-from hostler_common.route_pb2 import INFER, Order, Snapshot, Terms
+from hostler_common.config.file import read_config
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.rpc.route_pb2 import INFER, Order, Snapshot, Terms
+from hostler_common.spec.versions import Version
 from hostler_master.fleet.replicas import Member
 from hostler_master.status.declaration_status import DeclarationStatus
 from hostler_node.engines.hardware import find_devices

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from hostler_common.errors import NotFound, Unavailable
-from hostler_common.route_pb2 import CALL_TOOL, INFER, LOAD
+from hostler_common.rpc.route_pb2 import CALL_TOOL, INFER, LOAD
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord

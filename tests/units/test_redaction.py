@@ -1,7 +1,7 @@
 import pytest
 
-from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.secret_values import secrets_in_arguments, secrets_in_variables
+from hostler_mcp.redaction import Redactor
+from hostler_mcp.secret_values import secrets_in_arguments, secrets_in_variables
 
 
 @pytest.mark.parametrize(

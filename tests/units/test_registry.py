@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_common import route_pb2
+from hostler_common.rpc import route_pb2
 from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
 from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.registry import Registry

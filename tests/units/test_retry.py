@@ -4,9 +4,9 @@ from itertools import product
 
 import pytest
 
-from hostler_common import route_pb2
 from hostler_common.errors import Blame, Phase
-from hostler_common.operations import OPERATION_NAMES
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.operations import OPERATION_NAMES
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.routing.job import Job

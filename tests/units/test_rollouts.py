@@ -6,9 +6,9 @@ from dataclasses import replace as changed
 
 import pytest
 
-from hostler_common.declarations import Stage, Version, reason_to_refuse
-from hostler_common.model_document import document_of
-from hostler_common.route_pb2 import Terms
+from hostler_common.rpc.route_pb2 import Terms
+from hostler_common.spec.document import document_of
+from hostler_common.spec.versions import Stage, Version, reason_to_refuse
 from hostler_master.declarations.applying import applied
 from hostler_master.declarations.kept_replicas import choose_kept
 from hostler_master.declarations.rollout import next_step, terms_for

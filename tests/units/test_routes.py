@@ -9,9 +9,9 @@ import pytest
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
+from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import Conflict, Unavailable
-from hostler_common.reloading import LiveConfig
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_router

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, DeadlineExceeded, QueueFull
 from hostler_common.sizes import GB, MB
 from hostler_node.scheduling.queues import MAX_PASSED_OVER, Sender, Ticket

@@ -1,10 +1,10 @@
 import asyncio
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
+from hostler_mcp.npx import NpxStarts
 from hostler_node.models.folder import ModelFolder
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.client.connection import ServerConnection
-from mcp_tool_router._servers.npx import NpxStarts
 
 
 async def test_a_connection_stops_at_whichever_point_of_its_handshake_it_is_cancelled(fleet):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from hostler_common import route_pb2
+from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.routing.job import Job

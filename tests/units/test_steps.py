@@ -2,7 +2,7 @@
 
 import sqlalchemy as sql
 
-from hostler_common.route_pb2 import Lesson
+from hostler_common.rpc.route_pb2 import Lesson
 from hostler_master.learning import steps
 from hostler_master.learning.inbox import MAX_LESSONS_A_KEY, Inbox
 from hostler_master.store import learning

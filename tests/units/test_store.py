@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from hostler_common.config_file import read_config
+from hostler_common.config.file import read_config
 from hostler_common.errors import StoreError
 from hostler_master.store.document import FORMAT
 from hostler_master.store.store import Store

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import Unavailable
-from hostler_common.hub import Layout, parse_reference
-from hostler_common.hub_client import resolve
+from hostler_common.spec.hub import Layout, parse_reference
+from hostler_common.spec.hub_client import resolve
 from hostler_node.downloads import transfer
 from hostler_node.downloads.cache import Cache, key_of
 from hostler_node.downloads.transfer import Transfer

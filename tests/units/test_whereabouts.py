@@ -2,7 +2,7 @@
 
 import pytest
 
-from hostler_common import route_pb2
+from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.fleet.whereabouts import DEAD_MASTER_SECONDS, LONG_GONE_SECONDS, Whereabouts

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.allowances import UNLIMITED, Admission, Allowances, require_tokens_left
@@ -38,8 +38,8 @@ class Accounts:
         """Raises StoreError."""
         await self.keys.refresh()
         await self.usage.load()
-        for job in (self.keys.run(), self.usage.run(), self._tidy()):
-            self._tasks.spawn(job)
+        for service in (self.keys.run, self.usage.run, self._tidy):
+            self._tasks.keep_running(service)
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from hostler_common.credentials import new_key
+from hostler_common.config.credentials import new_key
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.accounts import key_changes
 from hostler_master.accounts.keyring import Keyring, digest_of
 from hostler_master.store import keys
-from hostler_master.store.calls import StoreCalls
+from hostler_master.store.client import StoreClient
 from hostler_master.store.keys import Grant, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
@@ -23,12 +23,12 @@ class KeyBook:
     """A change is in the store before it is in the keyring. While the store is down, the keyring stays."""
 
     def __init__(self, store: Store, keyring: Keyring) -> None:
-        self.calls = StoreCalls(store, "known keys keep working, and changes to keys wait")
+        self.calls = StoreClient(store, "known keys keep working, and changes to keys wait")
         self._keyring = keyring
         self._revision = 0
 
     async def run(self) -> None:
-        await self.calls.keep_calling(self.refresh, SHARED_POLL_SECONDS)
+        await self.calls.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

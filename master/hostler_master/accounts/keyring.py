@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from hostler_common.config import Auth
+from hostler_common.config.settings import Auth
 from hostler_common.errors import KeyExpired, KeyRevoked, Unauthorized
 from hostler_master.accounts.caller import Caller
 from hostler_master.store.keys import Grant, StoredKey

@@ -17,7 +17,7 @@ from hostler_common.errors import BadRequest, StoreError, Unavailable
 from hostler_common.patterns import Patterns, matches
 from hostler_master.accounts.tally import Tally
 from hostler_master.store import usage
-from hostler_master.store.calls import StoreCalls
+from hostler_master.store.client import StoreClient
 from hostler_master.store.store import Store
 from hostler_master.store.usage import Activity, Batch, UsageQuery
 
@@ -36,7 +36,7 @@ class UsageBook:
         """`folder` takes what cannot be saved at a stop, until the next start."""
         writer = secrets.token_hex(8)
         self.tally = Tally(writer)
-        self.calls = StoreCalls(store, "usage is counted in memory until it can be saved")
+        self.calls = StoreClient(store, "usage is counted in memory until it can be saved")
         self._file = folder / _UNSAVED_FILES.replace("*", writer)
         self._inherited_files: list[Path] = []
         self._revision = 0
@@ -48,7 +48,7 @@ class UsageBook:
         self.tally.inherit(await asyncio.to_thread(self._read_unsaved))
 
     async def run(self) -> None:
-        await self.calls.keep_calling(self.save, SHARED_SAVE_SECONDS)
+        await self.calls.poll(self.save, SHARED_SAVE_SECONDS)
 
     async def save(self) -> None:
         """Raises StoreError."""

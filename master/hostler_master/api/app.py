@@ -7,20 +7,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostler_common.api_paths import OLLAMA_MANAGING_PATHS, RELAYED_PATHS
-from hostler_master.api.admin import Admin
-from hostler_master.api.dashboard import DashboardRoutes
-from hostler_master.api.declarations import DeclarationRoutes
-from hostler_master.api.discovery import discovery_routes
+from hostler_master.api.admin.dashboard import DashboardRoutes
+from hostler_master.api.admin.declared_models import DeclarationRoutes
+from hostler_master.api.admin.keys import Keys
+from hostler_master.api.admin.learning import LearningRoutes
+from hostler_master.api.admin.maintenance import Maintenance
+from hostler_master.api.admin.models import Admin
+from hostler_master.api.admin.monitoring import Monitoring
 from hostler_master.api.health import health_routes
-from hostler_master.api.inference import Inference
-from hostler_master.api.keys import Keys
-from hostler_master.api.learning import LearningRoutes
-from hostler_master.api.maintenance import Maintenance
-from hostler_master.api.monitoring import Monitoring
-from hostler_master.api.ollama_discovery import OllamaDiscovery
+from hostler_master.api.inference.ollama_discovery import OllamaDiscovery
+from hostler_master.api.inference.openai_discovery import discovery_routes
+from hostler_master.api.inference.relay import Inference
+from hostler_master.api.mcp.routes import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.pages import page_routes
-from hostler_master.api.tools import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_router
 from hostler_master.http.gate import Gate

@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from fastapi.openapi.utils import get_openapi
 
 from hostler_common import __version__
-from hostler_common.selection import Feedback, Selection
-from hostler_master.api.tools import FEEDBACK_PATH, SELECT_PATH
+from hostler_common.rpc.selection import Feedback, Selection
+from hostler_master.api.mcp.routes import FEEDBACK_PATH, SELECT_PATH
 
 _REFUSAL = {"description": 'A refusal: {"error": {"message", "type", "code"}}'}
 _NEEDS_KEY: list[dict[str, list[str]]] = [{"key": []}]

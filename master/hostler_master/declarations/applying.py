@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hostler_common.declarations import Version
 from hostler_common.errors import BadRequest, ConfigError
-from hostler_common.hub import Pin, names_hub
-from hostler_common.model_document import FOR_DECLARATIONS, Document, document_of
+from hostler_common.spec.document import FOR_DECLARATIONS, Document, document_of
+from hostler_common.spec.hub import Pin, names_hub
+from hostler_common.spec.versions import Version
 from hostler_master.store.declarations import Declaration
 
 MAX_DOCUMENT_BYTES = 64 * 1024
@@ -26,8 +26,6 @@ def checked_document(values: dict[str, Any]) -> Document:
         document = document_of(values, "")
     except ConfigError as error:
         raise BadRequest("; ".join(map(str, error.problems[:20]))) from None
-    except UnicodeError:
-        raise BadRequest("the declaration holds half of a character; send it as UTF-8") from None
     weights = document.weights
     is_absolute = PurePosixPath(weights).is_absolute() or PureWindowsPath(weights).is_absolute()
     if weights and not (is_absolute or names_hub(weights) or re.match(r"(?i)https?://|~", weights)):

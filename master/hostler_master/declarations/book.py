@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from hostler_master.store import declarations
-from hostler_master.store.calls import StoreCalls
+from hostler_master.store.client import StoreClient
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.store import Store
 
@@ -15,7 +15,7 @@ class Book:
     """A change is in the store before it is in `rows`. While the store is down, `rows` stays."""
 
     def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
-        self.calls = StoreCalls(store, "declared models are still served, and rollouts and replicas wait")
+        self.calls = StoreClient(store, "declared models are still served, and rollouts and replicas wait")
         self.rows: dict[str, Declaration] = {}  # with those that were removed
         self.changes = 0  # rises with each
         self._keys = store.data_keys
@@ -27,7 +27,7 @@ class Book:
         return [row for _, row in sorted(self.rows.items()) if row.wanted]
 
     async def run(self) -> None:
-        await self.calls.keep_calling(self.refresh, SHARED_POLL_SECONDS)
+        await self.calls.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""

@@ -9,9 +9,9 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from hostler_common.declarations import Version, keys_beyond_hub
 from hostler_common.errors import StoreError
-from hostler_common.route_pb2 import Order
+from hostler_common.rpc.route_pb2 import Order
+from hostler_common.spec.versions import Version, keys_beyond_hub
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.kept_replicas import choose_kept
 from hostler_master.declarations.rollout import next_step, terms_for

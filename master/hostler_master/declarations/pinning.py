@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hostler_common import route_pb2
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BadRequest, Forbidden, Refusal, Unavailable
-from hostler_common.hub import Pin, Reference
-from hostler_common.hub_client import LISTING_IN_TIMEOUTS, resolve
+from hostler_common.rpc import route_pb2
+from hostler_common.spec.hub import Pin, Reference
+from hostler_common.spec.hub_client import LISTING_IN_TIMEOUTS, resolve
 from hostler_common.tasks import Tasks, in_daemon_thread
 from hostler_master.fleet.replicas import Member
 from hostler_master.routing.node_request import ask_node

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from hostler_common.declarations import Stage
-from hostler_common.route_pb2 import Terms
+from hostler_common.rpc.route_pb2 import Terms
+from hostler_common.spec.versions import Stage
 from hostler_master.declarations.sites import Site
 from hostler_master.store.declarations import Declaration
 

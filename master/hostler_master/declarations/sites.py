@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hostler_common.declarations import Stage, declared_identity
-from hostler_common.model_document import Selector
+from hostler_common.spec.document import Selector
+from hostler_common.spec.versions import Stage, declared_identity
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.store.declarations import Declaration

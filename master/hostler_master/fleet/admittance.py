@@ -1,7 +1,7 @@
 """Which nodes may be connected, by the config as it is now. No I/O."""
 
-from hostler_common.config import Config
-from hostler_common.credentials import matches_any, peer_is_allowed, token_proof
+from hostler_common.config.credentials import matches_any, peer_is_allowed, token_proof
+from hostler_common.config.settings import Config
 from hostler_master.fleet.replicas import Member
 
 WRONG_TOKEN = "cluster.token differs from the master's"

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from hostler_common.backoff import Backoff
+
 FAILURES_TO_OPEN = 3
-FIRST_OPEN_SECONDS = 1
-MAX_OPEN_SECONDS = 15
+OPEN_PERIODS = Backoff(1, 15)
 
 
 @dataclass(slots=True)
@@ -31,5 +32,4 @@ class CircuitBreaker:
 
     def _open_if_failing(self, now: float) -> None:
         if self.failures >= FAILURES_TO_OPEN:
-            doublings = min(self.failures - FAILURES_TO_OPEN, 10)
-            self.open_until = now + min(FIRST_OPEN_SECONDS * 2**doublings, MAX_OPEN_SECONDS)
+            self.open_until = now + OPEN_PERIODS.delay(self.failures - FAILURES_TO_OPEN + 1)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import islice
 
-from hostler_common.config import NODE_ID
-from hostler_common.route_pb2 import Hello
+from hostler_common.config.settings import NODE_ID
+from hostler_common.rpc.route_pb2 import Hello
 
 MAX_REMEMBERED = 100
 MAX_MODELS = 2000

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from hostler_common import route_pb2
+from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Changes
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes

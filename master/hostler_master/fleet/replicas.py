@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hostler_common import route_pb2
-from hostler_common.link import Link
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.link import Link
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.store.public_ids import ModelKey
 

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
-from hostler_common.errors import StoreError
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.store import roster
-from hostler_master.store.calls import StoreCalls
+from hostler_master.store.client import StoreClient
 from hostler_master.store.roster import Enrolled
 from hostler_master.store.store import Store
 
@@ -23,7 +21,8 @@ class Roster:
 
     def __init__(self, registry: Registry, store: Store) -> None:
         self._registry = registry
-        self._calls = StoreCalls(store, "the nodes that join are saved later")
+        self._calls = StoreClient(store, "the nodes that join are saved later")
+        self._offers_version = 0  # The registry raises its own whenever a node joins.
         self._saved: dict[str, Enrolled] = {}
         self._expected: dict[str, Enrolled] = {}  # known at the start, and not heard of since
 
@@ -47,20 +46,16 @@ class Roster:
         return {node_id: node for node_id, node in self._expected.items() if node_id not in elsewhere}
 
     async def run(self) -> None:
-        registry, seen = self._registry, 0
-
-        def has_news() -> bool:
-            return registry.offers_version != seen  # it rises when a node joins
-
-        while True:
-            await registry.changes.wait_until(has_news, REVIEW_SECONDS)
-            seen = registry.offers_version
-            with suppress(StoreError):  # the directory reports an outage
-                await self._save()
-            await asyncio.sleep(GATHER_SECONDS)
+        await self._calls.poll(self._save, REVIEW_SECONDS, wait=self._wait_for_a_join)
 
     def close(self) -> None:
         self._calls.close()
+
+    async def _wait_for_a_join(self, seconds: float) -> None:
+        registry = self._registry
+        await asyncio.sleep(GATHER_SECONDS)
+        await registry.changes.wait_until(lambda: registry.offers_version != self._offers_version, seconds)
+        self._offers_version = registry.offers_version
 
     async def _save(self) -> None:
         members = self._registry.members

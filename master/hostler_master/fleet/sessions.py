@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hostler_common import __version__
-from hostler_common.config import NODE_ID, Config
+from hostler_common.config.settings import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
-from hostler_common.link import Link
-from hostler_common.pipes import HEARTBEAT_SECONDS, KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
+from hostler_common.rpc.link import Link
+from hostler_common.rpc.pipes import HEARTBEAT_SECONDS, KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admittance import reason_to_expel
 from hostler_master.fleet.registry import Registry

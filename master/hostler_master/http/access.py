@@ -7,8 +7,8 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from hostler_common.config import Config
-from hostler_common.credentials import peer_is_allowed
+from hostler_common.config.credentials import peer_is_allowed
+from hostler_common.config.settings import Config
 from hostler_common.errors import Forbidden, KeyExpired, KeyRevoked, Unauthorized
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.accounts.keyring import Keyring

@@ -10,7 +10,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_master.http.request import BODY_HAS_ARRIVED
 
 MAX_HEAD_BYTES = 64 * 1024

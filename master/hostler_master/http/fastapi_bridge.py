@@ -11,8 +11,9 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BadRequest, NotFound
+from hostler_common.text import require_whole_characters
 from hostler_master.accounts.caller import Caller
 from hostler_master.http.access import Right
 from hostler_master.http.request import JSON, UNBUFFERED, HttpRequest
@@ -63,7 +64,7 @@ async def _serve(app: FastAPI, limits: Limits, http: HttpRequest) -> None:
 def _checked(body: bytes) -> bytes:
     """Python's parser takes half a surrogate pair, which no reply, store or node could then be given."""
     try:
-        json.dumps(json.loads(body), ensure_ascii=False).encode()
+        require_whole_characters(json.loads(body))
     except UnicodeEncodeError:
         raise BadRequest("the body has half of a surrogate pair, such as \\ud83d; send whole ones") from None
     except ValueError:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
-from hostler_common.body_budget import BodyBudget
+from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable, drop_frames
-from hostler_common.reloading import LiveConfig
+from hostler_common.rpc.body_budget import BodyBudget
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Access, Right
 from hostler_master.http.request import HttpRequest

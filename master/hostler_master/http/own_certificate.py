@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from hostler_common.config import Config
+from hostler_common.config.private_ca import new_context, open_authority
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
-from hostler_common.private_ca import new_context, open_authority
 
 log = logging.getLogger("hostler.master")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from hostler_common.certificates import renewable_context
-from hostler_common.config import Config
+from hostler_common.config.certificates import renewable_context
+from hostler_common.config.settings import Config
 from hostler_common.errors import StartupError
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.http.connection import Connection

@@ -16,9 +16,8 @@ from urllib.parse import parse_qsl, quote
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from hostler_common.body_budget import BodyBudget
-from hostler_common.config import Limits
-from hostler_common.credentials import without_keys
+from hostler_common.config.credentials import without_keys
+from hostler_common.config.settings import Limits
 from hostler_common.errors import (
     BadRequest,
     DeadlineExceeded,
@@ -28,6 +27,7 @@ from hostler_common.errors import (
     UnsupportedEncoding,
 )
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
+from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.tasks import aside_if_large
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
@@ -44,7 +44,7 @@ MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
-_PLAIN_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*["}]')
+_UNCOMPRESSED = (b"", b"identity", b"utf-8", b"utf8")  # Some clients name their character set there.
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
 _ids = itertools.count(1)
@@ -98,14 +98,11 @@ class HttpRequest:
     async def read_body(self, limit: int, setting: str) -> bytes:
         """The limit holds both before and after it is decompressed."""
         body = await self._read_as_sent(limit, setting)
-        coding = self.headers.get(b"content-encoding")
-        # Some clients name a character set there, so the header alone does not show compression.
-        if coding is None or not body or _PLAIN_JSON.match(body):
+        coding = self.headers.get(b"content-encoding", b"").lower()
+        if not body or coding in _UNCOMPRESSED:
             return body
-        if coding.lower() in (b"gzip", b"x-gzip"):
+        if coding in (b"gzip", b"x-gzip"):
             return await self._gunzip(body, limit, setting)
-        if coding.lower() in (b"", b"identity"):
-            return body
         raise UnsupportedEncoding(
             "the body's Content-Encoding is not supported; send it as gzip, or as it is"
         )

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from hostler_common.route_pb2 import Lesson
+from hostler_common.rpc.route_pb2 import Lesson
 from hostler_master.store.call_ranks import RankCounts
 from hostler_master.store.usage import HOUR
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 
-from hostler_common import route_pb2
-from hostler_common.config import Ranking
+from hostler_common.config.settings import Ranking
+from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.learning.lesson_book import LessonBook
@@ -24,7 +25,7 @@ class Learning:
     async def start(self) -> None:
         """Raises StoreError."""
         await self.book.catch_up()
-        self._tasks.spawn(self.book.run(self.teacher.follow))
+        self._tasks.keep_running(partial(self.book.run, self.teacher.follow))
 
     async def close(self) -> None:
         await self._tasks.close()

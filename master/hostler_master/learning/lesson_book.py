@@ -8,12 +8,12 @@ from functools import partial
 
 import sqlalchemy as sql
 
-from hostler_common.config import Ranking
+from hostler_common.config.settings import Ranking
 from hostler_common.errors import StoreError
 from hostler_master.learning import steps
 from hostler_master.learning.inbox import Inbox
 from hostler_master.store import call_ranks, learning
-from hostler_master.store.calls import StoreCalls
+from hostler_master.store.client import StoreClient
 from hostler_master.store.learning import Subject
 from hostler_master.store.store import Store
 
@@ -24,7 +24,9 @@ class LessonBook:
     """Owns the inbox, and this master's copy of the subjects. While the store is down, both stay."""
 
     def __init__(self, store: Store, options: Ranking) -> None:
-        self.calls = StoreCalls(store, "nodes rank by what they have learned, and new lessons wait in memory")
+        self.calls = StoreClient(
+            store, "nodes rank by what they have learned, and new lessons wait in memory"
+        )
         self.inbox = Inbox()
         self.subjects: dict[str, Subject] = {}
         self._options = options
@@ -33,16 +35,13 @@ class LessonBook:
         self._changing = asyncio.Lock()
 
     async def run(self, after_each: Callable[[], None]) -> None:
-        while True:
-            await asyncio.sleep(SAVE_SECONDS)
+        async def refresh() -> None:
             has_work = self.inbox or self._unconfirmed or self._has_due_step()
             if has_work or self.calls.is_shared or self.calls.error:
-                try:
-                    await self.catch_up()
-                    self.calls.note(None)
-                except StoreError as error:
-                    self.calls.note(error)
+                await self.catch_up()
             after_each()
+
+        await self.calls.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
 
     async def catch_up(self) -> None:
         """Raises StoreError."""

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
-from hostler_common import route_pb2
 from hostler_common.errors import HostlerError
-from hostler_common.selection import MAX_LEARNED_BYTES
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.selection import MAX_LEARNED_BYTES
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.replicas import Member
 from hostler_master.learning.inbox import as_line

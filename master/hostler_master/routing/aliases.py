@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hostler_common.config import Models
+from hostler_common.config.settings import Models
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.directory import Directory
 from hostler_master.routing.resolver import not_found

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.whereabouts import BEAT_SECONDS
 from hostler_master.store import public_ids
+from hostler_master.store.client import StoreClient
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.sightings import Sighting
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
@@ -44,33 +46,27 @@ class Directory:
         self.by_id: dict[str, LedgerEntry] = {}
         self.by_key: dict[ModelKey, LedgerEntry] = {}
         self.readings = 0  # rises each time that the copy is replaced
-        self.store_error = ""
+        self._calls = StoreClient(store, "known models are still served, and new ones wait")
+        self._announced_error = ""
+        self._reviewed_at = registry.uptime
+        self._was_settled = False
+
+    @property
+    def store_error(self) -> str:
+        return self._calls.error
 
     async def load(self) -> None:
         """Raises StoreError."""
-        revision, ledger, _ = await asyncio.to_thread(self._store.update, lambda ledger: None)
+        revision, ledger, _ = await self._calls.call(partial(self._store.update, lambda ledger: None))
         self._publish(revision, ledger)
 
     async def run(self) -> None:
-        reviewed_at, was_settled = self._registry.uptime, False
-        while True:
-            await self.changes.wait_until(self._is_behind, POLL_SECONDS)
-            offers_version, is_settled = self._registry.offers_version, self._registry.is_settled
-            due = self._is_behind() or is_settled != was_settled or bool(self.store_error)
-            due = due or self._registry.uptime - reviewed_at > REVIEW_SECONDS
-            self._has_foreign_changes = False
-            try:
-                due = await self._exchange_sightings(at_once=due) or due
-                if not due and not await asyncio.to_thread(self._store.has_changed, self._revision):
-                    continue
-                await self._reconcile()
-                reviewed_at, was_settled = self._registry.uptime, is_settled
-            except StoreError as error:
-                self._note_outage(error)
-            self._offers_version = offers_version
-            self.changes.notify()
-            if self._is_behind():
-                await asyncio.sleep(len(self.ledger.entries) * PAUSE_SECONDS_AN_ENTRY)
+        await self._calls.poll(
+            self._refresh, POLL_SECONDS, lone_seconds=POLL_SECONDS, wait=self._wait_for_work
+        )
+
+    def close(self) -> None:
+        self._calls.close()
 
     def own_id(self, public_id: str) -> str:
         """The first of a model's IDs, given any of them. An unknown one stays as it is."""
@@ -89,12 +85,13 @@ class Directory:
         try:
             async with asyncio.timeout(seconds), self._writing:
                 seen = self._revision
-                revision, ledger, outcome = await asyncio.to_thread(self._store.update, edit)
+                revision, ledger, outcome = await self._calls.call(partial(self._store.update, edit))
                 self._has_foreign_changes |= self._store.is_shared and revision != seen
                 self._publish(revision, ledger)
                 return outcome
         except StoreError as error:
-            self._note_outage(error)
+            self._calls.note(error)
+            self.changes.notify()
             raise Unavailable(f"the change was not saved: {error}") from error
         except TimeoutError:
             raise Unavailable("the change was not saved: the store did not answer") from None
@@ -111,21 +108,18 @@ class Directory:
             Sighting(last.master, last.beat + 1, registry.connected()),
             registry.uptime,
         )
-        others = await asyncio.to_thread(
-            self._store.exchange, self._sighting, registry.whereabouts.dead_masters
+        others = await self._calls.call(
+            partial(self._store.exchange, self._sighting, registry.whereabouts.dead_masters)
         )
         return registry.whereabouts.hear(others, registry.clock())
 
     async def _reconcile(self) -> None:
         async with self._writing:
             view = self._registry.view()
-            revision, ledger, _ = await asyncio.to_thread(
-                self._store.update, lambda ledger: public_ids.reconcile(ledger, view)
+            revision, ledger, _ = await self._calls.call(
+                partial(self._store.update, lambda ledger: public_ids.reconcile(ledger, view))
             )
             self._publish(revision, ledger)
-        if self.store_error:
-            self.store_error = ""
-            log.info("the store is back")
 
     def _publish(self, revision: int, ledger: Ledger) -> None:
         if (revision, ledger) == (self._revision, self.ledger):
@@ -138,8 +132,28 @@ class Directory:
         self._registry.whereabouts.follow(ledger, self._registry.clock())
         self.changes.notify()
 
-    def _note_outage(self, error: StoreError) -> None:
-        if not self.store_error:
-            log.error("%s; known models are still served, and new ones wait", error)
-        self.store_error = str(error)
-        self.changes.notify()
+    async def _wait_for_work(self, seconds: float) -> None:
+        if self.store_error != self._announced_error:
+            if not self.store_error:
+                log.info("the store is back")
+            self._announced_error = self.store_error
+            self.changes.notify()
+        if self._is_behind():
+            await asyncio.sleep(len(self.ledger.entries) * PAUSE_SECONDS_AN_ENTRY)
+        await self.changes.wait_until(self._is_behind, seconds)
+
+    async def _refresh(self) -> None:
+        registry = self._registry
+        offers_version, is_settled = registry.offers_version, registry.is_settled
+        due = self._is_behind() or is_settled != self._was_settled or bool(self.store_error)
+        due = due or registry.uptime - self._reviewed_at > REVIEW_SECONDS
+        self._has_foreign_changes = False
+        try:
+            due = await self._exchange_sightings(at_once=due) or due
+            if due := due or await self._calls.call(partial(self._store.has_changed, self._revision)):
+                await self._reconcile()
+                self._reviewed_at, self._was_settled = registry.uptime, is_settled
+        finally:
+            self._offers_version = offers_version
+            if due:
+                self.changes.notify()

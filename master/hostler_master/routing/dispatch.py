@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from copy import copy
 
-from hostler_common import route_pb2
 from hostler_common.errors import NotFound, Refusal, Unavailable
-from hostler_common.operations import OPERATION_NAMES
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.operations import OPERATION_NAMES
 from hostler_master.fleet.pool import Lease, Pool
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job

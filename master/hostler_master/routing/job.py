@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from hostler_common import route_pb2
 from hostler_common.errors import Blame, Phase
-from hostler_common.operations import TOOL_OPERATIONS
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.operations import TOOL_OPERATIONS
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.replicas import Replica

@@ -12,7 +12,7 @@ from hostler_common.errors import (
     refusal_of_code,
     reply_too_large,
 )
-from hostler_common.route_pb2 import Failure, Lesson, Model, Reply, Request
+from hostler_common.rpc.route_pb2 import Failure, Lesson, Model, Reply, Request
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import Member, Replica

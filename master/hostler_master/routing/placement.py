@@ -3,7 +3,7 @@
 from functools import partial
 
 from hostler_common.errors import NotFound, Refusal, Unavailable
-from hostler_common.route_pb2 import LOAD
+from hostler_common.rpc.route_pb2 import LOAD
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica

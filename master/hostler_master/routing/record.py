@@ -6,9 +6,9 @@ It never holds a prompt, an argument or a result. No I/O.
 import re
 from dataclasses import dataclass, field
 
-from hostler_common.credentials import without_keys
+from hostler_common.config.credentials import without_keys
 from hostler_common.errors import Refusal
-from hostler_common.route_pb2 import Reply, Trailer
+from hostler_common.rpc.route_pb2 import Reply, Trailer
 
 CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
 MAX_TOOL_NAME = 200

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from hostler_common import route_pb2
 from hostler_common.errors import Downloading, NotFound, Refusal, Unavailable
+from hostler_common.rpc import route_pb2
 from hostler_common.sizes import format_size
 from hostler_master.accounts.caller import Caller
 from hostler_master.fleet.pool import Pool

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hostler_common.errors import Blame, NotFound, Phase, Refusal
-from hostler_common.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, SELECT_TOOLS, Reply
+from hostler_common.rpc.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, SELECT_TOOLS, Reply
 
 MAX_ATTEMPTS = 4
 MAX_ROLLOUT_MOVES = 32  # these are no failures, but a request may follow a rollout from node to node

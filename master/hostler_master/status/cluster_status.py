@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from hostler_common import route_pb2
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
+from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
 from hostler_master.fleet.pool import Pool

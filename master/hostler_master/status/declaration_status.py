@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from hostler_common.declarations import Stage
+from hostler_common.spec.versions import Stage
 from hostler_master.declarations.kept_replicas import can_keep
 from hostler_master.declarations.rollout import ARRIVING, CHANGING, site_that_stops
 from hostler_master.declarations.sites import Site, key_of, sites_of

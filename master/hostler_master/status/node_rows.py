@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from hostler_common import route_pb2
-from hostler_common.config import Cluster
-from hostler_common.declarations import Stage
+from hostler_common.config.settings import Cluster
+from hostler_common.rpc import route_pb2
+from hostler_common.spec.versions import Stage
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
 from hostler_master.fleet.registry import Registry

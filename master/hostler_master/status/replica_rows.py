@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from hostler_common import route_pb2
-from hostler_common.config import Models
-from hostler_common.declarations import Stage
+from hostler_common.config.settings import Models
+from hostler_common.rpc import route_pb2
+from hostler_common.spec.versions import Stage
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.book import Book
 from hostler_master.declarations.sites import key_of

@@ -12,8 +12,8 @@ from uuid import uuid4
 import sqlalchemy as sql
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
-from hostler_common.config import Config
-from hostler_common.store_key import cipher_for, ensure_store_key, read_store_key
+from hostler_common.config.settings import Config
+from hostler_common.config.store_key import cipher_for, ensure_store_key, read_store_key
 
 _KEY_FILE, _TOKEN = "store.key", "cluster.token"
 _table = sql.table("hostler_data_keys", sql.column("key_id"), sql.column("wrapped_by"), sql.column("wrapped"))

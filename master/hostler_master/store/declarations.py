@@ -10,7 +10,7 @@ import msgspec
 import sqlalchemy as sql
 from cryptography.fernet import InvalidToken, MultiFernet
 
-from hostler_common.declarations import Version
+from hostler_common.spec.versions import Version
 from hostler_master.store.data_keys import DataKeys
 from hostler_master.store.revisions import last_revision, next_revision_for_nodes, upsert
 

@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
 from hostler_master.store import declarations
 from hostler_master.store.data_keys import DataKeys

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hostler_common.errors import Refusal, StaleModel
 from hostler_common.tasks import Tasks
 from hostler_node.models.model import EngineSpec
-from hostler_node.scheduling.backoff import MAX_LOAD_SECONDS, pause_after
+from hostler_node.scheduling.restarts import LOAD_BACKOFF
 from hostler_node.scheduling.runner import Runner
 
 
@@ -39,7 +39,9 @@ class KeptReplicas:
         specs = {runner.models[name].engine for name in self._kept & runner.models.keys()}
         for spec, failure in list(self._failures.items()):
             # A failure is reported for a while after the release too, or two such nodes would take turns.
-            if runner.ready_backend(spec) or (spec not in specs and now - failure.at > MAX_LOAD_SECONDS):
+            if runner.ready_backend(spec) or (
+                spec not in specs and now - failure.at > LOAD_BACKOFF.max_seconds
+            ):
                 del self._failures[spec]
                 self._on_change()
         for spec in specs:
@@ -70,7 +72,7 @@ class KeptReplicas:
 
     def _is_due(self, spec: EngineSpec, now: float) -> bool:
         failure = self._failures.get(spec)
-        return failure is None or now - failure.at > pause_after(failure.count)
+        return failure is None or now - failure.at > LOAD_BACKOFF.delay(failure.count)
 
     async def _load(self, spec: EngineSpec) -> None:
         try:

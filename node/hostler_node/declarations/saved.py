@@ -8,10 +8,10 @@ import logging
 import msgspec
 from cryptography.fernet import InvalidToken
 
-from hostler_common.config import Config
-from hostler_common.declarations import NAME
-from hostler_common.private_files import make_private_dir, state_dir, write_private
-from hostler_common.store_key import cipher_for, ensure_store_key, read_store_key
+from hostler_common.config.private_files import make_private_dir, state_dir, write_private
+from hostler_common.config.settings import Config
+from hostler_common.config.store_key import cipher_for, ensure_store_key, read_store_key
+from hostler_common.spec.versions import NAME
 from hostler_node.models.declared import Declared
 
 log = logging.getLogger("hostler.node")

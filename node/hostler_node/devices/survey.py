@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_node.devices.amd import Amd
 from hostler_node.devices.host_memory import HostMemory
 from hostler_node.devices.listed import Listed

@@ -21,9 +21,9 @@ from pathlib import Path
 import msgspec
 from filelock import BaseFileLock, FileLock
 
-from hostler_common.config import Config
-from hostler_common.hub import HubFile, Pin
-from hostler_common.private_files import write_private
+from hostler_common.config.private_files import write_private
+from hostler_common.config.settings import Config
+from hostler_common.spec.hub import HubFile, Pin
 from hostler_node.system.digest import digest
 
 log = logging.getLogger("hostler.node")

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
-from hostler_common.config import Config
+from hostler_common.backoff import Backoff
+from hostler_common.config.settings import Config
 from hostler_common.errors import Refusal
-from hostler_common.hub import Pin, Reference, Want
 from hostler_common.sizes import format_size
+from hostler_common.spec.hub import Pin, Reference, Want
 from hostler_common.tasks import Tasks, in_daemon_thread, start_daemon_thread, wait_for_event
 from hostler_node.downloads.cache import Cache
 from hostler_node.downloads.own_pins import OwnPins
@@ -19,9 +21,8 @@ log = logging.getLogger("hostler.node")
 
 MAX_TRANSFERS = 4
 REPORT_SECONDS = 0.5
-FIRST_RETRY_SECONDS = 10
-MAX_RETRY_SECONDS = 600
-MAX_WASTEFUL_RETRY_SECONDS = 86_400  # for a source that keeps sending whole files that are wrong
+RETRY_BACKOFF = Backoff(10, 600)
+WASTEFUL_BACKOFF = Backoff(10, 86_400)  # for a source that keeps sending whole files that are wrong
 
 
 @dataclass
@@ -37,7 +38,7 @@ async def resolve(reference: Reference, config: Config) -> Pin:
     """Raises a Refusal."""
 
     def ask_the_hub() -> Pin:
-        from hostler_common import hub_client
+        from hostler_common.spec import hub_client
 
         return hub_client.resolve(reference, config.limits.hub_timeout)
 
@@ -86,8 +87,7 @@ class Downloads:
 
     async def _keep_trying(self, want: Want, progress: DownloadState) -> None:
         """It is cancelled once a scan has found the files whole."""
-        delay = FIRST_RETRY_SECONDS
-        while True:
+        for failures in count(1):
             progress.retry.clear()
             try:
                 async with self._transfers:
@@ -101,8 +101,8 @@ class Downloads:
                 progress.error = str(error) if is_ours else "it failed; the node's log has the cause"
                 log.error("cannot download %s: %s", want.repository, progress.error, exc_info=not is_ours)
                 self._on_progress()
-            await wait_for_event(progress.retry, delay)
-            delay = min(delay * 2, MAX_WASTEFUL_RETRY_SECONDS if progress.is_wasteful else MAX_RETRY_SECONDS)
+            backoff = WASTEFUL_BACKOFF if progress.is_wasteful else RETRY_BACKOFF
+            await wait_for_event(progress.retry, backoff.delay(failures))
 
     async def _download(self, pin: Pin, progress: DownloadState) -> None:
         log.info("downloading %s at %s (%s)", pin.repository, pin.commit[:12], format_size(pin.size))

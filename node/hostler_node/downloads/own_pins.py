@@ -4,9 +4,9 @@ import logging
 
 import msgspec
 
-from hostler_common.config import Config
-from hostler_common.hub import Pin, Reference, Want
-from hostler_common.private_files import state_dir, write_private_json
+from hostler_common.config.private_files import state_dir, write_private_json
+from hostler_common.config.settings import Config
+from hostler_common.spec.hub import Pin, Reference, Want
 
 log = logging.getLogger("hostler.node")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import Timeout
 
 from hostler_common.errors import Unavailable
-from hostler_common.hub import Pin
 from hostler_common.sizes import GB, format_size
+from hostler_common.spec.hub import Pin
 from hostler_node.downloads.cache import Cache, key_of, size_of
 
 log = logging.getLogger("hostler.node")

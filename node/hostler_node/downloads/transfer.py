@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from filelock import Timeout
 
+from hostler_common.backoff import Backoff
 from hostler_common.errors import Unavailable
-from hostler_common.hub import HubFile, Pin
 from hostler_common.sizes import MB
+from hostler_common.spec.hub import HubFile, Pin
 from hostler_node.downloads.cache import Cache, size_of
 from hostler_node.downloads.space import make_room
 
 if TYPE_CHECKING:
-    from hostler_common.hub_client import Hub
+    from hostler_common.spec.hub_client import Hub
 
 MAX_TRIES = 6  # in a row that bring a file no further
 MAX_CORRUPT_COPIES = 3
 TRIES_FOR_ROOM = 5
-FIRST_PAUSE_SECONDS = 0.25  # it doubles with each try that brings nothing
+BACKOFF = Backoff(0.25, 8)
 OTHER_WRITER_SECONDS = 600  # how long another process may hold a file without adding to it
 LOCK_POLL_SECONDS = 0.2
 
@@ -41,7 +42,7 @@ class Transfer:
 
     def run(self, arriving: list[Pin]) -> None:
         """`arriving` has the pins of this process's running transfers. Raises a Refusal."""
-        from hostler_common.hub_client import Hub  # httpx, which a node without downloads does not need
+        from hostler_common.spec.hub_client import Hub  # httpx2, which a node without downloads does not need
 
         cache, pin = self._cache, self._pin
         try:
@@ -64,7 +65,7 @@ class Transfer:
         for tries in range(TRIES_FOR_ROOM - 1):
             with suppress(Unavailable):
                 return make_room(self._cache, self._pin, arriving)
-            self._pause(FIRST_PAUSE_SECONDS * 2**tries)
+            self._pause(BACKOFF.delay(tries + 1))
         return make_room(self._cache, self._pin, arriving)
 
     def _bring(self, hub: "Hub", file: HubFile) -> None:
@@ -151,7 +152,7 @@ class Transfer:
                 furthest = max(furthest, size)
                 if tries >= MAX_TRIES:
                     raise
-                self._pause(FIRST_PAUSE_SECONDS * 2**tries)
+                self._pause(BACKOFF.delay(tries + 1))
         return hasher.hexdigest()
 
     def _note(self, size: int) -> None:

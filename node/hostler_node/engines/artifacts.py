@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hostler_common.config import Config
+from hostler_common.config.private_files import make_private_dir, state_dir, write_private, write_private_json
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.private_files import make_private_dir, state_dir, write_private, write_private_json
+from hostler_mcp.definition import ServerConfig
 from hostler_node.models.model import KOBOLD, LLAMA, Model
 from hostler_node.models.scan import Scan
 from hostler_node.sandbox.hosted_server import confined_command
-from mcp_tool_router._servers.definition import ServerConfig
 
 log = logging.getLogger("hostler.node")
 

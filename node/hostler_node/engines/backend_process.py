@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hostler_common.paths import ON_WINDOWS
+from hostler_common.config.paths import ON_WINDOWS
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines.launch import Launch
 from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.sandbox.sandbox import Confinement, EngineNeeds
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
-from hostler_node.system.lines import Output
+from hostler_node.system.output import Output
 
 
 class BackendProcess:

@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 
 from hostler_common.api_paths import TOKEN_COUNT_PATHS
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Refusal
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.dialect import Dialect

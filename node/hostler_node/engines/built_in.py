@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from hostler_common.config import Config, Program
+from hostler_common.config.settings import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
+from hostler_common.text import well_formed
 from hostler_node.engines.base import Backend
 from hostler_node.models.arguments import flag_value
-from mcp_tool_router._servers.text import well_formed
 
 
 class BuiltIn(Backend):

@@ -2,7 +2,7 @@
 
 import shutil
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
 from hostler_node.engines.base import Backend
 from hostler_node.engines.built_in import BuiltIn

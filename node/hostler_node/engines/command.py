@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hostler_common.config import Config
-from hostler_common.model_document import PLACEHOLDER
+from hostler_common.config.settings import Config
+from hostler_common.spec.document import PLACEHOLDER
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate, estimate_ggufs
 from hostler_node.engines.openai_server import OpenAiServer
 from hostler_node.models.model import Model

@@ -20,8 +20,8 @@ from hostler_common.errors import (
     Unavailable,
     reply_too_large,
 )
+from hostler_mcp.redaction import Redactor
 from hostler_node.system.silence import Silence
-from mcp_tool_router._servers.redaction import Redactor
 
 PROBE_SECONDS = 5
 KEEPALIVE_SECONDS = 2  # llama-server drops idle connections at 5 s; leaving first avoids a race with it

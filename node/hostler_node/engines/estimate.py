@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostler_common.sizes import MB
+from hostler_common.spec.shards import shards
 from hostler_node.engines.llama_memory import buffers
 from hostler_node.models.arguments import flag_value
-from hostler_node.models.gguf import header_of, shards
+from hostler_node.models.gguf import header_of
 
 GPU_RUNTIME_BYTES = 300 * MB  # a process's context on one GPU, which no engine logs
 UNREAD_WEIGHTS_FACTOR = 1.2

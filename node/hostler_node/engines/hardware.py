@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.survey import Devices, survey, unmeasured

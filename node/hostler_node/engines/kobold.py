@@ -13,9 +13,10 @@ import aiohttp
 import msgspec
 import psutil
 
-from hostler_common.config import Config
+from hostler_common import exact_json
+from hostler_common.config.paths import ON_WINDOWS
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Phase
-from hostler_common.paths import ON_WINDOWS
 from hostler_common.tasks import wait_for_event
 from hostler_node.engines import kobold_requests
 from hostler_node.engines.base import KeepLoaded
@@ -32,7 +33,6 @@ from hostler_node.models.gguf import header_of
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.child import is_running
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_error, relayed_result, unknown_tool
 
 DEFAULT_CONTEXT = 16384

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hostler_common.private_files import write_private_json
+from hostler_common.config.private_files import write_private_json
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.renumbering import cuda_digit, without_cuda_digit
 

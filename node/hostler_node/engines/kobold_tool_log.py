@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from mcp_tool_router._servers.definition import ServerConfig
+from hostler_mcp.definition import ServerConfig
 
 
 class ToolLog:

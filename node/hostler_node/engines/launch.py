@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
+from hostler_mcp.redaction import Redactor
 from hostler_node.devices.visibility import Visibility
 from hostler_node.engines.renumbering import renumbered
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import Launcher
-from mcp_tool_router._servers.redaction import Redactor
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.api_paths import EMBEDDING_PATHS, EMBEDDINGS, KOBOLD_PATHS
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, ConfigError, Refusal
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.engines.base import SLOT_ALLOWANCE
@@ -27,7 +28,6 @@ from hostler_node.models.gguf import header_of
 from hostler_node.models.kcpps import is_url
 from hostler_node.models.model import EngineSpec, Model
 from hostler_node.system.processes import output_of
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool
 
 HELP_SECONDS = 60  # without its help, a build would be given the wrong flags

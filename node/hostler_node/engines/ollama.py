@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import Refusal
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.models.card import Card
-from hostler_node.wire import exact_json
 
 
 class _Details(msgspec.Struct):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Phase, Refusal
 from hostler_node.engines.base import Backend
 from hostler_node.engines.dialect import LLAMA_SAMPLING, Dialect

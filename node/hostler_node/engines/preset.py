@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostler_common.api_paths import KOBOLD_PATHS
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.sizes import GB
 from hostler_node.engines.dialect import COMMON_SAMPLING, Dialect
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
+from hostler_common.config.private_files import write_private
 from hostler_common.errors import BackendFailed
-from hostler_common.private_files import write_private
 from hostler_node.engines.preset import Preset, fraction
 
 STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captured graphs take the rest

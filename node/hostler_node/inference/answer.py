@@ -10,7 +10,7 @@ import msgspec
 
 from hostler_common.api_paths import KOBOLD_STREAM, OLLAMA_PATHS
 from hostler_common.errors import UnsupportedRoute
-from hostler_common.route_pb2 import Reply
+from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import aside_if_large
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.scheduling.hold import Hold

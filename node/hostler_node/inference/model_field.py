@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BadRequest
-from hostler_node.inference.lines import Lines
-from hostler_node.wire import exact_json
+from hostler_common.lines import LineBuffer
 
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*\}\s*\Z")
@@ -90,17 +90,17 @@ class ReplyRewriter:
     def __init__(self, public_id: str, max_line: int) -> None:
         self._id = msgspec.json.encode(public_id)
         self._correct = b'"model":' + self._id
-        self._stream = Lines(max_line)
+        self._stream = LineBuffer(max_line)
 
     def body(self, data: bytes) -> bytes:
         return data if self._is_correct(data) else self._object(data, ())
 
     def feed(self, chunk: bytes) -> bytes:
         """The lines that this chunk completes."""
-        return self._lines(self._stream.completed_by(chunk))
+        return self._lines(self._stream.feed(chunk))
 
     def finish(self) -> bytes:
-        return self._lines(self._stream.rest())
+        return self._lines(self._stream.finish())
 
     def _is_correct(self, data: bytes) -> bool:
         return data.count(b'"model"') == data.count(self._correct)

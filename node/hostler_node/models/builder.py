@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hostler_common.config import Config
-from hostler_common.declarations import Version, declared_identity
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
-from hostler_common.hub import Pin, Want
+from hostler_common.spec.hub import Pin, Want
+from hostler_common.spec.versions import Version, declared_identity
 from hostler_node.downloads.cache import Cache
 from hostler_node.models.document import ServerDocument
 from hostler_node.models.fingerprints import Fingerprints

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hostler_common.config import Config
-from hostler_common.declarations import Version
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.hub import Pin
-from hostler_common.model_document import document_of
+from hostler_common.spec.document import document_of
+from hostler_common.spec.hub import Pin
+from hostler_common.spec.versions import Version
 from hostler_node.models.builder import DECLARATION, Builder
 from hostler_node.models.document import ServerDocument, kind_of, source_of
 from hostler_node.models.fingerprints import Fingerprints

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from hostler_common.hub import Reference
-from hostler_common.model_document import FOR_DECLARATIONS, IN_KCPPS, Document, read_document
+from hostler_common.spec.document import FOR_DECLARATIONS, IN_KCPPS, Document, read_document
+from hostler_common.spec.hub import Reference
 from hostler_node.models.kcpps import Kcpps, read_settings
 from hostler_node.models.model import COMMAND, EXTERNAL, KOBOLD, LLAMA, Server
 

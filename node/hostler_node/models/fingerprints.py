@@ -6,7 +6,7 @@ import logging
 import stat
 from pathlib import Path
 
-from hostler_common.private_files import write_private_json
+from hostler_common.config.private_files import write_private_json
 
 log = logging.getLogger("hostler.node")
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.private_files import state_dir
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.model_document import SUFFIXES as DOCUMENT_SUFFIXES
-from hostler_common.private_files import state_dir
+from hostler_common.spec.document import SUFFIXES as DOCUMENT_SUFFIXES
 from hostler_node.downloads.own_pins import OwnPins
 from hostler_node.models.builder import Builder, Source
 from hostler_node.models.document import ServerDocument, parse_document

@@ -4,20 +4,21 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.paths import resolve_path
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.paths import resolve_path
+from hostler_common.spec.shards import shards
+from hostler_mcp.definition import EntryError
+from hostler_mcp.secret_values import secrets_in_arguments, secrets_in_variables
 from hostler_node.models.card import read_card
 from hostler_node.models.document import ServerDocument, url_fault
 from hostler_node.models.fingerprints import Fingerprints
 from hostler_node.models.from_kcpps import build_model
-from hostler_node.models.gguf import header_of, shards
+from hostler_node.models.gguf import header_of
 from hostler_node.models.model import COMMAND, Model, Server
 from hostler_node.models.purposes import served_by_a_server
 from hostler_node.models.server_setup import node_variables
 from hostler_node.system.digest import digest
-from mcp_tool_router._servers.definition import EntryError
-from mcp_tool_router._servers.secret_values import secrets_in_arguments, secrets_in_variables
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

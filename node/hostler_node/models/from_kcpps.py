@@ -6,29 +6,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
-from hostler_node.models import identity
-from hostler_node.models.card import read_card, template_file
-from hostler_node.models.fingerprints import Fingerprints
-from hostler_node.models.gguf import header_of, shards
-from hostler_node.models.kcpps import Kcpps, Settings, is_url
-from hostler_node.models.kobold_keys import idle_keys
-from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
-from hostler_node.models.purposes import as_embedder, is_misfiled, served_by_kobold, served_by_llama
-from hostler_node.models.server_setup import USE_NODE, for_backend, for_sandbox, node_secrets, node_variables
-from hostler_node.system.digest import digest
-from mcp_tool_router._servers.definition import EntryError, Finding, Severity
-from mcp_tool_router._servers.entries import Servers
-from mcp_tool_router._servers.redaction import Redactor
-from mcp_tool_router._servers.secret_values import (
+from hostler_common.spec.shards import shards
+from hostler_mcp.definition import EntryError, Finding, Severity
+from hostler_mcp.entries import Servers
+from hostler_mcp.redaction import Redactor
+from hostler_mcp.secret_values import (
     secrets_in_arguments,
     secrets_in_settings,
     secrets_in_text,
     secrets_in_variables,
     suggests_secret,
 )
-from mcp_tool_router._servers.variables import Variables
+from hostler_mcp.variables import Variables
+from hostler_node.models import identity
+from hostler_node.models.card import read_card, template_file
+from hostler_node.models.fingerprints import Fingerprints
+from hostler_node.models.gguf import header_of
+from hostler_node.models.kcpps import Kcpps, Settings, is_url
+from hostler_node.models.kobold_keys import idle_keys
+from hostler_node.models.model import KOBOLD, LLAMA, EngineSpec, Model, Policy, ToolSpec
+from hostler_node.models.purposes import as_embedder, is_misfiled, served_by_kobold, served_by_llama
+from hostler_node.models.server_setup import USE_NODE, for_backend, for_sandbox, node_secrets, node_variables
+from hostler_node.system.digest import digest
 
 # `mcp_servers` is withheld because KoboldCpp prints all that it is given, and `password` because
 # even a null would beat the key in its environment.

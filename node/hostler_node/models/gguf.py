@@ -13,6 +13,8 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hostler_common.spec.shards import shards
+
 MAX_ENTRIES = 100_000  # of keys, and of tensors
 MAX_STRINGS = 4_000_000  # in all lists together; a large vocabulary and its merges have 800,000
 MAX_KEPT_LENGTH = 1024  # of a longer list or text, only the length is kept
@@ -104,15 +106,6 @@ class Header:
             return Purpose.RERANK
         is_embedder = self.declares_pooling or _ENCODERS.fullmatch(self.architecture)
         return Purpose.EMBEDDING if is_embedder else Purpose.COMPLETION
-
-
-def shards(path: Path) -> list[Path]:
-    """Every file of a split GGUF, given the first."""
-    split = re.fullmatch(r"(.*)-00001-of-(\d{5})(\.gguf)", path.name, re.IGNORECASE)
-    if not split:
-        return [path]
-    stem, total, suffix = split.groups()
-    return [path.with_name(f"{stem}-{n:05}-of-{total}{suffix}") for n in range(1, max(int(total), 1) + 1)]
 
 
 def read_header(path: Path) -> Header:

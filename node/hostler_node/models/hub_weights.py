@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hostler_common.hub import Layout, Pin, Reference, names_hub, parse_reference
+from hostler_common.spec.hub import Layout, Pin, Reference, names_hub, parse_reference
 from hostler_node.models.document import ServerDocument
 from hostler_node.models.kcpps import HUB_KEYS, Kcpps
 

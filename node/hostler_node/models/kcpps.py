@@ -18,12 +18,13 @@ from pydantic import (
     field_validator,
 )
 
-from hostler_common.config import BackendMode, Duration, ExtraArgs, Size, ToolHostName, Word
+from hostler_common.config.paths import ON_WINDOWS, resolve_path
+from hostler_common.config.settings import BackendMode, Duration, ExtraArgs, Size, ToolHostName, Word
+from hostler_common.config.validation import problems_from, unknown_key
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.hub import Layout, names_hub, parse_reference
-from hostler_common.model_document import BESIDE_A_SHARE, NO_TTL, Environment, Gpus
-from hostler_common.paths import ON_WINDOWS, resolve_path
-from hostler_common.validation import fold_key, problems_from, unknown_key
+from hostler_common.spec.document import BESIDE_A_SHARE, NO_TTL, Environment, Gpus
+from hostler_common.spec.hub import Layout, names_hub, parse_reference
+from hostler_common.text import fold_key, require_whole_characters
 from hostler_node.models.mcp_servers import OwnServers, read_own_servers
 
 SUFFIXES = (".kcpps", ".kcppt")
@@ -259,7 +260,7 @@ def _decode(data: bytes, file: str) -> dict[str, Any]:
         if len(data) > MAX_FILE_BYTES:
             raise ConfigError([Problem(file, "", "is larger than 8 MiB; is this a model's settings file?")])
         document = json.loads(data, object_pairs_hook=no_repeats)
-        json.dumps(document, ensure_ascii=False, indent=0).encode()  # finds lone surrogates
+        require_whole_characters(document)
     except json.JSONDecodeError as error:
         remedy = "JSON allows no comments, trailing commas or single backslashes"
         message = f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}); {remedy}"

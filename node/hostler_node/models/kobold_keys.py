@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hostler_common.validation import fold_key
+from hostler_common.text import fold_key
 from hostler_node.models.kcpps import KEYS
 
 # These change a model's answers or what it serves, and llama-server is not given them.

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hostler_common.errors import ConfigError, Problem
-from hostler_common.validation import fold_key
-from mcp_tool_router._servers.client_file import MAX_SERVERS
-from mcp_tool_router._servers.definition import Severity
-from mcp_tool_router._servers.entries import Servers
+from hostler_common.text import fold_key
+from hostler_mcp.client_file import MAX_SERVERS
+from hostler_mcp.definition import Severity
+from hostler_mcp.entries import Servers
 
 _SHAPE = 'must be {"NAME": {"command": "uvx", "args": [...]}} or [{"name": "NAME", "definition": {...}}]'
 _CORE_KEYS = ("command", "args", "env", "cwd", "url", "headers")

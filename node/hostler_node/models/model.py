@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from hostler_common.errors import Problem
+from hostler_common.spec.shards import shards
+from hostler_mcp.definition import Finding, ServerConfig
+from hostler_mcp.redaction import Redactor
 from hostler_node.models.card import Card
-from hostler_node.models.gguf import Purpose, shards
+from hostler_node.models.gguf import Purpose
 from hostler_node.models.kcpps import EngineSettings
-from mcp_tool_router._servers.definition import Finding, ServerConfig
-from mcp_tool_router._servers.redaction import Redactor
 
 KOBOLD = "kobold"
 LLAMA = "llama_sdcpp"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from hostler_common.errors import Problem
-from hostler_common.hub import Want
+from hostler_common.spec.hub import Want
+from hostler_mcp.definition import Finding
 from hostler_node.models.model import Model
 from hostler_node.models.toolsets import missing_toolsets
-from mcp_tool_router._servers.definition import Finding
 
 Outcome = Model | Want | list[Problem]
 

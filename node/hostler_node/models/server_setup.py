@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from hostler_common.config import Config
-from hostler_common.credentials import PREFIXES
-from hostler_common.paths import ON_WINDOWS, resolve_path
+from hostler_common.config.credentials import PREFIXES
+from hostler_common.config.paths import ON_WINDOWS, resolve_path
+from hostler_common.config.settings import Config
+from hostler_mcp.definition import EntryError, Finding, ServerConfig
+from hostler_mcp.entries import Servers
+from hostler_mcp.secret_values import secrets_in_text
+from hostler_mcp.variables import Variables
 from hostler_node.models.model import KOBOLD, LLAMA
 from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.system.processes import inherited_secrets
-from mcp_tool_router._servers.definition import EntryError, Finding, ServerConfig
-from mcp_tool_router._servers.entries import Servers
-from mcp_tool_router._servers.secret_values import secrets_in_text
-from mcp_tool_router._servers.variables import Variables
 
 USE_NODE = 'set "router_mcp_host": "node"'
 

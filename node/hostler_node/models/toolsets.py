@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
+from hostler_mcp.client_file import ClientFile, parse_client_file, project_of
+from hostler_mcp.definition import Finding, Severity
+from hostler_mcp.redaction import Redactor
 from hostler_node.models.kcpps import EngineSettings
 from hostler_node.models.model import EngineSpec, Model, Policy, ToolSpec
 from hostler_node.models.server_setup import for_sandbox, node_secrets, node_variables
 from hostler_node.system.digest import digest
-from mcp_tool_router._servers.client_file import ClientFile, parse_client_file, project_of
-from mcp_tool_router._servers.definition import Finding, Severity
-from mcp_tool_router._servers.redaction import Redactor
 
 SUFFIX = ".mcp.json"
 

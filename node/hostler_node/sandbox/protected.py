@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from hostler_common.router_files import RouterFiles, records_folder
+from hostler_common.config.router_files import RouterFiles, records_folder
 from hostler_node.sandbox.landlock import Access
 from hostler_node.sandbox.policy import Policy
 

@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.private_files import write_private_json
+from hostler_common.config.router_files import ModelFiles, RouterFiles, files_of, other_routers
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed
-from hostler_common.private_files import write_private_json
-from hostler_common.router_files import ModelFiles, RouterFiles, files_of, other_routers
+from hostler_mcp.definition import ServerConfig
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
 from hostler_node.sandbox.landlock import Access, Grant
 from hostler_node.sandbox.policy import Limit, Policy
 from hostler_node.sandbox.protected import home
-from mcp_tool_router._servers.definition import ServerConfig
 
 CANNOT_CONFINE = (
     "this host cannot confine a tool server, as that takes Linux with Landlock; to let servers reach all "

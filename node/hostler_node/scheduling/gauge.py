@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from hostler_common import route_pb2
+from hostler_common.rpc import route_pb2
 from hostler_common.sizes import MB
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.attribution import Attribution, Tenant
@@ -128,7 +128,7 @@ class Gauge:
 
         try:
             pids, readings = await in_daemon_thread(look) if self._devices.sensor else look()
-        except OSError as error:  # as when the node is short of descriptors
+        except (OSError, RuntimeError) as error:  # The node is short of descriptors, or of threads.
             log.warning("the devices cannot be read, so their last reading stands: %s", error)
             return
         for index, reading in readings.items():

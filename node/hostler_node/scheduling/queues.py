@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import Refusal
 from hostler_common.sizes import MB
 from hostler_node.scheduling.residents import Needs, Resident

@@ -18,7 +18,7 @@ from hostler_common.errors import (
     Refusal,
     StaleModel,
 )
-from hostler_common.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Tasks, Wakeup, race, wait_for_event
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, Refusal, StaleModel, Unavailable
-from hostler_node.scheduling.backoff import Backoff
 from hostler_node.scheduling.queues import Queue, Queues, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
+from hostler_node.scheduling.restarts import RestartPolicy
 from hostler_node.scheduling.room import Capacity, plan_room, why_it_cannot_fit
 
 M = TypeVar("M", bound=Hashable)
@@ -40,7 +40,7 @@ class Scheduler(Generic[M]):
         self._clock = clock
         self.residents: dict[M, Resident[M]] = {}
         self.waiting: Queues[M] = Queues(limits)
-        self.backoff: Backoff[M] = Backoff()
+        self.backoff: RestartPolicy[M] = RestartPolicy()
 
     def request(self, ticket: Ticket[M]) -> None:
         """The ticket is answered now or later, with a hold or an error. `finish` ends it either way."""

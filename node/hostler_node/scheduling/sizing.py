@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from hostler_common.private_files import state_dir, write_private_json
+from hostler_common.config.private_files import state_dir, write_private_json
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.estimate import Estimate

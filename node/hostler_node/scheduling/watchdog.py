@@ -6,7 +6,7 @@ A silent backend is asked for its health. One that is busy with a long prompt an
 import asyncio
 from collections.abc import Callable
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import EngineSpec

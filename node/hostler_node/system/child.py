@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
+from hostler_common.lines import LineReader
 from hostler_common.tasks import wait_for_event
 from hostler_node.system import keeper
-from hostler_node.system.lines import LineSplitter
 from hostler_node.system.pacing import LoopShare, PacedReader
 
 log = logging.getLogger("hostler.node")
@@ -29,7 +29,7 @@ class Child(asyncio.SubprocessProtocol):
     The process that the event loop runs is its keeper. Windows has none, and runs the command itself.
     """
 
-    def __init__(self, stdout: LineSplitter, stderr: LineSplitter, share: LoopShare) -> None:
+    def __init__(self, stdout: LineReader, stderr: LineReader, share: LoopShare) -> None:
         self.exited = asyncio.Event()
         self._readers = {
             1: PacedReader(stdout, share, self._on_output_end),
@@ -162,7 +162,7 @@ class Child(asyncio.SubprocessProtocol):
 
 class _KeeperLink(asyncio.Protocol):
     def __init__(self, on_line: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
-        self._lines = LineSplitter(256, on_line, lambda *_: None)
+        self._lines = LineReader(256, on_line, lambda *_: None)
         self._on_end = on_end
 
     def data_received(self, data: bytes) -> None:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hostler_node.system.lines import LineSplitter
+from hostler_common.lines import LineReader
 
 SHARE = 0.2
 BURST_SECONDS = 0.005  # the longest that one child keeps the loop, but for a single long line
@@ -29,7 +29,7 @@ class LoopShare:
 class PacedReader:
     """Passes one pipe's output to its splitter. Past its share it stops reading, which blocks the child."""
 
-    def __init__(self, splitter: LineSplitter, share: LoopShare, on_end: Callable[[], None]) -> None:
+    def __init__(self, splitter: LineReader, share: LoopShare, on_end: Callable[[], None]) -> None:
         self._splitter = splitter
         self._share = share
         self._on_end = on_end

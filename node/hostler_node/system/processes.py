@@ -11,18 +11,18 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed
+from hostler_common.lines import LineReader
+from hostler_mcp.secret_values import secrets_in_settings
 from hostler_node.sandbox.child_folder import remove_abandoned
 from hostler_node.sandbox.monitor import SandboxMonitor
 from hostler_node.sandbox.sandbox import Confinement, Sandbox
 from hostler_node.system import keeper
 from hostler_node.system.child import Child
 from hostler_node.system.digest import digest
-from hostler_node.system.lines import LineSplitter
 from hostler_node.system.orphans import OWNER_VARIABLE, end_orphans, owner_tag
 from hostler_node.system.pacing import LoopShare
-from mcp_tool_router._servers.secret_values import secrets_in_settings
 
 QUESTION_SECONDS = 20  # a GPU build starts its drivers first
 
@@ -99,8 +99,8 @@ class Launcher:
         command: Sequence[str],
         env: Mapping[str, str],
         confinement: Confinement,
-        stdout: LineSplitter,
-        stderr: LineSplitter,
+        stdout: LineReader,
+        stderr: LineReader,
         *,
         cwd: str | None = None,
         first_step: str = keeper.SIGNAL_ALL,

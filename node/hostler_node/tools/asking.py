@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from hostler_common.apis.mcp import CLIENT_CAPABILITIES_KEY
 from hostler_common.errors import RpcError
-from hostler_common.mcp_methods import CLIENT_CAPABILITIES_KEY
-from mcp_tool_router._servers.errors import cannot_relay
+from hostler_mcp.errors import cannot_relay
 
 # These are asked for inside a result. Sampling is left out, as it would spend the client's own tokens.
 _RELAYED_CAPABILITIES = ("elicitation", "roots")

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BackendFailed, Blame
 from hostler_common.patterns import Patterns, matches
 from hostler_node.tools.aliases import alias
 from hostler_node.tools.asking import Asker
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import unknown_tool
 
 REFRESH_SECONDS = 30

@@ -4,11 +4,12 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.config import Limits
+from hostler_common import exact_json
+from hostler_common.apis.mcp import ASK_CAPABILITIES, METHODS
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, Phase, RpcError
-from hostler_common.mcp_methods import ASK_CAPABILITIES, METHODS
 from hostler_common.patterns import matches
-from hostler_common.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, Request, Trailer
+from hostler_common.rpc.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, Request, Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
 from hostler_node.tools.asking import Asker, OnProgress, asker_of
@@ -20,7 +21,6 @@ from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.selection.schemas import argument_names
 from hostler_node.tools.selection.selector import Selector
 from hostler_node.tools.tool_list import ToolCall, ToolList
-from hostler_node.wire import exact_json
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.progress import ProgressRelay
 from hostler_node.wire.results import ToolResult, text_result, unknown_tool

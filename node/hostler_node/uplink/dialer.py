@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from hostler_common.config import Address
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.config.settings import Address
 from hostler_common.errors import LinkDown, WrongToken
-from hostler_common.grpc_pipe import CHANNEL_OPTIONS, NODE_ID_KEY, SERVICE, GrpcPipe
-from hostler_common.pipes import Pipe
-from hostler_common.reloading import LiveConfig
-from hostler_common.route_pb2 import MasterMessage
-from hostler_common.token_authority import NO_TOKEN, authority_of
+from hostler_common.rpc.grpc_pipe import CHANNEL_OPTIONS, NODE_ID_KEY, SERVICE, GrpcPipe
+from hostler_common.rpc.pipes import Pipe
+from hostler_common.rpc.route_pb2 import MasterMessage
+from hostler_common.rpc.token_authority import NO_TOKEN, authority_of
 from hostler_node.uplink.uplink import JOIN_SECONDS
 
 _OPTIONS = [

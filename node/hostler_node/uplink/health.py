@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from hostler_common.config import Config
-from hostler_common.private_files import make_private_dir, state_dir
+from hostler_common.config.private_files import make_private_dir, state_dir
+from hostler_common.config.settings import Config
 
 FRESH_SECONDS = 15
 

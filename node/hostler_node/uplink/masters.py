@@ -7,11 +7,11 @@ import socket
 from contextlib import suppress
 
 from hostler_common import __version__
-from hostler_common.config import Address
+from hostler_common.config.reloading import LiveConfig
+from hostler_common.config.settings import Address
 from hostler_common.errors import LinkDown
-from hostler_common.pipes import ROUTE_VERSION
-from hostler_common.reloading import LiveConfig
-from hostler_common.route_pb2 import Hello, MasterMessage
+from hostler_common.rpc.pipes import ROUTE_VERSION
+from hostler_common.rpc.route_pb2 import Hello, MasterMessage
 from hostler_common.tasks import Tasks
 from hostler_node.node import Node
 from hostler_node.uplink.dialer import GrpcDialer
@@ -55,7 +55,7 @@ class Masters:
         self._running = Tasks()
 
     def start(self) -> None:
-        self._resolving.spawn(self._follow_names())
+        self._resolving.keep_running(self._follow_names)
 
     async def released(self) -> None:
         """For a stopping node: returns once no master has a request on it."""
@@ -78,7 +78,7 @@ class Masters:
             for address in wanted.keys() - self._uplinks.keys():
                 dialer = GrpcDialer(wanted[address], address, self._node.live)
                 uplink = Uplink(self._node, dialer, self._joined)
-                self._uplinks[address] = uplink, self._running.spawn(uplink.run())
+                self._uplinks[address] = uplink, self._running.keep_running(uplink.run)
             await asyncio.sleep(RESOLVE_SECONDS if self._joined else 0.5)
             await asyncio.to_thread(mark_joined, config, bool(self._joined))
 

@@ -9,17 +9,18 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import Protocol
 
 from hostler_common import __version__
+from hostler_common.backoff import Backoff
 from hostler_common.errors import LinkDown, WrongToken
-from hostler_common.link import Link
-from hostler_common.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
+from hostler_common.rpc.link import Link
+from hostler_common.rpc.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
 from hostler_common.tasks import Changes, race, wait_for_event
 from hostler_node.node import Node
 
 log = logging.getLogger("hostler.node")
 
 JOIN_SECONDS = 10
-MAX_RETRY_SECONDS = 1.5
+REJOIN_BACKOFF = Backoff(0.05, 1.5)
 SPARE_SECONDS = 30  # a spare address is tried this often, as it may come to lead to another master
 
 
@@ -68,7 +69,7 @@ class Uplink:
 
     async def run(self) -> None:
         """Returns when the node is stopping and this master has no more work for it."""
-        delay = 0.05
+        failures = 1
         self._node.listeners.add(self._changed)
         try:
             while not self._node.stopping:
@@ -76,9 +77,9 @@ class Uplink:
                     await self._try_each_token()
                 except (LinkDown, TimeoutError) as error:
                     self._warn_once(str(error) or f"no answer within {JOIN_SECONDS} s")
-                delay = 0.05 if self.is_joined else min(delay * 2, MAX_RETRY_SECONDS)
+                failures = 1 if self.is_joined else failures + 1
                 self.is_joined = False
-                await wait_for_event(self._changed, delay * random.uniform(0.5, 1))
+                await wait_for_event(self._changed, REJOIN_BACKOFF.delay(failures) * random.uniform(0.5, 1))
                 self._changed.clear()
         finally:
             self._node.listeners.discard(self._changed)

@@ -2,11 +2,11 @@
 
 import io
 
-from hostler_common.body_budget import BodyBudget
 from hostler_common.errors import Refusal, TooLarge
-from hostler_common.link import Link
-from hostler_common.multiplexer import WINDOW, Stream
-from hostler_common.route_pb2 import Failure, Reply, Trailer
+from hostler_common.rpc.body_budget import BodyBudget
+from hostler_common.rpc.link import Link
+from hostler_common.rpc.multiplexer import WINDOW, Stream
+from hostler_common.rpc.route_pb2 import Failure, Reply, Trailer
 from hostler_common.tasks import Wakeup
 
 JSON = "application/json"

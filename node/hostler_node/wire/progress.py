@@ -7,8 +7,8 @@ from collections.abc import Awaitable
 
 import msgspec
 
-from hostler_common.mcp_methods import PROGRESS_LINES, ProgressLine
-from hostler_common.route_pb2 import Reply
+from hostler_common.apis.mcp import PROGRESS_LINES, ProgressLine
+from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import Wakeup
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.results import ToolResult

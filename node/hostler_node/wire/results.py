@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BackendFailed, Phase, RpcError
-from hostler_node.wire import exact_json
-from mcp_tool_router._servers.redaction import Redactor
+from hostler_mcp.redaction import Redactor
 
 
 class ToolResult(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BadRequest
-from hostler_node.wire import exact_json
 
 MAX_OPEN_CALLS = 256  # that a result is matched against
 

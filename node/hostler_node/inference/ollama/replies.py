@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import Refusal, reply_too_large
-from hostler_node.inference.lines import Lines
+from hostler_common.lines import LineBuffer
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import made_up_id
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch, nanoseconds
-from hostler_node.wire import exact_json
 from hostler_node.wire.exchange import JSON, NDJSON
 
 _CALL_BYTES = 256  # what a tool call counts as, beyond its text
@@ -126,7 +126,7 @@ class Replies:
         self._stopwatch = stopwatch
         self._limit = limit
         self._unexpected = unexpected
-        self._lines = Lines(limit)
+        self._lines = LineBuffer(limit)
         self._is_streamed = translation.stream
         self._text: list[str] = []  # this and the next two are kept only if the last object needs them
         self._thinking: list[str] = []
@@ -148,10 +148,10 @@ class Replies:
     def feed(self, chunk: bytes) -> bytes:
         if self._fault:  # it waited, so that the client got the text before it
             raise self._unexpected(self._fault)
-        return self._take_lines(self._lines.completed_by(chunk))
+        return self._take_lines(self._lines.feed(chunk))
 
     def finish(self) -> bytes:
-        lines = self._take_lines(self._lines.rest())
+        lines = self._take_lines(self._lines.finish())
         if self._fault or not self._finish_reason:
             raise self._unexpected(self._fault or b"it ended before the model had finished")
         reply = self._reply("".join(self._text), "".join(self._thinking), self._logprobs)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from hostler_common.api_paths import CHAT, COMPLETIONS, EMBEDDINGS
+from hostler_common.apis.ollama import Intent
 from hostler_common.errors import BadRequest, TooLarge
-from hostler_common.ollama import Intent
 from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import Message, Tool, openai_messages, openai_tool, with_images

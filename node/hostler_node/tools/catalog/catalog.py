@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hostler_common.config import Limits
+from hostler_common.apis.mcp import METHODS
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, DeadlineExceeded, Phase, Refusal, RpcError, Unavailable
-from hostler_common.mcp_methods import METHODS
 from hostler_node.tools.asking import Asker
 from hostler_node.tools.catalog.listing import Listing, Target, qualified, split_qualified
 

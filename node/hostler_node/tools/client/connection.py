@@ -9,12 +9,25 @@ from functools import partial
 from http.cookiejar import CookieJar
 from typing import Any, TypeVar
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, Phase, QueueFull, Refusal, RpcError, Unavailable
 from hostler_common.tasks import Changes, Tasks, race, wait_for_event
+from hostler_mcp.errors import (
+    Answered,
+    ConnectionLost,
+    HttpFailure,
+    NotReceived,
+    ServerError,
+    Unreachable,
+    first_cause,
+)
+from hostler_mcp.handshake import connect
+from hostler_mcp.http import Streams, http_streams
+from hostler_mcp.npx import NpxStarts, is_servers_own
+from hostler_mcp.session import McpSession, Shortcut
 from hostler_node.models.model import Model
 from hostler_node.sandbox.monitor import RESTART_REASON
-from hostler_node.system.lines import Output
+from hostler_node.system.output import Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher, withheld_hint
 from hostler_node.system.silence import TICK_SECONDS
@@ -24,19 +37,6 @@ from hostler_node.tools.client.liveness import Health, Liveness
 from hostler_node.tools.client.owner_sessions import OwnerSessions
 from hostler_node.tools.client.stdio import PlainStdio, stdio_streams
 from hostler_node.tools.tool_list import REFRESH_SECONDS
-from mcp_tool_router._servers.errors import (
-    Answered,
-    ConnectionLost,
-    HttpFailure,
-    NotReceived,
-    ServerError,
-    Unreachable,
-    first_cause,
-)
-from mcp_tool_router._servers.handshake import connect
-from mcp_tool_router._servers.http import Streams, http_streams
-from mcp_tool_router._servers.npx import NpxStarts, is_servers_own
-from mcp_tool_router._servers.session import McpSession, Shortcut
 
 log = logging.getLogger("hostler.node")
 

@@ -6,7 +6,7 @@ restarted while someone waits for a call that it may have begun.
 
 from enum import Enum, auto
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_node.system.silence import Silence
 
 PROBE_AFTER_SECONDS = 2

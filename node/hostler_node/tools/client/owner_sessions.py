@@ -9,8 +9,8 @@ from http.cookiejar import CookieJar
 
 from hostler_common.errors import QueueFull
 from hostler_common.tasks import Changes, Tasks
-from mcp_tool_router._servers.errors import HttpFailure, NotReceived, first_cause
-from mcp_tool_router._servers.session import McpSession
+from hostler_mcp.errors import HttpFailure, NotReceived, first_cause
+from hostler_mcp.session import McpSession
 
 MAX_OWNERS = 1000
 IDLE_SECONDS = 24 * 3600

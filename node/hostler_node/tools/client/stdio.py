@@ -13,19 +13,20 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
 
+from hostler_common import exact_json
 from hostler_common.json_depth import is_too_deep
+from hostler_common.lines import LineReader
 from hostler_common.tasks import Tasks
+from hostler_common.text import well_formed
+from hostler_mcp.definition import ServerConfig
+from hostler_mcp.errors import ConnectionLost
+from hostler_mcp.http import Streams, too_large
+from hostler_mcp.session import translated
 from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.system import keeper
-from hostler_node.system.lines import LineSplitter, Output
+from hostler_node.system.output import Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher
-from hostler_node.wire import exact_json
-from mcp_tool_router._servers.definition import ServerConfig
-from mcp_tool_router._servers.errors import ConnectionLost
-from mcp_tool_router._servers.http import Streams, too_large
-from mcp_tool_router._servers.session import translated
-from mcp_tool_router._servers.text import well_formed
 
 MAX_UNREAD_BODIES = 8  # calls are refused at half of this, so only our replies to the server reach it
 MAX_UNHANDLED_MESSAGES = 64
@@ -153,7 +154,7 @@ async def stdio_streams(
         on_outdated()
 
     command = [definition.command, *definition.args]
-    stdout = LineSplitter(limit, on_line, on_overlong)
+    stdout = LineReader(limit, on_line, on_overlong)
     output.begin_process()
     async with AsyncExitStack() as stack:
         for stream in (deliver, incoming, outgoing, collect):

@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable
 
-from hostler_common.config import Limits
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal, StaleModel
-from hostler_common.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import Model

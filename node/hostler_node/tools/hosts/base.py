@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from hostler_common.errors import DeadlineExceeded, Phase
-from hostler_common.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Trailer
+from hostler_mcp.definition import Finding, Severity
 from hostler_node.models.model import Model
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
-from mcp_tool_router._servers.definition import Finding, Severity
 
 
 class ToolHost(Protocol):

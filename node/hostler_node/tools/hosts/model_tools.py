@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from hostler_common.config import Limits
+from hostler_common.apis.mcp import CAPABILITIES
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable
-from hostler_common.mcp_methods import CAPABILITIES
-from hostler_common.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes
 from hostler_node.tools.catalog.catalog import Catalog
 from hostler_node.tools.hosts.base import ToolHost

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hostler_common.config import Limits
+from hostler_common import exact_json
+from hostler_common.config.settings import Limits
 from hostler_common.errors import RpcError, Unavailable
-from hostler_common.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
+from hostler_mcp.definition import ServerConfig, Severity
+from hostler_mcp.npx import NpxStarts
 from hostler_node.models.model import Model
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.base import errors_by_place, tool_list_errors, tool_timed_out
 from hostler_node.tools.tool_list import ToolCall, ToolList
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult, relayed_result, text_result
-from mcp_tool_router._servers.definition import ServerConfig, Severity
-from mcp_tool_router._servers.npx import NpxStarts
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection

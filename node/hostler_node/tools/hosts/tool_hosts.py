@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from hostler_common.config import Config
+from hostler_common.config.settings import Config
 from hostler_common.errors import StaleModel
 from hostler_common.tasks import Changes, Tasks
+from hostler_mcp.npx import NpxStarts
 from hostler_node.models.model import Model
 from hostler_node.models.toolsets import missing_toolsets
 from hostler_node.scheduling.runner import Runner
@@ -15,7 +16,6 @@ from hostler_node.tools.hosts.backend_host import BackendHost
 from hostler_node.tools.hosts.base import ToolHost, errors_by_place
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.node_host import NodeHost
-from mcp_tool_router._servers.npx import NpxStarts
 
 
 class ToolHosts:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from hostler_common.errors import BadRequest
-from hostler_common.route_pb2 import Lesson
+from hostler_common.rpc.route_pb2 import Lesson
 from mcp_tool_router import Learned
-from mcp_tool_router._credit import Question, RecentQuestions, Repeats, Review
+from mcp_tool_router.credit import Question, RecentQuestions, Repeats, Review
 
 
 class _Published(NamedTuple):

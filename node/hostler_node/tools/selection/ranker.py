@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
-from hostler_common.config import Ranking
+from hostler_common.config.settings import Ranking
 from hostler_node.tools.tool_list import ToolList
 from mcp_tool_router import Embedder, Learned, ToolRouter
-from mcp_tool_router._credit import Review
 from mcp_tool_router._imprint import Imprint
+from mcp_tool_router.credit import Review
 from mcp_tool_router.embedders import DEFAULT_ONNX_MODEL, cached_embedder, named_embedder
 
 log = logging.getLogger("hostler.node")

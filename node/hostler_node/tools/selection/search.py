@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BadRequest
-from hostler_common.selection import SEARCH_TOOL
+from hostler_common.rpc.selection import SEARCH_TOOL
 from hostler_node.tools.tool_list import Tool, ToolList, for_legacy
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult
 
 SEARCH = SEARCH_TOOL

@@ -5,17 +5,17 @@ import time
 
 import msgspec
 
+from hostler_common import exact_json
 from hostler_common.errors import BadRequest
-from hostler_common.route_pb2 import Request, Trailer
-from hostler_common.selection import Feedback, Selection
+from hostler_common.rpc.route_pb2 import Request, Trailer
+from hostler_common.rpc.selection import Feedback, Selection
 from hostler_node.tools.selection import search
 from hostler_node.tools.selection.formats import FORMATS
 from hostler_node.tools.selection.learner import Learner
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.tool_list import ToolList
-from hostler_node.wire import exact_json
 from hostler_node.wire.results import ToolResult
-from mcp_tool_router._credit import Review
+from mcp_tool_router.credit import Review
 
 FORMAT_IN_THREAD_TOOLS = 32
 REVIEWED_RANKS = 50  # a called tool that ranked lower is reported as not found

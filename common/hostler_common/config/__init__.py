@@ -1,0 +1,1 @@
+"""The router's YAML, its reloading, and the credentials and certificates that it names."""

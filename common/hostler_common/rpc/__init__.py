@@ -1,0 +1,1 @@
+"""The node route: gRPC between a master and its nodes."""

@@ -1,0 +1,60 @@
+"""Runs a multiplexer over a pipe."""
+
+import asyncio
+from collections.abc import Callable
+
+from hostler_common.rpc.multiplexer import Multiplexer, Stream
+from hostler_common.rpc.pipes import KEEPALIVE_SECONDS, Pipe
+from hostler_common.rpc.route_pb2 import Batch
+from hostler_common.tasks import Wakeup, race
+
+# A gRPC message costs more than all the rest of a request. With this many requests running,
+# a short pause after each message lets the next one carry several frames.
+CROWD = 8
+GATHER_SECONDS = 0.001
+
+
+class Link:
+    def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None] | None = None) -> None:
+        self._pipe = pipe
+        self._on_request = on_request
+        self._output_queued = Wakeup()
+        self.mux = Multiplexer(answers=on_request is not None, on_output=self._output_queued.fire)
+        self.closed = False
+        self.batches_received = 0
+
+    async def run(self) -> None:
+        """Move frames until the pipe ends, then raise LinkDown."""
+        try:
+            await race(self._read(), self._write(), self._keep_alive())
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.mux.abort()
+
+    async def _read(self) -> None:
+        while True:
+            batch = await self._pipe.read(Batch)
+            self.batches_received += bool(batch.frames)
+            for stream in self.mux.receive(batch):
+                assert self._on_request is not None
+                self._on_request(self, stream)
+
+    async def _write(self) -> None:
+        # Waking takes a turn of the loop, so every frame queued in that turn leaves in one message.
+        while True:
+            if not self.mux.has_output:
+                await self._output_queued.wait()
+            batch = self.mux.take_batch() or Batch()
+            is_crowded = len(self.mux.streams) >= CROWD and not self.mux.has_output
+            await self._pipe.write(batch)
+            if is_crowded:
+                await asyncio.sleep(GATHER_SECONDS)
+
+    async def _keep_alive(self) -> None:
+        """Wakes the writer, which sends an empty batch if it has nothing else."""
+        while True:
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            self._output_queued.fire()

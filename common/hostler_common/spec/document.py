@@ -1,0 +1,280 @@
+"""The keys of a `NAME.model.yaml`, and their rules. A declaration is the same document. No I/O."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
+
+from hostler_common.config.settings import NODE_ID, no_listener_flags, parse_duration, parse_labels
+from hostler_common.config.validation import problems_from, unknown_key
+from hostler_common.config.yaml_file import SettingsReader, compose
+from hostler_common.errors import ConfigError, Problem
+from hostler_common.sizes import parse_size
+from hostler_common.spec.hub import Layout, Reference, names_hub, parse_reference
+from hostler_common.text import fold_key
+
+SUFFIXES = (".model.yaml", ".model.yml")
+PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+FOR_DECLARATIONS = ("nodes", "replicas")
+NO_TTL = ("0", "-1", "never")
+BESIDE_A_SHARE = "does nothing beside a share of a GPU, or none; remove one of the two"
+MAX_REPLICAS = 2000
+
+_ENGINES = {
+    **dict.fromkeys(("llama.cpp", "llamacpp", "llama", "llamaserver", "llamasdcpp"), "llama.cpp"),
+    **dict.fromkeys(("koboldcpp", "kobold", "kobold.cpp"), "koboldcpp"),
+    **{name: name for name in ("vllm", "sglang", "command", "external")},
+}
+_LAYOUTS = {
+    "llama.cpp": Layout.GGUF,
+    "koboldcpp": Layout.GGUF,
+    "vllm": Layout.FOLDER,
+    "sglang": Layout.FOLDER,
+}
+# The keys that a `.kcpps` has too, and its names for them.
+IN_KCPPS = {
+    "weights": "model_param",
+    "context": "contextsize",
+    "parallel": "parallelrequests",
+    "gpus": "router_gpus",
+    "memory": "router_memory",
+    "ttl": "router_ttl",
+    "pinned": "router_pinned",
+    "toolsets": "router_toolsets",
+    "args": "router_extra_args",
+    "env": "router_env",
+}
+_ONLY_FOR = {
+    "command": ("command",),
+    "url": ("external",),
+    **dict.fromkeys(("health", "api_key", "upstream_model"), ("command", "external")),
+}
+_NEEDS_A_PROCESS = ("weights", "context", "gpus", "memory", "args", "env")
+
+Selector = list[str | dict[str, str]] | dict[str, str]  # node IDs and sets of labels, or one set
+
+
+def parse_gpus(value: Any) -> float | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (gpus := float(value)) <= 1 or (gpus > 1 and gpus.is_integer()):
+            return gpus
+    raise ValueError("must be auto, a share of one GPU such as 0.5, or a whole number")
+
+
+def _variable_names(env: dict[str, str]) -> dict[str, str]:
+    if any(not name or "=" in name or "\0" in name + value for name, value in env.items()):
+        raise ValueError('write each as "NAME": "value", with no = in a name and no NUL character')
+    return env
+
+
+def _split(value: object) -> object:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("has a quote that is not closed; close it, or write a list") from None
+
+
+def _names(value: object) -> object:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _size(value: object) -> str:
+    parse_size(value)
+    return str(value)
+
+
+def _ttl(value: object) -> str:
+    if str(value).lower() not in NO_TTL:
+        parse_duration(value)
+    return str(value)
+
+
+def _ids(text: str) -> list[str]:
+    return re.findall(r"[^\s,;]+", text) or [text]
+
+
+def _selector(value: object) -> Selector:
+    items = [value] if isinstance(value, str) else value
+    if not items or (isinstance(items, list) and not all(items)):
+        raise ValueError("is empty; leave it out to use every node")
+    if not isinstance(items, list):
+        return parse_labels(items)
+    items = [
+        each
+        for item in items
+        for each in (_ids(item) if isinstance(item, str) and "=" not in item else [item])
+    ]
+    chosen = [parse_labels(item) if not isinstance(item, str) or "=" in item else item for item in items]
+    if not all(isinstance(item, dict) or NODE_ID.fullmatch(item) for item in chosen):
+        raise ValueError("must be node IDs such as [gpu-1, gpu-2], or labels such as {gpu: h100}")
+    return chosen
+
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Words = Annotated[list[Text], BeforeValidator(_split)]
+Gpus = Annotated[float | Literal["auto"], PlainValidator(parse_gpus)]
+Environment = Annotated[dict[str, str], AfterValidator(_variable_names)]
+
+
+class Document(BaseModel):
+    """Sizes and durations stay as they were typed, so that a listing can show them so."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    engine: str = "llama.cpp"
+    weights: Text = ""
+    context: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    parallel: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    gpus: Gpus = "auto"
+    memory: Annotated[str, PlainValidator(_size)] = ""
+    ttl: Annotated[str, PlainValidator(_ttl)] = ""
+    pinned: bool = False
+    toolsets: Annotated[list[Text], BeforeValidator(_names)] = []
+    args: Words = []
+    env: Environment = {}
+    command: Words = []
+    health: str = "/v1/models"
+    url: Text = ""
+    api_key: Text = ""
+    upstream_model: Text = ""
+    nodes: Annotated[Selector, PlainValidator(_selector)] = []
+    replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 0
+
+    @field_validator("engine")
+    @classmethod
+    def _known_engine(cls, typed: str) -> str:
+        if (engine := _ENGINES.get(fold_key(typed))) is None:
+            remedy = "for any other server, use command, or external if it is already running"
+            raise ValueError(f"must be llama.cpp, koboldcpp, vllm, sglang, command or external; {remedy}")
+        return engine
+
+    @field_validator("health")
+    @classmethod
+    def _path(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w./~-]+", path):
+            raise ValueError("must be a path alone, such as /health")
+        return "/" + path.lstrip("/")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys that were written, as JSON values."""
+        values = {key: value for key, value in self if key in self.model_fields_set}
+        if isinstance(self.gpus, float) and self.gpus.is_integer():
+            values["gpus"] = int(self.gpus)
+        return values
+
+    @property
+    def reference(self) -> Reference | None:
+        """For `hf:` weights."""
+        if not names_hub(self.weights):
+            return None
+        with_code = "--trust-remote-code" in (word.replace("_", "-") for word in (*self.command, *self.args))
+        return parse_reference(self.weights, _LAYOUTS.get(self.engine, Layout.EITHER), with_code=with_code)
+
+    @property
+    def placeholders(self) -> set[str]:
+        return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
+
+
+_MEANT = {
+    **{fold_key(theirs): ours for ours, theirs in IN_KCPPS.items()},
+    "model": "weights",
+    "ctxsize": "context",
+    "maxmodellen": "context",
+    "cmd": "command",
+    "baseurl": "url",
+    "backend": "engine",
+    "backendmode": "engine",
+    "mcpservers": "toolsets",
+    "labels": "nodes",
+}
+
+
+def read_document(data: bytes, file: str) -> Document:
+    """Raises ConfigError with everything that is wrong in the file."""
+    try:
+        root = compose(data, "a model's file")
+    except ValueError as error:
+        hint = "; inside [ ] or { }, quote any ${NAME}" if b"${" in data else ""
+        raise ConfigError([Problem(file, "", f"{error}{hint}")]) from None
+    return _checked(root, file)
+
+
+def document_of(values: Mapping[str, Any], origin: str) -> Document:
+    """From decoded JSON, by the rules of a file. Raises ConfigError."""
+    return _checked(yaml.representer.SafeRepresenter(sort_keys=False).represent_data(dict(values)), origin)
+
+
+def _checked(root: yaml.Node, file: str) -> Document:
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError([Problem(file, "", "must hold `key: value` lines, such as `weights: model.gguf`")])
+    problems: list[Problem] = []
+
+    def on_fault(key: str, message: str) -> None:
+        problems.append(Problem(file, key, message))
+
+    def on_unknown(section: str, key: str, line: int, known: list[str]) -> None:
+        meant = _MEANT.get(fold_key(key))
+        on_fault(key, f"unknown key; did you mean {meant}?" if meant else unknown_key(key, known))
+
+    values = SettingsReader(on_fault, on_unknown, nested=("env", "nodes")).read(root, Document)
+    try:
+        document = Document.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(problems + problems_from(error, file)) from None
+    problems += [Problem(file, key, message) for key, message in _broken_rules(document)]
+    if problems:
+        raise ConfigError(problems)
+    return document
+
+
+def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
+    engine, given = document.engine, document.given
+    for key, engines in _ONLY_FOR.items():
+        if key in given and engine not in engines:
+            yield key, f"is only for engine: {' or '.join(engines)}; remove it, or set that engine"
+    if document.memory and document.gpus != "auto" and document.gpus < 1:
+        yield "memory", BESIDE_A_SHARE
+    try:
+        _ = document.reference
+    except ValueError as error:
+        yield "weights", str(error)
+    try:
+        no_listener_flags([] if engine == "command" else document.args)
+    except ValueError as error:
+        yield "args", str(error)
+    if engine == "external":
+        for key in _NEEDS_A_PROCESS:
+            if key in given and (key, given[key]) not in (("gpus", 0), ("args", []), ("env", {})):
+                yield key, "does nothing for a server that Hostler does not start; remove it"
+        if not document.url:
+            yield "url", "is missing; give the server's address, such as http://127.0.0.1:11434/v1"
+    elif engine == "command":
+        if not document.command:
+            yield "command", 'is missing; give it as a list, such as [my-server, --port, "{port}"]'
+        elif "port" not in document.placeholders:
+            yield "command", 'has no "{port}"; put that where the server takes its port, here or in env'
+        for key in sorted(document.placeholders & {"weights", "context"} - given.keys()):
+            yield key, f"is missing, and the command uses {{{key}}}; add it"
+    elif engine == "vllm" and "VLLM_API_KEY" in document.env:
+        yield "env.VLLM_API_KEY", "Hostler sets this for each backend; remove it"
+    elif not document.weights and not any(key in given for key in _ONLY_FOR):
+        yield (
+            "weights",
+            f"is missing; name the model's {'GGUF' if _LAYOUTS[engine] is Layout.GGUF else 'folder'}",
+        )

@@ -1,0 +1,1 @@
+"""The routes by which operators watch and change the cluster."""

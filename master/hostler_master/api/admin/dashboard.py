@@ -1,0 +1,97 @@
+"""The routes that only the dashboard calls. They change nothing."""
+
+import time
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
+
+from hostler_common.errors import Forbidden
+from hostler_master.accounts.caller import ANONYMOUS
+from hostler_master.api.admin.bodies import Body, CursorList
+from hostler_master.api.admin.keys import Keys
+from hostler_master.api.admin.models import Admin
+from hostler_master.http.access import KEY_RIGHTS, Right, keyless_rights
+from hostler_master.http.fastapi_bridge import CallerOf
+from hostler_master.master import Master
+
+_PREFIX = "/router/v1/dashboard"
+
+
+class Visitor(BaseModel):
+    name: str | None  # of its key
+    is_named: bool
+    has_patterns: bool
+    rights: list[str]
+    keyless_rights: list[str]
+    serves_tools: bool
+
+
+class Since(Body):
+    after: CursorList = Field(default=[])
+
+
+class DashboardRoutes:
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._admin = Admin(master)
+        self._keys = Keys(master)
+
+    def routers(self) -> list[tuple[APIRouter, Right]]:
+        anyone, monitor, keyed, admin = (APIRouter(prefix=_PREFIX, include_in_schema=False) for _ in range(4))
+        anyone.get("/visitor")(self.visitor)
+        anyone.get("/models")(self.models)
+        monitor.get("/changes")(self.changes)
+        keyed.get("/keys")(self.keys)
+        admin.get("/logs")(self._admin.logs)
+        return [
+            (anyone, Right.VALID_KEY_OR_NONE),
+            (monitor, Right.MONITOR),
+            (keyed, Right.MONITOR_KEY),
+            (admin, Right.ADMIN_KEY),
+        ]
+
+    async def visitor(self, caller: CallerOf) -> Visitor:
+        """What the page may offer."""
+        return Visitor(
+            name=None if caller is ANONYMOUS else caller.name,
+            is_named=caller.is_named,
+            has_patterns=caller.has_patterns,
+            rights=sorted(set(caller.rights)),
+            keyless_rights=self._keyless_rights(),
+            serves_tools=self._master.config.mcp.enabled,
+        )
+
+    async def models(self, caller: CallerOf) -> Response:
+        """The playground's choices: whatever the caller may chat with, take tools from or monitor."""
+        rights = {*caller.rights, *self._keyless_rights()}
+        choices = [
+            choice
+            for choice in self._master.status.choices(caller)
+            if "monitor" in rights
+            or (choice.chats and "inference" in rights)
+            or (choice.has_tools and "tools" in rights)
+        ]
+        return _json({"object": "list", "data": choices})
+
+    async def changes(self, caller: CallerOf, since: Annotated[Since, Query()]) -> Response:
+        master = self._master
+        master.reporter.flush()
+        changes = await master.feed.changes(caller, since.after)
+        return _json({**changes, "time": time.time(), "store_error": master.store_error})
+
+    async def keys(self, caller: CallerOf) -> Response:
+        if caller.has_patterns:
+            raise Forbidden(
+                f"the key of {caller.name} has patterns, and the list of keys may name what they hide"
+            )
+        return await self._keys.list_keys()
+
+    def _keyless_rights(self) -> list[str]:
+        keyless = keyless_rights(self._master.config, self._master.accounts.keyring)
+        return list(dict.fromkeys(name for right, name in KEY_RIGHTS.items() if right in keyless))
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

@@ -1,0 +1,166 @@
+"""The routes that show the cluster, its requests and its usage. They change nothing."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+
+from hostler_common.errors import Forbidden
+from hostler_master.api.admin.bodies import AnyCase, Body, CommaList, CursorList, Duration, Listing, Name
+from hostler_master.http.access import Right, keyless_rights
+from hostler_master.http.fastapi_bridge import CallerOf
+from hostler_master.master import Master
+from hostler_master.routing.record import RequestRecord
+from hostler_master.status.history import RequestRow, row_of
+from hostler_master.status.rows import AliasRow, NodeRow, RefusedRow, ReplicaRow
+from hostler_master.store.usage import DAY, HOUR, UsageQuery
+
+MAX_REQUESTS_LISTED = 1000
+
+Group = Annotated[Literal["key", "model", "hour", "day"], AnyCase]
+
+
+class ReplicaList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ReplicaRow]
+    aliases: list[AliasRow] = Field(default=[], description="Those of models.aliases")
+
+
+class NodeList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[NodeRow]
+    store_error: str | None = None
+    refused: list[RefusedRow] = Field(default=[], description="Nodes that tried to join in the last 30 s")
+
+
+class RequestList(Listing[RequestRow]):
+    cursor: str = Field(description="Given as `after`, it leaves out the requests that had ended by now")
+
+
+class RequestFilter(Body):
+    id: Name = ""
+    key: Name = ""
+    model: Name = ""
+    failed: bool = Field(default=False, description="Only those with an error, or whose client left")
+    limit: int = Field(default=100, ge=1, le=MAX_REQUESTS_LISTED)
+    after: CursorList = Field(default=[], description="An earlier `cursor`, or one from each master")
+
+    def admits(self, record: RequestRecord) -> bool:
+        return (
+            self.id in ("", record.request_id)
+            and self.key in ("", record.caller)
+            and self.model in ("", record.model)
+            and (not self.failed or record.has_failed)
+        )
+
+
+class UsageFilter(Body):
+    by: Annotated[list[Group], CommaList] = Field(default=["key", "model"])
+    since: Duration = Field(default=7 * DAY, description="It reaches back to the start of that hour")
+    key: Name = ""
+    model: Name = ""
+
+
+class Usage(BaseModel):
+    """Of the first four fields, it has those in `by`."""
+
+    key: str | None = None
+    model: str | None = None
+    hour: datetime | None = None
+    day: datetime | None = None
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    tool_calls: int
+
+
+class Monitoring:
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._status = master.status
+
+    def routes(self) -> APIRouter:
+        routes = APIRouter(tags=["monitor"])
+        routes.get("/metrics", response_class=Response)(self.metrics)
+        routes.get("/router/v1/models", response_model=ReplicaList)(self.models)
+        routes.get("/router/v1/nodes", response_model=NodeList)(self.nodes)
+        routes.get("/router/v1/requests")(self.requests)
+        return routes
+
+    def usage_routes(self) -> APIRouter:
+        routes = APIRouter(tags=["monitor"])
+        routes.get("/router/v1/usage", response_model=Listing[Usage])(self.usage)
+        return routes
+
+    async def models(self, caller: CallerOf) -> Response:
+        """Every replica of every model, with its state and errors."""
+        await self._master.directory.caught_up()
+        return await _listing(self._status.replicas(caller), aliases=self._status.aliases(caller))
+
+    async def nodes(self, caller: CallerOf) -> Response:
+        """Every node, with those that left in the last hour."""
+        await self._master.directory.caught_up()
+        return await _listing(
+            self._status.nodes(caller),
+            store_error=self._master.store_error or None,
+            refused=self._status.node_survey.refused(),
+        )
+
+    async def metrics(self, caller: CallerOf) -> Response:
+        """Prometheus metrics."""
+        self._master.reporter.flush()
+        state = self._status.replicas(caller), self._status.nodes(caller), not self._master.store_error
+        text = await asyncio.to_thread(self._master.metrics.render, caller, *state)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def requests(self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]) -> RequestList:
+        """This master's latest finished requests, the newest first."""
+        self._master.reporter.flush()
+        history = self._master.history
+        records = filter(wanted.admits, history.visible_to(caller, wanted.after))
+        return RequestList(data=list(map(row_of, islice(records, wanted.limit))), cursor=history.cursor)
+
+    async def usage(self, caller: CallerOf, wanted: Annotated[UsageFilter, Query()]) -> Response:
+        """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""
+        key = wanted.key
+        if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(
+            self._master.config, self._master.accounts.keyring
+        ):
+            if key not in ("", caller.name):
+                raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
+            key = caller.name
+        query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
+        rows = await self._master.accounts.usage.summarize(query, caller.grant.models)
+        return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
+
+
+async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:
+    """In a thread, and a row at a time: a thousand nodes have 20,000."""
+
+    def encoded() -> bytes:
+        body = {"object": "list", "data": rows, **beside}
+        return msgspec.json.encode(body, enc_hook=_encodable)
+
+    return Response(await asyncio.to_thread(encoded), media_type="application/json")
+
+
+def _encodable(value: Any) -> object:
+    return (
+        msgspec.Raw(value.model_dump_json().encode())
+        if isinstance(value, BaseModel)
+        else list(map(_encodable, value))
+    )
+
+
+def _usage_json(rows: list[dict[str, Any]]) -> bytes:
+    for row in rows:
+        for period in row.keys() & {"hour", "day"}:
+            row[period] = datetime.fromtimestamp(row[period] * HOUR, UTC)
+    return msgspec.json.encode({"object": "list", "data": rows})

@@ -1,0 +1,1 @@
+"""The routes of the inference APIs: relayed requests, and listings of models."""

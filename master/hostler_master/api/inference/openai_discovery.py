@@ -1,0 +1,32 @@
+"""The routes by which OpenAI's clients learn what is served. They load nothing."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from hostler_common.rpc import route_pb2
+from hostler_master.http.fastapi_bridge import CallerOf
+from hostler_master.routing.directory import Directory
+from hostler_master.status.cluster_status import ClusterStatus
+
+
+def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
+    routes = APIRouter(tags=["discovery"])
+
+    @routes.get("/v1/models")
+    async def list_models(caller: CallerOf) -> dict[str, Any]:
+        await directory.caught_up()
+        return {
+            "object": "list",
+            "data": [_openai(name, model.report) for name, model in status.callable_names(caller).items()],
+        }
+
+    @routes.get("/v1/models/{model:path}")  # an alias may have a slash, as in openai/gpt-4o
+    async def get_model(model: str, caller: CallerOf) -> dict[str, Any]:
+        return _openai(model, status.callable_as(model, caller).report)
+
+    return routes
+
+
+def _openai(name: str, report: route_pb2.Model) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": report.created, "owned_by": "hostler"}

@@ -1,0 +1,55 @@
+"""Finds what a model has to offer, for the MCP handshake."""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+
+from hostler_common.apis.mcp import ASK_CAPABILITIES, CAPABILITIES
+from hostler_common.errors import Refusal
+from hostler_common.patterns import restricts
+from hostler_common.rpc import route_pb2
+from hostler_master.accounts.caller import Caller
+from hostler_master.http.request import HttpRequest
+from hostler_master.master import Master
+from hostler_master.routing.job import Job
+from hostler_master.routing.record import RequestRecord
+
+WAIT_SECONDS = 5  # the Python client gives a handshake 10 s
+TOOLS_ONLY = ("tools",)
+
+
+def serves_only_tools(caller: Caller) -> bool:
+    """A key with tool patterns gets nothing else, as a resource may hold what a hidden tool would give."""
+    return restricts(caller.grant.tools)
+
+
+async def capabilities_of(master: Master, http: HttpRequest, model: str, affinity: str) -> Sequence[str]:
+    """From the nodes' reports. Only if no node has started the model's servers is its home asked to."""
+    entry, pool = await master.resolver.resolve(model, http.caller, tools=True)
+    if serves_only_tools(http.caller):
+        return TOOLS_ONLY
+    home = None if affinity else pool.replicas.get(master.homes.node_of(entry))
+    for replica in pool.replicas.values() if home is None else [home]:
+        if replica.report.mcp_capabilities:
+            return replica.report.mcp_capabilities
+    try:
+        async with asyncio.timeout(WAIT_SECONDS):
+            return await start_servers(master, model, http.caller, http.record.request_id, affinity)
+    except TimeoutError:
+        return CAPABILITIES  # a client asks only for what it was told of, and is told only once
+
+
+async def start_servers(
+    master: Master, model: str, caller: Caller, request_id: str, affinity: str = ""
+) -> Sequence[str]:
+    """On the model's tool home. Returns what they offer. A failure shows in status, and is not raised."""
+    request = route_pb2.Request(operation=route_pb2.MCP, public_id=model, method=ASK_CAPABILITIES)
+    record = RequestRecord(request_id, "", "", 0)  # it counts in nobody's usage
+    job = Job(record, request, caller=caller, affinity=affinity)
+    try:
+        node_request, _ = await master.dispatcher.send(job)
+        with node_request:
+            return msgspec.json.decode(await node_request.read_all(1024), type=list[str])
+    except (Refusal, ValueError):
+        return TOOLS_ONLY

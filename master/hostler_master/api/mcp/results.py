@@ -1,0 +1,113 @@
+"""Wraps what a node gives as the JSON-RPC reply that a client of either era expects. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from hostler_common import __version__
+from hostler_common.apis.mcp import METHODS
+from hostler_common.errors import BackendFailed, Phase, RpcError
+from hostler_master.api.mcp.envelope import LEGACY, MODERN, Message, decode_members, is_object
+
+_SERVER_KEY = "io.modelcontextprotocol/serverInfo"
+_SERVER = {"name": "hostler", "version": __version__}
+_MODERN_STATUSES = {
+    **dict.fromkeys(
+        (RpcError.HEADER_MISMATCH, RpcError.MISSING_CAPABILITY, RpcError.UNSUPPORTED_VERSION), 400
+    ),
+    RpcError.UNKNOWN_METHOD: 404,
+}
+# What a server offers may change at any moment, and is for key holders only.
+_CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
+
+_encode = msgspec.json.encode
+
+
+class _Code(msgspec.Struct):
+    code: int
+    message: str
+
+
+def handshake_result(message: Message, capabilities: Iterable[str] = ()) -> bytes:
+    """For `initialize`, `server/discover` and `ping`."""
+    result: dict[str, Any] = {}
+    offered: dict[str, Any] = {name: {} for name in capabilities}
+    if message.method == "initialize":
+        version = message.asked_version if message.asked_version in LEGACY else LEGACY[0]
+        result = {"protocolVersion": version, "capabilities": offered, "serverInfo": _SERVER}
+    elif message.method == "server/discover":
+        result = _modern({"supportedVersions": [MODERN, *LEGACY], "capabilities": offered, **_CACHE_HINTS})
+    return _answer(message, result)
+
+
+def listing_result(message: Message, tools: bytes) -> bytes:
+    result = {"tools": Raw(tools)}
+    return _answer(message, _modern({**result, **_CACHE_HINTS}) if message.modern else result)
+
+
+def call_result(message: Message, body: bytes) -> bytes:
+    result = _members(body)
+    if _asks_for_input(message, result):
+        return _answer(message, _modern(result, "input_required"))
+    if "content" not in result and ("inputRequests" in result or "requestState" in result):
+        text = f"{message.tool} asks for more input, which its node cannot relay; upgrade that node"
+        result = {"content": [{"type": "text", "text": text}], "isError": True}
+    result.setdefault("content", [])
+    if message.modern:
+        return _answer(message, _modern(result))
+    if not is_object(result.get("structuredContent")):  # legacy clients accept nothing else there
+        result.pop("structuredContent", None)
+    return _answer(message, result)
+
+
+def method_result(message: Message, body: bytes) -> bytes:
+    """For any of METHODS."""
+    result = {key: value for key, value in _members(body).items() if key not in _CACHE_HINTS}
+    if _asks_for_input(message, result):
+        return _answer(message, _modern(result, "input_required"))
+    hints = _CACHE_HINTS if METHODS[message.method].has_cache_hints else {}
+    return _answer(message, _modern({**result, **hints}) if message.modern else result)
+
+
+def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
+    """The HTTP status and body for a JSON-RPC error from a node or an MCP server."""
+    try:
+        code = msgspec.json.decode(body, type=_Code).code
+    except (ValueError, RecursionError) as error:
+        raise BackendFailed("the MCP server's error is malformed", phase=Phase.RUNNING) from error
+    is_of_a_tool = code == RpcError.UNKNOWN_METHOD and message.method == "tools/call"  # and not of our route
+    status = _MODERN_STATUSES.get(code, 200) if message.modern and not is_of_a_tool else 200
+    return status, _encode({"jsonrpc": "2.0", "id": message.id, "error": Raw(body)})
+
+
+def describe_error(body: bytes) -> str:
+    """For the record, and so without the error's own message, which may quote arguments."""
+    try:
+        error = msgspec.json.decode(body, type=_Code)
+    except (ValueError, RecursionError):
+        return "the MCP server's error is malformed"
+    if error.message.startswith("Unknown tool"):
+        return "there is no such tool, or it is outside the key's patterns"
+    return f"the request was answered with the JSON-RPC error {error.code}"
+
+
+def _members(body: bytes | Raw) -> dict[str, Any]:
+    try:
+        return decode_members(body)
+    except (ValueError, RecursionError) as error:
+        raise BackendFailed("the server's result is not a JSON object", phase=Phase.RUNNING) from error
+
+
+def _asks_for_input(message: Message, result: Mapping[str, Any]) -> bool:
+    return message.modern and bytes(result.get("resultType", b"")) == b'"input_required"'
+
+
+def _modern(result: dict[str, Any], kind: str = "complete") -> dict[str, Any]:
+    meta = _members(result["_meta"]) if is_object(result.get("_meta")) else {}
+    return {**result, "resultType": kind, "_meta": {**meta, _SERVER_KEY: _SERVER}}
+
+
+def _answer(message: Message, result: Mapping[str, Any]) -> bytes:
+    return _encode({"jsonrpc": "2.0", "id": message.id, "result": result})

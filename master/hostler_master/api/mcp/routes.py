@@ -1,0 +1,242 @@
+"""`/router/mcp` and the routes under `/router/v1/tools`. The node does the work; these only forward."""
+
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from hostler_common.apis.mcp import METHODS, PROGRESS_LINES
+from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, Refusal, RpcError
+from hostler_common.rpc import route_pb2
+from hostler_common.rpc.selection import SEARCH_TOOL, Feedback, Selection
+from hostler_master.api.mcp import envelope, progress, results
+from hostler_master.api.mcp.capabilities import capabilities_of, serves_only_tools
+from hostler_master.api.mcp.envelope import Envelope, Message
+from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
+from hostler_master.http.request import HttpRequest
+from hostler_master.master import Master
+from hostler_master.routing.job import Job
+from hostler_master.routing.record import message_of
+
+T = TypeVar("T")
+
+SELECT_PATH = "/router/v1/tools/select"
+FEEDBACK_PATH = "/router/v1/tools/feedback"
+
+_OPERATIONS = {
+    "tools/list": route_pb2.LIST_TOOLS,
+    "tools/call": route_pb2.CALL_TOOL,
+    **dict.fromkeys(METHODS, route_pb2.MCP),
+}
+
+
+@dataclass(slots=True)
+class _Target:
+    model: str = ""
+    mode: str = ""
+    affinity: str = ""
+    always_visible: list[str] = field(default_factory=list)
+
+
+def _target(http: HttpRequest) -> _Target:
+    target = _Target()
+    for name, value in http.query():
+        if name == "always_visible":
+            target.always_visible += [part.strip() for part in value.split(",") if part.strip()]
+        elif name in ("model", "mode", "affinity"):
+            if getattr(target, name):
+                raise BadRequest(f"{name} appears twice in the URL; keep one")
+            setattr(target, name, value)
+    target.mode = target.mode.lower()
+    if target.mode not in ("", "all", "search"):
+        raise BadRequest("mode must be search, or left out for the whole catalog")
+    return target
+
+
+def _parser_of(shape: type[T], fields: str) -> Callable[[bytes], T]:
+    def parse(body: bytes) -> T:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except ValueError as error:
+            raise BadRequest(f"the body must be {{{fields}}}: {error}") from error
+
+    return parse
+
+
+_parse_selection = _parser_of(Selection, "model, query, history?, max_tools?, ...")
+_parse_feedback = _parser_of(Feedback, "model, query, tools")
+
+
+def _note_tool(http: HttpRequest, message: Message) -> None:
+    """For a call whose node has not named the tool."""
+    if message.method == "tools/call":
+        http.record.note_tool(message.tool)
+
+
+class ToolRoutes:
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._limits = master.config.limits
+        self._accounts = master.accounts
+        self._resolver = master.resolver
+        self._dispatcher = master.dispatcher
+        self._learning = master.learning
+
+    @property
+    def _deadline(self) -> float:
+        """The node enforces each of these limits. Their sum is a backstop, in case it fails to."""
+        limits = self._limits
+        # A cold start may take six times `tool_start_timeout`, and a resent call waits for two restarts.
+        return limits.queue_timeout + 2 * limits.tool_timeout + 8 * limits.tool_start_timeout + 10
+
+    async def mcp(self, http: HttpRequest) -> None:
+        target = _target(http)
+        if not target.model:
+            raise BadRequest("name a model in the URL: /router/mcp?model=ID")
+        decoded = await http.parse(await self._read(http), envelope.decode)
+        http.watch(self._deadline)
+        if not isinstance(decoded, list):
+            http.rpc_id = envelope.usable_id(decoded) or NULL_ID
+        target.model = self._master.aliases.first(target.model, http.caller)
+        if isinstance(decoded, list):
+            status, body = await self._answer_batch(http, target, decoded)
+        else:
+            status, body = await self._answer(http, target, decoded, may_stream=True)
+        if http.status:  # progress has begun the reply
+            http.has_sent_last_event = True
+            await http.write(progress.event(body), end=True)
+        else:
+            await http.respond(status, body)
+
+    async def select(self, http: HttpRequest) -> None:
+        body = await self._read(http)
+        selection = await http.parse(body, _parse_selection)
+        await self._rank(http, route_pb2.Request(operation=route_pb2.SELECT_TOOLS), selection.model, body)
+
+    async def feedback(self, http: HttpRequest) -> None:
+        body = await self._read(http)
+        feedback = await http.parse(body, _parse_feedback)
+        if not self._learning.book.inbox.has_room_for(http.caller.name):
+            raise QueueFull("too many lessons are waiting to be saved; send this one again later")
+        await self._rank(http, route_pb2.Request(operation=route_pb2.FEEDBACK), feedback.model, body)
+
+    async def _rank(self, http: HttpRequest, request: route_pb2.Request, model: str, body: bytes) -> None:
+        http.watch(self._deadline)
+        request.public_id = self._master.aliases.first(model, http.caller)
+        job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
+        job.prepare = self._learning.prepare
+        _, result = await self._forward(http, job)
+        await http.respond(200, result)
+
+    async def _read(self, http: HttpRequest) -> bytes:
+        return (await http.read_body(self._limits.control_bytes, "max_control_body_mb")).removeprefix(
+            BOM_UTF8
+        )
+
+    async def _answer(
+        self, http: HttpRequest, target: _Target, sent: Envelope, *, may_stream: bool = False
+    ) -> tuple[int, bytes]:
+        http.rpc_id = envelope.usable_id(sent) or NULL_ID
+        message = envelope.check(sent, http.headers)
+        if message is None or message.method not in _OPERATIONS:
+            return await self._answer_here(http, target, message)
+        job = self._job(http, target, message)
+        if message.method in METHODS and serves_only_tools(http.caller):
+            await self._resolver.resolve(target.model, http.caller, tools=True)
+            raise envelope.unknown_method(message.method, message.modern)
+        if may_stream and message.progress_token is not None:
+            job.request.wants_progress = progress.accepts_events(http)
+        try:
+            is_error, result = await self._forward(http, job, message.progress_token)
+        except BaseException:
+            _note_tool(http, message)
+            raise
+        if is_error:
+            http.record.error, http.record.message = RpcError.code, results.describe_error(result)
+            return results.relayed_error(message, result)
+        if not http.record.attempts[-1].tool:
+            _note_tool(http, message)
+        if message.method == "tools/call":
+            return 200, results.call_result(message, result)
+        wrap = results.listing_result if message.method == "tools/list" else results.method_result
+        return 200, wrap(message, result)
+
+    async def _answer_here(
+        self, http: HttpRequest, target: _Target, message: Message | None
+    ) -> tuple[int, bytes]:
+        """A notification, a ping or a handshake."""
+        if message is None or message.method == "ping":
+            await self._resolver.resolve(target.model, http.caller, tools=True)
+            return (202, b"") if message is None else (200, results.handshake_result(message))
+        capabilities = await capabilities_of(self._master, http, target.model, target.affinity)
+        return 200, results.handshake_result(message, capabilities)
+
+    async def _answer_batch(
+        self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
+    ) -> tuple[int, bytes]:
+        envelope.check_batch(batch, http.headers)
+        await self._resolver.resolve(target.model, http.caller, tools=True)
+        answers = []
+        room = self._limits.control_bytes
+        for item in batch:
+            http.rpc_id = NULL_ID
+            try:
+                sent = envelope.decode(bytes(item))
+                if isinstance(sent, list):
+                    raise RpcError(RpcError.INVALID_REQUEST, "a batch cannot hold a batch")
+                _, answer = await self._answer(http, target, sent)
+                if len(answer) > room:
+                    raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
+            except Refusal as error:
+                http.record.error, http.record.message = error.code, message_of(error)
+                answer = error_body(error, MCP_PATH, http.rpc_id)
+            room -= len(answer)
+            if answer:
+                answers.append(answer)
+        return (200, b"[" + b",".join(answers) + b"]") if answers else (202, b"")
+
+    def _job(self, http: HttpRequest, target: _Target, message: Message) -> Job:
+        request = route_pb2.Request(
+            operation=_OPERATIONS[message.method],
+            method=message.method if message.method in METHODS else "",
+            public_id=target.model,
+            modern=message.modern,
+            search=target.mode == "search",
+            always_visible=target.always_visible,
+        )
+        for name, value in http.headers.items() if message.modern else ():
+            if name.startswith(b"mcp-param-"):
+                request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
+        body = b"" if message.method == "tools/list" else memoryview(message.params)
+        is_search = request.search and message.method == "tools/call" and message.tool == SEARCH_TOOL
+        prepare = self._learning.prepare if is_search else None
+        return Job(http.record, request, body, http.caller, affinity=target.affinity, prepare=prepare)
+
+    async def _forward(
+        self, http: HttpRequest, job: Job, progress_token: object = None
+    ) -> tuple[bool, bytes]:
+        """Whether the outcome is a JSON-RPC error, and its body."""
+        job.request.tool_patterns.extend(job.caller.grant.tools)
+        record, is_call = job.record, job.request.operation == route_pb2.CALL_TOOL
+        limit = self._limits.control_bytes
+        with self._accounts.admit(job.caller, spends_tokens=False):
+            earlier_jobs, may_have_run = record.jobs, True
+            try:
+                node_request, reply = await self._dispatcher.send(job)
+                with node_request:
+                    if job.request.wants_progress and reply.content_type == PROGRESS_LINES:
+                        is_error, result = await progress.relay_progress(
+                            http, node_request, progress_token, limit
+                        )
+                    else:
+                        is_error, result = reply.rpc_error, await node_request.read_all(limit)
+                self._learning.take(job.caller.name, node_request.replica, node_request.lessons)
+                may_have_run = not is_error or bool(node_request.attempt.tool)
+                return is_error, result
+            except Refusal as error:
+                may_have_run = error.phase is Phase.RUNNING
+                raise
+            finally:
+                record.tool_calls += is_call and may_have_run and record.jobs > earlier_jobs

@@ -1,0 +1,133 @@
+"""The parts that know declarations, and what an admin can do to one."""
+
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from hostler_common.config.settings import Config
+from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable
+from hostler_common.spec.document import Document
+from hostler_common.spec.hub import Pin
+from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
+from hostler_common.tasks import Tasks
+from hostler_master.declarations.applying import applied, checked_document, known_pin
+from hostler_master.declarations.book import Book
+from hostler_master.declarations.controller import Controller
+from hostler_master.declarations.sites import key_of, selects
+from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.sessions import NodeSessions
+from hostler_master.routing.directory import Directory
+from hostler_master.store import public_ids
+from hostler_master.store.declarations import Declaration, Edit
+from hostler_master.store.public_ids import Ledger
+from hostler_master.store.store import Store
+
+ANSWER_SECONDS = 3  # a change waits this long for the nodes, so that the next request already sees it
+
+
+def not_declared(name: str) -> NotFound:
+    return NotFound(f'there is no declaration "{name[:200]}"; `hostler model list` shows them')
+
+
+class Declarations:
+    """Owns its tasks from `start` to `close`. No request for a model waits on it."""
+
+    def __init__(
+        self, config: Config, store: Store, registry: Registry, directory: Directory, sessions: NodeSessions
+    ) -> None:
+        self.book = Book(store, registry.changes.notify)
+        self._config = config
+        self._registry = registry
+        self._directory = directory
+        self._controller = Controller(self.book, registry, directory, sessions)
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        """Raises StoreError."""
+        await self.book.refresh()
+        self._tasks.keep_running(self.book.run)
+        self._tasks.keep_running(self._controller.run)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        if self.book.rows and not (self.book.calls.is_shared or self.book.calls.error):
+            with suppress(StoreError):
+                await self.book.refresh()  # a store that was lost since the last poll gets its rows back
+        self.book.calls.close()
+
+    async def current(self) -> list[Declaration]:
+        """With another master's last change, unless the store is down."""
+        if self.book.calls.is_shared and not self.book.calls.error:
+            with suppress(StoreError):
+                await self.book.refresh()
+        return self.book.declared
+
+    async def apply(self, name: str, values: dict[str, Any], *, refresh: bool) -> Declaration:
+        """With `refresh`, its weights are resolved again although their name is the same."""
+        if not NAME.fullmatch(name):
+            raise BadRequest(NAME_RULE)
+        document = checked_document(values)
+        declared = {row.name: row for row in await self.current()}
+        if name not in declared and len(declared) >= MAX_DECLARATIONS:
+            raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
+        pin = known_pin(declared[name], document) if name in declared and not refresh else None
+        pin = pin or await self._pin(document)
+        entry = self._directory.by_key.get(key := key_of(name))
+        has_replicas = bool(entry and entry.holders) or key in self._registry.pools
+        await self._change(
+            name, partial(applied, document=document, pin=pin, now=time.time(), has_replicas=has_replicas)
+        )
+        members, stamp = self._members_for(document), self.book.rows[name].applied
+
+        def has_answered(member: Member) -> bool:
+            if member.departed_at is not None:
+                return True
+            holding = member.holdings.get(name)
+            return holding is not None and holding.terms.applied >= stamp and holding.stage != Stage.WAITING
+
+        await self._registry.changes.wait_until(lambda: all(map(has_answered, members)), ANSWER_SECONDS)
+        return self.book.rows[name]
+
+    async def remove(self, name: str) -> None:
+        """Also for one that only nodes still hold, as after the loss of a store."""
+        members, key = self._registry.members.values(), key_of(name)
+
+        def is_held() -> bool:
+            return any(name in member.holdings and member.departed_at is None for member in members)
+
+        if name not in [row.name for row in await self.current()] and not is_held():
+            raise not_declared(name)
+        await self._change(name, lambda row, _: Declaration(row.name))
+        await self._registry.changes.wait_until(
+            lambda: not is_held() and key not in self._registry.pools, ANSWER_SECONDS
+        )
+        view = self._registry.view()
+
+        def free_its_ids(ledger: Ledger) -> None:
+            public_ids.reconcile(ledger, view)
+            for entry in [entry for entry in ledger.entries if entry.key == key and not view.is_live(entry)]:
+                for public_id in entry.ids[::-1]:
+                    public_ids.forget(ledger, public_id, view)
+
+        await self._directory.change(free_its_ids)
+
+    async def _pin(self, document: Document) -> Pin | None:
+        if (reference := document.reference) is None:
+            return None
+        from hostler_master.declarations.pinning import pin_weights  # httpx2, which most masters never need
+
+        return await pin_weights(reference, self._members_for(document), self._config.limits)
+
+    def _members_for(self, document: Document) -> list[Member]:
+        members = self._registry.members.values()
+        return [
+            member for member in members if member.departed_at is None and selects(document.nodes, member)
+        ]
+
+    async def _change(self, name: str, edit: Edit) -> None:
+        try:
+            await self.book.change(name, edit)
+        except StoreError as error:
+            raise Unavailable(f"the change may not have been saved: {error}") from error

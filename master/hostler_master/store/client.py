@@ -1,0 +1,74 @@
+"""Runs transactions off the event loop, each within a time limit."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+import sqlalchemy as sql
+
+from hostler_common.errors import StoreError
+from hostler_master.store.store import TIMEOUT_SECONDS, Store
+
+log = logging.getLogger("hostler.master")
+
+T = TypeVar("T")
+
+MAX_SECONDS = 3 * TIMEOUT_SECONDS
+LONE_POLL_SECONDS = 5  # no other master writes, so this only saves usage, and notices a store that was lost
+
+
+class StoreClient:
+    """Owns threads of its own, so that a database that hangs takes none from the requests."""
+
+    def __init__(self, store: Store, subject: str) -> None:
+        """`subject` says, for the log, what an outage means."""
+        self.is_shared = store.is_shared
+        self.error = ""  # of the last call in the background
+        self._store = store
+        self._subject = subject
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="store")
+
+    async def run(self, work: Callable[[sql.Connection], T]) -> T:
+        """Runs a transaction. Raises StoreError. After a timeout, the transaction may yet take effect."""
+        return await self.call(partial(self._store.transact, work))
+
+    async def call(self, work: Callable[[], T]) -> T:
+        """Runs any blocking call of the store within the time limit. Raises StoreError."""
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                return await asyncio.wrap_future(self._threads.submit(work))
+        except TimeoutError:
+            raise StoreError(f"the store did not answer within {MAX_SECONDS} s") from None
+
+    async def poll(
+        self,
+        refresh: Callable[[], Awaitable[None]],
+        seconds: float,
+        *,
+        lone_seconds: float = LONE_POLL_SECONDS,
+        wait: Callable[[float], Awaitable[None]] = asyncio.sleep,
+    ) -> None:
+        """Calls `refresh` for ever, and keeps `error` current.
+
+        The pause is `seconds` if another master may write or the store is down, and otherwise `lone_seconds`.
+        A `wait` of the caller's own may cut it short.
+        """
+        while True:
+            await wait(seconds if self.is_shared or self.error else lone_seconds)
+            try:
+                await refresh()
+                self.note(None)
+            except StoreError as error:
+                self.note(error)
+
+    def note(self, error: StoreError | None) -> None:
+        """Logs an outage once."""
+        if error and not self.error:
+            log.error("%s; %s", error, self._subject)
+        self.error = str(error or "")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,246 @@
+"""Takes the masters' orders, and changes each declared model to the version that it should have."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from hostler_common.config.settings import Config
+from hostler_common.errors import BackendFailed, Refusal
+from hostler_common.rpc.route_pb2 import Holding, Order, Terms
+from hostler_common.spec.hub import Pin
+from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, Stage, Version, reason_to_refuse
+from hostler_common.tasks import Changes, Tasks, wait_for_event
+from hostler_node.declarations.kept_replicas import KeptReplicas
+from hostler_node.declarations.saved import SavedDeclarations
+from hostler_node.models.declared import Declared
+from hostler_node.models.model import Model
+from hostler_node.scheduling.runner import Runner
+from hostler_node.watcher import Watcher
+
+log = logging.getLogger("hostler.node")
+
+REVIEW_SECONDS = 0.25
+
+
+@dataclass
+class _Held:
+    revision: int = 0
+    terms: Terms = field(default_factory=Terms)
+    serving: Version | None = None
+    wanted: Version | None = None  # None if it is refused
+    on_trial: Version | None = None  # offered in place of `serving` while it loads
+    trial: asyncio.Task[None] | None = None  # it lasts until the outcome is what the node offers
+    refusal: str = ""
+    failure: str = ""  # of the last trial
+    logged: str = ""
+
+
+class Declarations:
+    """Owns what the node holds of each declaration. A loaded version is given up only for one that loads."""
+
+    def __init__(
+        self, config: Config, watcher: Watcher, runner: Runner, on_change: Callable[[], None]
+    ) -> None:
+        self._config = config
+        self._watcher = watcher
+        self._runner = runner
+        self._on_change = on_change
+        self._kept = KeptReplicas(runner, on_change)
+        self._saved = SavedDeclarations(config)
+        self._held: dict[str, _Held] = {}
+        self._withdrawn: dict[str, int] = {}  # the revision at which each was
+        self._due = asyncio.Event()
+        self._trial_ended = Changes()
+        self._tasks = Tasks()
+        watcher.listeners.append(self._due.set)
+
+    async def restore(self) -> None:
+        """Before the first scan. What `models.from_master` no longer allows is left out."""
+        await asyncio.to_thread(self._saved.load)
+        for name, versions in self._saved.declared.items():
+            serving, wanted = (None if not each or self._refusal_of(each) else each for each in versions)
+            if newest := wanted or serving:
+                self._held[name] = _Held(terms=Terms(version=newest.id), serving=serving, wanted=newest)
+        self._watcher.declared = self._to_offer()
+
+    def obey(self, order: Order) -> None:
+        name, held = order.name, self._held.get(order.name)
+        if order.revision < (held.revision if held else self._withdrawn.get(name, 0)):
+            return
+        if held and held.trial and held.terms.version != order.terms.version:
+            held.trial.cancel()
+        if not order.terms.version:
+            if self._held.pop(name, None):
+                log.info("%s is no longer declared for this node", name)
+                self._withdrawn[name] = order.revision
+        elif held or (NAME.fullmatch(name) and len(self._held) < 2 * MAX_DECLARATIONS):
+            self._take(self._held.setdefault(name, _Held()), order)
+        self._due.set()
+        self._on_change()
+
+    async def run(self) -> None:
+        while True:
+            await wait_for_event(self._due, REVIEW_SECONDS if self._held else 3600)
+            self._due.clear()
+            for name, held in self._held.items():
+                self._review(name, held)
+            await self._offer()
+            self._kept.follow([name for name, held in self._held.items() if self._keeps(name, held)])
+            lasting = {name: Declared(held.serving, held.wanted) for name, held in self._held.items()}
+            lasting = {name: declared for name, declared in lasting.items() if any(declared)}
+            if lasting != self._saved.declared:
+                await asyncio.to_thread(self._saved.save, lasting)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._kept.close()
+
+    def is_updating(self, name: str) -> bool:
+        return name in self._held and self._held[name].trial is not None
+
+    async def has_replaced(self, model: Model) -> bool:
+        """Whether a rollout has put another version in its place, or does so when a trial ends."""
+        if model.name not in self._held:
+            return False
+        if self._watcher.scan.models.get(model.name) is model:
+            await self._trial_ended.wait_until(lambda: not self.is_updating(model.name))
+        return self._watcher.scan.models.get(model.name) is not model
+
+    def holdings(self) -> list[Holding]:
+        holdings = []
+        for name, held in self._held.items():
+            stage, error = self._stage(name, held)
+            holding = Holding(
+                name=name, revision=held.revision, terms=held.terms, stage=stage, error=error[:1000]
+            )
+            if held.serving and name in self._watcher.scan.models and stage is not Stage.CLASH:
+                holding.serving = held.serving.id
+                holding.load_error = "" if held.trial else self._kept.error(name)[:1000]
+            holdings.append(holding)
+        return holdings
+
+    def whole_but_not_offered(self) -> dict[str, Pin]:
+        scan = self._watcher.scan
+        return {
+            name: held.wanted.pin
+            for name, held in self._held.items()
+            if held.wanted and held.wanted.pin and name not in scan.models
+            if isinstance(scan.versions.get((name, held.wanted.id)), Model)
+        }
+
+    def _refusal_of(self, version: Version) -> str:
+        return reason_to_refuse(version.document, self._config.models.from_master)
+
+    def _take(self, held: _Held, order: Order) -> None:
+        if (order.terms.version, order.terms.applied) != (held.terms.version, held.terms.applied):
+            try:
+                version = msgspec.json.decode(order.version, type=Version)
+                held.refusal = self._refusal_of(version)
+            except ValueError as error:
+                held.refusal = f"the master sent a declaration that it cannot read ({str(error)[:200]})"
+            held.wanted, held.failure = None if held.refusal else version, ""
+            self._kept.forget_failure(order.name)
+            if held.wanted and held.wanted.pin:
+                self._watcher.downloads.retry_now(held.wanted.pin)
+        held.revision, held.terms = order.revision, order.terms
+
+    def _stage(self, name: str, held: _Held) -> tuple[Stage, str]:
+        scan, wanted = self._watcher.scan, held.wanted
+        if wanted is None:
+            return Stage.REFUSED, held.refusal
+        if name in scan.clashes:
+            return Stage.CLASH, "it has a file of this name, which wins; remove that to use the declaration"
+        if held.trial:
+            return Stage.UPDATING, ""
+        if held.failure:
+            return Stage.FAILED, held.failure
+        match scan.versions.get((name, wanted.id)):
+            case Model() as model:
+                is_offered = held.serving is not None and scan.models.get(name) is model
+                return Stage.CURRENT if is_offered else Stage.STAGED, ""
+            case Pin() as pin:
+                error = self._watcher.downloads.progress(pin).error if pin == scan.downloads.get(name) else ""
+                return Stage.FAILED if error else Stage.DOWNLOADING, error
+            case list() as problems:
+                return Stage.FAILED, "; ".join(map(str, problems))
+            case str() as refusal:
+                return Stage.REFUSED, refusal
+        error = self._watcher.folder_error
+        return Stage.FAILED if error else Stage.WAITING, error
+
+    def _review(self, name: str, held: _Held) -> None:
+        stage, error = self._stage(name, held)
+        if error != held.logged:
+            held.logged = error
+            if stage in (Stage.REFUSED, Stage.CLASH):
+                log.warning("this node does not take the declaration of %s: %s", name, error)
+            elif error:
+                log.error("cannot use the declaration of %s: %s", name, error)
+        if stage is not Stage.STAGED:
+            return
+        assert held.wanted is not None
+        if held.terms.switch == Terms.NOW:
+            held.trial = self._tasks.spawn(self._try(name, held, held.wanted))
+            held.trial.add_done_callback(lambda _: self._end_trial(held))
+            self._on_change()
+        elif held.terms.switch == Terms.IF_IDLE and not self._is_loaded(name):
+            held.serving = held.wanted
+
+    def _is_loaded(self, name: str) -> bool:
+        model, scheduler = self._runner.models.get(name), self._runner.scheduler
+        return model is not None and (
+            model.engine in scheduler.residents or model.engine in scheduler.waiting
+        )
+
+    def _keeps(self, name: str, held: _Held) -> bool:
+        is_offered = bool(held.serving or held.trial) and name not in self._watcher.scan.clashes
+        return held.terms.keep_loaded and is_offered
+
+    def _to_offer(self) -> dict[str, Declared]:
+        offers = {
+            name: Declared(held.on_trial or held.serving, held.wanted) for name, held in self._held.items()
+        }
+        return {name: declared for name, declared in offers.items() if any(declared)}
+
+    async def _offer(self) -> None:
+        """Returns once the node's models agree with `_held`."""
+        self._watcher.declared = self._to_offer()
+        if self._watcher.declared != self._watcher.scanned_for:
+            # Shielded, as a trial may be cancelled, and a scan's thread would then outlive its lock.
+            await asyncio.shield(self._tasks.spawn(self._watcher.rescan()))
+
+    async def _try(self, name: str, held: _Held, version: Version) -> None:
+        """Offers the version and loads it. If that fails, the earlier one is offered and loaded again."""
+        log.info("changing %s to version %s", name, version.id)
+        was_loaded, held.on_trial = self._is_loaded(name), version
+        try:
+            await self._offer()
+            scan = self._watcher.scan
+            if (model := scan.models.get(name)) is None or model is not scan.versions.get((name, version.id)):
+                raise BackendFailed(
+                    scan.error(name) or self._watcher.folder_error or "its files have changed"
+                )
+            await self._runner.load(model.engine)
+            held.serving = version
+        except Refusal as error:
+            held.failure = str(error)
+        finally:
+            held.on_trial = None
+        await self._offer()
+        if held.failure and was_loaded:
+            self._tasks.spawn(self._load_again(name))
+
+    def _end_trial(self, held: _Held) -> None:
+        held.trial = None
+        self._trial_ended.notify()
+        self._due.set()
+        self._on_change()
+
+    async def _load_again(self, name: str) -> None:
+        if model := self._runner.models.get(name):
+            with suppress(Refusal):  # a failed load is logged
+                await self._runner.load(model.engine)
