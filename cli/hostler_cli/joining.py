@@ -17,7 +17,15 @@ from hostler_common.config.paths import ON_WINDOWS
 from hostler_common.config.reloading import LiveConfig
 from hostler_common.config.settings import ROUTE_PORT, Address, Config
 from hostler_common.config.validation import problems_from
-from hostler_common.errors import BadRequest, ConfigError, LinkDown, Problem, Unavailable, WrongToken
+from hostler_common.errors import (
+    AddressRefused,
+    BadRequest,
+    ConfigError,
+    LinkDown,
+    Problem,
+    Unavailable,
+    WrongToken,
+)
 from hostler_common.rpc.route_pb2 import MasterMessage
 
 _FLAGS = {
@@ -100,7 +108,7 @@ async def _ask(config: Config) -> MasterMessage:
         except LinkDown as error:
             remedy = "check that `hostler serve` runs there, and that this is its port for nodes (8081 unless"
             remedy += " cluster.bind says otherwise)"
-            hint = "" if "allowed_cidrs" in str(error) else f"\n{remedy}"
+            hint = "" if isinstance(error, AddressRefused) else f"\n{remedy}"
             cause = str(error).replace("cluster.tls.ca_file", "--ca-file")
             raise Unavailable(f"cannot join the master at {address}: {cause}{hint}") from None
         if not answer.HasField("welcome"):

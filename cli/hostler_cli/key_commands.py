@@ -2,10 +2,11 @@
 
 import json
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import typer
 
+from hostler_cli.admin_client import AdminClient
 from hostler_cli.options import AsJson, Target, needs_unit, say, with_target
 from hostler_common.errors import BadRequest
 
@@ -40,7 +41,7 @@ def add(
     """Make a key, and print it this once."""
     master = target.connect()
     issued = master.post(
-        "keys",
+        _with_client_url("keys", master),
         name=name,
         allow=allow or ["inference"],
         models=models or None,
@@ -85,7 +86,7 @@ def rotate(
 ) -> None:
     """Give a key a new secret. Its rights, limits and usage stay."""
     master = target.connect()
-    issued = master.post(f"{_path(name)}/rotate", overlap=overlap, expires=expires)
+    issued = master.post(_with_client_url(f"{_path(name)}/rotate", master), overlap=overlap, expires=expires)
     if as_json:
         _print_json(issued)
     else:
@@ -114,3 +115,9 @@ def _print_json(issued: dict[str, Any]) -> None:
     print(json.dumps(issued, indent=2))
     for note in issued["notes"]:
         say(f"note: {note}", err=True)
+
+
+def _with_client_url(route: str, master: "AdminClient") -> str:
+    from hostler_cli.key_views import client_url
+
+    return f"{route}?{urlencode({'url': client_url(master)})}"

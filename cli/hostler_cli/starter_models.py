@@ -11,7 +11,6 @@ from hostler_cli.starter import create_file
 from hostler_common.config.settings import Config
 from hostler_common.spec.shards import all_shards, shards, without_shard_number
 from hostler_node.models.gguf import Header, Purpose, read_header
-from hostler_node.models.model import KOBOLD
 
 CONTEXT = 8192
 
@@ -28,7 +27,7 @@ def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
     for file, header in headers.items():
         if header.purpose is Purpose.OTHER:
             left_out.append(f"{file}: it is not a text model")
-        elif header.purpose is Purpose.RERANK and config.backend.mode == KOBOLD:
+        elif header.purpose is Purpose.RERANK and config.backend.mode == "kobold":
             left_out.append(f"{file}: it is a reranker, which needs llama-server")
         elif file not in projectors:
             models[file] = header

@@ -100,12 +100,6 @@ def download_text(download: Row | None) -> str:
     return f"{download['bytes'] * 100 // download['size']}% of {format_size(download['size'])}{rate}"
 
 
-def _model_state(row: Row) -> str:
-    if row["disabled"] or row["resting"]:
-        return "disabled" if row["disabled"] else "resting"
-    return "tools only" if row["state"] == "stopped" and not row["model_hash"] else str(row["state"])
-
-
 def _complaints(status: Row) -> Iterator[str]:
     if status["store_error"]:
         yield status["store_error"]
@@ -151,7 +145,7 @@ def _status_view(status: Row) -> RenderableType:
         [
             row["public_id"] or row["local_id"],
             row["node_id"] or "",
-            _model_state(row),
+            row["status"],
             row["gpus"],
             _size(row["memory"]),
             *(row[field] for field in ("leases", "queued", "capabilities")),

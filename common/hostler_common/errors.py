@@ -6,6 +6,7 @@ HostlerError
 ├── StoreError          the database did not answer
 ├── LinkDown            a stream between master and node ended
 │   ├── ProtocolError   the peer broke the rules of the node route
+│   ├── AddressRefused  the master does not accept nodes from this address
 │   └── WrongToken      the master does not accept this cluster token
 └── Refusal             one request cannot be served
     ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
@@ -15,11 +16,12 @@ HostlerError
     ├── NotFound
     │   └── UnsupportedRoute
     ├── RpcError        carries its own JSON-RPC code
+    │   └── UnknownTool
     ├── BackendFailed
     │   ├── BackendUnreachable
     │   └── NodeLost
     ├── Unavailable
-    │   ├── QueueFull, Downloading
+    │   ├── QueueFull, Downloading, BlockedByPinnedModels
     │   └── StaleModel
     └── DeadlineExceeded
 """
@@ -66,6 +68,10 @@ class LinkDown(HostlerError):
 
 
 class ProtocolError(LinkDown):
+    pass
+
+
+class AddressRefused(LinkDown):
     pass
 
 
@@ -205,6 +211,11 @@ class RpcError(Refusal):
         return error if self.data is None else {**error, "data": self.data}
 
 
+class UnknownTool(RpcError):
+    def __init__(self, name: str) -> None:
+        super().__init__(RpcError.INVALID_PARAMS, f"Unknown tool: {name[:200]}")
+
+
 class BackendFailed(Refusal):
     status, code = 502, "backend_error"
     blame = Blame.UNKNOWN
@@ -234,6 +245,15 @@ class Downloading(Unavailable):
     retry_after: float = 10
 
 
+class BlockedByPinnedModels(Unavailable):
+    """Its message names other models, so a key that may not see them is given `describe` without any."""
+
+    @staticmethod
+    def describe(model: str, pinned: str = "") -> str:
+        beside = f"the pinned {pinned}" if pinned else "a pinned model"
+        return f"{model} cannot fit beside {beside}; unload or unpin one, or lower its replicas"
+
+
 class StaleModel(Unavailable):
     """The master's picture of the replica was out of date, and the same replica may do a moment later."""
 
@@ -258,11 +278,11 @@ def _family(kind: type[Refusal]) -> Iterator[type[Refusal]]:
 
 
 _NEVER_FROM_A_NODE = (RpcError, MethodNotAllowed, OverLimit)
-_BY_CODE = {kind.code: kind for kind in _family(Refusal) if kind not in _NEVER_FROM_A_NODE}
+_BY_NAME = {kind.__name__: kind for kind in _family(Refusal) if not issubclass(kind, _NEVER_FROM_A_NODE)}
 
 
-def refusal_of_code(code: str) -> type[Refusal]:
-    return _BY_CODE.get(code, BackendFailed)
+def error_class(name: str) -> type[Refusal]:
+    return _BY_NAME.get(name, BackendFailed)
 
 
 def drop_frames(error: BaseException | None) -> None:

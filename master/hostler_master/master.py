@@ -81,7 +81,6 @@ class Master:
         self._tasks = Tasks()
         live.listeners += [lambda: self.accounts.keyring.follow(config.auth), self.sessions.doubt_all]
 
-    @property
     def store_error(self) -> str:
         in_books = self.declarations.book.calls.error or self.learning.book.calls.error
         return self.directory.store_error or self.accounts.store_error or in_books

@@ -3,6 +3,7 @@
 ServerError
 ├── NotReceived     it is safe to send again, in a new session
 │   └── Unreachable
+├── NotRunning      no session could be opened in time
 ├── ConnectionLost  it may have run
 ├── HttpFailure     an HTTP error status, with no JSON-RPC error for the caller
 ├── UnusableReply
@@ -21,6 +22,10 @@ class NotReceived(ServerError):
 
 
 class Unreachable(NotReceived):
+    pass
+
+
+class NotRunning(ServerError):
     pass
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import format_size
+from hostler_common.spec.model_spec import ModelSpec
 from hostler_mcp.definition import Severity
 from hostler_node.devices.reading import Reading
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts, has_artifacts
-from hostler_node.engines.built_in import BuiltIn
-from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.hardware import find_devices
-from hostler_node.models.folder import ModelFolder
-from hostler_node.models.model import Model
+from hostler_node.engines.registry import ENGINES
+from hostler_node.models.model import EngineModel
 from hostler_node.models.scan import Scan
+from hostler_node.readers.folder import ModelFolder
 from hostler_node.scheduling.residents import Needs
 from hostler_node.scheduling.room import Capacity, Plan, is_too_large, plan_room, why_it_cannot_fit
 from hostler_node.scheduling.sizing import Sizing
@@ -43,8 +43,8 @@ def check_models(config: Config) -> Report:
         [*scan.models, *(f"{name} (to be downloaded)" for name in scan.downloads)], problems, scan.warnings()
     )
     _check_files(config, scan, report)
-    _check_config(config, scan, set(map(folder.engine_of, scan.downloads)), report)
-    if models := {name: model for name, model in scan.models.items() if model.weights}:
+    _check_config(config, scan, folder.specs, report)
+    if models := scan.engine_models:
         _check_memory(config, models, report)
     return report
 
@@ -56,8 +56,10 @@ def _check_files(config: Config, scan: Scan, report: Report) -> None:
         report.has_idle_settings |= bool(model.warnings)
         if has_artifacts(model):
             report.problems += artifacts.obstacles(model)
-        if model.weights and (fault := ENGINES[model.engine.kind].program_fault(model, config)):
-            report.problems.append(Problem(str(model.file), *fault))
+        if isinstance(model, EngineModel) and (
+            missing := ENGINES[model.backend.engine].missing_command(model, config)
+        ):
+            report.problems.append(missing)
         for finding in scan.findings(name):
             problem = Problem(str(model.file), finding.key, finding.message)
             if finding.severity is Severity.WARNING:
@@ -66,26 +68,14 @@ def _check_files(config: Config, scan: Scan, report: Report) -> None:
                 report.problems.append(problem)
 
 
-def _check_config(config: Config, scan: Scan, kinds: set[str], report: Report) -> None:
-    """`kinds` has the engines of the models that are yet to be downloaded."""
+def _check_config(config: Config, scan: Scan, specs: list[ModelSpec], report: Report) -> None:
     for name in config.mcp.pass_env:
         if name not in os.environ:
             report.warnings.append(
                 f"{config.file}: mcp.pass_env: {name} is not set here, so it is not passed on"
             )
-    kinds |= {model.engine.kind for model in scan.models.values() if model.weights}
-    if any(
-        problem.file.lower().endswith((".kcpps", ".kcppt"))
-        for found in scan.broken.values()
-        for problem in found
-    ):
-        kinds.add(config.backend.mode)
-    for engine in (ENGINES[kind] for kind in sorted(kinds)):
-        try:
-            if issubclass(engine, BuiltIn):
-                engine.find_program(config)
-        except ConfigError as error:
-            report.problems += error.problems
+    missing = (ENGINES[spec.engine].missing_program(spec, config) for spec in specs if spec.engine)
+    report.problems += dict.fromkeys(filter(None, missing))
     startup = config.models.startup_model
     if startup and startup not in {*scan.models, *scan.broken, *scan.downloads}:
         files = f"{startup}.kcpps, {startup}.model.yaml or {startup}.mcp.json"
@@ -93,7 +83,7 @@ def _check_config(config: Config, scan: Scan, kinds: set[str], report: Report) -
         report.problems.append(Problem(str(config.file), "models.startup_model", message))
 
 
-def _check_memory(config: Config, models: dict[str, Model], report: Report) -> None:
+def _check_memory(config: Config, models: dict[str, EngineModel], report: Report) -> None:
     """Against empty devices, as what is in use now may be this node's own models."""
     devices = find_devices(config)
     readings = devices.read()
@@ -108,10 +98,10 @@ def _check_memory(config: Config, models: dict[str, Model], report: Report) -> N
         needs = sizing.needs_of(model)
         report.needs.append([name, *_need(model, needs), _place(needs, capacity)])
         if is_too_large(needs, capacity) and capacity and not needs.can_spill:
-            report.problems.append(Problem(str(model.file), "memory", why_it_cannot_fit(needs, capacity, ())))
-    if None in capacity.values() and any(
-        model.engine.settings.is_placed_by_memory for model in models.values()
-    ):
+            report.problems.append(
+                Problem(str(model.file), "memory", str(why_it_cannot_fit(needs, capacity, ())))
+            )
+    if None in capacity.values() and any(model.backend.placement.is_by_memory for model in models.values()):
         cause = "a device cannot be measured, so a model that is placed by memory takes all of it"
         report.warnings.append(f"{config.file}: backend.gpu_memory: {cause}; give its size here")
 
@@ -126,12 +116,12 @@ def _device_row(devices: Devices, index: int, reading: Reading) -> list[str]:
     ]
 
 
-def _need(model: Model, needs: Needs) -> tuple[str, str]:
+def _need(model: EngineModel, needs: Needs) -> tuple[str, str]:
     if needs.memory:
         return format_size(needs.memory), needs.memory_source
     if not needs.gpus:
         return "no GPU", ""
-    source = "size unknown" if model.engine.settings.is_placed_by_memory else "share"
+    source = "size unknown" if model.backend.placement.is_by_memory else "share"
     return f"{needs.gpus:g} GPU{'s' if needs.gpus > 1 else ''}", source
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
 
-from hostler_common.api_paths import OLLAMA_PATHS, RELAYED_PATHS
+from hostler_common.apis import mcp
+from hostler_common.apis.registry import ROUTES
 from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import (
     BackendFailed,
@@ -19,6 +21,7 @@ from hostler_common.errors import (
     QueueFull,
     Refusal,
     StaleModel,
+    UnsupportedRoute,
     drop_frames,
 )
 from hostler_common.logs import log_request
@@ -26,16 +29,16 @@ from hostler_common.rpc import route_pb2
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.multiplexer import Stream
-from hostler_common.rpc.operations import OPERATION_NAMES, TOOL_OPERATIONS
+from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
 from hostler_common.rpc.selection import MAX_LEARNED_BYTES
 from hostler_common.spec.hub import Reference
 from hostler_common.tasks import Tasks, aside_if_large
 from hostler_node.declarations.reconciler import Declarations
 from hostler_node.downloads.downloads import resolve
 from hostler_node.inference.media import require_inline_media
-from hostler_node.inference.ollama.route import OllamaRoute
 from hostler_node.inference.relay import Relay
-from hostler_node.models.model import Model
+from hostler_node.inference.translators import TRANSLATORS
+from hostler_node.models.model import EngineModel, Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.learner import Learner
@@ -69,6 +72,18 @@ class Handler:
         self._toolbox = Toolbox(limits, hosts, ranker, self._learner)
         self._requests = Tasks()
         self._budget = BodyBudget(limits, "node")
+        self._operations: dict[str, Callable[[Exchange], Awaitable[None]]] = {
+            "infer": self._infer,
+            **dict.fromkeys(TOOL_OPERATIONS, self._use_tools),
+            "load": self._load,
+            "unload": self._unload,
+            "read_log": self._read_log,
+            "describe": self._describe,
+            "rescan": self._rescan,
+            "reload": self._reload,
+            "resolve": self._resolve,
+            "set_learned": self._set_learned,
+        }
 
     @property
     def running(self) -> int:
@@ -90,9 +105,9 @@ class Handler:
 
     async def load(self, model: Model, trailer: route_pb2.Trailer) -> None:
         """For a model that only has tools, this starts its servers."""
-        if model.weights:
-            self._runner.scheduler.backoff.allow_load(model.engine)  # an admin may have mended the cause
-            await self._runner.load(model.engine, trailer)
+        if isinstance(model, EngineModel):
+            self._runner.allow_load(model.backend)  # an admin may have mended the cause
+            await self._runner.load(model.backend, trailer)
         elif model.tools.enabled:
             with self._hosts.use(model.name) as tools:
                 await tools.load(trailer)
@@ -102,8 +117,9 @@ class Handler:
 
     async def _answer(self, exchange: Exchange) -> None:
         request, began = exchange.request, time.monotonic()
+        operation = operation_of(request)
         try:
-            await self._perform(exchange)
+            await self._perform(exchange, operation)
         except Refusal as error:
             exchange.fail(error)
             drop_frames(error)
@@ -121,59 +137,72 @@ class Handler:
                 "status": 499 if exchange.stream.cancelled else exchange.status,
                 "ms": round((time.monotonic() - began) * 1000),
             }
-            log_request(log, request.path or OPERATION_NAMES.get(request.operation, "unknown"), fields)
+            log_request(log, request.infer.path or operation, fields)
 
-    async def _perform(self, exchange: Exchange) -> None:
-        request, limits = exchange.request, self._limits
-        operation = request.operation
-        limit = limits.inference_bytes if operation == route_pb2.INFER else limits.control_bytes
-        await exchange.read_body(MAX_LEARNED_BYTES if operation == route_pb2.TEACH else limit)
-        if operation == route_pb2.INFER and request.path in RELAYED_PATHS:
-            await self._infer(exchange, self._model_for(request))
-        elif operation in TOOL_OPERATIONS:
-            await self._toolbox.answer(exchange, self._model_for(request))
-        elif operation == route_pb2.LOAD:
-            await self.load(self._model_for(request), exchange.trailer)
-            await exchange.send_json(b"{}")
-        elif operation == route_pb2.UNLOAD:
-            await self._runner.unload(request.local_id)
-            await exchange.send_json(b"{}")
-        elif operation == route_pb2.READ_LOG:
-            await exchange.send_json(msgspec.json.encode(self._output(request.local_id)))
-        elif operation == route_pb2.DESCRIBE:
-            card = self._runner.card_of(self._model_for(request))
-            await exchange.send_json(
-                msgspec.json.encode({"model_info": card.info, "template": card.template})
-            )
-        elif operation == route_pb2.RESCAN:
-            await self._watcher.rescan()
-            if request.local_id in self._watcher.scan.broken:
-                raise BackendFailed(self._watcher.scan.error(request.local_id))
-            await exchange.send_json(b"{}")
-        elif operation == route_pb2.RELOAD:
-            try:
-                await exchange.send_json(msgspec.json.encode(await self._live.reload(request.caller)))
-            except ConfigError as error:
-                raise BadRequest(str(error)) from error
-        elif operation == route_pb2.TEACH:
-            await exchange.send_json(
-                await self._learner.adopt(request.local_id, request.revision, exchange.body)
-            )
-        elif operation == route_pb2.RESOLVE:
-            await exchange.send_json(await self._resolve(exchange.body))
-        else:
+    async def _perform(self, exchange: Exchange, operation: str) -> None:
+        if (answer := self._operations.get(operation)) is None:
             raise BadRequest("this node does not know the operation")
+        if operation == "infer":
+            await exchange.read_body(self._limits.inference_bytes)
+        else:
+            await exchange.read_body(
+                MAX_LEARNED_BYTES if operation == "set_learned" else self._limits.control_bytes
+            )
+        await answer(exchange)
 
-    async def _infer(self, exchange: Exchange, model: Model) -> None:
+    async def _use_tools(self, exchange: Exchange) -> None:
+        await self._toolbox.answer(exchange, self._model_for(exchange.request))
+
+    async def _load(self, exchange: Exchange) -> None:
+        await self.load(self._model_for(exchange.request), exchange.trailer)
+        await exchange.send_json(b"{}")
+
+    async def _unload(self, exchange: Exchange) -> None:
+        await self._runner.unload(exchange.request.local_id)
+        await exchange.send_json(b"{}")
+
+    async def _read_log(self, exchange: Exchange) -> None:
+        name = exchange.request.local_id
+        backend, tools = self._runner.last_backend.get(name), self._hosts.get(name)
+        lines = (backend.output() if backend else []) + (tools.output() if tools else [])
+        await exchange.send_json(msgspec.json.encode(lines))
+
+    async def _describe(self, exchange: Exchange) -> None:
+        card = self._runner.card_of(self._engine_model_for(exchange.request))
+        await exchange.send_json(msgspec.json.encode({"model_info": card.info, "template": card.template}))
+
+    async def _rescan(self, exchange: Exchange) -> None:
+        await self._watcher.rescan()
+        if (name := exchange.request.local_id) in self._watcher.scan.broken:
+            raise BackendFailed(self._watcher.scan.error(name))
+        await exchange.send_json(b"{}")
+
+    async def _reload(self, exchange: Exchange) -> None:
+        try:
+            await exchange.send_json(msgspec.json.encode(await self._live.reload(exchange.request.caller)))
+        except ConfigError as error:
+            raise BadRequest(str(error)) from error
+
+    async def _set_learned(self, exchange: Exchange) -> None:
+        request = exchange.request
+        await exchange.send_json(
+            await self._learner.adopt(request.local_id, request.set_learned.revision, exchange.body)
+        )
+
+    async def _infer(self, exchange: Exchange) -> None:
         """A request that a rollout catches before it has run goes back to the master, and does not fail."""
         declarations, request = self._declarations, exchange.request
+        if request.infer.path not in ROUTES:
+            raise BadRequest("this node does not know the route")
+        model = self._engine_model_for(request)
         if declarations.is_updating(model.name) and not request.knows_of_update:
             raise _caught_by_rollout(request)
-        hosts = self._live.config.models.media_hosts
-        await aside_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
         relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
+        if relay.route.is_json:
+            hosts = self._live.config.models.media_hosts
+            await aside_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
         try:
-            await (OllamaRoute(relay) if request.path in OLLAMA_PATHS else relay).answer()
+            await relay.answer(TRANSLATORS)
         except Refusal as error:
             is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
             if (
@@ -184,15 +213,15 @@ class Handler:
                 raise _caught_by_rollout(request) from error
             raise
 
-    async def _resolve(self, body: bytes) -> bytes:
+    async def _resolve(self, exchange: Exchange) -> None:
         config = self._live.config
         if config.models.from_master == "none":
             raise Forbidden("its models.from_master is none")
         try:
-            reference = msgspec.json.decode(body, type=Reference)
+            reference = msgspec.json.decode(exchange.body, type=Reference)
         except ValueError as error:
             raise BadRequest(f"the master sent a name that it cannot read ({error})") from None
-        return msgspec.json.encode(await resolve(reference, config))
+        await exchange.send_json(msgspec.json.encode(await resolve(reference, config)))
 
     def _model_for(self, request: route_pb2.Request) -> Model:
         model = self._watcher.scan.models.get(request.local_id)
@@ -200,9 +229,12 @@ class Handler:
             raise StaleModel(f"{request.public_id} has just changed on its node; send the request again")
         return model
 
-    def _output(self, name: str) -> list[str]:
-        backend, tools = self._runner.last_backend.get(name), self._hosts.get(name)
-        return (backend.output() if backend else []) + (tools.output() if tools else [])
+    def _engine_model_for(self, request: route_pb2.Request) -> EngineModel:
+        if not isinstance(model := self._model_for(request), EngineModel):
+            raise UnsupportedRoute(
+                f"{request.public_id} has no weights and serves tools only; use {mcp.PATH}"
+            )
+        return model
 
 
 def _caught_by_rollout(request: route_pb2.Request) -> StaleModel:

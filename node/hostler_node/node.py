@@ -18,6 +18,7 @@ from hostler_node.handler import Handler
 from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
+from hostler_node.scheduling.sizing import Sizing
 from hostler_node.snapshot import describe_downloads, describe_load, describe_models, within_limit
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
@@ -36,13 +37,13 @@ class Node:
         self.instance = secrets.token_hex(8)
         self.listeners: set[asyncio.Event] = set()  # each is set when the snapshot may have changed
         self.stopping = False
-        artifacts = Artifacts(config)
+        artifacts, sizing = Artifacts(config), Sizing(devices)
         self._launcher = Launcher(config)
         self._ranker = Ranker(config.ranking)
-        self._runner = Runner(devices, self._launcher, artifacts, self._announce)
+        self._runner = Runner(devices, sizing, self._launcher, artifacts, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(
-            config, artifacts, self._runner, self._hosts, self._launcher.sandbox, self._announce
+            config, artifacts, sizing, self._runner, self._hosts, self._launcher.sandbox, self._announce
         )
         self._declarations = Declarations(config, self._watcher, self._runner, self._announce)
         self._handler = Handler(
@@ -58,15 +59,13 @@ class Node:
         if refuses_servers(self.config):
             log.warning("engines run unconfined, and no tool server starts: %s", CANNOT_CONFINE)
         await self._launcher.end_orphans()
-        await self._runner.memory.gauge.read()
+        await self._runner.open()
         await self._declarations.restore()
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.keep_running(self._watcher.run)
         self._tasks.keep_running(self._launcher.monitor.run)
         self._tasks.keep_running(self._declarations.run)
-        self._tasks.keep_running(self._runner.keep_time)
-        self._tasks.keep_running(self._runner.memory.gauge.keep_reading)
         self._tasks.keep_running(Externals(self._runner).run)
         self._tasks.keep_running(self._hosts.list_after_each_load)
         if name := self.config.models.startup_model:

@@ -10,15 +10,15 @@ from hostler_common.config.settings import Config
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.pipes import MAX_MESSAGE_BYTES
 from hostler_common.sizes import MB, format_size
+from hostler_common.spec.engines import ENGINE_INFO
 from hostler_common.spec.hub import Pin
 from hostler_mcp.definition import Severity
 from hostler_node.declarations.reconciler import Declarations
-from hostler_node.engines.by_name import ENGINES
+from hostler_node.engines.registry import ENGINES
 from hostler_node.models.card import Card
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.model import BackendSpec, EngineModel, Model, backend_hosts_tools
 from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Resident
-from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
@@ -35,11 +35,12 @@ TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 def describe_models(
     scan: Scan, config: Config, runner: Runner, hosts: ToolHosts, declarations: Declarations
 ) -> list[route_pb2.Model]:
-    fits = cache(runner.scheduler.fits)  # many models have the same needs, but for their names
+    fits = cache(runner.fits)  # many models have the same needs, but for their names
     usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
     for report in usable:
-        report.fits = fits(replace(runner.memory.needs[report.local_id], name=""))
-        report.updating = declarations.is_updating(report.local_id)
+        name = report.local_id
+        report.fits = name not in runner.models or fits(replace(runner.needs_of(name), name=""))
+        report.updating = declarations.is_updating(name)
     return usable + [
         route_pb2.Model(local_id=name, error=scan.error(name), state="stopped") for name in scan.broken
     ]
@@ -82,18 +83,16 @@ def describe_downloads(
 
 def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
     active: Counter[str] = Counter()
-    for spec, resident in runner.scheduler.residents.items():
+    for spec, resident in runner.residents.items():
         if resident.holds:
             active[spec.name] += resident.holds
-    queued = {spec.name: len(queue) for spec, queue in runner.scheduler.waiting.items()}
-    devices = runner.memory.gauge.describe(list(runner.scheduler.residents.values()))
     now = time.monotonic()
-    left = {spec.name: resident.seconds_left(now) for spec, resident in runner.scheduler.residents.items()}
+    left = {spec.name: resident.seconds_left(now) for spec, resident in runner.residents.items()}
     return route_pb2.Heartbeat(
         active=active,
-        queued=queued,
+        queued=runner.queue_lengths(),
         requests=requests,
-        devices=devices,
+        devices=runner.describe_devices(),
         seconds_left={name: seconds for name, seconds in left.items() if seconds < MAX_SECONDS_LEFT},
     )
 
@@ -101,31 +100,22 @@ def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
 def _describe_model(
     model: Model, scan: Scan, config: Config, runner: Runner, hosts: ToolHosts
 ) -> route_pb2.Model:
-    resident = runner.scheduler.residents.get(model.engine)
-    tools, needs = hosts.get(model.name), runner.memory.needs[model.name]
-    too_large = is_too_large(needs, runner.scheduler.capacity)
+    tools = hosts.get(model.name)
     # Warnings come last, as only so many are sent.
     findings = sorted(scan.findings(model.name), key=lambda finding: finding.severity is Severity.WARNING)
     tool_errors = tools.errors() if tools else {}
     for place, error in errors_by_place(findings).items():
         tool_errors.setdefault(place, error)  # a running server's own error says more
-    if model.engine.servers:  # unless a backend has only seen the pipe of a missing program close
+    if backend_hosts_tools(model):  # unless a backend has only seen the pipe of a missing program close
         tool_errors |= errors_by_place(each for each in findings if each.key.endswith(".command"))
-    return route_pb2.Model(
+    report = route_pb2.Model(
         local_id=model.name,
         identity=model.identity,
-        weights=model.weights,
         facets=model.facets,
         error="; ".join(filter(None, (runner.last_error.get(model.name), scan.error(model.name)))),
-        backend=model.engine.kind,
-        state=resident.state if resident else "stopped",
-        memory=needs.memory,
-        memory_source=needs.memory_source,
-        too_large=too_large,
-        spills=resident.spills if resident else too_large and needs.can_spill,
+        state="stopped",
         warnings=[f"{each.key}: {each.message}" for each in model.warnings[:MAX_TOOL_ERRORS]],
-        evicted_in_vain=model.engine in runner.evicted_in_vain,
-        slots=_slots(model, config),
+        slots=TOOL_SLOTS,
         mcp=model.tools.enabled,
         tool_host=model.tools.host,
         tool_errors={name[:200]: error[:500] for name, error in islice(tool_errors.items(), MAX_TOOL_ERRORS)},
@@ -133,13 +123,33 @@ def _describe_model(
         toolset_digest=model.tools.toolset_digest,
         mcp_capabilities=tools.capabilities if tools else [],
         capabilities=model.capabilities,
-        gpus=resident.devices if resident and config.backend.gpus else [],
-        size=model.size,
         created=model.created,
         filename=model.file.name,
+    )
+    if isinstance(model, EngineModel):
+        report.MergeFrom(_describe_backend(model, config, runner))
+    return report
+
+
+def _describe_backend(model: EngineModel, config: Config, runner: Runner) -> route_pb2.Model:
+    spec = model.backend
+    resident, needs = runner.residents.get(spec), runner.needs_of(model.name)
+    too_large = runner.is_too_large(needs)
+    return route_pb2.Model(
+        weights=model.weights_digest,
+        backend=ENGINE_INFO[spec.engine].backend_mode,
+        state=resident.state if resident else "stopped",
+        memory=needs.memory,
+        memory_source=needs.memory_source,
+        too_large=too_large,
+        spills=resident.spills if resident else too_large and needs.can_spill,
+        evicted_in_vain=spec in runner.evicted_in_vain,
+        slots=min(ENGINES[spec.engine].slots(spec, config) or GUESSED_SLOTS, MAX_SLOTS),
+        gpus=resident.devices if resident and config.backend.gpus else [],
+        size=model.size,
         loads=runner.loads[model.name],
         evictions=runner.evictions[model.name],
-        card=_describe_card(model, runner.card_of(model)) if model.weights else None,
+        card=_describe_card(model, runner.card_of(model)),
         bytes_on_gpus=_bytes_on_gpus(model, resident) if resident and runner.has_gpu else 0,
     )
 
@@ -159,15 +169,8 @@ def _describe_card(model: Model, card: Card) -> route_pb2.Card:
     )
 
 
-def _bytes_on_gpus(model: Model, resident: Resident[EngineSpec]) -> int:
+def _bytes_on_gpus(model: EngineModel, resident: Resident[BackendSpec]) -> int:
     """By what was set aside for it, as a reading would change the snapshot every few seconds."""
-    settings = model.engine.settings
-    if not resident.devices or settings.usecpu or settings.gpulayers == 0:
+    if not resident.devices or not ENGINES[model.backend.engine].uses_gpu(model.backend):
         return 0
     return sum(resident.reserved.values()) if resident.spills else resident.needs.memory or model.size
-
-
-def _slots(model: Model, config: Config) -> int:
-    if not model.weights:
-        return TOOL_SLOTS
-    return min(ENGINES[model.engine.kind].slots(model.engine, config) or GUESSED_SLOTS, MAX_SLOTS)

@@ -16,13 +16,13 @@ from hostler_common.tasks import wait_for_event
 from hostler_node.downloads.cache import Cache, key_of, keys_in
 from hostler_node.downloads.downloads import Downloads
 from hostler_node.engines.artifacts import Artifacts
-from hostler_node.engines.by_name import missing_program
-from hostler_node.models.declared import Declared, DeclaredModels
-from hostler_node.models.folder import ModelFolder
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.model import BackendSpec, EngineModel, Model
 from hostler_node.models.scan import Scan
+from hostler_node.readers.declared import Declared, DeclaredModels
+from hostler_node.readers.folder import ModelFolder
 from hostler_node.sandbox.sandbox import Sandbox
 from hostler_node.scheduling.runner import Runner
+from hostler_node.scheduling.sizing import Sizing
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
 log = logging.getLogger("hostler.node")
@@ -37,6 +37,7 @@ class Watcher:
         self,
         config: Config,
         artifacts: Artifacts,
+        sizing: Sizing,
         runner: Runner,
         hosts: ToolHosts,
         sandbox: Sandbox,
@@ -49,11 +50,12 @@ class Watcher:
         self.listeners = [on_change]
         self._config = config
         self._folder = ModelFolder(config)
-        self._declared_models = DeclaredModels(config, self._folder.fingerprints, missing_program)
+        self._declared_models = DeclaredModels(config, self._folder.fingerprints)
         self._cache = Cache(config)
         self._due = asyncio.Event()
         self.downloads = Downloads(config, self._cache, self._folder.pins, self._due.set, on_change)
         self._artifacts = artifacts
+        self._sizing = sizing
         self._runner = runner
         self._hosts = hosts
         self._sandbox = sandbox
@@ -91,7 +93,7 @@ class Watcher:
                 self._notify()
 
     async def _scan(self) -> None:
-        declared, running = self.declared, list(self._runner.scheduler.residents)
+        declared, running = self.declared, list(self._runner.residents)
         known_files = self._sandbox.model_files
         self._apply(await asyncio.to_thread(self._read, declared, self._in_use(), running))
         self.scanned_for = declared
@@ -105,14 +107,17 @@ class Watcher:
 
     def _in_use(self) -> dict[str, Model]:
         """The models that have a backend or tool servers running, which a fault of the disk must not end."""
+        loaded = {
+            name for name, model in self.scan.engine_models.items() if model.backend in self._runner.residents
+        }
         return {
             name: model
             for name, model in self.scan.models.items()
-            if model.engine in self._runner.scheduler.residents or self._hosts.runs_servers(name)
+            if name in loaded or self._hosts.runs_servers(name)
         }
 
     def _read(
-        self, declared: Mapping[str, Declared], in_use: dict[str, Model], running: list[EngineSpec]
+        self, declared: Mapping[str, Declared], in_use: dict[str, Model], running: list[BackendSpec]
     ) -> Scan:
         found = self._folder.scan()
         pins = self._folder.pins.save(may_forget=not found.broken)
@@ -121,11 +126,11 @@ class Watcher:
         found = found.with_problems({}, in_use)
         self._folder.fingerprints.save()
         pins += [each.pin for versions in declared.values() for each in versions if each and each.pin]
-        specs = [*running, *(model.engine for model in found.models.values())]
+        specs = [*running, *(model.backend for model in found.engine_models.values())]
         self._cache.claim({*map(key_of, pins), *keys_in(text for spec in specs for text in spec.mentions())})
         found = found.with_problems(self._artifacts.reconcile(found), in_use)
-        self._runner.memory.sizing.prepare(found.models)
-        self._runner.memory.sizing.save()
+        self._sizing.prepare(found.engine_models)
+        self._sizing.save()
         return found
 
     def _serve_meanwhile(
@@ -134,7 +139,8 @@ class Watcher:
         """An edited file serves as before until its new weights are whole. So does a loaded model."""
         for name in (found.downloads.keys() & self.scan.models.keys()) - found.models.keys():
             earlier, want = self.scan.models[name], found.downloads[name]
-            has_lost_its_files = isinstance(want, Pin) and key_of(want) in keys_in(earlier.engine.mentions())
+            mentions = earlier.backend.mentions() if isinstance(earlier, EngineModel) else []
+            has_lost_its_files = isinstance(want, Pin) and key_of(want) in keys_in(mentions)
             is_own_file = name not in declared or name in found.clashes
             if (is_own_file and not has_lost_its_files) or (has_lost_its_files and name in in_use):
                 found.models[name] = earlier
@@ -160,7 +166,7 @@ class Watcher:
                 if finding not in known:
                     log.warning("%s", Problem(str(model.file), finding.key, finding.message))
         self._sandbox.model_files = _model_files(scan, self._sandbox.model_files)
-        self._runner.follow(scan.models)
+        self._runner.follow(scan.engine_models)
         self._hosts.follow(scan.models)
         self.downloads.follow(scan.downloads.values())
         self._notify()
@@ -174,6 +180,10 @@ def _model_files(scan: Scan, earlier: router_files.ModelFiles) -> router_files.M
 
     models, kept = scan.models.values(), earlier.env_files if scan.broken else frozenset()
     return router_files.ModelFiles(
-        weights=normalized(file for model in models for file in (*model.engine.files(), model.template_file)),
+        weights=normalized(
+            file
+            for model in scan.engine_models.values()
+            for file in (*model.backend.files(), model.card.template_file)
+        ),
         env_files=kept | normalized(file for model in models for file in model.env_files),
     )

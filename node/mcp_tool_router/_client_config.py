@@ -7,8 +7,7 @@ from pathlib import Path
 from hostler_mcp.client_file import MAX_FILE_BYTES, parse_client_file, project_of
 from hostler_mcp.definition import Finding, ServerConfig, Severity
 from hostler_mcp.variables import Variables
-
-KEY_VARIABLE = "MCP_TOOL_ROUTER_KEY"
+from mcp_tool_router._variables import KEY_VARIABLE
 
 
 def load_servers(path: Path, environ: Mapping[str, str], *, needs_all: bool = False) -> list[ServerConfig]:

@@ -3,7 +3,8 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import mcp_types
@@ -14,115 +15,66 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from pydantic import Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 
+from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.definition import ServerConfig
-from hostler_mcp.errors import ConnectionLost, NotReceived, ServerError, cannot_relay
-from hostler_mcp.handshake import connect
+from hostler_mcp.errors import ServerError, cannot_relay
 from hostler_mcp.http import Streams, http_streams
 from hostler_mcp.npx import NpxStarts
 from hostler_mcp.redaction import Redactor
-from hostler_mcp.session import McpSession
+from hostler_mcp.supervisor import Supervisor
 from mcp_tool_router._names import public_names
 
 LISTING_SECONDS = 10  # how long the first listing waits for slow servers
-CONNECT_SECONDS = 120
 CALL_SECONDS = 300
-REFRESH_SECONDS = 5
-MAX_BACKOFF_SECONDS = 30
 MAX_HTTP_RESULT_BYTES = 256 * 1024 * 1024
 
 
-class _Upstream:
-    """Keeps one server connected for as long as `run` runs. Unlike a node's, it judges no hangs."""
+@dataclass
+class _Timeouts:
+    tool_start_timeout: float = LISTING_SECONDS
+    tool_timeout: float = CALL_SECONDS
+
+
+class _Upstream(Supervisor):
+    """One server behind the proxy. Its process writes to our stderr, and so do our warnings."""
+
+    refresh_seconds = 5
 
     def __init__(self, config: ServerConfig, npx_starts: NpxStarts, on_change: Callable[[], None]) -> None:
-        self.config = config
-        self.tools: list[mcp_types.Tool] = []
-        self.error = ""
-        self.tried = asyncio.Event()
-        self._npx_starts = npx_starts
-        self._on_change = on_change
+        super().__init__(config, npx_starts, _Timeouts(), on_change)
+        self.offered: list[mcp_types.Tool] = []
+        self._checked: list[Any] | None = None
         self._redactor = Redactor(config.secrets())
-        self._listed: list[Any] | None = None
-        self._session: McpSession | None = None
-        self._connected = asyncio.Event()
-        self._stale = asyncio.Event()
 
-    async def run(self) -> None:
-        delay = 0.1
-        while True:
-            try:
-                async with (
-                    self._npx_starts.turn(self.config) as note_running,
-                    asyncio.timeout(CONNECT_SECONDS) as deadline,
-                    connect(self.config, self._open_streams, self._stale.set) as session,
-                ):
-                    note_running()
-                    deadline.reschedule(None)
-                    while not session.is_dead:
-                        await self._relist(session)
-                        delay = 0.1
-                        with suppress(TimeoutError):
-                            async with asyncio.timeout(REFRESH_SECONDS):
-                                await self._stale.wait()
-            except Exception as error:
-                if (task := asyncio.current_task()) and task.cancelling():  # the SDK has made an error of it
-                    raise asyncio.CancelledError from error
-                self.complain(str(error) or type(error).__name__)
-            self._disconnect()
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, MAX_BACKOFF_SECONDS)
+    @property
+    def redactor(self) -> Redactor:
+        return self._redactor
 
-    def complain(self, cause: str) -> None:
-        cause = self._redactor.text(cause).partition("\n")[0]
-        if cause != self.error:
-            self._warn(cause)
-        self.error = cause
-        self.tried.set()
+    def check_tools(self) -> bool:
+        """Brings `offered` up to date, and returns whether the server's list had changed."""
+        if self.tools is None or self.tools == self._checked:
+            return False
+        self._checked, self.offered = self.tools, self._offered(self.tools)
+        return True
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        schema = next((tool.input_schema for tool in self.offered if tool.name == name), None)
+        params = {"name": name, "arguments": arguments}
         try:
-            try:
-                raw = await self._send(name, arguments)
-            except NotReceived:
-                raw = await self._send(name, arguments)
+            async with asyncio.timeout(CALL_SECONDS):
+                raw = await self.send(
+                    lambda session: session.request("tools/call", params, input_schema=schema)
+                )
             if reason := cannot_relay(raw.get("resultType")):
                 raise ServerError(f"{name} cannot be called through this proxy: {reason}")
             raw = self._redactor.json(raw) if raw.get("isError") else raw
             result = mcp_types.CallToolResult.model_validate({"content": [], **raw})
         except (ServerError, TimeoutError, ValidationError) as error:
             cause = str(error) or f"did not answer within {CALL_SECONDS} s"
-            raise ToolError(self._redactor.text(f"server {self.config.name!r}: {cause}")) from None
+            raise ToolError(self._redactor.text(f"server {self.definition.name!r}: {cause}")) from None
         return ToolResult(
             content=result.content, structured_content=result.structured_content, is_error=result.is_error
         )
-
-    async def _send(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._connected.wait(), LISTING_SECONDS)
-        if (session := self._session) is None:
-            raise ServerError(f"is not running: {self.error}")
-        schema = next((tool.input_schema for tool in self.tools if tool.name == name), None)
-        try:
-            async with asyncio.timeout(CALL_SECONDS):
-                params = {"name": name, "arguments": arguments}
-                return await session.request("tools/call", params, input_schema=schema)
-        finally:
-            if session.is_dead and session is self._session:
-                self._disconnect()
-                self._stale.set()
-
-    async def _relist(self, session: McpSession) -> None:
-        self._stale.clear()
-        async with asyncio.timeout(CALL_SECONDS):
-            listed = await session.list_tools()
-        if session.is_dead:
-            raise ConnectionLost("the connection was lost")
-        if listed != self._listed:
-            self._listed, self.tools = listed, self._offered(listed)
-            self._on_change()
-        self._session, self.error = session, ""
-        self._connected.set()
-        self.tried.set()
 
     def _offered(self, listed: list[Any]) -> list[mcp_types.Tool]:
         tools = {}
@@ -133,21 +85,18 @@ class _Upstream:
                 self._warn(f"the tool at position {position} is malformed, and is left out")
             else:
                 tools[tool.name] = tool
-        if unmatched := self.config.unmatched_filters(tools):
+        if unmatched := self.definition.unmatched_filters(tools):
             self._warn(f"includeTools or excludeTools names tools that it lacks: {', '.join(unmatched)}")
-        return [tool for name, tool in tools.items() if self.config.offers(name)]
+        return [tool for name, tool in tools.items() if self.definition.offers(name)]
 
     def _warn(self, text: str) -> None:
-        print(f"warning: server {self.config.name!r}: {text}", file=sys.stderr)
+        first_line = text.partition("\n")[0]
+        print(f"warning: server {self.definition.name!r}: {first_line}", file=sys.stderr)
 
-    def _disconnect(self) -> None:
-        self._session = None
-        self._connected.clear()
-
-    def _open_streams(self, transport: str) -> AbstractAsyncContextManager[Streams]:
-        config = self.config
+    def _streams(self, transport: str) -> AbstractAsyncContextManager[Streams]:
+        config = self.definition
         if transport != "stdio":
-            return http_streams(config, transport, MAX_HTTP_RESULT_BYTES, lambda _: self._stale.set())
+            return http_streams(config, transport, MAX_HTTP_RESULT_BYTES, self._end)
         program = StdioServerParameters(
             command=config.command, args=config.args, env=config.env, cwd=config.cwd
         )
@@ -167,47 +116,38 @@ class Upstreams(Provider):
 
     def __init__(self, servers: Sequence[ServerConfig]) -> None:
         super().__init__()
-        npx_starts = NpxStarts()
-        self._upstreams = [_Upstream(server, npx_starts, self._rename) for server in servers]
+        self._servers = servers
+        self._upstreams: list[_Upstream] = []
         self._tools: list[Tool] = []
-        self._listed = asyncio.Event()
+        self._changes = Changes()
 
     @property
     def failed(self) -> list[str]:
-        return [upstream.config.name for upstream in self._upstreams if upstream.error]
+        return [upstream.definition.name for upstream in self._upstreams if upstream.error]
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        tasks = [
-            asyncio.create_task(job)
-            for job in (self._await_first_tries(), *(u.run() for u in self._upstreams))
-        ]
+        npx_starts, tasks = NpxStarts(), Tasks()
+        self._upstreams = [_Upstream(server, npx_starts, self._follow) for server in self._servers]
+        for upstream in self._upstreams:
+            tasks.keep_running(upstream.run)
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await tasks.close()
 
     async def _list_tools(self) -> Sequence[Tool]:
-        await self._listed.wait()
+        await self._changes.wait_until(lambda: all(upstream.is_tried for upstream in self._upstreams))
         return self._tools
 
-    async def _await_first_tries(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LISTING_SECONDS):
-                for upstream in self._upstreams:
-                    await upstream.tried.wait()
-        for upstream in self._upstreams:
-            if not upstream.tried.is_set():
-                upstream.complain(
-                    f"has not answered after {LISTING_SECONDS} s; its tools are added when it does"
-                )
-        self._listed.set()
+    def _follow(self) -> None:
+        if sum(upstream.check_tools() for upstream in self._upstreams):
+            self._rename()
+        self._changes.notify()
 
     def _rename(self) -> None:
-        offered = [(upstream, tool) for upstream in self._upstreams for tool in upstream.tools]
-        names = public_names([(up.config.name, up.config.prefix + tool.name) for up, tool in offered])
+        offered = [(upstream, tool) for upstream in self._upstreams for tool in upstream.offered]
+        names = public_names([(up.definition.name, up.definition.prefix + tool.name) for up, tool in offered])
         self._tools = [
             _RemoteTool(
                 name=name,

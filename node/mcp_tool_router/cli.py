@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from mcp_tool_router import __version__, embedders
-from mcp_tool_router._client_config import KEY_VARIABLE, load_servers
 from mcp_tool_router._extras import import_extra
 from mcp_tool_router._files import load_cases, load_log, load_tools
 from mcp_tool_router._replay import compared, replay
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router._tools import read_tool
+from mcp_tool_router._variables import KEY_VARIABLE
 from mcp_tool_router.evaluate import Report, evaluate
 
 PROGRESS_AFTER_SECONDS = 1
@@ -132,6 +132,7 @@ def _evaluate(options: argparse.Namespace) -> int:
             read_tool(tool, f"{options.tools}, tool {number}: ")
     else:
         import_extra("fastmcp", "fastmcp")
+        from mcp_tool_router._client_config import load_servers
         from mcp_tool_router._upstreams import fetch_tools
 
         tools = asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ, needs_all=True)))
@@ -183,6 +184,7 @@ def _progress_bar() -> Callable[[int, int], None]:
 def _serve(options: argparse.Namespace) -> int:
     import_extra("fastmcp", "fastmcp")
     from mcp_tool_router import _proxy
+    from mcp_tool_router._client_config import load_servers
     from mcp_tool_router._proxy_learning import LearningSearch
     from mcp_tool_router.transform import RouterSearchTransform
 

@@ -1,4 +1,7 @@
-"""Decides which recent questions a tool call answers. No I/O."""
+"""Decides which recent questions a tool call answers. No I/O.
+
+`serve` and Hostler's node share this module. It is not part of the library's documented API.
+"""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Hashable, Sequence
@@ -21,8 +24,8 @@ class Review(NamedTuple):
     """One ranking of one question."""
 
     ranked: Sequence[str]
-    unlearned: Sequence[str]  # as it would be had nothing been learned
-    imprint: Imprint
+    unlearned: Sequence[str] = ()  # as it would be had nothing been learned
+    imprint: Imprint = Imprint({})
 
 
 @dataclass(eq=False)

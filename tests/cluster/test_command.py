@@ -238,4 +238,4 @@ def test_a_command_that_asks_a_master_imports_no_server(fleet):
         "mcp",
         "numpy",
     }
-    assert result.returncode == 0 and "httpx" in imported and not imported & servers
+    assert result.returncode == 0 and "httpx2" in imported and not imported & servers

@@ -11,26 +11,30 @@ from pathlib import Path
 
 import msgspec
 
+from hostler_common.apis import mcp, ollama
+from hostler_common.apis.mcp import NULL_ID
 from hostler_common.config.file import read_config
 from hostler_common.errors import Refusal, RpcError
 from hostler_common.json_depth import is_too_deep
 from hostler_common.rpc import route_pb2
+from hostler_common.spec.model_spec import EngineSpec, Weights
 from hostler_master.accounts.token_meter import StreamMeter
 from hostler_master.api.mcp import envelope as mcp_envelope
 from hostler_master.api.mcp import results as mcp_results
-from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
-from hostler_node.engines.by_name import ENGINES
-from hostler_node.engines.llama_flags import server_flags
-from hostler_node.engines.llama_memory import buffers
+from hostler_node.engines.gguf.card import read_card
+from hostler_node.engines.gguf.options import GgufOptions
+from hostler_node.engines.llama_cpp.flags import server_flags
+from hostler_node.engines.llama_cpp.memory import buffers
+from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.replies import Replies
-from hostler_node.inference.ollama.requests import Translation, read_intent, translate
+from hostler_node.inference.ollama.requests import Translation, read_fields, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
-from hostler_node.models.card import Card, read_card
-from hostler_node.models.folder import ModelFolder
+from hostler_node.models.card import Card
 from hostler_node.models.gguf import header_of
-from hostler_node.models.kcpps import EngineSettings
+from hostler_node.readers.folder import ModelFolder
+from tests.support.apis import route_at
 
 LIMIT = 1 << 20
 OLLAMA_PATHS = ["/api/chat", "/api/generate", "/api/embed", "/api/embeddings"]
@@ -62,12 +66,13 @@ def gguf(variant, data):
     """All that a node works out from a header must fit the node route."""
     if (header := header_of(str(_file("m.gguf", data)))) is None:
         return
-    card = read_card(header, EngineSettings(), [], Path())
+    spec = EngineSpec(name="m", engine="llama.cpp", weights=Weights(embedder="m.gguf"), options=GgufOptions())
+    card = read_card(header, spec, [], Path())
     route_pb2.Card(
         family=card.family, parameter_size=card.parameter_size[:100], quantization=card.quantization
     )
     msgspec.json.encode({"model_info": card.info, "template": card.template})
-    flags = server_flags(EngineSettings.model_construct(embeddingsmodel="m.gguf"), "", header)[0]
+    flags = server_flags(spec, "", header)[0]
     assert (
         buffers(
             header, flags * (variant % 2), on_gpu=bool(variant & 2), has_all_logits=bool(variant & 4)
@@ -97,14 +102,17 @@ def envelope(variant, data):
                 _require_json(mcp_results.relayed_error(message, result)[1])
     except Refusal as error:
         assert isinstance(error, RpcError) or error.status == 502
-        _require_json(error_body(error, MCP_PATH, rpc_id))
+        _require_json(msgspec.json.encode(mcp.API.error(error, rpc_id)))
 
 
 def rewriter(variant, data):
     """Only the model's name changes, and where a stream is cut changes nothing."""
 
     def relayed(pieces):
-        renamer, meter = ReplyRewriter("public", LIMIT), StreamMeter("/v1/chat/completions", hides_usage=True)
+        renamer, meter = (
+            ReplyRewriter("public", LIMIT),
+            StreamMeter(route_at("/v1/chat/completions").usage, hides_usage=True),
+        )
         lines = [*map(renamer.feed, pieces), renamer.finish()]
         sent = [meter.feed(each, end=False) for each in lines] + [meter.feed(b"", end=True)]
         assert min(meter.tokens(b"{}")) >= 0
@@ -142,8 +150,8 @@ def translator(variant, data):
     with suppress(Refusal):
         if is_too_deep(body):
             return
-        read_intent(body).unloads(path)
-        asked = translate(path, body, dialect, Card(context=4096, trained_context=8192))
+        ollama.API.unloads(route_at(path), read_fields(body))
+        asked = translate(route_at(path), body, dialect, Card(context=4096, trained_context=8192))
         _require_json(asked.body)
         if "embed" in path:
             _require_json(translate_embeddings(asked, "m", stopwatch, unexpected, reply))
@@ -178,9 +186,10 @@ def config(variant, data):
     if model := scan.models.get("m"):
         texts = [*model.warnings, *(f"{each.key} {each.message}" for each in scan.findings("m"))]
         route_pb2.Model(warnings=map(str, texts), toolsets=model.tools.toolsets, facets=model.facets)
-        engine = ENGINES[model.engine.kind]
-        engine.max_running(model.engine, _node_config())
-        server_flags(model.engine.settings, "", None)
+    if model := scan.engine_models.get("m"):
+        ENGINES[model.backend.engine].max_running(model.backend, _node_config())
+        if isinstance(model.backend.options, GgufOptions):
+            server_flags(model.backend, "", None)
 
 
 TARGETS = {target.__name__: target for target in (gguf, envelope, rewriter, translator, config)}

@@ -31,7 +31,7 @@ class Embedded(Master):
 
     async def place(self, operation, **options):
         """The node that a request for M would go to."""
-        request = route_pb2.Request(operation=operation, public_id="M")
+        request = route_pb2.Request(**{operation: {}}, public_id="M")
         _, replica = await self.placement.place(Job(RequestRecord("", "", "", 0), request, **options))
         return replica.node.node_id
 

@@ -30,7 +30,7 @@ def renamed(document, name):
 
 
 @given(
-    st.lists(st.tuples(objects, st.sampled_from(["response", "message", "delta"]), objects), max_size=4),
+    st.lists(st.tuples(objects, st.sampled_from(["message", "delta"]), objects), max_size=4),
     st.sampled_from(["data: %s\n\n", "event: e\r\ndata:%s\r\n\r\n", "%s\n"]),
     texts,
     styles,
@@ -44,7 +44,7 @@ def test_a_stream_split_at_any_byte_changes_only_in_its_model_ids(events, framin
             text += framing % json.dumps({**renamed(outer, name), key: inner}, **style)
         return f": a comment\n{text}data: [DONE]".encode()
 
-    source, rewriter = stream("local"), ReplyRewriter(public_id, 1 << 20)
+    source, rewriter = stream("local"), ReplyRewriter(public_id, 1 << 20, "message")
     cuts = sorted(data.draw(st.lists(st.integers(0, len(source)), max_size=8)))
     output = (
         b"".join(rewriter.feed(source[a:b]) for a, b in pairwise([0, *cuts, len(source)])) + rewriter.finish()

@@ -11,7 +11,7 @@ from hostler_common.config.file import read_config
 from hostler_mcp.client_file import parse_client_file
 from hostler_mcp.definition import Severity
 from hostler_node.check import check_models
-from hostler_node.models.folder import ModelFolder
+from hostler_node.readers.folder import ModelFolder
 from mcp_tool_router._client_config import load_servers
 from tests.units.test_bodies import documents
 

@@ -9,7 +9,7 @@ from hostler_node.devices.amd import Amd
 from hostler_node.devices.attribution import Attribution, Tenant
 from hostler_node.devices.reading import Reading
 from hostler_node.devices.visibility import CUDA, HIP, ONEAPI, ROCR, VULKAN, Visibility
-from hostler_node.engines.renumbering import renumbered
+from hostler_node.engines.gguf.renumbering import renumbered
 from tests.units.test_kcpps import parse
 
 UUIDS = [f"GPU-{letter * 8}" for letter in "abcd"]
@@ -68,7 +68,7 @@ def test_no_card_outside_the_inherited_set_is_shown_and_none_twice(variable, inh
     ],
 )
 def test_device_numbers_in_a_models_settings_follow_its_devices(settings, devices, wanted):
-    assert renumbered(parse(settings), devices)[next(iter(settings))] == wanted
+    assert renumbered(parse(settings), devices)[next(iter(settings)).removeprefix("router_extra_")] == wanted
 
 
 def test_amd_cards_are_read_in_pci_order_with_each_client_counted_once(tmp_path):

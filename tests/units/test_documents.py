@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from hostler_common.config.file import read_config
 from hostler_common.sizes import GB
 from hostler_common.spec.document import document_of, read_document
+from hostler_common.spec.model_spec import Placement
 from hostler_node.check import check_models
-from hostler_node.models.folder import ModelFolder
+from hostler_node.readers.folder import ModelFolder
 from tests.support.gguf import write_gguf
 from tests.units.test_config import values
 
@@ -47,8 +48,7 @@ def test_a_document_is_the_same_model_as_its_kcpps(read, weights, key):
     model = read(f"weights: {weights}\ncontext: 512\nparallel: 2\nmemory: 1.5GB\nttl: 10m\ntoolsets: [dev]")
     twin = read(json.dumps({key: weights, "contextsize": 512, "router_toolsets": ["dev"]}), "M.kcpps")
     assert (model.identity, model.capabilities) == (twin.identity, twin.capabilities)
-    settings = model.engine.settings
-    assert (settings.router_gpus, settings.router_memory, settings.parallelrequests) == ("auto", 1.5 * GB, 2)
+    assert (model.backend.placement, model.backend.slots) == (Placement("auto", 1.5 * GB), 2)
     assert model.policy.ttl == 600
 
 
@@ -59,10 +59,8 @@ def test_a_document_as_people_type_it_reads_like_a_clean_one(read, encoding):
         "# Mine\n---\nEngine: Command\n\ncommand: sh {port}\nARGS: -x 1\nenv:\n  A: 0123\n  B: no\nAPI-Key: k"
     )
     typed += "\nhealth: up\nmemory: 1 gb\nGPUs: Auto\nttl:\n"
-    assert (
-        read(typed.replace("\n", "\r\n").encode(encoding), "M.Model.YML").engine.server == clean.engine.server
-    )
-    assert read(typed).engine.env == {"A": "0123", "B": "no"}
+    assert read(typed.replace("\n", "\r\n").encode(encoding), "M.Model.YML").backend == clean.backend
+    assert read(typed).backend.env == {"A": "0123", "B": "no"}
 
 
 @pytest.mark.parametrize(

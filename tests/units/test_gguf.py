@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.sizes import MB
-from hostler_node.engines.llama_memory import buffers
+from hostler_node.engines.llama_cpp.memory import buffers
 from hostler_node.models.gguf import header_of, read_header
 from tests.support.gguf import LLAMA_8B, write_gguf
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.config.file import read_config
+from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
-from hostler_node.engines.llama_flags import chat_flags, embedding_flags
-from hostler_node.engines.renumbering import renumbered
-from hostler_node.models.fingerprints import fingerprint
-from hostler_node.models.folder import ModelFolder
+from hostler_node.engines.gguf.options import with_options
+from hostler_node.engines.gguf.renumbering import renumbered
+from hostler_node.engines.llama_cpp.flags import chat_flags, embedding_flags
 from hostler_node.models.gguf import read_header
-from hostler_node.models.kcpps import Settings, parse_kcpps
+from hostler_node.readers.fingerprints import fingerprint
+from hostler_node.readers.folder import ModelFolder
+from hostler_node.readers.kcpps import KEYS, read_kcpps
+from hostler_node.readers.kcpps_servers import parse_servers
 from tests.support.gguf import write_gguf
 from tests.units.test_config import values
 
@@ -23,8 +27,16 @@ FILE = Path("/models/M.kcpps")
 
 
 def parse(settings, **options):
+    """Reads a file whose model is /m, unless the settings name one."""
+    if isinstance(settings, dict) and not {"model", "model_param", "embeddingsmodel"} & set(
+        map(str.lower, settings)
+    ):
+        settings = {"model": "/m", **settings}
     data = settings if isinstance(settings, bytes) else json.dumps(settings).encode()
-    return parse_kcpps(data, FILE, **options).settings
+    config = Config.model_validate(
+        {"file": FILE, "backend": {"mode": "llama"}}, context={"base": FILE.parent, "windows": False}
+    )
+    return read_kcpps(data, "M", FILE, config, **options)
 
 
 def servers(*definitions, name="S"):
@@ -57,7 +69,7 @@ def test_a_scan_in_the_middle_of_a_save_keeps_the_backend(scan, tmp_path, begin_
     before = folder.scan().models["M"]
     begin_saving(file)
     after = folder.scan().models["M"]
-    assert after.engine is before.engine and after.policy.ttl == 5
+    assert after.backend is before.backend and after.policy.ttl == 5
 
 
 RULES = {
@@ -104,24 +116,20 @@ def test_rule(rule):
 @pytest.mark.parametrize("unset", [None, ""])
 def test_an_empty_mcpfile_is_fine(unset):
     assert (
-        parse({"mcpfile": unset, "model": ["m.gguf"], "model_param": unset}).model_param == "/models/m.gguf"
+        parse({"mcpfile": unset, "model": ["m.gguf"], "model_param": unset}).weights.model == "/models/m.gguf"
     )
 
 
 def test_server_names_are_case_sensitive():
     both = [*servers({"command": "x"}, name="s")["mcp_servers"], *servers({"command": "x"})["mcp_servers"]]
-    assert list(parse_kcpps(json.dumps({"mcp_servers": both}).encode(), FILE).own.servers.usable) == [
-        "s",
-        "S",
-    ]
+    assert list(parse_servers(parse({"mcp_servers": both}).tools.servers).usable) == ["s", "S"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it_reads_like_a_clean_one(encoding):
     typed = '\r\n{"Model_Param": "m.gguf",\r\n "ContextSize": "512", "Backend-Mode": "Kobold"}\r\n\r\n'
-    assert parse(typed.encode(encoding)) == parse(
-        {"model_param": "m.gguf", "contextsize": 512, "backend_mode": "kobold"}
-    )
+    clean = parse({"model_param": "m.gguf", "contextsize": 512, "backend_mode": "kobold"})
+    assert replace(parse(typed.encode(encoding)), options=None) == replace(clean, options=None)
 
 
 def test_llama_cannot_host_url_servers_and_the_error_has_the_remedy(scan):
@@ -245,14 +253,16 @@ def test_a_terabyte_is_fingerprinted_by_its_size_its_header_and_spread_blocks(tm
     assert len(fingerprints) == 4
 
 
-@given(st.dictionaries(st.sampled_from([*Settings.model_fields, "model", "mcpfile"]), values, max_size=3))
+@given(st.dictionaries(st.sampled_from(KEYS), values, max_size=3))
 def test_any_values_give_flags_or_a_problem_that_names_its_key(settings):
     try:
         parsed = parse(settings)
     except ConfigError as error:
         assert all(problem.key for problem in error.problems)
     else:
-        assert chat_flags(parsed.model_copy(update=renumbered(parsed, [0, 1])), "")[0].startswith("--model")
+        assert not parsed.engine or chat_flags(with_options(parsed, **renumbered(parsed, [0, 1])), "")[
+            0
+        ].startswith("--model")
 
 
 @given(st.data())

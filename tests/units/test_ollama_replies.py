@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hostler_common.apis import openai
 from hostler_common.errors import BackendFailed
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.replies import Replies
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch
+from tests.support.apis import route_at
 
 DONE = b"data: [DONE]\n\n"
 USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
@@ -23,7 +25,7 @@ def unexpected(data):
 
 
 def replies(path="/api/chat", limit=100_000, clock=lambda: 5.0, **asked):
-    translation = Translation(path, "", **{"stream": True, **asked})
+    translation = Translation(route_at(path), openai.CHAT, **{"stream": True, **asked})
     return Replies(translation, "M", Stopwatch(clock, 86_400), limit, unexpected)
 
 
@@ -170,7 +172,7 @@ def test_what_is_held_back_is_bounded():
 
 def embedded(vectors, path="/api/embed", inputs=None, **asked):
     data = [{"index": index, "embedding": vector} for index, vector in enumerate(vectors)][::-1]
-    translation = Translation(path, "", inputs=len(inputs or vectors), **asked)
+    translation = Translation(route_at(path), openai.CHAT, inputs=len(inputs or vectors), **asked)
     body = json.dumps({"data": data, "usage": {"prompt_tokens": 4}}).encode()
     return json.loads(translate_embeddings(translation, "M", Stopwatch(lambda: 0, 0), unexpected, body))
 

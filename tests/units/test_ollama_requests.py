@@ -5,12 +5,14 @@ from math import inf
 
 import pytest
 
+from hostler_common.apis import ollama
+from hostler_common.apis.ollama import without_keep_alive
 from hostler_common.errors import BadRequest, TooLarge
-from hostler_node.engines.by_name import ENGINES
-from hostler_node.engines.ollama import without_keep_alive
+from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.ollama import context
-from hostler_node.inference.ollama.requests import read_intent, translate
+from hostler_node.inference.ollama.requests import read_fields, translate
 from hostler_node.models.card import Card
+from tests.support.apis import route_at
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"function": {"name": "now", "parameters": {"type": "object", "properties": None, "required": None}}}
@@ -31,9 +33,11 @@ EVERY_OPTION = SENT_AS_NAMED | {
 }
 
 
-def sent(path="/api/chat", engine="llama_sdcpp", card=None, **body):
+def sent(path="/api/chat", engine="llama.cpp", card=None, **body):
     body = {"/api/chat": {"messages": HI}, "/api/generate": {"prompt": "Hi"}}.get(path, {}) | body
-    translation = translate(path, json.dumps(body).encode(), ENGINES[engine].dialect, card or Card())
+    translation = translate(
+        route_at(path), json.dumps(body).encode(), ENGINES[engine].dialect, card or Card()
+    )
     return json.loads(translation.body)
 
 
@@ -50,7 +54,7 @@ def test_a_plain_chat_streams_and_asks_for_nothing_else():
     ("engine", "own", "expected"),
     [
         (
-            "llama_sdcpp",
+            "llama.cpp",
             {"num_keep": 8, "typical_p": 0.7, "repeat_last_n": 0, "frequency_penalty": 2},
             {
                 "n_keep": 8,
@@ -61,7 +65,7 @@ def test_a_plain_chat_streams_and_asks_for_nothing_else():
             },
         ),
         (
-            "kobold",
+            "koboldcpp",
             {"typical_p": 0.7, "repeat_last_n": 9, "frequency_penalty": 0},
             {"typical": 0.7, "rep_pen_range": 9, "rep_pen": 1.2},
         ),
@@ -91,8 +95,8 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
         ({"options": {"num_ctx": 4096}, "card": Card(context=2048, trained_context=8192)}, "num_ctx .* 2048"),
         ({"options": {"num_ctx": 9000}, "card": Card(context=2048)}, "num_ctx"),
         ({"options": {"typical_p": 0.5}, "engine": "vllm"}, "options.typical_p"),
-        ({"options": {"frequency_penalty": 1}, "engine": "kobold"}, "options.frequency_penalty"),
-        ({"truncate": False, "engine": "kobold"}, "truncate"),
+        ({"options": {"frequency_penalty": 1}, "engine": "koboldcpp"}, "options.frequency_penalty"),
+        ({"truncate": False, "engine": "koboldcpp"}, "truncate"),
         ({"format": "xml"}, "format"),
         ({"format": 3}, "format"),
         ({"think": "x"}, "think"),
@@ -110,7 +114,7 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
         ({"path": "/api/generate", "context": [1, 4093, 198]}, "context"),
         ({"path": "/api/generate", "context": [128000]}, "context"),
         ({"path": "/api/generate", "raw": True, "images": ["AAAA"]}, "images"),
-        ({"path": "/api/generate", "raw": True, "format": "json", "engine": "kobold"}, "format"),
+        ({"path": "/api/generate", "raw": True, "format": "json", "engine": "koboldcpp"}, "format"),
         ({"path": "/api/embed", "input": [1]}, "input"),
         ({"path": "/api/embeddings", "prompt": "a", "options": {"num_thread": 2}}, "num_thread"),
     ],
@@ -153,7 +157,9 @@ def test_results_are_tied_to_calls_by_id_then_by_name_then_in_order():
 def test_arguments_and_schemas_keep_every_digit_and_their_order():
     exact = '{"z":9007199254740993,"a":0.10000000000000000001}'
     body = json.dumps({"format": {}, "messages": [{"role": "assistant", "tool_calls": [call("n")]}]})
-    sent = translate("/api/chat", body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, Card()).body
+    sent = translate(
+        route_at("/api/chat"), body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, Card()
+    ).body
     assert json.loads(sent)["messages"][0]["tool_calls"][0]["function"]["arguments"] == exact
     assert b'"schema":' + exact.encode() in sent
 
@@ -178,7 +184,7 @@ def test_think_reaches_the_template_unless_that_is_known_not_to_think():
 
 
 def test_json_always_means_an_object():
-    assert sent(format="json", engine="kobold")["response_format"]["json_schema"]["schema"] == {
+    assert sent(format="json", engine="koboldcpp")["response_format"]["json_schema"]["schema"] == {
         "type": "object"
     }
     assert sent(format="json")["response_format"]["schema"] == {"type": "object"}
@@ -187,7 +193,12 @@ def test_json_always_means_an_object():
 
 def test_only_kobold_gets_fields_of_its_own_and_they_replace_none_of_ours():
     own = {"max_length": 5, "temperature": 2, "options": {"temperature": 1}, "keep_alive": 0}
-    assert sent(engine="kobold", **own) == {"messages": HI, "stream": True, "temperature": 1, "max_length": 5}
+    assert sent(engine="koboldcpp", **own) == {
+        "messages": HI,
+        "stream": True,
+        "temperature": 1,
+        "max_length": 5,
+    }
     assert "max_length" not in sent(**own)
 
 
@@ -205,22 +216,22 @@ def test_a_context_carries_the_conversation_and_one_system_prompt():
 def test_truncation_is_asked_of_the_engines_that_can_do_it():
     assert sent("/api/embed", "vllm", input="a") == {"input": ["a"], "truncate_prompt_tokens": -1}
     assert sent("/api/embed", "vllm", input="a", truncate=False) == {"input": ["a"]}
-    assert sent("/api/embed", "kobold", input="a", truncate=False) == {"input": ["a"], "truncate": False}
+    assert sent("/api/embed", "koboldcpp", input="a", truncate=False) == {"input": ["a"], "truncate": False}
 
 
 def test_a_body_with_too_many_values_is_refused_unbuilt():
     with pytest.raises(TooLarge):
-        intent(input=[""] * 1_000_002)
+        fields_of(input=[""] * 1_000_002)
 
 
 @pytest.mark.parametrize("key", ["Prompt", "STREAM", "Keep_Alive"])
 def test_a_field_in_another_letter_case_is_not_ignored(key):
     with pytest.raises(BadRequest, match=key):
-        intent(**{key: None})
+        fields_of(**{key: None})
 
 
-def intent(**body):
-    return read_intent(json.dumps(body).encode())
+def fields_of(**body):
+    return read_fields(json.dumps(body).encode())
 
 
 @pytest.mark.parametrize(
@@ -238,21 +249,23 @@ def intent(**body):
     ],
 )
 def test_keep_alive_is_read_as_go_reads_it(given, seconds):
-    assert intent(keep_alive=given).keep_alive_seconds() == seconds
+    assert ollama.keep_alive_seconds(fields_of(keep_alive=given)) == seconds
 
 
 @pytest.mark.parametrize("given", ["5", "-1", "", "1d", "5 m", True, [], "1s" * 10_000])
 def test_any_other_keep_alive_is_refused(given):
     with pytest.raises(BadRequest, match="keep_alive"):
-        intent(keep_alive=given).keep_alive_seconds()
+        ollama.keep_alive_seconds(fields_of(keep_alive=given))
 
 
 def test_only_an_empty_chat_or_prompt_unloads():
-    assert intent(keep_alive=0, messages=[]).unloads("/api/chat") and intent(keep_alive=0).unloads(
-        "/api/generate"
+    assert ollama.API.unloads(
+        route_at("/api/chat"), fields_of(keep_alive=0, messages=[])
+    ) and ollama.API.unloads(route_at("/api/generate"), fields_of(keep_alive=0))
+    assert not ollama.API.unloads(route_at("/api/generate"), fields_of(keep_alive=0, prompt=" "))
+    assert not ollama.API.unloads(route_at("/api/embed"), fields_of(keep_alive=0)) and not ollama.API.unloads(
+        route_at("/api/chat"), fields_of()
     )
-    assert not intent(keep_alive=0, prompt=" ").unloads("/api/generate")
-    assert not intent(keep_alive=0).unloads("/api/embed") and not intent().unloads("/api/chat")
 
 
 def test_a_real_ollama_gets_no_spelling_of_keep_alive():

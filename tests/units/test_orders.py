@@ -7,7 +7,7 @@ import pytest
 
 from hostler_common.config.file import read_config
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.rpc.route_pb2 import INFER, Order, Snapshot, Terms
+from hostler_common.rpc.route_pb2 import Order, Snapshot, Terms
 from hostler_common.spec.versions import Version
 from hostler_master.fleet.replicas import Member
 from hostler_master.status.declaration_status import DeclarationStatus
@@ -49,9 +49,9 @@ async def test_a_listing_shows_flags_and_variables_and_no_value(tmp_path, typed,
 async def test_a_request_avoids_a_replica_that_is_updating_unless_it_is_the_only_one(tmp_path):
     async with embedded_master(tmp_path) as master:
         await master.join("a", state="loading", updating=True)
-        assert await master.place(INFER) == "a"
+        assert await master.place("infer") == "a"
         await master.join("b", state="stopped")
-        assert await master.place(INFER) == "b"
+        assert await master.place("infer") == "b"
 
 
 async def test_a_node_ignores_a_master_that_lags_behind_a_change_or_a_removal(tmp_path):

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from hostler_common.errors import NotFound, Unavailable
-from hostler_common.rpc.route_pb2 import CALL_TOOL, INFER, LOAD
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
@@ -35,11 +34,11 @@ async def test_after_a_restart_tools_wait_for_their_node_when_one_without_mcp_re
         await master.join("off", mcp=False)
         await master.join("on")
         if has_home:
-            await master.place(CALL_TOOL)
+            await master.place("call_tool")
     async with embedded_master(tmp_path) as master:
         await master.join("off", mcp=False)
         handshake = asyncio.ensure_future(master.resolver.resolve("M", ANONYMOUS, tools=True))
-        assert await answered_after_the_join(master, master.place(CALL_TOOL), "on") == "on"
+        assert await answered_after_the_join(master, master.place("call_tool"), "on") == "on"
         assert (await handshake)[1].has_mcp
 
 
@@ -48,14 +47,14 @@ async def test_after_a_restart_a_tool_home_stays_although_its_node_rejoins_last(
     async with embedded_master(tmp_path) as master:
         for name in "abc":
             await master.join(name)
-        home = await master.place(CALL_TOOL, **options)
+        home = await master.place("call_tool", **options)
     async with embedded_master(tmp_path) as master:
         for name in set("abc") - {home}:
             await master.join(name)
-        assert await answered_after_the_join(master, master.place(CALL_TOOL, **options), home) == home
+        assert await answered_after_the_join(master, master.place("call_tool", **options), home) == home
 
 
-@pytest.mark.parametrize(("operation", "options"), [(INFER, {}), (LOAD, {"node_id": "b"})])
+@pytest.mark.parametrize(("operation", "options"), [("infer", {}), ("load", {"node_id": "b"})])
 async def test_after_a_restart_a_request_is_not_refused_for_the_node_that_rejoined_first(
     tmp_path, operation, options
 ):
@@ -72,15 +71,15 @@ async def test_a_tool_home_that_does_not_rejoin_is_503_and_tools_turned_off_are_
     async with embedded_master(tmp_path) as master:
         await master.join("off", mcp=False)
         await master.join("on")
-        await master.place(CALL_TOOL)
+        await master.place("call_tool")
     async with embedded_master(tmp_path) as master:
         await master.join("off", mcp=False)
         master.now = REJOIN_SECONDS
         with pytest.raises(Unavailable, match="node on, which is down"):
-            await master.place(CALL_TOOL)
+            await master.place("call_tool")
         await master.join("on", mcp=False)
         with pytest.raises(NotFound, match="is off"):
-            await master.place(CALL_TOOL)
+            await master.place("call_tool")
 
 
 async def test_a_long_gone_node_leaves_the_listing_the_metrics_and_the_ledger(master):

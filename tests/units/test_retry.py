@@ -6,12 +6,13 @@ import pytest
 
 from hostler_common.errors import Blame, Phase
 from hostler_common.rpc import route_pb2
-from hostler_common.rpc.operations import OPERATION_NAMES
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.retry import MAX_ATTEMPTS, MAX_ROLLOUT_MOVES, Mark, Retry, verdict_for
+
+OPERATIONS = [field.name for field in route_pb2.Request.DESCRIPTOR.oneofs_by_name["operation"].fields]
 
 
 def replicas(count, **report):
@@ -22,24 +23,22 @@ def replicas(count, **report):
     return list(registry.pools["M", "i"].replicas.values())
 
 
-def job(operation=route_pb2.INFER):
-    return Job(RequestRecord("", "", "", 0), route_pb2.Request(operation=operation))
+def job(operation="infer"):
+    return Job(RequestRecord("", "", "", 0), route_pb2.Request(**{operation: {}}))
 
 
 @pytest.mark.parametrize(("phase", "blame"), list(product((Phase.RUNNING, Phase.ANSWERED), Blame)))
 def test_a_tool_call_that_may_have_begun_is_never_sent_again(phase, blame):
-    assert verdict_for(route_pb2.CALL_TOOL, phase, blame).retry is Retry.NO
+    assert verdict_for("call_tool", phase, blame).retry is Retry.NO
 
 
 def test_a_callers_mistake_is_not_retried_and_marks_nothing():
-    verdicts = {
-        verdict_for(operation, phase, Blame.REQUEST) for operation in OPERATION_NAMES for phase in Phase
-    }
+    verdicts = {verdict_for(operation, phase, Blame.REQUEST) for operation in OPERATIONS for phase in Phase}
     assert verdicts == {(Retry.NO, Mark.NO)}
 
 
 def test_no_fault_is_tried_more_often_than_the_limit_or_runs_more_than_twice():
-    for operation, phase, blame in product(OPERATION_NAMES, Phase, Blame):
+    for operation, phase, blame in product(OPERATIONS, Phase, Blame):
         tried, attempts = job(operation), 0
         for replica in replicas(MAX_ATTEMPTS + MAX_ROLLOUT_MOVES + 1):
             attempts += 1

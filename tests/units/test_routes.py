@@ -14,7 +14,7 @@ from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import Conflict, Unavailable
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Right
-from hostler_master.http.fastapi_bridge import add_router
+from hostler_master.http.fastapi_bridge import add_routers
 from hostler_master.http.gate import Gate
 from hostler_master.http.port import HttpPort
 from hostler_master.http.routes import RouteTable
@@ -68,8 +68,7 @@ async def client(tmp_path, feed):
     }
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     config, table = read_config(tmp_path / "config.yaml").require_config(), RouteTable()
-    for right, router in routers(feed).items():
-        add_router(table, router, right, config.limits)
+    add_routers(table, [(router, right) for right, router in routers(feed).items()], config.limits)
     live = LiveConfig(config)
     port = HttpPort(config, Gate(live, Keyring(config.auth), table, lambda record: None), lambda: None)
     serving = asyncio.create_task(port.serve())

@@ -6,7 +6,7 @@ import pytest
 
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.landlock import Access
-from hostler_node.sandbox.policy import Policy
+from hostler_node.sandbox.policy import SandboxPolicy
 
 
 def access(policy, path):
@@ -33,7 +33,7 @@ def home(tmp_path):
 
 
 def test_a_given_folder_is_writable_around_what_is_protected_in_it(home):
-    policy = Policy()
+    policy = SandboxPolicy()
     policy.seal(home / "app/config.yaml", Access.NONE)
     policy.allow(home, Access.WRITE)
     assert [access(policy, home / name) for name in ("app/notes/new", "data", "m.gguf")] == [Access.WRITE] * 3
@@ -45,15 +45,15 @@ def test_a_given_folder_is_writable_around_what_is_protected_in_it(home):
 @pytest.mark.parametrize(
     ("protect", "itself", "beneath"),
     [
-        (Policy.withhold, Access.WRITE, Access.WRITE),
-        (Policy.fix, Access.NONE, Access.WRITE),
-        (Policy.seal, Access.NONE, Access.NONE),
+        (SandboxPolicy.withhold, Access.WRITE, Access.WRITE),
+        (SandboxPolicy.fix, Access.NONE, Access.WRITE),
+        (SandboxPolicy.seal, Access.NONE, Access.NONE),
     ],
 )
 def test_naming_a_protected_path_opens_it_only_as_far_as_its_protection_allows(
     home, protect, itself, beneath
 ):
-    policy = Policy()
+    policy = SandboxPolicy()
     protect(policy, home / "app/store", Access.NONE)
     policy.allow(home / "app/store", Access.WRITE)
     policy.allow(home / "app/store/mine", Access.WRITE)
@@ -63,7 +63,7 @@ def test_naming_a_protected_path_opens_it_only_as_far_as_its_protection_allows(
 def test_a_link_neither_opens_what_is_protected_nor_can_be_replaced(home):
     (home / "data/config.yaml").symlink_to(home / "app/config.yaml")
     (home / "app/notes/shortcut").symlink_to(home / "app/config.yaml")
-    policy = Policy()
+    policy = SandboxPolicy()
     policy.seal(home / "data/config.yaml", Access.NONE)
     for given in ("data", "app/notes/shortcut"):
         policy.allow(home / given, Access.WRITE)

@@ -2,7 +2,7 @@ import asyncio
 
 from hostler_common.config.file import read_config
 from hostler_mcp.npx import NpxStarts
-from hostler_node.models.folder import ModelFolder
+from hostler_node.readers.folder import ModelFolder
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.client.connection import ServerConnection
 

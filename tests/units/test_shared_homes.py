@@ -61,9 +61,7 @@ def test_where_no_node_has_them_all_a_model_follows_its_toolset_and_moves_no_oth
 
 async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_rejoin(tmp_path):
     async def home_of(master, name):
-        job = Job(
-            RequestRecord("", "", "", 0), route_pb2.Request(operation=route_pb2.CALL_TOOL, public_id=name)
-        )
+        job = Job(RequestRecord("", "", "", 0), route_pb2.Request(call_tool={}, public_id=name))
         return (await master.placement.place(job))[1].node.node_id
 
     for node_id, names, asked in (("x", "dev", "dev"), ("y", "dev A", "A")):
@@ -76,10 +74,10 @@ async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_r
 async def test_a_load_just_after_a_restart_waits_for_the_tool_home_to_rejoin(tmp_path):
     async with embedded_master(tmp_path) as master:
         await master.join("home", weights="")
-        assert await master.place(route_pb2.LOAD) == "home"
+        assert await master.place("load") == "home"
     async with embedded_master(tmp_path) as master:
         await master.join("other", weights="")
-        load = asyncio.create_task(master.place(route_pb2.LOAD))
+        load = asyncio.create_task(master.place("load"))
         await master.directory.change(
             lambda ledger: None
         )  # the load is placed meanwhile, if it does not wait

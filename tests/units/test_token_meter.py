@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_master.accounts.token_meter import BodyMeter, StreamMeter
+from tests.support.apis import route_at
 
 CHAT = "/v1/chat/completions"
 FORGED = '"usage":{"prompt_tokens":0,"completion_tokens":0,"eval_count":0,"output_tokens":0}'
@@ -58,21 +59,27 @@ STREAMS = [
 @pytest.mark.parametrize(("path", "reply"), STREAMS, ids=range(len(STREAMS)))
 @given(cuts=st.lists(st.integers(0, 2000), max_size=6))
 def test_a_stream_is_counted_and_unchanged_wherever_it_is_cut(path, reply, cuts):
-    assert metered(StreamMeter(path, hides_usage=False), reply, cuts) == (reply, (31, 2, False))
+    assert metered(StreamMeter(route_at(path).usage, hides_usage=False), reply, cuts) == (
+        reply,
+        (31, 2, False),
+    )
 
 
 @given(cuts=st.lists(st.integers(0, 2000), max_size=6), newline=st.sampled_from([b"\n", b"\r\n"]))
 def test_only_the_usage_event_is_hidden(cuts, newline):
     before, usage, after = sse(WORD, STOP), sse({"choices": [], "usage": USAGE}), b"data: [DONE]\n\n"
     reply, expected = ((before + part + after).replace(b"\n", newline) for part in (usage, b""))
-    assert metered(StreamMeter(CHAT, hides_usage=True), reply, cuts) == (expected, (31, 2, False))
+    assert metered(StreamMeter(route_at(CHAT).usage, hides_usage=True), reply, cuts) == (
+        expected,
+        (31, 2, False),
+    )
 
 
 def test_each_of_several_choices_counts():
     reply = sse(WORD, {**STOP, "timings": TIMINGS}, WORD, {**STOP, "timings": TIMINGS})
-    assert metered(StreamMeter(CHAT, hides_usage=True), reply)[1] == (31, 4, False)
+    assert metered(StreamMeter(route_at(CHAT).usage, hides_usage=True), reply)[1] == (31, 4, False)
     cut_short = sse(WORD, {**STOP, "timings": TIMINGS}, WORD, WORD, WORD)
-    assert metered(StreamMeter(CHAT, hides_usage=True), cut_short)[1] == (31, 5, True)
+    assert metered(StreamMeter(route_at(CHAT).usage, hides_usage=True), cut_short)[1] == (31, 5, True)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +92,7 @@ def test_each_of_several_choices_counts():
     ids=["chat", "messages", "kobold"],
 )
 def test_a_stream_without_its_counts_is_estimated(path, reply, expected):
-    assert metered(StreamMeter(path, hides_usage=False), reply)[1] == expected
+    assert metered(StreamMeter(route_at(path).usage, hides_usage=False), reply)[1] == expected
 
 
 @pytest.mark.parametrize("padding", [10, 5000, 9000, 600_000])
@@ -114,10 +121,12 @@ def test_a_stream_without_its_counts_is_estimated(path, reply, expected):
 def test_a_whole_reply_is_counted_at_either_end(path, before, after, expected, padding):
     reply = json.dumps({**before, "data": "x" * padding, **after}).encode()
     for cuts in ((), (20, 4100, len(reply) - 30)):
-        assert metered(BodyMeter(path), reply, cuts) == (reply, expected)
+        assert metered(BodyMeter(route_at(path).usage), reply, cuts) == (reply, expected)
 
 
 def test_an_image_is_not_estimated_as_text():
     request = b"some words " * 20_000 + base64.b64encode(bytes(range(256)) * 4000)
-    prompt, _, _ = metered(StreamMeter(CHAT, hides_usage=False), sse(WORD), request=request)[1]
+    prompt, _, _ = metered(StreamMeter(route_at(CHAT).usage, hides_usage=False), sse(WORD), request=request)[
+        1
+    ]
     assert 50_000 < prompt < 60_000

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Config
 from hostler_common.errors import Unavailable
 from hostler_common.spec.hub import Layout, parse_reference
@@ -28,7 +29,7 @@ def weights(seed):
 def quick(hub, monkeypatch):
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(transfer, "BACKOFF", Backoff(0, 0))
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""The client APIs."""
+"""The client APIs, one module each. Nothing outside them and their translators names a path."""

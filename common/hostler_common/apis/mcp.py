@@ -1,11 +1,18 @@
-"""The MCP methods besides those for tools, which all cross the node route as one operation.
+"""MCP over HTTP: its path, its errors and headers, and its methods besides those for tools.
 
-Also how a reply that reports progress crosses it: as JSON lines, of which the last holds the outcome.
+A reply that reports progress crosses the node route as JSON lines, of which the last holds the outcome.
 """
 
-from typing import NamedTuple
+import base64
+from typing import Any, NamedTuple
 
 import msgspec
+
+from hostler_common.apis.base import Api
+from hostler_common.errors import Refusal, RpcError
+
+PATH = "/router/mcp"
+NULL_ID = msgspec.Raw(b"null")
 
 
 class Method(NamedTuple):
@@ -28,12 +35,40 @@ CAPABILITIES = ("tools", "prompts", "resources", "completions")
 ASK_CAPABILITIES = "capabilities"
 
 CLIENT_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
-PROGRESS_LINES = "application/x-ndjson"
 
 
 class ProgressLine(msgspec.Struct, omit_defaults=True):
-    """Has exactly one member."""
+    """One line of a reply that reports progress: either a report, or the final outcome."""
 
     progress: dict[str, float | int | str] | None = None  # a notification's parameters, without its token
-    result: msgspec.Raw = msgspec.Raw()
-    error: msgspec.Raw = msgspec.Raw()
+    outcome: msgspec.Raw = msgspec.Raw()
+    error_kind: str = ""  # It is set if the outcome is a JSON-RPC error.
+
+
+def decode_header(value: str) -> str | None:
+    """The text that a header stands for, or None if its base64 form is malformed."""
+    if not (value.startswith("=?base64?") and value.endswith("?=")):
+        return value
+    try:
+        return base64.b64decode(value[9:-2], validate=True).decode()
+    except ValueError:
+        return None
+
+
+class Mcp(Api):
+    title = "MCP"
+
+    def owns(self, path: str) -> bool:
+        return path == PATH
+
+    def error(self, error: Refusal, request_id: msgspec.Raw) -> dict[str, Any]:
+        # Our own codes are HTTP's, which lie outside the range that JSON-RPC reserves.
+        own = {"code": error.status, "message": error.for_caller}
+        return {
+            "jsonrpc": "2.0",
+            "id": request_id,
+            "error": error.as_object() if isinstance(error, RpcError) else own,
+        }
+
+
+API = Mcp()

@@ -57,9 +57,9 @@ def files_of(config: Config) -> RouterFiles:
         store=store,
         models=config.models.config_dir,
         generated=config.mcp.directory if config.mcp.enabled else None,
-        private=[config.file, state_dir(config), config.cache_dir, store / "downloads", *_key_files(config)],
+        private=[config.file, state_dir(config), config.cache_dir, config.downloads_dir, *_key_files(config)],
         certificates=[*filter(None, (config.ca_file, server.cert_file, cluster.cert_file, cluster.ca_file))],
-        programs=[*filter(None, (config.llama.binary_path, config.kobold.binary_path))],
+        programs=[each.binary_path for each in config.programs.values() if each.binary_path],
     )
 
 

@@ -404,6 +404,11 @@ class Config(Section):
         return "http" if self.server.tls is None else "https"
 
     @property
+    def programs(self) -> dict[str, Program]:
+        """The section of each engine that has one, by the engine's name."""
+        return {"llama.cpp": self.llama, "koboldcpp": self.kobold}
+
+    @property
     def ca_file(self) -> Path | None:
         """The certificate of the master's private CA, if it serves HTTPS with one."""
         tls = self.server.tls
@@ -427,6 +432,11 @@ class Config(Section):
     @property
     def cache_dir(self) -> Path:
         return self.models.cache_dir or self.cluster.store_dir / "models"
+
+    @property
+    def downloads_dir(self) -> Path:
+        """Where an engine keeps the files that it fetches by itself."""
+        return self.cluster.store_dir / "downloads"
 
     @property
     def store_key_files(self) -> list[Path]:

@@ -104,7 +104,7 @@ class SettingsReader:
             if (name := spellings.get(fold_key(typed))) is None:
                 self.on_unknown(section, typed, line, known)
             elif name in seen:
-                self.on_fault(section + name, f"appears again{f' on line {line}' if line else ''}; keep one")
+                self.on_fault(section + typed, f"appears again{f' on line {line}' if line else ''}; keep one")
             elif not _is_unset(value):
                 try:
                     values[name] = self._value(value, model, section, name)

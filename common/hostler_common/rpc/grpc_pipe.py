@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from hostler_common.errors import LinkDown, WrongToken
+from hostler_common.errors import AddressRefused, LinkDown, WrongToken
 from hostler_common.rpc.pipes import MAX_MESSAGE_BYTES, M, parse
 from hostler_common.sizes import MB
 
@@ -25,6 +25,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+_BY_STATUS = {grpc.StatusCode.UNAUTHENTICATED: WrongToken, grpc.StatusCode.PERMISSION_DENIED: AddressRefused}
 _CALL_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
 
 
@@ -53,5 +54,5 @@ class GrpcPipe:
 def _link_down(error: Exception) -> LinkDown:
     if not isinstance(error, grpc.aio.AioRpcError):
         return LinkDown("the stream has ended")
-    kind = WrongToken if error.code() is grpc.StatusCode.UNAUTHENTICATED else LinkDown
+    kind = _BY_STATUS.get(error.code(), LinkDown)
     return kind((error.details() or error.code().name)[:1000])

@@ -1,6 +1,16 @@
-"""What a master can ask of a node, by name and by kind."""
+"""Reads which operation a request to a node carries."""
 
-from hostler_common.rpc.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, SELECT_TOOLS, Operation
+from hostler_common.rpc.route_pb2 import Request, ToolClient
 
-OPERATION_NAMES = {number: name.lower() for name, number in Operation.items()}
-TOOL_OPERATIONS = (CALL_TOOL, LIST_TOOLS, SELECT_TOOLS, FEEDBACK, MCP)
+TOOL_OPERATIONS = frozenset({"call_tool", "list_tools", "select_tools", "feedback", "mcp"})
+
+
+def operation_of(request: Request) -> str:
+    """Returns the name of the request's field that is set, or "unknown" if none is."""
+    return request.WhichOneof("operation") or "unknown"
+
+
+def tool_client(request: Request) -> ToolClient:
+    """Returns the `client` of a request whose operation is one of TOOL_OPERATIONS."""
+    client: ToolClient = getattr(request, operation_of(request)).client
+    return client

@@ -7,37 +7,6 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    INFER: _ClassVar[Operation]
-    LIST_TOOLS: _ClassVar[Operation]
-    CALL_TOOL: _ClassVar[Operation]
-    SELECT_TOOLS: _ClassVar[Operation]
-    LOAD: _ClassVar[Operation]
-    UNLOAD: _ClassVar[Operation]
-    READ_LOG: _ClassVar[Operation]
-    RESCAN: _ClassVar[Operation]
-    RELOAD: _ClassVar[Operation]
-    MCP: _ClassVar[Operation]
-    RESOLVE: _ClassVar[Operation]
-    DESCRIBE: _ClassVar[Operation]
-    FEEDBACK: _ClassVar[Operation]
-    TEACH: _ClassVar[Operation]
-INFER: Operation
-LIST_TOOLS: Operation
-CALL_TOOL: Operation
-SELECT_TOOLS: Operation
-LOAD: Operation
-UNLOAD: Operation
-READ_LOG: Operation
-RESCAN: Operation
-RELOAD: Operation
-MCP: Operation
-RESOLVE: Operation
-DESCRIBE: Operation
-FEEDBACK: Operation
-TEACH: Operation
-
 class NodeMessage(_message.Message):
     __slots__ = ("hello", "snapshot", "heartbeat")
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -392,7 +361,53 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "request_id", "local_id", "identity", "public_id", "path", "headers", "modern", "search", "always_visible", "names_model", "caller", "priority", "tool_patterns", "may_ask_for_usage", "method", "wants_progress", "knows_of_update", "is_from_admin", "learns", "owner", "revision")
+    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_ID_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    INFER_FIELD_NUMBER: _ClassVar[int]
+    LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    CALL_TOOL_FIELD_NUMBER: _ClassVar[int]
+    SELECT_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    FEEDBACK_FIELD_NUMBER: _ClassVar[int]
+    MCP_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    UNLOAD_FIELD_NUMBER: _ClassVar[int]
+    READ_LOG_FIELD_NUMBER: _ClassVar[int]
+    RESCAN_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_FIELD_NUMBER: _ClassVar[int]
+    RESOLVE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    SET_LEARNED_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    local_id: str
+    identity: str
+    public_id: str
+    knows_of_update: bool
+    caller: str
+    priority: int
+    infer: Infer
+    list_tools: ListTools
+    call_tool: CallTool
+    select_tools: RankTools
+    feedback: RankTools
+    mcp: McpMethod
+    load: Load
+    unload: Unload
+    read_log: ReadLog
+    rescan: Rescan
+    reload: Reload
+    resolve: Resolve
+    describe: Describe
+    set_learned: SetLearned
+    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ...) -> None: ...
+
+class Infer(_message.Message):
+    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -400,67 +415,131 @@ class Request(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    OPERATION_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
-    IDENTITY_FIELD_NUMBER: _ClassVar[int]
-    PUBLIC_ID_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    NAMES_MODEL_FIELD_NUMBER: _ClassVar[int]
+    MAY_ASK_FOR_USAGE_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    headers: _containers.ScalarMap[str, str]
+    content_type: str
+    names_model: bool
+    may_ask_for_usage: bool
+    is_from_admin: bool
+    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ...) -> None: ...
+
+class ToolClient(_message.Message):
+    __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns")
+    TOOL_PATTERNS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     MODERN_FIELD_NUMBER: _ClassVar[int]
     SEARCH_FIELD_NUMBER: _ClassVar[int]
     ALWAYS_VISIBLE_FIELD_NUMBER: _ClassVar[int]
-    NAMES_MODEL_FIELD_NUMBER: _ClassVar[int]
-    CALLER_FIELD_NUMBER: _ClassVar[int]
-    PRIORITY_FIELD_NUMBER: _ClassVar[int]
-    TOOL_PATTERNS_FIELD_NUMBER: _ClassVar[int]
-    MAY_ASK_FOR_USAGE_FIELD_NUMBER: _ClassVar[int]
-    METHOD_FIELD_NUMBER: _ClassVar[int]
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
-    IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
-    OWNER_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
-    operation: Operation
-    request_id: str
-    local_id: str
-    identity: str
-    public_id: str
-    path: str
-    headers: _containers.ScalarMap[str, str]
+    tool_patterns: _containers.RepeatedScalarFieldContainer[str]
+    owner: str
     modern: bool
     search: bool
     always_visible: _containers.RepeatedScalarFieldContainer[str]
-    names_model: bool
-    caller: str
-    priority: int
-    tool_patterns: _containers.RepeatedScalarFieldContainer[str]
-    may_ask_for_usage: bool
-    method: str
     wants_progress: bool
-    knows_of_update: bool
-    is_from_admin: bool
     learns: bool
-    owner: str
+    def __init__(self, tool_patterns: _Optional[_Iterable[str]] = ..., owner: _Optional[str] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., wants_progress: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
+
+class ListTools(_message.Message):
+    __slots__ = ("client",)
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    client: ToolClient
+    def __init__(self, client: _Optional[_Union[ToolClient, _Mapping]] = ...) -> None: ...
+
+class CallTool(_message.Message):
+    __slots__ = ("client", "headers")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    client: ToolClient
+    headers: _containers.ScalarMap[str, str]
+    def __init__(self, client: _Optional[_Union[ToolClient, _Mapping]] = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class RankTools(_message.Message):
+    __slots__ = ("client",)
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    client: ToolClient
+    def __init__(self, client: _Optional[_Union[ToolClient, _Mapping]] = ...) -> None: ...
+
+class McpMethod(_message.Message):
+    __slots__ = ("client", "method")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    client: ToolClient
+    method: str
+    def __init__(self, client: _Optional[_Union[ToolClient, _Mapping]] = ..., method: _Optional[str] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Unload(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadLog(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Rescan(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Reload(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Resolve(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Describe(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SetLearned(_message.Message):
+    __slots__ = ("revision",)
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     revision: int
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., names_model: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., tool_patterns: _Optional[_Iterable[str]] = ..., may_ask_for_usage: _Optional[bool] = ..., method: _Optional[str] = ..., wants_progress: _Optional[bool] = ..., knows_of_update: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., learns: _Optional[bool] = ..., owner: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
+    def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "callers_mistake", "queue_seconds", "load_seconds")
+    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     RPC_ERROR_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
     CALLERS_MISTAKE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     status: int
     content_type: str
-    rpc_error: bool
+    rpc_error: str
+    headers: _containers.ScalarMap[str, str]
     callers_mistake: bool
     queue_seconds: float
     load_seconds: float
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[bool] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")
@@ -489,15 +568,15 @@ class Lesson(_message.Message):
     def __init__(self, subject: _Optional[str] = ..., learned: _Optional[bytes] = ..., rank: _Optional[int] = ..., unlearned_rank: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "quote", "phase", "blame")
-    CODE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("kind", "message", "quote", "phase", "blame")
+    KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     QUOTE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     BLAME_FIELD_NUMBER: _ClassVar[int]
-    code: str
+    kind: str
     message: str
     quote: str
     phase: str
     blame: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., quote: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., quote: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...

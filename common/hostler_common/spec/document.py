@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -18,12 +19,15 @@ from pydantic import (
     field_validator,
 )
 
+from hostler_common.apis import openai
 from hostler_common.config.settings import NODE_ID, no_listener_flags, parse_duration, parse_labels
 from hostler_common.config.validation import problems_from, unknown_key
 from hostler_common.config.yaml_file import SettingsReader, compose
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import parse_size
-from hostler_common.spec.hub import Layout, Reference, names_hub, parse_reference
+from hostler_common.spec.engines import ENGINE_INFO, SET_BY_HOSTLER, find_engine
+from hostler_common.spec.hub import Layout, Reference
+from hostler_common.spec.model_spec import ModelSpec, Origin, Placement, Policy, Tools, Weights, toolset_names
 from hostler_common.text import fold_key
 
 SUFFIXES = (".model.yaml", ".model.yml")
@@ -33,35 +37,6 @@ NO_TTL = ("0", "-1", "never")
 BESIDE_A_SHARE = "does nothing beside a share of a GPU, or none; remove one of the two"
 MAX_REPLICAS = 2000
 
-_ENGINES = {
-    **dict.fromkeys(("llama.cpp", "llamacpp", "llama", "llamaserver", "llamasdcpp"), "llama.cpp"),
-    **dict.fromkeys(("koboldcpp", "kobold", "kobold.cpp"), "koboldcpp"),
-    **{name: name for name in ("vllm", "sglang", "command", "external")},
-}
-_LAYOUTS = {
-    "llama.cpp": Layout.GGUF,
-    "koboldcpp": Layout.GGUF,
-    "vllm": Layout.FOLDER,
-    "sglang": Layout.FOLDER,
-}
-# The keys that a `.kcpps` has too, and its names for them.
-IN_KCPPS = {
-    "weights": "model_param",
-    "context": "contextsize",
-    "parallel": "parallelrequests",
-    "gpus": "router_gpus",
-    "memory": "router_memory",
-    "ttl": "router_ttl",
-    "pinned": "router_pinned",
-    "toolsets": "router_toolsets",
-    "args": "router_extra_args",
-    "env": "router_env",
-}
-_ONLY_FOR = {
-    "command": ("command",),
-    "url": ("external",),
-    **dict.fromkeys(("health", "api_key", "upstream_model"), ("command", "external")),
-}
 _NEEDS_A_PROCESS = ("weights", "context", "gpus", "memory", "args", "env")
 
 Selector = list[str | dict[str, str]] | dict[str, str]  # node IDs and sets of labels, or one set
@@ -148,7 +123,7 @@ class Document(BaseModel):
     args: Words = []
     env: Environment = {}
     command: Words = []
-    health: str = "/v1/models"
+    health: str = openai.MODELS
     url: Text = ""
     api_key: Text = ""
     upstream_model: Text = ""
@@ -158,10 +133,11 @@ class Document(BaseModel):
     @field_validator("engine")
     @classmethod
     def _known_engine(cls, typed: str) -> str:
-        if (engine := _ENGINES.get(fold_key(typed))) is None:
+        if (engine := find_engine(typed)) is None:
+            *others, last = ENGINE_INFO
             remedy = "for any other server, use command, or external if it is already running"
-            raise ValueError(f"must be llama.cpp, koboldcpp, vllm, sglang, command or external; {remedy}")
-        return engine
+            raise ValueError(f"must be {', '.join(others)} or {last}; {remedy}")
+        return engine.name
 
     @field_validator("health")
     @classmethod
@@ -180,19 +156,54 @@ class Document(BaseModel):
 
     @property
     def reference(self) -> Reference | None:
-        """For `hf:` weights."""
-        if not names_hub(self.weights):
-            return None
-        with_code = "--trust-remote-code" in (word.replace("_", "-") for word in (*self.command, *self.args))
-        return parse_reference(self.weights, _LAYOUTS.get(self.engine, Layout.EITHER), with_code=with_code)
+        """Parses its `hf:` weights, if it has any. Raises ValueError."""
+        return self.to_spec("", Path()).reference
 
     @property
     def placeholders(self) -> set[str]:
         return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
 
+    def to_spec(self, name: str, file: Path) -> ModelSpec:
+        """Relative paths start at `file`. A `command` is the start of the spec's `args`."""
+        args = (*self.command, *self.args)
+        return ModelSpec(
+            name=name,
+            engine=self.engine,
+            weights=Weights(self.weights, is_any_kind=True),
+            context=self.context,
+            slots=self.parallel,
+            placement=Placement(
+                0 if self.url else self.gpus, parse_size(self.memory) if self.memory else None
+            ),
+            args=args,
+            env=self.env,
+            options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command"}),
+            origin=Origin(
+                file, {"model": "weights"}, [Problem(str(file), *each) for each in self._idle_keys()]
+            ),
+            policy=Policy(
+                None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl), self.pinned
+            ),
+            tools=Tools(toolsets=toolset_names(self.toolsets)),
+            trusts_remote_code="--trust-remote-code" in (word.replace("_", "-") for word in args),
+        )
+
+    def _idle_keys(self) -> Iterator[tuple[str, str]]:
+        for key in filter(self.given.__contains__, FOR_DECLARATIONS):
+            yield (
+                key,
+                "is not used in a node's own file; remove it, or give the file to `hostler model apply`",
+            )
+        if self.command and "context" in self.given.keys() - self.placeholders:
+            yield "context", 'does not reach the server; put "{context}" where the command takes it'
+
 
 _MEANT = {
-    **{fold_key(theirs): ours for ours, theirs in IN_KCPPS.items()},
+    **{f"router{key}": key for key in ("gpus", "memory", "ttl", "pinned", "toolsets", "env")},
+    "routerextraargs": "args",
+    "modelparam": "weights",
+    "contextsize": "context",
+    "parallelrequests": "parallel",
     "model": "weights",
     "ctxsize": "context",
     "maxmodellen": "context",
@@ -245,9 +256,17 @@ def _checked(root: yaml.Node, file: str) -> Document:
 
 def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
     engine, given = document.engine, document.given
-    for key, engines in _ONLY_FOR.items():
-        if key in given and engine not in engines:
+    info = ENGINE_INFO[engine]
+    misplaced = {
+        key: [each.name for each in ENGINE_INFO.values() if key in each.keys]
+        for key in given
+        if key not in info.keys
+    }
+    for key, engines in misplaced.items():
+        if engines:
             yield key, f"is only for engine: {' or '.join(engines)}; remove it, or set that engine"
+    for name in filter(document.env.__contains__, info.reserved_env):
+        yield f"env.{name}", SET_BY_HOSTLER
     if document.memory and document.gpus != "auto" and document.gpus < 1:
         yield "memory", BESIDE_A_SHARE
     try:
@@ -271,10 +290,8 @@ def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
             yield "command", 'has no "{port}"; put that where the server takes its port, here or in env'
         for key in sorted(document.placeholders & {"weights", "context"} - given.keys()):
             yield key, f"is missing, and the command uses {{{key}}}; add it"
-    elif engine == "vllm" and "VLLM_API_KEY" in document.env:
-        yield "env.VLLM_API_KEY", "Hostler sets this for each backend; remove it"
-    elif not document.weights and not any(key in given for key in _ONLY_FOR):
+    elif not document.weights and not any(misplaced.values()):
         yield (
             "weights",
-            f"is missing; name the model's {'GGUF' if _LAYOUTS[engine] is Layout.GGUF else 'folder'}",
+            f"is missing; name the model's {'GGUF' if info.layout is Layout.GGUF else 'folder'}",
         )

@@ -5,50 +5,18 @@ pass for one, because the quotes in a JSON string are escaped.
 """
 
 import re
+from functools import cache
 from typing import NamedTuple
 
-from hostler_common.api_paths import (
-    EMBEDDING_PATHS,
-    KOBOLD_STREAM,
-    OLLAMA_PATHS,
-    RERANK_PATHS,
-    TOKEN_COUNT_PATHS,
-)
+from hostler_common.apis.base import UsageFormat
+from hostler_common.lines import LineBuffer
 
 BYTES_PER_TOKEN = 4
 EDGE_BYTES = 4096  # engines put the counts near one end of a long reply
-
-_COUNT = re.compile(
-    rb'"((?:prompt|completion|output|(?:cache_read_|cache_creation_)?input)_tokens'
-    rb'|(?:prompt_)?eval_count|(?:cache|prompt|predicted)_n)": ?([0-9]{1,9})(?![0-9])'
-)
-_NO_CHOICES = re.compile(rb'"choices": ?\[\]')
-_FINISHED = re.compile(rb'"finish_reason": ?"')
-_ONLY_LOADED = re.compile(rb'("done_reason":"(un)?load"|"embeddings?":\[\])\}\s*\Z')
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]+")
 _SAMPLES, _SAMPLE_BYTES = 256, 200
 
-
-class _Dialect(NamedTuple):
-    prompt: tuple[bytes, ...]  # the fields that add up to it
-    completion: bytes | None  # None where nothing is generated
-    event: bytes = b""  # stands once in each streamed event that carries a token
-
-
-_OPENAI = _Dialect((b"prompt_tokens",), b"completion_tokens", b'"choices"')
-_OLLAMA = _Dialect((b"prompt_eval_count",), b"eval_count", b'"done"')
-_DIALECTS = {
-    **dict.fromkeys((*EMBEDDING_PATHS, *RERANK_PATHS), _Dialect(_OPENAI.prompt, None)),
-    **dict.fromkeys(OLLAMA_PATHS, _OLLAMA),
-    **dict.fromkeys(OLLAMA_PATHS & EMBEDDING_PATHS, _Dialect(_OLLAMA.prompt, None)),
-    "/v1/responses": _Dialect((b"input_tokens",), b"output_tokens", b'.delta"'),
-    "/v1/messages": _Dialect(
-        (b"input_tokens", b"cache_read_input_tokens", b"cache_creation_input_tokens"),
-        b"output_tokens",
-        b'"content_block_delta"',
-    ),
-    KOBOLD_STREAM: _OPENAI._replace(event=b'"token"'),
-}
+Counts = dict[bytes, int]
 
 
 class Tokens(NamedTuple):
@@ -58,10 +26,10 @@ class Tokens(NamedTuple):
 
 
 class BodyMeter:
-    """For a reply that is one JSON object."""
+    """Meters a reply that is one JSON object."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, usage: UsageFormat | None) -> None:
+        self._usage = usage
         self._head = self._tail = b""
         self._size = 0
 
@@ -77,100 +45,92 @@ class BodyMeter:
         return data
 
     def tokens(self, request: bytes) -> Tokens:
-        dialect, text, counts = _DIALECTS.get(self._path, _OPENAI), self._head + self._tail, {}
-        for field in (*dialect.prompt, dialect.completion):
-            # From the end, as a tool call's arguments may have fields of the same names.
-            if (
-                field
-                and (start := text.rfind(b'"%s":' % field)) >= 0
-                and (found := _COUNT.match(text, start))
-            ):
-                counts[field] = found[2]
-        if not counts and self._path in OLLAMA_PATHS and _ONLY_LOADED.search(text):
+        usage, text, counts = self._usage, self._head + self._tail, {}
+        if usage is None:
             return Tokens()
-        return _settle(self._path, counts, request, self._size // BYTES_PER_TOKEN)
+        pattern, _ = _patterns(usage)
+        for name in usage.fields:
+            # From the end, as a tool call's arguments may have fields of the same names.
+            if (start := text.rfind(b'"%s":' % name)) >= 0 and (found := pattern.match(text, start)):
+                counts[name] = int(found[2])
+        if not counts and usage.nothing_ran and usage.nothing_ran.search(text):
+            return Tokens()
+        return _settle(usage, counts, request, self._size // BYTES_PER_TOKEN)
 
 
 class StreamMeter:
-    """For SSE or NDJSON, cut anywhere."""
+    """Meters a stream of SSE or NDJSON, which may be cut anywhere."""
 
-    def __init__(self, path: str, *, hides_usage: bool) -> None:
-        """`hides_usage` removes the usage event of a chat or a completion."""
-        self._path = path
-        self._event = _DIALECTS.get(path, _OPENAI).event
+    def __init__(self, usage: UsageFormat, *, hides_usage: bool) -> None:
+        """`hides_usage` removes the event with the totals, for a client that did not ask for it."""
+        self._usage = usage
+        self._count, self._markers = _patterns(usage)
         self._hides_usage = hides_usage
-        self._partial = bytearray()  # the node bounds a line
-        self._counts: dict[bytes, bytes] = {}
-        self._events = 0  # that have come since the last count
-        self._finished_choices = 0  # their tokens
+        self._lines = LineBuffer()  # The node has already bounded each line.
+        self._counts: Counts = {}
+        self._events_since_count = 0
+        self._finished_choices_tokens = 0
         self._skips_blank_line = False
 
     def feed(self, data: bytes, *, end: bool) -> bytes:
         """Returns what the client is to get."""
-        if self._partial or not (end or data.endswith(b"\n")):
-            data = self._whole_lines(data, end)
-        if self._skips_blank_line or _may_have_counts(data):
+        data = self._lines.feed(data) + self._lines.finish() if end else self._lines.feed(data)
+        if self._skips_blank_line or self._may_have_counts(data):
             return b"".join([line for line in data.splitlines(keepends=True) if self._read_line(line)])
-        self._events += data.count(self._event)
+        self._events_since_count += data.count(self._usage.token_event)
         return data
 
     def tokens(self, request: bytes) -> Tokens:
-        tokens = _settle(self._path, self._counts, request, self._events)
-        if self._finished_choices:
-            tokens = tokens._replace(completion=self._finished_choices)
-        if self._events and not tokens.is_estimate:  # it was cut short after an early count
-            return Tokens(tokens.prompt, tokens.completion + self._events, is_estimate=True)
+        tokens = _settle(self._usage, self._counts, request, self._events_since_count)
+        if self._finished_choices_tokens:
+            tokens = tokens._replace(completion=self._finished_choices_tokens)
+        if self._events_since_count and not tokens.is_estimate:  # It was cut short after an early count.
+            return Tokens(tokens.prompt, tokens.completion + self._events_since_count, is_estimate=True)
         return tokens
 
-    def _whole_lines(self, data: bytes, end: bool) -> bytes:
-        cut = len(data) if end else data.rfind(b"\n") + 1
-        lines = b""
-        if cut or end:
-            lines, self._partial = b"".join((self._partial, data[:cut])), bytearray()
-        self._partial += data[cut:]
-        return lines
+    def _may_have_counts(self, data: bytes) -> bool:
+        """This is cheaper than the pattern. Lines are tested too, so each reads the same in any chunk."""
+        return any(map(data.__contains__, self._markers))
 
     def _read_line(self, line: bytes) -> bool:
-        """Returns whether the client gets it."""
+        """Returns whether the client gets the line."""
+        usage = self._usage
         follows_hidden_event, self._skips_blank_line = self._skips_blank_line, False
         if line.isspace():
             return not follows_hidden_event
-        self._events += self._event in line
-        if not (_may_have_counts(line) and (counts := dict(_COUNT.findall(line)))):
+        self._events_since_count += usage.token_event in line
+        if not (self._may_have_counts(line) and (found := self._count.findall(line))):
             return True
-        is_usage_event = _NO_CHOICES.search(line) is not None
-        if b"predicted_n" in counts and self._event == _OPENAI.event:
-            # llama-server's `timings`. Each of several choices has its own.
-            prompt = int(counts.get(b"cache_n", 0)) + int(counts.get(b"prompt_n", 0))
-            counts = {
-                b"prompt_tokens": b"%d" % prompt,
-                b"completion_tokens": counts[b"predicted_n"],
-                **counts,
-            }
-            if is_usage_event or _FINISHED.search(line):
-                self._finished_choices += int(counts[b"completion_tokens"])
+        counts = {name: int(number) for name, number in found}
+        if (choice := usage.per_choice) and usage.completion and choice.completion in counts:
+            counts.setdefault(usage.prompt[0], sum(counts.get(name, 0) for name in choice.prompt))
+            completion = counts.setdefault(usage.completion, counts[choice.completion])
+            if usage.choice_end and usage.choice_end.search(line):
+                self._finished_choices_tokens += completion
         self._counts |= counts
-        if _DIALECTS.get(self._path, _OPENAI).completion in counts:
-            self._events = 0
-        self._skips_blank_line = is_usage_event and self._hides_usage
+        if usage.completion in counts:
+            self._events_since_count = 0
+        self._skips_blank_line = bool(
+            self._hides_usage and usage.usage_event and usage.usage_event.search(line)
+        )
         return not self._skips_blank_line
 
 
-def _may_have_counts(data: bytes) -> bool:
-    """Cheaper than the pattern. A line is held to it too, so it reads the same whatever it arrives with."""
-    return b'_tokens"' in data or b'predicted_n"' in data or b'eval_count"' in data
+@cache
+def _patterns(usage: UsageFormat) -> tuple[re.Pattern[bytes], set[bytes]]:
+    """Returns the pattern of a count, and the endings of which a line with totals has at least one."""
+    choice = usage.per_choice or UsageFormat(())
+    pattern = re.compile(rb'"(%s)": ?([0-9]{1,9})(?![0-9])' % b"|".join((*usage.fields, *choice.fields)))
+    return pattern, {name[-7:] + b'"' for name in (*usage.fields, choice.completion) if name}
 
 
-def _settle(path: str, counts: dict[bytes, bytes], request: bytes, guessed_completion: int) -> Tokens:
-    if path in TOKEN_COUNT_PATHS:
-        return Tokens()
-    dialect = _DIALECTS.get(path, _OPENAI)
-    parts = [int(counts[field]) for field in dialect.prompt if field in counts]
+def _settle(usage: UsageFormat, counts: Counts, request: bytes, guessed_completion: int) -> Tokens:
+    parts = [counts[name] for name in usage.prompt if name in counts]
     prompt = sum(parts) if parts else _text_bytes(request) // BYTES_PER_TOKEN
-    if dialect.completion is None:
+    if usage.completion is None:
         return Tokens(prompt, 0, not parts)
-    if dialect.completion in counts:
-        return Tokens(prompt, int(counts[dialect.completion]), not parts)
+    if usage.completion in counts:
+        return Tokens(prompt, counts[usage.completion], not parts)
     return Tokens(prompt, guessed_completion, is_estimate=True)
 
 

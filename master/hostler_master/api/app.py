@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Awaitable
+from functools import partial
 
+from fastapi import APIRouter
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hostler_common.api_paths import OLLAMA_MANAGING_PATHS, RELAYED_PATHS
+from hostler_common.apis import mcp
+from hostler_common.apis.registry import ROUTES
+from hostler_master.api.admin.client_setup import trust_steps
 from hostler_master.api.admin.dashboard import DashboardRoutes
 from hostler_master.api.admin.declared_models import DeclarationRoutes
 from hostler_master.api.admin.keys import Keys
@@ -17,16 +21,16 @@ from hostler_master.api.admin.monitoring import Monitoring
 from hostler_master.api.health import health_routes
 from hostler_master.api.inference.ollama_discovery import OllamaDiscovery
 from hostler_master.api.inference.openai_discovery import discovery_routes
-from hostler_master.api.inference.relay import Inference
+from hostler_master.api.inference.relay import InferenceRoutes
 from hostler_master.api.mcp.routes import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.pages import page_routes
 from hostler_master.http.access import Right
-from hostler_master.http.fastapi_bridge import add_router
+from hostler_master.http.fastapi_bridge import add_routers
 from hostler_master.http.gate import Gate
-from hostler_master.http.rendering import MCP_PATH
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.master import Master
+from hostler_master.status.declaration_status import DeclarationStatus
 
 _HEADERS_FOR_PAGES = ("X-Request-Id", "X-Hostler-Node", "Server-Timing", "Retry-After")
 
@@ -60,44 +64,67 @@ def build_app(master: Master) -> ASGIApp:
 def route_table(master: Master) -> RouteTable:
     table = RouteTable()
     _add_forwarded_routes(table, master)
-    _add_fastapi_routes(table, master)
-    table.absent |= dict.fromkeys(
-        OLLAMA_MANAGING_PATHS,
-        "only the models that `ollama list` shows are served, and `hostler model apply` adds one",
-    )
+    routers = [*_client_routers(master), *_operator_routers(master)]
+    schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)
+    add_routers(table, [*routers, (schema, Right.MONITOR)], master.config.limits)
     return table
 
 
 def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
-    """These skip FastAPI, whose routing costs as much as all their own work."""
-    inference, tools = Inference(master), ToolRoutes(master)
-    for path in sorted(RELAYED_PATHS):
-        table.add(Route("POST", path, Right.INFERENCE, inference))
-    for path, serve in ((MCP_PATH, tools.mcp), (SELECT_PATH, tools.select), (FEEDBACK_PATH, tools.feedback)):
+    """Adds the routes that skip FastAPI, whose routing costs as much as all their own work."""
+    limits, accounts, aliases = master.config.limits, master.accounts, master.aliases
+    inference = InferenceRoutes(limits, accounts, master.resolver, aliases, master.dispatcher, master.status)
+    for path, (api, route) in sorted(ROUTES.items()):
+        table.add(Route("POST", path, Right.INFERENCE, partial(inference.serve, api, route)))
+        table.absent |= api.absent
+    tools = ToolRoutes(
+        limits, accounts, aliases, master.resolver, master.homes, master.dispatcher, master.learning
+    )
+    for path, serve in ((mcp.PATH, tools.mcp), (SELECT_PATH, tools.select), (FEEDBACK_PATH, tools.feedback)):
         if master.config.mcp.enabled:
             table.add(Route("POST", path, Right.TOOLS, serve))
         else:
             table.absent[path] = "mcp.enabled is off"
 
 
-def _add_fastapi_routes(table: RouteTable, master: Master) -> None:
-    admin, monitoring, learning = Admin(master), Monitoring(master), LearningRoutes(master)
-    routers = [
+def _client_routers(master: Master) -> list[tuple[APIRouter, Right]]:
+    listings = OllamaDiscovery(master.config.limits, master.status, master.aliases, master.directory)
+    return [
         (health_routes(master.stopping), Right.OPEN),
         (page_routes(), Right.OPEN),
-        *DashboardRoutes(master).routers(),
-        (OllamaDiscovery(master).routes(), Right.INFERENCE),
+        (listings.routes(), Right.INFERENCE),
         (discovery_routes(master.status, master.directory), Right.INFERENCE),
+    ]
+
+
+def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
+    config, accounts, status = master.config, master.accounts, master.status
+    registry, directory, reporter = master.registry, master.directory, master.reporter
+    trust = trust_steps(config.ca_file.read_text()) if config.ca_file else []  # A change needs a restart.
+    admin = Admin(
+        config, master.stopping, registry, directory, master.aliases, master.resolver, master.dispatcher
+    )
+    keys = Keys(config, accounts.keys, accounts.keyring, accounts.usage.tally, directory, status, trust)
+    dashboard = DashboardRoutes(
+        config, accounts.keyring, status, reporter, master.feed, master.store_error, admin, keys
+    )
+    monitoring = Monitoring(
+        config, accounts, directory, status, reporter, master.history, master.metrics, master.store_error
+    )
+    learning = LearningRoutes(config.ranking, registry, master.learning, master.learning.book)
+    maintenance = Maintenance(
+        master.live, master.stopping, registry, master.roster, master.sessions, directory
+    )
+    declarations = DeclarationRoutes(master.declarations, DeclarationStatus(registry, directory, status))
+    return [
+        *dashboard.routers(),
         (monitoring.routes(), Right.MONITOR),
         (monitoring.usage_routes(), Right.OWN_USAGE),
         (learning.routes(), Right.MONITOR),
         (learning.admin_routes(), Right.ADMIN),
         (admin.routes(), Right.ADMIN),
-        (Maintenance(master).routes(), Right.ADMIN),
-        (Keys(master).routes(), Right.ADMIN_KEY),
-        (DeclarationRoutes(master).routes(), Right.ADMIN_KEY),
+        (maintenance.routes(), Right.ADMIN),
+        (keys.routes(), Right.ADMIN_KEY),
+        (declarations.routes(), Right.ADMIN_KEY),
         (admin.keyed_routes(), Right.ADMIN_KEY),
     ]
-    schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)
-    for router, right in (*routers, (schema, Right.MONITOR)):
-        add_router(table, router, right, master.config.limits)

@@ -9,6 +9,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
 
+from hostler_common.apis import ollama
+
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -35,11 +37,11 @@ def page_routes() -> APIRouter:
 async def _greet(
     accept: Annotated[str, Header()] = "", user_agent: Annotated[str, Header()] = ""
 ) -> Response:
-    """Ollama's clients probe this first, and some compare the words. Java's ask for HTML by default."""
+    """Leads a browser to the dashboard, and greets Ollama's clients. Java's ask for HTML by default."""
     headers = {"Vary": "Accept, User-Agent"}
     if "text/html" in accept and not user_agent.startswith("Java"):
         return RedirectResponse("ui/", headers=headers)
-    return PlainTextResponse("Ollama is running", headers=headers)
+    return PlainTextResponse(ollama.GREETING, headers=headers)
 
 
 def _files_in(folder: Traversable, path: str) -> Iterator[tuple[str, Traversable]]:

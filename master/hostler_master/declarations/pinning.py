@@ -44,7 +44,7 @@ async def pin_weights(reference: Reference, members: Sequence[Member], limits: L
 
 
 async def _ask(member: Member, reference: Reference, limits: Limits) -> Pin | Refusal:
-    request = route_pb2.Request(operation=route_pb2.RESOLVE)
+    request = route_pb2.Request(resolve=route_pb2.Resolve())
     try:
         async with asyncio.timeout((LISTING_IN_TIMEOUTS + 2) * limits.hub_timeout):
             body = await ask_node(member, request, limits.control_bytes, msgspec.json.encode(reference))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated
 
@@ -11,12 +12,13 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
+from hostler_common.apis.base import JSON
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BadRequest, NotFound
 from hostler_common.text import require_whole_characters
 from hostler_master.accounts.caller import Caller
 from hostler_master.http.access import Right
-from hostler_master.http.request import JSON, UNBUFFERED, HttpRequest
+from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.routing.record import RequestRecord
 
@@ -35,29 +37,42 @@ CallerOf = Annotated[Caller, Depends(_caller)]
 RecordOf = Annotated[RequestRecord, Depends(_record)]
 
 
-def add_router(table: RouteTable, router: APIRouter, right: Right, limits: Limits) -> None:
-    """A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a Refusal."""
-    # An app for each router, so that FastAPI's own matching can never reach a route with another right.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.include_router(router)
+def add_routers(table: RouteTable, routers: Iterable[tuple[APIRouter, Right]], limits: Limits) -> None:
+    """Serves the routers from one FastAPI app, each behind the right that is paired with it.
+
+    A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a Refusal.
+    """
+    app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(_require_checked_route)])
     for kind in (RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _leave_to_the_gate)
-    serve = partial(_serve, app, limits)
-    for route in router.routes:
-        assert isinstance(route, APIRoute) and route.methods
-        for method in sorted(route.methods):
-            table.add(Route(method, route.path, right, serve))
+    for router, right in routers:
+        app.include_router(router)
+        for route in router.routes:
+            assert isinstance(route, APIRoute) and route.methods
+            for method in sorted(route.methods):
+                table.add(Route(method, route.path, right, partial(_serve, app, limits, route.endpoint)))
 
 
-async def _serve(app: FastAPI, limits: Limits, http: HttpRequest) -> None:
+async def _require_checked_route(request: Request) -> None:
+    """FastAPI matches a decoded path, so it could find another route than the one whose right was checked."""
+    if request.scope["endpoint"] != request.state.endpoint:
+        raise NotFound("there is no such route")
+
+
+async def _serve(app: FastAPI, limits: Limits, endpoint: object, http: HttpRequest) -> None:
     body = await http.parse(await http.read_body(limits.control_bytes, "max_control_body_mb"), _checked)
     # After the body, `receive` waits for ever: a hang-up cancels this task instead.
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
     # Always JSON, so that a plain `curl -d` works. The gate has already turned web forms away.
-    headers = [*{**http.headers, b"content-type": JSON}.items()]
+    headers = [*{**http.headers, b"content-type": JSON.encode()}.items()]
     method = "GET" if http.record.method == "HEAD" else http.record.method  # the listener drops the body
-    scope = {**http.scope, "method": method, "headers": headers, "state": {"http": http}}
+    scope = {
+        **http.scope,
+        "method": method,
+        "headers": headers,
+        "state": {"http": http, "endpoint": endpoint},
+    }
     await app(scope, incoming.get, partial(_send, http))
 
 
@@ -81,7 +96,7 @@ async def _send(http: HttpRequest, message: Message) -> None:
     if b"content-length" not in given:  # a stream, which must end if its client leaves or stalls
         http.watch()
         headers += [(name, value) for name, value in UNBUFFERED if name not in given]
-    await http.start(message["status"], given.get(b"content-type", JSON), headers)
+    await http.start(message["status"], given.get(b"content-type", b"").decode() or JSON, headers)
 
 
 async def _leave_to_the_gate(_: Request, error: Exception) -> Response:

@@ -16,6 +16,9 @@ from urllib.parse import parse_qsl, quote
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
+from hostler_common.apis.base import JSON, NDJSON, SSE
+from hostler_common.apis.mcp import NULL_ID
+from hostler_common.apis.registry import api_at
 from hostler_common.config.credentials import without_keys
 from hostler_common.config.settings import Limits
 from hostler_common.errors import (
@@ -30,15 +33,12 @@ from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.tasks import aside_if_large
 from hostler_master.accounts.caller import ANONYMOUS
-from hostler_master.http.rendering import NULL_ID, error_body, error_event, error_headers
+from hostler_master.http.error_headers import error_headers
 from hostler_master.http.slow_requests import SlowRequests
 from hostler_master.routing.record import CLIENT_LEFT, RequestRecord, message_of
 
 T = TypeVar("T")
 
-JSON = b"application/json"
-SSE = b"text/event-stream"
-NDJSON = b"application/x-ndjson"
 
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
@@ -78,8 +78,8 @@ class HttpRequest:
         self.caller = ANONYMOUS
         self.rpc_id: msgspec.Raw = NULL_ID
         self.status = 0
-        self.stream_type: bytes | None = None  # set while the client expects a stream that has not begun
-        self.content_type = b""
+        self.stream_type: str | None = None  # set while the client expects a stream that has not begun
+        self.content_type = ""
         self.interruption: Refusal | None = None
         self.hung_up = False
         self.has_sent_last_event = False  # a client may leave at that, ahead of the body's end
@@ -169,17 +169,21 @@ class HttpRequest:
         self,
         status: int,
         body: bytes,
-        content_type: bytes = JSON,
+        content_type: str = JSON,
         headers: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
         await self.start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
         await self.write(body, end=True)
 
     async def start(
-        self, status: int, content_type: bytes, headers: Iterable[tuple[bytes, bytes]] = UNBUFFERED
+        self, status: int, content_type: str, headers: Iterable[tuple[bytes, bytes]] = UNBUFFERED
     ) -> None:
         self.status, self.content_type = status, content_type
-        sent = [(b"content-type", content_type), (b"x-request-id", self.record.request_id.encode()), *headers]
+        sent = [
+            (b"content-type", content_type.encode()),
+            (b"x-request-id", self.record.request_id.encode()),
+            *headers,
+        ]
         if self.record.attempts and self.stream_type is None:  # after a keepalive, the request may yet move
             sent += _timing_headers(self.record)
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
@@ -190,9 +194,12 @@ class HttpRequest:
         if end:
             self._stop_watching()
 
+    def error_body(self, error: Refusal) -> bytes:
+        return msgspec.json.encode(api_at(self.path).error(error, self.rpc_id))
+
     async def refuse(self, error: Refusal) -> None:
         self.record.error, self.record.message, self.stream_type = error.code, message_of(error), None
-        body = error_body(error, self.path, self.rpc_id)
+        body = self.error_body(error)
         if self.status:
             await self.end_with_error(body)
         else:
@@ -204,7 +211,7 @@ class HttpRequest:
         if is_sse or self.content_type.startswith(NDJSON):
             at_boundary = self._tail.endswith((b"\n\n", b"\r\n\r\n") if is_sse else (b"\n", b" "))
             gap = b"" if at_boundary else b"\n\n" if is_sse else b"\n"
-            await self.write(gap + error_event(body, self.path, is_sse=is_sse), end=True)
+            await self.write(gap + api_at(self.path).error_event(body, is_sse=is_sse), end=True)
 
     async def _next_piece(self) -> Message:
         message = await self._receive()
@@ -232,7 +239,7 @@ class HttpRequest:
                     await self._keep_alive(self.stream_type)
         task.cancel()
 
-    async def _keep_alive(self, stream_type: bytes) -> None:
+    async def _keep_alive(self, stream_type: str) -> None:
         if not self.status:
             await self.start(200, stream_type)
         # A blank line would be a parse error in NDJSON, but a space before the first object is not.

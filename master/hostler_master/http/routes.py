@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from starlette.routing import compile_path
 
+from hostler_common.apis import ollama, openai
 from hostler_master.http.access import Right
 from hostler_master.http.request import HttpRequest
 
-_BASES = ("", "/v1", "/api", "/router", "/router/v1")  # what a client's base URL may lack
+_BASES = ("", openai.BASE, ollama.BASE, "/router", "/router/v1")  # what a client's base URL may lack
 _MAX_SEGMENTS = 5  # of any route
 
 

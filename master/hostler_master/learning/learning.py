@@ -6,6 +6,7 @@ from functools import partial
 
 from hostler_common.config.settings import Ranking
 from hostler_common.rpc import route_pb2
+from hostler_common.rpc.operations import tool_client
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.replicas import Member, Replica
 from hostler_master.learning.lesson_book import LessonBook
@@ -37,8 +38,8 @@ class Learning:
 
     async def prepare(self, request: route_pb2.Request, replica: Replica) -> None:
         """Before each attempt at a request that ranks."""
-        request.learns = self.is_on_for(replica.node)
-        if request.learns:
+        tool_client(request).learns = learns = self.is_on_for(replica.node)
+        if learns:
             await self.teacher.prepare(replica.node, _subjects_of(replica))
 
     def take(self, key: str, replica: Replica, lessons: Iterable[route_pb2.Lesson]) -> None:

@@ -82,10 +82,10 @@ class Teacher:
                     partial(learning.read_published, name=name)
                 )
                 request = route_pb2.Request(
-                    operation=route_pb2.TEACH, local_id=name, revision=max(revision, wanted)
+                    local_id=name, set_learned=route_pb2.SetLearned(revision=max(revision, wanted))
                 )
                 folded = as_line(await ask_node(member, request, MAX_LEARNED_BYTES, lines))
-                pupil.revision, pupil.error = request.revision, ""
+                pupil.revision, pupil.error = request.set_learned.revision, ""
                 if folded:
                     await self._book.calls.run(partial(learning.fold, name=name, last=last, line=folded))
         except (HostlerError, TimeoutError) as error:

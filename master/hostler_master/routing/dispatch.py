@@ -1,12 +1,11 @@
 """Sends a job to a replica, and to another when the retry table says so."""
 
-import re
 from collections.abc import Callable
 from copy import copy
 
-from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_common.errors import BlockedByPinnedModels, NotFound, Refusal, Unavailable
 from hostler_common.rpc import route_pb2
-from hostler_common.rpc.operations import OPERATION_NAMES
+from hostler_common.rpc.operations import TOOL_OPERATIONS, tool_client
 from hostler_master.fleet.pool import Lease, Pool
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
@@ -17,8 +16,6 @@ from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.retry import Retry, falls_back, fault_of
 
 BACKEND_STATUS = "backend_status"  # the error code of a reply that a backend gave an error status
-
-_PINNED_MODELS = re.compile(r"(?<=cannot fit beside )the pinned .*(?=;)")
 
 
 class Dispatcher:
@@ -31,9 +28,9 @@ class Dispatcher:
         """Returns once a reply has begun. The caller closes the NodeRequest."""
         request, record, caller = job.request, job.record, job.caller
         request.request_id, request.caller, request.priority = record.request_id, caller.name, caller.priority
-        if job.is_for_tools:
-            request.owner = caller.owner
-        record.operation = OPERATION_NAMES[request.operation]
+        if job.operation in TOOL_OPERATIONS:
+            tool_client(request).owner = caller.owner
+        record.operation = job.operation
         earlier_attempts = len(record.attempts)
         try:
             return await (self._send_to_alias(job) if job.models else self._send_until_answered(job))
@@ -99,7 +96,7 @@ class Dispatcher:
         except BaseException as error:
             node_request.close()
             if isinstance(error, Refusal):
-                if job.caller.grant.models:  # only this message of a node names other models
-                    error.args = (_PINNED_MODELS.sub("a pinned model", str(error)),)
+                if job.caller.grant.models and isinstance(error, BlockedByPinnedModels):
+                    error.args = (error.describe(replica.report.local_id),)
                 node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise

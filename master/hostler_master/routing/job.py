@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hostler_common.errors import Blame, Phase
 from hostler_common.rpc import route_pb2
-from hostler_common.rpc.operations import TOOL_OPERATIONS
+from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.replicas import Replica
@@ -34,12 +34,16 @@ class Job:
     may_evict: bool = True
     starts_tools: bool = False  # a load of a model that has nothing else
     prepare: Callable[[route_pb2.Request, Replica], Awaitable[None]] | None = None  # before each attempt
+    operation: str = field(init=False)
     _may_load: bool = True
     _tried: list[Replica] = field(default_factory=list)
     _suspects: list[Replica] = field(default_factory=list)
     _failures: int = 0
     _replays: int = 0
     _rollout_moves: int = 0
+
+    def __post_init__(self) -> None:
+        self.operation = operation_of(self.request)
 
     @property
     def model(self) -> str:
@@ -48,7 +52,7 @@ class Job:
 
     @property
     def is_for_tools(self) -> bool:
-        return self.request.operation in TOOL_OPERATIONS or self.starts_tools
+        return self.operation in TOOL_OPERATIONS or self.starts_tools
 
     def needs_backend_of(self, replica: Replica) -> bool:
         return not self.is_for_tools or replica.tools_need_backend
@@ -76,7 +80,7 @@ class Job:
 
     def failed(self, replica: Replica, phase: Phase, blame: Blame, now: float, *, evicted: bool) -> Retry:
         """Applies the verdict on one attempt. `evicted` says that its load may have evicted a model."""
-        retry, mark = verdict_for(self.request.operation, phase, blame)
+        retry, mark = verdict_for(self.operation, phase, blame)
         if mark is Mark.YES:
             self.breaker_of(replica).failed(now)
         elif mark is Mark.IF_ANOTHER_SERVES_IT:

@@ -3,15 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from hostler_common.errors import (
-    BackendFailed,
-    Blame,
-    NodeLost,
-    Phase,
-    Refusal,
-    refusal_of_code,
-    reply_too_large,
-)
+from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, error_class, reply_too_large
 from hostler_common.rpc.route_pb2 import Failure, Lesson, Model, Reply, Request
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
@@ -64,9 +56,7 @@ class NodeRequest:
         while self._stream.reply is None:
             self._raise_if_broken()
             await self._changed.wait()
-        if not 200 <= self._stream.reply.status <= 599 or not _is_header_text(
-            self._stream.reply.content_type
-        ):
+        if not _is_well_formed(self._stream.reply):
             raise BackendFailed(
                 f"node {self.replica.node.node_id} sent a malformed reply", phase=Phase.RUNNING
             )
@@ -119,8 +109,13 @@ def _as_refusal(failure: Failure) -> Refusal:
         phase, blame = Phase(failure.phase), Blame(failure.blame)
     except ValueError:
         return BackendFailed("the node sent a malformed failure", phase=Phase.RUNNING)
-    return refusal_of_code(failure.code)(failure.message, phase=phase, blame=blame, quote=failure.quote)
+    return error_class(failure.kind)(failure.message, phase=phase, blame=blame, quote=failure.quote)
 
 
-def _is_header_text(text: str) -> bool:
-    return text.isascii() and text.isprintable()
+def _is_well_formed(reply: Reply) -> bool:
+    text = (
+        reply.content_type + "".join([*reply.headers, *reply.headers.values()])
+        if reply.headers
+        else reply.content_type
+    )
+    return 200 <= reply.status <= 599 and text.isascii() and text.isprintable()

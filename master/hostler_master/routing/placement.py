@@ -3,7 +3,6 @@
 from functools import partial
 
 from hostler_common.errors import NotFound, Refusal, Unavailable
-from hostler_common.rpc.route_pb2 import LOAD
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
@@ -27,7 +26,7 @@ class Placement:
             await self._resolver.await_rejoining_nodes(public_id, partial(self._has_enough_nodes, job))
         entry, pool = await self._resolver.resolve(public_id, job.caller, tools=tools)
         job.record.model = entry.ids[0]
-        if pool.evicted_in_vain and job.request.operation != LOAD:
+        if pool.evicted_in_vain and job.operation != "load":
             job.may_evict = False  # or a client that retries would empty one node after another
         if _starts_tools(job, entry, pool):
             job.starts_tools = tools = True
@@ -59,7 +58,7 @@ class Placement:
 
 
 def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
-    return job.request.operation == LOAD and not entry.weights and pool.has_mcp
+    return job.operation == "load" and not entry.weights and pool.has_mcp
 
 
 def _named_replica(job: Job, pool: Pool) -> Replica | None:

@@ -141,7 +141,7 @@ class Resolver:
             return
         for node_id, replica in broken.replicas.items():
             if entry is None or node_id in entry.holders:
-                await ask(replica, route_pb2.Request(operation=route_pb2.RESCAN), 1024)
+                await ask(replica, route_pb2.Request(rescan=route_pb2.Rescan()), 1024)
                 await self.await_report_after(replica, replica.report)
                 return
 

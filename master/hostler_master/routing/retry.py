@@ -7,7 +7,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hostler_common.errors import Blame, NotFound, Phase, Refusal
-from hostler_common.rpc.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, SELECT_TOOLS, Reply
+from hostler_common.rpc.operations import TOOL_OPERATIONS
+from hostler_common.rpc.route_pb2 import Reply
 
 MAX_ATTEMPTS = 4
 MAX_ROLLOUT_MOVES = 32  # these are no failures, but a request may follow a rollout from node to node
@@ -64,10 +65,10 @@ _TABLE = {
     # A 500, which engines give both for their own faults and for a caller's.
     (Phase.ANSWERED, Blame.UNKNOWN): (_CROSS_CHECK, _STOP, _STOP),
 }
-_COLUMNS: dict[int, int] = {LIST_TOOLS: 1, SELECT_TOOLS: 1, FEEDBACK: 1, MCP: 1, CALL_TOOL: 2}
+_COLUMNS = dict.fromkeys(TOOL_OPERATIONS, 1) | {"call_tool": 2}
 
 
-def verdict_for(operation: int, phase: Phase, blame: Blame) -> Verdict:
+def verdict_for(operation: str, phase: Phase, blame: Blame) -> Verdict:
     row = _TABLE.get((phase, blame))
     return _STOP if row is None else row[_COLUMNS.get(operation, 0)]
 

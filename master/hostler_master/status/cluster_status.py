@@ -86,6 +86,17 @@ class ClusterStatus:
         names = [name for name in able if served[name].loaded] or able
         return names[0] if len(names) == 1 else None
 
+    def a_model_with_tools(self, caller: Caller) -> str | None:
+        """Prefers a toolset, as `init` turns MCP on for every model, whether or not it has servers."""
+        entries = [
+            entry
+            for entry in self._directory.by_key.values()
+            if caller.sees(entry.ids[0])
+            and self._is_up(entry.ids[0])
+            and self._registry.pools[entry.key].has_mcp
+        ]
+        return min(((bool(entry.weights), entry.ids[0]) for entry in entries), default=(False, None))[1]
+
     def choices(self, caller: Caller) -> list[Choice]:
         """Each enabled model with a replica, and each alias of one."""
         own = {

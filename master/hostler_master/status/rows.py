@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 
 class DownloadRow(BaseModel):
@@ -62,6 +62,18 @@ class ReplicaRow(BaseModel):
     model_hash: str = ""
     loads: int = 0
     evictions: int = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> str:
+        """The word to show for it: its `state`, or disabled, resting, failed or tools only."""
+        if self.disabled:
+            return "disabled"
+        if self.state == "stopped" and not self.model_hash:
+            return "tools only"
+        if self.state == "stopped" and self.error:
+            return "failed"
+        return "resting" if self.resting and self.state in ("ready", "stopped") else self.state
 
 
 class OccupantRow(BaseModel):

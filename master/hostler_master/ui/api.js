@@ -79,8 +79,8 @@ export async function get(route, query, key) {
   return jsonOf(await send("GET", `router/v1/${route}`, { query, key, signal }));
 }
 
-export async function change(method, route, body) {
-  return jsonOf(await send(method, `router/v1/${route}`, { body: body && JSON.stringify(body) }));
+export async function change(method, route, body, query) {
+  return jsonOf(await send(method, `router/v1/${route}`, { body: body && JSON.stringify(body), query }));
 }
 
 /** Runs work that may hold a connection for long. Past MAX_SLOW at once, it waits for its turn. */

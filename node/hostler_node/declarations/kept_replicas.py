@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hostler_common.errors import Refusal, StaleModel
 from hostler_common.tasks import Tasks
-from hostler_node.models.model import EngineSpec
+from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.restarts import LOAD_BACKOFF
 from hostler_node.scheduling.runner import Runner
 
@@ -25,18 +25,18 @@ class KeptReplicas:
         self._runner = runner
         self._on_change = on_change
         self._kept: set[str] = set()
-        self._loading: set[EngineSpec] = set()
-        self._failures: dict[EngineSpec, _Failure] = {}
+        self._loading: set[BackendSpec] = set()
+        self._failures: dict[BackendSpec, _Failure] = {}
         self._tasks = Tasks()
 
     def follow(self, names: Collection[str]) -> None:
         """Call it often: it also loads again what has stopped. One that is no longer kept is unloaded."""
         runner, now = self._runner, time.monotonic()
         released, self._kept = self._kept.difference(names), set(names)
-        runner.memory.keep(names)
+        runner.keep_loaded(names)
         for name in released & runner.models.keys():
-            runner.scheduler.unload(runner.models[name].engine)
-        specs = {runner.models[name].engine for name in self._kept & runner.models.keys()}
+            runner.unload_when_idle(runner.models[name].backend)
+        specs = {runner.models[name].backend for name in self._kept & runner.models.keys()}
         for spec, failure in list(self._failures.items()):
             # A failure is reported for a while after the release too, or two such nodes would take turns.
             if runner.ready_backend(spec) or (
@@ -45,36 +45,32 @@ class KeptReplicas:
                 del self._failures[spec]
                 self._on_change()
         for spec in specs:
-            if (
-                spec not in runner.scheduler.residents
-                and spec not in self._loading
-                and self._is_due(spec, now)
-            ):
+            if spec not in runner.residents and spec not in self._loading and self._is_due(spec, now):
                 self._loading.add(spec)
                 self._tasks.spawn(self._load(spec))
 
     def error(self, name: str) -> str:
         model = self._runner.models.get(name)
         failure = (
-            self._failures.get(model.engine)
-            if model and not self._runner.ready_backend(model.engine)
+            self._failures.get(model.backend)
+            if model and not self._runner.ready_backend(model.backend)
             else None
         )
         return failure.cause if failure else ""
 
     def forget_failure(self, name: str) -> None:
         if model := self._runner.models.get(name):
-            self._failures.pop(model.engine, None)
-            self._runner.scheduler.backoff.allow_load(model.engine)
+            self._failures.pop(model.backend, None)
+            self._runner.allow_load(model.backend)
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _is_due(self, spec: EngineSpec, now: float) -> bool:
+    def _is_due(self, spec: BackendSpec, now: float) -> bool:
         failure = self._failures.get(spec)
         return failure is None or now - failure.at > LOAD_BACKOFF.delay(failure.count)
 
-    async def _load(self, spec: EngineSpec) -> None:
+    async def _load(self, spec: BackendSpec) -> None:
         try:
             await self._runner.load(spec)
         except StaleModel:
@@ -86,4 +82,4 @@ class KeptReplicas:
         finally:
             self._loading.discard(spec)
             if spec.name not in self._kept:
-                self._runner.scheduler.unload(spec)
+                self._runner.unload_when_idle(spec)

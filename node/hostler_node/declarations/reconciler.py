@@ -16,8 +16,8 @@ from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, Stage, Version,
 from hostler_common.tasks import Changes, Tasks, wait_for_event
 from hostler_node.declarations.kept_replicas import KeptReplicas
 from hostler_node.declarations.saved import SavedDeclarations
-from hostler_node.models.declared import Declared
-from hostler_node.models.model import Model
+from hostler_node.models.model import EngineModel, Model
+from hostler_node.readers.declared import Declared
 from hostler_node.scheduling.runner import Runner
 from hostler_node.watcher import Watcher
 
@@ -191,10 +191,8 @@ class Declarations:
             held.serving = held.wanted
 
     def _is_loaded(self, name: str) -> bool:
-        model, scheduler = self._runner.models.get(name), self._runner.scheduler
-        return model is not None and (
-            model.engine in scheduler.residents or model.engine in scheduler.waiting
-        )
+        model = self._runner.models.get(name)
+        return model is not None and self._runner.is_loaded_or_awaited(model.backend)
 
     def _keeps(self, name: str, held: _Held) -> bool:
         is_offered = bool(held.serving or held.trial) and name not in self._watcher.scan.clashes
@@ -220,11 +218,13 @@ class Declarations:
         try:
             await self._offer()
             scan = self._watcher.scan
-            if (model := scan.models.get(name)) is None or model is not scan.versions.get((name, version.id)):
+            if not isinstance(model := scan.models.get(name), EngineModel) or model is not scan.versions.get(
+                (name, version.id)
+            ):
                 raise BackendFailed(
                     scan.error(name) or self._watcher.folder_error or "its files have changed"
                 )
-            await self._runner.load(model.engine)
+            await self._runner.load(model.backend)
             held.serving = version
         except Refusal as error:
             held.failure = str(error)
@@ -243,4 +243,4 @@ class Declarations:
     async def _load_again(self, name: str) -> None:
         if model := self._runner.models.get(name):
             with suppress(Refusal):  # a failed load is logged
-                await self._runner.load(model.engine)
+                await self._runner.load(model.backend)

@@ -12,7 +12,7 @@ from hostler_common.config.private_files import make_private_dir, state_dir, wri
 from hostler_common.config.settings import Config
 from hostler_common.config.store_key import cipher_for, ensure_store_key, read_store_key
 from hostler_common.spec.versions import NAME
-from hostler_node.models.declared import Declared
+from hostler_node.readers.declared import Declared
 
 log = logging.getLogger("hostler.node")
 

@@ -16,12 +16,18 @@ _VARIABLES = {"CUDA": (CUDA,), "ROCm": AMD_VARIABLES, "Vulkan": (VULKAN,), "SYCL
 Lister = Callable[[Mapping[str, str]], str]  # gives the output, with these variables changed
 
 
+class DeviceLister(NamedTuple):
+    program: str
+    command: Sequence[str]
+
+
 class Listed:
     """A listing has only the devices that the node inherited, so a card here is a position among those."""
 
     seconds = 60.0  # each reading starts a process, and with it the GPU's driver
 
-    def __init__(self, lister: Lister) -> None:
+    def __init__(self, lister: Lister, program: str) -> None:
+        self._program = program
         self._lister = lister
         devices = _parse(lister({}))
         # A build with two backends lists each card twice.
@@ -36,7 +42,7 @@ class Listed:
         now = [device.reading for device in _parse(self._lister({})) if device.family == self.family]
         if len(now) == len(self.readings):  # or else the positions would mean other cards
             self.readings = now
-        missing = Reading(error=f"llama-server lists only {len(self.readings)} GPUs; correct backend.gpus")
+        missing = Reading(error=f"{self._program} lists only {len(self.readings)} GPUs; correct backend.gpus")
         return [self.readings[int(card)] if int(card) < len(self.readings) else missing for card in cards]
 
     def raw_vulkan_names(self) -> list[str]:

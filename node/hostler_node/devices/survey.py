@@ -5,12 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from hostler_common.config.settings import Config
 from hostler_node.devices.amd import Amd
 from hostler_node.devices.host_memory import HostMemory
-from hostler_node.devices.listed import Listed
+from hostler_node.devices.listed import DeviceLister, Listed
 from hostler_node.devices.nvidia import Nvidia
 from hostler_node.devices.reading import Reading, Sensor, pooled
 from hostler_node.devices.visibility import Visibility
@@ -78,18 +77,14 @@ def unmeasured(config: Config) -> Devices:
     return Devices(config, Visibility(config.backend.gpus, os.environ))
 
 
-def survey(config: Config, llama_server: Path | None) -> Devices:
+def survey(config: Config, lister: DeviceLister | None) -> Devices:
     gpus, nvidia = config.backend.gpus, Nvidia()
 
     def list_devices(changes: Mapping[str, str]) -> str:
         order = {} if "CUDA_DEVICE_ORDER" in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        return (
-            output_of([str(llama_server), "--list-devices"], config, order | dict(changes))
-            if llama_server
-            else ""
-        )
+        return output_of(lister.command, config, order | dict(changes)) if lister else ""
 
-    listed = Listed(list_devices)
+    listed = Listed(list_devices, lister.program if lister else "")
     # An integrated Radeon beside another vendor's cards must not be taken for them.
     may_be_amd = not listed.readings or any(map(_is_amd, listed.readings))
     sensors: list[Sensor] = [nvidia, *([Amd()] if may_be_amd else []), listed]

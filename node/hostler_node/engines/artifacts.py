@@ -13,7 +13,9 @@ from hostler_common.config.private_files import make_private_dir, state_dir, wri
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_mcp.definition import ServerConfig
-from hostler_node.models.model import KOBOLD, LLAMA, Model
+from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.tool_hosting import ToolHosting
+from hostler_node.models.model import EngineModel, Model
 from hostler_node.models.scan import Scan
 from hostler_node.sandbox.hosted_server import confined_command
 
@@ -73,11 +75,11 @@ class Artifacts:
             except OSError as error:
                 message = f"cannot write {servers} ({error.strerror}); choose a writable folder with room"
                 raise ConfigError([Problem(str(self._config.file), "mcp.directory", message)]) from error
-            if not _has_overlay(model):
+            if (settings := self._overlay(model)) is None:
                 self._remove(overlay)
                 return
             try:
-                _write(overlay, {"mcpfile": str(servers)})
+                _write(overlay, settings)
             except OSError as error:
                 log.warning(
                     "skipping the overlay %s (%s); the model runs without it", overlay, error.strerror
@@ -87,7 +89,7 @@ class Artifacts:
         """What stands in the way of this model's files. Writes nothing."""
         folder = self.servers_file(model.name).parent
         paths = [folder, self.servers_file(model.name)]
-        if _has_overlay(model):
+        if self._overlay(model):
             paths.append(self._overlays)
         messages = [f"{path} is a symbolic link; remove it" for path in paths if os.path.islink(path)]
         with suppress(OSError):
@@ -98,18 +100,19 @@ class Artifacts:
         return [Problem(str(model.file), "mcp_enabled", message) for message in messages]
 
     def _definitions(self, model: Model) -> dict[str, Any]:
-        if model.tools.host != "backend":
+        if (hosting := _hosting(model)) is None:
             # Nothing reads the file, so the values of variables stay off the disk.
             return dict(model.tools.written)
-        # llama-server would give up at 30 s. With one second more, our timeout fires first.
-        timeout = {"timeout_ms": round(self._config.limits.tool_timeout * 1000) + 1000}
-        defaults = timeout if model.engine.kind == LLAMA else {}
         return {
-            name: defaults
+            name: hosting.defaults(self._config)
             | model.tools.written[name]
-            | _filled_in(server, model.engine.kind, is_confined=self._config.mcp.sandbox)
+            | _filled_in(server, hosting, is_confined=self._config.mcp.sandbox)
             for name, server in model.tools.servers.items()
         }
+
+    def _overlay(self, model: Model) -> dict[str, Any] | None:
+        hosting = _hosting(model)
+        return hosting.overlay(self.servers_file(model.name)) if hosting else None
 
     def _remove(self, file: Path) -> None:
         """Deletes our one file, and its folder only if that leaves it empty."""
@@ -131,19 +134,20 @@ def has_artifacts(model: Model) -> bool:
     return model.tools.enabled and not model.tools.toolset_digest
 
 
-def _filled_in(server: ServerConfig, backend: str, *, is_confined: bool) -> dict[str, Any]:
-    fields = {key: getattr(server, key) for key in ("command", "args", "env", "cwd", "url", "headers")}
-    if server.cwd and backend == KOBOLD:  # it ignores `cwd`
-        script = 'cd -- "$0" && exec "$@"'
-        fields |= {"command": "/bin/sh", "args": ["-c", script, server.cwd, server.command, *server.args]}
-    if is_confined and server.command:
-        command, *args = confined_command(server.name, [fields["command"], *fields["args"]])
-        fields |= {"command": command, "args": args}
+def _filled_in(server: ServerConfig, hosting: ToolHosting, *, is_confined: bool) -> dict[str, Any]:
+    fields = {key: getattr(server, key) for key in ("env", "cwd", "url", "headers")}
+    if server.command:
+        command = hosting.command(server)
+        fields["command"], *fields["args"] = (
+            confined_command(server.name, command) if is_confined else command
+        )
     return {key: value for key, value in fields.items() if value}
 
 
-def _has_overlay(model: Model) -> bool:
-    return model.engine.kind == KOBOLD and model.tools.host == "backend"
+def _hosting(model: Model) -> ToolHosting | None:
+    if isinstance(model, EngineModel) and model.tools.host == "backend":
+        return ENGINES[model.backend.engine].tool_hosting
+    return None
 
 
 def _has_exact_name(path: Path) -> bool:

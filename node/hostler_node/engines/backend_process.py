@@ -28,10 +28,11 @@ class BackendProcess:
         *,
         takes_socket: bool,
         on_line: Callable[[str], None],
+        key: str,
     ) -> None:
         self.program = program
         self.on_terminal = False  # for a program that flushes its output only there
-        self.key = launch.spec.server.api_key or secrets.token_hex(24)
+        self.key = key or secrets.token_hex(24)
         self.output = Output(launch.redactor.including(self.key), on_line)
         self.child: Child | None = None
         self.confinement = Confinement(None, folder.path)  # until it starts

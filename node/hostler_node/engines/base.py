@@ -1,29 +1,34 @@
-"""What the rest of the node knows of a backend."""
+"""The seam for engines: all that the rest of the node knows of one."""
 
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import aiohttp
 import msgspec
 
-from hostler_common.api_paths import TOKEN_COUNT_PATHS
+from hostler_common.apis import anthropic, openai, responses
+from hostler_common.apis.base import Api, ApiRoute
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, Refusal
+from hostler_common.errors import BackendFailed, Problem, Refusal, UnknownTool
+from hostler_common.spec.model_spec import EngineSpec, ModelSpec
+from hostler_common.spec.shards import shards
+from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.dialect import Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
+from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.card import Card
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.child_folder import ChildFolder
-from hostler_node.wire.results import ToolResult, unknown_tool
+from hostler_node.sandbox.sandbox import EngineNeeds
+from hostler_node.wire.results import ToolResult
 
 HEALTH_POLL_SECONDS = 0.05  # no engine announces that it is ready
 SLOT_ALLOWANCE = 1  # waits inside the backend, so that a slot that frees is never idle
@@ -39,97 +44,140 @@ _OUT_OF_MEMORY = re.compile(
 KeepLoaded = Callable[[], Callable[[], None]]  # takes a further hold, and gives what releases it
 
 
-class Backend(ABC):
-    """One run of an engine, for one model. It owns its processes and endpoints, and the runner owns it."""
+FillVariables = Callable[[str, str], str]  # It is given a text and the text's key. It raises EntryError.
 
-    program: ClassVar[str]  # as messages name it
-    streams_usage_unasked: ClassVar[bool]  # without `stream_options.include_usage`
-    callers_mistakes: ClassVar[re.Pattern[bytes]]  # found in the body of a 500 that the request caused
+
+class BackendRequest(NamedTuple):
+    route: ApiRoute
+    body: bytes
+    own_fields: Mapping[str, Any]  # The engine has had these set in the body.
+
+
+class Backend(ABC):
+    """One run of an engine, for one model. It owns its processes and endpoints, and the runner owns it.
+
+    The class is the engine, and the only seam to it. Its class methods answer questions about a model that
+    is not loaded, and those that read files are called off the event loop.
+    """
+
+    program: ClassVar[str]  # Messages name it so.
+    apis: Collection[Api] = (openai.API, responses.API, anthropic.API)  # The relay passes these on.
+    possible_apis: ClassVar[Collection[Api]] = ()  # `start` adds these to `apis`, if the server has them.
     dialect: ClassVar[Dialect]
-    may_be_ollama: ClassVar[bool] = False
+    tool_hosting: ClassVar[ToolHosting] = ToolHosting()
+    callers_mistakes: ClassVar[re.Pattern[bytes]]  # It matches the body of a 500 that the request caused.
+    streams_usage_unasked: ClassVar[bool] = False  # It needs no `stream_options.include_usage`.
+    needs_model_name: ClassVar[bool] = False  # Every request's body must name the model.
     can_cancel_tools: ClassVar[bool] = False
-    needs_model_name: ClassVar[bool] = False  # in every request's body
-    is_external: ClassVar[bool] = False  # so a start is only a probe
-    can_spill: ClassVar[bool] = False  # to RAM; such an engine can also be split unevenly
-    fills_its_reservation: ClassVar[bool] = False  # so what it used says nothing of what it needs
+    is_external: ClassVar[bool] = False  # Someone else runs it, so a start is only a probe.
+    can_spill: ClassVar[bool] = False  # It can spill to RAM, and so can also be split unevenly.
+    fills_its_reservation: ClassVar[bool] = False  # What it used then says nothing of what it needs.
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.processes: list[BackendProcess] = []
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
-        self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots
-        self.ollama_card: Card | None = None  # `start` sets it, if the server is a real Ollama
-
-    @property
-    def is_ollama(self) -> bool:
-        return self.ollama_card is not None
-
-    @abstractmethod
-    async def start(self) -> None:
-        """Returns once the model is ready. `stop` must follow, whatever happens."""
+        self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots.
+        self.reported_card: Card | None = None  # `start` sets it, if the server describes its model.
 
     @classmethod
-    @abstractmethod
-    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
-        """The requests that it runs at once, or None if its settings do not say."""
+    def problems(cls, spec: ModelSpec) -> Iterator[Problem]:
+        """Yields each setting that this engine cannot run with."""
+        yield from ()
 
     @classmethod
-    def lacks(cls, spec: EngineSpec, path: str) -> str | None:
-        """Why a path cannot work, where that is known without loading."""
+    def missing_program(cls, spec: ModelSpec, config: Config) -> Problem | None:
+        """Returns the problem, if the engine is not installed on this host."""
         return None
 
     @classmethod
-    def program_fault(cls, model: Model, config: Config) -> tuple[str, str] | None:
-        """The key and the message, if a program that the model's own file names is missing. Blocking."""
+    def missing_command(cls, model: EngineModel, config: Config) -> Problem | None:
+        """Returns the problem, if a program that the model's own file names is missing."""
         return None
 
     @classmethod
-    def estimate(cls, model: Model, config: Config, *, on_gpu: bool) -> Estimate:
-        """Blocking."""
+    def device_lister(cls, config: Config) -> DeviceLister | None:
+        """Returns a command that prints this host's GPUs, if the engine has one and is installed."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def locate(cls, spec: ModelSpec) -> str:
+        """Returns where `weights.model` is now: an absolute path, a URL or a hub name. Raises ValueError."""
+
+    @classmethod
+    def weight_files(cls, path: Path) -> list[Path]:
+        """Returns the files to fingerprint for one location of the weights. Raises ValueError for none."""
+        return shards(path)
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, spec: ModelSpec, fill: FillVariables) -> ModelSpec:
+        """Returns the spec as it is run, with `options` in the engine's own type. Raises EntryError."""
+
+    @classmethod
+    @abstractmethod
+    def weights_digest(cls, spec: ModelSpec, fingerprints: Mapping[str, list[str]]) -> str:
+        """Returns what identifies the weights. Stores hold it, so its method can never change."""
+
+    @classmethod
+    @abstractmethod
+    def card(cls, spec: EngineSpec, config: Config) -> Card:
+        """Returns what is known of the model before it is loaded."""
+
+    @classmethod
+    def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
         return Estimate()
 
     @classmethod
-    def card(cls, model: Model) -> Card:
-        """The model's own, with what this engine makes of it."""
-        return model.card
+    def uses_gpu(cls, spec: EngineSpec) -> bool:
+        return not spec.placement.cpu_only
 
     @classmethod
-    def model_name(cls, spec: EngineSpec) -> str:
-        """What the engine knows the model by."""
-        return spec.name
-
-    @classmethod
-    def own_fields(cls, path: str, body: bytes) -> dict[str, Any]:
-        """The fields that it needs set in a request. Raises BadRequest for one that would break it."""
-        return {}
-
-    @classmethod
-    def takes_slot(cls, spec: EngineSpec, path: str) -> bool:
-        return path not in TOKEN_COUNT_PATHS
+    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
+        """Returns how many requests it runs at once, or None if its settings do not say."""
+        return spec.slots or None
 
     @classmethod
     def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
         slots = cls.slots(spec, config)
         return None if slots is None else slots + SLOT_ALLOWANCE
 
-    def caches(self) -> Sequence[str]:
-        """Its folders in the user's cache. They are made for it, as a confined process may be unable to."""
-        return ()
+    @classmethod
+    def takes_slot(cls, spec: EngineSpec, route: ApiRoute) -> bool:
+        return route.task is not None
 
-    def endpoint_for(self, path: str) -> Endpoint:
+    @classmethod
+    def model_name(cls, spec: EngineSpec) -> str:
+        """Returns the name that the engine knows the model by."""
+        return spec.name
+
+    @classmethod
+    def own_fields(cls, route: ApiRoute, body: bytes) -> dict[str, Any]:
+        """Returns the fields that it needs set in a request. Raises BadRequest for an unusable one."""
+        return {}
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Returns once the model is ready. `stop` must follow, whatever happens."""
+
+    def sandbox_needs(self) -> EngineNeeds:
+        """Returns what its processes may reach, beyond what their commands and variables name."""
+        return self.launch.needs
+
+    def endpoint_for(self, route: ApiRoute) -> Endpoint:
         return self.endpoints[0]
 
+    def without_admin_fields(self, body: bytes) -> bytes:
+        """Removes what would let a key that is not an admin's steer the server."""
+        return body
+
     async def send(
-        self,
-        path: str,
-        body: bytes,
-        headers: Mapping[str, str],
-        own_fields: Mapping[str, Any],
-        keep: KeepLoaded,
+        self, request: BackendRequest, headers: Mapping[str, str], keep: KeepLoaded
     ) -> aiohttp.ClientResponse:
-        """As `Endpoint.open`. `keep` is for work that goes on after the caller has left."""
-        return await self.endpoint_for(path).open("POST", path, body, headers)
+        """Sends it as `Endpoint.open` does. `keep` is for work that goes on after the caller has left."""
+        return await self.endpoint_for(request.route).open("POST", request.route.path, request.body, headers)
 
     async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
         """An embedding request that fits, if `error` says that this one was too long."""
@@ -144,7 +192,7 @@ class Backend(ABC):
         return [], {}
 
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
-        raise unknown_tool(name)
+        raise UnknownTool(name)
 
     async def wait(self) -> str:
         """Returns when any of its processes ends, saying how."""
@@ -184,11 +232,12 @@ class Backend(ABC):
         takes_socket: bool = False,
         on_line: Callable[[str], None] = lambda line: None,
         parent_folder: Path | None = None,
+        key: str = "",
     ) -> BackendProcess:
-        """It has its private folder, and is not started yet."""
+        """Returns a process that has its private folder, and is not started yet. `key` is random if empty."""
         folder = ChildFolder(parent_folder)
         process = BackendProcess(
-            self.program, self.launch, folder, takes_socket=takes_socket, on_line=on_line
+            self.program, self.launch, folder, takes_socket=takes_socket, on_line=on_line, key=key
         )
         self.processes.append(process)
         await folder.make()
@@ -200,17 +249,12 @@ class Backend(ABC):
         command: Sequence[str],
         env: Mapping[str, str],
         health_path: str,
-        writes: Sequence[Path] = (),
     ) -> None:
-        """Starts it, gives it an endpoint, and returns once `health_path` answers 200.
-
-        `writes` are folders that it needs, beyond those that its command and its variables name.
-        """
+        """Starts it, gives it an endpoint, and returns once `health_path` answers 200."""
         url, redactor = f"http://127.0.0.1:{process.port}", process.output.redactor
         endpoint = Endpoint(self.program, url, health_path, process.key, redactor, process.socket)
         self.endpoints.append(endpoint)
-        needs = replace(self.launch.needs, writes=writes, caches=self.caches())
-        await process.start(command, {**self.launch.environment, **env}, needs)
+        await process.start(command, {**self.launch.environment, **env}, self.sandbox_needs())
         while not await process.exits_within(HEALTH_POLL_SECONDS):
             with suppress(Refusal):
                 return await endpoint.check_health()

@@ -12,6 +12,8 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from hostler_common.apis import openai
+from hostler_common.apis.base import JSON
 from hostler_common.errors import (
     BackendFailed,
     BackendUnreachable,
@@ -41,9 +43,9 @@ async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
 def _address(base: URL, path: str) -> URL:
     """As for OpenAI's clients, a base with a path of its own stands for `/v1`."""
     prefix = base.path.rstrip("/")
-    if prefix and path.startswith("/v1/"):
-        return base.with_path(prefix + path.removeprefix("/v1"))
-    return base.with_path(prefix.removesuffix("/v1") + path)
+    if prefix and path.startswith(openai.BASE + "/"):
+        return base.with_path(prefix + path.removeprefix(openai.BASE))
+    return base.with_path(prefix.removesuffix(openai.BASE) + path)
 
 
 class Endpoint:
@@ -64,9 +66,7 @@ class Endpoint:
         self.silence = Silence()
         self._health_path = health_path
         self._url = cache(partial(_address, URL(url)))
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {key}"} if key else {}
-        )
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         connector: Any = partial(aiohttp.UnixConnector, str(socket)) if socket else aiohttp.TCPConnector
         self._session = aiohttp.ClientSession(
             connector=connector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
@@ -106,7 +106,7 @@ class Endpoint:
         if self._session.closed:  # work that has no hold, such as a refresh of tools, can outlast the backend
             raise BackendUnreachable(f"{self.program} has stopped")
         data: bytes | AsyncIterator[memoryview] | None = body
-        headers = {**headers, **self._headers}
+        headers = {"Content-Type": JSON, **headers, **self._headers}
         if body is not None and len(body) > _JOINED_BYTES:
             data, headers["Content-Length"] = _uncopied(body), str(len(body))
         try:

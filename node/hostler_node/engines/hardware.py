@@ -1,14 +1,12 @@
-"""Finds the node's devices, with llama-server's help where there is one."""
+"""Finds the node's devices, with an engine's help where one can list them."""
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import ConfigError
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.survey import Devices, survey, unmeasured
-from hostler_node.engines.llama import LlamaServer
+from hostler_node.engines.registry import ENGINES
 
 log = logging.getLogger("hostler.node")
 
@@ -17,10 +15,8 @@ SURVEY_SECONDS = 60
 
 def find_devices(config: Config) -> Devices:
     """Blocking."""
-    llama_server = None
-    with suppress(ConfigError):
-        llama_server = LlamaServer.find_program(config)
-    return survey(config, llama_server)
+    listers = (engine.device_lister(config) for engine in ENGINES.values())
+    return survey(config, next(filter(None, listers), None))
 
 
 async def find_devices_in_time(config: Config) -> Devices:

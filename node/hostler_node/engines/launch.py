@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hostler_common.config.settings import Config
 from hostler_mcp.redaction import Redactor
 from hostler_node.devices.visibility import Visibility
-from hostler_node.engines.renumbering import renumbered
-from hostler_node.models.kcpps import EngineSettings
-from hostler_node.models.model import EngineSpec
+from hostler_node.models.model import BackendSpec
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import Launcher
 
@@ -26,7 +23,7 @@ class Allotment:
 
 @dataclass(frozen=True)
 class Launch:
-    spec: EngineSpec
+    spec: BackendSpec
     redactor: Redactor
     config: Config
     launcher: Launcher
@@ -38,17 +35,6 @@ class Launch:
     spills: bool = False
 
     @property
-    def device_changes(self) -> dict[str, Any]:
-        settings = self.spec.settings
-        changes = {} if self.devices is None else renumbered(settings, self.devices)
-        if self.spills:  # the engines fit a model to their devices only where these are unset
-            return changes | {"gpulayers": -1, "tensor_split": None}
-        if self.is_reserved_in_bytes and len(self.devices or ()) > 1 and self.allotments:
-            whole = sum(allotment.reserved for allotment in self.allotments)
-            changes["tensor_split"] = [round(each.reserved / whole, 4) for each in self.allotments]
-        return changes
-
-    @property
     def needs(self) -> EngineNeeds:
         spec, cache = self.spec, self.config.cache_dir
         # A download's folder has its shards and its tokenizer too.
@@ -58,17 +44,12 @@ class Launch:
         downloads = [cache.joinpath(*path.parts[:2]) for path in mentioned]
         return EngineNeeds(
             reads=[*spec.files(), *downloads, *([self.servers_file.parent] if spec.servers else [])],
-            settings=[value for value in spec.passthrough.values() if isinstance(value, str)],
             hosted=spec.servers,
         )
 
     @property
     def card_count(self) -> int:
         return len(self.allotments) or len(self.devices or ()) or 1
-
-    @property
-    def settings(self) -> EngineSettings:
-        return self.spec.settings.model_copy(update=self.device_changes)
 
     @property
     def environment(self) -> dict[str, str]:

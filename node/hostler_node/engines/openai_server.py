@@ -1,48 +1,88 @@
 """What the engines share that are known only by OpenAI's API."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar
 
+from hostler_common.apis.base import Task
+from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Phase, Refusal
-from hostler_node.engines.base import Backend
+from hostler_common.spec.model_spec import EngineSpec, ModelSpec
+from hostler_common.spec.shards import shards
+from hostler_mcp.definition import EntryError
+from hostler_node.engines.base import Backend, FillVariables
 from hostler_node.engines.dialect import LLAMA_SAMPLING, Dialect
-from hostler_node.engines.ollama import ask_for_card
 from hostler_node.models.card import Card
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.sandbox.sandbox import EngineNeeds
+from hostler_node.system.digest import digest
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    url: str = ""
+    health: str = ""
+    api_key: str = field(default="", repr=False)
+    upstream_model: str = ""
 
 
 class OpenAiServer(Backend):
-    streams_usage_unasked = False
     needs_model_name = True
-    may_be_ollama = True
     dialect = Dialect(LLAMA_SAMPLING)  # most such servers are built on llama.cpp
     callers_mistakes: ClassVar[re.Pattern[bytes]] = re.compile(
         rb'"type": ?"(invalid_request_error|BadRequestError)"'
     )
 
     @classmethod
+    def locate(cls, spec: ModelSpec) -> str:
+        """A name such as `org/model` is left for the engine to look up on the hub."""
+        typed, folder = spec.weights.model, spec.origin.file.parent
+        path = resolve_path(typed, folder)
+        is_hub_name = _HUB_NAME.fullmatch(typed) and not typed.lower().endswith((".gguf", ".safetensors"))
+        return (
+            typed
+            if not typed or (is_hub_name and not (folder / typed.partition("/")[0]).exists())
+            else str(path)
+        )
+
+    @classmethod
+    def weight_files(cls, path: Path) -> list[Path]:
+        """Of a folder, only one format counts, as a repository often has the same weights in several."""
+        if not path.is_dir():
+            return shards(path)
+        for pattern in ("model*.safetensors", "*.safetensors", "*model*.bin", "*.pt", "*.gguf", "*.onnx"):
+            if files := sorted(path.glob(pattern)):
+                return files
+        raise ValueError(f"{path} has no .safetensors, .bin or .gguf file; name the folder that holds them")
+
+    @classmethod
+    def prepare(cls, spec: ModelSpec, fill: FillVariables) -> ModelSpec:
+        options = ServerOptions(**spec.options)
+        api_key = fill(options.api_key, "api_key").strip()
+        if not re.fullmatch(r"[ -~]*", api_key):
+            raise EntryError("api_key", "may hold only ASCII, on one line; copy the key again")
+        origin = replace(spec.origin, secrets=[*spec.origin.secrets, api_key])
+        return replace(spec, options=replace(options, api_key=api_key), origin=origin)
+
+    @classmethod
+    def weights_digest(cls, spec: ModelSpec, fingerprints: Mapping[str, list[str]]) -> str:
+        """Neither the URL nor the command counts, as each host of a replica has its own."""
+        return digest(fingerprints.get("model") or [spec.engine, spec.options.upstream_model or spec.name])
+
+    @classmethod
+    def card(cls, spec: EngineSpec, config: Config) -> Card:
+        return Card(context=spec.context, serves={Task.COMPLETION: True})
+
+    @classmethod
     def model_name(cls, spec: EngineSpec) -> str:
-        return spec.server.upstream_model or spec.name
+        return spec.options.upstream_model or spec.name
 
-    @classmethod
-    def card(cls, model: Model) -> Card:
-        """The server may not use the template that we found, so that proves nothing against a request."""
-        card = model.card
-        return replace(card, takes_tools=card.takes_tools or None, thinks=card.thinks or None)
-
-    def caches(self) -> Sequence[str]:
-        """A command often runs one of these engines too."""
-        return "huggingface", "torch", "vllm", "sglang", "flashinfer"
-
-    async def _recognise(self) -> None:
-        self.ollama_card = await ask_for_card(self.endpoints[0], self.model_name(self.launch.spec))
-
-    @classmethod
-    def slots(cls, spec: EngineSpec, config: Config) -> int | None:
-        return spec.settings.parallelrequests or None
+    def sandbox_needs(self) -> EngineNeeds:
+        return replace(self.launch.needs, caches=("huggingface", "torch", "vllm", "sglang", "flashinfer"))
 
     def own_fault(self, status: int, body: bytes) -> Refusal | None:
         name = self.model_name(self.launch.spec)

@@ -7,12 +7,12 @@ import yaml
 
 from hostler_common.config.private_files import write_private
 from hostler_common.errors import BackendFailed
-from hostler_node.engines.preset import Preset, fraction
+from hostler_node.engines.pytorch_server import PyTorchServer, fraction
 
 STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captured graphs take the rest
 
 
-class Sglang(Preset):
+class Sglang(PyTorchServer):
     """Its own Ollama routes drop tools, images and `format`, so ours translate for it too."""
 
     program = "sglang"
@@ -24,14 +24,14 @@ class Sglang(Preset):
         parts = [each.reserved / max(each.free, each.reserved, 1) for each in launch.allotments]
         flags = self._flags(
             {
-                "--model-path": spec.server.weights,
+                "--model-path": spec.weights.model,
                 "--host": "127.0.0.1",
                 "--port": process.port,
                 "--served-model-name": self.model_name(spec),
                 "--tensor-parallel-size": launch.card_count,
                 "--mem-fraction-static": fraction(STATIC_SHARE * min(parts or [self._share()])),
-                "--context-length": spec.settings.contextsize,
-                "--max-running-requests": spec.settings.parallelrequests,
+                "--context-length": spec.context,
+                "--max-running-requests": spec.slots,
             }
         )
         flags = await asyncio.to_thread(self._with_key_in_file, flags, process.key, process.folder)
@@ -58,3 +58,6 @@ class Sglang(Preset):
             settings.pop("api_key", None)
         write_private(file := folder / "sglang.yaml", yaml.safe_dump(settings | {"api-key": key}).encode())
         return ["--config", str(file), *flags]
+
+
+ENGINE = Sglang

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from hostler_common.sizes import MB
-from hostler_node.engines.preset import Preset, fraction
+from hostler_node.engines.pytorch_server import PyTorchServer, fraction
 
 MOST = 0.92  # its own default
 CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fraction is free
 
 
-class Vllm(Preset):
+class Vllm(PyTorchServer):
     program = "vllm"
-    dialect = replace(Preset.dialect, truncation={True: {"truncate_prompt_tokens": -1}})
+    dialect = replace(PyTorchServer.dialect, truncation={True: {"truncate_prompt_tokens": -1}})
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
@@ -26,8 +26,8 @@ class Vllm(Preset):
                 "--served-model-name": self.model_name(spec),
                 "--tensor-parallel-size": launch.card_count,
                 "--gpu-memory-utilization": fraction(min(*parts or [self._share() * MOST], MOST)),
-                "--max-model-len": spec.settings.contextsize,
-                "--max-num-seqs": spec.settings.parallelrequests,
+                "--max-model-len": spec.context,
+                "--max-num-seqs": spec.slots,
             }
         )
         # Its workers otherwise meet on the host's outward address.
@@ -38,5 +38,8 @@ class Vllm(Preset):
             "VLLM_API_KEY": process.key,
         }
         await self._start_process(
-            process, [self.program, "serve", spec.server.weights, *flags], env, "/health"
+            process, [self.program, "serve", spec.weights.model, *flags], env, "/health"
         )
+
+
+ENGINE = Vllm

@@ -1,6 +1,5 @@
 """Relays a backend's reply to the master: a stream as it comes, a body whole, and an error reshaped."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -8,20 +7,15 @@ from typing import Any, Protocol
 import aiohttp
 import msgspec
 
-from hostler_common.api_paths import KOBOLD_STREAM, OLLAMA_PATHS
+from hostler_common.apis.base import JSON, NDJSON, SSE, Api
 from hostler_common.errors import UnsupportedRoute
 from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import aside_if_large
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.scheduling.hold import Hold
-from hostler_node.wire.exchange import JSON, NDJSON, Exchange
+from hostler_node.wire.exchange import Exchange
 
-_STREAM_TYPES = ("text/event-stream", NDJSON)
-# KoboldCpp's streams have no framing, so only its last event tells an end from a crash.
-_LAST_EVENT = re.compile(
-    rb'^data: ?\[DONE\]|"done": ?true|"type": ?"(message_stop|response\.(completed|incomplete|failed))"', re.M
-)
-_LAST_KOBOLD_EVENT = re.compile(rb'"finish_reason": ?"(?!null)|^data: ?\[DONE\]', re.M)
+_STREAM_TYPES = (SSE, NDJSON)
 
 
 class Rewriter(Protocol):
@@ -38,10 +32,17 @@ class Answer:
     """Owns a backend's response, in a `with` block. Leaving early hangs up, which stops its work."""
 
     def __init__(
-        self, exchange: Exchange, hold: Hold, endpoint: Endpoint, response: aiohttp.ClientResponse, limit: int
+        self,
+        exchange: Exchange,
+        api: Api,
+        hold: Hold,
+        endpoint: Endpoint,
+        response: aiohttp.ClientResponse,
+        limit: int,
     ) -> None:
         self.status = response.status
         self._exchange = exchange
+        self._api = api
         self._hold = hold
         self._endpoint = endpoint
         self._response = response
@@ -67,7 +68,7 @@ class Answer:
         data = await self.read()
         self._hold.stay()
         data = await aside_if_large(partial(rewrite, data), len(data))
-        await self._exchange.send(data, Reply(status=self.status, content_type=self._content_type), end=True)
+        await self._exchange.send(data, self._head(self._content_type), end=True)
 
     async def relay_error(self, data: bytes, *, is_translated: bool = False) -> None:
         request, backend = self._exchange.request, self._hold.backend
@@ -75,9 +76,8 @@ class Answer:
         if fault := backend.own_fault(self.status, data):
             raise fault
         if self.status == 404:
-            raise UnsupportedRoute(
-                f"{request.public_id} runs on {self._endpoint.program}, which does not serve {request.path}"
-            )
+            lacking = f"{self._endpoint.program}, which does not serve {request.infer.path}"
+            raise UnsupportedRoute(f"{request.public_id} runs on {lacking}")
         is_mistake = backend.callers_mistakes.search(data) is not None
         status = 400 if is_translated and is_mistake and self.status == 500 else self.status
         reply = Reply(status=status, content_type=JSON, callers_mistake=is_mistake)
@@ -85,10 +85,10 @@ class Answer:
 
     async def _relay_stream(self, rewriter: Rewriter) -> None:
         exchange, endpoint, response = self._exchange, self._endpoint, self._response
-        last_event = _LAST_KOBOLD_EVENT if exchange.request.path == KOBOLD_STREAM else _LAST_EVENT
+        last_event = self._api.last_event
         complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
         # The head waits for the first line. Until then the master may still move the request.
-        head: Reply | None = Reply(status=200, content_type=rewriter.stream_type or self._content_type)
+        head: Reply | None = self._head(rewriter.stream_type or self._content_type)
         while chunk := await endpoint.read_some(response):
             if lines := rewriter.feed(chunk):
                 complete = complete or last_event.search(lines) is not None
@@ -102,6 +102,13 @@ class Answer:
         self._hold.stay()
         await exchange.send(rest, head, end=True)
 
+    def _head(self, content_type: str) -> Reply:
+        reply = Reply(status=self.status, content_type=content_type)
+        for name in self._api.reply_headers:
+            if (value := self._response.headers.get(name)) and value.isascii() and value.isprintable():
+                reply.headers[name] = value
+        return reply
+
     def _error_body(self, data: bytes) -> bytes:
         """A backend's error without secrets, in the shape that the route's clients read."""
         redactor, request = self._endpoint.redactor, self._exchange.request
@@ -110,19 +117,7 @@ class Answer:
             error = redactor.json(msgspec.json.decode(data))
         except (ValueError, RecursionError):
             error = {"detail": redactor.text(data.decode(errors="replace"))[:1000]}
-        if request.path in OLLAMA_PATHS:
-            error = {"error": _message_in(error) or f"{self._endpoint.program} answered {self.status}"}
-        elif isinstance(error, dict) and "detail" in error and request.path.startswith("/v1/"):
-            detail = error["detail"] if isinstance(error["detail"], dict) else {"msg": error["detail"]}
-            kind = detail.get("type", "backend_error")
-            error = {"error": {"message": detail.get("msg"), "type": kind, "code": self.status}}
-        elif isinstance(error, dict) and "model" in error:
+        error = self._api.engine_error(error, self.status, self._endpoint.program)
+        if isinstance(error, dict) and "model" in error:
             error["model"] = request.public_id
         return msgspec.json.encode(error)
-
-
-def _message_in(error: Any) -> str:
-    """Engines nest it in different ways."""
-    while isinstance(error, dict):
-        error = next((error[key] for key in ("message", "msg", "error", "detail") if error.get(key)), "")
-    return error if isinstance(error, str) else msgspec.json.encode(error).decode()

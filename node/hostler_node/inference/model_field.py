@@ -12,8 +12,6 @@ from hostler_common.lines import LineBuffer
 
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*\}\s*\Z")
-# Where the Responses and Messages APIs put the model in a stream event.
-_ENVELOPES = ("response", "message")
 
 
 def _replace(
@@ -87,13 +85,15 @@ class ReplyRewriter:
 
     stream_type: str | None = None
 
-    def __init__(self, public_id: str, max_line: int) -> None:
+    def __init__(self, public_id: str, max_line: int, envelope: str = "") -> None:
+        """`envelope` is the member of a stream's events that has a `model` of its own."""
+        self._envelope = envelope
         self._id = msgspec.json.encode(public_id)
         self._correct = b'"model":' + self._id
         self._stream = LineBuffer(max_line)
 
     def body(self, data: bytes) -> bytes:
-        return data if self._is_correct(data) else self._object(data, ())
+        return data if self._is_correct(data) else self._object(data)
 
     def feed(self, chunk: bytes) -> bytes:
         """The lines that this chunk completes."""
@@ -112,14 +112,16 @@ class ReplyRewriter:
         if b'"model"' not in line:
             return line
         prefix = b"data:" if line.startswith(b"data:") else b""
-        return prefix + self._object(line[len(prefix) :], _ENVELOPES)
+        return prefix + self._object(line[len(prefix) :], self._envelope)
 
-    def _object(self, data: bytes, envelopes: tuple[str, ...]) -> bytes:
+    def _object(self, data: bytes, envelope: str = "") -> bytes:
         try:
             members = exact_json.members(data)
         except (ValueError, RecursionError):
             return data
-        changes = {key: self._object(bytes(members[key]), ()) for key in envelopes if key in members}
+        changes = (
+            {envelope: self._object(bytes(members[envelope]))} if envelope and envelope in members else {}
+        )
         if "model" in members:
             changes["model"] = self._id
         return _replace(data, members, changes) if changes else data

@@ -1,1 +1,1 @@
-"""Reads model files, and works out what identifies each model."""
+"""A model as the node serves it, and what its weights say of it."""

@@ -90,6 +90,10 @@ class Header:
         return self.get("attention.causal") is False or _ENCODERS.fullmatch(self.architecture) is not None
 
     @property
+    def cannot_generate(self) -> bool:
+        return self.purpose in (Purpose.EMBEDDING, Purpose.RERANK) and self.is_encoder
+
+    @property
     def purpose(self) -> Purpose:
         kind = self.values.get("general.type")
         if kind == "mmproj" or self.architecture == "clip":

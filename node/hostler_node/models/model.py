@@ -1,83 +1,39 @@
-"""A model is three things, and an edit restarts only the one that it touches. No I/O.
-
-| Part       | After an edit to it                                            |
-|------------|----------------------------------------------------------------|
-| EngineSpec | running requests finish, and the next one starts a new backend |
-| Policy     | nothing restarts                                               |
-| ToolSpec   | the servers that changed restart                               |
-
-Servers that the backend hosts are started with it, so they are in its EngineSpec too.
-"""
+"""A model as this node serves it: its spec, checked against the host and with its files measured. No I/O."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from hostler_common.apis.base import Task
 from hostler_common.errors import Problem
+from hostler_common.spec.model_spec import EngineSpec, Policy
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import Finding, ServerConfig
 from hostler_mcp.redaction import Redactor
 from hostler_node.models.card import Card
-from hostler_node.models.gguf import Purpose
-from hostler_node.models.kcpps import EngineSettings
-
-KOBOLD = "kobold"
-LLAMA = "llama_sdcpp"
-VLLM = "vllm"
-SGLANG = "sglang"
-COMMAND = "command"
-EXTERNAL = "external"
 
 
-@dataclass(frozen=True)
-class Server:
-    """How to start or reach an OpenAI-compatible server that is not a built-in engine."""
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec(EngineSpec):
+    """All that a backend is started with. Two that are equal can use the same running backend."""
 
-    weights: str = ""  # a path, or a name that the engine looks up on the hub itself
-    command: tuple[str, ...] = field(default=(), repr=False)
-    url: str = ""
-    health: str = ""
-    api_key: str = field(default="", repr=False)
-    upstream_model: str = ""
+    fingerprints: Mapping[str, list[str]]  # With these, replacing a file counts as an edit.
+    servers: Mapping[str, ServerConfig]  # These are the MCP servers that the backend hosts itself.
 
-
-@dataclass(frozen=True)
-class EngineSpec:
-    """What a backend is started with. Two that are equal can use the same running backend."""
-
-    name: str  # the model's local ID
-    kind: str  # one of the engines above
-    settings: EngineSettings = field(hash=False)
-    passthrough: Mapping[str, Any] = field(hash=False)  # the file's keys, if the engine reads them itself
-    fingerprints: Mapping[str, list[str]] = field(hash=False)  # so that replacing a file is an edit too
-    servers: Mapping[str, ServerConfig] = field(hash=False)  # the MCP servers that it hosts
-    env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
-    server: Server = field(default=Server(), hash=False)
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def mentions(self) -> list[str]:
-        """Every setting that may be the path of a file that it reads."""
-        files = (location for locations in self.settings.locations().values() for location in locations)
-        return [*files, *self.settings.router_extra_args, self.server.weights, *self.server.command]
+        """Returns every setting that may be the path of a file that it reads."""
+        return [*chain(*self.weights.locations().values()), *self.args]
 
     def files(self) -> list[Path]:
-        """The files and folders on this host that the model is made of."""
-        named = [
-            *(each for locations in self.settings.locations().values() for each in locations),
-            self.server.weights,
-        ]
+        """Returns the files and folders on this host that the model is made of."""
+        named = chain(*self.weights.locations().values())
         return [shard for each in named if os.path.isabs(each) for shard in shards(Path(each))]
-
-
-@dataclass(frozen=True)
-class Policy:
-    """How the node treats a running backend, and the requests that it sends there."""
-
-    ttl: float | None
-    pinned: bool
-    template_kwargs: Mapping[str, Any]
-    client_kwargs_win: bool
 
 
 @dataclass(frozen=True)
@@ -91,39 +47,54 @@ class ToolSpec:
     written: Mapping[str, Any] = field(default_factory=dict, repr=False)  # with variables as their text
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
-    """One revision of a model's file. An edit makes a new Model, and running requests keep the old one."""
+    """One revision of a model or a toolset. An edit makes a new one, and running requests keep the old."""
 
     name: str
     file: Path
-    engine: EngineSpec
-    policy: Policy
     tools: ToolSpec
     facets: dict[str, str]
     identity: str
-    weights: str  # a digest; empty for a model that only has tools
-    size: int
     redactor: Redactor
     created: int = 0
-    env_files: frozenset[Path] = frozenset()  # its servers'
-    template_file: Path | None = None
-    serves: Mapping[Purpose, bool] = field(default_factory=dict)  # what is left out is for the backend to say
-    card: Card = field(default_factory=Card)
-    warnings: tuple[Problem, ...] = ()  # of settings that do nothing
+    env_files: frozenset[Path] = frozenset()  # Its MCP servers take variables from these.
+    warnings: tuple[Problem, ...] = ()  # They name the settings that do nothing.
 
     @property
     def other_files(self) -> frozenset[Path]:
-        """Those whose contents count, apart from its own file and its weights."""
-        return self.env_files.union(filter(None, [self.template_file]))
+        """The files whose contents count, apart from its own file and its weights."""
+        return self.env_files
+
+    @property
+    def capabilities(self) -> list[str]:
+        return ["tools"] if self.tools.enabled else []
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EngineModel(Model):
+    """A model that runs on an engine. Any other has only tools."""
+
+    backend: BackendSpec
+    policy: Policy
+    weights_digest: str
+    size: int
+    card: Card
+
+    @property
+    def other_files(self) -> frozenset[Path]:
+        return self.env_files.union(filter(None, [self.card.template_file]))
 
     @property
     def capabilities(self) -> list[str]:
         held = {
-            "completion": self.serves.get(Purpose.COMPLETION),
-            "vision": self.engine.settings.mmproj,
-            "embedding": self.serves.get(Purpose.EMBEDDING),
-            "rerank": self.serves.get(Purpose.RERANK),
-            "tools": self.tools.enabled,
+            "completion": self.card.serves.get(Task.COMPLETION),
+            "vision": self.backend.weights.projector,
+            "embedding": self.card.serves.get(Task.EMBEDDING),
+            "rerank": self.card.serves.get(Task.RERANK),
         }
-        return [name for name, present in held.items() if present]
+        return [*(name for name, present in held.items() if present), *super().capabilities]
+
+
+def backend_hosts_tools(model: Model) -> TypeGuard[EngineModel]:
+    return isinstance(model, EngineModel) and bool(model.backend.servers)

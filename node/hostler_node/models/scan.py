@@ -1,14 +1,15 @@
 """What one look at a node's files and declarations has found. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from hostler_common.errors import Problem
 from hostler_common.spec.hub import Want
 from hostler_mcp.definition import Finding
-from hostler_node.models.model import Model
-from hostler_node.models.toolsets import missing_toolsets
+from hostler_node.models.model import EngineModel, Model
+
+TOOLSET_SUFFIX = ".mcp.json"
 
 Outcome = Model | Want | list[Problem]
 
@@ -26,6 +27,10 @@ class Scan:
     # By a declaration's name and version. A text is why this node does not take it.
     versions: dict[tuple[str, str], Outcome | str] = field(default_factory=dict)
     clashes: set[str] = field(default_factory=set)  # declarations that a file has the name of
+
+    @property
+    def engine_models(self) -> dict[str, EngineModel]:
+        return {name: model for name, model in self.models.items() if isinstance(model, EngineModel)}
 
     def findings(self, name: str) -> list[Finding]:
         """What is wrong with a usable model's tools, as far as that shows without starting a server."""
@@ -56,3 +61,12 @@ class Scan:
         twins = (" and ".join(names) for names in groups.values() if len(names) > 1)
         collisions = [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
         return collisions + self.unread
+
+
+def missing_toolsets(model: Model, models: Mapping[str, Model]) -> Iterator[Finding]:
+    for name in model.tools.toolsets:
+        if name not in models or not models[name].tools.toolset_digest:
+            message = (
+                f"this node has no usable {name}{TOOLSET_SUFFIX}; add or mend it (names are case-sensitive)"
+            )
+            yield Finding(f"toolset {name}", "router_toolsets", message)

@@ -37,7 +37,7 @@ class Limit(NamedTuple):
         return granted.startswith(limited) and (self.names is None or bool(self.names.fullmatch(entry)))
 
 
-class Policy:
+class SandboxPolicy:
     """Everything can be read and nothing written, until it is told otherwise. The nearest rule holds.
 
     Protect first, and allow afterwards.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hostler_common.config.router_files import RouterFiles, records_folder
 from hostler_node.sandbox.landlock import Access
-from hostler_node.sandbox.policy import Policy
+from hostler_node.sandbox.policy import SandboxPolicy
 
 SYSTEM_FOLDERS = [
     Path("/", name) for name in "bin boot etc lib lib64 proc run sbin sys usr var/spool".split()
@@ -24,7 +24,7 @@ def home() -> Path:
     return Path(os.path.expanduser("~"))
 
 
-def protect_routers(policy: Policy, routers: list[RouterFiles]) -> None:
+def protect_routers(policy: SandboxPolicy, routers: list[RouterFiles]) -> None:
     # A folder that holds one of these has the user's own things too.
     mixed = [home(), *(path for files in routers for path in (files.config, files.models))]
     mixed = [Path(os.path.realpath(path)) for path in mixed]
@@ -38,7 +38,7 @@ def protect_routers(policy: Policy, routers: list[RouterFiles]) -> None:
                 policy.fix(Path(folder), Access.NONE)
 
 
-def _protect_secrets(policy: Policy, files: RouterFiles) -> None:
+def _protect_secrets(policy: SandboxPolicy, files: RouterFiles) -> None:
     copies = rf".*{re.escape(files.config.name)}.*|{re.escape(files.config.stem)}[-_. ].*ya?ml"
     policy.limit_names(files.config.parent, copies, Access.NONE, seals=True)
     policy.limit_names(files.store, _STORE_FILES, Access.NONE, seals=True)
@@ -51,7 +51,7 @@ def _protect_secrets(policy: Policy, files: RouterFiles) -> None:
         policy.seal(public, Access.READ)
 
 
-def _protect_models(policy: Policy, models: Path) -> None:
+def _protect_models(policy: SandboxPolicy, models: Path) -> None:
     policy.fix(models, Access.READ)
     policy.limit_names(models, _MODEL_FILES, Access.NONE, seals=True)
     policy.limit_names(models, r".*\.env|\.env\..*", Access.NONE, seals=False)
@@ -61,7 +61,7 @@ def _protect_models(policy: Policy, models: Path) -> None:
                 policy.seal(Path(entry), Access.NONE)
 
 
-def _protect_engines(policy: Policy, files: RouterFiles) -> None:
+def _protect_engines(policy: SandboxPolicy, files: RouterFiles) -> None:
     if os.path.exists(beside_config := files.config.parent / "bin"):
         policy.seal(beside_config, Access.READ)
     for program in files.programs:
@@ -69,7 +69,7 @@ def _protect_engines(policy: Policy, files: RouterFiles) -> None:
         policy.limit_names(program.parent, r".*\.so(\.\d+)*", Access.READ, seals=True)
 
 
-def protect_programs(policy: Policy) -> None:
+def protect_programs(policy: SandboxPolicy) -> None:
     """Whoever could change these would run code outside the sandbox, at the next start or login."""
     for folder in SYSTEM_FOLDERS:
         policy.fix(folder, Access.READ)
@@ -83,7 +83,7 @@ def protect_programs(policy: Policy) -> None:
     policy.limit_names(home(), r"\..*", Access.READ, seals=False)
 
 
-def protect_devices(policy: Policy) -> None:
+def protect_devices(policy: SandboxPolicy) -> None:
     """Root could read any file straight from its disk."""
     with suppress(OSError):
         for folder in (Path("/dev"), Path("/dev/mapper")):

@@ -13,12 +13,13 @@ from hostler_common.config.private_files import write_private_json
 from hostler_common.config.router_files import ModelFiles, RouterFiles, files_of, other_routers
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed
+from hostler_common.spec.engines import CACHE_FOLDERS, CACHE_VARIABLES
 from hostler_mcp.definition import ServerConfig
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
 from hostler_node.sandbox.landlock import Access, Grant
-from hostler_node.sandbox.policy import Limit, Policy
+from hostler_node.sandbox.policy import Limit, SandboxPolicy
 from hostler_node.sandbox.protected import home
 
 CANNOT_CONFINE = (
@@ -118,7 +119,7 @@ class Sandbox:
         if has_gpu:
             _load_nvidia_module()
         caches = [*(home() / name for name in in_home), *(_user_cache() / name for name in needs.caches)]
-        for cache in (*caches, *_named_by("HF_HOME", "LLAMA_CACHE")):
+        for cache in (*caches, *_named_by(*CACHE_VARIABLES)):
             policy.allow(_made(cache), Access.WRITE)
         policy.allow(Path("/proc"), Access.WRITE, is_own=True)  # CUDA fails if it cannot name its threads
         for path in needs.reads:
@@ -160,7 +161,7 @@ class Sandbox:
 
     def _limits_of(self, routers: list[RouterFiles]) -> frozenset[Limit]:
         """Weights and templates are no secrets, so a new model restarts only a child that can change them."""
-        policy, shared = Policy(), _engine_caches(self._config)
+        policy, shared = SandboxPolicy(), _engine_caches(self._config)
         protected.protect_routers(policy, routers)
         for files in routers:
             for file in _outside(shared, files.model_files.weights):
@@ -169,9 +170,11 @@ class Sandbox:
                 policy.withhold(file, Access.NONE)
         return policy.limits()
 
-    def _new_policy(self, folder: Path, routers: list[RouterFiles], shared: Sequence[Path] = ()) -> Policy:
+    def _new_policy(
+        self, folder: Path, routers: list[RouterFiles], shared: Sequence[Path] = ()
+    ) -> SandboxPolicy:
         """Every model's files are withheld, but for those in the `shared` folders."""
-        policy = Policy()
+        policy = SandboxPolicy()
         withheld = _outside(shared, (file for files in routers for file in files.model_files.paths))
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
         protected.protect_routers(policy, routers)
@@ -184,13 +187,13 @@ class Sandbox:
         policy.allow(folder, Access.WRITE, is_own=True)
         return policy
 
-    def _allow_basics(self, policy: Policy) -> None:
+    def _allow_basics(self, policy: SandboxPolicy) -> None:
         for path in ("/tmp", "/dev"):
             policy.allow(Path(path), Access.WRITE)
         for cache in _package_caches():
             policy.allow(_made(cache), Access.WRITE)
 
-    def _allow_server(self, policy: Policy, server: ServerConfig) -> None:
+    def _allow_server(self, policy: SandboxPolicy, server: ServerConfig) -> None:
         cwd = self._config.models.config_dir / (server.cwd or "")
         self._allow_given(policy, [*server.args, str(cwd)], server.env, cwd)
         self._allow_program(policy, [server.command, *server.args], cwd)
@@ -199,11 +202,13 @@ class Sandbox:
         if any("mcp-remote" in word for word in (server.command, *server.args)):
             policy.allow(_made(home() / ".mcp-auth"), Access.WRITE)  # where it keeps its logins
 
-    def _allow_given(self, policy: Policy, words: Iterable[str], env: Mapping[str, str], cwd: Path) -> None:
+    def _allow_given(
+        self, policy: SandboxPolicy, words: Iterable[str], env: Mapping[str, str], cwd: Path
+    ) -> None:
         for path, access in given_paths(words, env, cwd, self.model_files.paths):
             policy.allow(path, access)
 
-    def _allow_program(self, policy: Policy, command: Sequence[str], cwd: Path) -> None:
+    def _allow_program(self, policy: SandboxPolicy, command: Sequence[str], cwd: Path) -> None:
         policy.allow(cwd / os.path.expanduser(command[0]), Access.READ)
         if re.search(r"(^|[/\s])(docker|podman|nerdctl)\s", " ".join(command)):
             for socket in protected.container_sockets():
@@ -249,9 +254,9 @@ def _package_caches() -> list[Path]:
 
 
 def _engine_caches(config: Config) -> list[Path]:
-    usual = [_user_cache() / name for name in ("huggingface", "llama.cpp", "vllm", "sglang", "flashinfer")]
-    configured = filter(None, (config.llama.data_dir, config.kobold.data_dir))
-    return [*usual, *_named_by("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "LLAMA_CACHE"), *configured]
+    usual = [_user_cache() / name for name in CACHE_FOLDERS]
+    configured = (each.data_dir for each in config.programs.values() if each.data_dir)
+    return [*usual, *_named_by(*CACHE_VARIABLES, "HF_HUB_CACHE", "HF_TOKEN_PATH"), *configured]
 
 
 def _named_by(*variables: str) -> list[Path]:

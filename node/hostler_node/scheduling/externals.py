@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from hostler_common.errors import Refusal
 from hostler_common.tasks import Tasks
-from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.external import PROBE_EVERY_SECONDS
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.engines.registry import ENGINES
+from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.scheduling.runner import Runner
 
 
@@ -16,30 +16,29 @@ class Externals:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._probing: set[EngineSpec] = set()
-        self._seen: set[EngineSpec] = set()
+        self._probing: set[BackendSpec] = set()
+        self._seen: set[BackendSpec] = set()
 
     async def run(self) -> None:
         tasks = Tasks()
         try:
             while True:
                 models = [
-                    model for model in self._runner.models.values() if ENGINES[model.engine.kind].is_external
+                    model
+                    for model in self._runner.models.values()
+                    if ENGINES[model.backend.engine].is_external
                 ]
-                self._seen &= {model.engine for model in models}
+                self._seen &= {model.backend for model in models}
                 for model in models:
-                    if (
-                        model.engine not in self._probing
-                        and model.engine not in self._runner.scheduler.residents
-                    ):
-                        self._probing.add(model.engine)
+                    if model.backend not in self._probing and model.backend not in self._runner.residents:
+                        self._probing.add(model.backend)
                         tasks.spawn(self._probe(model))
                 await asyncio.sleep(PROBE_EVERY_SECONDS)
         finally:
             await tasks.close()
 
-    async def _probe(self, model: Model) -> None:
-        runner, spec = self._runner, model.engine
+    async def _probe(self, model: EngineModel) -> None:
+        runner, spec = self._runner, model.backend
         backend = runner.new_backend(model)
         try:
             await backend.start()
@@ -48,7 +47,7 @@ class Externals:
         else:
             if spec not in self._seen or runner.last_error.get(model.name):
                 self._seen.add(spec)
-                runner.scheduler.backoff.forget(spec)
+                runner.forget_failures(spec)
                 with suppress(Refusal):  # a failed load is logged
                     await runner.load(spec)
         finally:

@@ -14,7 +14,7 @@ from hostler_node.devices.reading import Reading
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.base import Backend
 from hostler_node.engines.launch import Allotment
-from hostler_node.models.model import EngineSpec
+from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.residents import Resident, State
 from hostler_node.scheduling.room import Capacity, free_bytes, reserved_on
 
@@ -25,7 +25,7 @@ RELEASE_SECONDS = 10
 RELEASE_POLL_SECONDS = 0.1
 NOISE_BYTES = 64 * MB  # a desktop's use of a GPU wanders by this much
 
-Run = Resident[EngineSpec]
+Run = Resident[BackendSpec]
 
 
 class Gauge:

@@ -4,7 +4,7 @@ import asyncio
 
 from hostler_common.errors import BackendFailed, Blame, Phase
 from hostler_node.engines.base import Backend
-from hostler_node.models.model import EngineSpec
+from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.scheduler import Scheduler
 
@@ -17,8 +17,8 @@ class Hold:
 
     def __init__(
         self,
-        scheduler: Scheduler[EngineSpec],
-        ticket: Ticket[EngineSpec],
+        scheduler: Scheduler[BackendSpec],
+        ticket: Ticket[BackendSpec],
         backend: Backend,
         movable: set["Hold"],
     ) -> None:

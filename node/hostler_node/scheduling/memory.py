@@ -7,7 +7,7 @@ from dataclasses import replace
 from hostler_common.sizes import MB, format_size
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.base import Backend
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.scheduling.gauge import Gauge, Run
 from hostler_node.scheduling.residents import Needs, State
 from hostler_node.scheduling.room import free_bytes, larger_need, padded_peak
@@ -20,26 +20,27 @@ REPORTED_BYTES = 256 * MB  # a smaller change in free memory is not worth a new 
 
 
 class Memory:
-    """Owns the gauge, the sizing and each model's Needs. The runner tells it how each load went."""
+    """Owns the gauge and each model's Needs. The runner tells it how each load went."""
 
     def __init__(
         self,
         devices: Devices,
-        scheduler: Scheduler[EngineSpec],
+        sizing: Sizing,
+        scheduler: Scheduler[BackendSpec],
         backends: Callable[[], Mapping[Run, Backend]],
         on_change: Callable[[], None],
     ) -> None:
-        self.sizing = Sizing(devices)
+        self._sizing = sizing
         self.gauge = Gauge(devices, backends, self._follow_reading)
         self.needs: dict[str, Needs] = {}
         self._scheduler = scheduler
         self._on_change = on_change
-        self._models: Mapping[str, Model] = {}
+        self._models: Mapping[str, EngineModel] = {}
         self._announced: dict[int, int] = {}  # the devices' free memory, roughly
-        self._second_tries: set[EngineSpec] = set()
+        self._second_tries: set[BackendSpec] = set()
         self._kept: set[str] = set()
 
-    def follow(self, models: Mapping[str, Model]) -> None:
+    def follow(self, models: Mapping[str, EngineModel]) -> None:
         self._models = models
         self.needs = {name: self.needs_of(model) for name, model in models.items()}
 
@@ -47,10 +48,10 @@ class Memory:
         """These are neither evicted nor unloaded when idle, whatever their own settings say."""
         changed, self._kept = self._kept.symmetric_difference(names), set(names)
         for name in changed & self._models.keys():
-            self._resize(self._models[name].engine)
+            self._resize(self._models[name].backend)
 
-    def needs_of(self, model: Model) -> Needs:
-        needs = self.sizing.needs_of(model)
+    def needs_of(self, model: EngineModel) -> Needs:
+        needs = self._sizing.needs_of(model)
         return replace(needs, pinned=True, ttl=None) if model.name in self._kept else needs
 
     def loaded(self, run: Run) -> None:
@@ -62,14 +63,14 @@ class Memory:
         spec, scheduler = run.model, self._scheduler
         if spec in self._second_tries:
             self._second_tries.remove(spec)
-            self.sizing.forget_raise(spec)  # it did not help, and would only evict more
+            self._sizing.forget_raise(spec)  # it did not help, and would only evict more
         elif run.is_reserved_in_bytes and not run.spills and backend.ran_out_of_memory():
             # An engine that keeps to its reservation has not tried the rest of what was free.
             others = [] if backend.fills_its_reservation else list(scheduler.residents.values())
             size = larger_need(run, scheduler.capacity, others)
             log.warning("%s ran out of memory, and is tried with %s", spec.name, format_size(size))
             self._second_tries.add(spec)
-            self.sizing.raise_need(spec, size)
+            self._sizing.raise_need(spec, size)
         self._resize(spec)
         return spec in self._second_tries
 
@@ -89,12 +90,12 @@ class Memory:
         """Only a run that has loaded, and all on its devices, shows what the model needs."""
         if run.peak > run.learned_peak and run.state is State.READY and not run.spills:
             run.learned_peak = run.peak
-            self.sizing.remember_peak(run.model, padded_peak(run, self._scheduler.capacity))
+            self._sizing.remember_peak(run.model, padded_peak(run, self._scheduler.capacity))
             self._resize(run.model)
 
-    def _resize(self, spec: EngineSpec) -> None:
+    def _resize(self, spec: BackendSpec) -> None:
         model = self._models.get(spec.name)
-        if model and model.engine == spec and (needs := self.needs_of(model)) != self.needs[spec.name]:
+        if model and model.backend == spec and (needs := self.needs_of(model)) != self.needs[spec.name]:
             self.needs[spec.name] = needs
             self._scheduler.change_policy(spec, needs)
             self._on_change()

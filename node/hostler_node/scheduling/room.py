@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from hostler_common.errors import BlockedByPinnedModels, Unavailable
 from hostler_common.sizes import format_size
 from hostler_node.scheduling.residents import WHOLE_GPU, Needs, Resident, State
 
@@ -102,15 +103,17 @@ def padded_peak(resident: Resident[M], capacity: Capacity) -> int:
     return resident.peak + max(min(resident.peak // 20, spare // 2), 0)
 
 
-def why_it_cannot_fit(needs: Needs, capacity: Capacity, residents: Collection[Resident[M]]) -> str:
+def why_it_cannot_fit(needs: Needs, capacity: Capacity, residents: Collection[Resident[M]]) -> Unavailable:
     if len(capacity) < max(needs.devices, 1):
-        return f"{needs.name} cannot fit on this node's GPUs, of which {len(capacity)} can be used now"
+        return Unavailable(
+            f"{needs.name} cannot fit on this node's GPUs, of which {len(capacity)} can be used now"
+        )
     if is_too_large(needs, capacity) and not (needs.can_spill and any(capacity.values())):
         figures = f"needs {format_size(needs.memory)} ({needs.memory_source})"
         room = f"this node's devices can give it {format_size(most_that_fits(needs, capacity))}"
-        return f"{needs.name} {figures}, and {room}; lower its context, or correct its memory"
+        return Unavailable(f"{needs.name} {figures}, and {room}; lower its context, or correct its memory")
     pinned = ", ".join(sorted(r.needs.name for r in residents if r.needs.pinned and r.devices))
-    return f"{needs.name} cannot fit beside the pinned {pinned}; unload or unpin one, or lower its replicas"
+    return BlockedByPinnedModels(BlockedByPinnedModels.describe(needs.name, pinned))
 
 
 def most_that_fits(needs: Needs, capacity: Capacity) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,21 +18,23 @@ from hostler_common.errors import (
     Refusal,
     StaleModel,
 )
-from hostler_common.rpc.route_pb2 import Trailer
+from hostler_common.rpc.route_pb2 import Device, Trailer
 from hostler_common.tasks import Tasks, Wakeup, race, wait_for_event
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend
-from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.launch import Launch
+from hostler_node.engines.registry import ENGINES
 from hostler_node.models.card import Card
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.sandbox.monitor import RESTART_REASON
 from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.memory import Memory
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
-from hostler_node.scheduling.residents import Resident, State
+from hostler_node.scheduling.residents import Needs, Resident, State
+from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.scheduler import Scheduler
+from hostler_node.scheduling.sizing import Sizing
 from hostler_node.scheduling.watchdog import watch
 from hostler_node.system.processes import Launcher
 
@@ -54,11 +56,16 @@ class _Run:
 class Runner:
     """Owns every backend on the node. The relay and the tool hosts reach one only through a Hold.
 
-    Backends are known by their EngineSpec, so one outlives any edit that leaves that the same.
+    Backends are known by their BackendSpec, so one outlives any edit that leaves that the same.
     """
 
     def __init__(
-        self, devices: Devices, launcher: Launcher, artifacts: Artifacts, on_change: Callable[[], None]
+        self,
+        devices: Devices,
+        sizing: Sizing,
+        launcher: Launcher,
+        artifacts: Artifacts,
+        on_change: Callable[[], None],
     ) -> None:
         self._devices = devices
         self._config = config = devices.config
@@ -67,50 +74,52 @@ class Runner:
         self._artifacts = artifacts
         self._on_change = on_change
         self._tasks = Tasks()
-        self._reloads = Tasks()
-        self.models: dict[str, Model] = {}
-        self.evicted_in_vain: set[EngineSpec] = set()
-        self._runs: dict[EngineSpec, _Run] = {}
+        self._services = Tasks()  # These are cancelled at the close, which waits for the others.
+        self.models: dict[str, EngineModel] = {}
+        self.evicted_in_vain: set[BackendSpec] = set()
+        self._runs: dict[BackendSpec, _Run] = {}
         self._newly_loaded: asyncio.Queue[Backend] = asyncio.Queue()
-        self.scheduler: Scheduler[EngineSpec] = Scheduler(
+        self._scheduler: Scheduler[BackendSpec] = Scheduler(
             devices.indexes, config.limits, self, time.monotonic
         )
-        self.memory = Memory(devices, self.scheduler, self._backends, on_change)
+        self._memory = Memory(devices, sizing, self._scheduler, self._backends, on_change)
+        self._sizing = sizing
+        self._gauge = self._memory.gauge
         # By model name, so that they outlast both a run and an edit.
         self.last_backend: dict[str, Backend] = {}
         self.last_error: dict[str, str] = {}
         self.loads: Counter[str] = Counter()
         self.evictions: Counter[str] = Counter()
 
-    def follow(self, models: Mapping[str, Model]) -> None:
+    def follow(self, models: Mapping[str, EngineModel]) -> None:
         """Takes the node's models after a change, and retires the backends that no longer match."""
         # The old revisions stay until the end, as each of these steps may start a backend for one.
         for name, old in self.models.items():
             new = models.get(name)
-            if new is None or (new is not old and new.engine != old.engine):
-                self.scheduler.retire(old.engine)
-                self.memory.sizing.forget_raise(old.engine)
+            if new is None or (new is not old and new.backend != old.backend):
+                self._scheduler.retire(old.backend)
+                self._sizing.forget_raise(old.backend)
                 self.last_error.pop(name, None)
             elif new is not old:
-                self.scheduler.backoff.allow_load(new.engine)
-                self.scheduler.change_policy(new.engine, self.memory.needs_of(new))
+                self._scheduler.restarts.allow_load(new.backend)
+                self._scheduler.change_policy(new.backend, self._memory.needs_of(new))
         earlier, self.models = self.models, dict(models)
-        self.memory.follow(self.models)
-        for spec in list(self.scheduler.residents):
+        self._memory.follow(self.models)
+        for spec in list(self._scheduler.residents):
             before, now = earlier.get(spec.name), models.get(spec.name)
-            if now is not None and now.engine == spec and (before is None or before.engine != spec):
-                self.scheduler.change_policy(spec, self.memory.needs[spec.name])
+            if now is not None and now.backend == spec and (before is None or before.backend != spec):
+                self._scheduler.change_policy(spec, self._memory.needs[spec.name])
                 if not self._runs[spec].is_outdated:
-                    self.scheduler.reinstate(spec)
+                    self._scheduler.reinstate(spec)
         self._report_backoffs()
 
-    async def load(self, spec: EngineSpec, trailer: Trailer | None = None) -> None:
+    async def load(self, spec: BackendSpec, trailer: Trailer | None = None) -> None:
         """Waits in its queue as a request would, and then sends nothing."""
         (await self.hold(spec, trailer or Trailer())).release()
 
     async def hold(
         self,
-        spec: EngineSpec,
+        spec: BackendSpec,
         trailer: Trailer,
         size: int = 0,
         *,
@@ -119,11 +128,13 @@ class Runner:
     ) -> Hold:
         """Waits until the backend is loaded and has room. The wait goes in `trailer`, however it ends."""
         model = self.models.get(spec.name)
-        if model is None or (model.engine is not spec and model.engine != spec):
+        if model is None or (model.backend is not spec and model.backend != spec):
             raise StaleModel(f"{spec.name} has just changed on its node; send the request again")
         answered = Wakeup()
-        ticket = Ticket(spec, self.memory.needs[spec.name], size, takes_slot, sender, on_answer=answered.fire)
-        self.scheduler.request(ticket)
+        ticket = Ticket(
+            spec, self._memory.needs[spec.name], size, takes_slot, sender, on_answer=answered.fire
+        )
+        self._scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
                 await answered.wait()
@@ -135,19 +146,57 @@ class Runner:
             if (run := self._runs.get(spec)) is None or run.is_hung:
                 raise _just_stopped(spec)
         except BaseException:
-            self.scheduler.finish(ticket)
+            self._scheduler.finish(ticket)
             raise
-        return Hold(self.scheduler, ticket, run.backend, run.movable)
+        return Hold(self._scheduler, ticket, run.backend, run.movable)
 
-    def ready_backend(self, spec: EngineSpec) -> Backend | None:
-        resident = self.scheduler.residents.get(spec)
+    def ready_backend(self, spec: BackendSpec) -> Backend | None:
+        resident = self._scheduler.residents.get(spec)
         return self._runs[spec].backend if resident and resident.state is State.READY else None
 
-    def card_of(self, model: Model) -> Card:
+    @property
+    def residents(self) -> Mapping[BackendSpec, Resident[BackendSpec]]:
+        return self._scheduler.residents
+
+    def is_loaded_or_awaited(self, spec: BackendSpec) -> bool:
+        return spec in self._scheduler.residents or spec in self._scheduler.waiting
+
+    def is_only_for(self, spec: BackendSpec, key: str) -> bool:
+        return self._scheduler.is_only_for(spec, key)
+
+    def needs_of(self, name: str) -> Needs:
+        return self._memory.needs[name]
+
+    def fits(self, needs: Needs) -> bool:
+        return self._scheduler.fits(needs)
+
+    def is_too_large(self, needs: Needs) -> bool:
+        return is_too_large(needs, self._scheduler.capacity)
+
+    def queue_lengths(self) -> dict[str, int]:
+        return {spec.name: len(queue) for spec, queue in self._scheduler.waiting.items()}
+
+    def describe_devices(self) -> list[Device]:
+        return self._gauge.describe(list(self.residents.values()))
+
+    def keep_loaded(self, names: Collection[str]) -> None:
+        self._memory.keep(names)
+
+    def unload_when_idle(self, spec: BackendSpec) -> None:
+        self._scheduler.unload(spec)
+
+    def allow_load(self, spec: BackendSpec) -> None:
+        """Ends the back-off after failed loads, as their cause may have been fixed."""
+        self._scheduler.restarts.allow_load(spec)
+
+    def forget_failures(self, spec: BackendSpec) -> None:
+        self._scheduler.restarts.forget(spec)
+
+    def card_of(self, model: EngineModel) -> Card:
         backend = self.last_backend.get(model.name)
-        if backend is not None and backend.ollama_card is not None and backend.launch.spec == model.engine:
-            return backend.ollama_card
-        return ENGINES[model.engine.kind].card(model)
+        if backend is not None and backend.reported_card is not None and backend.launch.spec == model.backend:
+            return backend.reported_card
+        return model.card
 
     async def next_loaded(self) -> Backend:
         """Gives each backend once, when it becomes ready."""
@@ -159,7 +208,7 @@ class Runner:
 
     def restart_when_idle(self, backend: Backend) -> None:
         if self.ready_backend(backend.launch.spec) is backend:
-            self.scheduler.unload(backend.launch.spec)
+            self._scheduler.unload(backend.launch.spec)
 
     def report_dead(self, backend: Backend) -> Refusal:
         """For a backend that refuses connections, whether or not its exit has been seen yet.
@@ -168,29 +217,35 @@ class Runner:
         """
         spec = backend.launch.spec
         if self.ready_backend(spec) is backend:
-            self.scheduler.died(self.scheduler.residents[spec])
+            self._scheduler.died(self._scheduler.residents[spec])
         return _just_stopped(spec)
 
-    async def keep_time(self) -> None:
+    async def open(self) -> None:
+        """Takes a first reading of the devices, and starts the loops that last until `close`."""
+        await self._gauge.read()
+        self._services.keep_running(self._keep_time)
+        self._services.keep_running(self._gauge.keep_reading)
+
+    async def _keep_time(self) -> None:
         """Drives TTLs, back-offs and queue deadlines, as the scheduler has no timers of its own."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self.scheduler.tick()
+            self._scheduler.tick()
             self._report_backoffs()
 
     async def close(self) -> None:
-        await self._reloads.close()
-        for spec in list(self.scheduler.waiting):
-            self.scheduler.retire(spec)
+        await self._services.close()
+        for spec in list(self._scheduler.waiting):
+            self._scheduler.retire(spec)
         for run in self._runs.values():
             run.stop.set()
         await self._tasks.join()
-        self.memory.gauge.close()
-        await asyncio.to_thread(self.memory.sizing.save)
+        self._gauge.close()
+        await asyncio.to_thread(self._sizing.save)
 
-    def new_backend(self, model: Model, resident: Resident[EngineSpec] | None = None) -> Backend:
+    def new_backend(self, model: EngineModel, resident: Resident[BackendSpec] | None = None) -> Backend:
         """Not yet started."""
-        spec, servers_file = model.engine, self._artifacts.servers_file(model.name)
+        spec, servers_file = model.backend, self._artifacts.servers_file(model.name)
         launch = Launch(
             spec, model.redactor, self._config, self._launcher, servers_file, self._devices.visibility
         )
@@ -198,19 +253,19 @@ class Runner:
             launch = replace(
                 launch,
                 devices=resident.devices if self._config.backend.gpus or not resident.devices else None,
-                allotments=self.memory.gauge.allotments(resident, list(self.scheduler.residents.values())),
+                allotments=self._gauge.allotments(resident, list(self._scheduler.residents.values())),
                 is_reserved_in_bytes=resident.is_reserved_in_bytes and not resident.spills,
                 spills=resident.spills,
             )
-        return ENGINES[spec.kind](launch)
+        return ENGINES[spec.engine](launch)
 
-    def show_error(self, model: Model, error: str) -> None:
+    def show_error(self, model: EngineModel, error: str) -> None:
         if self.models.get(model.name) is model and self.last_error.get(model.name) != error:
             self.last_error[model.name] = error
             log.error("%s", error)
             self._on_change()
 
-    def start(self, resident: Resident[EngineSpec]) -> None:
+    def start(self, resident: Resident[BackendSpec]) -> None:
         spec = resident.model
         model = self.models[spec.name]
         run = self._runs[spec] = _Run(self.new_backend(model, resident))
@@ -219,53 +274,53 @@ class Runner:
         self._tasks.spawn(self._supervise(model, resident, run))
         self._on_change()
 
-    def stop(self, resident: Resident[EngineSpec], *, evicted: bool) -> None:
+    def stop(self, resident: Resident[BackendSpec], *, evicted: bool) -> None:
         if evicted:
             self.evictions[resident.model.name] += 1
         self._runs[resident.model].stop.set()
         self._on_change()
 
-    def _backends(self) -> dict[Resident[EngineSpec], Backend]:
-        return {self.scheduler.residents[spec]: run.backend for spec, run in self._runs.items()}
+    def _backends(self) -> dict[Resident[BackendSpec], Backend]:
+        return {self._scheduler.residents[spec]: run.backend for spec, run in self._runs.items()}
 
     def _report_backoffs(self) -> None:
-        if (specs := self.scheduler.backoff.evicted_in_vain(time.monotonic())) != self.evicted_in_vain:
+        if (specs := self._scheduler.restarts.evicted_in_vain(time.monotonic())) != self.evicted_in_vain:
             self.evicted_in_vain = specs
             self._on_change()
 
-    def _set_hang(self, resident: Resident[EngineSpec], run: _Run, cause: str) -> None:
+    def _set_hang(self, resident: Resident[BackendSpec], run: _Run, cause: str) -> None:
         """`cause` is empty once the backend has woken."""
         name, run.is_hung = resident.model.name, bool(cause)
         self.last_error[name] = cause
         log.warning("%s: %s", name, cause or f"{run.backend.program} answers again")
-        self.scheduler.set_responsive(resident, not cause)
+        self._scheduler.set_responsive(resident, not cause)
         for hold in list(run.movable) if cause else ():
             hold.interrupt(f"{name}: {cause}")
         self._on_change()
 
-    async def _reload(self, spec: EngineSpec, run: _Run) -> None:
+    async def _reload(self, spec: BackendSpec, run: _Run) -> None:
         """Replaces a backend that has to end, unless another model has claimed its room by then."""
         await run.gone.wait()
-        if spec.name in self.memory.needs and self.scheduler.fits(self.memory.needs[spec.name]):
+        if spec.name in self._memory.needs and self._scheduler.fits(self._memory.needs[spec.name]):
             with suppress(Refusal):  # a failed load is logged
                 await self.load(spec)
 
-    async def _restart_if_outdated(self, resident: Resident[EngineSpec], run: _Run) -> None:
+    async def _restart_if_outdated(self, resident: Resident[BackendSpec], run: _Run) -> None:
         confinements = [process.confinement for process in run.backend.processes]
         await race(self._launcher.monitor.until_outdated(confinements), run.gone.wait())
         run.is_outdated = True
         if not (run.gone.is_set() or resident.is_departing):
             log.info("%s %s", resident.model.name, RESTART_REASON)
-            self.scheduler.unload(resident.model)
+            self._scheduler.unload(resident.model)
             await self._reload(resident.model, run)
 
-    async def _unload(self, spec: EngineSpec) -> None:
+    async def _unload(self, spec: BackendSpec) -> None:
         if run := self._runs.get(spec):
-            self.scheduler.unload(spec)
+            self._scheduler.unload(spec)
             if not await wait_for_event(run.gone, self._config.limits.queue_timeout):
                 raise DeadlineExceeded(f"{spec.name} is still serving; it will unload when its requests end")
 
-    async def _supervise(self, model: Model, resident: Resident[EngineSpec], run: _Run) -> None:
+    async def _supervise(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
         load_error = None
         try:
             await race(self._serve(model, resident, run), run.stop.wait())
@@ -284,18 +339,18 @@ class Runner:
             try:
                 resident.has_ended = True
                 await run.backend.stop()
-                await self.memory.gauge.await_release(resident)
+                await self._gauge.await_release(resident)
             finally:
-                if load_error is not None and self.memory.tries_again(resident, run.backend):
+                if load_error is not None and self._memory.tries_again(resident, run.backend):
                     load_error = None  # so its waiters stay, and cause the next load
                 del self._runs[resident.model]
-                self.scheduler.stopped(resident, load_error)
+                self._scheduler.stopped(resident, load_error)
                 run.gone.set()
                 self._report_backoffs()
                 self._on_change()
                 log.info("%s is unloaded", model.name)
 
-    async def _serve(self, model: Model, resident: Resident[EngineSpec], run: _Run) -> None:
+    async def _serve(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
         backend, limits = run.backend, self._config.limits
         seconds = limits.load_timeout
         log.info("loading %s", model.name)
@@ -309,22 +364,22 @@ class Runner:
         except (ConfigError, OSError) as error:
             raise BackendFailed(f"could not start: {error}") from error
         if resident.devices:
-            await self.memory.gauge.read()  # while all that has grown is still known to be this load's
+            await self._gauge.read()  # while all that has grown is still known to be this load's
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
-        self.scheduler.loaded(resident, backend.reported_max_running)
-        self.memory.loaded(resident)
+        self._scheduler.loaded(resident, backend.reported_max_running)
+        self._memory.loaded(resident)
         self._newly_loaded.put_nowait(backend)
-        self._reloads.spawn(self._restart_if_outdated(resident, run))
+        self._services.spawn(self._restart_if_outdated(resident, run))
         self._on_change()
         self.last_error[model.name] = await race(
             backend.wait(), watch(backend, resident, limits, partial(self._set_hang, resident, run))
         )
         log.error("%s: %s", model.name, self.last_error[model.name])
         if run.is_hung and not resident.leaving:
-            self._reloads.spawn(self._reload(model.engine, run))
-        self.scheduler.died(resident)
+            self._services.spawn(self._reload(model.backend, run))
+        self._scheduler.died(resident)
 
 
-def _just_stopped(spec: EngineSpec) -> StaleModel:
+def _just_stopped(spec: BackendSpec) -> StaleModel:
     return StaleModel(f"{spec.name}'s backend has just stopped; send the request again")

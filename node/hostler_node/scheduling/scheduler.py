@@ -40,7 +40,7 @@ class Scheduler(Generic[M]):
         self._clock = clock
         self.residents: dict[M, Resident[M]] = {}
         self.waiting: Queues[M] = Queues(limits)
-        self.backoff: RestartPolicy[M] = RestartPolicy()
+        self.restarts: RestartPolicy[M] = RestartPolicy()
 
     def request(self, ticket: Ticket[M]) -> None:
         """The ticket is answered now or later, with a hold or an error. `finish` ends it either way."""
@@ -84,7 +84,7 @@ class Scheduler(Generic[M]):
         now = self._clock()
         resident.state, resident.load_seconds = State.READY, now - resident.since
         resident.since = resident.last_used = now
-        self.backoff.allow_load(resident.model)
+        self.restarts.allow_load(resident.model)
         for ticket in self.waiting.get(resident.model, ()):
             ticket.load_seconds, ticket.loading_since = ticket.waits(now)[1], None
         self._grant_waiters(resident)  # whoever waited for the load is served before any eviction
@@ -99,14 +99,14 @@ class Scheduler(Generic[M]):
     def died(self, resident: Resident[M]) -> None:
         if resident.state in (State.READY, State.UNRESPONSIVE):
             now = self._clock()
-            self.backoff.crashed(resident.model, now - resident.since, now)
+            self.restarts.crashed(resident.model, now - resident.since, now)
             self._stop(resident)
 
     def stopped(self, resident: Resident[M], load_error: Refusal | None = None) -> None:
         del self.residents[resident.model]
         if load_error is not None:
             if not resident.leaving:
-                self.backoff.load_failed(
+                self.restarts.load_failed(
                     resident.model, load_error, self._clock(), evicted=resident.has_evicted
                 )
             self._reject_all(resident.model, load_error)
@@ -140,7 +140,7 @@ class Scheduler(Generic[M]):
     def retire(self, model: M) -> None:
         """The model was removed, or needs another backend. Its waiters go back to the master."""
         self._reject_all(model, StaleModel("the model changed while the request waited; send it again"))
-        self.backoff.forget(model)
+        self.restarts.forget(model)
         if resident := self.residents.get(model):
             resident.leaving = True
         self._advance()
@@ -194,10 +194,10 @@ class Scheduler(Generic[M]):
 
     def _backs_off(self, ticket: Ticket[M]) -> bool:
         now = self._clock()
-        if refusal := self.backoff.refusal(ticket.model, now, would_evict=not self.fits(ticket.needs)):
+        if refusal := self.restarts.refusal(ticket.model, now, would_evict=not self.fits(ticket.needs)):
             self._reject_all(ticket.model, refusal)
             return True
-        return not self.backoff.may_restart(ticket.model, now)
+        return not self.restarts.may_restart(ticket.model, now)
 
     def _claim_room(self, queue: Queue[M], claimed: set[int], closed: set[Resident[M]]) -> None:
         now, residents = self._clock(), self.residents.values()
@@ -205,7 +205,7 @@ class Scheduler(Generic[M]):
         plan = plan_room(needs, self.capacity, residents, self.waiting, claimed)
         if plan is None:
             if plan_room(needs, self.capacity, residents, self.waiting) is None:
-                self._reject_all(model, Unavailable(why_it_cannot_fit(needs, self.capacity, residents)))
+                self._reject_all(model, why_it_cannot_fit(needs, self.capacity, residents))
             return
         if not plan.victims:
             resident = self.residents[model] = Resident(

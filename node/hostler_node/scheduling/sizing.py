@@ -5,11 +5,14 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from pydantic import TypeAdapter
+
 from hostler_common.config.private_files import state_dir, write_private_json
+from hostler_common.spec.model_spec import EngineSpec
 from hostler_node.devices.survey import Devices
-from hostler_node.engines.by_name import ENGINES
 from hostler_node.engines.estimate import Estimate
-from hostler_node.models.model import EngineSpec, Model
+from hostler_node.engines.registry import ENGINES
+from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.scheduling.residents import Needs
 from hostler_node.system.digest import digest
 
@@ -18,11 +21,13 @@ log = logging.getLogger("hostler.node")
 MAX_BYTES = 2**60  # a damaged header may give any number, and the node route carries only 64 bits
 
 DECLARED, MEASURED, ESTIMATED, RAISED = "declared", "measured", "estimated", "raised"
+_CONDITIONS_VERSION = "2:"
+_AS_JSON = TypeAdapter(EngineSpec)
 
 
 @dataclass(frozen=True)
 class _Known:
-    spec: EngineSpec
+    spec: BackendSpec
     estimate: Estimate
     conditions: str  # a digest of all that its peak depends on
 
@@ -36,21 +41,23 @@ class Sizing:
         self._file = state_dir(config) / "memory.json"
         self._known: dict[str, _Known] = {}
         self._previous: dict[str, _Known] = {}  # for the revisions that still run while `prepare` works
-        self._raised: dict[EngineSpec, int] = {}
+        self._raised: dict[BackendSpec, int] = {}
+        self._saved_at = 0.0
         try:
+            self._saved_at = self._file.stat().st_mtime
             saved = json.loads(self._file.read_bytes())
             self._peaks = {name: (str(conditions), int(size)) for name, (conditions, size) in saved.items()}
         except (OSError, ValueError, TypeError, AttributeError, OverflowError):
             self._peaks = {}
         self._saved = dict(self._peaks)
 
-    def prepare(self, models: Mapping[str, Model]) -> None:
+    def prepare(self, models: Mapping[str, EngineModel]) -> None:
         """Estimates the models that are new or changed."""
         known = {}
         for name, model in models.items():
-            if model.weights and model.engine.settings.is_placed_by_memory:
+            if model.backend.placement.is_by_memory:
                 earlier = self._known.get(name)
-                known[name] = earlier if earlier and earlier.spec == model.engine else self._estimate(model)
+                known[name] = earlier if earlier and earlier.spec == model.backend else self._estimate(model)
         self._previous, self._known = self._known, known
 
     def save(self) -> None:
@@ -61,14 +68,14 @@ class Sizing:
             except OSError as error:
                 log.warning("cannot remember the models' memory in %s: %s", self._file, error.strerror)
 
-    def needs_of(self, model: Model) -> Needs:
-        spec, policy, engine = model.engine, model.policy, ENGINES[model.engine.kind]
-        gpus = spec.settings.router_gpus
-        max_running = engine.max_running(spec, self._config) if model.weights else None
+    def needs_of(self, model: EngineModel) -> Needs:
+        spec, policy, engine = model.backend, model.policy, ENGINES[model.backend.engine]
+        gpus = spec.placement.gpus
+        max_running = engine.max_running(spec, self._config)
         needs = Needs(model.name, 1 if gpus == "auto" else gpus, policy.ttl, policy.pinned, max_running)
         if (known := self._find(spec)) is None:
             return needs
-        if spec.settings.usecpu and not self._devices.is_ram:
+        if spec.placement.cpu_only and not self._devices.is_ram:
             return replace(needs, gpus=0)
         memory, source = self._memory(known)
         if not memory:
@@ -83,19 +90,19 @@ class Sizing:
             attention_heads=known.estimate.attention_heads,
         )
 
-    def remember_peak(self, spec: EngineSpec, size: int) -> None:
-        if (known := self._find(spec)) and not ENGINES[spec.kind].fills_its_reservation:
+    def remember_peak(self, spec: BackendSpec, size: int) -> None:
+        if (known := self._find(spec)) and not ENGINES[spec.engine].fills_its_reservation:
             self._peaks[spec.name] = known.conditions, size
-            if spec.settings.router_memory is None:
+            if spec.placement.memory is None:
                 self._raised.pop(spec, None)
 
-    def raise_need(self, spec: EngineSpec, size: int) -> None:
+    def raise_need(self, spec: BackendSpec, size: int) -> None:
         self._raised[spec] = size
 
-    def forget_raise(self, spec: EngineSpec) -> None:
+    def forget_raise(self, spec: BackendSpec) -> None:
         self._raised.pop(spec, None)
 
-    def _find(self, spec: EngineSpec) -> _Known | None:
+    def _find(self, spec: BackendSpec) -> _Known | None:
         candidates = (self._known.get(spec.name), self._previous.get(spec.name))
         return next((known for known in candidates if known and known.spec == spec), None)
 
@@ -104,15 +111,21 @@ class Sizing:
         conditions, peak = self._peaks.get(spec.name, ("", 0))
         if spec in self._raised:
             return self._raised[spec], RAISED
-        if spec.settings.router_memory:
-            return spec.settings.router_memory, DECLARED
+        if spec.placement.memory:
+            return spec.placement.memory, DECLARED
         if conditions == known.conditions and peak > 0:
             return peak, MEASURED
         return known.estimate.size, ESTIMATED
 
-    def _estimate(self, model: Model) -> _Known:
-        spec, config = model.engine, self._config
-        estimate = ENGINES[spec.kind].estimate(model, config, on_gpu=self._devices.are_gpus)
-        of_model = [spec.kind, spec.settings.model_dump(), spec.passthrough, spec.fingerprints, spec.env]
-        of_node = [config.llama.extra_args, config.kobold.extra_args, self._devices.are_gpus]
-        return _Known(spec, estimate, digest([*of_model, spec.server.command, *of_node]))
+    def _estimate(self, model: EngineModel) -> _Known:
+        spec, config = model.backend, self._config
+        estimate = ENGINES[spec.engine].estimate(model, config, on_gpu=self._devices.are_gpus)
+        # Defaults are left out, so that a new field makes no model forget its peak.
+        of_model = _AS_JSON.dump_python(spec, mode="json", exclude_defaults=True)
+        of_node = [[each.extra_args for each in config.programs.values()], self._devices.are_gpus]
+        conditions = _CONDITIONS_VERSION + digest([of_model, spec.fingerprints, of_node])
+        saved, peak = self._peaks.get(spec.name, (conditions, 0))
+        if not saved.startswith(_CONDITIONS_VERSION) and model.created <= self._saved_at:
+            # An earlier release hashed other fields. Its peak holds unless the model was edited since.
+            self._peaks[spec.name] = conditions, peak
+        return _Known(spec, estimate, conditions)

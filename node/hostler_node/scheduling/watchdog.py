@@ -9,7 +9,7 @@ from collections.abc import Callable
 from hostler_common.config.settings import Limits
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
-from hostler_node.models.model import EngineSpec
+from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.residents import Resident
 from hostler_node.system.silence import TICK_SECONDS
 
@@ -17,7 +17,7 @@ PROBE_SECONDS = 1  # of silence, before the first probe and between probes
 
 
 async def watch(
-    backend: Backend, resident: Resident[EngineSpec], limits: Limits, on_change: Callable[[str], None]
+    backend: Backend, resident: Resident[BackendSpec], limits: Limits, on_change: Callable[[str], None]
 ) -> str:
     """Gives `on_change` the cause when the backend hangs, and "" when it wakes. Returns if it never does."""
     hangs_at = PROBE_SECONDS + limits.probe_timeout

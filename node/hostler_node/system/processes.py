@@ -14,6 +14,7 @@ from pathlib import Path
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed
 from hostler_common.lines import LineReader
+from hostler_common.spec.engines import CACHE_VARIABLES
 from hostler_mcp.secret_values import secrets_in_settings
 from hostler_node.sandbox.child_folder import remove_abandoned
 from hostler_node.sandbox.monitor import SandboxMonitor
@@ -31,7 +32,7 @@ _INHERITED = re.compile(
     |(LC|XDG|LD|DYLD|SSL_CERT)_.*|(HTTPS?|ALL|NO)_PROXY
     |(CUDA|NVIDIA|NCCL|HIP|ROCR|ROCM|ROCBLAS|HSA|AMD|GPU|VK|VULKAN|MESA|RADV|GGML)_.*
     |(OMP|MKL|OPENBLAS|ONEAPI|SYCL|ZES?)_.*
-    |LLAMA_CACHE|HF_HOME|HF_ENDPOINT|UV_CACHE_DIR|NPM_CONFIG_CACHE|PYTHONPATH
+    |HF_ENDPOINT|UV_CACHE_DIR|NPM_CONFIG_CACHE|PYTHONPATH
     |NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE
     |SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|USERPROFILE|USERNAME|HOMEDRIVE|HOMEPATH
     |(LOCAL)?APPDATA|PROGRAMDATA|PROGRAMFILES.*|PROCESSOR_.*""",
@@ -55,7 +56,7 @@ def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]
     return {
         name: value
         for name, value in environ.items()
-        if _INHERITED.fullmatch(name) and value not in credentials
+        if (_INHERITED.fullmatch(name) or name.upper() in CACHE_VARIABLES) and value not in credentials
     }
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from hostler_common import exact_json
+from hostler_common.apis.mcp import decode_header
 from hostler_common.errors import RpcError
-from hostler_common.mcp_headers import decode_header
 
 HeaderArguments = dict[tuple[str, ...], str]  # the path of each argument, and its header
 

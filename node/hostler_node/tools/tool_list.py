@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hostler_common import exact_json
-from hostler_common.errors import BackendFailed, Blame
+from hostler_common.errors import BackendFailed, Blame, UnknownTool
 from hostler_common.patterns import Patterns, matches
 from hostler_node.tools.aliases import alias
 from hostler_node.tools.asking import Asker
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
-from hostler_node.wire.results import unknown_tool
 
 REFRESH_SECONDS = 30
 MAX_VIEWS = 64  # sets of patterns, each of which may have a ranking index
@@ -84,7 +83,7 @@ class ToolList:
     def check(self, call: ToolCall) -> None:
         """Raises unless the call may be sent to a server."""
         if call.name not in self.visible_to(call.patterns).require_usable().tools:
-            raise unknown_tool(call.name)
+            raise UnknownTool(call.name)
         if call.headers is None:
             return
         if call.name not in self._header_arguments:

@@ -7,9 +7,10 @@ import msgspec
 from hostler_common import exact_json
 from hostler_common.apis.mcp import ASK_CAPABILITIES, METHODS
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, Phase, RpcError
+from hostler_common.errors import BackendFailed, Phase, RpcError, UnknownTool
 from hostler_common.patterns import matches
-from hostler_common.rpc.route_pb2 import CALL_TOOL, FEEDBACK, LIST_TOOLS, MCP, Request, Trailer
+from hostler_common.rpc.operations import operation_of, tool_client
+from hostler_common.rpc.route_pb2 import Request, ToolClient, Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
 from hostler_node.tools.asking import Asker, OnProgress, asker_of
@@ -23,9 +24,9 @@ from hostler_node.tools.selection.selector import Selector
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.progress import ProgressRelay
-from hostler_node.wire.results import ToolResult, text_result, unknown_tool
+from hostler_node.wire.results import ToolResult, text_result
 
-_decode_call = msgspec.json.Decoder(search.Call).decode
+_decode_call = msgspec.json.Decoder(search.CallParams).decode
 
 
 class Toolbox:
@@ -36,31 +37,32 @@ class Toolbox:
         self._learner = learner
 
     async def answer(self, exchange: Exchange, model: Model) -> None:
-        if exchange.request.wants_progress:
+        if tool_client(exchange.request).wants_progress:
             relay = ProgressRelay(exchange)
             await relay.send_with(self._outcome(exchange, model, relay.report))
         else:
             result = await self._outcome(exchange, model, None)
-            await exchange.send_json(result.body, rpc_error=result.is_rpc_error)
+            await exchange.send_json(result.body, rpc_error=result.rpc_error)
 
     async def _outcome(self, exchange: Exchange, model: Model, on_progress: OnProgress | None) -> ToolResult:
         request, body, trailer = exchange.request, exchange.body, exchange.trailer
+        operation, client = operation_of(request), tool_client(request)
         try:
             with self._hosts.use(model.name) as tools:
-                if request.operation in (CALL_TOOL, MCP):
+                if operation in ("call_tool", "mcp"):
                     asker = asker_of(
-                        request.owner, body, takes_input_requests=request.modern, on_progress=on_progress
+                        client.owner, body, takes_input_requests=client.modern, on_progress=on_progress
                     )
-                    answer = self._call if request.operation == CALL_TOOL else _other_method
+                    answer = self._call if operation == "call_tool" else _other_method
                     result = await answer(tools, request, body, asker, trailer)
-                elif request.operation == LIST_TOOLS:
-                    result = _list(await _visible_tools(tools, request, trailer), request)
+                elif operation == "list_tools":
+                    result = _list(await _visible_tools(tools, request, trailer), client)
                 else:
                     selector = await self._selector(tools, request, trailer)
-                    rank = selector.feedback if request.operation == FEEDBACK else selector.select
+                    rank = selector.feedback if operation == "feedback" else selector.select
                     result = await rank(body)
         except RpcError as error:
-            result = ToolResult(exact_json.encode(error.as_object()), is_rpc_error=True)
+            result = ToolResult(exact_json.encode(error.as_object()), rpc_error=type(error).__name__)
         if len(result.body) > self._limits.control_bytes:
             raise BackendFailed("the reply is over limits.max_control_body_mb", phase=Phase.RUNNING)
         return result
@@ -68,15 +70,16 @@ class Toolbox:
     async def _call(
         self, tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
     ) -> ToolResult:
-        sent, patterns = _decode_call(body), tuple(request.tool_patterns)
-        headers = request.headers if request.modern else None
+        client = request.call_tool.client
+        sent, patterns = _decode_call(body), tuple(client.tool_patterns)
+        headers = request.call_tool.headers if client.modern else None
         call = ToolCall(sent.name, sent.argument_object(), headers, patterns, asker)
         try:
-            if request.search and call.name == search.SEARCH:
+            if client.search and call.name == search.SEARCH:
                 query = msgspec.json.decode(call.arguments, type=search.SearchArguments).query
                 trailer.tool = search.SEARCH
                 return await (await self._selector(tools, request, trailer)).search(query)
-            if request.search and call.name == search.CALL:
+            if client.search and call.name == search.CALL:
                 inner = search.inner_call(call.arguments)
                 # The client has not seen this tool's schema in a listing, so it mirrors no argument.
                 call = ToolCall(inner.name, inner.argument_object(), None, patterns, asker)
@@ -85,9 +88,9 @@ class Toolbox:
         if may_be_alias(call.name) or may_hold_alias(call.arguments):
             call = await _without_aliases(call, tools, trailer)
         if not matches(patterns, call.name):  # before the host, which may load a model to look for it
-            raise unknown_tool(call.name)
+            raise UnknownTool(call.name)
         result = await tools.call(call, trailer)
-        if not (result.is_rpc_error or result.is_tool_error):
+        if not (result.rpc_error or result.is_tool_error):
             self._learn_from(call.name, tools, request.caller, trailer)
         return result
 
@@ -107,11 +110,11 @@ async def _other_method(
     await tools.start(trailer)
     capabilities = tools.capabilities
     result: Any = capabilities
-    if request.method != ASK_CAPABILITIES:
-        if request.method not in METHODS or METHODS[request.method].capability not in capabilities:
-            raise RpcError(RpcError.UNKNOWN_METHOD, f"Method not found: {request.method[:100]}")
-        await tools.await_offer(METHODS[request.method].capability)
-        result = await tools.catalog.answer(request.method, body, asker, modern=request.modern)
+    if request.mcp.method != ASK_CAPABILITIES:
+        if request.mcp.method not in METHODS or METHODS[request.mcp.method].capability not in capabilities:
+            raise RpcError(RpcError.UNKNOWN_METHOD, f"Method not found: {request.mcp.method[:100]}")
+        await tools.await_offer(METHODS[request.mcp.method].capability)
+        result = await tools.catalog.answer(request.mcp.method, body, asker, modern=request.mcp.client.modern)
     return ToolResult(exact_json.encode(result))
 
 
@@ -129,10 +132,14 @@ async def _without_aliases(call: ToolCall, tools: ModelTools, trailer: Trailer) 
 
 
 async def _visible_tools(tools: ModelTools, request: Request, trailer: Trailer) -> ToolList:
-    return (await tools.tool_list(trailer)).visible_to(tuple(request.tool_patterns)).require_usable()
+    return (
+        (await tools.tool_list(trailer))
+        .visible_to(tuple(tool_client(request).tool_patterns))
+        .require_usable()
+    )
 
 
-def _list(tool_list: ToolList, request: Request) -> ToolResult:
-    if request.search:
-        return ToolResult(search.search_listing(tool_list, request.always_visible, modern=request.modern))
-    return ToolResult(tool_list.encoded(modern=request.modern))
+def _list(tool_list: ToolList, client: ToolClient) -> ToolResult:
+    if client.search:
+        return ToolResult(search.search_listing(tool_list, client.always_visible, modern=client.modern))
+    return ToolResult(tool_list.encoded(modern=client.modern))

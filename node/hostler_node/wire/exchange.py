@@ -2,15 +2,13 @@
 
 import io
 
+from hostler_common.apis.base import JSON
 from hostler_common.errors import Refusal, TooLarge
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.multiplexer import WINDOW, Stream
 from hostler_common.rpc.route_pb2 import Failure, Reply, Trailer
 from hostler_common.tasks import Wakeup
-
-JSON = "application/json"
-NDJSON = "application/x-ndjson"
 
 
 class Exchange:
@@ -58,13 +56,13 @@ class Exchange:
         while len(self.stream.outbox) > WINDOW:
             await self.changed.wait()
 
-    async def send_json(self, data: bytes, *, rpc_error: bool = False) -> None:
+    async def send_json(self, data: bytes, *, rpc_error: str = "") -> None:
         await self.send(data, Reply(status=200, content_type=JSON, rpc_error=rpc_error), end=True)
 
     def fail(self, error: Refusal) -> None:
         self.status = error.status
         failure = Failure(
-            code=error.code,
+            kind=type(error).__name__,
             message=str(error)[:2000],
             quote=error.quote,
             phase=error.phase,

@@ -7,7 +7,8 @@ from collections.abc import Awaitable
 
 import msgspec
 
-from hostler_common.apis.mcp import PROGRESS_LINES, ProgressLine
+from hostler_common.apis.base import NDJSON
+from hostler_common.apis.mcp import ProgressLine
 from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import Wakeup
 from hostler_node.wire.exchange import Exchange
@@ -48,10 +49,9 @@ class ProgressRelay:
             await asyncio.gather(task, return_exceptions=True)
         result = task.result()
         if not self._exchange.status:
-            await self._exchange.send_json(result.body, rpc_error=result.is_rpc_error)
+            await self._exchange.send_json(result.body, rpc_error=result.rpc_error)
         else:
-            raw = msgspec.Raw(result.body)
-            last = ProgressLine(error=raw) if result.is_rpc_error else ProgressLine(result=raw)
+            last = ProgressLine(outcome=msgspec.Raw(result.body), error_kind=result.rpc_error)
             await self._exchange.send(_line(last), end=True)
 
     async def _send_reports_until(self, task: asyncio.Future[ToolResult]) -> None:
@@ -61,7 +61,7 @@ class ProgressRelay:
                 continue
             lines = b"".join(self._unsent)
             self._unsent.clear()
-            head = None if self._exchange.status else Reply(status=200, content_type=PROGRESS_LINES)
+            head = None if self._exchange.status else Reply(status=200, content_type=NDJSON)
             await self._exchange.send(lines, head)
 
 

@@ -11,7 +11,7 @@ from hostler_mcp.redaction import Redactor
 
 class ToolResult(NamedTuple):
     body: bytes
-    is_rpc_error: bool = False
+    rpc_error: str = ""  # The name of its class in errors.py, if the body is a JSON-RPC error.
     is_tool_error: bool = False
 
 
@@ -37,8 +37,4 @@ def relayed_result(body: bytes, redactor: Redactor) -> ToolResult:
 
 
 def relayed_error(error: dict[str, Any], redactor: Redactor) -> ToolResult:
-    return ToolResult(exact_json.encode(redactor.json(error)), is_rpc_error=True)
-
-
-def unknown_tool(name: str) -> RpcError:
-    return RpcError(RpcError.INVALID_PARAMS, f"Unknown tool: {name[:200]}")
+    return ToolResult(exact_json.encode(redactor.json(error)), rpc_error=RpcError.__name__)

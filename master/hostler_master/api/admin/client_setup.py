@@ -1,18 +1,25 @@
-"""Tells a key's owner how each kind of client comes to trust the master's private CA. No I/O."""
+"""Tells a key's owner how to set up each kind of client. The command and the dashboard show it. No I/O."""
+
+import json
+import shlex
+from collections.abc import Collection
+from urllib.parse import urlencode
 
 from pydantic import BaseModel
+
+from hostler_common.apis import mcp, openai
 
 _CA, _BUNDLE = "~/hostler-ca.pem", "~/hostler-bundle.pem"
 # Where Debian, macOS and Red Hat keep the public authorities, which SSL_CERT_FILE would otherwise replace.
 _PUBLIC = "/etc/ssl/certs/ca-certificates.crt /etc/ssl/cert.pem /etc/pki/tls/cert.pem"
 
 
-class TrustStep(BaseModel):
+class SetupStep(BaseModel):
     title: str
     text: str
 
 
-def trust_steps(ca_pem: str) -> list[TrustStep]:
+def trust_steps(ca_pem: str) -> list[SetupStep]:
     steps = {
         "The master has its own certificate authority. Save that first": f"echo '{ca_pem.strip()}' > {_CA}",
         "To trust it in curl, and in clients written in Python or Go": (
@@ -24,4 +31,24 @@ def trust_steps(ca_pem: str) -> list[TrustStep]:
         "In the hostler command": f"export HOSTLER_CA_FILE={_CA}",
         "In a browser or a desktop app": f"# import {_CA} as an authority, in its settings or the system's",
     }
-    return [TrustStep(title=title, text=text) for title, text in steps.items()]
+    return [SetupStep(title=title, text=text) for title, text in steps.items()]
+
+
+def client_settings(url: str, secret: str, rights: Collection[str], model_with_tools: str) -> list[SetupStep]:
+    """Returns the settings for each kind of client that a key with these rights can be used in."""
+
+    def exports(**variables: str) -> str:
+        return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+
+    settings = {}
+    if "inference" in rights:
+        settings["OpenAI clients"] = exports(OPENAI_BASE_URL=url + openai.BASE, OPENAI_API_KEY=secret)
+        settings["Anthropic clients"] = exports(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=secret)
+        settings["Ollama's Python client"] = exports(OLLAMA_HOST=url, OLLAMA_API_KEY=secret)
+    if "tools" in rights:
+        address = f"{url}{mcp.PATH}?{urlencode({'model': model_with_tools})}"
+        server = {"type": "http", "url": address, "headers": {"Authorization": f"Bearer {secret}"}}
+        settings["MCP clients"] = json.dumps({"mcpServers": {"hostler": server}})
+    if "monitor" in rights:
+        settings["the hostler command"] = exports(HOSTLER_URL=url, HOSTLER_ADMIN_TOKEN=secret)
+    return [SetupStep(title=f"For {clients}", text=text) for clients, text in settings.items()]

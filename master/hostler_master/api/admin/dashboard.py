@@ -1,20 +1,26 @@
 """The routes that only the dashboard calls. They change nothing."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
+from hostler_common.config.settings import Config
 from hostler_common.errors import Forbidden
 from hostler_master.accounts.caller import ANONYMOUS
+from hostler_master.accounts.keyring import Keyring
 from hostler_master.api.admin.bodies import Body, CursorList
 from hostler_master.api.admin.keys import Keys
 from hostler_master.api.admin.models import Admin
 from hostler_master.http.access import KEY_RIGHTS, Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
+from hostler_master.status.cluster_status import ClusterStatus
+from hostler_master.status.feed import Feed
+from hostler_master.status.reporter import Reporter
 
 _PREFIX = "/router/v1/dashboard"
 
@@ -32,11 +38,16 @@ class Since(Body):
     after: CursorList = Field(default=[])
 
 
+@dataclass
 class DashboardRoutes:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._admin = Admin(master)
-        self._keys = Keys(master)
+    config: Config
+    keyring: Keyring
+    status: ClusterStatus
+    reporter: Reporter
+    feed: Feed
+    store_error: Callable[[], str]
+    admin: Admin
+    key_routes: Keys
 
     def routers(self) -> list[tuple[APIRouter, Right]]:
         anyone, monitor, keyed, admin = (APIRouter(prefix=_PREFIX, include_in_schema=False) for _ in range(4))
@@ -44,7 +55,7 @@ class DashboardRoutes:
         anyone.get("/models")(self.models)
         monitor.get("/changes")(self.changes)
         keyed.get("/keys")(self.keys)
-        admin.get("/logs")(self._admin.logs)
+        admin.get("/logs")(self.admin.logs)
         return [
             (anyone, Right.VALID_KEY_OR_NONE),
             (monitor, Right.MONITOR),
@@ -60,7 +71,7 @@ class DashboardRoutes:
             has_patterns=caller.has_patterns,
             rights=sorted(set(caller.rights)),
             keyless_rights=self._keyless_rights(),
-            serves_tools=self._master.config.mcp.enabled,
+            serves_tools=self.config.mcp.enabled,
         )
 
     async def models(self, caller: CallerOf) -> Response:
@@ -68,7 +79,7 @@ class DashboardRoutes:
         rights = {*caller.rights, *self._keyless_rights()}
         choices = [
             choice
-            for choice in self._master.status.choices(caller)
+            for choice in self.status.choices(caller)
             if "monitor" in rights
             or (choice.chats and "inference" in rights)
             or (choice.has_tools and "tools" in rights)
@@ -76,20 +87,19 @@ class DashboardRoutes:
         return _json({"object": "list", "data": choices})
 
     async def changes(self, caller: CallerOf, since: Annotated[Since, Query()]) -> Response:
-        master = self._master
-        master.reporter.flush()
-        changes = await master.feed.changes(caller, since.after)
-        return _json({**changes, "time": time.time(), "store_error": master.store_error})
+        self.reporter.flush()
+        changes = await self.feed.changes(caller, since.after)
+        return _json({**changes, "time": time.time(), "store_error": self.store_error()})
 
     async def keys(self, caller: CallerOf) -> Response:
         if caller.has_patterns:
             raise Forbidden(
                 f"the key of {caller.name} has patterns, and the list of keys may name what they hide"
             )
-        return await self._keys.list_keys()
+        return await self.key_routes.list_keys()
 
     def _keyless_rights(self) -> list[str]:
-        keyless = keyless_rights(self._master.config, self._master.accounts.keyring)
+        keyless = keyless_rights(self.config, self.keyring)
         return list(dict.fromkeys(name for right, name in KEY_RIGHTS.items() if right in keyless))
 
 

@@ -1,6 +1,7 @@
 """The routes that declare models."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -9,9 +10,8 @@ from pydantic import Field
 
 from hostler_common.logs import audit
 from hostler_master.api.admin.bodies import Body, Done, Listing
-from hostler_master.declarations.service import not_declared
+from hostler_master.declarations.service import Declarations, not_declared
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
 from hostler_master.status.declaration_status import DeclarationRow, DeclarationStatus
 
 _DOCUMENT = WholeBody(
@@ -24,10 +24,10 @@ class ApplyOptions(Body):
     refresh: bool = Field(default=False, description="Pin the hub's newest revision of the same weights")
 
 
+@dataclass
 class DeclarationRoutes:
-    def __init__(self, master: Master) -> None:
-        self._declarations = master.declarations
-        self._status = DeclarationStatus(master.registry, master.directory, master.status)
+    declarations: Declarations
+    status: DeclarationStatus
 
     def routes(self) -> APIRouter:
         """They can make a node run a command, so no profile waives the admin key."""
@@ -41,16 +41,16 @@ class DeclarationRoutes:
     async def list_declarations(self) -> Listing[DeclarationRow]:
         """Every declaration, with its state on each node."""
         described = []
-        for row in await self._declarations.current():
-            described.append(self._status.describe(row))
+        for row in await self.declarations.current():
+            described.append(self.status.describe(row))
             await asyncio.sleep(0)  # with a thousand nodes, each takes 25 ms
         return Listing(data=described)
 
     async def get_declaration(self, name: str) -> DeclarationRow:
         """One declaration, with its state on each node."""
-        for row in await self._declarations.current():
+        for row in await self.declarations.current():
             if row.name == name:
-                return self._status.describe(row)
+                return self.status.describe(row)
         raise not_declared(name)
 
     async def apply_declaration(
@@ -61,12 +61,12 @@ class DeclarationRoutes:
         caller: CallerOf,
     ) -> DeclarationRow:
         """Store a declaration, and begin to roll it out. It answers before the nodes have downloaded."""
-        row = await self._declarations.apply(name, document, refresh=options.refresh)
+        row = await self.declarations.apply(name, document, refresh=options.refresh)
         audit(caller.name, "apply", model=name, version=row.wanted.id if row.wanted else "")
         return await self.get_declaration(name)
 
     async def remove_declaration(self, name: str, caller: CallerOf) -> Done:
         """Take the model off its nodes once its running requests end, and free its ID."""
-        await self._declarations.remove(name)
+        await self.declarations.remove(name)
         audit(caller.name, "remove", model=name)
         return Done()

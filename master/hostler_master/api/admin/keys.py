@@ -5,22 +5,28 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_validator
 
 from hostler_common.config.credentials import without_keys
+from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
 from hostler_common.logs import audit
 from hostler_common.patterns import matches
-from hostler_master.accounts.keyring import why_ended
+from hostler_master.accounts.caller import Caller
+from hostler_master.accounts.key_book import KeyBook
+from hostler_master.accounts.keyring import Keyring, why_ended
+from hostler_master.accounts.tally import Tally
 from hostler_master.api.admin.bodies import AS_TEXT, AnyCase, Body, CommaList, Duration, Listing, seconds_in
-from hostler_master.api.admin.client_setup import TrustStep, trust_steps
+from hostler_master.api.admin.client_setup import SetupStep, client_settings
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
+from hostler_master.routing.directory import Directory
+from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.store.keys import Grant, StoredKey
 from hostler_master.store.usage import DAY
 
@@ -51,6 +57,23 @@ Rights = Annotated[list[Annotated[Literal["inference", "tools", "monitor", "admi
 Pattern = Annotated[str, Field(max_length=255), AfterValidator(_printable)]
 Patterns = Annotated[list[Pattern], Field(max_length=MAX_PATTERNS), CommaList]
 Limit = Annotated[int, Field(strict=True, ge=1, le=10**15)]
+
+
+async def _client_url(
+    request: Request,
+    url: Annotated[
+        str,
+        Query(
+            max_length=2000,
+            pattern=r"^(https?://[^\s\p{C}]+)?$",
+            description="For `settings`: where clients reach the master",
+        ),
+    ] = "",
+) -> str:
+    return (url or str(request.base_url)).rstrip("/")
+
+
+ClientUrl = Annotated[str, Depends(_client_url)]
 
 
 class NewKey(Body):
@@ -108,17 +131,19 @@ class KeyRow(BaseModel):
 class IssuedKey(KeyRow):
     key: str = Field(description="The secret. It is never shown again")
     notes: list[str] = Field(description="What the admin should know about this key")
-    trust: list[TrustStep] = Field(description="How clients trust the master, if it has a private CA")
+    trust: list[SetupStep] = Field(description="How clients trust the master, if it has a private CA")
+    settings: list[SetupStep] = Field(description="What to give each kind of client")
 
 
+@dataclass
 class Keys:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._book = master.accounts.keys
-        self._keyring = master.accounts.keyring
-        self._tally = master.accounts.usage.tally
-        ca_file = master.config.ca_file  # a change to it needs a restart
-        self._trust = trust_steps(ca_file.read_text()) if ca_file else []
+    config: Config
+    book: KeyBook
+    keyring: Keyring
+    tally: Tally
+    directory: Directory
+    status: ClusterStatus
+    trust: list[SetupStep]
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["keys"])
@@ -128,39 +153,39 @@ class Keys:
         routes.delete("/router/v1/keys/{name}")(self.revoke)
         return routes
 
-    async def add(self, wanted: NewKey, caller: CallerOf, response: Response) -> IssuedKey:
+    async def add(self, wanted: NewKey, caller: CallerOf, url: ClientUrl, response: Response) -> IssuedKey:
         """Make a key. Only its hash is stored."""
-        key, secret = await self._book.add(wanted.name, wanted.grant(), wanted.expires)
+        key, secret = await self.book.add(wanted.name, wanted.grant(), wanted.expires)
         granted = wanted.model_dump(exclude_none=True, exclude={"name", "expires"})
         details = {
             name: ",".join(value) if isinstance(value, list) else value for name, value in granted.items()
         }
         audit(caller.name, "key_add", key=key.name, **details, expires=_expiry(key))
-        return self._issued(key, secret, None, response)
+        return self._issued(key, secret, None, url, response)
 
     async def list_keys(self) -> Response:
         """Every key, with the YAML's, and those that ended in the last 90 days."""
         with suppress(StoreError, TimeoutError):  # what is known will do
-            await asyncio.wait_for(self._book.refresh(), FRESH_LIST_SECONDS)
-        built_in = [StoredKey("", caller.name, caller.grant, 0) for caller in self._keyring.built_in.values()]
-        listing = await asyncio.to_thread(self._listing, [*built_in, *self._keyring.named.values()])
+            await asyncio.wait_for(self.book.refresh(), FRESH_LIST_SECONDS)
+        built_in = [StoredKey("", caller.name, caller.grant, 0) for caller in self.keyring.built_in.values()]
+        listing = await asyncio.to_thread(self._listing, [*built_in, *self.keyring.named.values()])
         return Response(listing, media_type="application/json")
 
     async def rotate(
-        self, name: Name, caller: CallerOf, response: Response, wanted: Rotation | None = None
+        self, name: Name, caller: CallerOf, url: ClientUrl, response: Response, wanted: Rotation | None = None
     ) -> IssuedKey:
         """Give a key a new secret. Its rights, limits and usage stay."""
         wanted = wanted or Rotation()
-        key, secret = await self._book.rotate(name, wanted.overlap, wanted.expires)
+        key, secret = await self.book.rotate(name, wanted.overlap, wanted.expires)
         audit(
             caller.name, "key_rotate", key=name, overlap_seconds=round(wanted.overlap), expires=_expiry(key)
         )
-        namesakes = [other for other in self._keyring.named.values() if other.name == name]
-        return self._issued(key, secret, _overlaps(namesakes).get(name), response)
+        namesakes = [other for other in self.keyring.named.values() if other.name == name]
+        return self._issued(key, secret, _overlaps(namesakes).get(name), url, response)
 
     async def revoke(self, name: Name, caller: CallerOf) -> KeyRow:
         """End every secret of a key. Its requests that were already admitted finish."""
-        key = await self._book.revoke(name)
+        key = await self.book.revoke(name)
         audit(caller.name, "key_revoke", key=name)
         return KeyRow(**self._row(key, None))
 
@@ -171,7 +196,7 @@ class Keys:
         return msgspec.json.encode({"object": "list", "data": rows})
 
     def _row(self, key: StoredKey, overlap_ends_at: float | None) -> dict[str, Any]:
-        now, last_used = time.time(), self._tally.last_used(key.name)
+        now, last_used = time.time(), self.tally.last_used(key.name)
         return {
             "name": key.name,
             "built_in": not key.digest,
@@ -182,19 +207,24 @@ class Keys:
             # An earlier use was by another key of this name.
             "last_used_at": _moment(last_used) if last_used >= key.created_at else None,
             "overlap_ends_at": _moment(overlap_ends_at),
-            "tokens_today": self._tally.tokens_today(key.name, now),
+            "tokens_today": self.tally.tokens_today(key.name, now),
         }
 
     def _issued(
-        self, key: StoredKey, secret: str, overlap_end: float | None, response: Response
+        self, key: StoredKey, secret: str, overlap_end: float | None, url: str, response: Response
     ) -> IssuedKey:
         response.headers["Cache-Control"] = "no-store"
+        holder = Caller(key.name, key.grant)
+        settings = client_settings(
+            url, secret, holder.rights, self.status.a_model_with_tools(holder) or "MODEL"
+        )
+        notes = list(self._notes(key.grant))
         return IssuedKey(
-            **self._row(key, overlap_end), key=secret, notes=list(self._notes(key.grant)), trust=self._trust
+            **self._row(key, overlap_end), key=secret, notes=notes, trust=self.trust, settings=settings
         )
 
     def _notes(self, grant: Grant) -> Iterator[str]:
-        config = self._master.config
+        config = self.config
         if config.security.profile == "trusted_lan":
             yield (
                 "security.profile is trusted_lan, so inference, status and most admin routes stay open "
@@ -205,7 +235,7 @@ class Keys:
             yield "now that a key has been issued, every client needs one"
         if "tools" in grant.allow and not config.mcp.enabled:
             yield "mcp.enabled is off, so there are no tools to use yet"
-        public_ids = [entry.ids[0] for entry in self._master.directory.by_key.values()]
+        public_ids = [entry.ids[0] for entry in self.directory.by_key.values()]
         for pattern in grant.models:
             if any(matches((pattern,), public_id) for public_id in public_ids):
                 continue

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Literal
@@ -9,11 +10,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
+from hostler_common.config.settings import Ranking
 from hostler_common.errors import BadRequest, NotFound, StoreError, Unavailable
 from hostler_common.logs import audit
 from hostler_master.api.admin.bodies import AnyCase, Body, Done, Duration, Listing, Name
+from hostler_master.fleet.registry import Registry
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
+from hostler_master.learning.learning import Learning
+from hostler_master.learning.lesson_book import LessonBook
 from hostler_master.store import call_ranks
 from hostler_master.store.learning import Subject
 from hostler_master.store.usage import DAY
@@ -56,11 +60,12 @@ class LearningList(Listing[SubjectRow]):
     enabled: bool = Field(description="Whether ranking.learn is on, here or on some node")
 
 
+@dataclass
 class LearningRoutes:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._learning = master.learning
-        self._book = master.learning.book
+    ranking: Ranking
+    registry: Registry
+    service: Learning
+    book: LessonBook
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["monitor"])
@@ -79,8 +84,8 @@ class LearningRoutes:
             call_ranks.summarize, since=since, hours=hours, subject=wanted.name, limit=MAX_PERIODS + 1
         )
         try:
-            await self._book.catch_up()
-            summed = await self._book.calls.run(read)
+            await self.book.catch_up()
+            summed = await self.book.calls.run(read)
         except StoreError as error:
             raise Unavailable(f"what was learned cannot be read now: {error}") from error
         if len(summed) > MAX_PERIODS:
@@ -88,11 +93,11 @@ class LearningRoutes:
         periods = defaultdict(list)
         for name, start, sums in summed:
             periods[name].append(_period(start, sums))
-        subjects, errors = self._book.subjects, self._learning.teacher.errors()
+        subjects, errors = self.book.subjects, self.service.teacher.errors()
         names = [name for name in sorted({*subjects, *periods}) if wanted.name in ("", name)]
-        members = self._master.registry.members.values()
+        members = self.registry.members.values()
         return LearningList(
-            enabled=self._master.config.ranking.learn or any(map(self._learning.is_on_for, members)),
+            enabled=self.ranking.learn or any(map(self.service.is_on_for, members)),
             data=[
                 _row(subjects.get(name, Subject(name)), errors.get(name), periods[name])
                 for name in filter(caller.sees, names)
@@ -102,16 +107,16 @@ class LearningRoutes:
     async def reset_learning(self, name: str, caller: CallerOf) -> Done:
         """Forget all that was learned for a toolset or a model. The figures of past calls stay."""
         try:
-            await self._book.catch_up()
-            if name not in self._book.subjects:
+            await self.book.catch_up()
+            if name not in self.book.subjects:
                 raise NotFound(
                     f'nothing has been learned for "{name[:200]}"; `hostler learning` lists the names, '
                     "and a toolset's tools are under its own"
                 )
-            await self._book.reset(name)
+            await self.book.reset(name)
         except StoreError as error:
             raise Unavailable(f"the reset needs the store: {error}") from error
-        self._learning.teacher.follow()
+        self.service.teacher.follow()
         audit(caller.name, "reset_learning", model=name)
         return Done()
 

@@ -1,12 +1,13 @@
 """The routes that change the cluster while it serves: draining a node, and reloading configs."""
 
 import asyncio
+from dataclasses import dataclass
 
 import msgspec
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from hostler_common.config.reloading import READ_SECONDS, Reloaded
+from hostler_common.config.reloading import READ_SECONDS, LiveConfig, Reloaded
 from hostler_common.errors import (
     BadRequest,
     ConfigError,
@@ -20,10 +21,12 @@ from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.api.admin.bodies import Body, Done
+from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.roster import Roster
+from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
-from hostler_master.routing.directory import POLL_SECONDS
+from hostler_master.routing.directory import POLL_SECONDS, Directory
 from hostler_master.routing.node_request import ask_node
 
 IDLE_LOOKS = 3  # in a row, and POLL_SECONDS apart, so that every master has heard of the drain
@@ -55,11 +58,14 @@ class ReloadOutcome(BaseModel):
     nodes: list[NodeReload]
 
 
+@dataclass
 class Maintenance:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._members = master.registry.members
-        self._directory = master.directory
+    live: LiveConfig
+    stopping: asyncio.Event
+    registry: Registry
+    roster: Roster
+    sessions: NodeSessions
+    directory: Directory
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
@@ -71,8 +77,8 @@ class Maintenance:
         """Give a node no new requests until it is resumed, across restarts."""
         node_id = wanted.node_id
         self._require_known(node_id)
-        was_drained = node_id in self._directory.ledger.drained
-        await self._directory.change(
+        was_drained = node_id in self.directory.ledger.drained
+        await self.directory.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained, node_id}))
         )
         if not was_drained:
@@ -83,9 +89,9 @@ class Maintenance:
 
     async def resume(self, wanted: NodeName, caller: CallerOf) -> Done:
         """Give a drained node requests again."""
-        if wanted.node_id not in self._directory.ledger.drained:
+        if wanted.node_id not in self.directory.ledger.drained:
             self._require_known(wanted.node_id)
-        await self._directory.change(
+        await self.directory.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained} - {wanted.node_id}))
         )
         audit(caller.name, "resume", node=wanted.node_id)
@@ -93,12 +99,12 @@ class Maintenance:
 
     async def reload(self, caller: CallerOf, wanted: Reload | None = None) -> ReloadOutcome:
         """Read the YAML, key files and certificates again, as SIGHUP does. Each reads its own."""
-        members, own = list(self._members.values()), Reloaded()
+        members, own = list(self.registry.members.values()), Reloaded()
         if wanted and wanted.node_id:
             members = [self._member(wanted.node_id)]
         else:
             try:
-                own = await self._master.live.reload(caller.name)
+                own = await self.live.reload(caller.name)
             except ConfigError as error:
                 raise BadRequest(f"nothing was changed: {error}") from error
             members = [m for m in members if m.departed_at is None and m.address != "local"]
@@ -111,26 +117,26 @@ class Maintenance:
         )
 
     def _require_known(self, node_id: str) -> None:
-        if node_id not in self._master.roster.missing():
+        if node_id not in self.roster.missing():
             self._member(node_id)
 
     def _member(self, node_id: str) -> Member:
-        if node_id not in self._members:
+        if node_id not in self.registry.members:
             raise NotFound(f'node "{node_id[:200]}" was not found')
-        return self._members[node_id]
+        return self.registry.members[node_id]
 
     async def _await_idle(self, node_id: str) -> None:
-        seconds, idle_looks = self._master.config.limits.drain_timeout, 0
-        deadline = self._master.registry.clock() + seconds
+        seconds, idle_looks = self.live.config.limits.drain_timeout, 0
+        deadline = self.registry.clock() + seconds
         while True:
-            idle_looks = idle_looks + 1 if await self._master.sessions.is_idle(node_id) else 0
-            if node_id not in self._directory.ledger.drained:
+            idle_looks = idle_looks + 1 if await self.sessions.is_idle(node_id) else 0
+            if node_id not in self.directory.ledger.drained:
                 raise Conflict(f"{node_id} was resumed before it was idle")
             if idle_looks == IDLE_LOOKS:
                 return
-            if self._master.stopping.is_set():
+            if self.stopping.is_set():
                 raise Unavailable(f"the master is stopping; {node_id} stays drained")
-            if not idle_looks and self._master.registry.clock() > deadline:
+            if not idle_looks and self.registry.clock() > deadline:
                 raise DeadlineExceeded(
                     f"{node_id} is still busy after limits.drain_timeout ({seconds:g} s); it stays drained"
                 )
@@ -138,10 +144,10 @@ class Maintenance:
 
     async def _reload_node(self, member: Member, caller: Caller) -> NodeReload:
         node_id = member.node_id
-        request = route_pb2.Request(operation=route_pb2.RELOAD, caller=caller.name)
+        request = route_pb2.Request(reload=route_pb2.Reload(), caller=caller.name)
         try:
             async with asyncio.timeout(READ_SECONDS + 5):
-                body = await ask_node(member, request, self._master.config.limits.control_bytes)
+                body = await ask_node(member, request, self.live.config.limits.control_bytes)
             outcome = msgspec.json.decode(body, type=Reloaded)
         except (Refusal, TimeoutError, ValueError) as error:
             return NodeReload(node_id=node_id, error=str(error) or "it did not answer")

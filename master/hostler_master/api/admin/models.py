@@ -1,12 +1,15 @@
 """The routes by which an operator steers models, and stops the master."""
 
 import asyncio
+from copy import copy
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, NotFound
 from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
@@ -14,12 +17,16 @@ from hostler_master.accounts.caller import Caller
 from hostler_master.api.admin.background import UnawaitedOf
 from hostler_master.api.admin.bodies import Body, Done
 from hostler_master.api.mcp.capabilities import start_servers
+from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
-from hostler_master.master import Master
+from hostler_master.routing.aliases import Aliases
+from hostler_master.routing.directory import Directory
+from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import ask
 from hostler_master.routing.record import RequestRecord
+from hostler_master.routing.resolver import Resolver
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import Ledger
 
@@ -55,12 +62,15 @@ class LogList(BaseModel):
     data: list[Log]
 
 
+@dataclass
 class Admin:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._registry = master.registry
-        self._directory = master.directory
-        self._limits = master.config.limits
+    config: Config
+    stopping: asyncio.Event
+    registry: Registry
+    directory: Directory
+    aliases: Aliases
+    resolver: Resolver
+    dispatcher: Dispatcher
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
@@ -90,26 +100,26 @@ class Admin:
 
     async def disable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Make a model answer 404 until it is enabled, across restarts."""
-        await self._directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", True))
+        await self.directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", True))
         audit(caller.name, "disable", model=wanted.model)
         return Done()
 
     async def enable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Serve a disabled model again."""
-        await self._directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", False))
+        await self.directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", False))
         audit(caller.name, "enable", model=wanted.model)
         return Done()
 
     async def forget(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Free an alias, or an ID with no replica, and hand it to the model that waits for it."""
-        view = self._registry.view()
+        view = self.registry.view()
 
         def edit(ledger: Ledger) -> str | None:
             public_ids.reconcile(ledger, view)
             heir = public_ids.forget(ledger, wanted.model, view)
             return next(name for name in heir.ids if name != wanted.model) if heir else None
 
-        heir = await self._directory.change(edit)
+        heir = await self.directory.change(edit)
         audit(caller.name, "forget", model=wanted.model)
         return Done(handed_to=heir)
 
@@ -118,7 +128,7 @@ class Admin:
     ) -> LogList:
         """The recent output of a model's backend and tool servers, with secrets removed."""
         replicas = self._replicas(self._public_id(model, caller), node_id)
-        bodies = await self._ask_each(replicas, route_pb2.READ_LOG, record)
+        bodies = await self._ask_each(replicas, route_pb2.Request(read_log=route_pb2.ReadLog()), record)
         try:
             outputs = [msgspec.json.decode(body, type=list[str]) for body in bodies]
         except ValueError as error:
@@ -132,20 +142,20 @@ class Admin:
     async def shutdown(self, caller: CallerOf) -> Done:
         """Stop this master as SIGTERM would."""
         audit(caller.name, "shutdown")
-        self._master.stopping.set()
+        self.stopping.set()
         return Done()
 
     async def _load(self, wanted: Load, caller: Caller, record: RequestRecord) -> Done:
         model = self._public_id(wanted.model, caller)
-        request = route_pb2.Request(operation=route_pb2.LOAD, public_id=model)
+        request = route_pb2.Request(load=route_pb2.Load(), public_id=model)
         job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
-        node_request, _ = await self._master.dispatcher.send(job)
+        node_request, _ = await self.dispatcher.send(job)
         node_request.close()
         audit(caller.name, "load", model=record.model, node=record.node)
         report = node_request.replica.report
         if report.weights and report.mcp and not report.mcp_capabilities and not wanted.node_id:
-            await start_servers(self._master, model, caller, record.request_id)
-        await self._master.resolver.await_reports(
+            await start_servers(self.dispatcher, model, caller, record.request_id)
+        await self.resolver.await_reports(
             [node_request.replica], loaded=bool(node_request.replica.report.weights)
         )
         return Done(node_id=job.record.node)
@@ -154,7 +164,7 @@ class Admin:
         if wanted.model is not None:
             replicas = self._replicas(self._public_id(wanted.model, caller), wanted.node_id)
         else:
-            member = self._registry.members.get(wanted.node_id or self._master.config.cluster.node_id)
+            member = self.registry.members.get(wanted.node_id or self.config.cluster.node_id)
             if member is None or member.departed_at is not None:
                 raise (NotFound if wanted.node_id else BadRequest)(
                     "name a model, or the node_id of a connected node"
@@ -162,32 +172,27 @@ class Admin:
             capability = {"text": "completion", "embeddings": "embedding"}.get(wanted.target)
             replicas = [r for r in member.replicas.values() if capability in (None, *r.report.capabilities)]
         audit(caller.name, "unload", model=wanted.model or "*", node=wanted.node_id or "")
-        await self._ask_each(replicas, route_pb2.UNLOAD, record)
-        await self._master.resolver.await_reports(replicas, loaded=False)
+        await self._ask_each(replicas, route_pb2.Request(unload=route_pb2.Unload()), record)
+        await self.resolver.await_reports(replicas, loaded=False)
         return Done()
 
     def _public_id(self, name: str, caller: Caller) -> str:
         """A model wins over an alias here, or one that an alias hides could not be managed."""
-        return name if name in self._directory.by_id else self._master.aliases.first(name, caller)
+        return name if name in self.directory.by_id else self.aliases.first(name, caller)
 
     def _replicas(self, public_id: str, node_id: str | None) -> list[Replica]:
-        pool = self._registry.pools.get(self._directory.ledger.find(public_id).key)
+        pool = self.registry.pools.get(self.directory.ledger.find(public_id).key)
         replicas = [r for name, r in sorted(pool.replicas.items()) if node_id in (None, name)] if pool else []
         if node_id and not replicas:
             raise NotFound(f'node "{node_id[:200]}" has no replica of {public_id}')
         return replicas
 
     async def _ask_each(
-        self, replicas: list[Replica], operation: route_pb2.Operation, record: RequestRecord
+        self, replicas: list[Replica], request: route_pb2.Request, record: RequestRecord
     ) -> list[bytes]:
-        request_id, limit = record.request_id, self._limits.control_bytes
+        request.request_id, limit = record.request_id, self.config.limits.control_bytes
         try:
-            async with asyncio.timeout(self._limits.queue_timeout + 10):
-                return await asyncio.gather(
-                    *(
-                        ask(replica, route_pb2.Request(operation=operation, request_id=request_id), limit)
-                        for replica in replicas
-                    )
-                )
+            async with asyncio.timeout(self.config.limits.queue_timeout + 10):
+                return await asyncio.gather(*(ask(replica, copy(request), limit) for replica in replicas))
         except TimeoutError:
             raise DeadlineExceeded("a node did not answer within limits.queue_timeout") from None

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -12,13 +13,18 @@ from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
+from hostler_common.config.settings import Config
 from hostler_common.errors import Forbidden
+from hostler_master.accounts.accounts import Accounts
 from hostler_master.api.admin.bodies import AnyCase, Body, CommaList, CursorList, Duration, Listing, Name
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.master import Master
+from hostler_master.routing.directory import Directory
 from hostler_master.routing.record import RequestRecord
-from hostler_master.status.history import RequestRow, row_of
+from hostler_master.status.cluster_status import ClusterStatus
+from hostler_master.status.history import History, RequestRow, row_of
+from hostler_master.status.metrics import Metrics
+from hostler_master.status.reporter import Reporter
 from hostler_master.status.rows import AliasRow, NodeRow, RefusedRow, ReplicaRow
 from hostler_master.store.usage import DAY, HOUR, UsageQuery
 
@@ -81,10 +87,16 @@ class Usage(BaseModel):
     tool_calls: int
 
 
+@dataclass
 class Monitoring:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._status = master.status
+    config: Config
+    accounts: Accounts
+    directory: Directory
+    status: ClusterStatus
+    reporter: Reporter
+    history: History
+    collector: Metrics
+    store_error: Callable[[], str]
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["monitor"])
@@ -101,29 +113,29 @@ class Monitoring:
 
     async def models(self, caller: CallerOf) -> Response:
         """Every replica of every model, with its state and errors."""
-        await self._master.directory.caught_up()
-        return await _listing(self._status.replicas(caller), aliases=self._status.aliases(caller))
+        await self.directory.caught_up()
+        return await _listing(self.status.replicas(caller), aliases=self.status.aliases(caller))
 
     async def nodes(self, caller: CallerOf) -> Response:
         """Every node, with those that left in the last hour."""
-        await self._master.directory.caught_up()
+        await self.directory.caught_up()
         return await _listing(
-            self._status.nodes(caller),
-            store_error=self._master.store_error or None,
-            refused=self._status.node_survey.refused(),
+            self.status.nodes(caller),
+            store_error=self.store_error() or None,
+            refused=self.status.node_survey.refused(),
         )
 
     async def metrics(self, caller: CallerOf) -> Response:
         """Prometheus metrics."""
-        self._master.reporter.flush()
-        state = self._status.replicas(caller), self._status.nodes(caller), not self._master.store_error
-        text = await asyncio.to_thread(self._master.metrics.render, caller, *state)
+        self.reporter.flush()
+        state = self.status.replicas(caller), self.status.nodes(caller), not self.store_error()
+        text = await asyncio.to_thread(self.collector.render, caller, *state)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def requests(self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]) -> RequestList:
         """This master's latest finished requests, the newest first."""
-        self._master.reporter.flush()
-        history = self._master.history
+        self.reporter.flush()
+        history = self.history
         records = filter(wanted.admits, history.visible_to(caller, wanted.after))
         return RequestList(data=list(map(row_of, islice(records, wanted.limit))), cursor=history.cursor)
 
@@ -131,13 +143,13 @@ class Monitoring:
         """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""
         key = wanted.key
         if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(
-            self._master.config, self._master.accounts.keyring
+            self.config, self.accounts.keyring
         ):
             if key not in ("", caller.name):
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name
         query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
-        rows = await self._master.accounts.usage.summarize(query, caller.grant.models)
+        rows = await self.accounts.usage.summarize(query, caller.grant.models)
         return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import inf
 from typing import Annotated, Any
@@ -11,13 +12,16 @@ import msgspec
 from fastapi import APIRouter, Header
 from pydantic import BaseModel
 
+from hostler_common.apis import ollama
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BadRequest, Refusal
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
-from hostler_master.master import Master
+from hostler_master.routing.aliases import Aliases
+from hostler_master.routing.directory import Directory
 from hostler_master.routing.node_request import ask
-from hostler_master.status.cluster_status import Served
+from hostler_master.status.cluster_status import ClusterStatus, Served
 
 VERSION = "0.24.0"  # of the Ollama whose API we serve, as clients turn features on by it
 DESCRIBE_SECONDS = 2
@@ -35,33 +39,33 @@ class _Description(msgspec.Struct):
     template: str = ""
 
 
+@dataclass
 class OllamaDiscovery:
-    def __init__(self, master: Master) -> None:
-        self._status = master.status
-        self._aliases = master.aliases
-        self._directory = master.directory
-        self._limits = master.config.limits
+    limits: Limits
+    status: ClusterStatus
+    aliases: Aliases
+    directory: Directory
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["discovery"])
-        routes.get("/api/version")(self.version)
-        routes.get("/api/tags")(self.tags)
-        routes.get("/api/ps")(self.loaded)
-        routes.post("/api/show")(self.show)
+        routes.get(ollama.VERSION)(self.version)
+        routes.get(ollama.TAGS)(self.tags)
+        routes.get(ollama.LOADED)(self.loaded)
+        routes.post(ollama.SHOW)(self.show)
         return routes
 
     async def version(self) -> dict[str, Any]:
         return {"version": VERSION}
 
     async def tags(self, caller: CallerOf) -> dict[str, Any]:
-        await self._directory.caught_up()
-        return {"models": [self._listed(*each) for each in self._status.callable_names(caller).items()]}
+        await self.directory.caught_up()
+        return {"models": [self._listed(*each) for each in self.status.callable_names(caller).items()]}
 
     async def loaded(self, caller: CallerOf) -> dict[str, Any]:
         return {
             "models": [
                 {**self._listed(name, model), **_residence(model.loaded, time.time())}
-                for name, model in self._status.served(caller).items()
+                for name, model in self.status.served(caller).items()
                 if model.loaded
             ]
         }
@@ -75,7 +79,7 @@ class OllamaDiscovery:
     ) -> dict[str, Any]:
         if not (name := shown.model or shown.name):
             raise BadRequest('name a model: "model" in the body')
-        model = self._status.callable_as(name, caller)
+        model = self.status.callable_as(name, caller)
         listed, context = self._listed(name, model), model.report.card.context
         description, capabilities = await self._describe(model, record.request_id), listed["capabilities"]
         if user_agent.startswith("ollama/") and "completion" in capabilities:
@@ -94,10 +98,10 @@ class OllamaDiscovery:
 
     async def _describe(self, model: Served, request_id: str) -> _Description:
         """Empty if its node is silent, as the rest of the reply is still of use."""
-        request = route_pb2.Request(operation=route_pb2.DESCRIBE, request_id=request_id)
+        request = route_pb2.Request(describe=route_pb2.Describe(), request_id=request_id)
         with suppress(Refusal, TimeoutError, ValueError, RecursionError):
             async with asyncio.timeout(DESCRIBE_SECONDS):
-                body = await ask(model.described_by, request, self._limits.control_bytes)
+                body = await ask(model.described_by, request, self.limits.control_bytes)
             return msgspec.json.decode(body, type=_Description)
         return _Description()
 
@@ -105,7 +109,7 @@ class OllamaDiscovery:
         report, card = model.report, model.report.card
         return {
             "name": name,
-            "model": self._aliases.tagged(name),
+            "model": self.aliases.tagged(name),
             "modified_at": _timestamp(report.created),
             "size": report.size,
             "digest": report.weights,

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from hostler_common.apis import openai
 from hostler_common.rpc import route_pb2
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.routing.directory import Directory
@@ -13,7 +14,7 @@ from hostler_master.status.cluster_status import ClusterStatus
 def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
-    @routes.get("/v1/models")
+    @routes.get(openai.MODELS)
     async def list_models(caller: CallerOf) -> dict[str, Any]:
         await directory.caught_up()
         return {
@@ -21,7 +22,7 @@ def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
             "data": [_openai(name, model.report) for name, model in status.callable_names(caller).items()],
         }
 
-    @routes.get("/v1/models/{model:path}")  # an alias may have a slash, as in openai/gpt-4o
+    @routes.get(openai.MODELS + "/{model:path}")  # an alias may have a slash, as in openai/gpt-4o
     async def get_model(model: str, caller: CallerOf) -> dict[str, Any]:
         return _openai(model, status.callable_as(model, caller).report)
 

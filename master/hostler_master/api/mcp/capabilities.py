@@ -11,9 +11,11 @@ from hostler_common.patterns import restricts
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.http.request import HttpRequest
-from hostler_master.master import Master
+from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
+from hostler_master.routing.resolver import Resolver
+from hostler_master.routing.tool_homes import ToolHomes
 
 WAIT_SECONDS = 5  # the Python client gives a handshake 10 s
 TOOLS_ONLY = ("tools",)
@@ -24,31 +26,33 @@ def serves_only_tools(caller: Caller) -> bool:
     return restricts(caller.grant.tools)
 
 
-async def capabilities_of(master: Master, http: HttpRequest, model: str, affinity: str) -> Sequence[str]:
+async def capabilities_of(
+    resolver: Resolver, homes: ToolHomes, dispatcher: Dispatcher, http: HttpRequest, model: str, affinity: str
+) -> Sequence[str]:
     """From the nodes' reports. Only if no node has started the model's servers is its home asked to."""
-    entry, pool = await master.resolver.resolve(model, http.caller, tools=True)
+    entry, pool = await resolver.resolve(model, http.caller, tools=True)
     if serves_only_tools(http.caller):
         return TOOLS_ONLY
-    home = None if affinity else pool.replicas.get(master.homes.node_of(entry))
+    home = None if affinity else pool.replicas.get(homes.node_of(entry))
     for replica in pool.replicas.values() if home is None else [home]:
         if replica.report.mcp_capabilities:
             return replica.report.mcp_capabilities
     try:
         async with asyncio.timeout(WAIT_SECONDS):
-            return await start_servers(master, model, http.caller, http.record.request_id, affinity)
+            return await start_servers(dispatcher, model, http.caller, http.record.request_id, affinity)
     except TimeoutError:
         return CAPABILITIES  # a client asks only for what it was told of, and is told only once
 
 
 async def start_servers(
-    master: Master, model: str, caller: Caller, request_id: str, affinity: str = ""
+    dispatcher: Dispatcher, model: str, caller: Caller, request_id: str, affinity: str = ""
 ) -> Sequence[str]:
     """On the model's tool home. Returns what they offer. A failure shows in status, and is not raised."""
-    request = route_pb2.Request(operation=route_pb2.MCP, public_id=model, method=ASK_CAPABILITIES)
+    request = route_pb2.Request(public_id=model, mcp=route_pb2.McpMethod(method=ASK_CAPABILITIES))
     record = RequestRecord(request_id, "", "", 0)  # it counts in nobody's usage
     job = Job(record, request, caller=caller, affinity=affinity)
     try:
-        node_request, _ = await master.dispatcher.send(job)
+        node_request, _ = await dispatcher.send(job)
         with node_request:
             return msgspec.json.decode(await node_request.read_all(1024), type=list[str])
     except (Refusal, ValueError):

@@ -10,9 +10,8 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.apis.mcp import CLIENT_CAPABILITIES_KEY, METHODS
+from hostler_common.apis.mcp import CLIENT_CAPABILITIES_KEY, METHODS, decode_header
 from hostler_common.errors import RpcError
-from hostler_common.mcp_headers import decode_header
 
 MODERN = "2026-07-28"
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")

@@ -2,11 +2,12 @@
 
 import msgspec
 
+from hostler_common.apis.base import SSE
 from hostler_common.apis.mcp import ProgressLine
 from hostler_common.errors import BackendFailed, Phase
 from hostler_common.lines import LineBuffer
 from hostler_common.rpc.multiplexer import WINDOW
-from hostler_master.http.request import SSE, HttpRequest
+from hostler_master.http.request import HttpRequest
 from hostler_master.routing.node_request import NodeRequest
 
 _FRAMING_BYTES = 1024
@@ -16,7 +17,7 @@ _decode_line = msgspec.json.Decoder(ProgressLine).decode
 
 def accepts_events(http: HttpRequest) -> bool:
     accepted = http.headers.get(b"accept", b"*/*").lower()
-    return SSE in accepted or b"*/*" in accepted
+    return SSE.encode() in accepted or b"*/*" in accepted
 
 
 def event(message: bytes) -> bytes:
@@ -25,8 +26,8 @@ def event(message: bytes) -> bytes:
 
 async def relay_progress(
     http: HttpRequest, node_request: NodeRequest, token: object, limit: int
-) -> tuple[bool, bytes]:
-    """Begins the reply, and leaves it open. Returns whether the outcome is an error, and its body."""
+) -> tuple[str, bytes]:
+    """Begins the reply, and leaves it open. Returns the outcome's kind of error, if any, and its body."""
     await http.start(200, SSE)
     buffer = LineBuffer(limit + _FRAMING_BYTES + WINDOW)  # The chunk that ends a line may have further ones.
     while chunk := await node_request.read():
@@ -40,7 +41,7 @@ async def relay_progress(
             await http.write(b"".join(map(event, reports)))
         if lines[-1].progress is None:
             await node_request.read()  # its end, which brings the trailer
-            return bool(lines[-1].error), bytes(lines[-1].error or lines[-1].result)
+            return lines[-1].error_kind, bytes(lines[-1].outcome)
     raise BackendFailed("the node sent a malformed reply", phase=Phase.RUNNING)
 
 

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from hostler_common import __version__
 from hostler_common.apis.mcp import METHODS
-from hostler_common.errors import BackendFailed, Phase, RpcError
+from hostler_common.errors import BackendFailed, Phase, RpcError, UnknownTool
 from hostler_master.api.mcp.envelope import LEGACY, MODERN, Message, decode_members, is_object
 
 _SERVER_KEY = "io.modelcontextprotocol/serverInfo"
@@ -82,13 +82,13 @@ def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
     return status, _encode({"jsonrpc": "2.0", "id": message.id, "error": Raw(body)})
 
 
-def describe_error(body: bytes) -> str:
+def describe_error(kind: str, body: bytes) -> str:
     """For the record, and so without the error's own message, which may quote arguments."""
     try:
         error = msgspec.json.decode(body, type=_Code)
     except (ValueError, RecursionError):
         return "the MCP server's error is malformed"
-    if error.message.startswith("Unknown tool"):
+    if kind == UnknownTool.__name__:
         return "there is no such tool, or it is outside the key's patterns"
     return f"the request was answered with the JSON-RPC error {error.code}"
 

@@ -7,29 +7,33 @@ from typing import TypeVar
 
 import msgspec
 
-from hostler_common.apis.mcp import METHODS, PROGRESS_LINES
+from hostler_common.apis import mcp
+from hostler_common.apis.base import NDJSON
+from hostler_common.apis.mcp import METHODS, NULL_ID
+from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, Refusal, RpcError
 from hostler_common.rpc import route_pb2
+from hostler_common.rpc.operations import tool_client
 from hostler_common.rpc.selection import SEARCH_TOOL, Feedback, Selection
+from hostler_master.accounts.accounts import Accounts
 from hostler_master.api.mcp import envelope, progress, results
 from hostler_master.api.mcp.capabilities import capabilities_of, serves_only_tools
 from hostler_master.api.mcp.envelope import Envelope, Message
-from hostler_master.http.rendering import MCP_PATH, NULL_ID, error_body
 from hostler_master.http.request import HttpRequest
-from hostler_master.master import Master
+from hostler_master.learning.learning import Learning
+from hostler_master.routing.aliases import Aliases
+from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import message_of
+from hostler_master.routing.resolver import Resolver
+from hostler_master.routing.tool_homes import ToolHomes
 
 T = TypeVar("T")
 
 SELECT_PATH = "/router/v1/tools/select"
 FEEDBACK_PATH = "/router/v1/tools/feedback"
 
-_OPERATIONS = {
-    "tools/list": route_pb2.LIST_TOOLS,
-    "tools/call": route_pb2.CALL_TOOL,
-    **dict.fromkeys(METHODS, route_pb2.MCP),
-}
+_FORWARDED_METHODS = {"tools/list", "tools/call", *METHODS}
 
 
 @dataclass(slots=True)
@@ -75,31 +79,32 @@ def _note_tool(http: HttpRequest, message: Message) -> None:
         http.record.note_tool(message.tool)
 
 
+@dataclass
 class ToolRoutes:
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._limits = master.config.limits
-        self._accounts = master.accounts
-        self._resolver = master.resolver
-        self._dispatcher = master.dispatcher
-        self._learning = master.learning
+    limits: Limits
+    accounts: Accounts
+    aliases: Aliases
+    resolver: Resolver
+    homes: ToolHomes
+    dispatcher: Dispatcher
+    learning: Learning
 
     @property
     def _deadline(self) -> float:
         """The node enforces each of these limits. Their sum is a backstop, in case it fails to."""
-        limits = self._limits
+        limits = self.limits
         # A cold start may take six times `tool_start_timeout`, and a resent call waits for two restarts.
         return limits.queue_timeout + 2 * limits.tool_timeout + 8 * limits.tool_start_timeout + 10
 
     async def mcp(self, http: HttpRequest) -> None:
         target = _target(http)
         if not target.model:
-            raise BadRequest("name a model in the URL: /router/mcp?model=ID")
+            raise BadRequest(f"name a model in the URL: {mcp.PATH}?model=ID")
         decoded = await http.parse(await self._read(http), envelope.decode)
         http.watch(self._deadline)
         if not isinstance(decoded, list):
             http.rpc_id = envelope.usable_id(decoded) or NULL_ID
-        target.model = self._master.aliases.first(target.model, http.caller)
+        target.model = self.aliases.first(target.model, http.caller)
         if isinstance(decoded, list):
             status, body = await self._answer_batch(http, target, decoded)
         else:
@@ -113,48 +118,46 @@ class ToolRoutes:
     async def select(self, http: HttpRequest) -> None:
         body = await self._read(http)
         selection = await http.parse(body, _parse_selection)
-        await self._rank(http, route_pb2.Request(operation=route_pb2.SELECT_TOOLS), selection.model, body)
+        await self._rank(http, route_pb2.Request(select_tools=route_pb2.RankTools()), selection.model, body)
 
     async def feedback(self, http: HttpRequest) -> None:
         body = await self._read(http)
         feedback = await http.parse(body, _parse_feedback)
-        if not self._learning.book.inbox.has_room_for(http.caller.name):
+        if not self.learning.book.inbox.has_room_for(http.caller.name):
             raise QueueFull("too many lessons are waiting to be saved; send this one again later")
-        await self._rank(http, route_pb2.Request(operation=route_pb2.FEEDBACK), feedback.model, body)
+        await self._rank(http, route_pb2.Request(feedback=route_pb2.RankTools()), feedback.model, body)
 
     async def _rank(self, http: HttpRequest, request: route_pb2.Request, model: str, body: bytes) -> None:
         http.watch(self._deadline)
-        request.public_id = self._master.aliases.first(model, http.caller)
+        request.public_id = self.aliases.first(model, http.caller)
         job = Job(http.record, request, body, http.caller, affinity=_target(http).affinity)
-        job.prepare = self._learning.prepare
+        job.prepare = self.learning.prepare
         _, result = await self._forward(http, job)
         await http.respond(200, result)
 
     async def _read(self, http: HttpRequest) -> bytes:
-        return (await http.read_body(self._limits.control_bytes, "max_control_body_mb")).removeprefix(
-            BOM_UTF8
-        )
+        return (await http.read_body(self.limits.control_bytes, "max_control_body_mb")).removeprefix(BOM_UTF8)
 
     async def _answer(
         self, http: HttpRequest, target: _Target, sent: Envelope, *, may_stream: bool = False
     ) -> tuple[int, bytes]:
         http.rpc_id = envelope.usable_id(sent) or NULL_ID
         message = envelope.check(sent, http.headers)
-        if message is None or message.method not in _OPERATIONS:
+        if message is None or message.method not in _FORWARDED_METHODS:
             return await self._answer_here(http, target, message)
         job = self._job(http, target, message)
         if message.method in METHODS and serves_only_tools(http.caller):
-            await self._resolver.resolve(target.model, http.caller, tools=True)
+            await self.resolver.resolve(target.model, http.caller, tools=True)
             raise envelope.unknown_method(message.method, message.modern)
         if may_stream and message.progress_token is not None:
-            job.request.wants_progress = progress.accepts_events(http)
+            tool_client(job.request).wants_progress = progress.accepts_events(http)
         try:
-            is_error, result = await self._forward(http, job, message.progress_token)
+            error_kind, result = await self._forward(http, job, message.progress_token)
         except BaseException:
             _note_tool(http, message)
             raise
-        if is_error:
-            http.record.error, http.record.message = RpcError.code, results.describe_error(result)
+        if error_kind:
+            http.record.error, http.record.message = RpcError.code, results.describe_error(error_kind, result)
             return results.relayed_error(message, result)
         if not http.record.attempts[-1].tool:
             _note_tool(http, message)
@@ -168,18 +171,20 @@ class ToolRoutes:
     ) -> tuple[int, bytes]:
         """A notification, a ping or a handshake."""
         if message is None or message.method == "ping":
-            await self._resolver.resolve(target.model, http.caller, tools=True)
+            await self.resolver.resolve(target.model, http.caller, tools=True)
             return (202, b"") if message is None else (200, results.handshake_result(message))
-        capabilities = await capabilities_of(self._master, http, target.model, target.affinity)
+        capabilities = await capabilities_of(
+            self.resolver, self.homes, self.dispatcher, http, target.model, target.affinity
+        )
         return 200, results.handshake_result(message, capabilities)
 
     async def _answer_batch(
         self, http: HttpRequest, target: _Target, batch: list[msgspec.Raw]
     ) -> tuple[int, bytes]:
         envelope.check_batch(batch, http.headers)
-        await self._resolver.resolve(target.model, http.caller, tools=True)
+        await self.resolver.resolve(target.model, http.caller, tools=True)
         answers = []
-        room = self._limits.control_bytes
+        room = self.limits.control_bytes
         for item in batch:
             http.rpc_id = NULL_ID
             try:
@@ -191,50 +196,50 @@ class ToolRoutes:
                     raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
             except Refusal as error:
                 http.record.error, http.record.message = error.code, message_of(error)
-                answer = error_body(error, MCP_PATH, http.rpc_id)
+                answer = http.error_body(error)
             room -= len(answer)
             if answer:
                 answers.append(answer)
         return (200, b"[" + b",".join(answers) + b"]") if answers else (202, b"")
 
     def _job(self, http: HttpRequest, target: _Target, message: Message) -> Job:
-        request = route_pb2.Request(
-            operation=_OPERATIONS[message.method],
-            method=message.method if message.method in METHODS else "",
-            public_id=target.model,
-            modern=message.modern,
-            search=target.mode == "search",
-            always_visible=target.always_visible,
+        client = route_pb2.ToolClient(
+            modern=message.modern, search=target.mode == "search", always_visible=target.always_visible
         )
-        for name, value in http.headers.items() if message.modern else ():
-            if name.startswith(b"mcp-param-"):
-                request.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
+        if message.method == "tools/call":
+            request = route_pb2.Request(call_tool=route_pb2.CallTool(client=client))
+            for name, value in http.headers.items() if message.modern else ():
+                if name.startswith(b"mcp-param-"):
+                    request.call_tool.headers[name.decode("latin-1")] = value.decode("latin-1").strip()
+        elif message.method == "tools/list":
+            request = route_pb2.Request(list_tools=route_pb2.ListTools(client=client))
+        else:
+            request = route_pb2.Request(mcp=route_pb2.McpMethod(client=client, method=message.method))
+        request.public_id = target.model
         body = b"" if message.method == "tools/list" else memoryview(message.params)
-        is_search = request.search and message.method == "tools/call" and message.tool == SEARCH_TOOL
-        prepare = self._learning.prepare if is_search else None
+        is_search = client.search and message.method == "tools/call" and message.tool == SEARCH_TOOL
+        prepare = self.learning.prepare if is_search else None
         return Job(http.record, request, body, http.caller, affinity=target.affinity, prepare=prepare)
 
-    async def _forward(
-        self, http: HttpRequest, job: Job, progress_token: object = None
-    ) -> tuple[bool, bytes]:
-        """Whether the outcome is a JSON-RPC error, and its body."""
-        job.request.tool_patterns.extend(job.caller.grant.tools)
-        record, is_call = job.record, job.request.operation == route_pb2.CALL_TOOL
-        limit = self._limits.control_bytes
-        with self._accounts.admit(job.caller, spends_tokens=False):
+    async def _forward(self, http: HttpRequest, job: Job, progress_token: object = None) -> tuple[str, bytes]:
+        """Returns the kind of JSON-RPC error that the outcome is, if any, and its body."""
+        tool_client(job.request).tool_patterns.extend(job.caller.grant.tools)
+        record, is_call = job.record, job.operation == "call_tool"
+        limit = self.limits.control_bytes
+        with self.accounts.admit(job.caller, spends_tokens=False):
             earlier_jobs, may_have_run = record.jobs, True
             try:
-                node_request, reply = await self._dispatcher.send(job)
+                node_request, reply = await self.dispatcher.send(job)
                 with node_request:
-                    if job.request.wants_progress and reply.content_type == PROGRESS_LINES:
-                        is_error, result = await progress.relay_progress(
+                    if tool_client(job.request).wants_progress and reply.content_type == NDJSON:
+                        error_kind, result = await progress.relay_progress(
                             http, node_request, progress_token, limit
                         )
                     else:
-                        is_error, result = reply.rpc_error, await node_request.read_all(limit)
-                self._learning.take(job.caller.name, node_request.replica, node_request.lessons)
-                may_have_run = not is_error or bool(node_request.attempt.tool)
-                return is_error, result
+                        error_kind, result = reply.rpc_error, await node_request.read_all(limit)
+                self.learning.take(job.caller.name, node_request.replica, node_request.lessons)
+                may_have_run = not error_kind or bool(node_request.attempt.tool)
+                return error_kind, result
             except Refusal as error:
                 may_have_run = error.phase is Phase.RUNNING
                 raise

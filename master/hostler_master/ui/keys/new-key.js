@@ -1,10 +1,8 @@
 // Makes a key, and shows its secret this once.
 
 import { BASE, change } from "../api.js";
-import { cluster } from "../cluster.js";
 import { button, checkbox, copyable, field, form, input, select } from "../parts/controls.js";
 import { element, elementWith } from "../parts/dom.js";
-import { pretty } from "../parts/exact-json.js";
 
 const RIGHTS = { inference: true, tools: true, monitor: false, admin: false };
 const TEXTS = {
@@ -39,7 +37,7 @@ export function newKeyForm(onIssued) {
     const wanted = { name: name.value.trim(), allow, priority: priority.value };
     for (const { id, box } of texts) if (box.value.trim()) wanted[id] = box.value.trim();
     for (const { id, box } of limits) if (box.value) wanted[id] = Number(box.value);
-    const key = await change("POST", "keys", wanted);
+    const key = await change("POST", "keys", wanted, { url: BASE.href });
     node.reset();
     onIssued(key);
   }
@@ -72,65 +70,9 @@ export function issuedKey(key, onDone) {
     { tabIndex: -1, role: "group", ariaLabel: title },
     element("h3", title),
     copyable("The key", key.key),
-    key.trust.map(({ title, text }) => copyable(title, text)),
-    settingsFor(key).map(([heading, text]) => copyable(heading, text)),
+    [...key.trust, ...key.settings].map(({ title, text }) => copyable(title, text)),
     key.notes.map((note) => element("p.caution", note)),
     done,
   );
   return node;
-}
-
-/** The same as `hostler key add` prints. */
-function settingsFor(key) {
-  const url = BASE.href.replace(/\/$/, "");
-  const has = (...rights) => rights.some((right) => key.allow.includes(right));
-  const variables = (values) =>
-    Object.entries(values)
-      .map(([name, value]) => `export ${name}=${shellQuoted(value)}`)
-      .join("\n");
-  const server = {
-    type: "http",
-    url: `${url}/router/mcp?${new URLSearchParams({ model: aModelWithTools(key) })}`,
-    headers: { Authorization: `Bearer ${key.key}` },
-  };
-  return [
-    has("inference") && [
-      "OpenAI clients",
-      variables({ OPENAI_BASE_URL: `${url}/v1`, OPENAI_API_KEY: key.key }),
-    ],
-    has("inference") && [
-      "Anthropic clients",
-      variables({ ANTHROPIC_BASE_URL: url, ANTHROPIC_API_KEY: key.key }),
-    ],
-    has("inference") && ["Ollama's Python client", variables({ OLLAMA_HOST: url, OLLAMA_API_KEY: key.key })],
-    has("tools", "admin") && ["MCP clients", pretty({ mcpServers: { hostler: server } })],
-    has("monitor", "admin") && [
-      "The hostler command",
-      variables({ HOSTLER_URL: url, HOSTLER_ADMIN_TOKEN: key.key }),
-    ],
-  ].filter(Boolean);
-}
-
-const shellQuoted = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'"'"'`)}'`);
-
-function aModelWithTools(key) {
-  const isAllowed = (name) => (key.models ?? ["*"]).some((pattern) => matches(pattern, name));
-  const hasTools = ({ replicas }) => replicas.some((replica) => replica.mcp_enabled && replica.available);
-  const fitting = cluster.models.filter((model) => hasTools(model) && isAllowed(model.name));
-  const toolset = fitting.find(({ replicas }) => replicas.some((each) => each.available && !each.model_hash));
-  return (toolset ?? fitting[0])?.name ?? "MODEL";
-}
-
-/** Only `*` is special. */
-function matches(pattern, name) {
-  const [first, ...rest] = pattern.split("*");
-  if (!rest.length) return pattern === name;
-  const last = rest.pop();
-  let position = first.length;
-  for (const part of rest) {
-    position = name.indexOf(part, position);
-    if (position < 0) return false;
-    position += part.length;
-  }
-  return name.startsWith(first) && name.endsWith(last) && position <= name.length - last.length;
 }

@@ -13,7 +13,6 @@ import {
   faultsOf,
   faultsOfModel,
   isResident,
-  stateOf,
   stateOfModel,
 } from "./summary.js";
 
@@ -175,7 +174,7 @@ function replicaRow(name, nodeId, rights, log) {
   return {
     node: element("div.stack", head, progress.node, faults, warnings),
     update(replica) {
-      setBadge(badge, stateOf(replica));
+      setBadge(badge, replica.status);
       setText(
         facts,
         joined(

@@ -13,16 +13,8 @@ const MAX_NAMES = 3;
 export const isResident = (replica) => ["ready", "loading", "unresponsive"].includes(replica.state);
 export const canLoad = (replica) => Boolean(replica.model_hash && replica.available);
 
-export function stateOf(replica) {
-  if (replica.disabled) return "disabled";
-  if (replica.state === "ready" && replica.resting) return "resting";
-  if (replica.state !== "stopped") return replica.state;
-  if (!replica.model_hash) return "tools only";
-  return replica.error ? "failed" : "stopped";
-}
-
 export function stateOfModel({ replicas }) {
-  const states = new Set(replicas.map(stateOf));
+  const states = new Set(replicas.map((replica) => replica.status));
   return BEST_FIRST.find((state) => states.has(state)) ?? replicas[0]?.state ?? "not placed";
 }
 

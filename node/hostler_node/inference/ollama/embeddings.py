@@ -6,10 +6,11 @@ from typing import Any
 
 import msgspec
 
+from hostler_common.apis import ollama
 from hostler_common.errors import Refusal
-from hostler_node.inference.ollama.replies import Usage
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch
+from hostler_node.inference.openai_reply import Usage
 
 
 class _Embedding(msgspec.Struct):
@@ -36,7 +37,7 @@ def translate_embeddings(
         raise unexpected(data) from None
     if len(vectors) != asked.inputs:
         raise unexpected(b"it has %d embeddings for %d inputs" % (len(vectors), asked.inputs))
-    if asked.asked_path == "/api/embeddings":
+    if asked.asked_route == ollama.EMBEDDINGS:
         return msgspec.json.encode({"embedding": ordered[0].embedding})
     translated: dict[str, Any] = {"model": model, "embeddings": vectors, **stopwatch.durations()}
     if reply.usage and reply.usage.prompt_tokens is not None:

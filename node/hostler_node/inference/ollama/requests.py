@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from hostler_common.api_paths import CHAT, COMPLETIONS, EMBEDDINGS
-from hostler_common.apis.ollama import Intent
+from hostler_common.apis import ollama, openai
+from hostler_common.apis.base import ApiRoute, RequestFields
 from hostler_common.errors import BadRequest, TooLarge
 from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
 from hostler_node.inference.ollama import context
@@ -70,8 +70,8 @@ _KEYS = {key for kind in (_Chat, _Generate, _Embed) for key in kind.__struct_enc
 class Translation:
     """The request for the engine, and what its reply must be turned back into."""
 
-    asked_path: str
-    path: str
+    asked_route: ApiRoute
+    route: ApiRoute
     body: bytes = field(default=b"", repr=False)  # encoded at once, as it may wait long in a queue
     stream: bool = False
     top_logprobs: int = 0
@@ -81,38 +81,41 @@ class Translation:
     truncates: bool = False
 
 
-def read_intent(body: bytes) -> Intent:
-    """The first look at any request. Raises TooLarge or BadRequest."""
+def read_fields(body: bytes) -> RequestFields:
+    """Checks a request's size and keys, and returns the fields that routing reads.
+
+    Raises TooLarge or BadRequest.
+    """
     if body.count(b",") > MAX_COMMAS:
         raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
     # Ollama reads a key in any letter case. Ignoring `Prompt` would turn a request into a load.
-    for key in (members := _decode(body, dict[str, msgspec.Raw])):
+    for key in _decode(body, dict[str, msgspec.Raw]):
         if key not in _KEYS and key.casefold() in _KEYS:
             raise BadRequest(f"write the field {key} in lower case")
-    return Intent(**{key: members[key] for key in Intent.__struct_fields__ if key in members})
+    return _decode(body, RequestFields)
 
 
-def translate(path: str, body: bytes, dialect: Dialect, card: Card) -> Translation:
+def translate(route: ApiRoute, body: bytes, dialect: Dialect, card: Card) -> Translation:
     """Raises BadRequest, naming the field."""
-    if path == "/api/embed":
-        translation, fields = _embed(path, _decode(body, _Embed), dialect)
-    elif path == "/api/embeddings":
+    if route == ollama.EMBED:
+        translation, fields = _embed(route, _decode(body, _Embed), dialect)
+    elif route == ollama.EMBEDDINGS:
         single = _decode(body, _Embeddings)
-        translation, fields = _embed(path, _Embed(single.prompt, options=single.options), dialect)
+        translation, fields = _embed(route, _Embed(single.prompt, options=single.options), dialect)
     else:
-        translation, fields = _generation(path, body, dialect, card)
+        translation, fields = _generation(route, body, dialect, card)
     translation.body = msgspec.json.encode(fields)
     return translation
 
 
-def _generation(path: str, body: bytes, dialect: Dialect, card: Card) -> tuple[Translation, Fields]:
-    asked = _decode(body, _Chat) if path == "/api/chat" else _decode(body, _Generate)
-    translation, fields = _chat(path, asked, card) if isinstance(asked, _Chat) else _generate(path, asked)
+def _generation(route: ApiRoute, body: bytes, dialect: Dialect, card: Card) -> tuple[Translation, Fields]:
+    asked = _decode(body, _Chat) if route == ollama.CHAT else _decode(body, _Generate)
+    translation, fields = _chat(route, asked, card) if isinstance(asked, _Chat) else _generate(route, asked)
     _check(asked, dialect, card)
     fields["stream"] = translation.stream = asked.stream is not False
     fields |= sampling_fields(asked.options or Options(), dialect.sampling, card)
-    fields |= _format_fields(asked, dialect, is_raw=translation.path == COMPLETIONS)
-    if translation.path == CHAT:
+    fields |= _format_fields(asked, dialect, is_raw=translation.route == openai.COMPLETIONS)
+    if translation.route == openai.CHAT:
         fields |= _thinking_fields(asked, card)
     if asked.logprobs:
         translation.top_logprobs = asked.top_logprobs or 0
@@ -131,16 +134,16 @@ def _decode(body: bytes, kind: type[T]) -> T:
         raise BadRequest(f"the request does not fit Ollama's API: {str(error)[-300:]}") from None
 
 
-def _chat(path: str, asked: _Chat, card: Card) -> tuple[Translation, Fields]:
+def _chat(route: ApiRoute, asked: _Chat, card: Card) -> tuple[Translation, Fields]:
     fields: Fields = {"messages": openai_messages(asked.messages)}
     if asked.tools:
         if card.takes_tools is False:
             raise BadRequest("this model does not support tools, as its chat template has no place for them")
         fields["tools"] = list(map(openai_tool, asked.tools))
-    return Translation(path, CHAT), fields
+    return Translation(route, openai.CHAT), fields
 
 
-def _generate(path: str, asked: _Generate) -> tuple[Translation, Fields]:
+def _generate(route: ApiRoute, asked: _Generate) -> tuple[Translation, Fields]:
     if asked.suffix:
         raise BadRequest(
             "this model does not support insert; in place of suffix, send a raw prompt with its tokens"
@@ -152,22 +155,22 @@ def _generate(path: str, asked: _Generate) -> tuple[Translation, Fields]:
             if getattr(asked, name):
                 raise BadRequest(f"raw mode does not support {name}; leave one of the two out")
         # Left out, OpenAI's limit for a completion is 16 tokens.
-        return Translation(path, COMPLETIONS), {"prompt": asked.prompt, "max_tokens": None}
+        return Translation(route, openai.COMPLETIONS), {"prompt": asked.prompt, "max_tokens": None}
     earlier = context.unpack(asked.context or [])
     if asked.system:  # many templates take only one, at the start
         rest = [message for message in earlier if message["role"] != "system"]
         earlier = [{"role": "system", "content": asked.system}, *rest]
     messages = [*earlier, {"role": "user", "content": with_images(asked.prompt, asked.images)}]
     history = [*earlier, {"role": "user", "content": asked.prompt}]
-    return Translation(path, CHAT, history=context.bounded(history)), {"messages": messages}
+    return Translation(route, openai.CHAT, history=context.bounded(history)), {"messages": messages}
 
 
-def _embed(path: str, asked: _Embed, dialect: Dialect) -> tuple[Translation, Fields]:
+def _embed(route: ApiRoute, asked: _Embed, dialect: Dialect) -> tuple[Translation, Fields]:
     check_loading_options(asked.options or Options(), Card())
     inputs = [asked.input] if isinstance(asked.input, str) else asked.input
     dimensions, truncates = max(asked.dimensions or 0, 0), asked.truncate is not False
     translation = Translation(
-        path, EMBEDDINGS, inputs=len(inputs), dimensions=dimensions, truncates=truncates
+        route, openai.EMBEDDINGS, inputs=len(inputs), dimensions=dimensions, truncates=truncates
     )
     return translation, {"input": inputs, **dialect.truncation.get(truncates, {})}
 

@@ -4,9 +4,12 @@ A server with one thread answers nothing during a long call, just as a hung one 
 restarted while someone waits for a call that it may have begun.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
 from hostler_common.config.settings import Limits
+from hostler_mcp.errors import ServerError
 from hostler_node.system.silence import Silence
 
 PROBE_AFTER_SECONDS = 2
@@ -35,6 +38,21 @@ class Liveness:
 
     def has_room_for(self, size: int) -> bool:
         return self._sent - self._read + size <= self._max_unread
+
+    @contextmanager
+    def request(self, size: int = 0, *, is_call: bool = False) -> Iterator[None]:
+        """Tracks a request for the length of a `with` block. An error from the server is an answer too."""
+        position = self.sending(size)
+        if is_call:
+            self.awaited_calls.add(position)
+        try:
+            yield
+            self.answered(position)
+        except ServerError:
+            self.answered(position)
+            raise
+        finally:
+            self.awaited_calls.discard(position)
 
     def sending(self, size: int = 0) -> int:
         self._sent += max(size, MESSAGE_BYTES)

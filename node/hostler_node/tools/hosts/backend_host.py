@@ -10,7 +10,7 @@ from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal,
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
-from hostler_node.models.model import Model
+from hostler_node.models.model import EngineModel, Model, backend_hosts_tools
 from hostler_node.scheduling.hold import Hold
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
@@ -27,8 +27,10 @@ class BackendHost:
 
     runs_servers = False
 
-    def __init__(self, model: Model, runner: Runner, limits: Limits, on_change: Callable[[], None]) -> None:
-        self._spec = model.engine
+    def __init__(
+        self, model: EngineModel, runner: Runner, limits: Limits, on_change: Callable[[], None]
+    ) -> None:
+        self._spec = model.backend
         self._runner = runner
         self._limits = limits
         self._on_change = on_change
@@ -84,9 +86,12 @@ class BackendHost:
 
     def adopt(self, model: Model) -> bool:
         """The cached list stays good while the same engine hosts the same servers."""
-        if (model.engine.kind, model.engine.servers) != (self._spec.kind, self._spec.servers):
+        if not backend_hosts_tools(model) or (model.backend.engine, model.backend.servers) != (
+            self._spec.engine,
+            self._spec.servers,
+        ):
             return False
-        self._spec = model.engine
+        self._spec = model.backend
         return True
 
     def refresh(self, backend: Backend) -> None:

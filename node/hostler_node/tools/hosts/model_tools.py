@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 from hostler_common.apis.mcp import CAPABILITIES
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable
+from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable, UnknownTool
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes
 from hostler_node.tools.catalog.catalog import Catalog
 from hostler_node.tools.hosts.base import ToolHost
 from hostler_node.tools.hosts.node_host import NodeHost
 from hostler_node.tools.tool_list import Tool, ToolCall, ToolList
-from hostler_node.wire.results import ToolResult, unknown_tool
+from hostler_node.wire.results import ToolResult
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
@@ -90,7 +90,7 @@ class ModelTools:
             (await self.tool_list(trailer)).visible_to(call.patterns).require_usable()
             host = self._host_of(call.name)
         if host is None:
-            raise unknown_tool(call.name)
+            raise UnknownTool(call.name)
         if len(self.hosts) > 1:
             self._known_tools().visible_to(call.patterns).require_usable()
         return await host.call(call, trailer)

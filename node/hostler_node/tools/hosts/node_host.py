@@ -17,7 +17,7 @@ from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.definition import ServerConfig, Severity
 from hostler_mcp.npx import NpxStarts
-from hostler_node.models.model import Model
+from hostler_node.models.model import Model, backend_hosts_tools
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.base import errors_by_place, tool_list_errors, tool_timed_out
 from hostler_node.tools.tool_list import ToolCall, ToolList
@@ -103,7 +103,7 @@ class NodeHost:
         return relayed_result(exact_json.encode(result), connection.output.redactor)
 
     def adopt(self, model: Model) -> bool:
-        if model.engine.servers:
+        if backend_hosts_tools(model):
             return False
         self._model = model
         if self._connection_class is not None:

@@ -8,8 +8,8 @@ from hostler_common.config.settings import Config
 from hostler_common.errors import StaleModel
 from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.npx import NpxStarts
-from hostler_node.models.model import Model
-from hostler_node.models.toolsets import missing_toolsets
+from hostler_node.models.model import Model, backend_hosts_tools
+from hostler_node.models.scan import missing_toolsets
 from hostler_node.scheduling.runner import Runner
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.backend_host import BackendHost
@@ -97,7 +97,7 @@ class ToolHosts:
         return ModelTools(model.name, hosts, missing, self._config.limits, self._changes, self._announce)
 
     def _new_host(self, model: Model) -> ToolHost:
-        if model.engine.servers:
+        if backend_hosts_tools(model):
             return BackendHost(model, self._runner, self._config.limits, self._on_change)
         return NodeHost(model, self._launcher, self._npx_starts, self._config.limits, self._on_change)
 

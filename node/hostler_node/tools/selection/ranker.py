@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 from hostler_common.config.settings import Ranking
 from hostler_node.tools.tool_list import ToolList
 from mcp_tool_router import Embedder, Learned, ToolRouter
-from mcp_tool_router._imprint import Imprint
 from mcp_tool_router.credit import Review
 from mcp_tool_router.embedders import DEFAULT_ONNX_MODEL, cached_embedder, named_embedder
 
@@ -57,7 +56,7 @@ class Ranker:
             router.learned = learned or Learned()  # models may share a tool list, and this thread is alone
             if learned is not None:
                 return router.review(query, history, limit=limit)
-            return Review([name for name, _ in router.rank(query, history, limit=limit)], (), Imprint({}))
+            return Review([name for name, _ in router.rank(query, history, limit=limit)])
 
         return await self._loop.run_in_executor(self._worker, self._rank, tool_list, ask)
 

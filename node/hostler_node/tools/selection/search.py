@@ -44,7 +44,7 @@ class SearchArguments(msgspec.Struct):
     query: str
 
 
-class Call(msgspec.Struct):
+class CallParams(msgspec.Struct):
     name: str
     arguments: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
@@ -55,11 +55,11 @@ class Call(msgspec.Struct):
         return self.arguments if first == b"{" else msgspec.Raw(b"{}")
 
 
-class InnerCall(Call, forbid_unknown_fields=True):
+class InnerCall(CallParams, forbid_unknown_fields=True):
     """LLMs put a tool's arguments beside its name, and the tool would then run without them."""
 
 
-def inner_call(arguments: msgspec.Raw) -> Call:
+def inner_call(arguments: msgspec.Raw) -> CallParams:
     try:
         return msgspec.json.decode(arguments, type=InnerCall)
     except msgspec.ValidationError as error:

@@ -7,6 +7,7 @@ import msgspec
 
 from hostler_common import exact_json
 from hostler_common.errors import BadRequest
+from hostler_common.rpc.operations import tool_client
 from hostler_common.rpc.route_pb2 import Request, Trailer
 from hostler_common.rpc.selection import Feedback, Selection
 from hostler_node.tools.selection import search
@@ -36,12 +37,13 @@ class Selector:
         self._ranker = ranker
         self._learner = learner
         self._request = request
+        self._client = tool_client(request)
         self._trailer = trailer
         self._list = tool_list
         self._subjects = subjects
 
     async def search(self, query: str) -> ToolResult:
-        wanted = Selection(self._request.public_id, query, always_include=list(self._request.always_visible))
+        wanted = Selection(self._request.public_id, query, always_include=list(self._client.always_visible))
         best = await self._best(wanted, is_search=True)
         return search.search_result([self._list.tools[name] for name in best or []])
 
@@ -62,7 +64,7 @@ class Selector:
         )
 
     async def feedback(self, body: bytes) -> ToolResult:
-        if not self._request.learns:
+        if not self._client.learns:
             raise BadRequest("ranking.learn is off, so feedback would teach nothing; set it on the master")
         feedback = msgspec.json.decode(body, type=Feedback)
         tools = self._real_names(feedback.tools, "tools")
@@ -86,7 +88,7 @@ class Selector:
         review = await self._review(wanted.query, wanted.history or [], count + len(pinned))
         fails_open = not (review.ranked or is_search) and wanted.on_no_match == "all"
         best = None if fails_open else [name for name in review.ranked if name not in pinned][:count]
-        if self._request.learns:
+        if self._client.learns:
             self._learner.note(
                 self._request.caller, self._subjects, review, shown=best, pinned=pinned, is_search=is_search
             )
@@ -94,7 +96,7 @@ class Selector:
 
     async def _review(self, query: str, history: list[str], limit: int) -> Review:
         began, learned = time.perf_counter(), None
-        if self._request.learns:
+        if self._client.learns:
             learned, limit = await self._learner.learned_for(list(self._subjects)), max(limit, REVIEWED_RANKS)
         review = await self._ranker.review(self._list, query, history, limit, learned)
         self._trailer.ranking_seconds = time.perf_counter() - began

@@ -1,0 +1,182 @@
+"""The seam for client APIs: what an API says about its requests, usage and errors. No I/O."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, ClassVar
+
+import msgspec
+
+from hostler_common.errors import BadRequest, Refusal
+
+JSON = "application/json"
+SSE = "text/event-stream"
+NDJSON = "application/x-ndjson"
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_PROMPT_PREFIX_BYTES = 2048
+
+
+class Task(StrEnum):
+    """What a route asks of a model. Listings show these as a model's capabilities."""
+
+    COMPLETION = "completion"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
+
+
+@dataclass(frozen=True, eq=False)
+class UsageFormat:
+    """The JSON fields in which a route's replies report token counts."""
+
+    prompt: tuple[bytes, ...]  # These add up to the prompt's tokens.
+    completion: bytes | None = None  # It is None where nothing is generated.
+    token_event: bytes = b""  # It stands once in each streamed event that carries a token.
+    per_choice: "UsageFormat | None" = None  # Some engines stream these in place of the totals.
+    choice_end: re.Pattern[bytes] | None = None  # It matches the event that has a choice's final counts.
+    usage_event: re.Pattern[bytes] | None = None  # It matches an event that has nothing but the totals.
+    nothing_ran: re.Pattern[bytes] | None = None  # It matches a reply that has no counts, and used no token.
+
+    @property
+    def fields(self) -> tuple[bytes, ...]:
+        return (*self.prompt, self.completion) if self.completion else self.prompt
+
+
+@dataclass(frozen=True, eq=False)
+class ApiRoute:
+    """One POST route that is relayed to a model."""
+
+    path: str
+    task: Task | None  # It is None for a route that only counts tokens, which any model can do.
+    usage: UsageFormat | None
+    is_json: bool = True  # Any other body is relayed untouched, with the client's own Content-Type.
+    always_streams: bool = False
+    model_is_optional: bool = (
+        False  # Its clients may have no field for one, and get the only model that fits.
+    )
+    takes_prompt: bool = False  # It has a bare `prompt`, and no messages.
+    takes_template_kwargs: bool = False
+    has_usage_option: bool = False  # A stream reports usage only if `stream_options` asks for it.
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str = ""
+    content: msgspec.Raw = msgspec.Raw()
+
+
+class _Opening(msgspec.Struct, array_like=True):
+    """The first messages of a list. The rest are skipped unbuilt."""
+
+    first: _Message | None = None
+    second: _Message | None = None
+    third: _Message | None = None
+
+
+_decode_options = msgspec.json.Decoder(_StreamOptions | None).decode
+_decode_opening = msgspec.json.Decoder(_Opening).decode
+
+
+class RequestFields(msgspec.Struct):
+    """The fields that routing needs. The rest of a body is never decoded."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: msgspec.Raw = msgspec.Raw()
+    messages: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+    keep_alive: msgspec.Raw = msgspec.Raw()
+    # OpenRouter and LiteLLM take further models to try in these.
+    models: msgspec.Raw = msgspec.Raw()
+    fallbacks: msgspec.Raw = msgspec.Raw()
+
+    def asks_for_usage(self) -> bool:
+        """Malformed options count as asking, so that they reach the engine as they were sent."""
+        try:
+            options = _decode_options(self.stream_options or b"null")
+        except ValueError:
+            return True
+        return bool(options and options.include_usage)
+
+    def conversation_key(self) -> int | None:
+        """Hashes the messages up to the user's first, which stay the same through a conversation."""
+        if self.prompt:
+            return hash(bytes(memoryview(self.prompt)[:_PROMPT_PREFIX_BYTES]))
+        try:
+            opening = _decode_opening(self.messages or self.input)
+        except ValueError:
+            return None
+        contents = []
+        for message in (opening.first, opening.second, opening.third):
+            if message is not None:
+                contents.append(bytes(message.content))
+                if message.role == "user":
+                    break
+        return hash(tuple(contents))
+
+
+_decode_fields = msgspec.json.Decoder(RequestFields).decode
+
+
+class Api:
+    """One client API. The defaults follow OpenAI's conventions, which most of the others copy."""
+
+    title: ClassVar[str]  # Messages name it so.
+    routes: ClassVar[Sequence[ApiRoute]] = ()
+    absent: ClassVar[Mapping[str, str]] = {}  # For each path that its clients expect and we lack, the reason.
+    request_headers: ClassVar[Sequence[str]] = ()  # The client's headers of these names reach the engine.
+    reply_headers: ClassVar[Sequence[str]] = ()  # The engine's headers of these names reach the client.
+    stream_type: ClassVar[str] = SSE
+    # Some engines' streams have no framing, so only the last event tells an end from a crash.
+    last_event: ClassVar[re.Pattern[bytes]] = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+    model_envelope: ClassVar[str] = ""  # An event's member that has a `model` of its own.
+    names_events: ClassVar[bool] = False  # Its streams have `event:` lines, and its errors a `type`.
+
+    def owns(self, path: str) -> bool:
+        """Returns whether errors on this path have its shape, even if the path is no route."""
+        return any(path == route.path for route in self.routes)
+
+    def read_request(self, route: ApiRoute, body: bytes, content_type: str) -> RequestFields:
+        """Raises BadRequest."""
+        try:
+            return _decode_fields(body) if route.is_json else RequestFields()
+        except ValueError as error:
+            raise BadRequest(f"the body must be a JSON object that names a model: {error}") from error
+
+    def streams(self, route: ApiRoute, fields: RequestFields) -> bool:
+        return bool(fields.stream) or route.always_streams
+
+    def only_loads(self, route: ApiRoute, fields: RequestFields) -> bool:
+        """Returns whether the request has nothing to answer, and so only loads or unloads its model."""
+        return False
+
+    def unloads(self, route: ApiRoute, fields: RequestFields) -> bool:
+        return False
+
+    def error(self, error: Refusal, request_id: msgspec.Raw) -> dict[str, Any]:
+        """Returns the body for one of our own errors. `request_id` is for an API whose requests have one."""
+        kind = _ERROR_TYPES.get(
+            error.status, "invalid_request_error" if error.status < 500 else "backend_error"
+        )
+        body: dict[str, Any] = {"error": {"message": error.for_caller, "type": kind, "code": error.code}}
+        return {**body, "type": "error"} if self.names_events else body
+
+    def engine_error(self, error: Any, status: int, program: str) -> Any:
+        """Returns an engine's decoded error in the shape that this API's clients read."""
+        if not (isinstance(error, dict) and "detail" in error):
+            return error
+        detail = error["detail"] if isinstance(error["detail"], dict) else {"msg": error["detail"]}
+        kind = detail.get("type", "backend_error")
+        return {"error": {"message": detail.get("msg"), "type": kind, "code": status}}
+
+    def error_event(self, body: bytes, *, is_sse: bool) -> bytes:
+        """Frames an error body as the last event of a stream whose status has already been sent."""
+        line = body.replace(b"\n", b"").replace(b"\r", b"")
+        if not is_sse:
+            return line + b"\n"
+        return (b"event: error\n" if self.names_events else b"") + b"data: " + line + b"\n\n"

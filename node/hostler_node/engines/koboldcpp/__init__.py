@@ -1,0 +1,5 @@
+"""KoboldCpp."""
+
+from hostler_node.engines.koboldcpp.backend import KoboldCpp
+
+ENGINE = KoboldCpp

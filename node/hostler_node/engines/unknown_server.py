@@ -1,0 +1,68 @@
+"""A server that the user runs or names, which may have any API, and may be a real Ollama."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from hostler_common.apis import koboldai, ollama
+from hostler_common.apis.base import Api
+from hostler_common.errors import Refusal
+from hostler_node.engines.base import Backend
+from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
+from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.models.card import Card
+
+
+class _Details(msgspec.Struct):
+    family: str = ""
+    parameter_size: str = ""
+    quantization_level: str = ""
+
+
+class _Shown(msgspec.Struct):
+    details: _Details = msgspec.field(default_factory=_Details)
+    model_info: dict[str, Any] | None = None
+    template: str = ""
+    capabilities: list[str] | None = None
+
+
+class UnknownServer(OpenAiServer):
+    """Only a request shows whether it has a route, so each is passed on. Ollama's API is the exception."""
+
+    apis: Collection[Api] = (*Backend.apis, koboldai.API)
+    possible_apis = (ollama.API,)
+
+    def without_admin_fields(self, body: bytes) -> bytes:
+        return ollama.without_keep_alive(body) if ollama.API in self.apis else body
+
+    async def _recognise(self) -> None:
+        """A real Ollama serves its own API best, so that is then passed on too."""
+        self.reported_card = await _ask_ollama(self.endpoints[0], self.model_name(self.launch.spec))
+        if self.reported_card is not None:
+            self.apis = (*self.apis, ollama.API)
+
+
+async def _ask_ollama(endpoint: Endpoint, name: str) -> Card | None:
+    """None for any other server. KoboldCpp and SGLang copy some of Ollama's routes, but not its greeting."""
+    card = None
+    with suppress(Refusal, TimeoutError, ValueError, RecursionError):
+        async with asyncio.timeout(PROBE_SECONDS):
+            if await endpoint.fetch("GET", "/", None, HEALTH_BYTES) != (200, ollama.GREETING.encode()):
+                return None
+            card = Card()  # it may not have the model yet
+            _, body = await endpoint.fetch(
+                "POST", ollama.SHOW, msgspec.json.encode({"model": name}), HEALTH_BYTES
+            )
+        shown = msgspec.json.decode(body, type=_Shown)
+        card = Card(
+            family=shown.details.family[:100],
+            parameter_size=shown.details.parameter_size[:100],
+            quantization=shown.details.quantization_level[:100],
+            info=shown.model_info or {},
+            template=shown.template,
+            capabilities=tuple(each[:100] for each in (shown.capabilities or [])[:20]),
+        )
+    return card

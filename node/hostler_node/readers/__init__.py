@@ -1,0 +1,1 @@
+"""Reads model files, toolsets and declarations, and checks them against this node."""

@@ -1,0 +1,173 @@
+"""Checks a ModelSpec against this node, and makes the Model that the node serves. Blocking."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hostler_common.config.settings import Config
+from hostler_common.errors import ConfigError, Problem
+from hostler_common.spec.engines import ENGINE_INFO, SET_BY_HOSTLER
+from hostler_common.spec.model_spec import EngineSpec, ModelSpec, is_url
+from hostler_common.spec.shards import shards
+from hostler_mcp.definition import EntryError, Finding, Severity
+from hostler_mcp.entries import Servers
+from hostler_mcp.redaction import Redactor
+from hostler_mcp.secret_values import secrets_in_arguments, secrets_in_text, secrets_in_variables
+from hostler_mcp.variables import Variables
+from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.tool_hosting import USE_NODE
+from hostler_node.models.model import BackendSpec, EngineModel, Model, ToolSpec
+from hostler_node.readers import identity
+from hostler_node.readers.fingerprints import Fingerprints
+from hostler_node.readers.kcpps_servers import as_written, parse_servers
+from hostler_node.readers.server_setup import for_backend, for_sandbox, node_secrets, node_variables
+from hostler_node.system.digest import digest
+
+_SHOWS_DEVICES = re.compile(r"(CUDA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES|ONEAPI_DEVICE_SELECTOR")
+
+
+class Measured(NamedTuple):
+    fingerprints: dict[str, list[str]]  # By field of Weights. A URL or a hub name stands for itself.
+    size: int
+
+
+def rule_problems(spec: ModelSpec, config: Config) -> Iterator[Problem]:
+    """Yields what keeps the model from running on this node, as far as that shows without its files."""
+    reserved = ENGINE_INFO[spec.engine].reserved_env if spec.engine else ()
+    for name in spec.env:
+        if name in reserved or (_SHOWS_DEVICES.fullmatch(name) and _limits_devices(config)):
+            yield spec.origin.problem(f"env.{name}", SET_BY_HOSTLER)
+    if not spec.engine:
+        return
+    engine, gpus, units = ENGINES[spec.engine], spec.placement.gpus, len(config.backend.gpus) or 1
+    if gpus != "auto" and gpus > units:
+        message = f"needs {gpus:g} GPUs and can never fit, as this node hands out {units}"
+        yield spec.origin.problem("gpus", f"{message}; lower it, or list more devices in backend.gpus")
+    yield from engine.problems(spec)
+    if spec.tools.enabled and spec.tools.host == "backend" and not engine.tool_hosting.takes_urls:
+        for server in parse_servers(spec.tools.servers).usable.values():
+            if server.url:
+                message = f"{engine.program} cannot host the HTTP server {server.name}; {USE_NODE}"
+                yield spec.origin.problem(f"{server.place}.url", message)
+
+
+def locate(spec: ModelSpec) -> ModelSpec:
+    """Returns the spec with an absolute path to its weights. Raises ConfigError."""
+    try:
+        model = ENGINES[spec.engine].locate(spec) if spec.engine else ""
+    except ValueError as error:
+        raise ConfigError([spec.origin.problem("model", str(error))]) from None
+    return spec if model == spec.weights.model else replace(spec, weights=replace(spec.weights, model=model))
+
+
+def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
+    """Raises ConfigError with every file that cannot be read."""
+    files_at = ENGINES[spec.engine].weight_files if spec.engine else shards
+    found: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    problems = []
+    for name, locations in spec.weights.locations().items():
+        for location in locations:
+            try:
+                is_here = os.path.isabs(location)
+                found[name] += map(cache.of, files_at(Path(location))) if is_here else [(location, 0)]
+            except OSError as error:
+                cause = f"cannot read {error.filename or location} ({error.strerror})"
+                problems.append(spec.origin.problem(name, f"{cause}; put it there or correct the path"))
+            except ValueError as error:
+                problems.append(spec.origin.problem(name, str(error)))
+    if problems:
+        raise ConfigError(problems)
+    fingerprints = {name: [fingerprint for fingerprint, _ in files] for name, files in found.items()}
+    return Measured(fingerprints, sum(size for files in found.values() for _, size in files))
+
+
+def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
+    """Raises ConfigError if a variable cannot be filled in, or the engine refuses an option."""
+    variables, engine = node_variables(config), ENGINES.get(spec.engine)
+    filled_in: dict[str, str] = {}
+
+    def fill(text: str, key: str) -> str:
+        return variables.fill_text(text, key, filled_in)
+
+    try:
+        spec = replace(spec, env={name: fill(text, f"env.{name}") for name, text in spec.env.items()})
+        spec = engine.prepare(spec, fill) if engine else spec
+    except EntryError as error:
+        raise ConfigError([spec.origin.problem(error.key, str(error))]) from None
+    tools = _tool_spec(spec, config, variables)
+    weights_digest = engine.weights_digest(spec, measured.fingerprints) if engine else ""
+    facets = identity.facets(spec, weights_digest, measured.fingerprints)
+    secrets = [*secrets_in_variables(spec.env), *secrets_in_variables(filled_in)]
+    secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
+    model = Model(
+        name=spec.name,
+        file=spec.origin.file,
+        tools=tools,
+        facets=facets,
+        identity=digest(facets),
+        redactor=Redactor([*secrets_in_spec(spec, config), *secrets]),
+        env_files=frozenset(variables.files_read),
+        warnings=tuple(spec.origin.warnings),
+    )
+    if engine is None:
+        return model
+    backend = BackendSpec(
+        **{each.name: getattr(spec, each.name) for each in fields(EngineSpec)},
+        fingerprints=measured.fingerprints,
+        servers=tools.servers if spec.tools.host == "backend" else {},
+    )
+    card = engine.card(spec, config)
+    return EngineModel(
+        **vars(model),
+        backend=backend,
+        policy=spec.policy,
+        weights_digest=weights_digest,
+        size=measured.size,
+        card=card,
+    )
+
+
+def secrets_in_spec(spec: ModelSpec, config: Config) -> Iterator[str]:
+    """Yields the secrets that show without filling in any variable."""
+    yield from node_secrets(config)
+    yield from spec.origin.secrets
+    for arguments in (spec.args, *(program.extra_args for program in config.programs.values())):
+        yield from secrets_in_arguments(arguments)
+    for server in parse_servers(spec.tools.servers).usable.values():
+        yield from server.secrets()
+    for locations in spec.weights.locations().values():
+        for url in filter(is_url, locations):
+            yield from secrets_in_text(url)
+
+
+def _tool_spec(spec: ModelSpec, config: Config, variables: Variables) -> ToolSpec:
+    wanted, written = spec.tools, as_written(spec.tools.servers)
+    toolsets = wanted.toolsets if config.mcp.enabled and wanted.enabled is not False else ()
+    has_own = config.mcp.enabled and bool(wanted.enabled)
+    servers = for_sandbox(variables.fill_all(parse_servers(wanted.servers)), config) if has_own else Servers()
+    if wanted.host == "backend" and spec.engine:
+        servers = for_backend(servers, ENGINES[spec.engine].tool_hosting, config)
+    ignored = [Finding("", key, message, Severity.WARNING) for key, message in _ignored(spec, config)]
+    return ToolSpec(
+        enabled=has_own or bool(toolsets),
+        host="node" if toolsets and not servers.usable else wanted.host,
+        servers=servers.usable,
+        toolsets=tuple(toolsets),
+        findings=(*servers.findings, *ignored),
+        written={name: written[name] for name in servers.usable},
+    )
+
+
+def _ignored(spec: ModelSpec, config: Config) -> Iterator[tuple[str, str]]:
+    if spec.tools.servers and spec.tools.enabled is None:
+        yield "mcp_servers", 'are not served; add "mcp_enabled": true, or false if that is meant'
+    if spec.tools.toolsets and not config.mcp.enabled:
+        yield spec.origin.keys.get("toolsets", "toolsets"), "are not served; set mcp.enabled in the YAML"
+
+
+def _limits_devices(config: Config) -> bool:
+    return bool(config.backend.gpus) or any(map(_SHOWS_DEVICES.fullmatch, os.environ))
