@@ -40,10 +40,10 @@ class SimulatedNode:
         )
         self.instance = f"instance-{number}"
         self.listeners = set()
-        facets = {f"facet-{facet}": "0" * 32 for facet in range(7)}
+        identity_parts = {f"facet-{facet}": "0" * 32 for facet in range(7)}
         names = model_names(number)
         same = {
-            "facets": facets,
+            "identity_parts": identity_parts,
             "state": "ready",
             "slots": 4,
             "capabilities": ["completion"],

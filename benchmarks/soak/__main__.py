@@ -102,7 +102,7 @@ def bring_to_rest(cluster):
     time.sleep(3)  # for idle connections to close
 
 
-def holdings(cluster):
+def observed_states(cluster):
     held = Counter()
     for router in cluster.routers:
         sockets = process_of(router).net_connections()
@@ -115,7 +115,7 @@ def holdings(cluster):
 def leaks(cluster, before):
     """A connection that a fault has cut may linger until its keepalive fails."""
     deadline = time.monotonic() + 60
-    while (extra := holdings(cluster) - before) and time.monotonic() < deadline:
+    while (extra := observed_states(cluster) - before) and time.monotonic() < deadline:
         time.sleep(1)
     return dict(extra)
 
@@ -162,7 +162,7 @@ def soak(fleet, store, seed, seconds):
     mild = [*model_faults.kinds(), *changes.kinds()]
     of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
-    before, memory = holdings(cluster), MemoryWatch(cluster.routers)
+    before, memory = observed_states(cluster), MemoryWatch(cluster.routers)
     with (
         repeating(memory.look, 1),
         repeating(devices.look, 0.5),

@@ -25,7 +25,7 @@ LIMITS = {
     "hang_timeout": 8,
     "hub_timeout": 3,
 }
-# The weights that each public ID must mean throughout. Node c has another model named twin.
+# The weights that each public ID must mean throughout. Node c has another model named duplicate.
 MEANINGS = {"chat": "weights.gguf", "twin": "first.gguf", "twin-2": "second.gguf"}
 # Each model with tools, and what its host puts before a tool's name.
 TOOL_MODELS = {"tools": "", "chat": "S_", "kobold": "", "dev": "", "agent": ""}
@@ -103,11 +103,11 @@ class Cluster:
 
     def _add_node(self, name):
         fleet = self.fleet
-        twin = self.fleet.home / ("second.gguf" if name == "c" else "first.gguf")
+        duplicate = self.fleet.home / ("second.gguf" if name == "c" else "first.gguf")
         models = {
             "chat": fleet.with_tools(host="llama"),
             "twin": {
-                "model_param": str(twin) if twin.exists() else fleet.weights(twin.stem),
+                "model_param": str(duplicate) if duplicate.exists() else fleet.weights(duplicate.stem),
                 "router_gpus": 0.5,
                 "parallelrequests": 1,
             },

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import httpx2
 
 from hostler_common.config.credentials import secret_from_environment
-from hostler_common.errors import BadRequest, ConfigError, Refusal, Unauthorized, Unavailable
+from hostler_common.errors import BadRequest, ConfigError, RequestError, Unauthorized, Unavailable
 
 if TYPE_CHECKING:
     from hostler_common.config.settings import Config
@@ -77,7 +77,7 @@ class AdminClient:
                 raise Unauthorized(
                     f"{cause}\nThe command takes its key from HOSTLER_ADMIN_TOKEN or --config."
                 )
-            raise Refusal(str(refusal.get("message")))
+            raise RequestError(str(refusal.get("message")))
         if response.is_error:
             raise Unavailable(f"{self.url} answered {response.status_code}; is it a Hostler master?")
         return body

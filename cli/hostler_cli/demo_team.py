@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx2
 
 from hostler_cli.admin_client import AdminClient
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 
 KEYS: dict[str, dict[str, object]] = {
     "chat-app": {"allow": ["inference"]},
@@ -31,7 +31,9 @@ def keep_busy(master: AdminClient, model: str, toolset: str, is_running: Callabl
     with httpx2.Client(base_url=master.url, timeout=60) as http:
         while is_running():
             [name] = random.choices(list(KEYS), weights=(5, 3, 2))
-            with suppress(Refusal, httpx2.HTTPError):  # the visitor may drain, disable or revoke anything
+            with suppress(
+                RequestError, httpx2.HTTPError
+            ):  # the visitor may drain, disable or revoke anything
                 if name == "shop-agent":
                     arguments = {"product": random.choice(PRODUCTS)}
                     agent.mcp(toolset, "tools/call", name="get_price", arguments=arguments)

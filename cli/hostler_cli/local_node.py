@@ -47,8 +47,8 @@ async def local_node(master: Master) -> AsyncIterator[None]:
         uplink = tasks.keep_running(Uplink(node, _LocalDialer(master.sessions), JoinedMasters()).run)
         registry, node_id = master.registry, master.config.cluster.node_id
         uplink.add_done_callback(lambda _: registry.changes.notify())
-        await registry.changes.wait_until(lambda: node_id in registry.members or uplink.done())
-        await master.directory.caught_up()
+        await registry.changes.wait_until(lambda: node_id in registry.nodes or uplink.done())
+        await master.ledger_cache.caught_up()
         yield
     finally:
         node.begin_stopping()

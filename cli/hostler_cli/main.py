@@ -159,14 +159,16 @@ def _serve_command(config: Path) -> str:
 
 @app.command()
 def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
-    """Report every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
+    """CheckReport every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
     from hostler_cli.views import print_table
     from hostler_common.config.file import read_config
     from hostler_common.errors import ConfigError
-    from hostler_node.check import Report, check_models
+    from hostler_node.check import CheckReport, check_models
 
     findings = read_config(config, profile=security_profile)
-    report = check_models(findings.config) if findings.config and findings.config.hosts_models else Report()
+    report = (
+        check_models(findings.config) if findings.config and findings.config.hosts_models else CheckReport()
+    )
     if findings.config and findings.config.ca_file and findings.config.ca_file.exists():
         from hostler_common.config.private_ca import open_authority
 
@@ -185,7 +187,7 @@ def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
         _say(f"warning: {warning}")
     if problems := findings.problems + report.problems:
         raise ConfigError(problems)
-    verdict = "can be served, but some settings do nothing" if report.has_idle_settings else "is fine"
+    verdict = "can be served, but some settings do nothing" if report.has_unused_settings else "is fine"
     print(f"{config} {verdict}. Models: {', '.join(report.models) or 'none'}")
 
 

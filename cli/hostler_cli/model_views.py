@@ -10,7 +10,7 @@ from rich.table import Column
 from hostler_cli.admin_client import AdminClient
 from hostler_cli.options import say
 from hostler_cli.views import Row, download_text, plain, print_table, with_load_progress
-from hostler_common.errors import Refusal, Unavailable
+from hostler_common.errors import RequestError, Unavailable
 from hostler_common.logs import escape_controls
 from hostler_common.sizes import format_size
 
@@ -64,7 +64,7 @@ def show_declarations(rows: list[Row]) -> None:
 
 
 def follow(master: AdminClient, row: Row) -> None:
-    """Returns once the model has answered. Raises a Refusal with the reason if it will not."""
+    """Returns once the model has answered. Raises a RequestError with the reason if it will not."""
     with _Bars() as bars:
         bars.show(row)
         while row["state"] not in ("ready", "failed"):
@@ -72,7 +72,9 @@ def follow(master: AdminClient, row: Row) -> None:
             bars.show(row := _read_again(master, row["name"]))
     name, public_id = row["name"], row["public_id"]
     if row["error"]:
-        raise Refusal(f"{name}: {row['error']}\nThe declaration stays until you apply another, or remove it.")
+        raise RequestError(
+            f"{name}: {row['error']}\nThe declaration stays until you apply another, or remove it."
+        )
     for complaint in _complaints(row):
         say(f"warning: {complaint}", err=True)
     done = with_load_progress(master, public_id, lambda: master.post("load", model=public_id))

@@ -6,7 +6,7 @@ from hostler_cli import reload_mailbox
 from hostler_cli.options import Target, say
 from hostler_common.config.file import Findings, read_config
 from hostler_common.config.settings import Config
-from hostler_common.errors import ConfigError, Refusal, Unauthorized, Unavailable
+from hostler_common.errors import ConfigError, RequestError, Unauthorized, Unavailable
 
 Outcome = dict[str, Any]
 
@@ -17,14 +17,16 @@ def run(target: Target, node_id: str | None) -> None:
         outcomes = _reload(target, findings.config, node_id)
     except (ConfigError, Unauthorized, Unavailable) as error:
         if findings.problems:  # they are why the URL or the key was wrong
-            raise Refusal("\n".join([*map(str, findings.problems), "nothing was changed"])) from error
+            raise RequestError("\n".join([*map(str, findings.problems), "nothing was changed"])) from error
         if isinstance(error, Unauthorized):
-            raise Refusal(f"{error}\nIf you have just replaced that key, send the master SIGHUP.") from error
+            raise RequestError(
+                f"{error}\nIf you have just replaced that key, send the master SIGHUP."
+            ) from error
         raise
     for outcome in outcomes:
         _show(outcome)
     if failed := [outcome["node_id"] for outcome in outcomes if outcome.get("error")]:
-        raise Refusal(f"not reloaded: {', '.join(failed)}")
+        raise RequestError(f"not reloaded: {', '.join(failed)}")
 
 
 def _reload(target: Target, config: Config | None, node_id: str | None) -> list[Outcome]:
@@ -32,7 +34,7 @@ def _reload(target: Target, config: Config | None, node_id: str | None) -> list[
         reply = target.connect().post("reload", node_id=node_id)
         return list(reply["nodes"]) if node_id else [reply, *reply["nodes"]]
     if node_id not in (None, config.cluster.node_id):
-        raise Refusal(f"{config.file} is another node's config; give the master's, or --url")
+        raise RequestError(f"{config.file} is another node's config; give the master's, or --url")
     return [{**reload_mailbox.ask(config), "node_id": config.cluster.node_id}]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hostler_cli.options import AsJson, Target, say, with_target
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 
 if TYPE_CHECKING:
     from hostler_cli.admin_client import AdminClient
@@ -88,14 +88,14 @@ def _load_every_replica(master: "AdminClient", model: str) -> None:
     ]:
         try:
             say(f"{model} is ready on {outcome.result()['node_id']}")
-        except Refusal as error:
+        except RequestError as error:
             failures.append(f"{node}: {error}" if node else str(error))
     for row in rows:
         if row["node_id"] and not row["available"]:
             state = row["state"] if row["state"] in ("downloading", "down", "broken") else "out of service"
             say(f"warning: {model} is not loaded on {row['node_id']}, where it is {state}", err=True)
     if failures:
-        raise Refusal("\n".join(failures))
+        raise RequestError("\n".join(failures))
 
 
 @app.command()

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hostler_cli.admin_client import AdminClient
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.logs import escape_controls
 from hostler_common.sizes import MB, format_size
 from hostler_common.tasks import start_daemon_thread
@@ -200,7 +200,7 @@ def _watch(master: AdminClient) -> None:
             time.sleep(1)
             try:
                 live.update(_status_view(_read_status(master)), refresh=True)
-            except Refusal as error:  # the master may be restarting
+            except RequestError as error:  # the master may be restarting
                 live.update(plain(error, "red"), refresh=True)
 
 
@@ -222,7 +222,7 @@ def warn_of_tool_errors(master: AdminClient, model: str) -> None:
     """A listing leaves out a server that is broken or still starting, and cannot say so itself."""
     try:
         rows = [row for row in master.get("models")["data"] if row["tool_home"]]
-    except Refusal:  # the key may lack the right to monitor
+    except RequestError:  # the key may lack the right to monitor
         return
     homes = [row for row in rows if model in (row["public_id"], *row["aliases"])]
     places = {(name, row["node_id"]) for row in homes for name in (row["local_id"], *row["toolsets"])}

@@ -8,7 +8,7 @@ HostlerError
 │   ├── ProtocolError   the peer broke the rules of the node route
 │   ├── AddressRefused  the master does not accept nodes from this address
 │   └── WrongToken      the master does not accept this cluster token
-└── Refusal             one request cannot be served
+└── RequestError             one request cannot be served
     ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
     ├── UnsupportedEncoding
     ├── Unauthorized
@@ -100,7 +100,7 @@ class Blame(StrEnum):
     UNKNOWN = "unknown"  # the request or the replica
 
 
-class Refusal(HostlerError):
+class RequestError(HostlerError):
     """Its phase and its blame decide whether the request is tried again. Each kind has the usual ones.
 
     Its message may reach status, the history and the log. Its quote is what a backend or a tool server
@@ -120,7 +120,7 @@ class Refusal(HostlerError):
         self.phase = phase or self.phase
         self.blame = blame or self.blame
 
-    def reworded(self, message: str) -> "Refusal":
+    def reworded(self, message: str) -> "RequestError":
         return type(self)(message, phase=self.phase, blame=self.blame, quote=self.quote)
 
     @property
@@ -128,11 +128,11 @@ class Refusal(HostlerError):
         return f"{self}: {self.quote}" if self.quote else str(self)
 
 
-class BadRequest(Refusal):
+class BadRequest(RequestError):
     status, code = 400, "invalid_request"
 
 
-class Unauthorized(Refusal):
+class Unauthorized(RequestError):
     status, code = 401, "unauthorized"
 
 
@@ -144,11 +144,11 @@ class KeyExpired(Unauthorized):
     code = "key_expired"
 
 
-class Forbidden(Refusal):
+class Forbidden(RequestError):
     status, code = 403, "forbidden"
 
 
-class NotFound(Refusal):
+class NotFound(RequestError):
     status, code = 404, "not_found"
 
 
@@ -156,7 +156,7 @@ class UnsupportedRoute(NotFound):
     code = "route_not_supported"
 
 
-class MethodNotAllowed(Refusal):
+class MethodNotAllowed(RequestError):
     status, code = 405, "method_not_allowed"
 
     def __init__(self, message: str, *, allow: str = "POST") -> None:
@@ -164,23 +164,23 @@ class MethodNotAllowed(Refusal):
         self.allow = allow
 
 
-class SlowRequest(Refusal):
+class SlowRequest(RequestError):
     status, code = 408, "request_timeout"
 
 
-class Conflict(Refusal):
+class Conflict(RequestError):
     status, code = 409, "conflict"
 
 
-class TooLarge(Refusal):
+class TooLarge(RequestError):
     status, code = 413, "request_too_large"
 
 
-class UnsupportedEncoding(Refusal):
+class UnsupportedEncoding(RequestError):
     status, code = 415, "unsupported_encoding"
 
 
-class OverLimit(Refusal):
+class OverLimit(RequestError):
     status, code = 429, "rate_limit_exceeded"
 
     def __init__(self, message: str, *, retry_after: float = 1) -> None:
@@ -188,7 +188,7 @@ class OverLimit(Refusal):
         self.retry_after = retry_after
 
 
-class RpcError(Refusal):
+class RpcError(RequestError):
     code = "rpc_error"
 
     PARSE = -32700
@@ -216,7 +216,7 @@ class UnknownTool(RpcError):
         super().__init__(RpcError.INVALID_PARAMS, f"Unknown tool: {name[:200]}")
 
 
-class BackendFailed(Refusal):
+class BackendFailed(RequestError):
     status, code = 502, "backend_error"
     blame = Blame.UNKNOWN
 
@@ -231,7 +231,7 @@ class NodeLost(BackendFailed):
     blame = Blame.REPLICA
 
 
-class Unavailable(Refusal):
+class Unavailable(RequestError):
     status, code = 503, "unavailable"
     phase, blame = Phase.QUEUED, Blame.NOBODY
 
@@ -261,7 +261,7 @@ class StaleModel(Unavailable):
     phase = Phase.NOT_SENT
 
 
-class DeadlineExceeded(Refusal):
+class DeadlineExceeded(RequestError):
     status, code = 504, "deadline_exceeded"
 
 
@@ -271,17 +271,17 @@ def reply_too_large(what: str, limit: int) -> BackendFailed:
     return BackendFailed(message, phase=Phase.RUNNING, blame=Blame.REQUEST)
 
 
-def _family(kind: type[Refusal]) -> Iterator[type[Refusal]]:
+def _family(kind: type[RequestError]) -> Iterator[type[RequestError]]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)
 
 
 _NEVER_FROM_A_NODE = (RpcError, MethodNotAllowed, OverLimit)
-_BY_NAME = {kind.__name__: kind for kind in _family(Refusal) if not issubclass(kind, _NEVER_FROM_A_NODE)}
+_BY_NAME = {kind.__name__: kind for kind in _family(RequestError) if not issubclass(kind, _NEVER_FROM_A_NODE)}
 
 
-def error_class(name: str) -> type[Refusal]:
+def error_class(name: str) -> type[RequestError]:
     return _BY_NAME.get(name, BackendFailed)
 
 

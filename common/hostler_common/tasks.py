@@ -143,6 +143,6 @@ async def _restart_on_error(service: Callable[[], Coroutine[Any, Any, None]]) ->
         await asyncio.sleep(SERVICE_BACKOFF.delay(failures))
 
 
-async def aside_if_large(work: Callable[[], T], size: int) -> T:
+async def in_thread_if_large(work: Callable[[], T], size: int) -> T:
     """For work whose time grows with `size`, and would then hold up every other request."""
     return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)

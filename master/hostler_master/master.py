@@ -9,14 +9,14 @@ from hostler_common.config.reloading import LiveConfig
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.declarations.service import Declarations
+from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.roster import Roster
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.learning.learning import Learning
 from hostler_master.routing.aliases import Aliases
-from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
-from hostler_master.routing.placement import Placement
+from hostler_master.routing.ledger_cache import LedgerCache
+from hostler_master.routing.picker import ReplicaPicker
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.cluster_status import ClusterStatus
@@ -47,31 +47,31 @@ class Master:
         self.config = config = live.config
         self.stopping = stopping
         self.registry = Registry(clock)
-        self.roster = Roster(self.registry, store)
+        self.known_nodes = KnownNodes(self.registry, store)
         self.sessions = NodeSessions(config, self.registry)
         self.accounts = Accounts(config, store, clock)
-        self.directory = Directory(store, self.registry)
-        self.resolver = Resolver(self.registry, self.directory)
-        self.aliases = Aliases(config.models, self.directory)
-        self.homes = ToolHomes(self.registry, self.directory)
-        self.placement = Placement(self.registry, self.resolver, self.homes)
-        self.dispatcher = Dispatcher(self.resolver, self.placement, clock)
-        self.declarations = Declarations(config, store, self.registry, self.directory, self.sessions)
+        self.ledger_cache = LedgerCache(store, self.registry)
+        self.resolver = Resolver(self.registry, self.ledger_cache)
+        self.aliases = Aliases(config.models, self.ledger_cache)
+        self.homes = ToolHomes(self.registry, self.ledger_cache)
+        self.picker = ReplicaPicker(self.registry, self.resolver, self.homes)
+        self.dispatcher = Dispatcher(self.resolver, self.picker, clock)
+        self.declarations = Declarations(config, store, self.registry, self.ledger_cache, self.sessions)
         self.learning = Learning(store, config.ranking)
         self.status = ClusterStatus(
             config,
             self.registry,
-            self.roster,
-            self.directory,
+            self.known_nodes,
+            self.ledger_cache,
             self.homes,
             self.aliases,
-            self.declarations.book,
+            self.declarations.cache,
         )
         self.metrics = Metrics()
         self.history = History()
         traffic = Traffic()
-        self.reporter = Reporter(self.accounts.usage.tally, self.metrics, self.history, traffic)
-        self.feed = Feed(self.status, self.declarations.book, traffic, clock)
+        self.reporter = Reporter(self.accounts.usage.buffer, self.metrics, self.history, traffic)
+        self.feed = Feed(self.status, self.declarations.cache, traffic, clock)
         self._store = store
         self._port: NodePort | None = None
         if config.cluster.role == "master":
@@ -79,22 +79,27 @@ class Master:
 
             self._port = port.NodePort(live, self.sessions)
         self._tasks = Tasks()
-        live.listeners += [lambda: self.accounts.keyring.follow(config.auth), self.sessions.doubt_all]
+        live.listeners += [
+            lambda: self.accounts.keyring.follow(config.auth),
+            self.sessions.reauthenticate_all,
+        ]
 
     def store_error(self) -> str:
-        in_books = self.declarations.book.calls.error or self.learning.book.calls.error
-        return self.directory.store_error or self.accounts.store_error or in_books
+        in_caches = self.declarations.cache.store.error or self.learning.cache.store.error
+        return self.ledger_cache.store_error or self.accounts.store_error or in_caches
 
     async def start(self) -> None:
-        await self.directory.load()
+        await self.ledger_cache.load()
         await self.accounts.start()
         await self.declarations.start()
         await self.learning.start()
         if self._port is not None:  # a standalone router misses no node, even if its own ID has changed
-            await self.roster.load(node for entry in self.directory.ledger.entries for node in entry.holders)
-            self._tasks.keep_running(self.roster.run)
+            await self.known_nodes.load(
+                node for entry in self.ledger_cache.ledger.entries for node in entry.holders
+            )
+            self._tasks.keep_running(self.known_nodes.run)
             await self._port.start()
-        self._tasks.keep_running(self.directory.run)
+        self._tasks.keep_running(self.ledger_cache.run)
         self._tasks.keep_running(self.homes.save_after_outages)
         self._tasks.keep_running(self.sessions.sweep)
         self._tasks.keep_running(self._prune)
@@ -103,8 +108,8 @@ class Master:
         await self._tasks.close()
         await self.declarations.close()
         await self.learning.close()
-        self.directory.close()
-        self.roster.close()
+        self.ledger_cache.close()
+        self.known_nodes.close()
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()

@@ -39,14 +39,14 @@ class ErrorStatus(httpx2.RequestError):
 
 
 class _Body(httpx2.AsyncByteStream):
-    """Bounds, mends and paces a reply on its way to the SDK."""
+    """Bounds, repairs and paces a reply on its way to the SDK."""
 
     def __init__(self, response: httpx2.Response, limit: int, pace: Pace | None) -> None:
         self._stream: Any = response.stream
         self._limit = limit
         self._pace = pace
         is_text = response.headers.get("content-encoding", "identity") == "identity"
-        self._mend = well_formed if is_text else bytes
+        self._repair = well_formed if is_text else bytes
         self._has_events = response.headers.get("content-type", "").startswith("text/event-stream")
         self.on_end: Callable[[], None] = lambda: None
 
@@ -57,13 +57,13 @@ class _Body(httpx2.AsyncByteStream):
                 if not self._has_events:
                     buffer.pending += chunk
                 elif lines := buffer.feed(chunk):
-                    yield self._mend(lines)
+                    yield self._repair(lines)
                     if self._pace is not None:
                         await self._pace(chunk.count(b"\n"))
                 if len(buffer.pending) > self._limit:
                     kind = httpx2.SSEError if self._has_events else httpx2.StreamError
                     raise kind(too_large(self._limit))
-            yield self._mend(buffer.finish())
+            yield self._repair(buffer.finish())
         finally:
             self.on_end()
 
@@ -155,7 +155,7 @@ async def _failure(response: httpx2.Response) -> ServerError:
     with suppress(ValueError, LookupError, TypeError, RecursionError, httpx2.HTTPError, httpx2.StreamError):
         error = json.loads(await response.aread())["error"]
         if isinstance(error["code"], int) and isinstance(error["message"], str):
-            # A refusal of our own credentials is no answer to the caller's request.
+            # An error of our own credentials is no answer to the caller's request.
             is_for_caller = status not in (401, 403, 407)
             return Answered(error, status) if is_for_caller else HttpFailure(status, error["message"][:200])
     return HttpFailure(status)

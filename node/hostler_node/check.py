@@ -22,24 +22,24 @@ from hostler_node.scheduling.sizing import Sizing
 
 
 @dataclass
-class Report:
+class CheckReport:
     models: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    has_idle_settings: bool = False
+    has_unused_settings: bool = False
     devices: list[list[str]] = field(default_factory=list)  # index, name, total, used
     needs: list[list[str]] = field(default_factory=list)  # model, need, its source, where it would go
 
 
-def check_models(config: Config) -> Report:
+def check_models(config: Config) -> CheckReport:
     folder = ModelFolder(config)
     try:
         is_made_at_start = config.models.makes_its_folder and not os.path.exists(config.models.config_dir)
         scan = Scan() if is_made_at_start else folder.scan()
     except ConfigError as error:
-        return Report(problems=error.problems)
+        return CheckReport(problems=error.problems)
     problems = [problem for broken in scan.broken.values() for problem in broken]
-    report = Report(
+    report = CheckReport(
         [*scan.models, *(f"{name} (to be downloaded)" for name in scan.downloads)], problems, scan.warnings()
     )
     _check_files(config, scan, report)
@@ -49,11 +49,11 @@ def check_models(config: Config) -> Report:
     return report
 
 
-def _check_files(config: Config, scan: Scan, report: Report) -> None:
+def _check_files(config: Config, scan: Scan, report: CheckReport) -> None:
     artifacts = Artifacts(config)
     for name, model in scan.models.items():
         report.warnings += map(str, model.warnings)
-        report.has_idle_settings |= bool(model.warnings)
+        report.has_unused_settings |= bool(model.warnings)
         if has_artifacts(model):
             report.problems += artifacts.obstacles(model)
         if isinstance(model, EngineModel) and (
@@ -68,7 +68,7 @@ def _check_files(config: Config, scan: Scan, report: Report) -> None:
                 report.problems.append(problem)
 
 
-def _check_config(config: Config, scan: Scan, specs: list[ModelSpec], report: Report) -> None:
+def _check_config(config: Config, scan: Scan, specs: list[ModelSpec], report: CheckReport) -> None:
     for name in config.mcp.pass_env:
         if name not in os.environ:
             report.warnings.append(
@@ -83,7 +83,7 @@ def _check_config(config: Config, scan: Scan, specs: list[ModelSpec], report: Re
         report.problems.append(Problem(str(config.file), "models.startup_model", message))
 
 
-def _check_memory(config: Config, models: dict[str, EngineModel], report: Report) -> None:
+def _check_memory(config: Config, models: dict[str, EngineModel], report: CheckReport) -> None:
     """Against empty devices, as what is in use now may be this node's own models."""
     devices = find_devices(config)
     readings = devices.read()

@@ -19,7 +19,7 @@ from hostler_common.errors import (
     Forbidden,
     Phase,
     QueueFull,
-    Refusal,
+    RequestError,
     StaleModel,
     UnsupportedRoute,
     drop_frames,
@@ -32,8 +32,8 @@ from hostler_common.rpc.multiplexer import Stream
 from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
 from hostler_common.rpc.selection import MAX_LEARNED_BYTES
 from hostler_common.spec.hub import Reference
-from hostler_common.tasks import Tasks, aside_if_large
-from hostler_node.declarations.reconciler import Declarations
+from hostler_common.tasks import Tasks, in_thread_if_large
+from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.downloads.downloads import resolve
 from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.relay import Relay
@@ -57,7 +57,7 @@ class Handler:
         self,
         live: LiveConfig,
         watcher: Watcher,
-        declarations: Declarations,
+        declarations: Reconciler,
         runner: Runner,
         hosts: ToolHosts,
         ranker: Ranker,
@@ -106,7 +106,7 @@ class Handler:
     async def load(self, model: Model, trailer: route_pb2.Trailer) -> None:
         """For a model that only has tools, this starts its servers."""
         if isinstance(model, EngineModel):
-            self._runner.allow_load(model.backend)  # an admin may have mended the cause
+            self._runner.allow_load(model.backend)  # an admin may have fixed the cause
             await self._runner.load(model.backend, trailer)
         elif model.tools.enabled:
             with self._hosts.use(model.name) as tools:
@@ -120,7 +120,7 @@ class Handler:
         operation = operation_of(request)
         try:
             await self._perform(exchange, operation)
-        except Refusal as error:
+        except RequestError as error:
             exchange.fail(error)
             drop_frames(error)
         except asyncio.CancelledError as error:
@@ -200,10 +200,10 @@ class Handler:
         relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
         if relay.route.is_json:
             hosts = self._live.config.models.media_hosts
-            await aside_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
+            await in_thread_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
         try:
             await relay.answer(TRANSLATORS)
-        except Refusal as error:
+        except RequestError as error:
             is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
             if (
                 is_about_the_model

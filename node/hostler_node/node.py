@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from hostler_common.config.credentials import token_proof
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.redaction import Redactor
-from hostler_node.declarations.reconciler import Declarations
+from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.handler import Handler
@@ -45,13 +45,13 @@ class Node:
         self._watcher = Watcher(
             config, artifacts, sizing, self._runner, self._hosts, self._launcher.sandbox, self._announce
         )
-        self._declarations = Declarations(config, self._watcher, self._runner, self._announce)
+        self._declarations = Reconciler(config, self._watcher, self._runner, self._announce)
         self._handler = Handler(
             live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker
         )
         self._tasks = Tasks()
         self.accept = self._handler.accept
-        self.obey = self._declarations.obey
+        self.apply = self._declarations.apply
         live.listeners.append(self._follow_reload)
 
     async def start(self) -> None:
@@ -98,7 +98,7 @@ class Node:
             has_gpu=self._runner.has_gpu,
             labels=self.config.cluster.labels,
             from_master=self.config.models.from_master,
-            holdings=self._declarations.holdings(),
+            observed_states=self._declarations.observed_states(),
             downloads=[download for download, _ in describe_downloads(self._watcher, self._declarations)],
         )
         return within_limit(snapshot)
@@ -126,5 +126,5 @@ class Node:
         if (model := self._watcher.scan.models.get(name)) is None:
             log.error("models.startup_model: %s is not among this node's usable models", name)
             return
-        with suppress(Refusal):  # the runner logs the cause, and the other models go on
+        with suppress(RequestError):  # the runner logs the cause, and the other models go on
             await self._handler.load(model, route_pb2.Trailer())

@@ -13,9 +13,9 @@ from hostler_common.sizes import MB, format_size
 from hostler_common.spec.engines import ENGINE_INFO
 from hostler_common.spec.hub import Pin
 from hostler_mcp.definition import Severity
-from hostler_node.declarations.reconciler import Declarations
+from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.engines.registry import ENGINES
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.model import BackendSpec, EngineModel, Model, backend_hosts_tools
 from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Resident
@@ -33,7 +33,7 @@ TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
 
 def describe_models(
-    scan: Scan, config: Config, runner: Runner, hosts: ToolHosts, declarations: Declarations
+    scan: Scan, config: Config, runner: Runner, hosts: ToolHosts, declarations: Reconciler
 ) -> list[route_pb2.Model]:
     fits = cache(runner.fits)  # many models have the same needs, but for their names
     usable = [_describe_model(model, scan, config, runner, hosts) for model in scan.models.values()]
@@ -61,7 +61,7 @@ def within_limit(snapshot: route_pb2.Snapshot, limit: int = MAX_SNAPSHOT_BYTES) 
 
 
 def describe_downloads(
-    watcher: Watcher, declarations: Declarations
+    watcher: Watcher, declarations: Reconciler
 ) -> list[tuple[route_pb2.Download, route_pb2.Progress]]:
     """One that has just ended counts until its model is offered, so that no request finds neither."""
     described = [
@@ -84,8 +84,8 @@ def describe_downloads(
 def describe_load(runner: Runner, requests: int) -> route_pb2.Heartbeat:
     active: Counter[str] = Counter()
     for spec, resident in runner.residents.items():
-        if resident.holds:
-            active[spec.name] += resident.holds
+        if resident.leases:
+            active[spec.name] += resident.leases
     now = time.monotonic()
     left = {spec.name: resident.seconds_left(now) for spec, resident in runner.residents.items()}
     return route_pb2.Heartbeat(
@@ -111,7 +111,7 @@ def _describe_model(
     report = route_pb2.Model(
         local_id=model.name,
         identity=model.identity,
-        facets=model.facets,
+        identity_parts=model.identity_parts,
         error="; ".join(filter(None, (runner.last_error.get(model.name), scan.error(model.name)))),
         state="stopped",
         warnings=[f"{each.key}: {each.message}" for each in model.warnings[:MAX_TOOL_ERRORS]],
@@ -143,7 +143,7 @@ def _describe_backend(model: EngineModel, config: Config, runner: Runner) -> rou
         memory_source=needs.memory_source,
         too_large=too_large,
         spills=resident.spills if resident else too_large and needs.can_spill,
-        evicted_in_vain=spec in runner.evicted_in_vain,
+        load_failed_after_eviction=spec in runner.load_failed_after_eviction,
         slots=min(ENGINES[spec.engine].slots(spec, config) or GUESSED_SLOTS, MAX_SLOTS),
         gpus=resident.devices if resident and config.backend.gpus else [],
         size=model.size,
@@ -154,12 +154,12 @@ def _describe_backend(model: EngineModel, config: Config, runner: Runner) -> rou
     )
 
 
-def _describe_card(model: Model, card: Card) -> route_pb2.Card:
+def _describe_card(model: Model, card: ModelCard) -> route_pb2.ModelCard:
     chats = "completion" in model.capabilities
     # Where the template is unknown, whoever gave the model tools has said that it takes them.
     takes_tools = model.tools.enabled if card.takes_tools is None else card.takes_tools
     further = [name for name, has in (("tools", takes_tools), ("thinking", card.thinks)) if has and chats]
-    return route_pb2.Card(
+    return route_pb2.ModelCard(
         family=card.family,
         parameter_size=card.parameter_size[:100],
         quantization=card.quantization,

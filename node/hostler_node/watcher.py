@@ -173,7 +173,7 @@ class Watcher:
 
 
 def _model_files(scan: Scan, earlier: router_files.ModelFiles) -> router_files.ModelFiles:
-    """A file that is broken cannot say which env files it names, so none is released until it is mended."""
+    """A file that is broken cannot say which env files it names, so none is released until it is fixed."""
 
     def normalized(files: Iterable[str | Path | None]) -> frozenset[Path]:
         return frozenset(Path(os.path.normpath(file)) for file in files if file)

@@ -171,5 +171,5 @@ async def fetch_tools(servers: Sequence[ServerConfig]) -> list[mcp_types.Tool]:
     async with upstreams.lifespan():
         tools = await upstreams.list_tools()
         if upstreams.failed:
-            raise OSError(f"cannot list the tools of {', '.join(upstreams.failed)}; mend or disable each")
+            raise OSError(f"cannot list the tools of {', '.join(upstreams.failed)}; fix or disable each")
         return [tool.to_mcp_tool() for tool in tools]

@@ -145,13 +145,13 @@ def test_a_twin_gets_a_node_id_only_after_eight_seconds_of_silence(fleet):
     with Relay(master.settings["cluster"]["bind"]) as relay:
         first = fleet.node("a", {"M": {}}, cluster={"master": relay.address})
         other_weights = {"M": {"model_param": fleet.weights("other")}}
-        twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
-        until(lambda: "the node ID a belongs to a live node" in twin.log)
+        duplicate = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+        until(lambda: "the node ID a belongs to a live node" in duplicate.log)
         assert content(master.chat("M")) == "a"
         suspend(first.process.pid)
         paused_at = time.monotonic()
         relay.cut()  # so the master sees at once that it has left, and not that it will be back
-        until(lambda: "joined the master" in twin.log)
+        until(lambda: "joined the master" in duplicate.log)
         assert time.monotonic() - paused_at >= 8
         until(lambda: master.ids() and content(master.chat("M")) == "twin")
 
@@ -159,13 +159,13 @@ def test_a_twin_gets_a_node_id_only_after_eight_seconds_of_silence(fleet):
 def test_a_pause_of_five_seconds_does_not_hand_a_node_id_to_its_twin(fleet):
     master, first = fleet.cluster({"M": {}})
     other_weights = {"M": {"model_param": fleet.weights("other")}}
-    twin = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
-    until(lambda: "belongs to a live node" in twin.log)
+    duplicate = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+    until(lambda: "belongs to a live node" in duplicate.log)
     suspend(first.process.pid)
     time.sleep(5)  # the pause itself
     first.send_signal(signal.SIGCONT)
     assert content(master.chat("M", {"weights": True})) == "weights.gguf"
-    assert "joined the master" not in twin.log
+    assert "joined the master" not in duplicate.log
 
 
 def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(fleet):

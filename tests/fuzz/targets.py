@@ -14,7 +14,7 @@ import msgspec
 from hostler_common.apis import mcp, ollama
 from hostler_common.apis.mcp import NULL_ID
 from hostler_common.config.file import read_config
-from hostler_common.errors import Refusal, RpcError
+from hostler_common.errors import RequestError, RpcError
 from hostler_common.json_depth import is_too_deep
 from hostler_common.rpc import route_pb2
 from hostler_common.spec.model_spec import EngineSpec, Weights
@@ -31,7 +31,7 @@ from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.replies import Replies
 from hostler_node.inference.ollama.requests import Translation, read_fields, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.gguf import header_of
 from hostler_node.readers.folder import ModelFolder
 from tests.support.apis import route_at
@@ -68,7 +68,7 @@ def gguf(variant, data):
         return
     spec = EngineSpec(name="m", engine="llama.cpp", weights=Weights(embedder="m.gguf"), options=GgufOptions())
     card = read_card(header, spec, [], Path())
-    route_pb2.Card(
+    route_pb2.ModelCard(
         family=card.family, parameter_size=card.parameter_size[:100], quantization=card.quantization
     )
     msgspec.json.encode({"model_info": card.info, "template": card.template})
@@ -100,7 +100,7 @@ def envelope(variant, data):
                 elif message.method in mcp_envelope.METHODS:
                     _require_json(mcp_results.method_result(message, result))
                 _require_json(mcp_results.relayed_error(message, result)[1])
-    except Refusal as error:
+    except RequestError as error:
         assert isinstance(error, RpcError) or error.status == 502
         _require_json(msgspec.json.encode(mcp.API.error(error, rpc_id)))
 
@@ -127,7 +127,7 @@ def rewriter(variant, data):
     except ValueError:
         return
     assert msgspec.json.decode(reply) == (before | {"model": "public"} if "model" in before else before)
-    with suppress(Refusal):
+    with suppress(RequestError):
         request = msgspec.json.decode(rewrite_request(data, "local", {"k": 1}, False, ask_for_usage=True))
         changed = {key: request[key] for key in ("chat_template_kwargs", "stream_options")}
         assert request == before | changed | {"model": "local"}
@@ -140,18 +140,18 @@ def translator(variant, data):
     stopwatch = Stopwatch(lambda: 1.0, 0)
 
     def unexpected(text):
-        return Refusal(text.decode(errors="replace"))
+        return RequestError(text.decode(errors="replace"))
 
     def translated(asked: Translation, pieces):
         replies = Replies(asked, "m", stopwatch, LIMIT, unexpected)
-        with suppress(Refusal):
+        with suppress(RequestError):
             return b"".join([*map(replies.feed, pieces), replies.finish()])
 
-    with suppress(Refusal):
+    with suppress(RequestError):
         if is_too_deep(body):
             return
         ollama.API.unloads(route_at(path), read_fields(body))
-        asked = translate(route_at(path), body, dialect, Card(context=4096, trained_context=8192))
+        asked = translate(route_at(path), body, dialect, ModelCard(context=4096, trained_context=8192))
         _require_json(asked.body)
         if "embed" in path:
             _require_json(translate_embeddings(asked, "m", stopwatch, unexpected, reply))
@@ -185,7 +185,9 @@ def config(variant, data):
     route_pb2.Model(error=scan.error("m"))
     if model := scan.models.get("m"):
         texts = [*model.warnings, *(f"{each.key} {each.message}" for each in scan.findings("m"))]
-        route_pb2.Model(warnings=map(str, texts), toolsets=model.tools.toolsets, facets=model.facets)
+        route_pb2.Model(
+            warnings=map(str, texts), toolsets=model.tools.toolsets, identity_parts=model.identity_parts
+        )
     if model := scan.engine_models.get("m"):
         ENGINES[model.backend.engine].max_running(model.backend, _node_config())
         if isinstance(model.backend.options, GgufOptions):

@@ -99,7 +99,7 @@ def test_masters_share_declarations_and_keep_replicas_without_undoing_each_other
         *(lambda _, m=m: content(m.chat("M", {"weights": True}, {"pause": 0.02})) for m in masters)
     ) as outcomes:
         version = one.apply("M", weights=fleet.weights("new"), replicas=2)["version"]
-        until(lambda: {site["version"] for site in two.settled("M")["nodes"]} == {version})
+        until(lambda: {status["version"] for status in two.settled("M")["nodes"]} == {version})
     assert set(outcomes) == {"old.gguf", "new.gguf"} and set(two.ids().values()) == {"M"}
     assert [row["node_id"] for row in two.rows(kept=True)] == kept and len(kept) == 2
 

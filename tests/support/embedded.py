@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from hostler_common.config.file import read_config
 from hostler_common.config.reloading import LiveConfig
 from hostler_common.rpc import route_pb2
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.master import Master
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
@@ -24,15 +24,15 @@ class Embedded(Master):
     async def join(self, node_id, **report):
         """A node with one model, M, whose MCP is on unless the report says otherwise."""
         model = route_pb2.Model(**{"local_id": "M", "identity": "i", "weights": "w", "mcp": True, **report})
-        member = Member(node_id, "", "", "", route_pb2.Snapshot(models=[model]))
-        self.registry.join(member)
-        await self.directory.caught_up()
-        return member
+        node = NodeConnection(node_id, "", "", "", route_pb2.Snapshot(models=[model]))
+        self.registry.join(node)
+        await self.ledger_cache.caught_up()
+        return node
 
     async def place(self, operation, **options):
         """The node that a request for M would go to."""
         request = route_pb2.Request(**{operation: {}}, public_id="M")
-        _, replica = await self.placement.place(Job(RequestRecord("", "", "", 0), request, **options))
+        _, replica = await self.picker.place(Job(RequestRecord("", "", "", 0), request, **options))
         return replica.node.node_id
 
 

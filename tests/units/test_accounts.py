@@ -7,13 +7,13 @@ import pytest
 from hostler_common.config.settings import Cluster, Config
 from hostler_common.errors import OverLimit
 from hostler_common.patterns import matches
-from hostler_master.accounts.allowances import Allowances
 from hostler_master.accounts.caller import ANONYMOUS, Caller
-from hostler_master.accounts.tally import Tally
+from hostler_master.accounts.rate_limiter import RateLimiter
+from hostler_master.accounts.usage_buffer import UsageBuffer
 from hostler_master.routing.record import Attempt, RequestRecord
 from hostler_master.status.history import MAX_RECORDS, MAX_TURNED_AWAY, History
 from hostler_master.store import keys, usage
-from hostler_master.store.keys import Grant, StoredKey
+from hostler_master.store.keys import Permissions, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY, HOUR, UsageQuery
 
@@ -29,11 +29,11 @@ def store(request, tmp_path):
     store.close()
 
 
-def save(store, tally):
-    tally.seal(MIDNIGHT)
-    batch = tally.batches[-1]
+def save(store, buffer):
+    buffer.seal(MIDNIGHT)
+    batch = buffer.batches[-1]
     store.transact(partial(usage.save, batch=batch))
-    tally.hear(store.transact(partial(usage.read_activity, seen=0))[1], batch)
+    buffer.apply_stored_totals(store.transact(partial(usage.read_activity, seen=0))[1], batch)
     return batch
 
 
@@ -43,7 +43,7 @@ def rows(store, *by):
 
 
 def test_masters_add_up_a_batch_counts_once_and_a_day_starts_afresh(store):
-    one, other = Tally("one"), Tally("other")
+    one, other = UsageBuffer("one"), UsageBuffer("other")
     one.add(MIDNIGHT - 1, "ann", "M", 1, 100, 0, 0)
     one.add(MIDNIGHT, "ann", "M", 1, 5, 2, 1)
     other.add(MIDNIGHT + 1, "ann", "M", 1, 10, 0, 0)
@@ -53,17 +53,17 @@ def test_masters_add_up_a_batch_counts_once_and_a_day_starts_afresh(store):
     save(store, other)
     one.add(MIDNIGHT - 1, "ann", "M", 1, 100, 0, 0)  # from a master whose clock is behind
     save(store, one)
-    assert [tally.tokens_today("ann", MIDNIGHT) for tally in (one, other)] == [17, 17]
+    assert [buffer.tokens_today("ann", MIDNIGHT) for buffer in (one, other)] == [17, 17]
     assert one.tokens_today("ann", MIDNIGHT + DAY) == 0
     assert rows(store, "hour") == [(MIDNIGHT // HOUR - 1, 2, 200, 0, 0), (MIDNIGHT // HOUR, 2, 15, 2, 1)]
 
 
 def test_old_hours_become_days_and_the_oldest_rows_and_keys_go(store):
-    tally = Tally("one")
+    buffer = UsageBuffer("one")
     for age in (35, 36, 400, 401):
         for hour in (0, 5, 23):
-            tally.add(MIDNIGHT - age * DAY + hour * HOUR, "ann", "M", 1, 10, 1, 0)
-    save(store, tally)
+            buffer.add(MIDNIGHT - age * DAY + hour * HOUR, "ann", "M", 1, 10, 1, 0)
+    save(store, buffer)
     by_day = rows(store, "day", "key")
     while store.transact(partial(usage.tidy, now=MIDNIGHT + HOUR)):
         pass
@@ -71,24 +71,24 @@ def test_old_hours_become_days_and_the_oldest_rows_and_keys_go(store):
     assert [requests for _, requests, *_ in rows(store, "hour")] == [3, 3, 1, 1, 1]
 
     ends = {"live": {}, "lately": {"revoked_at": 200}, "long ago": {"expires_at": 99}}
-    stored = [StoredKey(name, name, Grant(("tools",)), 1, **end) for name, end in ends.items()]
+    stored = [StoredKey(name, name, Permissions(("tools",)), 1, **end) for name, end in ends.items()]
     store.transact(partial(keys.restore, keys=stored, seen=0))
     store.transact(partial(keys.drop_ended, before=100))
     assert {key.name for key in store.transact(partial(keys.read_since, seen=0))[1]} == {"live", "lately"}
 
 
 def test_no_minute_holds_more_than_the_limit_and_retry_after_is_exact():
-    allowances, caller = Allowances(), Caller("ann", Grant((), requests_per_minute=2, concurrency=1))
-    with allowances.admit(caller, 0), pytest.raises(OverLimit, match="concurrency"):
-        allowances.admit(caller, 1)
-    allowances.admit(caller, 50).release()
-    allowances.forget_idle(55)
+    limiter, caller = RateLimiter(), Caller("ann", Permissions((), requests_per_minute=2, concurrency=1))
+    with limiter.admit(caller, 0), pytest.raises(OverLimit, match="concurrency"):
+        limiter.admit(caller, 1)
+    limiter.admit(caller, 50).release()
+    limiter.forget_idle(55)
     with pytest.raises(OverLimit) as refusal:
-        allowances.admit(caller, 55)
+        limiter.admit(caller, 55)
     assert refusal.value.retry_after == 5
-    allowances.admit(caller, 60).release()
+    limiter.admit(caller, 60).release()
     with pytest.raises(OverLimit) as refusal:
-        allowances.admit(caller, 61)
+        limiter.admit(caller, 61)
     assert refusal.value.retry_after == 49
 
 

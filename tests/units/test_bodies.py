@@ -88,6 +88,6 @@ def test_depth_is_right_wherever_an_escape_falls_in_a_long_body(escape):
 
 
 @given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\U0001f600", "\\", "ud83d", "é"])).map("".join))
-def test_only_halves_of_characters_are_mended(text):
+def test_only_halves_of_characters_are_fixed(text):
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     assert msgspec.json.decode(well_formed(json.dumps(text).encode())) == expected

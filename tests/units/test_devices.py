@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hostler_common.sizes import GB, MB
 from hostler_node.devices.amd import Amd
-from hostler_node.devices.attribution import Attribution, Tenant
+from hostler_node.devices.attribution import Attribution, DeviceUser
 from hostler_node.devices.reading import Reading
 from hostler_node.devices.visibility import CUDA, HIP, ONEAPI, ROCR, VULKAN, Visibility
 from hostler_node.engines.gguf.renumbering import renumbered
@@ -98,8 +98,10 @@ def test_amd_cards_are_read_in_pci_order_with_each_client_counted_once(tmp_path)
 def test_without_process_ids_growth_during_a_load_is_the_models_and_later_growth_is_not():
     attribution = Attribution()
 
-    def see(used, **tenants):
-        attribution.update(Reading(used=used), {name: Tenant([1], 5, **how) for name, how in tenants.items()})
+    def see(used, **users):
+        attribution.update(
+            Reading(used=used), {name: DeviceUser([1], 5, **how) for name, how in users.items()}
+        )
         return attribution.others, attribution.held, attribution.guessed
 
     loading, stopping = {"is_loading": True}, {"is_stopping": True}
@@ -114,5 +116,5 @@ def test_without_process_ids_growth_during_a_load_is_the_models_and_later_growth
 def test_a_backend_that_gives_memory_back_by_itself_does_not_hide_what_others_use():
     attribution = Attribution()
     for reading in (Reading(used=9, by_process={1: 7}), Reading(used=2)):
-        attribution.update(reading, {"A": Tenant([1], 7)})
+        attribution.update(reading, {"A": DeviceUser([1], 7)})
     assert (attribution.others, attribution.held) == (2, {"A": 0})

@@ -46,8 +46,8 @@ def read(config):
 @pytest.mark.parametrize(("weights", "key"), [("w.gguf", "model_param"), ("e.gguf", "embeddingsmodel")])
 def test_a_document_is_the_same_model_as_its_kcpps(read, weights, key):
     model = read(f"weights: {weights}\ncontext: 512\nparallel: 2\nmemory: 1.5GB\nttl: 10m\ntoolsets: [dev]")
-    twin = read(json.dumps({key: weights, "contextsize": 512, "router_toolsets": ["dev"]}), "M.kcpps")
-    assert (model.identity, model.capabilities) == (twin.identity, twin.capabilities)
+    duplicate = read(json.dumps({key: weights, "contextsize": 512, "router_toolsets": ["dev"]}), "M.kcpps")
+    assert (model.identity, model.capabilities) == (duplicate.identity, duplicate.capabilities)
     assert (model.backend.placement, model.backend.slots) == (Placement("auto", 1.5 * GB), 2)
     assert model.policy.ttl == 600
 

@@ -12,7 +12,7 @@ from hostler_master.routing.record import RequestRecord
 from hostler_master.status.cursors import Cursors
 from hostler_master.status.table import MAX_REMOVALS, Table
 from hostler_master.status.traffic import INTERVAL_SECONDS, KEPT_INTERVALS, Traffic, traffic_row
-from hostler_master.store.keys import Grant
+from hostler_master.store.keys import Permissions
 
 
 class Row(BaseModel):
@@ -89,7 +89,7 @@ def test_traffic_counts_errors_but_not_hang_ups_and_only_what_the_key_sees(patte
     ):
         traffic.add(record(model, 1000, **outcome))
     traffic.add(record("", 1000, status=401))
-    row = traffic_row(traffic.recent(1000)[0], Caller("wall", Grant(("monitor",), models=patterns)))
+    row = traffic_row(traffic.recent(1000)[0], Caller("wall", Permissions(("monitor",), models=patterns)))
     assert (row.requests, row.errors) == expected
 
 

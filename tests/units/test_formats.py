@@ -91,19 +91,19 @@ def test_alternatives_at_the_root_become_one_object_that_says_the_rule(provider)
     assert (flat["required"], flat["description"]) == (["shop"], "Give id, or name.")
 
 
-def test_older_drafts_are_mended_and_a_good_schema_is_left_alone():
+def test_older_drafts_are_fixed_and_a_good_schema_is_left_alone():
     pair, bound = {"type": "array", "items": [TEXT, NUMBER]}, {"minimum": 0, "exclusiveMinimum": True}
     old = {
         "type": "object",
         "properties": {"a": {**TEXT, "required": True}, "b": pair, "c": bound},
         "required": None,
     }
-    mended = {
+    fixed = {
         "a": TEXT,
         "b": {"type": "array", "prefixItems": [TEXT, NUMBER], "items": {}},
         "c": {"exclusiveMinimum": 0},
     }
-    good = {"type": "object", "properties": mended, "required": ["a"]}
+    good = {"type": "object", "properties": fixed, "required": ["a"]}
     assert declared("anthropic", old)[1] == declared("anthropic", good)[1] == good
 
 

@@ -226,9 +226,9 @@ TOOLS = servers({"command": "/usr/bin/node", "env": {"A": "1"}})
 )
 def test_what_counts_in_a_models_identity(scan, change, facet):
     before, after = (scan(settings).models["M"] for settings in (TOOLS, TOOLS | change))
-    assert [name for name in before.facets if before.facets[name] != after.facets[name]] == [facet] * bool(
-        facet
-    )
+    assert [
+        name for name in before.identity_parts if before.identity_parts[name] != after.identity_parts[name]
+    ] == [facet] * bool(facet)
     assert (before.identity == after.identity) == (facet is None)
     named = [
         scan({**settings, "router_identity": "one"}).models["M"].identity

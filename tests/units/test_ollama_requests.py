@@ -11,7 +11,7 @@ from hostler_common.errors import BadRequest, TooLarge
 from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.requests import read_fields, translate
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from tests.support.apis import route_at
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -36,7 +36,7 @@ EVERY_OPTION = SENT_AS_NAMED | {
 def sent(path="/api/chat", engine="llama.cpp", card=None, **body):
     body = {"/api/chat": {"messages": HI}, "/api/generate": {"prompt": "Hi"}}.get(path, {}) | body
     translation = translate(
-        route_at(path), json.dumps(body).encode(), ENGINES[engine].dialect, card or Card()
+        route_at(path), json.dumps(body).encode(), ENGINES[engine].dialect, card or ModelCard()
     )
     return json.loads(translation.body)
 
@@ -92,16 +92,19 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
         ({"options": {"temperature": "hot"}}, "options.temperature"),
         ({"options": {"stop": "x"}}, "options.stop"),
         ({"options": {"num_gpu": 0}}, "options.num_gpu"),
-        ({"options": {"num_ctx": 4096}, "card": Card(context=2048, trained_context=8192)}, "num_ctx .* 2048"),
-        ({"options": {"num_ctx": 9000}, "card": Card(context=2048)}, "num_ctx"),
+        (
+            {"options": {"num_ctx": 4096}, "card": ModelCard(context=2048, trained_context=8192)},
+            "num_ctx .* 2048",
+        ),
+        ({"options": {"num_ctx": 9000}, "card": ModelCard(context=2048)}, "num_ctx"),
         ({"options": {"typical_p": 0.5}, "engine": "vllm"}, "options.typical_p"),
         ({"options": {"frequency_penalty": 1}, "engine": "koboldcpp"}, "options.frequency_penalty"),
         ({"truncate": False, "engine": "koboldcpp"}, "truncate"),
         ({"format": "xml"}, "format"),
         ({"format": 3}, "format"),
         ({"think": "x"}, "think"),
-        ({"think": "low", "card": Card(thinks=False)}, "does not support thinking"),
-        ({"tools": [TOOL], "card": Card(takes_tools=False)}, "does not support tools"),
+        ({"think": "low", "card": ModelCard(thinks=False)}, "does not support thinking"),
+        ({"tools": [TOOL], "card": ModelCard(takes_tools=False)}, "does not support tools"),
         ({"_debug_render_only": True}, "_debug_render_only"),
         ({"messages": [{"content": "Hi"}]}, "role"),
         ({"messages": [{"role": "user", "images": ["photo.png"]}]}, "images"),
@@ -129,11 +132,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(asked, named):
     [(2048, 2048, 8192), (8192, 2048, 8192), (99999, 8192, 8192), (99999, 0, 0)],
 )
 def test_a_num_ctx_that_the_model_has_or_that_means_all_of_it_is_taken(wanted, served, trained):
-    assert sent(options={"num_ctx": wanted}, card=Card(context=served, trained_context=trained)) == sent()
+    assert (
+        sent(options={"num_ctx": wanted}, card=ModelCard(context=served, trained_context=trained)) == sent()
+    )
 
 
 def test_a_negative_repeat_last_n_is_the_whole_context():
-    assert sent(options={"repeat_last_n": -1}, card=Card(context=2048))["repeat_last_n"] == 2048
+    assert sent(options={"repeat_last_n": -1}, card=ModelCard(context=2048))["repeat_last_n"] == 2048
 
 
 def test_results_are_tied_to_calls_by_id_then_by_name_then_in_order():
@@ -158,7 +163,7 @@ def test_arguments_and_schemas_keep_every_digit_and_their_order():
     exact = '{"z":9007199254740993,"a":0.10000000000000000001}'
     body = json.dumps({"format": {}, "messages": [{"role": "assistant", "tool_calls": [call("n")]}]})
     sent = translate(
-        route_at("/api/chat"), body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, Card()
+        route_at("/api/chat"), body.replace("{}", exact).encode(), ENGINES["vllm"].dialect, ModelCard()
     ).body
     assert json.loads(sent)["messages"][0]["tool_calls"][0]["function"]["arguments"] == exact
     assert b'"schema":' + exact.encode() in sent
@@ -180,7 +185,7 @@ def test_think_reaches_the_template_unless_that_is_known_not_to_think():
     assert sent(think=False)["chat_template_kwargs"] == {"enable_thinking": False, "thinking": False}
     most = sent(think="max")
     assert most["reasoning_effort"] == most["chat_template_kwargs"]["reasoning_effort"] == "high"
-    assert sent(think=False, card=Card(thinks=False)) == sent()
+    assert sent(think=False, card=ModelCard(thinks=False)) == sent()
 
 
 def test_json_always_means_an_object():

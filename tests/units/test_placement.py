@@ -6,7 +6,7 @@ import pytest
 
 from hostler_common.errors import NotFound, Unavailable
 from hostler_master.accounts.caller import ANONYMOUS
-from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
+from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
 from hostler_master.routing.resolver import REJOIN_SECONDS
 from tests.support.embedded import embedded_master
@@ -61,7 +61,7 @@ async def test_after_a_restart_a_request_is_not_refused_for_the_node_that_rejoin
     async with embedded_master(tmp_path) as master:
         for name in "ab":
             await master.join(name)
-        await master.directory.change(lambda ledger: ledger.drained.append("a"))
+        await master.ledger_cache.change(lambda ledger: ledger.drained.append("a"))
     async with embedded_master(tmp_path) as master:
         await master.join("a")
         assert await answered_after_the_join(master, master.place(operation, **options), "b") == "b"
@@ -86,12 +86,12 @@ async def test_a_long_gone_node_leaves_the_listing_the_metrics_and_the_ledger(ma
     def traces():
         in_metrics = b'node="gone"' in master.metrics.render(ANONYMOUS, [], [], True)
         in_listing = "gone" in [row.node_id for row in master.status.nodes(ANONYMOUS)]
-        return [in_listing, in_metrics, "gone" in master.directory.by_id["M"].holders]
+        return [in_listing, in_metrics, "gone" in master.ledger_cache.by_id["M"].holders]
 
     await master.join("here")
     master.registry.leave(await master.join("gone"))
     master.metrics.observe(RequestRecord("", "", "", 0, attempts=[Attempt("gone")]))
-    await master.directory.caught_up()
+    await master.ledger_cache.caught_up()
     assert traces() == [True, True, True]
     master.now = LONG_GONE_SECONDS + 1
     await master.registry.changes.wait_until(lambda: not any(traces()), 20)
@@ -109,9 +109,9 @@ async def test_a_node_that_is_missing_after_a_restart_is_down_for_an_hour_unless
             await master.join(name)
     async with embedded_master(tmp_path) as master:
         assert states() == {}  # it is standalone
-        await master.roster.load(master.directory.by_id["M"].holders)
+        await master.known_nodes.load(master.ledger_cache.by_id["M"].holders)
         await master.join("here")
-        master.registry.whereabouts.elsewhere = {"moved": False}
+        master.registry.peers.elsewhere = {"moved": False}
         assert states() == {"gone": "down", "here": "up"}
         master.now = LONG_GONE_SECONDS + 1
         assert states() == {"here": "up"}

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.rpc import route_pb2
+from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS
 from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
 from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
-from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS
+from hostler_master.fleet.replicas import NodeConnection
 
 
 def snapshot(state="ready", identity="i", fits=True):
@@ -16,9 +16,9 @@ def snapshot(state="ready", identity="i", fits=True):
 
 
 def joined(registry, name, **report):
-    member = Member(name, "instance", "1", "here", snapshot(**report))
-    registry.join(member)
-    return member
+    node = NodeConnection(name, "instance", "1", "here", snapshot(**report))
+    registry.join(node)
+    return node
 
 
 @given(
@@ -30,10 +30,10 @@ def joined(registry, name, **report):
 )
 def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
     registry = Registry(lambda: 0)
-    members = [joined(registry, name) for name in "ab"]
+    nodes = [joined(registry, name) for name in "ab"]
     held, ended = [], []
     for step, pick in steps:
-        member = registry.members["ab"[pick % 2]]
+        node = registry.nodes["ab"[pick % 2]]
         if step == "acquire":
             pool = list(registry.pools.values())[pick % len(registry.pools)]
             held.append(Lease(pool.choose(0, bool), pool))
@@ -43,13 +43,13 @@ def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
         elif step == "again" and ended:  # a cancel that races the reply's end
             ended[pick % len(ended)].release()
         elif step == "report":
-            member.heartbeat = route_pb2.Heartbeat(active={"M": pick})
-            registry.update(members[pick % len(members)], snapshot("stopped"))
+            node.heartbeat = route_pb2.Heartbeat(active={"M": pick})
+            registry.update(nodes[pick % len(nodes)], snapshot("stopped"))
         elif step == "edit":
-            registry.update(member, snapshot(identity=str(pick)))
+            registry.update(node, snapshot(identity=str(pick)))
         elif step == "rejoin":
-            members.append(joined(registry, member.node_id))
-        assert sum(member.leases for member in members) == len(held)
+            nodes.append(joined(registry, node.node_id))
+        assert sum(node.leases for node in nodes) == len(held)
         for lease in held + ended:
             assert lease.replica.leases == lease.replica.busy == sum(x.replica is lease.replica for x in held)
 
@@ -61,7 +61,7 @@ def test_long_departed_nodes_drop_out():
     joined(registry, "here")
     assert registry.drop_long_gone() == []
     now[0] = LONG_GONE_SECONDS + 1
-    assert registry.drop_long_gone() == ["gone"] and list(registry.members) == ["here"]
+    assert registry.drop_long_gone() == ["gone"] and list(registry.nodes) == ["here"]
 
 
 def test_an_overloaded_replica_loses_its_conversation():
@@ -92,7 +92,7 @@ def test_only_lasting_saturation_spills_and_only_one_replica_loads_at_a_time():
         joined(registry, name, state="stopped")
     assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS - 0.1, SPILL_AFTER_SECONDS) == ["full", "full", "a"]
     assert "b" not in chosen_nodes(pool, *range(10, 100, 10))
-    registry.update(registry.members["a"], snapshot("ready"))
+    registry.update(registry.nodes["a"], snapshot("ready"))
     assert chosen_nodes(pool, 100) == ["b"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hostler_common.errors import Blame, Phase
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.retry import MAX_ATTEMPTS, MAX_ROLLOUT_MOVES, Mark, Retry, verdict_for
@@ -19,7 +19,7 @@ def replicas(count, **report):
     registry = Registry(lambda: 0)
     model = route_pb2.Model(**{"local_id": "M", "identity": "i", "mcp": True, "state": "ready", **report})
     for number in range(count):
-        registry.join(Member(str(number), "", "", "", route_pb2.Snapshot(models=[model])))
+        registry.join(NodeConnection(str(number), "", "", "", route_pb2.Snapshot(models=[model])))
     return list(registry.pools["M", "i"].replicas.values())
 
 

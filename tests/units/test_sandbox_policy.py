@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hostler_node.sandbox.given_paths import given_paths
-from hostler_node.sandbox.landlock import Access
+from hostler_node.sandbox.landlock import FileAccess
 from hostler_node.sandbox.policy import SandboxPolicy
 
 
@@ -13,7 +13,8 @@ def access(policy, path):
     """As Landlock decides it: the most that the path or any folder above it is granted."""
     grants = policy.grants()
     return max(
-        (Access(level) for granted, level in grants if path.is_relative_to(granted)), default=Access.NONE
+        (FileAccess(level) for granted, level in grants if path.is_relative_to(granted)),
+        default=FileAccess.NONE,
     )
 
 
@@ -34,29 +35,31 @@ def home(tmp_path):
 
 def test_a_given_folder_is_writable_around_what_is_protected_in_it(home):
     policy = SandboxPolicy()
-    policy.seal(home / "app/config.yaml", Access.NONE)
-    policy.allow(home, Access.WRITE)
-    assert [access(policy, home / name) for name in ("app/notes/new", "data", "m.gguf")] == [Access.WRITE] * 3
+    policy.seal(home / "app/config.yaml", FileAccess.NONE)
+    policy.allow(home, FileAccess.WRITE)
+    assert [access(policy, home / name) for name in ("app/notes/new", "data", "m.gguf")] == [
+        FileAccess.WRITE
+    ] * 3
     assert [access(policy, home / name) for name in ("app/config.yaml", "app/new", "app")] == [
-        Access.NONE
+        FileAccess.NONE
     ] * 3
 
 
 @pytest.mark.parametrize(
     ("protect", "itself", "beneath"),
     [
-        (SandboxPolicy.withhold, Access.WRITE, Access.WRITE),
-        (SandboxPolicy.fix, Access.NONE, Access.WRITE),
-        (SandboxPolicy.seal, Access.NONE, Access.NONE),
+        (SandboxPolicy.withhold, FileAccess.WRITE, FileAccess.WRITE),
+        (SandboxPolicy.fix, FileAccess.NONE, FileAccess.WRITE),
+        (SandboxPolicy.seal, FileAccess.NONE, FileAccess.NONE),
     ],
 )
 def test_naming_a_protected_path_opens_it_only_as_far_as_its_protection_allows(
     home, protect, itself, beneath
 ):
     policy = SandboxPolicy()
-    protect(policy, home / "app/store", Access.NONE)
-    policy.allow(home / "app/store", Access.WRITE)
-    policy.allow(home / "app/store/mine", Access.WRITE)
+    protect(policy, home / "app/store", FileAccess.NONE)
+    policy.allow(home / "app/store", FileAccess.WRITE)
+    policy.allow(home / "app/store/mine", FileAccess.WRITE)
     assert [access(policy, home / "app/store" / name) for name in ("db", "mine/a")] == [itself, beneath]
 
 
@@ -64,12 +67,12 @@ def test_a_link_neither_opens_what_is_protected_nor_can_be_replaced(home):
     (home / "data/config.yaml").symlink_to(home / "app/config.yaml")
     (home / "app/notes/shortcut").symlink_to(home / "app/config.yaml")
     policy = SandboxPolicy()
-    policy.seal(home / "data/config.yaml", Access.NONE)
+    policy.seal(home / "data/config.yaml", FileAccess.NONE)
     for given in ("data", "app/notes/shortcut"):
-        policy.allow(home / given, Access.WRITE)
+        policy.allow(home / given, FileAccess.WRITE)
     assert (access(policy, home / "app/config.yaml"), access(policy, home / "data")) == (
-        Access.NONE,
-        Access.READ,
+        FileAccess.NONE,
+        FileAccess.READ,
     )
 
 
@@ -90,7 +93,7 @@ def test_a_link_neither_opens_what_is_protected_nor_can_be_replaced(home):
 )
 def test_a_path_is_found_however_it_is_written(home, word):
     for words, env in (([word.format(home)], {}), ([], {"NAME": word.format(home)})):
-        assert (home / "data", Access.WRITE) in given_paths(words, env, home, ())
+        assert (home / "data", FileAccess.WRITE) in given_paths(words, env, home, ())
 
 
 @pytest.mark.parametrize(
@@ -98,4 +101,4 @@ def test_a_path_is_found_however_it_is_written(home, word):
 )
 def test_other_words_give_nothing_to_write(home, word):
     found = given_paths([word], {"PATH": str(home)}, home, ())
-    assert not [path for path, level in found if level is Access.WRITE and Path(path).exists()]
+    assert not [path for path, level in found if level is FileAccess.WRITE and Path(path).exists()]

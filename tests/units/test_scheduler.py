@@ -24,7 +24,7 @@ class Bench:
         self.started.append(resident.model)
 
     def stop(self, resident, *, evicted):
-        self.stopped.append((resident.model, resident.holds))
+        self.stopped.append((resident.model, resident.leases))
 
     def ask(self, name, size=0, takes_slot=True, key="", priority=0, **needs):
         self.now += 0.001
@@ -336,9 +336,9 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def nothing_held_is_unloaded(self):
-        assert not any(holds for _, holds in self.bench.stopped)
+        assert not any(leases for _, leases in self.bench.stopped)
         for resident in self.scheduler.residents.values():
-            assert resident.holds == sum(ticket.resident is resident for ticket in self.tickets)
+            assert resident.leases == sum(ticket.resident is resident for ticket in self.tickets)
 
     @invariant()
     def no_backend_runs_more_than_its_slots(self):

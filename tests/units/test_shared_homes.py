@@ -4,7 +4,7 @@ import asyncio
 
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.routing.job import Job
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.shared_homes import plan_homes
@@ -13,7 +13,7 @@ from tests.support.embedded import embedded_master
 USES = {"dev": ["dev"], "ops": ["ops"], "A": ["dev"], "B": ["dev", "ops"], "C": ["ops"], "solo": ["solo"]}
 
 
-def member(node_id, names, *, is_faulty=False):
+def node(node_id, names, *, is_faulty=False):
     models = [
         route_pb2.Model(
             local_id=name,
@@ -25,13 +25,13 @@ def member(node_id, names, *, is_faulty=False):
         )
         for name in names.split()
     ]
-    return Member(node_id, "", "", "", route_pb2.Snapshot(models=models))
+    return NodeConnection(node_id, "", "", "", route_pb2.Snapshot(models=models))
 
 
 def plan(asked, nodes, homes=None, faulty=()):
     registry = Registry(lambda: 0)
     for node_id, names in nodes.items():
-        registry.join(member(node_id, names, is_faulty=node_id in faulty))
+        registry.join(node(node_id, names, is_faulty=node_id in faulty))
     group = registry.toolset_groups[asked, "i"]
     moves = plan_homes((asked, "i"), group, {key: (homes or {}).get(key[0], "") for key in group.members})
     return {name: node_id for (name, _), node_id in moves.items()}
@@ -66,9 +66,9 @@ async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_r
 
     for node_id, names, asked in (("x", "dev", "dev"), ("y", "dev A", "A")):
         async with embedded_master(tmp_path) as master:
-            master.registry.join(member(node_id, names))
-            await master.directory.caught_up()
-            assert await home_of(master, asked) == node_id and master.directory.by_id["dev"].home == "x"
+            master.registry.join(node(node_id, names))
+            await master.ledger_cache.caught_up()
+            assert await home_of(master, asked) == node_id and master.ledger_cache.by_id["dev"].home == "x"
 
 
 async def test_a_load_just_after_a_restart_waits_for_the_tool_home_to_rejoin(tmp_path):
@@ -78,7 +78,7 @@ async def test_a_load_just_after_a_restart_waits_for_the_tool_home_to_rejoin(tmp
     async with embedded_master(tmp_path) as master:
         await master.join("other", weights="")
         load = asyncio.create_task(master.place("load"))
-        await master.directory.change(
+        await master.ledger_cache.change(
             lambda ledger: None
         )  # the load is placed meanwhile, if it does not wait
         await master.join("home", weights="")

@@ -41,11 +41,11 @@ def test_a_fold_replaces_only_what_was_published_and_a_late_one_undoes_nothing()
         for revision, line in ((1, "a"), (2, "b"), (4, "c")):
             learning.append(connection, revision, {"M": [line], "N": ["other"]})
         assert published_at(3) == (2, b"a\nb")
-        learning.fold(connection, "M", 2, "ab")
+        learning.replace_with_merged(connection, "M", 2, "ab")
         assert published_at(5) == (4, b"ab\nc")
-        learning.fold(connection, "M", 4, "abc")
-        learning.fold(connection, "M", 2, "ab")  # another master's
+        learning.replace_with_merged(connection, "M", 4, "abc")
+        learning.replace_with_merged(connection, "M", 2, "ab")  # another master's
         assert published_at(5) == (4, b"abc")
         learning.reset(connection, "M", 0)
-        learning.fold(connection, "M", 4, "abc")
+        learning.replace_with_merged(connection, "M", 4, "abc")
         assert published_at(5) == (0, b"")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from hostler_common.errors import BadRequest, Refusal
+from hostler_common.errors import BadRequest, RequestError
 
 JSON = "application/json"
 SSE = "text/event-stream"
@@ -158,7 +158,7 @@ class Api:
     def unloads(self, route: ApiRoute, fields: RequestFields) -> bool:
         return False
 
-    def error(self, error: Refusal, request_id: msgspec.Raw) -> dict[str, Any]:
+    def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
         """Returns the body for one of our own errors. `request_id` is for an API whose requests have one."""
         kind = _ERROR_TYPES.get(
             error.status, "invalid_request_error" if error.status < 500 else "backend_error"

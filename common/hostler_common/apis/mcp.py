@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hostler_common.apis.base import Api
-from hostler_common.errors import Refusal, RpcError
+from hostler_common.errors import RequestError, RpcError
 
 PATH = "/router/mcp"
 NULL_ID = msgspec.Raw(b"null")
@@ -61,7 +61,7 @@ class Mcp(Api):
     def owns(self, path: str) -> bool:
         return path == PATH
 
-    def error(self, error: Refusal, request_id: msgspec.Raw) -> dict[str, Any]:
+    def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
         # Our own codes are HTTP's, which lie outside the range that JSON-RPC reserves.
         own = {"code": error.status, "message": error.for_caller}
         return {

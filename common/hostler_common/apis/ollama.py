@@ -9,7 +9,7 @@ import msgspec
 
 from hostler_common import exact_json
 from hostler_common.apis.base import NDJSON, Api, ApiRoute, RequestFields, Task, UsageFormat
-from hostler_common.errors import BadRequest, Refusal
+from hostler_common.errors import BadRequest, RequestError
 
 BASE = "/api"
 VERSION, TAGS, LOADED, SHOW = "/api/version", "/api/tags", "/api/ps", "/api/show"
@@ -59,7 +59,7 @@ class Ollama(Api):
             and keep_alive_seconds(fields) == 0
         )
 
-    def error(self, error: Refusal, request_id: msgspec.Raw) -> dict[str, Any]:
+    def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
         # Of a 401, the ollama command shows only `status`.
         return dict.fromkeys(("error", "status") if error.status == 401 else ("error",), error.for_caller)
 

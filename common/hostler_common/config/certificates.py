@@ -32,15 +32,15 @@ def read_certificates(config: Config) -> Certificates:
     """Raises ConfigError."""
     role, http, http_chain, route, authority = config.cluster.role, None, b"", None, None
     if (tls := config.server.tls) and tls.cert_file and role != "node":
-        with _blaming(config, "server.tls"):
+        with _as_config_error(config, "server.tls"):
             http_chain, http = tls.cert_file.read_bytes(), server_context(tls.cert_file, tls.key_file)
     if (route_tls := config.cluster.tls) and role != "standalone":
         if route_tls.ca_file:
-            with _blaming(config, "cluster.tls.ca_file"):
+            with _as_config_error(config, "cluster.tls.ca_file"):
                 ssl.create_default_context(cafile=route_tls.ca_file)
                 authority = route_tls.ca_file.read_bytes()
         if route_tls.cert_file and route_tls.key_file:
-            with _blaming(config, "cluster.tls"):
+            with _as_config_error(config, "cluster.tls"):
                 server_context(route_tls.cert_file, route_tls.key_file)  # gRPC would not say what is wrong
                 route = KeyPair(route_tls.key_file.read_bytes(), route_tls.cert_file.read_bytes())
     return Certificates(http, route, authority, http_chain)
@@ -66,7 +66,7 @@ def renewable_context(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLCo
 
 
 @contextmanager
-def _blaming(config: Config, key: str) -> Iterator[None]:
+def _as_config_error(config: Config, key: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

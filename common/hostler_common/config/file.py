@@ -98,7 +98,7 @@ def read_config(
         settings.setdefault("security", {})["profile"] = profile
     findings.config = config = _validate(settings, path, windows, findings)
     if config is not None:
-        findings.warnings += [f"{path}: {warning}" for warning in _idle_settings(config)]
+        findings.warnings += [f"{path}: {warning}" for warning in _unused_settings(config)]
         reported = {problem.key.partition("[")[0] for problem in findings.problems}
         for key, message in rule_problems(config):
             if key not in reported:
@@ -124,7 +124,7 @@ def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
         )
 
 
-def _idle_settings(config: Config) -> Iterator[str]:
+def _unused_settings(config: Config) -> Iterator[str]:
     ranking, given = config.ranking, config.ranking.model_fields_set
     if config.cluster.role == "node" and config.models.aliases:
         yield "models.aliases does nothing on a node; move it to the master"

@@ -33,7 +33,7 @@ def open_authority(config: Config) -> Authority:
     """Makes it if there is none. Raises ConfigError."""
     assert config.server.tls is not None and config.ca_file is not None
     ca_file, key_file = config.ca_file, config.ca_file.with_name("ca-key.pem")
-    with _blaming(config):
+    with _as_config_error(config):
         ca_file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(ca_file.with_name(".lock")):  # masters may share the folder, and start together
             if not ca_file.exists():
@@ -54,7 +54,7 @@ def new_context(config: Config, authority: Authority, now: datetime) -> ssl.SSLC
     """Has a new certificate for all of the authority's names. Raises ConfigError."""
     assert config.ca_file is not None
     pair = authority.issue(authority.names, (now - CLOCK_SKEW, now + CERTIFICATE_LIFETIME))
-    with _blaming(config), tempfile.TemporaryDirectory(dir=config.ca_file.parent) as folder:
+    with _as_config_error(config), tempfile.TemporaryDirectory(dir=config.ca_file.parent) as folder:
         (file := Path(folder, "server.pem")).write_bytes(pair.key + pair.chain)  # `ssl` reads only files
         return server_context(file)
 
@@ -72,7 +72,7 @@ def _create(config: Config, ca_file: Path, key_file: Path) -> None:
 
 
 @contextmanager
-def _blaming(config: Config) -> Iterator[None]:
+def _as_config_error(config: Config) -> Iterator[None]:
     assert config.ca_file is not None
     try:
         yield

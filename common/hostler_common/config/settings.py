@@ -272,7 +272,7 @@ class Models(Section):
         return self.from_master != "none" and "config_dir" not in self.model_fields_set
 
 
-class Backend(Section):
+class BackendSection(Section):
     mode: BackendMode = "kobold"
     gpus: Annotated[list[Annotated[int, Field(ge=0, lt=1024)]], BeforeValidator(_as_items)] = []
     gpu_memory: Annotated[list[Size], BeforeValidator(_as_sizes)] = []
@@ -295,7 +295,7 @@ class Kobold(Program):
     multiuser: PositiveInt | None = None
 
 
-class Mcp(Section):
+class McpSection(Section):
     enabled: bool = False
     directory: Location = default("./mcp")
     host: ToolHostName = "backend"
@@ -390,10 +390,10 @@ class Config(Section):
     server: Server = default({})
     auth: Auth = default({})
     models: Models = default({})
-    backend: Backend = default({})
+    backend: BackendSection = default({})
     kobold: Kobold = default({})
     llama: Program = default({})
-    mcp: Mcp = default({})
+    mcp: McpSection = default({})
     ranking: Ranking = default({})
     cluster: Cluster = default({})
     limits: Limits = default({})

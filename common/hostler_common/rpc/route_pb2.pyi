@@ -36,7 +36,7 @@ class Hello(_message.Message):
     def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., uplink: _Optional[str] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "holdings", "downloads", "has_gpu", "learns")
+    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "observed_states", "downloads", "has_gpu", "learns")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,7 +53,7 @@ class Snapshot(_message.Message):
     TOKEN_PROOFS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     FROM_MASTER_FIELD_NUMBER: _ClassVar[int]
-    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    OBSERVED_STATES_FIELD_NUMBER: _ClassVar[int]
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     HAS_GPU_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
@@ -66,11 +66,11 @@ class Snapshot(_message.Message):
     token_proofs: _containers.RepeatedScalarFieldContainer[bytes]
     labels: _containers.ScalarMap[str, str]
     from_master: str
-    holdings: _containers.RepeatedCompositeFieldContainer[Holding]
+    observed_states: _containers.RepeatedCompositeFieldContainer[ObservedState]
     downloads: _containers.RepeatedCompositeFieldContainer[Download]
     has_gpu: bool
     learns: bool
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., observed_states: _Optional[_Iterable[_Union[ObservedState, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
 
 class Download(_message.Message):
     __slots__ = ("local_id", "size", "error")
@@ -82,59 +82,59 @@ class Download(_message.Message):
     error: str
     def __init__(self, local_id: _Optional[str] = ..., size: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
-class Terms(_message.Message):
+class Assignment(_message.Message):
     __slots__ = ("version", "applied", "switch", "keep_loaded")
     class Switch(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        WAIT: _ClassVar[Terms.Switch]
-        IF_IDLE: _ClassVar[Terms.Switch]
-        NOW: _ClassVar[Terms.Switch]
-    WAIT: Terms.Switch
-    IF_IDLE: Terms.Switch
-    NOW: Terms.Switch
+        WAIT: _ClassVar[Assignment.Switch]
+        IF_IDLE: _ClassVar[Assignment.Switch]
+        NOW: _ClassVar[Assignment.Switch]
+    WAIT: Assignment.Switch
+    IF_IDLE: Assignment.Switch
+    NOW: Assignment.Switch
     VERSION_FIELD_NUMBER: _ClassVar[int]
     APPLIED_FIELD_NUMBER: _ClassVar[int]
     SWITCH_FIELD_NUMBER: _ClassVar[int]
     KEEP_LOADED_FIELD_NUMBER: _ClassVar[int]
     version: str
     applied: int
-    switch: Terms.Switch
+    switch: Assignment.Switch
     keep_loaded: bool
-    def __init__(self, version: _Optional[str] = ..., applied: _Optional[int] = ..., switch: _Optional[_Union[Terms.Switch, str]] = ..., keep_loaded: _Optional[bool] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., applied: _Optional[int] = ..., switch: _Optional[_Union[Assignment.Switch, str]] = ..., keep_loaded: _Optional[bool] = ...) -> None: ...
 
-class Order(_message.Message):
-    __slots__ = ("name", "revision", "terms", "version")
+class DesiredState(_message.Message):
+    __slots__ = ("name", "revision", "assignment", "version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     revision: int
-    terms: Terms
+    assignment: Assignment
     version: bytes
-    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., version: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., version: _Optional[bytes] = ...) -> None: ...
 
-class Holding(_message.Message):
-    __slots__ = ("name", "revision", "terms", "stage", "serving", "error", "load_error")
+class ObservedState(_message.Message):
+    __slots__ = ("name", "revision", "assignment", "stage", "serving", "error", "load_error")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     LOAD_ERROR_FIELD_NUMBER: _ClassVar[int]
     name: str
     revision: int
-    terms: Terms
+    assignment: Assignment
     stage: str
     serving: str
     error: str
     load_error: str
-    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "facets", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "evicted_in_vain", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
-    class FacetsEntry(_message.Message):
+    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
+    class IdentityPartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -151,7 +151,7 @@ class Model(_message.Message):
     LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    FACETS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_PARTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -167,7 +167,7 @@ class Model(_message.Message):
     FILENAME_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
-    EVICTED_IN_VAIN_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FAILED_AFTER_EVICTION_FIELD_NUMBER: _ClassVar[int]
     TOOLSETS_FIELD_NUMBER: _ClassVar[int]
     TOOLSET_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MCP_CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
@@ -182,7 +182,7 @@ class Model(_message.Message):
     local_id: str
     identity: str
     weights: str
-    facets: _containers.ScalarMap[str, str]
+    identity_parts: _containers.ScalarMap[str, str]
     error: str
     backend: str
     state: str
@@ -198,7 +198,7 @@ class Model(_message.Message):
     filename: str
     loads: int
     evictions: int
-    evicted_in_vain: bool
+    load_failed_after_eviction: bool
     toolsets: _containers.RepeatedScalarFieldContainer[str]
     toolset_digest: str
     mcp_capabilities: _containers.RepeatedScalarFieldContainer[str]
@@ -208,11 +208,11 @@ class Model(_message.Message):
     spills: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
     updating: bool
-    card: Card
+    card: ModelCard
     bytes_on_gpus: int
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., facets: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_in_vain: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
 
-class Card(_message.Message):
+class ModelCard(_message.Message):
     __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -309,20 +309,20 @@ class Occupant(_message.Message):
     def __init__(self, local_id: _Optional[str] = ..., reserved: _Optional[int] = ..., used: _Optional[int] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
-    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "order")
+    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "desired_state")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ALREADY_JOINED_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
-    ORDER_FIELD_NUMBER: _ClassVar[int]
+    DESIRED_STATE_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     refusal: str
     already_joined: str
     probe: bool
     release: bool
-    order: Order
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., order: _Optional[_Union[Order, _Mapping]] = ...) -> None: ...
+    desired_state: DesiredState
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., desired_state: _Optional[_Union[DesiredState, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("session", "master")

@@ -179,7 +179,7 @@ class Document(BaseModel):
             env=self.env,
             options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command"}),
             origin=Origin(
-                file, {"model": "weights"}, [Problem(str(file), *each) for each in self._idle_keys()]
+                file, {"model": "weights"}, [Problem(str(file), *each) for each in self._unused_keys()]
             ),
             policy=Policy(
                 None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl), self.pinned
@@ -188,7 +188,7 @@ class Document(BaseModel):
             trusts_remote_code="--trust-remote-code" in (word.replace("_", "-") for word in args),
         )
 
-    def _idle_keys(self) -> Iterator[tuple[str, str]]:
+    def _unused_keys(self) -> Iterator[tuple[str, str]]:
         for key in filter(self.given.__contains__, FOR_DECLARATIONS):
             yield (
                 key,

@@ -83,7 +83,7 @@ class Pin(msgspec.Struct, frozen=True):
         return sum(file.size for file in self.files)
 
 
-Want = Reference | Pin  # a reference is resolved first, and its pin is then downloaded
+DownloadTarget = Reference | Pin  # a reference is resolved first, and its pin is then downloaded
 
 
 def names_hub(location: str) -> bool:

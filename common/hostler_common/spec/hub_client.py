@@ -15,7 +15,7 @@ import httpx2
 import msgspec
 
 from hostler_common import __version__
-from hostler_common.errors import BadRequest, Forbidden, Refusal, Unavailable
+from hostler_common.errors import BadRequest, Forbidden, RequestError, Unavailable
 from hostler_common.sizes import MB
 from hostler_common.spec.hub import HubFile, Pin, Reference, choose_files
 
@@ -151,7 +151,7 @@ class Hub:
             )
         raise Unavailable(f"{self._name} answered {status}")
 
-    def _denied(self, cause: str) -> Refusal:
+    def _denied(self, cause: str) -> RequestError:
         account = (
             "give the account of HF_TOKEN" if self._token else "set HF_TOKEN on the node to a token with"
         )

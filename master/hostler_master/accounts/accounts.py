@@ -8,11 +8,11 @@ from contextlib import suppress
 from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
 from hostler_common.tasks import Tasks
-from hostler_master.accounts.allowances import UNLIMITED, Admission, Allowances, require_tokens_left
 from hostler_master.accounts.caller import Caller
-from hostler_master.accounts.key_book import KeyBook
+from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring
-from hostler_master.accounts.usage_book import UsageBook
+from hostler_master.accounts.rate_limiter import UNLIMITED, Admission, RateLimiter, require_tokens_left
+from hostler_master.accounts.usage_recorder import UsageRecorder
 from hostler_master.store.store import Store
 
 FIRST_TIDY_SECONDS = 5
@@ -24,15 +24,15 @@ class Accounts:
 
     def __init__(self, config: Config, store: Store, clock: Callable[[], float]) -> None:
         self.keyring = Keyring(config.auth)
-        self.keys = KeyBook(store, self.keyring)
-        self.usage = UsageBook(store, config.cluster.store_dir)
-        self._allowances = Allowances()
+        self.keys = KeyManager(store, self.keyring)
+        self.usage = UsageRecorder(store, config.cluster.store_dir)
+        self._rate_limiter = RateLimiter()
         self._clock = clock
         self._tasks = Tasks()
 
     @property
     def store_error(self) -> str:
-        return self.keys.calls.error or self.usage.calls.error
+        return self.keys.store.error or self.usage.store.error
 
     async def start(self) -> None:
         """Raises StoreError."""
@@ -50,15 +50,15 @@ class Accounts:
         """Raises OverLimit."""
         if not caller.is_limited:
             return UNLIMITED
-        if spends_tokens and caller.grant.tokens_per_day:
+        if spends_tokens and caller.permissions.tokens_per_day:
             now = time.time()
-            require_tokens_left(caller, self.usage.tally.tokens_today(caller.name, now), now)
-        return self._allowances.admit(caller, self._clock())
+            require_tokens_left(caller, self.usage.buffer.tokens_today(caller.name, now), now)
+        return self._rate_limiter.admit(caller, self._clock())
 
     async def _tidy(self) -> None:
         await asyncio.sleep(FIRST_TIDY_SECONDS)
         while True:
-            self._allowances.forget_idle(self._clock())
+            self._rate_limiter.forget_idle(self._clock())
             with suppress(StoreError):  # the other tasks report an outage
                 await self.keys.tidy()
                 await self.usage.tidy()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from hostler_common.config.settings import Auth
 from hostler_common.errors import KeyExpired, KeyRevoked, Unauthorized
 from hostler_master.accounts.caller import Caller
-from hostler_master.store.keys import Grant, StoredKey
+from hostler_master.store.keys import Permissions, StoredKey
 
 
 def digest_of(secret: bytes) -> str:
@@ -29,7 +29,7 @@ def why_ended(key: StoredKey, now: float) -> Unauthorized | None:
 
 
 class Keyring:
-    """The key book fills in the named keys, and a reload the YAML's."""
+    """The key manager fills in the named keys, and a reload the YAML's."""
 
     def __init__(self, auth: Auth) -> None:
         self.named: dict[str, StoredKey] = {}  # by digest, as are the next two
@@ -41,7 +41,7 @@ class Keyring:
     def follow(self, auth: Auth) -> None:
         self.built_in = {
             digest_of(secret.encode()): Caller(
-                right if number == 1 else f"{right}-{number}", Grant((right,)), origin=secret
+                right if number == 1 else f"{right}-{number}", Permissions((right,)), origin=secret
             )
             for right, secrets in (("inference", auth.inference_keys), ("admin", auth.admin_keys))
             for number, secret in enumerate(secrets, 1)
@@ -68,7 +68,9 @@ class Keyring:
         if refusal := why_ended(key, now):
             raise refusal
         if digest not in self._callers:
-            self._callers[digest] = Caller(key.name, key.grant, is_named=True, origin=repr(key.created_at))
+            self._callers[digest] = Caller(
+                key.name, key.permissions, is_named=True, origin=repr(key.created_at)
+            )
         return self._callers[digest]
 
     def name_of(self, secret: bytes) -> str:

@@ -88,34 +88,34 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
 
 
 def _client_routers(master: Master) -> list[tuple[APIRouter, Right]]:
-    listings = OllamaDiscovery(master.config.limits, master.status, master.aliases, master.directory)
+    listings = OllamaDiscovery(master.config.limits, master.status, master.aliases, master.ledger_cache)
     return [
         (health_routes(master.stopping), Right.OPEN),
         (page_routes(), Right.OPEN),
         (listings.routes(), Right.INFERENCE),
-        (discovery_routes(master.status, master.directory), Right.INFERENCE),
+        (discovery_routes(master.status, master.ledger_cache), Right.INFERENCE),
     ]
 
 
 def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
     config, accounts, status = master.config, master.accounts, master.status
-    registry, directory, reporter = master.registry, master.directory, master.reporter
+    registry, ledger_cache, reporter = master.registry, master.ledger_cache, master.reporter
     trust = trust_steps(config.ca_file.read_text()) if config.ca_file else []  # A change needs a restart.
     admin = Admin(
-        config, master.stopping, registry, directory, master.aliases, master.resolver, master.dispatcher
+        config, master.stopping, registry, ledger_cache, master.aliases, master.resolver, master.dispatcher
     )
-    keys = Keys(config, accounts.keys, accounts.keyring, accounts.usage.tally, directory, status, trust)
+    keys = Keys(config, accounts.keys, accounts.keyring, accounts.usage.buffer, ledger_cache, status, trust)
     dashboard = DashboardRoutes(
         config, accounts.keyring, status, reporter, master.feed, master.store_error, admin, keys
     )
     monitoring = Monitoring(
-        config, accounts, directory, status, reporter, master.history, master.metrics, master.store_error
+        config, accounts, ledger_cache, status, reporter, master.history, master.metrics, master.store_error
     )
-    learning = LearningRoutes(config.ranking, registry, master.learning, master.learning.book)
+    learning = LearningRoutes(config.ranking, registry, master.learning, master.learning.cache)
     maintenance = Maintenance(
-        master.live, master.stopping, registry, master.roster, master.sessions, directory
+        master.live, master.stopping, registry, master.known_nodes, master.sessions, ledger_cache
     )
-    declarations = DeclarationRoutes(master.declarations, DeclarationStatus(registry, directory, status))
+    declarations = DeclarationRoutes(master.declarations, DeclarationStatus(registry, ledger_cache, status))
     return [
         *dashboard.routers(),
         (monitoring.routes(), Right.MONITOR),

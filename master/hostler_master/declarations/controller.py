@@ -10,16 +10,16 @@ import msgspec
 from msgspec.structs import replace
 
 from hostler_common.errors import StoreError
-from hostler_common.rpc.route_pb2 import Order
+from hostler_common.rpc.route_pb2 import DesiredState
 from hostler_common.spec.versions import Version, keys_beyond_hub
-from hostler_master.declarations.book import Book
+from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.declarations.kept_replicas import choose_kept
-from hostler_master.declarations.rollout import next_step, terms_for
-from hostler_master.declarations.sites import Site, key_of, sites_of
+from hostler_master.declarations.node_status import NodeStatus, key_of, statuses_of
+from hostler_master.declarations.rollout import assignment_for, next_step
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.fleet.sessions import NodeSessions
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.store.declarations import Declaration
 
 log = logging.getLogger("hostler.master")
@@ -32,16 +32,18 @@ PAUSE_IN_PASSES = 10  # so that a large cluster that keeps changing costs a tent
 class Controller:
     """Every master runs one. A step is stored only if its row is unchanged, so none needs to lead."""
 
-    def __init__(self, book: Book, registry: Registry, directory: Directory, sessions: NodeSessions) -> None:
-        self._book = book
+    def __init__(
+        self, cache: DeclarationCache, registry: Registry, ledger_cache: LedgerCache, sessions: NodeSessions
+    ) -> None:
+        self._cache = cache
         self._registry = registry
-        self._directory = directory
+        self._ledger_cache = ledger_cache
         self._sessions = sessions
         self._absent_since: dict[str, float] = {}
         self._asked_about: set[str] = set()
 
     async def run(self) -> None:
-        await self._registry.changes.wait_until(lambda: self._book.rows)
+        await self._registry.changes.wait_until(lambda: self._cache.rows)
         seen: object = None
         while True:
             await self._registry.changes.wait_until(partial(self._differs_from, seen), REVIEW_SECONDS)
@@ -55,26 +57,24 @@ class Controller:
                     await asyncio.sleep(REVIEW_SECONDS)
 
     def _inputs(self) -> object:
-        registry, stored = self._registry, (self._book.changes, self._directory.readings)
-        return registry.reports, registry.is_settled, registry.whereabouts.elsewhere, stored
+        registry, stored = self._registry, (self._cache.changes, self._ledger_cache.readings)
+        return registry.reports, registry.is_settled, registry.peers.elsewhere, stored
 
     def _differs_from(self, seen: object) -> bool:
         return self._inputs() != seen
 
     async def _decide(self) -> tuple[list[Declaration], float]:
         """Sends orders for the rows as they are. Returns those that should change, and the time it took."""
-        rows, members = self._book.declared, self._registry.members
-        held = {name for member in members.values() for name in member.holdings}
-        removed = [row for name in held if (row := self._book.rows.get(name)) and not row.wanted]
+        rows, nodes = self._cache.declared, self._registry.nodes
+        held = {name for node in nodes.values() for name in node.observed_states}
+        removed = [row for name in held if (row := self._cache.rows.get(name)) and not row.wanted]
         kept_counts = Counter(node_id for row in rows for node_id in row.kept_on)
-        about_to_load = {
-            n for row in rows for n in row.kept_on if _is_about_to_load(members.get(n), row.name)
-        }
+        about_to_load = {n for row in rows for n in row.kept_on if _is_about_to_load(nodes.get(n), row.name)}
         self._asked_about, steps, busy_seconds = set(), [], 0.0
         for row in (*removed, *rows):
-            began, sites = time.monotonic(), sites_of(row, self._registry)
-            self._send_orders(row, sites)
-            if row.wanted and (step := self._step(row, sites, kept_counts, about_to_load)) != row:
+            began, statuses = time.monotonic(), statuses_of(row, self._registry)
+            self._send_desired_states(row, statuses)
+            if row.wanted and (step := self._step(row, statuses, kept_counts, about_to_load)) != row:
                 steps.append(step)
                 kept_counts.update(newcomers := set(step.kept_on).difference(row.kept_on))
                 about_to_load |= newcomers
@@ -84,50 +84,57 @@ class Controller:
         return steps, busy_seconds
 
     def _step(
-        self, row: Declaration, sites: dict[str, Site], kept_counts: Counter[str], about_to_load: set[str]
+        self,
+        row: Declaration,
+        statuses: dict[str, NodeStatus],
+        kept_counts: Counter[str],
+        about_to_load: set[str],
     ) -> Declaration:
         registry = self._registry
-        entry = self._directory.by_key.get(key_of(row.name))
-        sees_all = registry.is_settled or all(n in registry.members for n in (entry.holders if entry else ()))
-        row = next_step(row, sites, self._may_return, sees_all=sees_all)
+        entry = self._ledger_cache.by_key.get(key_of(row.name))
+        sees_all = registry.is_settled or all(n in registry.nodes for n in (entry.holders if entry else ()))
+        row = next_step(row, statuses, self._may_return, sees_all=sees_all)
         if entry and entry.disabled:
             return replace(row, kept_on=())
-        return replace(row, kept_on=choose_kept(row, sites, self._may_return, kept_counts, about_to_load))
+        return replace(row, kept_on=choose_kept(row, statuses, self._may_return, kept_counts, about_to_load))
 
     def _may_return(self, node_id: str) -> bool:
         """For a node that this master has no site on."""
-        registry, member = self._registry, self._registry.members.get(node_id)
-        if node_id in self._directory.ledger.drained or (member and member.departed_at is None):
+        registry, node = self._registry, self._registry.nodes.get(node_id)
+        if node_id in self._ledger_cache.ledger.drained or (node and node.departed_at is None):
             return False
-        if node_id in registry.whereabouts.elsewhere:
-            return not registry.whereabouts.elsewhere[node_id]
+        if node_id in registry.peers.elsewhere:
+            return not registry.peers.elsewhere[node_id]
         self._asked_about.add(node_id)
         since = self._absent_since.setdefault(node_id, registry.uptime)
-        return registry.uptime - since < GRACE_SECONDS or (member is None and not registry.is_settled)
+        return registry.uptime - since < GRACE_SECONDS or (node is None and not registry.is_settled)
 
-    def _send_orders(self, row: Declaration, sites: dict[str, Site]) -> None:
-        for node_id, site in sites.items():
-            member, terms = self._registry.members[node_id], terms_for(row, site)
-            holding = member.holdings.get(row.name)
-            if terms is None or (holding and holding.terms == terms):
+    def _send_desired_states(self, row: Declaration, statuses: dict[str, NodeStatus]) -> None:
+        for node_id, status in statuses.items():
+            node, assignment = self._registry.nodes[node_id], assignment_for(row, status)
+            observed = node.observed_states.get(row.name)
+            if assignment is None or (observed and observed.assignment == assignment):
                 continue
-            if member.ordered.get(row.name) != (row.revision, terms):
-                member.ordered[row.name] = row.revision, terms
-                version = _as_sent_to(member, row.target) if terms.version and row.target else b""
+            if node.last_sent.get(row.name) != (row.revision, assignment):
+                node.last_sent[row.name] = row.revision, assignment
+                version = _as_sent_to(node, row.target) if assignment.version and row.target else b""
                 self._sessions.send(
-                    member, Order(name=row.name, revision=row.revision, terms=terms, version=version)
+                    node,
+                    DesiredState(
+                        name=row.name, revision=row.revision, assignment=assignment, version=version
+                    ),
                 )
 
     async def _store(self, steps: list[Declaration]) -> bool:
         """Returns False if the store is down."""
         for step in steps:
-            if self._book.calls.error:
+            if self._cache.store.error:
                 return False
-            before = self._book.rows[step.name]
+            before = self._cache.rows[step.name]
             try:
-                after = await self._book.change(step.name, partial(_if_unchanged, step))
+                after = await self._cache.change(step.name, partial(_if_unchanged, step))
             except StoreError as error:
-                self._book.calls.note(error)
+                self._cache.store.note(error)
                 return False
             _log_change(before, after)
         return True
@@ -137,15 +144,15 @@ def _if_unchanged(step: Declaration, stored: Declaration, _: int) -> Declaration
     return step if stored.revision == step.revision else None
 
 
-def _is_about_to_load(member: Member | None, name: str) -> bool:
-    if member is None or name not in member.replicas or name not in member.holdings:
+def _is_about_to_load(node: NodeConnection | None, name: str) -> bool:
+    if node is None or name not in node.replicas or name not in node.observed_states:
         return False
-    return not (member.replicas[name].is_resident or member.holdings[name].load_error)
+    return not (node.replicas[name].is_resident or node.observed_states[name].load_error)
 
 
-def _as_sent_to(member: Member, version: Version) -> bytes:
+def _as_sent_to(node: NodeConnection, version: Version) -> bytes:
     """A node that will refuse it is sent the names of the keys at fault, and not their secrets."""
-    if member.snapshot.from_master != "any":
+    if node.snapshot.from_master != "any":
         blanked = dict.fromkeys(keys_beyond_hub(version.document), "")
         version = replace(version, document=version.document | blanked)
     return msgspec.json.encode(version)

@@ -7,18 +7,18 @@ masters that see the cluster differently cannot undo each other's choices.
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
+from hostler_master.declarations.node_status import NodeStatus
 from hostler_master.declarations.rollout import ARRIVING, CHANGING
-from hostler_master.declarations.sites import Site
 from hostler_master.store.declarations import Declaration
 
 
-def can_keep(site: Site) -> bool:
-    return site.is_selected and site.is_in_service and bool(site.serving)
+def can_keep(status: NodeStatus) -> bool:
+    return status.is_selected and status.is_in_service and bool(status.serving)
 
 
 def choose_kept(
     row: Declaration,
-    sites: Mapping[str, Site],
+    statuses: Mapping[str, NodeStatus],
     may_return: Callable[[str], bool],
     kept_counts: Counter[str],
     about_to_load: Collection[str],
@@ -30,39 +30,41 @@ def choose_kept(
     3. When all are loaded and one runs in RAM, a GPU that has room is added. By 2, it then takes over.
     """
 
-    def has_room(site: Site) -> bool:
-        return site.is_resident or (site.fits and site.node_id not in about_to_load)
+    def has_room(status: NodeStatus) -> bool:
+        return status.is_resident or (status.fits and status.node_id not in about_to_load)
 
-    def cost(site: Site) -> tuple[object, ...]:
-        fit = site.is_too_large, not site.has_gpu, not site.is_resident, not has_room(site)
-        return *fit, kept_counts[site.node_id], -site.free_bytes, site.node_id
+    def cost(status: NodeStatus) -> tuple[object, ...]:
+        fit = status.is_too_large, not status.has_gpu, not status.is_resident, not has_room(status)
+        return *fit, kept_counts[status.node_id], -status.free_bytes, status.node_id
 
-    able = sorted(filter(can_keep, sites.values()), key=cost)
-    staying = [site for site in able if site.node_id in row.kept_on and not site.load_error]
-    fresh = [site for site in able if site.node_id not in row.kept_on and not site.load_error]
-    failing = sorted((site for site in able if site.load_error), key=lambda s: s.node_id not in row.kept_on)
+    able = sorted(filter(can_keep, statuses.values()), key=cost)
+    staying = [status for status in able if status.node_id in row.kept_on and not status.load_error]
+    fresh = [status for status in able if status.node_id not in row.kept_on and not status.load_error]
+    failing = sorted(
+        (status for status in able if status.load_error), key=lambda s: s.node_id not in row.kept_on
+    )
     # The node that finishes its download first need not be the best.
-    if arriving := list(filter(_is_arriving, sites.values())):
-        gpu_is_coming = any(site.has_gpu for site in arriving)
+    if arriving := list(filter(_is_arriving, statuses.values())):
+        gpu_is_coming = any(status.has_gpu for status in arriving)
         fresh = [s for s in fresh if has_room(s) and not s.is_too_large and (s.has_gpu or not gpu_is_coming)]
     ranked = [
-        *(site.node_id for site in staying if not _runs_in_ram(site)),
-        *(node_id for node_id in row.kept_on if node_id not in sites and may_return(node_id)),
-        *(site.node_id for site in (*filter(_runs_in_ram, staying), *fresh, *failing)),
+        *(status.node_id for status in staying if not _runs_in_ram(status)),
+        *(node_id for node_id in row.kept_on if node_id not in statuses and may_return(node_id)),
+        *(status.node_id for status in (*filter(_runs_in_ram, staying), *fresh, *failing)),
     ]
     kept = set(ranked[: row.replicas])
-    seen = [sites[node_id] for node_id in kept & sites.keys()]
-    if not all(site.is_loaded for site in seen):
-        kept.update(site.node_id for site in staying if site.is_loaded)
+    seen = [statuses[node_id] for node_id in kept & statuses.keys()]
+    if not all(status.is_loaded for status in seen):
+        kept.update(status.node_id for status in staying if status.is_loaded)
     elif any(map(_runs_in_ram, seen)):
-        kept.update([site.node_id for site in fresh if has_room(site) and not _runs_in_ram(site)][:1])
+        kept.update([status.node_id for status in fresh if has_room(status) and not _runs_in_ram(status)][:1])
     return tuple(sorted(kept))
 
 
-def _runs_in_ram(site: Site) -> bool:
-    return site.is_too_large or not site.has_gpu
+def _runs_in_ram(status: NodeStatus) -> bool:
+    return status.is_too_large or not status.has_gpu
 
 
-def _is_arriving(site: Site) -> bool:
-    is_wanted = site.is_selected and site.is_in_service
-    return is_wanted and not site.serving and site.stage in (*ARRIVING, *CHANGING)
+def _is_arriving(status: NodeStatus) -> bool:
+    is_wanted = status.is_selected and status.is_in_service
+    return is_wanted and not status.serving and status.stage in (*ARRIVING, *CHANGING)

@@ -6,28 +6,28 @@ from collections.abc import Sequence
 import msgspec
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BadRequest, Forbidden, Refusal, Unavailable
+from hostler_common.errors import BadRequest, Forbidden, RequestError, Unavailable
 from hostler_common.rpc import route_pb2
 from hostler_common.spec.hub import Pin, Reference
 from hostler_common.spec.hub_client import LISTING_IN_TIMEOUTS, resolve
 from hostler_common.tasks import Tasks, in_daemon_thread
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.routing.node_request import ask_node
 
 MAX_NODES_ASKED = 8
 
 
-async def pin_weights(reference: Reference, members: Sequence[Member], limits: Limits) -> Pin:
-    """`members` are the nodes that the declaration is for. Raises BadRequest or Unavailable."""
+async def pin_weights(reference: Reference, nodes: Sequence[NodeConnection], limits: Limits) -> Pin:
+    """`nodes` are the nodes that the declaration is for. Raises BadRequest or Unavailable."""
     try:
         return await in_daemon_thread(lambda: resolve(reference, limits.hub_timeout))
     except BadRequest as error:
         raise BadRequest(f"weights: {error}") from None
-    except Refusal as error:
+    except RequestError as error:
         failures = [error]
-    able = [m for m in members if m.snapshot.from_master != "none"]
-    remote, tasks = [member for member in able if member.address != "local"], Tasks()
-    asked = [tasks.spawn(_ask(member, reference, limits)) for member in remote[:MAX_NODES_ASKED]]
+    able = [m for m in nodes if m.snapshot.from_master != "none"]
+    remote, tasks = [node for node in able if node.address != "local"], Tasks()
+    asked = [tasks.spawn(_ask(node, reference, limits)) for node in remote[:MAX_NODES_ASKED]]
     try:
         for answer in asyncio.as_completed(asked):
             if isinstance(outcome := await answer, Pin):
@@ -43,14 +43,14 @@ async def pin_weights(reference: Reference, members: Sequence[Member], limits: L
     raise Unavailable(f"weights: the master cannot resolve them ({failures[0]}), and {others}")
 
 
-async def _ask(member: Member, reference: Reference, limits: Limits) -> Pin | Refusal:
+async def _ask(node: NodeConnection, reference: Reference, limits: Limits) -> Pin | RequestError:
     request = route_pb2.Request(resolve=route_pb2.Resolve())
     try:
         async with asyncio.timeout((LISTING_IN_TIMEOUTS + 2) * limits.hub_timeout):
-            body = await ask_node(member, request, limits.control_bytes, msgspec.json.encode(reference))
+            body = await ask_node(node, request, limits.control_bytes, msgspec.json.encode(reference))
         if (pin := msgspec.json.decode(body, type=Pin)).repository == reference.repository:
             return pin
-    except Refusal as error:
+    except RequestError as error:
         return error
     except (TimeoutError, ValueError):
         pass

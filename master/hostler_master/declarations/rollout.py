@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from hostler_common.rpc.route_pb2 import Terms
+from hostler_common.rpc.route_pb2 import Assignment
 from hostler_common.spec.versions import Stage
-from hostler_master.declarations.sites import Site
+from hostler_master.declarations.node_status import NodeStatus
 from hostler_master.store.declarations import Declaration
 
 ARRIVING = (Stage.WAITING, Stage.DOWNLOADING)
@@ -23,72 +23,78 @@ _GIVEN_UP = (Stage.FAILED, Stage.REFUSED)
 
 
 def next_step(
-    row: Declaration, sites: Mapping[str, Site], may_return: Callable[[str], bool], *, sees_all: bool
+    row: Declaration, statuses: Mapping[str, NodeStatus], may_return: Callable[[str], bool], *, sees_all: bool
 ) -> Declaration:
-    """`may_return` is for a node that is not among `sites`. Without `sees_all`, some have yet to rejoin."""
-    chosen = [site for site in sites.values() if site.is_selected and not site.is_stopping]
-    active = [site for site in chosen if site.is_in_service]
-    if failed := site_that_stops(row, chosen):
+    """`may_return` is for a node that is not among `statuses`. Without `sees_all`, some have yet to rejoin."""
+    chosen = [status for status in statuses.values() if status.is_selected and not status.is_stopping]
+    active = [status for status in chosen if status.is_in_service]
+    if failed := failure_that_stops(row, chosen):
         return replace(row, failure=f"{failed.node_id}: {failed.error}"[:1200], turn="", spare="")
-    if row.is_rolling_out and any(site.stage is Stage.CURRENT for site in chosen):
+    if row.is_rolling_out and any(status.stage is Stage.CURRENT for status in chosen):
         row = replace(row, is_proven=True)
-    if row.turn and not _is_at_work(sites.get(row.turn), row.turn, may_return):
+    if row.turn and not _is_at_work(statuses.get(row.turn), row.turn, may_return):
         row = replace(row, turn="")
-    if row.turn or (row.is_rolling_out and any(site.serving and site.stage in ARRIVING for site in active)):
+    if row.turn or (
+        row.is_rolling_out and any(status.serving and status.stage in ARRIVING for status in active)
+    ):
         return row
     if row.is_rolling_out and not row.is_proven:
-        return _begin_proof(row, [site for site in active if site.stage is Stage.STAGED])
-    if loaded := next((site for site in chosen if site.stage is Stage.STAGED and site.is_resident), None):
+        return _begin_proof(row, [status for status in active if status.stage is Stage.STAGED])
+    if loaded := next(
+        (status for status in chosen if status.stage is Stage.STAGED and status.is_resident), None
+    ):
         return replace(row, turn=loaded.node_id)
-    if row.is_rolling_out and sees_all and not any(site.stage in CHANGING for site in active):
+    if row.is_rolling_out and sees_all and not any(status.stage in CHANGING for status in active):
         row = replace(row, stable=row.wanted, spare="")
-    if row.is_moving and not row.is_rolling_out and any(_has_taken_over(row, site) for site in active):
+    if row.is_moving and not row.is_rolling_out and any(_has_taken_over(row, status) for status in active):
         row = replace(row, is_moving=False)
     return row
 
 
-def site_that_stops(row: Declaration, chosen: Iterable[Site]) -> Site | None:
+def failure_that_stops(row: Declaration, chosen: Iterable[NodeStatus]) -> NodeStatus | None:
     """One whose failure ends the rollout."""
-    for site in chosen if row.is_rolling_out else ():
-        matters = (site.node_id == row.turn and not site.is_stopping) or (site.serving and site.is_in_service)
-        if matters and site.stage in _GIVEN_UP:
-            return site
+    for status in chosen if row.is_rolling_out else ():
+        matters = (status.node_id == row.turn and not status.is_stopping) or (
+            status.serving and status.is_in_service
+        )
+        if matters and status.stage in _GIVEN_UP:
+            return status
     return None
 
 
-def terms_for(row: Declaration, site: Site) -> Terms | None:
+def assignment_for(row: Declaration, status: NodeStatus) -> Assignment | None:
     """None leaves the node as it is."""
-    if row.target is None or not site.is_selected:
-        return None if row.is_moving and site.serving else Terms()
-    switch = Terms.WAIT if row.is_rolling_out and not row.is_proven else Terms.IF_IDLE
-    return Terms(
+    if row.target is None or not status.is_selected:
+        return None if row.is_moving and status.serving else Assignment()
+    switch = Assignment.WAIT if row.is_rolling_out and not row.is_proven else Assignment.IF_IDLE
+    return Assignment(
         version=row.target.id,
         applied=row.applied,
-        switch=Terms.NOW if site.node_id == row.turn else switch,
-        keep_loaded=site.node_id in (*row.kept_on, row.spare),
+        switch=Assignment.NOW if status.node_id == row.turn else switch,
+        keep_loaded=status.node_id in (*row.kept_on, row.spare),
     )
 
 
-def _is_at_work(site: Site | None, node_id: str, may_return: Callable[[str], bool]) -> bool:
-    if site is None:
+def _is_at_work(status: NodeStatus | None, node_id: str, may_return: Callable[[str], bool]) -> bool:
+    if status is None:
         return may_return(node_id)
-    return site.is_selected and not site.is_stopping and site.stage in (*ARRIVING, *CHANGING)
+    return status.is_selected and not status.is_stopping and status.stage in (*ARRIVING, *CHANGING)
 
 
-def _begin_proof(row: Declaration, staged: list[Site]) -> Declaration:
+def _begin_proof(row: Declaration, staged: list[NodeStatus]) -> Declaration:
     """A lone loaded replica goes last if another node has room, which then serves while that one changes."""
-    loaded = [site for site in staged if site.is_resident]
-    idle = [site for site in staged if site.fits and not (site.is_resident or site.load_error)]
+    loaded = [status for status in staged if status.is_resident]
+    idle = [status for status in staged if status.fits and not (status.is_resident or status.load_error)]
     if len(loaded) == 1:
-        idle = [site for site in idle if site.has_gpu or not loaded[0].has_gpu]
+        idle = [status for status in idle if status.has_gpu or not loaded[0].has_gpu]
     candidates = (idle if len(loaded) < 2 else []) or loaded or staged
     if not candidates:
         return row
-    first = min(candidates, key=lambda site: (site.is_too_large, not site.has_gpu, -site.free_bytes))
+    first = min(candidates, key=lambda status: (status.is_too_large, not status.has_gpu, -status.free_bytes))
     return replace(
         row, turn=first.node_id, spare=first.node_id if row.replicas and not first.is_resident else ""
     )
 
 
-def _has_taken_over(row: Declaration, site: Site) -> bool:
-    return bool(site.serving) and (site.is_loaded or not row.replicas)
+def _has_taken_over(row: Declaration, status: NodeStatus) -> bool:
+    return bool(status.serving) and (status.is_loaded or not row.replicas)

@@ -12,13 +12,13 @@ from hostler_common.spec.hub import Pin
 from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
 from hostler_common.tasks import Tasks
 from hostler_master.declarations.applying import applied, checked_document, known_pin
-from hostler_master.declarations.book import Book
+from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.declarations.controller import Controller
-from hostler_master.declarations.sites import key_of, selects
+from hostler_master.declarations.node_status import key_of, selects
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.fleet.sessions import NodeSessions
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.store import public_ids
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.public_ids import Ledger
@@ -35,34 +35,39 @@ class Declarations:
     """Owns its tasks from `start` to `close`. No request for a model waits on it."""
 
     def __init__(
-        self, config: Config, store: Store, registry: Registry, directory: Directory, sessions: NodeSessions
+        self,
+        config: Config,
+        store: Store,
+        registry: Registry,
+        ledger_cache: LedgerCache,
+        sessions: NodeSessions,
     ) -> None:
-        self.book = Book(store, registry.changes.notify)
+        self.cache = DeclarationCache(store, registry.changes.notify)
         self._config = config
         self._registry = registry
-        self._directory = directory
-        self._controller = Controller(self.book, registry, directory, sessions)
+        self._ledger_cache = ledger_cache
+        self._controller = Controller(self.cache, registry, ledger_cache, sessions)
         self._tasks = Tasks()
 
     async def start(self) -> None:
         """Raises StoreError."""
-        await self.book.refresh()
-        self._tasks.keep_running(self.book.run)
+        await self.cache.refresh()
+        self._tasks.keep_running(self.cache.run)
         self._tasks.keep_running(self._controller.run)
 
     async def close(self) -> None:
         await self._tasks.close()
-        if self.book.rows and not (self.book.calls.is_shared or self.book.calls.error):
+        if self.cache.rows and not (self.cache.store.is_shared or self.cache.store.error):
             with suppress(StoreError):
-                await self.book.refresh()  # a store that was lost since the last poll gets its rows back
-        self.book.calls.close()
+                await self.cache.refresh()  # a store that was lost since the last poll gets its rows back
+        self.cache.store.close()
 
     async def current(self) -> list[Declaration]:
         """With another master's last change, unless the store is down."""
-        if self.book.calls.is_shared and not self.book.calls.error:
+        if self.cache.store.is_shared and not self.cache.store.error:
             with suppress(StoreError):
-                await self.book.refresh()
-        return self.book.declared
+                await self.cache.refresh()
+        return self.cache.declared
 
     async def apply(self, name: str, values: dict[str, Any], *, refresh: bool) -> Declaration:
         """With `refresh`, its weights are resolved again although their name is the same."""
@@ -74,28 +79,32 @@ class Declarations:
             raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
         pin = known_pin(declared[name], document) if name in declared and not refresh else None
         pin = pin or await self._pin(document)
-        entry = self._directory.by_key.get(key := key_of(name))
+        entry = self._ledger_cache.by_key.get(key := key_of(name))
         has_replicas = bool(entry and entry.holders) or key in self._registry.pools
         await self._change(
             name, partial(applied, document=document, pin=pin, now=time.time(), has_replicas=has_replicas)
         )
-        members, stamp = self._members_for(document), self.book.rows[name].applied
+        nodes, stamp = self._nodes_for(document), self.cache.rows[name].applied
 
-        def has_answered(member: Member) -> bool:
-            if member.departed_at is not None:
+        def has_answered(node: NodeConnection) -> bool:
+            if node.departed_at is not None:
                 return True
-            holding = member.holdings.get(name)
-            return holding is not None and holding.terms.applied >= stamp and holding.stage != Stage.WAITING
+            observed = node.observed_states.get(name)
+            return (
+                observed is not None
+                and observed.assignment.applied >= stamp
+                and observed.stage != Stage.WAITING
+            )
 
-        await self._registry.changes.wait_until(lambda: all(map(has_answered, members)), ANSWER_SECONDS)
-        return self.book.rows[name]
+        await self._registry.changes.wait_until(lambda: all(map(has_answered, nodes)), ANSWER_SECONDS)
+        return self.cache.rows[name]
 
     async def remove(self, name: str) -> None:
         """Also for one that only nodes still hold, as after the loss of a store."""
-        members, key = self._registry.members.values(), key_of(name)
+        nodes, key = self._registry.nodes.values(), key_of(name)
 
         def is_held() -> bool:
-            return any(name in member.holdings and member.departed_at is None for member in members)
+            return any(name in node.observed_states and node.departed_at is None for node in nodes)
 
         if name not in [row.name for row in await self.current()] and not is_held():
             raise not_declared(name)
@@ -111,23 +120,21 @@ class Declarations:
                 for public_id in entry.ids[::-1]:
                     public_ids.forget(ledger, public_id, view)
 
-        await self._directory.change(free_its_ids)
+        await self._ledger_cache.change(free_its_ids)
 
     async def _pin(self, document: Document) -> Pin | None:
         if (reference := document.reference) is None:
             return None
         from hostler_master.declarations.pinning import pin_weights  # httpx2, which most masters never need
 
-        return await pin_weights(reference, self._members_for(document), self._config.limits)
+        return await pin_weights(reference, self._nodes_for(document), self._config.limits)
 
-    def _members_for(self, document: Document) -> list[Member]:
-        members = self._registry.members.values()
-        return [
-            member for member in members if member.departed_at is None and selects(document.nodes, member)
-        ]
+    def _nodes_for(self, document: Document) -> list[NodeConnection]:
+        nodes = self._registry.nodes.values()
+        return [node for node in nodes if node.departed_at is None and selects(document.nodes, node)]
 
     async def _change(self, name: str, edit: Edit) -> None:
         try:
-            await self.book.change(name, edit)
+            await self.cache.change(name, edit)
         except StoreError as error:
             raise Unavailable(f"the change may not have been saved: {error}") from error

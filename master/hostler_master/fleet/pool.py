@@ -41,14 +41,14 @@ class Pool:
         self.replicas: dict[str, Replica] = {}  # by node ID
         self._warm: list[Replica] | None = None
         self._has_mcp: bool | None = None
-        self._evicted_in_vain: bool | None = None
+        self._load_failed_after_eviction: bool | None = None
         self._toolsets: list[str] | None = None
         self._turn = 0
         self._saturated_since: float | None = None
         self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
 
     def changed(self) -> None:
-        self._warm = self._has_mcp = self._evicted_in_vain = None
+        self._warm = self._has_mcp = self._load_failed_after_eviction = None
         self._toolsets = None
 
     @property
@@ -66,11 +66,13 @@ class Pool:
         return self._toolsets
 
     @property
-    def evicted_in_vain(self) -> bool:
+    def load_failed_after_eviction(self) -> bool:
         """Whether some replica has lately evicted a model, and then failed to load."""
-        if self._evicted_in_vain is None:
-            self._evicted_in_vain = any(replica.report.evicted_in_vain for replica in self.replicas.values())
-        return self._evicted_in_vain
+        if self._load_failed_after_eviction is None:
+            self._load_failed_after_eviction = any(
+                replica.report.load_failed_after_eviction for replica in self.replicas.values()
+            )
+        return self._load_failed_after_eviction
 
     def count_busy(self, replica: Replica, change: int) -> None:
         was_warm = replica.is_warm

@@ -12,7 +12,7 @@ from hostler_common.errors import StartupError
 from hostler_common.rpc.grpc_pipe import CHANNEL_OPTIONS, NODE_ID_KEY, SERVICE, GrpcPipe
 from hostler_common.rpc.route_pb2 import Hello
 from hostler_common.rpc.token_authority import NO_TOKEN, authority_of
-from hostler_master.fleet.admittance import WRONG_TOKEN, accepts_token, address_refusal
+from hostler_master.fleet.admission import WRONG_TOKEN, accepts_token, address_refusal
 from hostler_master.fleet.sessions import MAX_NODES, NodeSessions
 
 Context = grpc.aio.ServicerContext[bytes, bytes]

@@ -4,18 +4,18 @@ from collections.abc import Callable, Collection
 
 from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Changes
+from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS, PeerMasters
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes
-from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
-from hostler_master.fleet.whereabouts import LONG_GONE_SECONDS, Whereabouts
 from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
 
 SETTLE_SECONDS = 10  # after a start, running nodes have this long to join before they count as gone
 
 
 class Registry:
-    """Owns every Member, Replica and Pool. Node sessions write it, and routing and status read it.
+    """Owns every NodeConnection, Replica and Pool. Node sessions write it, and routing and status read it.
 
     A pool holds only replicas on connected nodes, and is never empty.
     """
@@ -23,10 +23,10 @@ class Registry:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.started_at = clock()
-        self.members: dict[str, Member] = {}  # with those that departed lately
+        self.nodes: dict[str, NodeConnection] = {}  # with those that departed lately
         self.pools: dict[ModelKey, Pool] = {}  # a broken file's replicas have the identity ""
         self.changes = Changes()
-        self.whereabouts = Whereabouts()
+        self.peers = PeerMasters()
         self.refused = RefusedNodes(clock)
         self.offers_version = 0  # rises whenever public IDs may have to be assigned again
         self.reports = 0  # rises with each snapshot and each departure
@@ -41,68 +41,68 @@ class Registry:
             self._groups = toolset_groups(self.pools)
         return self._groups
 
-    def join(self, member: Member) -> None:
-        if earlier := self.members.get(member.node_id):
+    def join(self, node: NodeConnection) -> None:
+        if earlier := self.nodes.get(node.node_id):
             self.leave(earlier)
-        self.members[member.node_id] = member
-        self.refused.forget(member.address, member.node_id)
-        member.drained = member.node_id in self._drained
-        self.update(member, member.snapshot)
+        self.nodes[node.node_id] = node
+        self.refused.forget(node.address, node.node_id)
+        node.drained = node.node_id in self._drained
+        self.update(node, node.snapshot)
 
-    def update(self, member: Member, snapshot: route_pb2.Snapshot) -> None:
-        member.snapshot, member.stopping = snapshot, snapshot.stopping
-        if self.members.get(member.node_id) is not member or member.departed_at is not None:
+    def update(self, node: NodeConnection, snapshot: route_pb2.Snapshot) -> None:
+        node.snapshot, node.stopping = snapshot, snapshot.stopping
+        if self.nodes.get(node.node_id) is not node or node.departed_at is not None:
             return
         self.reports += 1
-        member.holdings = {holding.name: holding for holding in snapshot.holdings}
-        member.downloads = {download.local_id: download for download in snapshot.downloads}
+        node.observed_states = {observed.name: observed for observed in snapshot.observed_states}
+        node.downloads = {download.local_id: download for download in snapshot.downloads}
         reports = {report.local_id: report for report in snapshot.models}
-        for name, replica in list(member.replicas.items()):
+        for name, replica in list(node.replicas.items()):
             if name not in reports or reports[name].identity != replica.key[1]:
-                self._withdraw(member.replicas.pop(name))
+                self._withdraw(node.replicas.pop(name))
         for name, report in reports.items():
-            earlier = member.replicas[name].report if name in member.replicas else route_pb2.Model()
+            earlier = node.replicas[name].report if name in node.replicas else route_pb2.Model()
             if report.toolsets != earlier.toolsets or (report.toolsets and report.mcp != earlier.mcp):
                 self._groups = None
-            if name in member.replicas:
-                member.replicas[name].update(report)
+            if name in node.replicas:
+                node.replicas[name].update(report)
             else:
-                member.replicas[name] = Replica(member, report)
-            replica = member.replicas[name]
+                node.replicas[name] = Replica(node, report)
+            replica = node.replicas[name]
             if replica.key not in self.pools:
                 self.pools[replica.key] = Pool()
-            self.pools[replica.key].replicas[member.node_id] = replica
+            self.pools[replica.key].replicas[node.node_id] = replica
             self.pools[replica.key].changed()
         offers = {name: Offer(report.identity, report.weights) for name, report in reports.items()}
-        if offers != self._offers.get(member.node_id):
-            self._offers[member.node_id] = offers
+        if offers != self._offers.get(node.node_id):
+            self._offers[node.node_id] = offers
             self.offers_version += 1
         self.changes.notify()
 
-    def leave(self, member: Member) -> None:
-        if member.departed_at is not None:
+    def leave(self, node: NodeConnection) -> None:
+        if node.departed_at is not None:
             return
-        member.departed_at = self.clock()
+        node.departed_at = self.clock()
         self.reports += 1
-        if self.members.get(member.node_id) is member:
-            for replica in member.replicas.values():
+        if self.nodes.get(node.node_id) is node:
+            for replica in node.replicas.values():
                 self._withdraw(replica)
-            del self._offers[member.node_id]
+            del self._offers[node.node_id]
             self.offers_version += 1
         self.changes.notify()
 
     def set_drained(self, node_ids: Collection[str]) -> None:
         self._drained = set(node_ids)
-        for member in self.members.values():
-            member.drained = member.node_id in self._drained
+        for node in self.nodes.values():
+            node.drained = node.node_id in self._drained
 
     def drop_long_gone(self) -> list[str]:
         cutoff = self.clock() - LONG_GONE_SECONDS
         gone = [
-            name for name, m in self.members.items() if m.departed_at is not None and m.departed_at < cutoff
+            name for name, m in self.nodes.items() if m.departed_at is not None and m.departed_at < cutoff
         ]
         for name in gone:
-            del self.members[name]
+            del self.nodes[name]
         if gone:
             self.offers_version += 1  # the ledger may now forget them too
             self.changes.notify()
@@ -118,20 +118,20 @@ class Registry:
 
     def connected(self) -> dict[str, bool]:
         """By node ID, whether it is stopping."""
-        return {node_id: self.members[node_id].stopping for node_id in self._offers}
+        return {node_id: self.nodes[node_id].stopping for node_id in self._offers}
 
-    def downloading(self, local_id: str) -> list[Member]:
-        return [m for m in self.members.values() if local_id in m.downloads and m.departed_at is None]
+    def downloading(self, local_id: str) -> list[NodeConnection]:
+        return [m for m in self.nodes.values() if local_id in m.downloads and m.departed_at is None]
 
     def view(self) -> ClusterView:
         """A copy that is safe to read from another thread."""
-        elsewhere = self.whereabouts.elsewhere
+        elsewhere = self.peers.elsewhere
         return ClusterView(
             dict(self._offers),
             settled=self.is_settled,
-            is_long_gone=self.whereabouts.long_gone(self._offers, self.clock()).__contains__,
+            is_long_gone=self.peers.long_gone(self._offers, self.clock()).__contains__,
             elsewhere=set(elsewhere),
-            departed=self.members.keys() - self._offers.keys(),
+            departed=self.nodes.keys() - self._offers.keys(),
             stopping={
                 node_id for node_id, is_stopping in (elsewhere | self.connected()).items() if is_stopping
             },

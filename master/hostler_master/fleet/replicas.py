@@ -10,8 +10,8 @@ from hostler_master.store.public_ids import ModelKey
 
 
 @dataclass(eq=False)
-class Member:
-    """One connection of one node. A node that reconnects is a new Member."""
+class NodeConnection:
+    """One connection of one node. A node that reconnects is a new NodeConnection."""
 
     node_id: str
     instance: str
@@ -21,31 +21,35 @@ class Member:
     link: Link | None = None
     heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
     replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID
-    holdings: dict[str, route_pb2.Holding] = field(default_factory=dict)  # by the declaration's name
+    observed_states: dict[str, route_pb2.ObservedState] = field(
+        default_factory=dict
+    )  # by the declaration's name
     downloads: dict[str, route_pb2.Download] = field(default_factory=dict)  # by local ID
-    ordered: dict[str, tuple[int, route_pb2.Terms]] = field(default_factory=dict)  # the last that we sent
+    last_sent: dict[str, tuple[int, route_pb2.Assignment]] = field(
+        default_factory=dict
+    )  # the last that we sent
     leases: int = 0
     stopping: bool = False
     drained: bool = False
-    expelled: str = ""  # why a reload has taken away its right to be here
+    disconnect_reason: str = ""  # why a reload has taken away its right to be here
     departed_at: float | None = None
 
     @property
     def state(self) -> Literal["up", "drained", "stopping", "down"]:
         if self.departed_at is not None:
             return "down"
-        return "stopping" if self.stopping or self.expelled else "drained" if self.drained else "up"
+        return "stopping" if self.stopping or self.disconnect_reason else "drained" if self.drained else "up"
 
     @property
     def accepts_requests(self) -> bool:
-        return not (self.stopping or self.drained or self.expelled) and self.departed_at is None
+        return not (self.stopping or self.drained or self.disconnect_reason) and self.departed_at is None
 
 
 @dataclass(eq=False)
 class Replica:
     """Leases are counted by the master alone. A node's own counts are shown but never used."""
 
-    node: Member
+    node: NodeConnection
     report: route_pb2.Model
     leases: int = 0
     busy: int = 0  # the leases that need its backend

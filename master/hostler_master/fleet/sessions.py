@@ -11,11 +11,11 @@ from hostler_common.config.settings import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.pipes import HEARTBEAT_SECONDS, KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Order, Snapshot, Welcome
+from hostler_common.rpc.route_pb2 import DesiredState, Hello, MasterMessage, NodeMessage, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
-from hostler_master.fleet.admittance import reason_to_expel
+from hostler_master.fleet.admission import reason_to_disconnect
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 
 log = logging.getLogger("hostler.master")
 
@@ -26,20 +26,20 @@ MAX_NODES = 2000
 SWEEP_SECONDS = 0.5
 SILENT_SECONDS = 8
 SILENT_SWEEPS = SILENT_SECONDS / SWEEP_SECONDS
-MAX_TWINS = 100
-EXPEL_SWEEPS = 5 / SWEEP_SECONDS  # time for a node that is reloaded just after its master
+MAX_DUPLICATES = 100
+REAUTH_TICKS = 5 / SWEEP_SECONDS  # time for a node that is reloaded just after its master
 
 
 @dataclass(eq=False)
 class _Session:
-    member: Member
+    node: NodeConnection
     uplink: str
     cluster_token: str | None  # that it joined with; None for the node in this process
-    doubted_sweeps: int | None = None  # set from a reload, until it is seen to be still admissible
+    reauth_ticks: int | None = None  # set from a reload, until it is seen to be still admissible
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     silent_sweeps: int = 0
     batches_at_last_sweep: int = 0
-    twins: set[str] = field(default_factory=set)  # other processes that asked for its node ID
+    duplicates: set[str] = field(default_factory=set)  # other processes that asked for its node ID
     heard: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     outbox: asyncio.Queue[MasterMessage] = field(default_factory=asyncio.Queue)
@@ -50,7 +50,7 @@ class _Session:
         After packet loss, TCP backs off on each connection separately. So a node can be answering
         requests again for seconds before its next report arrives.
         """
-        batches = self.member.link.batches_received if self.member.link else 0
+        batches = self.node.link.batches_received if self.node.link else 0
         if batches != self.batches_at_last_sweep:
             self.batches_at_last_sweep, self.silent_sweeps = batches, 0
         self.silent_sweeps += 1
@@ -65,7 +65,9 @@ class NodeSessions:
         self._instance = secrets.token_hex(8)
         self._by_node: dict[str, _Session] = {}
         self._by_token: dict[str, _Session] = {}
-        self._reserved: dict[str, _Session] = {}  # by node ID, those just ended, whose twins must wait on
+        self._reserved: dict[
+            str, _Session
+        ] = {}  # by node ID, those just ended, whose duplicates must wait on
 
     async def serve_control(self, pipe: Pipe, address: str, cluster_token: str | None = None) -> None:
         with suppress(LinkDown, TimeoutError):
@@ -80,8 +82,8 @@ class NodeSessions:
             elif hello.only_checks:
                 await pipe.write(MasterMessage(welcome=Welcome(master=self._instance)))
             else:
-                member = Member(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
-                await self._run_session(pipe, _Session(member, hello.uplink, cluster_token))
+                node = NodeConnection(hello.node_id, hello.instance, hello.version, address, hello.snapshot)
+                await self._run_session(pipe, _Session(node, hello.uplink, cluster_token))
 
     def note_refusal(self, address: str, hello: Hello, reason: str) -> None:
         if node := self._registry.refused.add(address, hello, reason):
@@ -91,13 +93,13 @@ class NodeSessions:
         session = self._by_token.pop(token, None)
         if session is None:
             return
-        member = session.member
-        member.link = Link(pipe)
-        self._registry.join(member)
-        log.info("node %s joined from %s; models: %d", member.node_id, member.address, len(member.replicas))
+        node = session.node
+        node.link = Link(pipe)
+        self._registry.join(node)
+        log.info("node %s joined from %s; models: %d", node.node_id, node.address, len(node.replicas))
         cause = "its route stream ended"
         try:
-            await race(member.link.run(), session.ended.wait())
+            await race(node.link.run(), session.ended.wait())
         except LinkDown as error:
             cause = str(error)
         finally:
@@ -112,29 +114,29 @@ class NodeSessions:
                     self._end(session, "it fell silent")
                 else:
                     self._release_if_done(session)
-                    self._expel_if_inadmissible(session)
+                    self._disconnect_if_unauthorized(session)
             for node_id, session in list(self._reserved.items()):
                 session.silent_sweeps += 1
                 # Its pause may have begun as late as one heartbeat after the last that we heard.
                 if session.silent_sweeps > (SILENT_SECONDS + HEARTBEAT_SECONDS) / SWEEP_SECONDS:
                     del self._reserved[node_id]
 
-    def doubt_all(self) -> None:
+    def reauthenticate_all(self) -> None:
         """After a reload, which may have taken away a token or a network."""
         for session in self._by_node.values():
-            session.doubted_sweeps = session.doubted_sweeps or 0
+            session.reauth_ticks = session.reauth_ticks or 0
 
     async def is_idle(self, node_id: str) -> bool:
         """Whether the node has no request from any master, by a heartbeat that is asked for now."""
         if (session := self._by_node.get(node_id)) is None:
             return True
-        member, has_answered = session.member, await _probe(session)
-        load = member.heartbeat
-        return has_answered and not (member.leases or load.requests or load.active or load.queued)
+        node, has_answered = session.node, await _probe(session)
+        load = node.heartbeat
+        return has_answered and not (node.leases or load.requests or load.active or load.queued)
 
-    def send(self, member: Member, order: Order) -> None:
-        if (session := self._by_node.get(member.node_id)) and session.member is member:
-            session.outbox.put_nowait(MasterMessage(order=order))
+    def send(self, node: NodeConnection, desired_state: DesiredState) -> None:
+        if (session := self._by_node.get(node.node_id)) and session.node is node:
+            session.outbox.put_nowait(MasterMessage(desired_state=desired_state))
 
     def close(self) -> None:
         for session in list(self._by_node.values()):
@@ -155,29 +157,29 @@ class NodeSessions:
         is_full = len(self._by_node) >= MAX_NODES and hello.node_id not in self._by_node
         return f"the master already has {MAX_NODES} nodes" if is_full else ""
 
-    async def _owner_of_id(self, hello: Hello) -> Member | None:
+    async def _owner_of_id(self, hello: Hello) -> NodeConnection | None:
         """Another process that has this node ID, and has not been silent for long enough to lose it.
 
-        A process that ran beside the owner is its twin, and must wait even if the owner's connection ends.
+        A process that ran beside the owner is its duplicate, and must wait even if the owner's connection ends.
         Any other may be the owner, restarted.
         """
         while existing := self._by_node.get(hello.node_id):
-            if existing.member.instance == hello.instance:
+            if existing.node.instance == hello.instance:
                 if existing.uplink == hello.uplink:
                     self._end(existing, "it connected again")
                 break
             # If its host has restarted, writing to the old connection ends it.
             await _probe(existing)
             if not existing.ended.is_set():
-                if len(existing.twins) < MAX_TWINS:
-                    existing.twins.add(hello.instance)
-                return existing.member
+                if len(existing.duplicates) < MAX_DUPLICATES:
+                    existing.duplicates.add(hello.instance)
+                return existing.node
         ended = self._reserved.get(hello.node_id)
-        return ended.member if ended and hello.instance in ended.twins else None
+        return ended.node if ended and hello.instance in ended.duplicates else None
 
     async def _run_session(self, pipe: Pipe, session: _Session) -> None:
-        member = session.member
-        self._by_node[member.node_id] = self._by_token[session.token] = session
+        node = session.node
+        self._by_node[node.node_id] = self._by_token[session.token] = session
         session.outbox.put_nowait(
             MasterMessage(welcome=Welcome(session=session.token, master=self._instance))
         )
@@ -195,16 +197,16 @@ class NodeSessions:
             self._end(session, cause)
 
     async def _receive_reports(self, pipe: Pipe, session: _Session) -> None:
-        member = session.member
+        node = session.node
         while True:
             message = await pipe.read(NodeMessage)
             session.heard.set()
-            if member.link is not None:  # a node that never opens its route stream runs out of time
+            if node.link is not None:  # a node that never opens its route stream runs out of time
                 session.silent_sweeps = 0
             if message.HasField("heartbeat"):
-                member.heartbeat = message.heartbeat
+                node.heartbeat = message.heartbeat
             elif message.HasField("snapshot") and _is_well_formed(message.snapshot):
-                self._registry.update(member, message.snapshot)
+                self._registry.update(node, message.snapshot)
                 self._release_if_done(session)
             else:
                 raise ProtocolError("it sent a malformed report")
@@ -215,35 +217,35 @@ class NodeSessions:
 
     def _release_if_done(self, session: _Session) -> None:
         """A stopping node exits only when told to, because a request may still be on its way there."""
-        member = session.member
-        if member.stopping and not member.leases and session.outbox.empty():
+        node = session.node
+        if node.stopping and not node.leases and session.outbox.empty():
             session.outbox.put_nowait(MasterMessage(release=True))
 
-    def _expel_if_inadmissible(self, session: _Session) -> None:
+    def _disconnect_if_unauthorized(self, session: _Session) -> None:
         """It is given nothing new, and is disconnected once its running requests end."""
-        if session.doubted_sweeps is None or session.cluster_token is None:
+        if session.reauth_ticks is None or session.cluster_token is None:
             return
-        member = session.member
-        reason = reason_to_expel(self._config, member, session.cluster_token)
-        session.doubted_sweeps = session.doubted_sweeps + 1 if reason else None
-        member.expelled = reason if (session.doubted_sweeps or 0) > EXPEL_SWEEPS else ""
-        if member.expelled and not member.leases:
-            self._end(session, member.expelled)
+        node = session.node
+        reason = reason_to_disconnect(self._config, node, session.cluster_token)
+        session.reauth_ticks = session.reauth_ticks + 1 if reason else None
+        node.disconnect_reason = reason if (session.reauth_ticks or 0) > REAUTH_TICKS else ""
+        if node.disconnect_reason and not node.leases:
+            self._end(session, node.disconnect_reason)
 
     def _end(self, session: _Session, cause: str) -> None:
         if session.ended.is_set():
             return
-        member = session.member
+        node = session.node
         session.ended.set()
         session.heard.set()
-        del self._by_node[member.node_id]
+        del self._by_node[node.node_id]
         self._by_token.pop(session.token, None)
-        if session.twins and not member.stopping:
-            self._reserved[member.node_id] = session
-        self._registry.leave(member)
-        if member.link is not None:
-            member.link.close()
-            log.info("node %s left: %s", member.node_id, "it stopped" if member.stopping else cause)
+        if session.duplicates and not node.stopping:
+            self._reserved[node.node_id] = session
+        self._registry.leave(node)
+        if node.link is not None:
+            node.link.close()
+            log.info("node %s left: %s", node.node_id, "it stopped" if node.stopping else cause)
 
 
 async def _keep_alive(session: _Session) -> None:
@@ -260,5 +262,5 @@ async def _probe(session: _Session) -> bool:
 
 def _is_well_formed(snapshot: Snapshot) -> bool:
     names = [model.local_id for model in snapshot.models] + [each.local_id for each in snapshot.downloads]
-    names += [holding.name for holding in snapshot.holdings]
+    names += [observed.name for observed in snapshot.observed_states]
     return all(0 < len(name) <= 255 and name.isprintable() for name in names)

@@ -2,12 +2,12 @@
 
 from math import ceil
 
-from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, Refusal
+from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, RequestError
 
 RETRY_AFTER_SECONDS = 2
 
 
-def error_headers(error: Refusal) -> list[tuple[bytes, bytes]]:
+def error_headers(error: RequestError) -> list[tuple[bytes, bytes]]:
     if isinstance(error, MethodNotAllowed):
         return [(b"allow", error.allow.encode())]
     if isinstance(error, OverLimit | Downloading):

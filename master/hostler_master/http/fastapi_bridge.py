@@ -40,7 +40,7 @@ RecordOf = Annotated[RequestRecord, Depends(_record)]
 def add_routers(table: RouteTable, routers: Iterable[tuple[APIRouter, Right]], limits: Limits) -> None:
     """Serves the routers from one FastAPI app, each behind the right that is paired with it.
 
-    A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a Refusal.
+    A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a RequestError.
     """
     app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(_require_checked_route)])
     for kind in (RequestValidationError, HTTPException, Exception):

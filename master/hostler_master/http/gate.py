@@ -7,7 +7,7 @@ from collections.abc import Callable
 from starlette.types import Receive, Scope, Send
 
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.errors import MethodNotAllowed, NotFound, Refusal, Unavailable, drop_frames
+from hostler_common.errors import MethodNotAllowed, NotFound, RequestError, Unavailable, drop_frames
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.http.access import Access, Right
@@ -43,7 +43,7 @@ class Gate:
         http = HttpRequest(scope, receive, send, self._limits, self._budget, self._slow_requests)
         try:
             await self._admit(http).serve(http)
-        except Refusal as error:
+        except RequestError as error:
             drop_frames(error)
             http.record.caller = http.record.caller or self._access.name_behind(http.headers)
             await http.refuse(error)
@@ -53,7 +53,7 @@ class Gate:
                 await http.refuse(http.interruption or Unavailable("the master is stopping"))
         except Exception:
             log.exception("request %s failed", http.record.request_id)
-            await http.refuse(Refusal("the master failed; its log has the cause"))
+            await http.refuse(RequestError("the master failed; its log has the cause"))
         finally:
             http.close()
             self._report(http.record)

@@ -24,14 +24,14 @@ from hostler_common.config.settings import Limits
 from hostler_common.errors import (
     BadRequest,
     DeadlineExceeded,
-    Refusal,
+    RequestError,
     SlowRequest,
     TooLarge,
     UnsupportedEncoding,
 )
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
 from hostler_common.rpc.body_budget import BodyBudget
-from hostler_common.tasks import aside_if_large
+from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.http.error_headers import error_headers
 from hostler_master.http.slow_requests import SlowRequests
@@ -80,7 +80,7 @@ class HttpRequest:
         self.status = 0
         self.stream_type: str | None = None  # set while the client expects a stream that has not begun
         self.content_type = ""
-        self.interruption: Refusal | None = None
+        self.interruption: RequestError | None = None
         self.hung_up = False
         self.has_sent_last_event = False  # a client may leave at that, ahead of the body's end
         self._receive = receive
@@ -145,7 +145,7 @@ class HttpRequest:
         raise _too_large(limit, setting)
 
     async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
-        return await aside_if_large(partial(_parse, body, parser), len(body))
+        return await in_thread_if_large(partial(_parse, body, parser), len(body))
 
     def watch(self, seconds: float | None = None) -> None:
         """From now on, cancel the current task if the client leaves, or it runs past `seconds`."""
@@ -194,10 +194,10 @@ class HttpRequest:
         if end:
             self._stop_watching()
 
-    def error_body(self, error: Refusal) -> bytes:
+    def error_body(self, error: RequestError) -> bytes:
         return msgspec.json.encode(api_at(self.path).error(error, self.rpc_id))
 
-    async def refuse(self, error: Refusal) -> None:
+    async def refuse(self, error: RequestError) -> None:
         self.record.error, self.record.message, self.stream_type = error.code, message_of(error), None
         body = self.error_body(error)
         if self.status:

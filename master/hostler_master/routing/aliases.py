@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hostler_common.config.settings import Models
 from hostler_master.accounts.caller import Caller
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.resolver import not_found
 
 TAG = ":latest"
@@ -13,9 +13,9 @@ TAG = ":latest"
 class Aliases:
     """An alias wins over a model of the same name, so that no node's new file can take its clients."""
 
-    def __init__(self, settings: Models, directory: Directory) -> None:
+    def __init__(self, settings: Models, ledger_cache: LedgerCache) -> None:
         self._settings = settings
-        self._directory = directory
+        self._ledger_cache = ledger_cache
 
     def visible_to(self, caller: Caller) -> dict[str, list[str]]:
         seen = {name: self._seen(ids, caller) for name, ids in self._settings.aliases.items()}
@@ -46,7 +46,7 @@ class Aliases:
         return name.removesuffix(TAG) if name.endswith(TAG) and not self._is_taken(name) else name
 
     def _is_taken(self, name: str) -> bool:
-        return name in self._settings.aliases or name in self._directory.by_id
+        return name in self._settings.aliases or name in self._ledger_cache.by_id
 
     def _seen(self, ids: list[str], caller: Caller) -> list[str]:
-        return [public_id for public_id in ids if caller.sees(self._directory.own_id(public_id))]
+        return [public_id for public_id in ids if caller.sees(self._ledger_cache.own_id(public_id))]

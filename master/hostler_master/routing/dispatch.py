@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from copy import copy
 
-from hostler_common.errors import BlockedByPinnedModels, NotFound, Refusal, Unavailable
+from hostler_common.errors import BlockedByPinnedModels, NotFound, RequestError, Unavailable
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import TOOL_OPERATIONS, tool_client
 from hostler_master.fleet.pool import Lease, Pool
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import NodeRequest
-from hostler_master.routing.placement import Placement
+from hostler_master.routing.picker import ReplicaPicker
 from hostler_master.routing.record import message_of
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.retry import Retry, falls_back, fault_of
@@ -19,9 +19,9 @@ BACKEND_STATUS = "backend_status"  # the error code of a reply that a backend ga
 
 
 class Dispatcher:
-    def __init__(self, resolver: Resolver, placement: Placement, clock: Callable[[], float]) -> None:
+    def __init__(self, resolver: Resolver, picker: ReplicaPicker, clock: Callable[[], float]) -> None:
         self._resolver = resolver
-        self._placement = placement
+        self._picker = picker
         self._clock = clock
 
     async def send(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
@@ -43,7 +43,7 @@ class Dispatcher:
         while True:
             try:
                 return await self._send_until_answered(job)
-            except Refusal as error:
+            except RequestError as error:
                 if not falls_back(error):
                     raise
                 if failure is None and type(error) is not NotFound:
@@ -55,10 +55,10 @@ class Dispatcher:
                     ) from None
 
     async def _send_until_answered(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
-        failure: Refusal | None = None
+        failure: RequestError | None = None
         while True:
             try:
-                pool, replica = await self._placement.place(job)
+                pool, replica = await self._picker.place(job)
             except Unavailable as error:
                 raise failure or error from None
             report = replica.report
@@ -66,7 +66,7 @@ class Dispatcher:
             evicts = not (replica.is_loaded or report.fits) and job.needs_backend_of(replica)
             try:
                 node_request, reply = await self._attempt(job, pool, replica)
-            except Refusal as error:
+            except RequestError as error:
                 retry = job.failed(replica, error.phase, error.blame, self._clock(), evicted=evicts)
                 if retry is Retry.NO:
                     raise
@@ -95,8 +95,8 @@ class Dispatcher:
             return node_request, await node_request.head()
         except BaseException as error:
             node_request.close()
-            if isinstance(error, Refusal):
-                if job.caller.grant.models and isinstance(error, BlockedByPinnedModels):
+            if isinstance(error, RequestError):
+                if job.caller.permissions.models and isinstance(error, BlockedByPinnedModels):
                     error.args = (error.describe(replica.report.local_id),)
                 node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise

@@ -75,7 +75,9 @@ class Job:
         if not self._may_load:
             return replica.is_loaded
         # A replica that is backing off answers with the cause.
-        evicts_nothing = replica.is_resident or replica.report.fits or replica.report.evicted_in_vain
+        evicts_nothing = (
+            replica.is_resident or replica.report.fits or replica.report.load_failed_after_eviction
+        )
         return self.may_evict or evicts_nothing or not self.needs_backend_of(replica)
 
     def failed(self, replica: Replica, phase: Phase, blame: Blame, now: float, *, evicted: bool) -> Retry:

@@ -3,11 +3,19 @@
 import time
 from collections.abc import Sequence
 
-from hostler_common.errors import BackendFailed, Blame, NodeLost, Phase, Refusal, error_class, reply_too_large
+from hostler_common.errors import (
+    BackendFailed,
+    Blame,
+    NodeLost,
+    Phase,
+    RequestError,
+    error_class,
+    reply_too_large,
+)
 from hostler_common.rpc.route_pb2 import Failure, Lesson, Model, Reply, Request
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
-from hostler_master.fleet.replicas import Member, Replica
+from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.record import Attempt
 
 
@@ -86,7 +94,7 @@ class NodeRequest:
     def _raise_if_broken(self) -> None:
         stream = self._stream
         if stream.failure is not None:
-            raise _as_refusal(stream.failure)
+            raise _as_error(stream.failure)
         if stream.cancelled:
             phase = Phase.RUNNING if stream.written else Phase.NOT_SENT
             raise NodeLost(f"the connection to node {self.replica.node.node_id} was lost", phase=phase)
@@ -99,12 +107,12 @@ async def ask(replica: Replica, request: Request, limit: int, body: bytes = b"")
         return await node_request.read_all(limit)
 
 
-async def ask_node(member: Member, request: Request, limit: int, body: bytes = b"") -> bytes:
+async def ask_node(node: NodeConnection, request: Request, limit: int, body: bytes = b"") -> bytes:
     """As `ask`, for a request that is about none of the node's replicas."""
-    return await ask(Replica(member, Model(local_id=request.local_id)), request, limit, body)
+    return await ask(Replica(node, Model(local_id=request.local_id)), request, limit, body)
 
 
-def _as_refusal(failure: Failure) -> Refusal:
+def _as_error(failure: Failure) -> RequestError:
     try:
         phase, blame = Phase(failure.phase), Blame(failure.blame)
     except ValueError:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from hostler_common.config.credentials import without_keys
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.rpc.route_pb2 import Reply, Trailer
 
 CLIENT_LEFT = 499  # the status that nginx logs for a hang-up
@@ -98,7 +98,7 @@ class RequestRecord:
         return queue, load
 
 
-def message_of(error: Refusal) -> str:
+def message_of(error: RequestError) -> str:
     """As much of it as a record may hold."""
     return without_keys(str(error))[:MAX_MESSAGE]
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from hostler_common.errors import Downloading, NotFound, Refusal, Unavailable
+from hostler_common.errors import Downloading, NotFound, RequestError, Unavailable
 from hostler_common.rpc import route_pb2
 from hostler_common.sizes import format_size
 from hostler_master.accounts.caller import Caller
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member, Replica
-from hostler_master.routing.directory import Directory
+from hostler_master.fleet.replicas import NodeConnection, Replica
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.node_request import ask
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import LedgerEntry
@@ -23,18 +23,18 @@ def not_found(public_id: str) -> NotFound:
     return NotFound(f'model "{public_id[:200]}" was not found')
 
 
-def _still_downloading(public_id: str, local_id: str, members: list[Member]) -> Downloading:
+def _still_downloading(public_id: str, local_id: str, nodes: list[NodeConnection]) -> Downloading:
     """With the progress of the node that has come furthest."""
 
-    def progress_on(member: Member) -> route_pb2.Progress:
-        return member.heartbeat.downloads.get(local_id) or route_pb2.Progress()
+    def progress_on(node: NodeConnection) -> route_pb2.Progress:
+        return node.heartbeat.downloads.get(local_id) or route_pb2.Progress()
 
-    member = max(members, key=lambda each: (not each.downloads[local_id].error, progress_on(each).bytes))
-    download, progress = member.downloads[local_id], progress_on(member)
+    node = max(nodes, key=lambda each: (not each.downloads[local_id].error, progress_on(each).bytes))
+    download, progress = node.downloads[local_id], progress_on(node)
     done = min(progress.bytes, download.size)
     share = f"{done * 100 // download.size}% of {format_size(download.size)}" if download.size else "0%"
     cause = f"; the last attempt failed: {download.error}" if download.error else ""
-    error = Downloading(f"{public_id} is still downloading: {share} on node {member.node_id}{cause}")
+    error = Downloading(f"{public_id} is still downloading: {share} on node {node.node_id}{cause}")
     if download.error:
         error.retry_after = MAX_RETRY_SECONDS
     elif progress.bytes_per_second or done == download.size:
@@ -44,9 +44,9 @@ def _still_downloading(public_id: str, local_id: str, members: list[Member]) -> 
 
 
 class Resolver:
-    def __init__(self, registry: Registry, directory: Directory) -> None:
+    def __init__(self, registry: Registry, ledger_cache: LedgerCache) -> None:
         self._registry = registry
-        self._directory = directory
+        self._ledger_cache = ledger_cache
 
     async def resolve(
         self, public_id: str, caller: Caller, *, tools: bool = False
@@ -61,7 +61,7 @@ class Resolver:
         if entry is not None and pool is not None and will_do(pool):
             return entry, pool
         if pool is None:
-            await self._directory.caught_up()
+            await self._ledger_cache.caught_up()
             await self._recheck_broken(public_id)
         await self.await_rejoining_nodes(public_id, lambda _, pool: will_do(pool))
         self.known_id(public_id, caller)  # again, as the ID may have passed to another model meanwhile
@@ -77,12 +77,12 @@ class Resolver:
 
         Raises NotFound for one outside the caller's patterns, before any other error could betray it.
         """
-        if not caller.sees(own_id := self._directory.own_id(public_id)):
+        if not caller.sees(own_id := self._ledger_cache.own_id(public_id)):
             raise not_found(public_id)
-        return own_id if public_id in self._directory.by_id else ""
+        return own_id if public_id in self._ledger_cache.by_id else ""
 
     def has_several_replicas(self, public_id: str) -> bool:
-        entry = self._directory.by_id.get(public_id)
+        entry = self._ledger_cache.by_id.get(public_id)
         pool = self._registry.pools.get(entry.key) if entry else None
         return pool is not None and len(pool.replicas) > 1
 
@@ -102,22 +102,22 @@ class Resolver:
             entry, pool = self._look_up(public_id)
             if entry is not None and pool is not None and is_enough(entry, pool):
                 return True
-            all_are_back = entry is None or all(node in self._registry.members for node in entry.holders)
-            return all_are_back and self._directory.is_caught_up()
+            all_are_back = entry is None or all(node in self._registry.nodes for node in entry.holders)
+            return all_are_back and self._ledger_cache.is_caught_up()
 
         if self.nodes_may_be_rejoining:
             await self._registry.changes.wait_until(is_decided, REJOIN_SECONDS - self._registry.uptime)
 
     async def await_report_after(self, replica: Replica, report: route_pb2.Model) -> None:
         """For when a reply has shown that this report of the replica is out of date."""
-        member = replica.node
+        node = replica.node
 
         def has_changed() -> bool:
-            is_replaced = member.replicas.get(report.local_id) is not replica
-            return is_replaced or replica.report is not report or member.departed_at is not None
+            is_replaced = node.replicas.get(report.local_id) is not replica
+            return is_replaced or replica.report is not report or node.departed_at is not None
 
         await self._registry.changes.wait_until(has_changed, SNAPSHOT_SECONDS)
-        await self._directory.caught_up()
+        await self._ledger_cache.caught_up()
 
     async def await_reports(self, replicas: Sequence[Replica], *, loaded: bool) -> None:
         """A snapshot travels apart from the reply. Waiting for it lets the next listing agree with us."""
@@ -128,7 +128,7 @@ class Resolver:
         await self._registry.changes.wait_until(lambda: all(map(agrees, replicas)), SNAPSHOT_SECONDS)
 
     def _look_up(self, public_id: str) -> tuple[LedgerEntry | None, Pool | None]:
-        entry = self._directory.by_id.get(public_id)
+        entry = self._ledger_cache.by_id.get(public_id)
         if entry is not None and entry.disabled:
             raise NotFound(f'model "{public_id}" was not found: it is disabled')
         return entry, None if entry is None else self._registry.pools.get(entry.key)
@@ -145,11 +145,11 @@ class Resolver:
                 await self.await_report_after(replica, replica.report)
                 return
 
-    def _no_replica(self, public_id: str, entry: LedgerEntry | None, caller: Caller) -> Refusal:
+    def _no_replica(self, public_id: str, entry: LedgerEntry | None, caller: Caller) -> RequestError:
         local_id = entry.local_id if entry else public_id
-        if members := self._registry.downloading(local_id):
-            return _still_downloading(public_id, local_id, members)
-        if entry is None and self._directory.store_error:
+        if nodes := self._registry.downloading(local_id):
+            return _still_downloading(public_id, local_id, nodes)
+        if entry is None and self._ledger_cache.store_error:
             offered = any(name == public_id for name, _ in self._registry.pools)
             if offered:
                 return Unavailable(f"{public_id} is new, and gets its public ID when the store is back")
@@ -162,15 +162,17 @@ class Resolver:
             return Unavailable(
                 f"{public_id} has no replica that is up, as {node} is refused: {refused.reason}"
             )
-        heir = entry and public_ids.heir(self._directory.ledger, public_id, self._registry.view())
-        if entry is None or not (entry.holders or heir):
+        successor = entry and public_ids.find_successor(
+            self._ledger_cache.ledger, public_id, self._registry.view()
+        )
+        if entry is None or not (entry.holders or successor):
             return not_found(public_id)
         remedy = f"if it is gone for good, `hostler forget {public_id}` frees the ID"
-        if heir and caller.sees(heir.ids[0]):
-            remedy += f" for the different model that is now served as {heir.ids[0]}"
+        if successor and caller.sees(successor.ids[0]):
+            remedy += f" for the different model that is now served as {successor.ids[0]}"
         return Unavailable(f"{public_id} has no replica that is up; {remedy}")
 
-    def _no_tools(self, public_id: str, entry: LedgerEntry) -> Refusal:
+    def _no_tools(self, public_id: str, entry: LedgerEntry) -> RequestError:
         """A 404 tells a client to give up, so it is not for tools whose node is only down."""
         for node_id in entry.holders:
             if self._had_tools(node_id, entry):
@@ -180,8 +182,8 @@ class Resolver:
         )
 
     def _had_tools(self, node_id: str, entry: LedgerEntry) -> bool:
-        member = self._registry.members.get(node_id)
-        if member is None:  # not seen since the master started
+        node = self._registry.nodes.get(node_id)
+        if node is None:  # not seen since the master started
             return node_id == entry.home
-        replica = member.replicas.get(entry.local_id)
+        replica = node.replicas.get(entry.local_id)
         return replica is not None and replica.key == entry.key and replica.mcp

@@ -6,7 +6,7 @@ A tool request that is retried on another replica moves the tool home there, and
 from enum import Enum, auto
 from typing import NamedTuple
 
-from hostler_common.errors import Blame, NotFound, Phase, Refusal
+from hostler_common.errors import Blame, NotFound, Phase, RequestError
 from hostler_common.rpc.operations import TOOL_OPERATIONS
 from hostler_common.rpc.route_pb2 import Reply
 
@@ -73,7 +73,7 @@ def verdict_for(operation: str, phase: Phase, blame: Blame) -> Verdict:
     return _STOP if row is None else row[_COLUMNS.get(operation, 0)]
 
 
-def falls_back(error: Refusal) -> bool:
+def falls_back(error: RequestError) -> bool:
     """Whether an alias's next model gets a request that no replica of this one has served."""
     if type(error) is NotFound:
         return True

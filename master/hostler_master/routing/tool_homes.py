@@ -13,8 +13,8 @@ from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
-from hostler_master.routing.directory import Directory
 from hostler_master.routing.job import Job
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.shared_homes import nodes_with_all, plan_homes
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS
@@ -36,9 +36,9 @@ class ToolHomes:
     stored, so that masters agree on it. An affinity key's home is computed, and cached in memory.
     """
 
-    def __init__(self, registry: Registry, directory: Directory) -> None:
+    def __init__(self, registry: Registry, ledger_cache: LedgerCache) -> None:
         self._registry = registry
-        self._directory = directory
+        self._ledger_cache = ledger_cache
         self._moving = asyncio.Lock()
         self._unsaved: dict[ModelKey, _Move] = {}  # made while the store did not answer
         self._affinities: WeakKeyDictionary[Pool, RecentNodes[bytes]] = WeakKeyDictionary()
@@ -56,27 +56,27 @@ class ToolHomes:
             return home
         async with self._moving:
             for _ in range(2):  # another master's choice may be a node that we have just lost
-                entry = self._directory.by_key.get(entry.key, entry)
+                entry = self._ledger_cache.by_key.get(entry.key, entry)
                 if home := _usable(pool, self.node_of(entry), job):
                     return home
                 old, new = self.node_of(entry), pool.cheapest(job.may_go_to, tools=True)
-                if new is not None and not self._directory.store_error:
+                if new is not None and not self._ledger_cache.store_error:
                     await self._move({entry.key: _Move(entry.home, new.node.node_id)})
                 # Without the store, which that may just have shown, masters agree only by computing the same.
-                if self._directory.store_error and (
+                if self._ledger_cache.store_error and (
                     new := _rendezvous(pool.replicas, _hash(entry.identity), job)
                 ):
                     await self._move({entry.key: _Move(entry.home, new.node.node_id)})
                 if new is None:
                     return None
                 _log_move(f"the tools of {entry.ids[0]}", old, new.node.node_id)
-        entry = self._directory.by_key.get(entry.key, entry)
+        entry = self._ledger_cache.by_key.get(entry.key, entry)
         return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
 
     def is_with_its_toolsets(self, entry: LedgerEntry, pool: Pool) -> bool:
         home, group = self.node_of(entry), self._registry.toolset_groups[entry.key]
         keys = (group.toolsets[name] for name in pool.toolsets if name in group.toolsets)
-        toolsets = filter(None, map(self._directory.by_key.get, keys))
+        toolsets = filter(None, map(self._ledger_cache.by_key.get, keys))
         return bool(home) and all(self.node_of(toolset) == home for toolset in toolsets)
 
     def for_affinity_key(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
@@ -98,8 +98,8 @@ class ToolHomes:
 
     async def save_after_outages(self) -> None:
         while True:
-            await self._directory.changes.wait_until(
-                lambda: self._unsaved and not self._directory.store_error
+            await self._ledger_cache.changes.wait_until(
+                lambda: self._unsaved and not self._ledger_cache.store_error
             )
             async with self._moving:
                 with suppress(Unavailable):
@@ -113,12 +113,12 @@ class ToolHomes:
         if self._plan(entry.key):
             async with self._moving:
                 plan = self._plan(entry.key)
-                entries = [self._directory.by_key[key] for key in plan]
+                entries = [self._ledger_cache.by_key[key] for key in plan]
                 for moved in entries:
                     _log_move(f"the tools of {moved.ids[0]}", self.node_of(moved), plan[moved.key])
                 if plan:
                     await self._move({moved.key: _Move(moved.home, plan[moved.key]) for moved in entries})
-        entry = self._directory.by_key.get(entry.key, entry)
+        entry = self._ledger_cache.by_key.get(entry.key, entry)
         group = self._registry.toolset_groups.get(entry.key)
         stand_in = _hash(group.name if group else entry.identity)
         return _usable(pool, self.node_of(entry), job) or _rendezvous(pool.replicas, stand_in, job)
@@ -126,21 +126,21 @@ class ToolHomes:
     def _plan(self, asked: ModelKey) -> dict[ModelKey, str]:
         if (group := self._registry.toolset_groups.get(asked)) is None:
             return {}
-        entries = filter(None, map(self._directory.by_key.get, group.members))
+        entries = filter(None, map(self._ledger_cache.by_key.get, group.members))
         homes = {entry.key: self.node_of(entry) for entry in entries if not entry.disabled}
         plan = plan_homes(asked, group, homes)
         if self._registry.is_settled:
             return plan
-        heard_from = {"", *self._registry.members}  # another member's home may yet rejoin, with its state
+        heard_from = {"", *self._registry.nodes}  # another member's home may yet rejoin, with its state
         return {key: home for key, home in plan.items() if key == asked or homes[key] in heard_from}
 
     async def _move(self, moves: Mapping[ModelKey, _Move]) -> None:
-        if not self._directory.store_error:
+        if not self._ledger_cache.store_error:
             with suppress(Unavailable):
                 await self._save(moves)
                 return
         self._unsaved.update(moves)
-        self._directory.changes.notify()
+        self._ledger_cache.changes.notify()
 
     async def _save(self, moves: Mapping[ModelKey, _Move]) -> None:
         """If another master has moved a home first, its choice stands."""
@@ -150,7 +150,7 @@ class ToolHomes:
                 if entry.key in moves and entry.home == moves[entry.key].old:
                     entry.home = moves[entry.key].new
 
-        await self._directory.change(edit, TIMEOUT_SECONDS)
+        await self._ledger_cache.change(edit, TIMEOUT_SECONDS)
         for key in moves:
             self._unsaved.pop(key, None)
 

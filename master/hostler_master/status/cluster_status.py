@@ -8,17 +8,17 @@ import msgspec
 from hostler_common.config.settings import Config
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
-from hostler_master.declarations.book import Book
+from hostler_master.declarations.cache import DeclarationCache
+from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
-from hostler_master.fleet.roster import Roster
 from hostler_master.routing.aliases import Aliases
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.resolver import not_found
 from hostler_master.routing.tool_homes import ToolHomes
-from hostler_master.status.node_rows import NodeSurvey, node_row
-from hostler_master.status.replica_rows import ReplicaSurvey, replica_row
+from hostler_master.status.node_rows import NodeLister, node_row
+from hostler_master.status.replica_rows import ReplicaLister, replica_row
 from hostler_master.status.rows import AliasRow, NodeRow, ReplicaRow
 
 
@@ -42,28 +42,28 @@ class ClusterStatus:
         self,
         config: Config,
         registry: Registry,
-        roster: Roster,
-        directory: Directory,
+        known_nodes: KnownNodes,
+        ledger_cache: LedgerCache,
         homes: ToolHomes,
         aliases: Aliases,
-        book: Book,
+        cache: DeclarationCache,
     ) -> None:
         self._config = config
         self._aliases = aliases
         self._registry = registry
-        self._directory = directory
-        self.replica_survey = ReplicaSurvey(config.models, registry, roster, directory, homes, book)
-        self.node_survey = NodeSurvey(config.cluster, registry, roster, directory, book)
+        self._ledger_cache = ledger_cache
+        self.replica_lister = ReplicaLister(config.models, registry, known_nodes, ledger_cache, homes, cache)
+        self.node_lister = NodeLister(config.cluster, registry, known_nodes, ledger_cache, cache)
 
     def served(self, caller: Caller) -> dict[str, Served]:
         """Each enabled model that has weights and a replica, by its ID."""
-        entries = sorted(self._directory.by_key.values(), key=lambda entry: entry.ids[0])
+        entries = sorted(self._ledger_cache.by_key.values(), key=lambda entry: entry.ids[0])
         return {entry.ids[0]: model for entry in entries if (model := self._served(entry.ids[0], caller))}
 
     def callable_names(self, caller: Caller) -> dict[str, Served]:
         """Each model that is served, and each alias of one."""
         names = sorted(
-            {*(entry.ids[0] for entry in self._directory.by_key.values()), *self._config.models.aliases}
+            {*(entry.ids[0] for entry in self._ledger_cache.by_key.values()), *self._config.models.aliases}
         )
         return {name: model for name in names if (model := self._behind(name, caller))}
 
@@ -90,7 +90,7 @@ class ClusterStatus:
         """Prefers a toolset, as `init` turns MCP on for every model, whether or not it has servers."""
         entries = [
             entry
-            for entry in self._directory.by_key.values()
+            for entry in self._ledger_cache.by_key.values()
             if caller.sees(entry.ids[0])
             and self._is_up(entry.ids[0])
             and self._registry.pools[entry.key].has_mcp
@@ -101,33 +101,33 @@ class ClusterStatus:
         """Each enabled model with a replica, and each alias of one."""
         own = {
             entry.ids[0]: Choice(entry.ids[0], _chats(pool), pool.has_mcp)
-            for entry in self._directory.by_key.values()
+            for entry in self._ledger_cache.by_key.values()
             if (pool := self._registry.pools.get(entry.key))
             and not entry.disabled
             and caller.sees(entry.ids[0])
         }
         aliases = {}
         for name, ids in self._config.models.aliases.items():
-            targets = [own.get(self._directory.own_id(public_id)) for public_id in ids]
+            targets = [own.get(self._ledger_cache.own_id(public_id)) for public_id in ids]
             has_tools = bool(targets[0] and targets[0].has_tools)  # an alias's tools never fall back
             aliases[name] = Choice(name, any(target and target.chats for target in targets), has_tools)
         return [choice for choice in (own | aliases).values() if choice.chats or choice.has_tools]
 
     def replicas(self, caller: Caller) -> Iterator[ReplicaRow]:
         """As they are now. The rows are made as they are read, which takes long, so any thread may do it."""
-        found = sorted(self.replica_survey.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
+        found = sorted(self.replica_lister.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
         return (replica_row(facts, caller) for facts in found)
 
     def nodes(self, caller: Caller) -> Iterator[NodeRow]:
         """As `replicas`."""
-        return map(node_row, sorted(self.node_survey.facts(caller), key=lambda facts: facts.node_id))
+        return map(node_row, sorted(self.node_lister.facts(caller), key=lambda facts: facts.node_id))
 
     def _behind(self, name: str, caller: Caller) -> Served | None:
         ids = self._config.models.aliases.get(name, [name])
         return next(filter(None, (self._served(public_id, caller) for public_id in ids)), None)
 
     def _served(self, public_id: str, caller: Caller) -> Served | None:
-        entry = self._directory.by_id.get(public_id)
+        entry = self._ledger_cache.by_id.get(public_id)
         pool = self._registry.pools.get(entry.key) if entry else None
         if (
             entry is None
@@ -142,7 +142,7 @@ class ClusterStatus:
         return Served(oldest, [replica for replica in replicas if replica.is_loaded])
 
     def _is_up(self, public_id: str) -> bool:
-        entry = self._directory.by_id.get(public_id)
+        entry = self._ledger_cache.by_id.get(public_id)
         pool = self._registry.pools.get(entry.key) if entry and not entry.disabled else None
         return pool is not None and any(replica.node.accepts_requests for replica in pool.replicas.values())
 

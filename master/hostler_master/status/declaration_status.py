@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from hostler_common.spec.versions import Stage
 from hostler_master.declarations.kept_replicas import can_keep
-from hostler_master.declarations.rollout import ARRIVING, CHANGING, site_that_stops
-from hostler_master.declarations.sites import Site, key_of, sites_of
+from hostler_master.declarations.node_status import NodeStatus, key_of, statuses_of
+from hostler_master.declarations.rollout import ARRIVING, CHANGING, failure_that_stops
 from hostler_master.fleet.registry import Registry
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.replica_rows import download_row
 from hostler_master.status.rows import DownloadRow
@@ -32,7 +32,7 @@ class FileRow(BaseModel):
     hash: str = Field(description="sha256, or git's SHA-1 for a small file")
 
 
-class SiteRow(BaseModel):
+class NodeStatusRow(BaseModel):
     node_id: str
     state: str = Field(
         description="waiting, downloading, staged, updating, loading, ready, stopped, leaving, failed, "
@@ -56,32 +56,34 @@ class DeclarationRow(BaseModel):
     size: int
     replicas: int
     loaded: int = Field(description="On this master's nodes")
-    nodes: list[SiteRow]
+    nodes: list[NodeStatusRow]
 
 
 class DeclarationStatus:
-    def __init__(self, registry: Registry, directory: Directory, cluster: ClusterStatus) -> None:
+    def __init__(self, registry: Registry, ledger_cache: LedgerCache, cluster: ClusterStatus) -> None:
         self._registry = registry
-        self._directory = directory
+        self._ledger_cache = ledger_cache
         self._cluster = cluster
 
     def describe(self, row: Declaration) -> DeclarationRow:
-        version, members = row.wanted, self._registry.members
+        version, connections = row.wanted, self._registry.nodes
         assert version is not None
-        sites = sites_of(row, self._registry)
+        statuses = statuses_of(row, self._registry)
         # A master that runs no models is worth a line only if nothing else explains a failure.
         nodes = [
-            site for site in sites.values() if self._cluster.node_survey.is_listed(members[site.node_id])
+            status
+            for status in statuses.values()
+            if self._cluster.node_lister.is_listed(connections[status.node_id])
         ]
-        nodes = nodes or list(sites.values())
-        entry = self._directory.by_key.get(key_of(row.name))
+        nodes = nodes or list(statuses.values())
+        entry = self._ledger_cache.by_key.get(key_of(row.name))
         if entry and entry.disabled:
             progress: tuple[State, str] = "failed", f"it is disabled; run `hostler enable {entry.ids[0]}`"
-        elif not (nodes or row.failure) and self._registry.whereabouts.elsewhere:
+        elif not (nodes or row.failure) and self._registry.peers.elsewhere:
             progress = "failed", "no node of this master takes it; ask another master about its nodes"
         else:
             progress = _progress(row, nodes, has_id=entry is not None)
-        placement = {key: value for key, value in (("nodes", row.nodes), ("replicas", row.replicas)) if value}
+        picker = {key: value for key, value in (("nodes", row.nodes), ("replicas", row.replicas)) if value}
         files = version.pin.files if version.pin else ()
         return DeclarationRow(
             name=row.name,
@@ -89,58 +91,58 @@ class DeclarationStatus:
             state=progress[0],
             error=progress[1] or None,
             version=version.id,
-            document=_without_secrets(version.document) | placement,
+            document=_without_secrets(version.document) | picker,
             commit=version.pin.commit if version.pin else None,
             files=[FileRow(path=file.path, size=file.size, hash=file.hash) for file in files],
             size=version.pin.size if version.pin else 0,
             replicas=row.replicas,
-            loaded=sum(site.is_loaded for site in nodes),
+            loaded=sum(status.is_loaded for status in nodes),
             nodes=[
-                SiteRow(
-                    node_id=site.node_id,
-                    state=_site_state(site),
-                    version=site.serving or None,
-                    kept=site.node_id in row.kept_on,
-                    download=download_row(members[site.node_id], row.name)
-                    if site.stage is not Stage.CLASH
+                NodeStatusRow(
+                    node_id=status.node_id,
+                    state=_site_state(status),
+                    version=status.serving or None,
+                    kept=status.node_id in row.kept_on,
+                    download=download_row(connections[status.node_id], row.name)
+                    if status.stage is not Stage.CLASH
                     else None,
-                    error=site.error or site.load_error or None,
+                    error=status.error or status.load_error or None,
                 )
-                for site in nodes
+                for status in nodes
             ],
         )
 
 
-def _progress(row: Declaration, sites: list[Site], *, has_id: bool) -> tuple[State, str]:
+def _progress(row: Declaration, statuses: list[NodeStatus], *, has_id: bool) -> tuple[State, str]:
     if row.failure:
         return "failed", f"the rollout has stopped, and the earlier version serves: {row.failure}"
-    chosen = [site for site in sites if site.is_selected]
-    active = [site for site in chosen if site.is_in_service]
-    if any(site.stage in ARRIVING for site in active):
+    chosen = [status for status in statuses if status.is_selected]
+    active = [status for status in chosen if status.is_in_service]
+    if any(status.stage in ARRIVING for status in active):
         return "downloading", ""
-    if any(site.stage in CHANGING for site in active) or site_that_stops(row, chosen):
+    if any(status.stage in CHANGING for status in active) or failure_that_stops(row, chosen):
         return "updating", ""
-    if not any(site.stage is Stage.CURRENT for site in active):
+    if not any(status.stage is Stage.CURRENT for status in active):
         return "failed", _why_none_serves(row, chosen)
     able = list(filter(can_keep, chosen))
-    healthy = [site for site in able if not site.load_error]
-    unseen = set(row.kept_on).difference(site.node_id for site in sites)
-    loaded = len(unseen) + sum(site.is_loaded and site.node_id in row.kept_on for site in able)
+    healthy = [status for status in able if not status.load_error]
+    unseen = set(row.kept_on).difference(status.node_id for status in statuses)
+    loaded = len(unseen) + sum(status.is_loaded and status.node_id in row.kept_on for status in able)
     if row.replicas and not (loaded or healthy):
-        return "failed", _causes([(site.node_id, site.load_error) for site in able])
+        return "failed", _causes([(status.node_id, status.load_error) for status in able])
     if row.is_rolling_out or row.is_moving:
         return "updating", ""
     return "loading" if not has_id or loaded < min(row.replicas, len(healthy) + len(unseen)) else "ready", ""
 
 
-def _why_none_serves(row: Declaration, chosen: list[Site]) -> str:
+def _why_none_serves(row: Declaration, chosen: list[NodeStatus]) -> str:
     if not chosen:
         return (
             "no connected node matches its `nodes`"
             if row.nodes
             else "no node is connected; `hostler join` one"
         )
-    return _causes([(site.node_id, site.error or "it is drained or stopping") for site in chosen])
+    return _causes([(status.node_id, status.error or "it is drained or stopping") for status in chosen])
 
 
 def _causes(by_node: list[tuple[str, str]]) -> str:
@@ -151,16 +153,16 @@ def _causes(by_node: list[tuple[str, str]]) -> str:
     return "; ".join(f"{', '.join(nodes[:10])}: {cause}" for cause, nodes in list(groups.items())[:5])
 
 
-def _site_state(site: Site) -> str:
-    if not site.is_selected:
+def _site_state(status: NodeStatus) -> str:
+    if not status.is_selected:
         return "leaving"
-    if site.stage is not Stage.CURRENT:
-        return site.stage
-    if site.is_loaded:
+    if status.stage is not Stage.CURRENT:
+        return status.stage
+    if status.is_loaded:
         return "ready"
-    if site.is_resident:
+    if status.is_resident:
         return "loading"
-    return "failed" if site.load_error else "stopped"
+    return "failed" if status.load_error else "stopped"
 
 
 def _without_secrets(document: dict[str, Any]) -> dict[str, Any]:

@@ -82,12 +82,14 @@ class History:
 
 def _is_visible(record: RequestRecord, caller: Caller) -> bool:
     """A failure's message may name any model or tool, so a restricted key sees only its own failures."""
-    grant = caller.grant
+    permissions = caller.permissions
     if record.caller == caller.name or not caller.has_patterns:
         return True
     tools = [record.tool] if record.tool else []
     has_failed = record.error or any(attempt.error for attempt in record.attempts)
-    is_allowed = record.model and caller.sees(record.model) and all(matches(grant.tools, t) for t in tools)
+    is_allowed = (
+        record.model and caller.sees(record.model) and all(matches(permissions.tools, t) for t in tools)
+    )
     return bool(is_allowed and not has_failed)
 
 

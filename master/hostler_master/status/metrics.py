@@ -91,7 +91,7 @@ class Metrics:
         self, caller: Caller, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool
     ) -> bytes:
         """Safe to call from a thread."""
-        counted = _Visible(self._registry, caller) if caller.grant.models else self._registry
+        counted = _Visible(self._registry, caller) if caller.permissions.models else self._registry
         return generate_latest(counted) + generate_latest(_Gauges(replicas, nodes, store_is_up))
 
 

@@ -9,11 +9,11 @@ from hostler_common.config.settings import Cluster
 from hostler_common.rpc import route_pb2
 from hostler_common.spec.versions import Stage
 from hostler_master.accounts.caller import Caller
-from hostler_master.declarations.book import Book
+from hostler_master.declarations.cache import DeclarationCache
+from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
-from hostler_master.fleet.roster import Roster
-from hostler_master.routing.directory import Directory
+from hostler_master.fleet.replicas import NodeConnection
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.status.rows import DeviceRow, NodeRow, OccupantRow, RefusedRow
 
 _NO_SNAPSHOT, _NO_HEARTBEAT = route_pb2.Snapshot(), route_pb2.Heartbeat()
@@ -27,49 +27,54 @@ class NodeFacts(NamedTuple):
     drained: bool
     state: Literal["up", "drained", "stopping", "down"] = "down"
     leases: int = 0
-    expelled: str = ""
+    disconnect_reason: str = ""
     hidden: frozenset[str] = frozenset()  # the local IDs of models that the caller does not see
     declaration_errors: Mapping[str, str] = {}
     heartbeat: route_pb2.Heartbeat = _NO_HEARTBEAT
     snapshot: route_pb2.Snapshot = _NO_SNAPSHOT
 
 
-class NodeSurvey:
+class NodeLister:
     def __init__(
-        self, settings: Cluster, registry: Registry, roster: Roster, directory: Directory, book: Book
+        self,
+        settings: Cluster,
+        registry: Registry,
+        known_nodes: KnownNodes,
+        ledger_cache: LedgerCache,
+        cache: DeclarationCache,
     ) -> None:
         self._settings = settings
         self._registry = registry
-        self._roster = roster
-        self._directory = directory
-        self._book = book
+        self._known_nodes = known_nodes
+        self._ledger_cache = ledger_cache
+        self._cache = cache
 
     def facts(self, caller: Caller) -> Iterator[NodeFacts]:
         """The cluster may change between two of them."""
-        members, missing = list(self._registry.members.values()), self._roster.missing()
-        for member in filter(self.is_listed, members):
+        nodes, missing = list(self._registry.nodes.values()), self._known_nodes.missing()
+        for connection in filter(self.is_listed, nodes):
             yield NodeFacts(
-                member.node_id,
-                member.address,
-                member.version,
-                member.drained,
-                member.state,
-                member.leases,
-                member.expelled,
-                self._hidden_on(member, caller),
-                self._declaration_errors(member, caller),
-                member.heartbeat if member.departed_at is None else _NO_HEARTBEAT,
-                member.snapshot,
+                connection.node_id,
+                connection.address,
+                connection.version,
+                connection.drained,
+                connection.state,
+                connection.leases,
+                connection.disconnect_reason,
+                self._hidden_on(connection, caller),
+                self._declaration_errors(connection, caller),
+                connection.heartbeat if connection.departed_at is None else _NO_HEARTBEAT,
+                connection.snapshot,
             )
         for node in missing.values():
-            yield NodeFacts(*node, drained=node.node_id in self._directory.ledger.drained)
+            yield NodeFacts(*node, drained=node.node_id in self._ledger_cache.ledger.drained)
 
-    def is_listed(self, member: Member) -> bool:
+    def is_listed(self, node: NodeConnection) -> bool:
         """A master's own node is left out while it has nothing to do with any model."""
-        if member.address != "local" or self._settings.role != "master":
+        if node.address != "local" or self._settings.role != "master":
             return True
-        is_involved = any(holding.stage != Stage.REFUSED for holding in member.holdings.values())
-        return is_involved or bool(member.replicas or member.downloads or member.snapshot.error)
+        is_involved = any(observed.stage != Stage.REFUSED for observed in node.observed_states.values())
+        return is_involved or bool(node.replicas or node.downloads or node.snapshot.error)
 
     def refused(self) -> list[RefusedRow]:
         return [
@@ -79,21 +84,21 @@ class NodeSurvey:
             for node in sorted(self._registry.refused.recent(), key=lambda node: (node.node_id, node.address))
         ]
 
-    def _declaration_errors(self, member: Member, caller: Caller) -> dict[str, str]:
+    def _declaration_errors(self, node: NodeConnection, caller: Caller) -> dict[str, str]:
         errors = {
-            name: holding.error if name in self._book.rows else _ORPHAN
-            for name, holding in member.holdings.items()
-            if member.departed_at is None and caller.sees(name)
+            name: observed.error if name in self._cache.rows else _ORPHAN
+            for name, observed in node.observed_states.items()
+            if node.departed_at is None and caller.sees(name)
         }
         return {name: error for name, error in errors.items() if error}
 
-    def _hidden_on(self, member: Member, caller: Caller) -> frozenset[str]:
-        if not caller.grant.models:
+    def _hidden_on(self, node: NodeConnection, caller: Caller) -> frozenset[str]:
+        if not caller.permissions.models:
             return frozenset()
-        by_key = self._directory.by_key
+        by_key = self._ledger_cache.by_key
         return frozenset(
             name
-            for name, replica in member.replicas.items()
+            for name, replica in node.replicas.items()
             if not caller.sees(by_key[replica.key].ids[0] if replica.key in by_key else name)
         )
 
@@ -141,7 +146,7 @@ def node_row(facts: NodeFacts) -> NodeRow:
         declaration_errors=dict(facts.declaration_errors),
         ranking=snapshot.ranking,
         ranking_error=snapshot.ranking_error or None,
-        error=facts.expelled or snapshot.error or None,
+        error=facts.disconnect_reason or snapshot.error or None,
     )
 
 

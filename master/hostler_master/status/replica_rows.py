@@ -14,12 +14,12 @@ from hostler_common.config.settings import Models
 from hostler_common.rpc import route_pb2
 from hostler_common.spec.versions import Stage
 from hostler_master.accounts.caller import Caller
-from hostler_master.declarations.book import Book
-from hostler_master.declarations.sites import key_of
+from hostler_master.declarations.cache import DeclarationCache
+from hostler_master.declarations.node_status import key_of
+from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member, Replica
-from hostler_master.fleet.roster import Roster
-from hostler_master.routing.directory import Directory
+from hostler_master.fleet.replicas import NodeConnection, Replica
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.rows import DownloadRow, ReplicaRow
 from hostler_master.store.public_ids import LedgerEntry, ModelKey
@@ -52,57 +52,61 @@ class ReplicaFacts(msgspec.Struct, frozen=True, gc=False):
         return self.ids[0] if self.ids else self.local_id
 
 
-class ReplicaSurvey:
+class ReplicaLister:
     def __init__(
         self,
         settings: Models,
         registry: Registry,
-        roster: Roster,
-        directory: Directory,
+        known_nodes: KnownNodes,
+        ledger_cache: LedgerCache,
         homes: ToolHomes,
-        book: Book,
+        cache: DeclarationCache,
     ) -> None:
         self._settings = settings
         self._registry = registry
-        self._roster = roster
-        self._directory = directory
+        self._known_nodes = known_nodes
+        self._ledger_cache = ledger_cache
         self._homes = homes
-        self._book = book
+        self._cache = cache
         self._ledger_reading = -1
         self._namesakes: dict[str, list[LedgerEntry]] = {}  # by local ID
 
     def facts(self, caller: Caller) -> Iterator[ReplicaFacts]:
         """The cluster may change between two of them."""
         everything = self._all_facts()
-        return (each for each in everything if caller.sees(each.name)) if caller.grant.models else everything
+        return (
+            (each for each in everything if caller.sees(each.name))
+            if caller.permissions.models
+            else everything
+        )
 
     def _all_facts(self) -> Iterator[ReplicaFacts]:
         self._follow_ledger()
-        differences, missing, shown = self._differences(), self._roster.missing(), set()
-        for member in list(self._registry.members.values()):
-            here = self._on_member(member, differences)
+        differences, missing, shown = self._differences(), self._known_nodes.missing(), set()
+        for connection in list(self._registry.nodes.values()):
+            here = self._on_node(connection, differences)
             shown.update([facts.ids[0] for facts in here if facts.ids])
             yield from here
-        for entry in self._directory.by_key.values():
+        for entry in self._ledger_cache.by_key.values():
             nodes: list[str | None] = [node for node in entry.holders if node in missing] if missing else []
             if not nodes and entry.holders and entry.ids[0] not in shown:
                 nodes = [None]
             for node_id in nodes:
                 yield ReplicaFacts(node_id, entry.local_id, entry.ids, entry.disabled)
 
-    def _on_member(self, member: Member, differences: dict[ModelKey, Differences]) -> list[ReplicaFacts]:
-        node_id, is_up, accepts = member.node_id, member.departed_at is None, member.accepts_requests
-        by_key, aliases, declarations = self._directory.by_key, self._settings.aliases, self._book.rows
-        queued = dict(member.heartbeat.queued) if is_up else {}
-        downloads = member.downloads if is_up else {}
+    def _on_node(self, node: NodeConnection, differences: dict[ModelKey, Differences]) -> list[ReplicaFacts]:
+        node_id, is_up, accepts = node.node_id, node.departed_at is None, node.accepts_requests
+        by_key, aliases, declarations = self._ledger_cache.by_key, self._settings.aliases, self._cache.rows
+        queued = dict(node.heartbeat.queued) if is_up else {}
+        downloads = node.downloads if is_up else {}
         now, found = self._registry.clock(), []
-        for name, replica in member.replicas.items():
+        for name, replica in node.replicas.items():
             named = by_key.get(replica.key)
             entry = named or self._last_held(name, node_id)
             if entry is None and not is_up:
                 continue
             report, ids = replica.report, entry.ids if entry else ()
-            holding, declaration = member.holdings.get(name), declarations.get(name)
+            observed, declaration = node.observed_states.get(name), declarations.get(name)
             found.append(
                 ReplicaFacts(
                     node_id,
@@ -115,24 +119,24 @@ class ReplicaSurvey:
                     resting=replica.breaker.is_open(now),
                     leases=replica.leases,
                     queued=queued.get(name, 0),
-                    kept=is_up and holding is not None and holding.terms.keep_loaded,
+                    kept=is_up and observed is not None and observed.assignment.keep_loaded,
                     tool_home=entry is not None and self._homes.node_of(entry) == node_id,
-                    download=download_row(member, name) if name in downloads else None,
+                    download=download_row(node, name) if name in downloads else None,
                     differs=differences.get(entry.key) if differences and entry else None,
                     is_hidden_by_alias=bool(ids and ids[0] in aliases and ids[0] not in aliases[ids[0]]),
                     has_stopped_rollout=bool(
-                        declaration and declaration.failure and "declaration" in report.facets
+                        declaration and declaration.failure and "declaration" in report.identity_parts
                     ),
                     odd_copy_of=self._other_copy(replica) if report.toolset_digest else "",
                 )
             )
-        return found + [self._download_only(member, name) for name in downloads.keys() - member.replicas]
+        return found + [self._download_only(node, name) for name in downloads.keys() - node.replicas]
 
-    def _download_only(self, member: Member, name: str) -> ReplicaFacts:
-        is_declared = name in member.holdings and member.holdings[name].stage != Stage.CLASH
-        entry = self._directory.by_key.get(key_of(name)) if is_declared else None
-        ids, download = entry.ids[:1] if entry else (), download_row(member, name)
-        return ReplicaFacts(member.node_id, name, ids, is_up=True, declared=is_declared, download=download)
+    def _download_only(self, node: NodeConnection, name: str) -> ReplicaFacts:
+        is_declared = name in node.observed_states and node.observed_states[name].stage != Stage.CLASH
+        entry = self._ledger_cache.by_key.get(key_of(name)) if is_declared else None
+        ids, download = entry.ids[:1] if entry else (), download_row(node, name)
+        return ReplicaFacts(node.node_id, name, ids, is_up=True, declared=is_declared, download=download)
 
     def _last_held(self, name: str, node_id: str) -> LedgerEntry | None:
         """What the node had under this name before its file broke."""
@@ -145,26 +149,30 @@ class ReplicaSurvey:
         return "" if first.report.toolset_digest == replica.report.toolset_digest else first.node.node_id
 
     def _follow_ledger(self) -> None:
-        if self._ledger_reading != self._directory.readings:
-            self._ledger_reading, self._namesakes = self._directory.readings, defaultdict(list)
-            for entry in self._directory.by_key.values():
+        if self._ledger_reading != self._ledger_cache.readings:
+            self._ledger_reading, self._namesakes = self._ledger_cache.readings, defaultdict(list)
+            for entry in self._ledger_cache.by_key.values():
                 self._namesakes[entry.local_id].append(entry)
 
     def _differences(self) -> dict[ModelKey, Differences]:
         found = {}
         for entries in (entries for entries in self._namesakes.values() if len(entries) > 1):
-            known = [(entry, facets) for entry in entries if (facets := self._facets(entry)) is not None]
+            known = [
+                (entry, identity_parts)
+                for entry in entries
+                if (identity_parts := self._identity_parts(entry)) is not None
+            ]
             for entry, ours in known:
                 found[entry.key] = {
                     other.ids[0]: _differing(ours, theirs) for other, theirs in known if other is not entry
                 }
         return found
 
-    def _facets(self, entry: LedgerEntry) -> dict[str, str] | None:
+    def _identity_parts(self, entry: LedgerEntry) -> dict[str, str] | None:
         """From any node that has it, or had it when it left."""
-        for member in filter(None, map(self._registry.members.get, entry.holders)):
-            if (replica := member.replicas.get(entry.local_id)) and replica.key == entry.key:
-                return dict(replica.report.facets)
+        for node in filter(None, map(self._registry.nodes.get, entry.holders)):
+            if (replica := node.replicas.get(entry.local_id)) and replica.key == entry.key:
+                return dict(replica.report.identity_parts)
         return None
 
 
@@ -192,7 +200,7 @@ def replica_row(facts: ReplicaFacts, caller: Caller) -> ReplicaRow:
         state="down" if not is_up else report.state if report.identity else "broken",
         resting=facts.resting,
         error=report.error or None,
-        declared="declaration" in report.facets,
+        declared="declaration" in report.identity_parts,
         kept=facts.kept,
         differs={other: fields for other, fields in (facts.differs or {}).items() if caller.sees(other)},
         leases=facts.leases,
@@ -206,7 +214,7 @@ def replica_row(facts: ReplicaFacts, caller: Caller) -> ReplicaRow:
         mcp_enabled=report.mcp,
         tool_host=report.tool_host,
         tool_home=facts.tool_home,
-        tool_errors={} if caller.grant.tools else {**report.tool_errors, **_copy_error(facts)},
+        tool_errors={} if caller.permissions.tools else {**report.tool_errors, **_copy_error(facts)},
         toolsets=[name for name in report.toolsets if caller.sees(name)],
         backend_mode=report.backend,
         capabilities=capabilities,
@@ -222,10 +230,10 @@ def replica_row(facts: ReplicaFacts, caller: Caller) -> ReplicaRow:
     )
 
 
-def download_row(member: Member, local_id: str) -> DownloadRow | None:
-    if (download := member.downloads.get(local_id)) is None:
+def download_row(node: NodeConnection, local_id: str) -> DownloadRow | None:
+    if (download := node.downloads.get(local_id)) is None:
         return None
-    progress = member.heartbeat.downloads.get(local_id) or route_pb2.Progress()
+    progress = node.heartbeat.downloads.get(local_id) or route_pb2.Progress()
     return DownloadRow(
         bytes=min(progress.bytes, download.size),
         size=download.size or None,

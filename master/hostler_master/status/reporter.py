@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from hostler_master.accounts.tally import Tally
+from hostler_master.accounts.usage_buffer import UsageBuffer
 from hostler_master.routing.record import RequestRecord
 from hostler_master.status.history import History
 from hostler_master.status.metrics import Metrics
@@ -21,8 +21,8 @@ class Reporter:
     The rest is done for many records together, at half the cost. Call `flush` before reading any of it.
     """
 
-    def __init__(self, tally: Tally, metrics: Metrics, history: History, traffic: Traffic) -> None:
-        self._tally = tally
+    def __init__(self, buffer: UsageBuffer, metrics: Metrics, history: History, traffic: Traffic) -> None:
+        self._buffer = buffer
         self._metrics = metrics
         self._history = history
         self._traffic = traffic
@@ -30,12 +30,12 @@ class Reporter:
 
     def report(self, record: RequestRecord) -> None:
         if record.caller and record.status != 401:
-            self._tally.note_use(record.caller, record.ended_at)
+            self._buffer.note_use(record.caller, record.ended_at)
         is_plain_read = record.method in ("GET", "HEAD") and record.status in (200, 307)
         if is_plain_read and not log.isEnabledFor(logging.DEBUG):
             return  # probes, scrapes and dashboards poll, and would bury the rest
         if record.jobs and record.operation != "load":
-            self._tally.add(
+            self._buffer.add(
                 record.ended_at,
                 record.caller,
                 record.model,

@@ -19,7 +19,7 @@ _table = sql.table(
 )
 
 
-class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
+class Permissions(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a key may do."""
 
     allow: tuple[str, ...]
@@ -36,7 +36,7 @@ class StoredKey(msgspec.Struct, frozen=True, omit_defaults=True):
 
     digest: str
     name: str
-    grant: Grant
+    permissions: Permissions = msgspec.field(name="grant")
     created_at: float  # of the key, and not of this secret; all times are Unix seconds
     expires_at: float | None = None
     revoked_at: float | None = None

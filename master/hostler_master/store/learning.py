@@ -73,7 +73,7 @@ def read_published(connection: sql.Connection, name: str) -> tuple[int, int, byt
     return published, rows[-1].revision if rows else 0, "\n".join(row.lines for row in rows).encode()
 
 
-def fold(connection: sql.Connection, name: str, last: int, line: str) -> None:
+def replace_with_merged(connection: sql.Connection, name: str, last: int, line: str) -> None:
     """Does nothing if the row at `last` is gone, as after a reset or a later fold."""
     begin_change(connection)
     update = _lessons.update().where(_lessons.c.subject == name, _lessons.c.revision == last)

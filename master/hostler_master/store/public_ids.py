@@ -120,7 +120,7 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
         ledger.entries += [entry for entry in namesakes[name] if entry.ids] + former[-MAX_REMEMBERED:]
 
 
-def heir(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
+def find_successor(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
     """The running model that would have had this ID, had it been free."""
     owner = ledger.find(public_id)
     waiting = [
@@ -141,7 +141,7 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
     owner = ledger.find(public_id)
     if public_id == owner.ids[0] and view.is_live(owner):
         raise Conflict(f"{public_id} still has replicas on connected nodes; remove its .kcpps there first")
-    successor = heir(ledger, public_id, view)
+    successor = find_successor(ledger, public_id, view)
     if public_id == owner.ids[0]:
         _strip(owner)
     else:

@@ -16,10 +16,10 @@ from hostler_common.errors import StoreError
 from hostler_master.store import declarations
 from hostler_master.store.data_keys import DataKeys
 from hostler_master.store.document import FORMAT, edited
+from hostler_master.store.heartbeats import MasterHeartbeat, exchange
 from hostler_master.store.migrations import carry_over_ledger, migrate
 from hostler_master.store.postgres_url import connection_parameters
 from hostler_master.store.public_ids import Ledger
-from hostler_master.store.sightings import Sighting, exchange
 
 log = logging.getLogger("hostler.master")
 
@@ -84,7 +84,7 @@ class Store:
             return known.revision, ledger, outcome
         raise StoreError(f"{self._name} is changing too fast to be updated")
 
-    def exchange(self, ours: Sighting, forget: Collection[str]) -> list[Sighting]:
+    def exchange(self, ours: MasterHeartbeat, forget: Collection[str]) -> list[MasterHeartbeat]:
         """Tells the other masters which nodes this one has, and returns what they have told."""
         with self._transaction() as connection:
             return exchange(connection, ours, forget)

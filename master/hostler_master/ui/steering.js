@@ -46,7 +46,7 @@ export function steerNode(verb, nodeId) {
   });
 }
 
-/** A failure's message goes once the change has happened anyway, or something that was wrong has mended. */
+/** A failure's message goes once the change has happened anyway, or something that was wrong has fixed. */
 async function steer({ subject, what, request: [method, route, body], isDone, troubles = () => 0 }) {
   dismiss(subject);
   watchers.get(subject)?.abort();

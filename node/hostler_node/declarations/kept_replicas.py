@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from hostler_common.errors import Refusal, StaleModel
+from hostler_common.errors import RequestError, StaleModel
 from hostler_common.tasks import Tasks
 from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.restarts import LOAD_BACKOFF
@@ -75,7 +75,7 @@ class KeptReplicas:
             await self._runner.load(spec)
         except StaleModel:
             pass  # `follow` loads what has taken its place
-        except Refusal as error:
+        except RequestError as error:
             earlier = self._failures[spec].count if spec in self._failures else 0
             self._failures[spec] = _Failure(str(error), earlier + 1, time.monotonic())
             self._on_change()

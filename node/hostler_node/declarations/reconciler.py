@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, Refusal
-from hostler_common.rpc.route_pb2 import Holding, Order, Terms
+from hostler_common.errors import BackendFailed, RequestError
+from hostler_common.rpc.route_pb2 import Assignment, DesiredState, ObservedState
 from hostler_common.spec.hub import Pin
 from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, Stage, Version, reason_to_refuse
 from hostler_common.tasks import Changes, Tasks, wait_for_event
@@ -27,9 +27,9 @@ REVIEW_SECONDS = 0.25
 
 
 @dataclass
-class _Held:
+class _Entry:
     revision: int = 0
-    terms: Terms = field(default_factory=Terms)
+    assignment: Assignment = field(default_factory=Assignment)
     serving: Version | None = None
     wanted: Version | None = None  # None if it is refused
     on_trial: Version | None = None  # offered in place of `serving` while it loads
@@ -39,7 +39,7 @@ class _Held:
     logged: str = ""
 
 
-class Declarations:
+class Reconciler:
     """Owns what the node holds of each declaration. A loaded version is given up only for one that loads."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Declarations:
         self._on_change = on_change
         self._kept = KeptReplicas(runner, on_change)
         self._saved = SavedDeclarations(config)
-        self._held: dict[str, _Held] = {}
+        self._entries: dict[str, _Entry] = {}
         self._withdrawn: dict[str, int] = {}  # the revision at which each was
         self._due = asyncio.Event()
         self._trial_ended = Changes()
@@ -64,33 +64,35 @@ class Declarations:
         for name, versions in self._saved.declared.items():
             serving, wanted = (None if not each or self._refusal_of(each) else each for each in versions)
             if newest := wanted or serving:
-                self._held[name] = _Held(terms=Terms(version=newest.id), serving=serving, wanted=newest)
+                self._entries[name] = _Entry(
+                    assignment=Assignment(version=newest.id), serving=serving, wanted=newest
+                )
         self._watcher.declared = self._to_offer()
 
-    def obey(self, order: Order) -> None:
-        name, held = order.name, self._held.get(order.name)
-        if order.revision < (held.revision if held else self._withdrawn.get(name, 0)):
+    def apply(self, desired_state: DesiredState) -> None:
+        name, entry = desired_state.name, self._entries.get(desired_state.name)
+        if desired_state.revision < (entry.revision if entry else self._withdrawn.get(name, 0)):
             return
-        if held and held.trial and held.terms.version != order.terms.version:
-            held.trial.cancel()
-        if not order.terms.version:
-            if self._held.pop(name, None):
+        if entry and entry.trial and entry.assignment.version != desired_state.assignment.version:
+            entry.trial.cancel()
+        if not desired_state.assignment.version:
+            if self._entries.pop(name, None):
                 log.info("%s is no longer declared for this node", name)
-                self._withdrawn[name] = order.revision
-        elif held or (NAME.fullmatch(name) and len(self._held) < 2 * MAX_DECLARATIONS):
-            self._take(self._held.setdefault(name, _Held()), order)
+                self._withdrawn[name] = desired_state.revision
+        elif entry or (NAME.fullmatch(name) and len(self._entries) < 2 * MAX_DECLARATIONS):
+            self._take(self._entries.setdefault(name, _Entry()), desired_state)
         self._due.set()
         self._on_change()
 
     async def run(self) -> None:
         while True:
-            await wait_for_event(self._due, REVIEW_SECONDS if self._held else 3600)
+            await wait_for_event(self._due, REVIEW_SECONDS if self._entries else 3600)
             self._due.clear()
-            for name, held in self._held.items():
-                self._review(name, held)
+            for name, entry in self._entries.items():
+                self._review(name, entry)
             await self._offer()
-            self._kept.follow([name for name, held in self._held.items() if self._keeps(name, held)])
-            lasting = {name: Declared(held.serving, held.wanted) for name, held in self._held.items()}
+            self._kept.follow([name for name, entry in self._entries.items() if self._keeps(name, entry)])
+            lasting = {name: Declared(entry.serving, entry.wanted) for name, entry in self._entries.items()}
             lasting = {name: declared for name, declared in lasting.items() if any(declared)}
             if lasting != self._saved.declared:
                 await asyncio.to_thread(self._saved.save, lasting)
@@ -100,67 +102,74 @@ class Declarations:
         await self._kept.close()
 
     def is_updating(self, name: str) -> bool:
-        return name in self._held and self._held[name].trial is not None
+        return name in self._entries and self._entries[name].trial is not None
 
     async def has_replaced(self, model: Model) -> bool:
         """Whether a rollout has put another version in its place, or does so when a trial ends."""
-        if model.name not in self._held:
+        if model.name not in self._entries:
             return False
         if self._watcher.scan.models.get(model.name) is model:
             await self._trial_ended.wait_until(lambda: not self.is_updating(model.name))
         return self._watcher.scan.models.get(model.name) is not model
 
-    def holdings(self) -> list[Holding]:
-        holdings = []
-        for name, held in self._held.items():
-            stage, error = self._stage(name, held)
-            holding = Holding(
-                name=name, revision=held.revision, terms=held.terms, stage=stage, error=error[:1000]
+    def observed_states(self) -> list[ObservedState]:
+        observed_states = []
+        for name, entry in self._entries.items():
+            stage, error = self._stage(name, entry)
+            observed = ObservedState(
+                name=name,
+                revision=entry.revision,
+                assignment=entry.assignment,
+                stage=stage,
+                error=error[:1000],
             )
-            if held.serving and name in self._watcher.scan.models and stage is not Stage.CLASH:
-                holding.serving = held.serving.id
-                holding.load_error = "" if held.trial else self._kept.error(name)[:1000]
-            holdings.append(holding)
-        return holdings
+            if entry.serving and name in self._watcher.scan.models and stage is not Stage.CLASH:
+                observed.serving = entry.serving.id
+                observed.load_error = "" if entry.trial else self._kept.error(name)[:1000]
+            observed_states.append(observed)
+        return observed_states
 
     def whole_but_not_offered(self) -> dict[str, Pin]:
         scan = self._watcher.scan
         return {
-            name: held.wanted.pin
-            for name, held in self._held.items()
-            if held.wanted and held.wanted.pin and name not in scan.models
-            if isinstance(scan.versions.get((name, held.wanted.id)), Model)
+            name: entry.wanted.pin
+            for name, entry in self._entries.items()
+            if entry.wanted and entry.wanted.pin and name not in scan.models
+            if isinstance(scan.versions.get((name, entry.wanted.id)), Model)
         }
 
     def _refusal_of(self, version: Version) -> str:
         return reason_to_refuse(version.document, self._config.models.from_master)
 
-    def _take(self, held: _Held, order: Order) -> None:
-        if (order.terms.version, order.terms.applied) != (held.terms.version, held.terms.applied):
+    def _take(self, entry: _Entry, desired_state: DesiredState) -> None:
+        if (desired_state.assignment.version, desired_state.assignment.applied) != (
+            entry.assignment.version,
+            entry.assignment.applied,
+        ):
             try:
-                version = msgspec.json.decode(order.version, type=Version)
-                held.refusal = self._refusal_of(version)
+                version = msgspec.json.decode(desired_state.version, type=Version)
+                entry.refusal = self._refusal_of(version)
             except ValueError as error:
-                held.refusal = f"the master sent a declaration that it cannot read ({str(error)[:200]})"
-            held.wanted, held.failure = None if held.refusal else version, ""
-            self._kept.forget_failure(order.name)
-            if held.wanted and held.wanted.pin:
-                self._watcher.downloads.retry_now(held.wanted.pin)
-        held.revision, held.terms = order.revision, order.terms
+                entry.refusal = f"the master sent a declaration that it cannot read ({str(error)[:200]})"
+            entry.wanted, entry.failure = None if entry.refusal else version, ""
+            self._kept.forget_failure(desired_state.name)
+            if entry.wanted and entry.wanted.pin:
+                self._watcher.downloads.retry_now(entry.wanted.pin)
+        entry.revision, entry.assignment = desired_state.revision, desired_state.assignment
 
-    def _stage(self, name: str, held: _Held) -> tuple[Stage, str]:
-        scan, wanted = self._watcher.scan, held.wanted
+    def _stage(self, name: str, entry: _Entry) -> tuple[Stage, str]:
+        scan, wanted = self._watcher.scan, entry.wanted
         if wanted is None:
-            return Stage.REFUSED, held.refusal
+            return Stage.REFUSED, entry.refusal
         if name in scan.clashes:
             return Stage.CLASH, "it has a file of this name, which wins; remove that to use the declaration"
-        if held.trial:
+        if entry.trial:
             return Stage.UPDATING, ""
-        if held.failure:
-            return Stage.FAILED, held.failure
+        if entry.failure:
+            return Stage.FAILED, entry.failure
         match scan.versions.get((name, wanted.id)):
             case Model() as model:
-                is_offered = held.serving is not None and scan.models.get(name) is model
+                is_offered = entry.serving is not None and scan.models.get(name) is model
                 return Stage.CURRENT if is_offered else Stage.STAGED, ""
             case Pin() as pin:
                 error = self._watcher.downloads.progress(pin).error if pin == scan.downloads.get(name) else ""
@@ -172,49 +181,50 @@ class Declarations:
         error = self._watcher.folder_error
         return Stage.FAILED if error else Stage.WAITING, error
 
-    def _review(self, name: str, held: _Held) -> None:
-        stage, error = self._stage(name, held)
-        if error != held.logged:
-            held.logged = error
+    def _review(self, name: str, entry: _Entry) -> None:
+        stage, error = self._stage(name, entry)
+        if error != entry.logged:
+            entry.logged = error
             if stage in (Stage.REFUSED, Stage.CLASH):
                 log.warning("this node does not take the declaration of %s: %s", name, error)
             elif error:
                 log.error("cannot use the declaration of %s: %s", name, error)
         if stage is not Stage.STAGED:
             return
-        assert held.wanted is not None
-        if held.terms.switch == Terms.NOW:
-            held.trial = self._tasks.spawn(self._try(name, held, held.wanted))
-            held.trial.add_done_callback(lambda _: self._end_trial(held))
+        assert entry.wanted is not None
+        if entry.assignment.switch == Assignment.NOW:
+            entry.trial = self._tasks.spawn(self._try(name, entry, entry.wanted))
+            entry.trial.add_done_callback(lambda _: self._end_trial(entry))
             self._on_change()
-        elif held.terms.switch == Terms.IF_IDLE and not self._is_loaded(name):
-            held.serving = held.wanted
+        elif entry.assignment.switch == Assignment.IF_IDLE and not self._is_loaded(name):
+            entry.serving = entry.wanted
 
     def _is_loaded(self, name: str) -> bool:
         model = self._runner.models.get(name)
         return model is not None and self._runner.is_loaded_or_awaited(model.backend)
 
-    def _keeps(self, name: str, held: _Held) -> bool:
-        is_offered = bool(held.serving or held.trial) and name not in self._watcher.scan.clashes
-        return held.terms.keep_loaded and is_offered
+    def _keeps(self, name: str, entry: _Entry) -> bool:
+        is_offered = bool(entry.serving or entry.trial) and name not in self._watcher.scan.clashes
+        return entry.assignment.keep_loaded and is_offered
 
     def _to_offer(self) -> dict[str, Declared]:
         offers = {
-            name: Declared(held.on_trial or held.serving, held.wanted) for name, held in self._held.items()
+            name: Declared(entry.on_trial or entry.serving, entry.wanted)
+            for name, entry in self._entries.items()
         }
         return {name: declared for name, declared in offers.items() if any(declared)}
 
     async def _offer(self) -> None:
-        """Returns once the node's models agree with `_held`."""
+        """Returns once the node's models agree with `_entries`."""
         self._watcher.declared = self._to_offer()
         if self._watcher.declared != self._watcher.scanned_for:
             # Shielded, as a trial may be cancelled, and a scan's thread would then outlive its lock.
             await asyncio.shield(self._tasks.spawn(self._watcher.rescan()))
 
-    async def _try(self, name: str, held: _Held, version: Version) -> None:
+    async def _try(self, name: str, entry: _Entry, version: Version) -> None:
         """Offers the version and loads it. If that fails, the earlier one is offered and loaded again."""
         log.info("changing %s to version %s", name, version.id)
-        was_loaded, held.on_trial = self._is_loaded(name), version
+        was_loaded, entry.on_trial = self._is_loaded(name), version
         try:
             await self._offer()
             scan = self._watcher.scan
@@ -225,22 +235,22 @@ class Declarations:
                     scan.error(name) or self._watcher.folder_error or "its files have changed"
                 )
             await self._runner.load(model.backend)
-            held.serving = version
-        except Refusal as error:
-            held.failure = str(error)
+            entry.serving = version
+        except RequestError as error:
+            entry.failure = str(error)
         finally:
-            held.on_trial = None
+            entry.on_trial = None
         await self._offer()
-        if held.failure and was_loaded:
+        if entry.failure and was_loaded:
             self._tasks.spawn(self._load_again(name))
 
-    def _end_trial(self, held: _Held) -> None:
-        held.trial = None
+    def _end_trial(self, entry: _Entry) -> None:
+        entry.trial = None
         self._trial_ended.notify()
         self._due.set()
         self._on_change()
 
     async def _load_again(self, name: str) -> None:
         if model := self._runner.models.get(name):
-            with suppress(Refusal):  # a failed load is logged
+            with suppress(RequestError):  # a failed load is logged
                 await self._runner.load(model.backend)

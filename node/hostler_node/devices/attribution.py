@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Tenant:
+class DeviceUser:
     """One backend on one device."""
 
     pids: Collection[int]
@@ -32,29 +32,29 @@ class Attribution(Generic[K]):
         self.guessed: set[K] = set()  # those that changed together with another, and were not told apart
         self._named: set[K] = set()
 
-    def update(self, reading: Reading, tenants: Mapping[K, Tenant], *, infers: bool = True) -> None:
+    def update(self, reading: Reading, users: Mapping[K, DeviceUser], *, infers: bool = True) -> None:
         if reading.used is None:
             return
-        held = {key: self.held.get(key, 0) for key in tenants}
+        held = {key: self.held.get(key, 0) for key in users}
         changing = {}
-        for key, tenant in tenants.items():
-            if named := [reading.by_process[pid] for pid in tenant.pids if pid in reading.by_process]:
+        for key, user in users.items():
+            if named := [reading.by_process[pid] for pid in user.pids if pid in reading.by_process]:
                 held[key] = sum(named)
                 self.guessed.discard(key)
                 self._named.add(key)
             elif not infers:
                 held[key] = 0
             elif key in self._named:  # its processes have left the device, asked to or not
-                changing[key] = replace(tenant, is_stopping=True)
-            elif tenant.is_loading or tenant.is_stopping:
-                changing[key] = tenant
+                changing[key] = replace(user, is_stopping=True)
+            elif user.is_loading or user.is_stopping:
+                changing[key] = user
         steady = sum(size for key, size in held.items() if key not in changing)
         unexplained = max(reading.used - self.others - steady, 0)
-        reserved = sum(max(tenant.reserved, 1) for tenant in changing.values())
-        for key, tenant in changing.items():
-            part = unexplained * max(tenant.reserved, 1) // reserved
-            held[key] = min(part, held[key]) if tenant.is_stopping else part
-        self.guessed = self.guessed & tenants.keys() | (changing.keys() if len(changing) > 1 else set())
-        self._named &= tenants.keys()
+        reserved = sum(max(user.reserved, 1) for user in changing.values())
+        for key, user in changing.items():
+            part = unexplained * max(user.reserved, 1) // reserved
+            held[key] = min(part, held[key]) if user.is_stopping else part
+        self.guessed = self.guessed & users.keys() | (changing.keys() if len(changing) > 1 else set())
+        self._named &= users.keys()
         self.held = held
         self.others = max(reading.used - sum(held.values()), 0)

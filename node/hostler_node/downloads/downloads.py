@@ -9,9 +9,9 @@ from itertools import count
 
 from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Config
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.sizes import format_size
-from hostler_common.spec.hub import Pin, Reference, Want
+from hostler_common.spec.hub import DownloadTarget, Pin, Reference
 from hostler_common.tasks import Tasks, in_daemon_thread, start_daemon_thread, wait_for_event
 from hostler_node.downloads.cache import Cache
 from hostler_node.downloads.own_pins import OwnPins
@@ -35,7 +35,7 @@ class DownloadState:
 
 
 async def resolve(reference: Reference, config: Config) -> Pin:
-    """Raises a Refusal."""
+    """Raises a RequestError."""
 
     def ask_the_hub() -> Pin:
         from hostler_common.spec import hub_client
@@ -46,7 +46,7 @@ async def resolve(reference: Reference, config: Config) -> Pin:
 
 
 class Downloads:
-    """Owns one task for each Want, which models with the same weights share. None touches a GPU."""
+    """Owns one task for each DownloadTarget, which models with the same weights share. None touches a GPU."""
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class Downloads:
         self._pins = pins
         self._on_done = on_done
         self._on_progress = on_progress
-        self._jobs: dict[Want, tuple[DownloadState, asyncio.Task[None]]] = {}
+        self._jobs: dict[DownloadTarget, tuple[DownloadState, asyncio.Task[None]]] = {}
         self._arriving: list[Pin] = []
         self._transfers = asyncio.Semaphore(MAX_TRANSFERS)
         self._tasks = Tasks()
 
-    def follow(self, wants: Collection[Want]) -> None:
+    def follow(self, wants: Collection[DownloadTarget]) -> None:
         for want in self._jobs.keys() - set(wants):
             self._jobs.pop(want)[1].cancel()
         for want in wants:
@@ -74,10 +74,10 @@ class Downloads:
                 progress = DownloadState()
                 self._jobs[want] = progress, self._tasks.spawn(self._keep_trying(want, progress))
 
-    def progress(self, want: Want) -> DownloadState:
+    def progress(self, want: DownloadTarget) -> DownloadState:
         return self._jobs[want][0]
 
-    def retry_now(self, want: Want) -> None:
+    def retry_now(self, want: DownloadTarget) -> None:
         if want in self._jobs and (progress := self.progress(want)).error:
             progress.error = ""
             progress.retry.set()
@@ -85,7 +85,7 @@ class Downloads:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _keep_trying(self, want: Want, progress: DownloadState) -> None:
+    async def _keep_trying(self, want: DownloadTarget, progress: DownloadState) -> None:
         """It is cancelled once a scan has found the files whole."""
         for failures in count(1):
             progress.retry.clear()
@@ -97,7 +97,7 @@ class Downloads:
                         await self._download(want, progress)
                 self._on_done()
             except Exception as error:
-                is_ours = isinstance(error, Refusal)
+                is_ours = isinstance(error, RequestError)
                 progress.error = str(error) if is_ours else "it failed; the node's log has the cause"
                 log.error("cannot download %s: %s", want.repository, progress.error, exc_info=not is_ours)
                 self._on_progress()

@@ -6,7 +6,7 @@ import msgspec
 
 from hostler_common.config.private_files import state_dir, write_private_json
 from hostler_common.config.settings import Config
-from hostler_common.spec.hub import Pin, Reference, Want
+from hostler_common.spec.hub import DownloadTarget, Pin, Reference
 
 log = logging.getLogger("hostler.node")
 
@@ -23,7 +23,7 @@ class OwnPins:
         self._saved = dict(self._pins)
         self._used: set[Reference] = set()
 
-    def want(self, reference: Reference) -> Want:
+    def want(self, reference: Reference) -> DownloadTarget:
         self._used.add(reference)
         return self._pins.get(reference, reference)
 

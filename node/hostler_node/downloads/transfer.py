@@ -41,7 +41,7 @@ class Transfer:
         self._whole_bytes = 0
 
     def run(self, arriving: list[Pin]) -> None:
-        """`arriving` has the pins of this process's running transfers. Raises a Refusal."""
+        """`arriving` has the pins of this process's running transfers. Raises a RequestError."""
         from hostler_common.spec.hub_client import Hub  # httpx2, which a node without downloads does not need
 
         cache, pin = self._cache, self._pin
@@ -58,7 +58,7 @@ class Transfer:
                 arriving.remove(pin)
         except OSError as error:
             cause = f"cannot write to {cache.root} ({error.strerror})"
-            raise Unavailable(f"{cause}; mend that, or move models.cache_dir") from None
+            raise Unavailable(f"{cause}; fix that, or move models.cache_dir") from None
 
     def _await_room(self, arriving: list[Pin]) -> None:
         """A model that was removed a moment ago is claimed until its backend has stopped."""

@@ -14,7 +14,7 @@ import msgspec
 from hostler_common.apis import anthropic, openai, responses
 from hostler_common.apis.base import Api, ApiRoute
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, Problem, Refusal, UnknownTool
+from hostler_common.errors import BackendFailed, Problem, RequestError, UnknownTool
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
 from hostler_node.devices.listed import DeviceLister
@@ -24,7 +24,7 @@ from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.tool_hosting import ToolHosting
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.sandbox.sandbox import EngineNeeds
@@ -79,7 +79,7 @@ class Backend(ABC):
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
         self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots.
-        self.reported_card: Card | None = None  # `start` sets it, if the server describes its model.
+        self.reported_card: ModelCard | None = None  # `start` sets it, if the server describes its model.
 
     @classmethod
     def problems(cls, spec: ModelSpec) -> Iterator[Problem]:
@@ -123,7 +123,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """Returns what is known of the model before it is loaded."""
 
     @classmethod
@@ -183,7 +183,7 @@ class Backend(ABC):
         """An embedding request that fits, if `error` says that this one was too long."""
         return None
 
-    def own_fault(self, status: int, body: bytes) -> Refusal | None:
+    def own_fault(self, status: int, body: bytes) -> RequestError | None:
         """For an error status that is about the model's file, and not about the request."""
         return None
 
@@ -256,6 +256,6 @@ class Backend(ABC):
         self.endpoints.append(endpoint)
         await process.start(command, {**self.launch.environment, **env}, self.sandbox_needs())
         while not await process.exits_within(HEALTH_POLL_SECONDS):
-            with suppress(Refusal):
+            with suppress(RequestError):
                 return await endpoint.check_health()
         raise BackendFailed(f"could not start: {await process.wait()}")

@@ -14,7 +14,7 @@ from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.gguf.card import read_card
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.unknown_server import UnknownServer
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.gguf import header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.models.programs import program_fault
@@ -68,7 +68,7 @@ class Command(UnknownServer):
         return super().prepare(replace(spec, args=args), fill)
 
     @classmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """The server may not use the template that we found, so that proves nothing against a request."""
         header, serves = header_of(spec.weights.model), {Task.COMPLETION: True}
         if header is not None and header.cannot_generate:

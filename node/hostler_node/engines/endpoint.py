@@ -49,7 +49,7 @@ def _address(base: URL, path: str) -> URL:
 
 
 class Endpoint:
-    """Owns a pool of connections until `close`, and turns every transport error into a Refusal."""
+    """Owns a pool of connections until `close`, and turns every transport error into a RequestError."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Endpoint:
         await self._session.close()
 
     async def check_health(self) -> None:
-        """Raises DeadlineExceeded if it is silent, and another Refusal if it is unhealthy."""
+        """Raises DeadlineExceeded if it is silent, and another RequestError if it is unhealthy."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 status, _ = await self.fetch("GET", self._health_path, None, HEALTH_BYTES)

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from hostler_common.errors import BackendFailed, DeadlineExceeded, Refusal
+from hostler_common.errors import BackendFailed, DeadlineExceeded, RequestError
 from hostler_common.spec.model_spec import ModelSpec
 from hostler_mcp.definition import EntryError
 from hostler_node.engines.base import FillVariables
@@ -34,7 +34,7 @@ class External(UnknownServer):
         )
         try:
             await self.endpoints[0].check_health()
-        except Refusal as error:
+        except RequestError as error:
             raise BackendFailed(f"{error}; start it, or correct url, health or api_key") from error
         await self._recognise()
 
@@ -51,7 +51,7 @@ class External(UnknownServer):
             except BackendFailed as error:
                 if (failures := failures + 1) == PROBES_TO_FAIL:
                     return str(error)
-            except Refusal:
+            except RequestError:
                 continue  # the node could not ask
 
 

@@ -13,7 +13,7 @@ from hostler_node.system.processes import Launcher
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Allocation:
     """A model's part of one card, in bytes."""
 
     reserved: int
@@ -30,7 +30,7 @@ class Launch:
     servers_file: Path
     visibility: Visibility
     devices: Sequence[int] | None = None  # None leaves the choice of GPUs to the model's own settings
-    allotments: Sequence[Allotment] = ()  # one for each card, unless the size of any is unknown
+    allocations: Sequence[Allocation] = ()  # one for each card, unless the size of any is unknown
     is_reserved_in_bytes: bool = False  # and so has all that it is thought to need
     spills: bool = False
 
@@ -49,7 +49,7 @@ class Launch:
 
     @property
     def card_count(self) -> int:
-        return len(self.allotments) or len(self.devices or ()) or 1
+        return len(self.allocations) or len(self.devices or ()) or 1
 
     @property
     def environment(self) -> dict[str, str]:

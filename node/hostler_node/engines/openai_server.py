@@ -9,13 +9,13 @@ from typing import ClassVar
 from hostler_common.apis.base import Task
 from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, Phase, Refusal
+from hostler_common.errors import BackendFailed, Phase, RequestError
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import EntryError
 from hostler_node.engines.base import Backend, FillVariables
 from hostler_node.engines.dialect import LLAMA_SAMPLING, Dialect
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.digest import digest
 
@@ -74,8 +74,8 @@ class OpenAiServer(Backend):
         return digest(fingerprints.get("model") or [spec.engine, spec.options.upstream_model or spec.name])
 
     @classmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
-        return Card(context=spec.context, serves={Task.COMPLETION: True})
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
+        return ModelCard(context=spec.context, serves={Task.COMPLETION: True})
 
     @classmethod
     def model_name(cls, spec: EngineSpec) -> str:
@@ -84,7 +84,7 @@ class OpenAiServer(Backend):
     def sandbox_needs(self) -> EngineNeeds:
         return replace(self.launch.needs, caches=("huggingface", "torch", "vllm", "sglang", "flashinfer"))
 
-    def own_fault(self, status: int, body: bytes) -> Refusal | None:
+    def own_fault(self, status: int, body: bytes) -> RequestError | None:
         name = self.model_name(self.launch.spec)
         if status == 401:  # relayed, it would tell the client that its own key is wrong
             cause = "refuses the node's key; correct api_key"

@@ -15,7 +15,7 @@ from hostler_node.engines.dialect import COMMON_SAMPLING, Dialect
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.openai_server import OpenAiServer
 from hostler_node.models.arguments import flag_value
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
 from hostler_node.models.programs import program_fault
 
@@ -33,7 +33,7 @@ class PyTorchServer(OpenAiServer):
     )
 
     @classmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """Without a parser, tool calls and thinking come as plain text."""
         takes_tools, thinks = (
             bool(flag_value(spec.args, flag)) or None for flag in ("--tool-call-parser", "--reasoning-parser")

@@ -21,7 +21,7 @@ class Sglang(PyTorchServer):
         launch, spec = self.launch, self.launch.spec
         process = await self._new_process()
         # Its fraction is of what is free as it starts, and not of the card.
-        parts = [each.reserved / max(each.free, each.reserved, 1) for each in launch.allotments]
+        parts = [each.reserved / max(each.free, each.reserved, 1) for each in launch.allocations]
         flags = self._flags(
             {
                 "--model-path": spec.weights.model,

@@ -9,11 +9,11 @@ import msgspec
 
 from hostler_common.apis import koboldai, ollama
 from hostler_common.apis.base import Api
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_node.engines.base import Backend
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.engines.openai_server import OpenAiServer
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 
 
 class _Details(msgspec.Struct):
@@ -45,19 +45,19 @@ class UnknownServer(OpenAiServer):
             self.apis = (*self.apis, ollama.API)
 
 
-async def _ask_ollama(endpoint: Endpoint, name: str) -> Card | None:
+async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:
     """None for any other server. KoboldCpp and SGLang copy some of Ollama's routes, but not its greeting."""
     card = None
-    with suppress(Refusal, TimeoutError, ValueError, RecursionError):
+    with suppress(RequestError, TimeoutError, ValueError, RecursionError):
         async with asyncio.timeout(PROBE_SECONDS):
             if await endpoint.fetch("GET", "/", None, HEALTH_BYTES) != (200, ollama.GREETING.encode()):
                 return None
-            card = Card()  # it may not have the model yet
+            card = ModelCard()  # it may not have the model yet
             _, body = await endpoint.fetch(
                 "POST", ollama.SHOW, msgspec.json.encode({"model": name}), HEALTH_BYTES
             )
         shown = msgspec.json.decode(body, type=_Shown)
-        card = Card(
+        card = ModelCard(
             family=shown.details.family[:100],
             parameter_size=shown.details.parameter_size[:100],
             quantization=shown.details.quantization_level[:100],

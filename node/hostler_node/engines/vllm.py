@@ -17,7 +17,7 @@ class Vllm(PyTorchServer):
         launch, spec = self.launch, self.launch.spec
         process = await self._new_process(takes_socket=True)
         # One fraction, of each card's total, serves for all its cards.
-        parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in launch.allotments]
+        parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in launch.allocations]
         flags = self._flags(
             {
                 "--host": "127.0.0.1",

@@ -10,9 +10,9 @@ import msgspec
 from hostler_common.apis.base import JSON, NDJSON, SSE, Api
 from hostler_common.errors import UnsupportedRoute
 from hostler_common.rpc.route_pb2 import Reply
-from hostler_common.tasks import aside_if_large
+from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.endpoint import Endpoint
-from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.lease import BackendLease
 from hostler_node.wire.exchange import Exchange
 
 _STREAM_TYPES = (SSE, NDJSON)
@@ -35,7 +35,7 @@ class Answer:
         self,
         exchange: Exchange,
         api: Api,
-        hold: Hold,
+        lease: BackendLease,
         endpoint: Endpoint,
         response: aiohttp.ClientResponse,
         limit: int,
@@ -43,7 +43,7 @@ class Answer:
         self.status = response.status
         self._exchange = exchange
         self._api = api
-        self._hold = hold
+        self._lease = lease
         self._endpoint = endpoint
         self._response = response
         self._limit = limit
@@ -66,13 +66,13 @@ class Answer:
 
     async def relay_body(self, rewrite: Callable[[bytes], bytes]) -> None:
         data = await self.read()
-        self._hold.stay()
-        data = await aside_if_large(partial(rewrite, data), len(data))
+        self._lease.stay()
+        data = await in_thread_if_large(partial(rewrite, data), len(data))
         await self._exchange.send(data, self._head(self._content_type), end=True)
 
     async def relay_error(self, data: bytes, *, is_translated: bool = False) -> None:
-        request, backend = self._exchange.request, self._hold.backend
-        self._hold.stay()
+        request, backend = self._exchange.request, self._lease.backend
+        self._lease.stay()
         if fault := backend.own_fault(self.status, data):
             raise fault
         if self.status == 404:
@@ -93,13 +93,13 @@ class Answer:
             if lines := rewriter.feed(chunk):
                 complete = complete or last_event.search(lines) is not None
                 if head is not None:
-                    self._hold.stay()
+                    self._lease.stay()
                 await exchange.send(lines, head)
                 head = None
         rest = rewriter.finish()
         if not complete and not last_event.search(rest):
             raise endpoint.lost()
-        self._hold.stay()
+        self._lease.stay()
         await exchange.send(rest, head, end=True)
 
     def _head(self, content_type: str) -> Reply:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hostler_common.errors import Refusal, reply_too_large
+from hostler_common.errors import RequestError, reply_too_large
 from hostler_common.lines import LineBuffer
 
 _CALL_BYTES = 256  # what a tool call counts as, beyond its text
@@ -97,7 +97,7 @@ class ReplyParser:
     An error in a stream is raised by the next call, so that the text before it can still be sent.
     """
 
-    def __init__(self, limit: int, unexpected: Callable[[bytes], Refusal]) -> None:
+    def __init__(self, limit: int, unexpected: Callable[[bytes], RequestError]) -> None:
         """`limit` is for a line, and for all that is held. `unexpected` makes the error for a bad reply."""
         self.calls: dict[int, ToolCallParts] = {}
         self.usage: Usage | None = None

@@ -11,7 +11,7 @@ from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.answer import Answer
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import EngineModel
-from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import Exchange
@@ -38,9 +38,9 @@ class Relay:
         if self.api in self.engine.apis:
             self.check_task()
             request = self.clients_request()
-            hold = await self.hold()
-            with hold:
-                await self.pass_on(hold, request)
+            lease = await self.acquire()
+            with lease:
+                await self.pass_on(lease, request)
         elif translator := translators.get(self.api):
             await translator(self)
         else:
@@ -89,9 +89,9 @@ class Relay:
         )
         return BackendRequest(route, body, own_fields)
 
-    async def hold(self, *, takes_slot: bool = True) -> Hold:
+    async def acquire(self, *, takes_slot: bool = True) -> BackendLease:
         request, spec = self.request, self.model.backend
-        return await self.runner.hold(
+        return await self.runner.acquire(
             spec,
             self.exchange.trailer,
             self.size,
@@ -99,29 +99,29 @@ class Relay:
             sender=Sender(request.caller, request.priority),
         )
 
-    async def pass_on(self, hold: Hold, request: BackendRequest) -> None:
+    async def pass_on(self, lease: BackendLease, request: BackendRequest) -> None:
         if self.route.is_json and not self.infer.is_from_admin:
             request = BackendRequest(
-                request.route, hold.backend.without_admin_fields(request.body), request.own_fields
+                request.route, lease.backend.without_admin_fields(request.body), request.own_fields
             )
-        with await self.send(hold, request) as answer:
+        with await self.send(lease, request) as answer:
             if answer.status >= 400:
                 await answer.relay_error(await answer.read())
             else:
                 await answer.relay(ReplyRewriter(self.request.public_id, self.limit, self.api.model_envelope))
 
-    async def send(self, hold: Hold, request: BackendRequest) -> Answer:
-        backend = hold.backend
+    async def send(self, lease: BackendLease, request: BackendRequest) -> Answer:
+        backend = lease.backend
         headers = {**self.infer.headers, "X-Request-Id": self.request.request_id}
         if request.route is not self.route:
             headers.pop("accept", None)  # It is for the API that the client spoke.
         elif not self.route.is_json:
             headers["Content-Type"] = self.infer.content_type
-        hold.phase = Phase.RUNNING
+        lease.phase = Phase.RUNNING
         try:
-            response = await backend.send(request, headers, lambda: hold.share().release)
+            response = await backend.send(request, headers, lambda: lease.share().release)
         except BackendUnreachable as error:
             raise self.runner.report_dead(backend) from error
         return Answer(
-            self.exchange, self.api, hold, backend.endpoint_for(request.route), response, self.limit
+            self.exchange, self.api, lease, backend.endpoint_for(request.route), response, self.limit
         )

@@ -9,7 +9,7 @@ from hostler_common.apis.base import Task
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """None, zero and empty all mean unknown. A request is refused only for what is known."""
 
     family: str = ""

@@ -13,7 +13,7 @@ from hostler_common.spec.model_spec import EngineSpec, Policy
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import Finding, ServerConfig
 from hostler_mcp.redaction import Redactor
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Model:
     name: str
     file: Path
     tools: ToolSpec
-    facets: dict[str, str]
+    identity_parts: dict[str, str]
     identity: str
     redactor: Redactor
     created: int = 0
@@ -79,7 +79,7 @@ class EngineModel(Model):
     policy: Policy
     weights_digest: str
     size: int
-    card: Card
+    card: ModelCard
 
     @property
     def other_files(self) -> frozenset[Path]:

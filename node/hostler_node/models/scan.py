@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from hostler_common.errors import Problem
-from hostler_common.spec.hub import Want
+from hostler_common.spec.hub import DownloadTarget
 from hostler_mcp.definition import Finding
 from hostler_node.models.model import EngineModel, Model
 
 TOOLSET_SUFFIX = ".mcp.json"
 
-Outcome = Model | Want | list[Problem]
+Outcome = Model | DownloadTarget | list[Problem]
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Scan:
     missing_programs: dict[str, list[Finding]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)  # why, for each file that looks like a model or a toolset
     # Weights that are not whole yet. A name that is among `models` too has its earlier weights there.
-    downloads: dict[str, Want] = field(default_factory=dict)
+    downloads: dict[str, DownloadTarget] = field(default_factory=dict)
     # By a declaration's name and version. A text is why this node does not take it.
     versions: dict[tuple[str, str], Outcome | str] = field(default_factory=dict)
     clashes: set[str] = field(default_factory=set)  # declarations that a file has the name of
@@ -58,8 +58,8 @@ class Scan:
         groups = defaultdict(list)
         for name in sorted([*self.models, *self.broken]):
             groups[name.casefold()].append(name)
-        twins = (" and ".join(names) for names in groups.values() if len(names) > 1)
-        collisions = [f"{names} would collide on a case-insensitive disk; rename one" for names in twins]
+        duplicates = (" and ".join(names) for names in groups.values() if len(names) > 1)
+        collisions = [f"{names} would collide on a case-insensitive disk; rename one" for names in duplicates]
         return collisions + self.unread
 
 
@@ -67,6 +67,6 @@ def missing_toolsets(model: Model, models: Mapping[str, Model]) -> Iterator[Find
     for name in model.tools.toolsets:
         if name not in models or not models[name].tools.toolset_digest:
             message = (
-                f"this node has no usable {name}{TOOLSET_SUFFIX}; add or mend it (names are case-sensitive)"
+                f"this node has no usable {name}{TOOLSET_SUFFIX}; add or fix it (names are case-sensitive)"
             )
             yield Finding(f"toolset {name}", "router_toolsets", message)

@@ -100,15 +100,15 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         raise ConfigError([spec.origin.problem(error.key, str(error))]) from None
     tools = _tool_spec(spec, config, variables)
     weights_digest = engine.weights_digest(spec, measured.fingerprints) if engine else ""
-    facets = identity.facets(spec, weights_digest, measured.fingerprints)
+    identity_parts = identity.identity_parts(spec, weights_digest, measured.fingerprints)
     secrets = [*secrets_in_variables(spec.env), *secrets_in_variables(filled_in)]
     secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
     model = Model(
         name=spec.name,
         file=spec.origin.file,
         tools=tools,
-        facets=facets,
-        identity=digest(facets),
+        identity_parts=identity_parts,
+        identity=digest(identity_parts),
         redactor=Redactor([*secrets_in_spec(spec, config), *secrets]),
         env_files=frozenset(variables.files_read),
         warnings=tuple(spec.origin.warnings),

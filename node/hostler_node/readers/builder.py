@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
-from hostler_common.spec.hub import Pin, Want
+from hostler_common.spec.hub import DownloadTarget, Pin
 from hostler_common.spec.model_spec import ModelSpec
 from hostler_common.spec.versions import Version, declared_identity
 from hostler_mcp.redaction import Redactor
@@ -54,7 +54,7 @@ class Builder:
         known = self._unchanged((name, ""), source)
         return known or self._remember((name, ""), source, build_toolset(name, file, source, self._config))
 
-    def model(self, spec: ModelSpec, want: Want | None, version: Version | None = None) -> Outcome:
+    def model(self, spec: ModelSpec, want: DownloadTarget | None, version: Version | None = None) -> Outcome:
         """`want` is for its `hf:` weights, and is returned until they are whole. Raises OSError."""
         problems = list(rule_problems(spec, self._config))
         if isinstance(want, Pin) and self._cache.is_whole(want):
@@ -79,7 +79,9 @@ class Builder:
         if version is None:
             return self._remember(key, source, replace(model, created=int(model.file.stat().st_mtime)))
         identity = declared_identity(spec.name)
-        model = replace(model, identity=identity, facets={"declaration": identity}, created=version.created)
+        model = replace(
+            model, identity=identity, identity_parts={"declaration": identity}, created=version.created
+        )
         return self._remember(key, source, replace(model, file=Path(DECLARATION)))
 
     def _unchanged(self, key: _Key, source: _Source) -> Model | None:

@@ -12,7 +12,9 @@ from hostler_node.readers.kcpps_servers import as_written
 from hostler_node.system.digest import digest
 
 
-def facets(spec: ModelSpec, weights_digest: str, fingerprints: Mapping[str, list[str]]) -> dict[str, str]:
+def identity_parts(
+    spec: ModelSpec, weights_digest: str, fingerprints: Mapping[str, list[str]]
+) -> dict[str, str]:
     """A digest for each thing that counts, so that a master can name a difference without seeing it."""
     if spec.identity:
         return {"router_identity": digest(spec.identity)}
@@ -23,7 +25,7 @@ def facets(spec: ModelSpec, weights_digest: str, fingerprints: Mapping[str, list
         servers[name] = {key: value for key, value in written.items() if value not in ([], {})}
         if isinstance(command := written.get("command"), str):
             servers[name]["command"] = PureWindowsPath(command).name  # splits on both slashes
-    # Stored identities were made without this facet, so it is there only when it is used.
+    # Stored identities were made without this part of the identity, so it is there only when it is used.
     toolsets = {"router_toolsets": digest(spec.tools.toolsets)} if spec.tools.toolsets else {}
     return {
         "weights": digest(weights_digest),

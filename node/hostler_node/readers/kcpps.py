@@ -38,7 +38,7 @@ from hostler_common.text import fold_key, require_whole_characters
 from hostler_mcp.secret_values import secrets_in_settings, suggests_secret
 from hostler_node.engines.gguf.options import GgufOptions, OneOrMany
 from hostler_node.engines.tool_hosting import USE_NODE
-from hostler_node.readers.kcpps_keys import idle_keys
+from hostler_node.readers.kcpps_keys import unused_keys
 from hostler_node.readers.kcpps_servers import read_server_entries
 
 SUFFIXES = (".kcpps", ".kcppt")
@@ -185,7 +185,7 @@ def _spec(
         passthrough = {key: value for key, value in raw.items() if not key.startswith(_WITHHELD_FROM_KOBOLD)}
         options = options.model_copy(update={"passthrough": passthrough})
     warnings = [
-        Problem(str(file), key[:200], text) for key, text in idle_keys(raw, KEYS, on_kobold=on_kobold)
+        Problem(str(file), key[:200], text) for key, text in unused_keys(raw, KEYS, on_kobold=on_kobold)
     ]
     secrets = secrets_in_settings({key: value for key, value in raw.items() if suggests_secret(key)})
     return ModelSpec(

@@ -61,7 +61,7 @@ _SAMPLING = ("temperature", "temp", "topk", "topp", "minp", "repeatpenalty", "re
 _FOR_A_SERVER = ("includetools", "excludetools", "disabledtools", "disabled")
 
 
-def idle_keys(
+def unused_keys(
     raw: Mapping[str, Any], read_keys: Iterable[str], *, on_kobold: bool
 ) -> Iterator[tuple[str, str]]:
     """Yields each key that does nothing, with a remedy. `read_keys` are those that Hostler reads."""

@@ -13,7 +13,7 @@ from hostler_node.readers.server_setup import for_sandbox, node_secrets, node_va
 from hostler_node.system.digest import digest
 
 # A toolset is known by its name alone. So no edit changes an ID, not even while some nodes lack the edit.
-_FACETS = {"toolset": digest(True)}
+_IDENTITY_PARTS = {"toolset": digest(True)}
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Mod
             findings=tuple(servers.findings),
             toolset_digest=source.digest,
         ),
-        facets=_FACETS,
-        identity=digest(_FACETS),
+        identity_parts=_IDENTITY_PARTS,
+        identity=digest(_IDENTITY_PARTS),
         created=int(file.stat().st_mtime),
         redactor=Redactor([*secrets, *node_secrets(config)]),
         env_files=frozenset(variables.files_read),

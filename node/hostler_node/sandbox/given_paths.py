@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from hostler_node.sandbox.landlock import Access
+from hostler_node.sandbox.landlock import FileAccess
 from hostler_node.sandbox.protected import SYSTEM_FOLDERS, home
 
 _SEARCH_PATHS = re.compile(r"(PYTHON|NODE_|CLASS|(DY)?LD_LIBRARY_)?PATH")
@@ -15,12 +15,12 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 def given_paths(
     words: Iterable[str], env: Mapping[str, str], cwd: Path, model_files: Container[Path]
-) -> Iterator[tuple[Path, Access]]:
+) -> Iterator[tuple[Path, FileAccess]]:
     """One of `model_files` is given only for reading."""
     values = (value for name, value in env.items() if not _SEARCH_PATHS.fullmatch(name))
     for word in dict.fromkeys(part for text in (*words, *values) for part in _parts(text)):
         path = Path(os.path.normpath(cwd / os.path.expanduser(word)))
-        yield from [(path, Access.READ)] if path in model_files else _access_to(path, "/" in word)
+        yield from [(path, FileAccess.READ)] if path in model_files else _access_to(path, "/" in word)
 
 
 def _parts(text: str) -> list[str]:
@@ -33,21 +33,21 @@ def _parts(text: str) -> list[str]:
     return [re.sub("^/+", "/", part) for part in found if part and "\0" not in part and len(part) < 4096]
 
 
-def _access_to(path: Path, looks_like_path: bool) -> Iterator[tuple[Path, Access]]:
+def _access_to(path: Path, looks_like_path: bool) -> Iterator[tuple[Path, FileAccess]]:
     if os.path.isdir(path):
-        yield path, Access.WRITE
+        yield path, FileAccess.WRITE
         return
     exists = os.path.exists(path)
     if path.suffix.lower() in _WEIGHTS and exists:
-        yield path, Access.READ
+        yield path, FileAccess.READ
         return
     if exists:
         is_program = path.suffix.lower() in _SCRIPTS or os.access(path, os.X_OK)
-        yield path, Access.READ if is_program or _is_system(path) else Access.WRITE
+        yield path, FileAccess.READ if is_program or _is_system(path) else FileAccess.WRITE
     # A file is made, replaced or journalled in its folder.
     folder = path.parent
     if (exists or looks_like_path) and folder not in (Path("/"), home()) and not _is_system(folder):
-        yield folder, Access.WRITE
+        yield folder, FileAccess.WRITE
 
 
 def _is_system(path: Path) -> bool:

@@ -15,7 +15,7 @@ from functools import cache
 from hostler_node.sandbox import seccomp
 
 
-class Access(IntEnum):
+class FileAccess(IntEnum):
     """To a file, or to all beneath a folder. Names can always be listed."""
 
     NONE = 0
@@ -23,7 +23,7 @@ class Access(IntEnum):
     WRITE = 2
 
 
-Grant = tuple[str, int]  # a path, and an Access
+Rule = tuple[str, int]  # a path, and an FileAccess
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
@@ -38,8 +38,8 @@ _SCOPE_SIGNALS, _FIRST_VERSION_WITH_SCOPES = 1 << 1, 6
 
 _FOR_FILES = _WRITE_FILE | _READ_FILE | _TRUNCATE | _CONNECT
 _RIGHTS = {
-    Access.READ: _READ_FILE | _CONNECT,
-    Access.WRITE: (_FOR_FILES | _MAKE_OR_REMOVE | _MOVE) & ~_MAKE_DEVICE,
+    FileAccess.READ: _READ_FILE | _CONNECT,
+    FileAccess.WRITE: (_FOR_FILES | _MAKE_OR_REMOVE | _MOVE) & ~_MAKE_DEVICE,
 }
 
 # What root needs to use other users' files, bind low ports and lock memory: numbers of linux/capability.h.
@@ -60,7 +60,7 @@ def version() -> int:
     return found if found >= _FIRST_VERSION[_TRUNCATE] or seccomp.KNOWS_THIS_MACHINE else 0
 
 
-def confine(grants: Iterable[Grant], abi: int) -> None:
+def confine(grants: Iterable[Rule], abi: int) -> None:
     """Leaves this process only what is granted. `abi` is at most `version()`. Raises OSError.
 
     Landlock also keeps it from the memory and the environment of every process that it has not started.
@@ -71,7 +71,7 @@ def confine(grants: Iterable[Grant], abi: int) -> None:
     ruleset = _syscall(_CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path, access in grants:
-            _allow(ruleset, path, _RIGHTS[Access(access)] & handled)
+            _allow(ruleset, path, _RIGHTS[FileAccess(access)] & handled)
         _checked(_libc().prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
         _syscall(_RESTRICT_SELF, ruleset, 0)
     finally:

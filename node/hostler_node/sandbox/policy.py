@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hostler_node.sandbox.landlock import Access, Grant
+from hostler_node.sandbox.landlock import FileAccess, Rule
 
 MAX_LINKS = 8  # in a chain that leads to a protected path
 
@@ -22,10 +22,10 @@ class Limit(NamedTuple):
     """The most that a child may do beneath a path or, with `names`, to the matching entries of a folder."""
 
     path: Path
-    access: Access
+    access: FileAccess
     names: re.Pattern[str] | None = None
 
-    def is_exceeded_by(self, grant: Grant) -> bool:
+    def is_exceeded_by(self, grant: Rule) -> bool:
         path, access = grant
         if access <= self.access:
             return False
@@ -44,33 +44,33 @@ class SandboxPolicy:
     """
 
     def __init__(self) -> None:
-        self._limits: dict[Path, Access] = {}
-        self._patterns: dict[Path, list[tuple[re.Pattern[str], Access, bool]]] = defaultdict(list)
+        self._limits: dict[Path, FileAccess] = {}
+        self._patterns: dict[Path, list[tuple[re.Pattern[str], FileAccess, bool]]] = defaultdict(list)
         self._fixed: set[Path] = set()
         self._sealed: set[Path] = set()
-        self._allowed: dict[Path, Access] = {}
+        self._allowed: dict[Path, FileAccess] = {}
 
-    def withhold(self, path: Path, access: Access) -> Path:
+    def withhold(self, path: Path, access: FileAccess) -> Path:
         """Limits a path, unless that path itself is then allowed. Returns where it really is."""
         real = _real(path)
         self._limits[real] = min(access, self._limits.get(real, access))
         for link in _links_to(path):  # or one could be replaced with a link to somewhere else
-            self._limits.setdefault(link, Access.READ)
+            self._limits.setdefault(link, FileAccess.READ)
         return real
 
-    def fix(self, path: Path, access: Access) -> None:
+    def fix(self, path: Path, access: FileAccess) -> None:
         """Limits a path for good. What is beneath it can still be allowed."""
         self._fixed.add(self.withhold(path, access))
 
-    def seal(self, path: Path, access: Access) -> None:
+    def seal(self, path: Path, access: FileAccess) -> None:
         """Limits a path for good, with all that is beneath it."""
         self._sealed.add(self.withhold(path, access))
 
-    def limit_names(self, folder: Path, pattern: str, access: Access, *, seals: bool) -> None:
+    def limit_names(self, folder: Path, pattern: str, access: FileAccess, *, seals: bool) -> None:
         """Limits the entries of a folder whose names match, now or later."""
         self._patterns[_real(folder)].append((re.compile(pattern, re.IGNORECASE | re.DOTALL), access, seals))
 
-    def allow(self, path: Path, access: Access, *, is_own: bool = False) -> None:
+    def allow(self, path: Path, access: FileAccess, *, is_own: bool = False) -> None:
         """It does nothing for a path that is fixed or sealed, unless Hostler made that for this child."""
         real = _real(path)
         if is_own or not (real in self._fixed or any(map(self._is_sealed, (real, *real.parents)))):
@@ -84,19 +84,19 @@ class SandboxPolicy:
         ]
         return frozenset([*(Limit(path, access) for path, access in self._limits.items()), *by_name])
 
-    def grants(self) -> list[Grant]:
-        least: dict[Path, Access] = {}  # by folder, of all that is limited beneath it
+    def grants(self) -> list[Rule]:
+        least: dict[Path, FileAccess] = {}  # by folder, of all that is limited beneath it
         leads: dict[Path, set[str]] = defaultdict(set)  # by folder, the entries that lead to a rule
         ruled = [
             (path, max(access, self._allowed.get(path, access))) for path, access in self._limits.items()
         ]
         ruled += [(folder / "*", access) for folder, each in self._patterns.items() for _, access, _ in each]
-        for path, access in [*ruled, *((path, Access.WRITE) for path in self._allowed)]:
+        for path, access in [*ruled, *((path, FileAccess.WRITE) for path in self._allowed)]:
             for entry, folder in zip((path, *path.parents), path.parents, strict=False):
                 least[folder] = min(access, least.get(folder, access))
                 leads[folder].add(entry.name)
 
-        def walk(path: Path, inherited: Access, granted: Access) -> Iterator[Grant]:
+        def walk(path: Path, inherited: FileAccess, granted: FileAccess) -> Iterator[Rule]:
             access = min([self._limits.get(path, inherited), *(each for each, _ in self._matches(path))])
             access = max(access, self._allowed.get(path, access))
             if (whole := min(access, least.get(path, access))) > granted:
@@ -105,9 +105,9 @@ class SandboxPolicy:
                 for name in leads[path].union(_names_in(path) if access > granted else ()):
                     yield from walk(path / name, access, granted)
 
-        return list(walk(Path("/"), Access.READ, Access.NONE))
+        return list(walk(Path("/"), FileAccess.READ, FileAccess.NONE))
 
-    def _matches(self, path: Path) -> Iterator[tuple[Access, bool]]:
+    def _matches(self, path: Path) -> Iterator[tuple[FileAccess, bool]]:
         for pattern, access, seals in self._patterns.get(path.parent, ()):
             if pattern.fullmatch(path.name):
                 yield access, seals

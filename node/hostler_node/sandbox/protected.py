@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hostler_common.config.router_files import RouterFiles, records_folder
-from hostler_node.sandbox.landlock import Access
+from hostler_node.sandbox.landlock import FileAccess
 from hostler_node.sandbox.policy import SandboxPolicy
 
 SYSTEM_FOLDERS = [
@@ -28,59 +28,59 @@ def protect_routers(policy: SandboxPolicy, routers: list[RouterFiles]) -> None:
     # A folder that holds one of these has the user's own things too.
     mixed = [home(), *(path for files in routers for path in (files.config, files.models))]
     mixed = [Path(os.path.realpath(path)) for path in mixed]
-    policy.seal(records_folder(), Access.READ)
+    policy.seal(records_folder(), FileAccess.READ)
     for files in routers:
         _protect_secrets(policy, files)
         _protect_models(policy, files.models)
         _protect_engines(policy, files)
         for folder in map(os.path.realpath, filter(None, (files.store, files.generated))):
             if not any(path.is_relative_to(folder) for path in mixed):
-                policy.fix(Path(folder), Access.NONE)
+                policy.fix(Path(folder), FileAccess.NONE)
 
 
 def _protect_secrets(policy: SandboxPolicy, files: RouterFiles) -> None:
     copies = rf".*{re.escape(files.config.name)}.*|{re.escape(files.config.stem)}[-_. ].*ya?ml"
-    policy.limit_names(files.config.parent, copies, Access.NONE, seals=True)
-    policy.limit_names(files.store, _STORE_FILES, Access.NONE, seals=True)
+    policy.limit_names(files.config.parent, copies, FileAccess.NONE, seals=True)
+    policy.limit_names(files.store, _STORE_FILES, FileAccess.NONE, seals=True)
     for path in files.private:
-        policy.seal(path, Access.NONE)
+        policy.seal(path, FileAccess.NONE)
     with suppress(OSError):
         for generated in files.generated.glob("*/servers.json") if files.generated else ():
-            policy.seal(generated.parent, Access.NONE)
+            policy.seal(generated.parent, FileAccess.NONE)
     for public in files.certificates:
-        policy.seal(public, Access.READ)
+        policy.seal(public, FileAccess.READ)
 
 
 def _protect_models(policy: SandboxPolicy, models: Path) -> None:
-    policy.fix(models, Access.READ)
-    policy.limit_names(models, _MODEL_FILES, Access.NONE, seals=True)
-    policy.limit_names(models, r".*\.env|\.env\..*", Access.NONE, seals=False)
+    policy.fix(models, FileAccess.READ)
+    policy.limit_names(models, _MODEL_FILES, FileAccess.NONE, seals=True)
+    policy.limit_names(models, r".*\.env|\.env\..*", FileAccess.NONE, seals=False)
     with suppress(OSError), os.scandir(models) as entries:
         for entry in entries:
             if entry.is_symlink() and re.fullmatch(_MODEL_FILES, entry.name, re.IGNORECASE):
-                policy.seal(Path(entry), Access.NONE)
+                policy.seal(Path(entry), FileAccess.NONE)
 
 
 def _protect_engines(policy: SandboxPolicy, files: RouterFiles) -> None:
     if os.path.exists(beside_config := files.config.parent / "bin"):
-        policy.seal(beside_config, Access.READ)
+        policy.seal(beside_config, FileAccess.READ)
     for program in files.programs:
-        policy.seal(program, Access.READ)
-        policy.limit_names(program.parent, r".*\.so(\.\d+)*", Access.READ, seals=True)
+        policy.seal(program, FileAccess.READ)
+        policy.limit_names(program.parent, r".*\.so(\.\d+)*", FileAccess.READ, seals=True)
 
 
 def protect_programs(policy: SandboxPolicy) -> None:
     """Whoever could change these would run code outside the sandbox, at the next start or login."""
     for folder in SYSTEM_FOLDERS:
-        policy.fix(folder, Access.READ)
+        policy.fix(folder, FileAccess.READ)
     for folder in map(Path, (sys.prefix, sys.base_prefix, *os.get_exec_path())):
         if folder.is_absolute():
-            policy.fix(folder, Access.READ)
+            policy.fix(folder, FileAccess.READ)
     # The first entry is the working folder under `python -m`.
     for folder in (*map(Path, filter(None, sys.path[1:])), Path(sys.executable)):
         if os.path.exists(folder):
-            policy.seal(folder.absolute(), Access.READ)
-    policy.limit_names(home(), r"\..*", Access.READ, seals=False)
+            policy.seal(folder.absolute(), FileAccess.READ)
+    policy.limit_names(home(), r"\..*", FileAccess.READ, seals=False)
 
 
 def protect_devices(policy: SandboxPolicy) -> None:
@@ -90,7 +90,7 @@ def protect_devices(policy: SandboxPolicy) -> None:
             for device in folder.iterdir():
                 is_raw = stat.S_ISBLK(device.lstat().st_mode) or device.name in ("mem", "kmem", "port")
                 if is_raw and os.access(device, os.R_OK):
-                    policy.seal(device, Access.NONE)
+                    policy.seal(device, FileAccess.NONE)
 
 
 def container_sockets() -> list[Path]:

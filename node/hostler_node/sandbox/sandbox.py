@@ -18,7 +18,7 @@ from hostler_mcp.definition import ServerConfig
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
-from hostler_node.sandbox.landlock import Access, Grant
+from hostler_node.sandbox.landlock import FileAccess, Rule
 from hostler_node.sandbox.policy import Limit, SandboxPolicy
 from hostler_node.sandbox.protected import home
 
@@ -45,7 +45,7 @@ class EngineNeeds:
 
 @dataclass(frozen=True)
 class Confinement:
-    grants: list[Grant] | None  # None leaves the child unconfined
+    grants: list[Rule] | None  # None leaves the child unconfined
     folder: Path
     env: dict[str, str] = field(default_factory=dict)
     known_limits: frozenset[Limit] = frozenset()  # what it allows despite these, it was meant to
@@ -93,7 +93,7 @@ class Sandbox:
     def _confine_server(self, server: ServerConfig, folder: Path, routers: list[RouterFiles]) -> Confinement:
         policy = self._new_policy(folder, routers)
         for cache in filter(os.path.exists, _engine_caches(self._config)):
-            policy.withhold(cache, Access.NONE)
+            policy.withhold(cache, FileAccess.NONE)
         self._allow_basics(policy)
         self._allow_server(policy, server)
         # The usual one has the node's token for the hub, and the weights that engines and the ranker load.
@@ -120,12 +120,12 @@ class Sandbox:
             _load_nvidia_module()
         caches = [*(home() / name for name in in_home), *(_user_cache() / name for name in needs.caches)]
         for cache in (*caches, *_named_by(*CACHE_VARIABLES)):
-            policy.allow(_made(cache), Access.WRITE)
-        policy.allow(Path("/proc"), Access.WRITE, is_own=True)  # CUDA fails if it cannot name its threads
+            policy.allow(_made(cache), FileAccess.WRITE)
+        policy.allow(Path("/proc"), FileAccess.WRITE, is_own=True)  # CUDA fails if it cannot name its threads
         for path in needs.reads:
-            policy.allow(path, Access.READ, is_own=True)
+            policy.allow(path, FileAccess.READ, is_own=True)
         for path in needs.writes:
-            policy.allow(_made(path), Access.WRITE, is_own=True)
+            policy.allow(_made(path), FileAccess.WRITE, is_own=True)
         for server in hosted.values():  # a server can have no more than its engine
             self._allow_server(policy, server)
         orders = {}
@@ -165,9 +165,9 @@ class Sandbox:
         protected.protect_routers(policy, routers)
         for files in routers:
             for file in _outside(shared, files.model_files.weights):
-                policy.withhold(file, Access.READ)
+                policy.withhold(file, FileAccess.READ)
             for file in files.model_files.env_files:
-                policy.withhold(file, Access.NONE)
+                policy.withhold(file, FileAccess.NONE)
         return policy.limits()
 
     def _new_policy(
@@ -181,26 +181,26 @@ class Sandbox:
         protected.protect_programs(policy)
         protected.protect_devices(policy)
         for path in (*withheld, *protected.container_sockets(), *protected.service_manager_sockets()):
-            policy.withhold(path, Access.NONE)
+            policy.withhold(path, FileAccess.NONE)
         for parent in {child_folder.usual_parent(), *(each.parent for each in folders)}:
-            policy.limit_names(parent, f"{child_folder.PREFIX}.*", Access.NONE, seals=True)
-        policy.allow(folder, Access.WRITE, is_own=True)
+            policy.limit_names(parent, f"{child_folder.PREFIX}.*", FileAccess.NONE, seals=True)
+        policy.allow(folder, FileAccess.WRITE, is_own=True)
         return policy
 
     def _allow_basics(self, policy: SandboxPolicy) -> None:
         for path in ("/tmp", "/dev"):
-            policy.allow(Path(path), Access.WRITE)
+            policy.allow(Path(path), FileAccess.WRITE)
         for cache in _package_caches():
-            policy.allow(_made(cache), Access.WRITE)
+            policy.allow(_made(cache), FileAccess.WRITE)
 
     def _allow_server(self, policy: SandboxPolicy, server: ServerConfig) -> None:
         cwd = self._config.models.config_dir / (server.cwd or "")
         self._allow_given(policy, [*server.args, str(cwd)], server.env, cwd)
         self._allow_program(policy, [server.command, *server.args], cwd)
         if server.env_file:
-            policy.allow(Path(server.env_file), Access.READ)
+            policy.allow(Path(server.env_file), FileAccess.READ)
         if any("mcp-remote" in word for word in (server.command, *server.args)):
-            policy.allow(_made(home() / ".mcp-auth"), Access.WRITE)  # where it keeps its logins
+            policy.allow(_made(home() / ".mcp-auth"), FileAccess.WRITE)  # where it keeps its logins
 
     def _allow_given(
         self, policy: SandboxPolicy, words: Iterable[str], env: Mapping[str, str], cwd: Path
@@ -209,10 +209,10 @@ class Sandbox:
             policy.allow(path, access)
 
     def _allow_program(self, policy: SandboxPolicy, command: Sequence[str], cwd: Path) -> None:
-        policy.allow(cwd / os.path.expanduser(command[0]), Access.READ)
+        policy.allow(cwd / os.path.expanduser(command[0]), FileAccess.READ)
         if re.search(r"(^|[/\s])(docker|podman|nerdctl)\s", " ".join(command)):
             for socket in protected.container_sockets():
-                policy.allow(socket, Access.READ)
+                policy.allow(socket, FileAccess.READ)
 
 
 def _outside(folders: Sequence[Path], files: Iterable[Path]) -> list[Path]:

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.tasks import Tasks
 from hostler_node.engines.external import PROBE_EVERY_SECONDS
 from hostler_node.engines.registry import ENGINES
@@ -42,13 +42,13 @@ class Externals:
         backend = runner.new_backend(model)
         try:
             await backend.start()
-        except Refusal as error:
+        except RequestError as error:
             runner.show_error(model, f"{model.name}: {error}")
         else:
             if spec not in self._seen or runner.last_error.get(model.name):
                 self._seen.add(spec)
                 runner.forget_failures(spec)
-                with suppress(Refusal):  # a failed load is logged
+                with suppress(RequestError):  # a failed load is logged
                     await runner.load(spec)
         finally:
             self._probing.discard(spec)

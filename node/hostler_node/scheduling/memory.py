@@ -8,7 +8,7 @@ from hostler_common.sizes import MB, format_size
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import BackendSpec, EngineModel
-from hostler_node.scheduling.gauge import Gauge, Run
+from hostler_node.scheduling.device_monitor import DeviceMonitor, Run
 from hostler_node.scheduling.residents import Needs, State
 from hostler_node.scheduling.room import free_bytes, larger_need, padded_peak
 from hostler_node.scheduling.scheduler import Scheduler
@@ -19,8 +19,8 @@ log = logging.getLogger("hostler.node")
 REPORTED_BYTES = 256 * MB  # a smaller change in free memory is not worth a new snapshot
 
 
-class Memory:
-    """Owns the gauge and each model's Needs. The runner tells it how each load went."""
+class MemoryTracker:
+    """Owns the device monitor and each model's Needs. The runner tells it how each load went."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Memory:
         on_change: Callable[[], None],
     ) -> None:
         self._sizing = sizing
-        self.gauge = Gauge(devices, backends, self._follow_reading)
+        self.monitor = DeviceMonitor(devices, backends, self._follow_reading)
         self.needs: dict[str, Needs] = {}
         self._scheduler = scheduler
         self._on_change = on_change
@@ -76,7 +76,7 @@ class Memory:
 
     def _follow_reading(self) -> None:
         scheduler = self._scheduler
-        scheduler.measured(self.gauge.capacity)
+        scheduler.measured(self.monitor.capacity)
         for run in list(scheduler.residents.values()):
             self._learn_from(run)
         free = free_bytes(scheduler.capacity, scheduler.residents.values(), as_measured=True)

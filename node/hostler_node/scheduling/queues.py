@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.sizes import MB
 from hostler_node.scheduling.residents import Needs, Resident
 
@@ -28,7 +28,7 @@ NOBODY = Sender()
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[M]):
-    """One request's claim on a model. While `resident` is set, it is a hold on that backend."""
+    """One request's claim on a model. While `resident` is set, it is a lease on that backend."""
 
     model: M
     needs: Needs
@@ -37,7 +37,7 @@ class Ticket(Generic[M]):
     sender: Sender = NOBODY
     arrived: float = 0
     resident: Resident[M] | None = None
-    error: Refusal | None = None
+    error: RequestError | None = None
     on_answer: Callable[[], object] = lambda: None
     loading_since: float | None = None  # set while it waits for its model to load
     load_seconds: float = 0
@@ -48,7 +48,7 @@ class Ticket(Generic[M]):
         return now - self.arrived - loading, loading
 
 
-class Line(Generic[M]):
+class Fifo(Generic[M]):
     """Waiters in order of arrival."""
 
     def __init__(self) -> None:
@@ -74,15 +74,15 @@ class Line(Generic[M]):
         self.size -= ticket.size
 
 
-class Queue(Line[M]):
+class Queue(Fifo[M]):
     """One model's waiters. Those that need a slot also stand in a line for their key, and keys take turns."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.without_slot: Line[M] = Line()
+        self.without_slot: Fifo[M] = Fifo()
         self.gave_way_at = 0.0
         self.has_evicted = False
-        self._lines: dict[int, dict[str, Line[M]]] = {}  # by priority, then by key; the last served is last
+        self._lines: dict[int, dict[str, Fifo[M]]] = {}  # by priority, then by key; the last served is last
         self._passed_over: Counter[int] = Counter()
 
     @property
@@ -95,17 +95,17 @@ class Queue(Line[M]):
         """For a GPU. Priority is a head start and no more, so the oldest waiter comes first in the end."""
         return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
 
-    def lines(self) -> list[Line[M]]:
+    def lines(self) -> list[Fifo[M]]:
         return [*(line for lines in self._lines.values() for line in lines.values()), self.without_slot]
 
-    def line_of(self, ticket: Ticket[M]) -> Line[M]:
+    def line_of(self, ticket: Ticket[M]) -> Fifo[M]:
         name, priority = ticket.sender
         return self._lines[priority][name] if ticket.takes_slot else self.without_slot
 
     def add(self, ticket: Ticket[M]) -> None:
         super().add(ticket)
         if ticket.takes_slot:
-            self._lines.setdefault(ticket.sender.priority, {}).setdefault(ticket.sender.name, Line())
+            self._lines.setdefault(ticket.sender.priority, {}).setdefault(ticket.sender.name, Fifo())
         self.line_of(ticket).add(ticket)
 
     def remove(self, ticket: Ticket[M]) -> None:
@@ -161,7 +161,7 @@ class Queues(dict[M, Queue[M]]):
         """Past a limit, the last of the longest line, so that no model or key can shut out another."""
         if not self.has(newcomer):
             return None
-        measures: list[tuple[Callable[[Line[M]], int], float]] = [
+        measures: list[tuple[Callable[[Fifo[M]], int], float]] = [
             (len, self._limits.max_queue),
             (lambda line: line.size, self._limits.max_queue_mb * MB),
         ]

@@ -49,8 +49,8 @@ class Resident(Generic[M]):
     reserved: dict[int, int]  # by device; in bytes if `is_reserved_in_bytes`, and else its share counts
     since: float
     state: State = State.LOADING
-    holds: int = 0
-    running: int = 0  # the holds that take a slot
+    leases: int = 0
+    running: int = 0  # the leases that take a slot
     running_by_key: dict[str, int] = field(default_factory=dict)  # with no zeros
     users: set[str] = field(default_factory=set)  # every key that has held it; "" is the node or an admin
     keep_alive: float | None = None  # an admin's, in place of the model's TTL
@@ -83,7 +83,7 @@ class Resident(Generic[M]):
     def seconds_left(self, now: float) -> float:
         """Until it is unloaded for being idle, if no request comes. Infinite without a TTL."""
         ttl = (self.needs.ttl or inf) if self.keep_alive is None or self.needs.pinned else self.keep_alive
-        return ttl if self.holds else self.last_used + ttl - now
+        return ttl if self.leases else self.last_used + ttl - now
 
     def count_running(self, key: str, change: int) -> None:
         self.running += change

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Generic, TypeVar
 
 from hostler_common.backoff import Backoff
-from hostler_common.errors import Blame, Phase, Refusal
+from hostler_common.errors import Blame, Phase, RequestError
 
 M = TypeVar("M", bound=Hashable)
 
@@ -19,7 +19,7 @@ LOAD_BACKOFF = Backoff(5, 300)
 class _FailedLoads:
     count: int
     until: float
-    error: Refusal
+    error: RequestError
     evicted: bool  # any of them
 
 
@@ -37,12 +37,12 @@ class RestartPolicy(Generic[M]):
     def may_restart(self, model: M, now: float) -> bool:
         return now >= self._crashes.get(model, (0, 0.0))[1]
 
-    def load_failed(self, model: M, error: Refusal, now: float, *, evicted: bool) -> None:
+    def load_failed(self, model: M, error: RequestError, now: float, *, evicted: bool) -> None:
         earlier = self._failed_loads.get(model, _FailedLoads(0, 0, error, False))
         until = now + LOAD_BACKOFF.delay(earlier.count + 1)
         self._failed_loads[model] = _FailedLoads(earlier.count + 1, until, error, earlier.evicted or evicted)
 
-    def refusal(self, model: M, now: float, *, would_evict: bool) -> Refusal | None:
+    def refusal(self, model: M, now: float, *, would_evict: bool) -> RequestError | None:
         """One failure may be bad luck, so a second try that evicts nothing need not wait."""
         failed = self._failed_loads.get(model)
         if failed is None or now >= failed.until or (failed.count == 1 and not would_evict):
@@ -50,7 +50,7 @@ class RestartPolicy(Generic[M]):
         when = f"it is not loaded again for {ceil(failed.until - now)} s, unless its file is edited"
         return type(failed.error)(f"{failed.error}; {when}", phase=Phase.QUEUED, blame=Blame.MODEL)
 
-    def evicted_in_vain(self, now: float) -> set[M]:
+    def load_failed_after_eviction(self, now: float) -> set[M]:
         return {
             model for model, failed in self._failed_loads.items() if failed.evicted and now < failed.until
         }

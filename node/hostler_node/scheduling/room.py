@@ -42,7 +42,7 @@ def plan_room(
         return Plan({}, [])
 
     def cost(resident: Resident[M]) -> tuple[int, float]:
-        if resident.holds or (resident.state is State.LOADING and resident.model in awaited):
+        if resident.leases or (resident.state is State.LOADING and resident.model in awaited):
             # A model that is being drained gets no grants, so it stays the oldest and stays the victim.
             return (2 if resident.is_departing else 3), resident.last_granted
         return (0 if resident.is_departing else 1), resident.last_used

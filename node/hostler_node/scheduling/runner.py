@@ -15,7 +15,7 @@ from hostler_common.errors import (
     ConfigError,
     DeadlineExceeded,
     Phase,
-    Refusal,
+    RequestError,
     StaleModel,
 )
 from hostler_common.rpc.route_pb2 import Device, Trailer
@@ -25,11 +25,11 @@ from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.base import Backend
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.registry import ENGINES
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.sandbox.monitor import RESTART_REASON
-from hostler_node.scheduling.hold import Hold
-from hostler_node.scheduling.memory import Memory
+from hostler_node.scheduling.lease import BackendLease
+from hostler_node.scheduling.memory import MemoryTracker
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.room import is_too_large
@@ -48,13 +48,13 @@ class _Run:
     backend: Backend
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
-    movable: set[Hold] = field(default_factory=set)
+    movable: set[BackendLease] = field(default_factory=set)
     is_hung: bool = False
     is_outdated: bool = False  # its sandbox is, so nothing may keep it loaded
 
 
 class Runner:
-    """Owns every backend on the node. The relay and the tool hosts reach one only through a Hold.
+    """Owns every backend on the node. The relay and the tool hosts reach one only through a BackendLease.
 
     Backends are known by their BackendSpec, so one outlives any edit that leaves that the same.
     """
@@ -76,15 +76,15 @@ class Runner:
         self._tasks = Tasks()
         self._services = Tasks()  # These are cancelled at the close, which waits for the others.
         self.models: dict[str, EngineModel] = {}
-        self.evicted_in_vain: set[BackendSpec] = set()
+        self.load_failed_after_eviction: set[BackendSpec] = set()
         self._runs: dict[BackendSpec, _Run] = {}
         self._newly_loaded: asyncio.Queue[Backend] = asyncio.Queue()
         self._scheduler: Scheduler[BackendSpec] = Scheduler(
             devices.indexes, config.limits, self, time.monotonic
         )
-        self._memory = Memory(devices, sizing, self._scheduler, self._backends, on_change)
+        self._memory = MemoryTracker(devices, sizing, self._scheduler, self._backends, on_change)
         self._sizing = sizing
-        self._gauge = self._memory.gauge
+        self._monitor = self._memory.monitor
         # By model name, so that they outlast both a run and an edit.
         self.last_backend: dict[str, Backend] = {}
         self.last_error: dict[str, str] = {}
@@ -115,9 +115,9 @@ class Runner:
 
     async def load(self, spec: BackendSpec, trailer: Trailer | None = None) -> None:
         """Waits in its queue as a request would, and then sends nothing."""
-        (await self.hold(spec, trailer or Trailer())).release()
+        (await self.acquire(spec, trailer or Trailer())).release()
 
-    async def hold(
+    async def acquire(
         self,
         spec: BackendSpec,
         trailer: Trailer,
@@ -125,7 +125,7 @@ class Runner:
         *,
         takes_slot: bool = False,
         sender: Sender = NOBODY,
-    ) -> Hold:
+    ) -> BackendLease:
         """Waits until the backend is loaded and has room. The wait goes in `trailer`, however it ends."""
         model = self.models.get(spec.name)
         if model is None or (model.backend is not spec and model.backend != spec):
@@ -148,7 +148,7 @@ class Runner:
         except BaseException:
             self._scheduler.finish(ticket)
             raise
-        return Hold(self._scheduler, ticket, run.backend, run.movable)
+        return BackendLease(self._scheduler, ticket, run.backend, run.movable)
 
     def ready_backend(self, spec: BackendSpec) -> Backend | None:
         resident = self._scheduler.residents.get(spec)
@@ -177,7 +177,7 @@ class Runner:
         return {spec.name: len(queue) for spec, queue in self._scheduler.waiting.items()}
 
     def describe_devices(self) -> list[Device]:
-        return self._gauge.describe(list(self.residents.values()))
+        return self._monitor.describe(list(self.residents.values()))
 
     def keep_loaded(self, names: Collection[str]) -> None:
         self._memory.keep(names)
@@ -192,7 +192,7 @@ class Runner:
     def forget_failures(self, spec: BackendSpec) -> None:
         self._scheduler.restarts.forget(spec)
 
-    def card_of(self, model: EngineModel) -> Card:
+    def card_of(self, model: EngineModel) -> ModelCard:
         backend = self.last_backend.get(model.name)
         if backend is not None and backend.reported_card is not None and backend.launch.spec == model.backend:
             return backend.reported_card
@@ -210,7 +210,7 @@ class Runner:
         if self.ready_backend(backend.launch.spec) is backend:
             self._scheduler.unload(backend.launch.spec)
 
-    def report_dead(self, backend: Backend) -> Refusal:
+    def report_dead(self, backend: Backend) -> RequestError:
         """For a backend that refuses connections, whether or not its exit has been seen yet.
 
         Returns the error for the request, which a new backend can serve.
@@ -222,9 +222,9 @@ class Runner:
 
     async def open(self) -> None:
         """Takes a first reading of the devices, and starts the loops that last until `close`."""
-        await self._gauge.read()
+        await self._monitor.read()
         self._services.keep_running(self._keep_time)
-        self._services.keep_running(self._gauge.keep_reading)
+        self._services.keep_running(self._monitor.keep_reading)
 
     async def _keep_time(self) -> None:
         """Drives TTLs, back-offs and queue deadlines, as the scheduler has no timers of its own."""
@@ -240,7 +240,7 @@ class Runner:
         for run in self._runs.values():
             run.stop.set()
         await self._tasks.join()
-        self._gauge.close()
+        self._monitor.close()
         await asyncio.to_thread(self._sizing.save)
 
     def new_backend(self, model: EngineModel, resident: Resident[BackendSpec] | None = None) -> Backend:
@@ -253,7 +253,7 @@ class Runner:
             launch = replace(
                 launch,
                 devices=resident.devices if self._config.backend.gpus or not resident.devices else None,
-                allotments=self._gauge.allotments(resident, list(self._scheduler.residents.values())),
+                allocations=self._monitor.allocations(resident, list(self._scheduler.residents.values())),
                 is_reserved_in_bytes=resident.is_reserved_in_bytes and not resident.spills,
                 spills=resident.spills,
             )
@@ -284,8 +284,10 @@ class Runner:
         return {self._scheduler.residents[spec]: run.backend for spec, run in self._runs.items()}
 
     def _report_backoffs(self) -> None:
-        if (specs := self._scheduler.restarts.evicted_in_vain(time.monotonic())) != self.evicted_in_vain:
-            self.evicted_in_vain = specs
+        if (
+            specs := self._scheduler.restarts.load_failed_after_eviction(time.monotonic())
+        ) != self.load_failed_after_eviction:
+            self.load_failed_after_eviction = specs
             self._on_change()
 
     def _set_hang(self, resident: Resident[BackendSpec], run: _Run, cause: str) -> None:
@@ -294,15 +296,15 @@ class Runner:
         self.last_error[name] = cause
         log.warning("%s: %s", name, cause or f"{run.backend.program} answers again")
         self._scheduler.set_responsive(resident, not cause)
-        for hold in list(run.movable) if cause else ():
-            hold.interrupt(f"{name}: {cause}")
+        for lease in list(run.movable) if cause else ():
+            lease.interrupt(f"{name}: {cause}")
         self._on_change()
 
     async def _reload(self, spec: BackendSpec, run: _Run) -> None:
         """Replaces a backend that has to end, unless another model has claimed its room by then."""
         await run.gone.wait()
         if spec.name in self._memory.needs and self._scheduler.fits(self._memory.needs[spec.name]):
-            with suppress(Refusal):  # a failed load is logged
+            with suppress(RequestError):  # a failed load is logged
                 await self.load(spec)
 
     async def _restart_if_outdated(self, resident: Resident[BackendSpec], run: _Run) -> None:
@@ -324,7 +326,7 @@ class Runner:
         load_error = None
         try:
             await race(self._serve(model, resident, run), run.stop.wait())
-        except Refusal as error:
+        except RequestError as error:
             message = model.redactor.text(f"{model.name}: {error}")
             load_error = type(error)(message, phase=Phase.LOADING, blame=Blame.MODEL)
             self.last_error[model.name] = str(load_error)
@@ -339,7 +341,7 @@ class Runner:
             try:
                 resident.has_ended = True
                 await run.backend.stop()
-                await self._gauge.await_release(resident)
+                await self._monitor.await_release(resident)
             finally:
                 if load_error is not None and self._memory.tries_again(resident, run.backend):
                     load_error = None  # so its waiters stay, and cause the next load
@@ -364,7 +366,7 @@ class Runner:
         except (ConfigError, OSError) as error:
             raise BackendFailed(f"could not start: {error}") from error
         if resident.devices:
-            await self._gauge.read()  # while all that has grown is still known to be this load's
+            await self._monitor.read()  # while all that has grown is still known to be this load's
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
         self._scheduler.loaded(resident, backend.reported_max_running)

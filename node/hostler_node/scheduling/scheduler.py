@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, Refusal, StaleModel, Unavailable
+from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, RequestError, StaleModel, Unavailable
 from hostler_node.scheduling.queues import Queue, Queues, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.restarts import RestartPolicy
@@ -43,7 +43,7 @@ class Scheduler(Generic[M]):
         self.restarts: RestartPolicy[M] = RestartPolicy()
 
     def request(self, ticket: Ticket[M]) -> None:
-        """The ticket is answered now or later, with a hold or an error. `finish` ends it either way."""
+        """The ticket is answered now or later, with a lease or an error. `finish` ends it either way."""
         ticket.arrived = self._clock()
         resident = self.residents.get(ticket.model)
         if resident and resident.takes_requests and not self.waiting and resident.free_slots != 0:
@@ -60,7 +60,7 @@ class Scheduler(Generic[M]):
     def finish(self, ticket: Ticket[M]) -> None:
         resident, ticket.resident = ticket.resident, None
         if resident is not None:
-            resident.holds -= 1
+            resident.leases -= 1
             if ticket.takes_slot:
                 resident.count_running(ticket.sender.name, -1)
             resident.last_used = self._clock()
@@ -70,10 +70,10 @@ class Scheduler(Generic[M]):
             self.waiting.remove(ticket)
             self._advance()
 
-    def share_hold(self, ticket: Ticket[M]) -> Ticket[M]:
-        """A second hold on the same backend, for work that may outlive the request."""
+    def share_lease(self, ticket: Ticket[M]) -> Ticket[M]:
+        """A second lease on the same backend, for work that may outlive the request."""
         assert ticket.resident is not None
-        ticket.resident.holds += 1
+        ticket.resident.leases += 1
         return Ticket(ticket.model, ticket.needs, resident=ticket.resident)
 
     def loaded(self, resident: Resident[M], max_running: int | None = None) -> None:
@@ -91,7 +91,7 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def set_responsive(self, resident: Resident[M], is_responsive: bool) -> None:
-        """An unresponsive backend keeps its holds and its GPUs, and its waiters go back to the master."""
+        """An unresponsive backend keeps its leases and its GPUs, and its waiters go back to the master."""
         if resident.state in (State.READY, State.UNRESPONSIVE):
             resident.state = State.READY if is_responsive else State.UNRESPONSIVE
             self._advance()
@@ -102,7 +102,7 @@ class Scheduler(Generic[M]):
             self.restarts.crashed(resident.model, now - resident.since, now)
             self._stop(resident)
 
-    def stopped(self, resident: Resident[M], load_error: Refusal | None = None) -> None:
+    def stopped(self, resident: Resident[M], load_error: RequestError | None = None) -> None:
         del self.residents[resident.model]
         if load_error is not None:
             if not resident.leaving:
@@ -154,20 +154,20 @@ class Scheduler(Generic[M]):
                 )
                 self._reject(queue.oldest, DeadlineExceeded(message))
         for resident in self.residents.values():
-            if resident.state is State.READY and not resident.holds and resident.seconds_left(now) <= 0:
+            if resident.state is State.READY and not resident.leases and resident.seconds_left(now) <= 0:
                 resident.leaving = True
         self._advance()
 
     def fits(self, needs: Needs) -> bool:
         """Whether it could load now without evicting anything."""
         plan = plan_room(needs, self.capacity, self.residents.values(), self.waiting)
-        return plan is not None and all(victim.is_departing and not victim.holds for victim in plan.victims)
+        return plan is not None and all(victim.is_departing and not victim.leases for victim in plan.victims)
 
     def is_only_for(self, model: M, key: str) -> bool:
         """Whether unloading it would take nothing from a pin, a running request or any other key."""
         if (resident := self.residents.get(model)) is None:
             return True
-        is_busy = resident.holds > 0 or model in self.waiting
+        is_busy = resident.leases > 0 or model in self.waiting
         return not (resident.needs.pinned or is_busy) and bool(key) and resident.users == {key}
 
     def _advance(self) -> None:
@@ -179,8 +179,8 @@ class Scheduler(Generic[M]):
         """
         closed: set[Resident[M]] = set()
         claimed: set[int] = set()
-        homeless = [queue for model, queue in self.waiting.items() if model not in self.residents]
-        for queue in sorted(homeless, key=lambda queue: queue.place_in_line):
+        unplaced = [queue for model, queue in self.waiting.items() if model not in self.residents]
+        for queue in sorted(unplaced, key=lambda queue: queue.place_in_line):
             if not self._backs_off(queue.oldest):
                 self._claim_room(queue, claimed, closed)
         for resident in self.residents.values():
@@ -246,8 +246,8 @@ class Scheduler(Generic[M]):
 
     def _is_idle(self, resident: Resident[M], *, is_closed: bool = False) -> bool:
         if resident.state is State.LOADING or (resident.takes_requests and not is_closed):
-            return resident.model not in self.waiting and not resident.holds
-        return resident.holds == 0 or resident.state is State.STOPPING
+            return resident.model not in self.waiting and not resident.leases
+        return resident.leases == 0 or resident.state is State.STOPPING
 
     def _stop(self, resident: Resident[M], *, evicted: bool = False) -> None:
         if resident.state is not State.STOPPING:
@@ -255,7 +255,7 @@ class Scheduler(Generic[M]):
             self._effects.stop(resident, evicted=evicted)
 
     def _grant(self, ticket: Ticket[M], resident: Resident[M]) -> None:
-        resident.holds += 1
+        resident.leases += 1
         if ticket.takes_slot:
             resident.count_running(ticket.sender.name, 1)
         resident.users.add(ticket.sender.name)
@@ -277,11 +277,11 @@ class Scheduler(Generic[M]):
         while (ticket := self.waiting.surplus(newcomer)) is not None:
             self._reject(ticket, QueueFull(message))
 
-    def _reject(self, ticket: Ticket[M], error: Refusal) -> None:
+    def _reject(self, ticket: Ticket[M], error: RequestError) -> None:
         self.waiting.remove(ticket)
         ticket.error = error
         ticket.on_answer()
 
-    def _reject_all(self, model: M, error: Refusal) -> None:
+    def _reject_all(self, model: M, error: RequestError) -> None:
         for ticket in list(self.waiting.get(model, ())):
             self._reject(ticket, error)

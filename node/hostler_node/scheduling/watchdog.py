@@ -26,7 +26,7 @@ async def watch(
     try:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            has_work, last_used = resident.holds > 0 or resident.last_used != last_used, resident.last_used
+            has_work, last_used = resident.leases > 0 or resident.last_used != last_used, resident.last_used
             for endpoint in backend.endpoints:
                 # Probes overlap, because a busy llama-server can leave one unanswered and answer the next.
                 if (silence := endpoint.silence.tick(has_work=has_work)) and silence % PROBE_SECONDS == 0:

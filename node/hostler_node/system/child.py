@@ -67,13 +67,13 @@ class Child(asyncio.SubprocessProtocol):
         if self._is_stopped:
             self._transport.close()
 
-    async def start_under_keeper(self, link: Any, order: Mapping[str, Any]) -> None:
+    async def start_under_keeper(self, link: Any, launch: Mapping[str, Any]) -> None:
         """`link` is our end of the keeper's socket. Raises OSError if the command cannot be run."""
         try:
             self._link, _ = await asyncio.get_running_loop().create_unix_connection(
                 lambda: _KeeperLink(self._on_report, self._on_keeper_end), sock=link
             )
-            self._link.write(json.dumps(order).encode() + b"\n")
+            self._link.write(json.dumps(launch).encode() + b"\n")
             await self._started.wait()
             if not self._pid:
                 raise OSError(self._errno, os.strerror(self._errno) if self._errno else "its keeper died")

@@ -5,7 +5,7 @@ and `landlock`.
 On Linux it is a subreaper: a descendant that loses its parent becomes its child, so none can hide
 in another session, and none is left once `waitpid` finds no child.
 
-It talks to the node over a socket, a line at a time. The node sends an order as JSON, and later
+It talks to the node over a socket, a line at a time. The node sends the launch settings as JSON, and later
 `stop`. The keeper answers `started PID` or `failed ERRNO`, and later `exited CODE`. The socket
 closes when the node dies, even by SIGKILL, and the keeper then stops the command by itself.
 """
@@ -56,23 +56,23 @@ class Keeper:
 
     def run(self) -> None:
         with open(self._link, "rb", closefd=False) as lines:
-            order = json.loads(lines.readline() or "null")
-        if order is not None:
-            _lock(order["folder"])
-            self._keep(order)
-            shutil.rmtree(order["folder"], ignore_errors=True)
+            launch = json.loads(lines.readline() or "null")
+        if launch is not None:
+            _lock(launch["folder"])
+            self._keep(launch)
+            shutil.rmtree(launch["folder"], ignore_errors=True)
 
-    def _keep(self, order: dict[str, Any]) -> None:
+    def _keep(self, launch: dict[str, Any]) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         try:
-            terminal = os.openpty() if order["on_terminal"] else None
+            terminal = os.openpty() if launch["on_terminal"] else None
             self._leader = subprocess.Popen(
-                order["command"],
-                env=order["env"],
-                cwd=order["cwd"],
+                launch["command"],
+                env=launch["env"],
+                cwd=launch["cwd"],
                 stdout=terminal[1] if terminal else None,
                 start_new_session=True,
-                preexec_fn=lambda: _prepare(order["grants"]),
+                preexec_fn=lambda: _prepare(launch["grants"]),
             )
         except OSError as error:
             self._tell(f"failed {error.errno}")
@@ -85,7 +85,7 @@ class Keeper:
             threading.Thread(target=_copy, args=(terminal[0], os.dup(1))).start()
         os.closerange(0, 3)  # the pipes are the command's, and must close when it closes them
         self._tell(f"started {self._leader.pid}")
-        self._end_all(order["first_step"], 1 if self._await_stop() else HURRIED)
+        self._end_all(launch["first_step"], 1 if self._await_stop() else HURRIED)
 
     def _await_stop(self) -> bool:
         """True if the node asks for it, and False if the node or the command dies."""
@@ -152,7 +152,7 @@ def _lock(folder: str) -> None:
         fcntl.flock(os.open(folder, os.O_DIRECTORY), fcntl.LOCK_SH)
 
 
-def _prepare(grants: list[landlock.Grant] | None) -> None:
+def _prepare(grants: list[landlock.Rule] | None) -> None:
     """Runs in the command's process, before the command does."""
     if grants is not None:
         landlock.confine(grants, landlock.version())

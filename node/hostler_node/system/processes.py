@@ -130,11 +130,11 @@ class Launcher:
                     lambda: child, *arguments, env=environment, cwd=folder, creationflags=flags
                 )
             else:
-                order = {"command": arguments, "env": environment, "cwd": str(folder)}
+                launch = {"command": arguments, "env": environment, "cwd": str(folder)}
                 confined = {"grants": confinement.grants, "folder": str(confinement.folder)}
                 await child.start_under_keeper(
                     await self._keeper_for(child),
-                    {**order, **confined, "first_step": first_step, "on_terminal": on_terminal},
+                    {**launch, **confined, "first_step": first_step, "on_terminal": on_terminal},
                 )
         except OSError as error:
             raise BackendFailed(f"cannot run {command[0]} ({error.strerror}); check its path") from error
@@ -145,7 +145,7 @@ class Launcher:
         await asyncio.to_thread(remove_abandoned)
 
     async def _keeper_for(self, child: Child) -> socket.socket:
-        """Starts a keeper that has no order yet, and returns our end of its socket."""
+        """Starts a keeper that has no command yet, and returns our end of its socket."""
         ours, theirs = socket.socketpair()
         try:
             with theirs:

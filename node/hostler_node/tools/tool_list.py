@@ -10,7 +10,7 @@ from hostler_common import exact_json
 from hostler_common.errors import BackendFailed, Blame, UnknownTool
 from hostler_common.patterns import Patterns, matches
 from hostler_node.tools.aliases import alias
-from hostler_node.tools.asking import Asker
+from hostler_node.tools.client_context import ClientContext
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
 
 REFRESH_SECONDS = 30
@@ -24,7 +24,7 @@ class ToolCall(NamedTuple):
     arguments: msgspec.Raw
     headers: Mapping[str, str] | None  # None if the client is not expected to repeat arguments in them
     patterns: Patterns = ()  # of the caller's key
-    asker: Asker = Asker()
+    context: ClientContext = ClientContext()
 
 
 class ToolList:

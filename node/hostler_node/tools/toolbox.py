@@ -13,7 +13,7 @@ from hostler_common.rpc.operations import operation_of, tool_client
 from hostler_common.rpc.route_pb2 import Request, ToolClient, Trailer
 from hostler_node.models.model import Model
 from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
-from hostler_node.tools.asking import Asker, OnProgress, asker_of
+from hostler_node.tools.client_context import ClientContext, OnProgress, client_context_of
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection import search
@@ -50,11 +50,11 @@ class Toolbox:
         try:
             with self._hosts.use(model.name) as tools:
                 if operation in ("call_tool", "mcp"):
-                    asker = asker_of(
+                    context = client_context_of(
                         client.owner, body, takes_input_requests=client.modern, on_progress=on_progress
                     )
                     answer = self._call if operation == "call_tool" else _other_method
-                    result = await answer(tools, request, body, asker, trailer)
+                    result = await answer(tools, request, body, context, trailer)
                 elif operation == "list_tools":
                     result = _list(await _visible_tools(tools, request, trailer), client)
                 else:
@@ -68,12 +68,12 @@ class Toolbox:
         return result
 
     async def _call(
-        self, tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
+        self, tools: ModelTools, request: Request, body: bytes, context: ClientContext, trailer: Trailer
     ) -> ToolResult:
         client = request.call_tool.client
         sent, patterns = _decode_call(body), tuple(client.tool_patterns)
         headers = request.call_tool.headers if client.modern else None
-        call = ToolCall(sent.name, sent.argument_object(), headers, patterns, asker)
+        call = ToolCall(sent.name, sent.argument_object(), headers, patterns, context)
         try:
             if client.search and call.name == search.SEARCH:
                 query = msgspec.json.decode(call.arguments, type=search.SearchArguments).query
@@ -82,7 +82,7 @@ class Toolbox:
             if client.search and call.name == search.CALL:
                 inner = search.inner_call(call.arguments)
                 # The client has not seen this tool's schema in a listing, so it mirrors no argument.
-                call = ToolCall(inner.name, inner.argument_object(), None, patterns, asker)
+                call = ToolCall(inner.name, inner.argument_object(), None, patterns, context)
         except msgspec.ValidationError as error:
             return text_result(f"Invalid arguments: {error}", is_error=True)
         if may_be_alias(call.name) or may_hold_alias(call.arguments):
@@ -105,7 +105,7 @@ class Toolbox:
 
 
 async def _other_method(
-    tools: ModelTools, request: Request, body: bytes, asker: Asker, trailer: Trailer
+    tools: ModelTools, request: Request, body: bytes, context: ClientContext, trailer: Trailer
 ) -> ToolResult:
     await tools.start(trailer)
     capabilities = tools.capabilities
@@ -114,7 +114,9 @@ async def _other_method(
         if request.mcp.method not in METHODS or METHODS[request.mcp.method].capability not in capabilities:
             raise RpcError(RpcError.UNKNOWN_METHOD, f"Method not found: {request.mcp.method[:100]}")
         await tools.await_offer(METHODS[request.mcp.method].capability)
-        result = await tools.catalog.answer(request.mcp.method, body, asker, modern=request.mcp.client.modern)
+        result = await tools.catalog.answer(
+            request.mcp.method, body, context, modern=request.mcp.client.modern
+        )
     return ToolResult(exact_json.encode(result))
 
 

@@ -132,8 +132,8 @@ class Uplink:
         while not (message := await control.read(MasterMessage)).release:
             if message.HasField("refusal"):
                 raise LinkDown(message.refusal)
-            if message.HasField("order"):
-                self._node.obey(message.order)
+            if message.HasField("desired_state"):
+                self._node.apply(message.desired_state)
             elif message.probe:
                 self._changed.set()
 

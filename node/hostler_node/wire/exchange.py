@@ -3,7 +3,7 @@
 import io
 
 from hostler_common.apis.base import JSON
-from hostler_common.errors import Refusal, TooLarge
+from hostler_common.errors import RequestError, TooLarge
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.multiplexer import WINDOW, Stream
@@ -59,7 +59,7 @@ class Exchange:
     async def send_json(self, data: bytes, *, rpc_error: str = "") -> None:
         await self.send(data, Reply(status=200, content_type=JSON, rpc_error=rpc_error), end=True)
 
-    def fail(self, error: Refusal) -> None:
+    def fail(self, error: RequestError) -> None:
         self.status = error.status
         failure = Failure(
             kind=type(error).__name__,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import BackgroundTasks, Depends, Response
 
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_master.api.admin.bodies import Done
 from hostler_master.http.fastapi_bridge import RecordOf
 from hostler_master.routing.record import RequestRecord, message_of
@@ -14,7 +14,7 @@ from hostler_master.routing.record import RequestRecord, message_of
 REFUSAL_SECONDS = 0.3  # time for a node to refuse, so that most mistakes still come back as errors
 
 
-class Unawaited:
+class BackgroundWork:
     """The work stays its request's, which ends when the work does. Its record then has any late failure."""
 
     def __init__(self, response: Response, background: BackgroundTasks, record: RequestRecord) -> None:
@@ -39,12 +39,14 @@ class Unawaited:
     async def _finish(self, task: asyncio.Task[Done]) -> None:
         try:
             await task
-        except Refusal as error:
+        except RequestError as error:
             self._record.error, self._record.message = error.code, message_of(error)
 
 
-async def _unawaited(response: Response, background: BackgroundTasks, record: RecordOf) -> Unawaited:
-    return Unawaited(response, background, record)
+async def _background_work(
+    response: Response, background: BackgroundTasks, record: RecordOf
+) -> BackgroundWork:
+    return BackgroundWork(response, background, record)
 
 
-UnawaitedOf = Annotated[Unawaited, Depends(_unawaited)]
+BackgroundWorkOf = Annotated[BackgroundWork, Depends(_background_work)]

@@ -19,15 +19,15 @@ from hostler_common.errors import StoreError
 from hostler_common.logs import audit
 from hostler_common.patterns import matches
 from hostler_master.accounts.caller import Caller
-from hostler_master.accounts.key_book import KeyBook
+from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring, why_ended
-from hostler_master.accounts.tally import Tally
+from hostler_master.accounts.usage_buffer import UsageBuffer
 from hostler_master.api.admin.bodies import AS_TEXT, AnyCase, Body, CommaList, Duration, Listing, seconds_in
 from hostler_master.api.admin.client_setup import SetupStep, client_settings
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.status.cluster_status import ClusterStatus
-from hostler_master.store.keys import Grant, StoredKey
+from hostler_master.store.keys import Permissions, StoredKey
 from hostler_master.store.usage import DAY
 
 MAX_PATTERNS = 100
@@ -99,8 +99,8 @@ class NewKey(Body):
             raise ValueError("`tools` has patterns, but `allow` lacks the right `tools`; add it")
         return self
 
-    def grant(self) -> Grant:
-        return msgspec.convert(self.model_dump(exclude_none=True), Grant)
+    def permissions(self) -> Permissions:
+        return msgspec.convert(self.model_dump(exclude_none=True), Permissions)
 
 
 class Rotation(Body):
@@ -138,10 +138,10 @@ class IssuedKey(KeyRow):
 @dataclass
 class Keys:
     config: Config
-    book: KeyBook
+    manager: KeyManager
     keyring: Keyring
-    tally: Tally
-    directory: Directory
+    buffer: UsageBuffer
+    ledger_cache: LedgerCache
     status: ClusterStatus
     trust: list[SetupStep]
 
@@ -155,7 +155,7 @@ class Keys:
 
     async def add(self, wanted: NewKey, caller: CallerOf, url: ClientUrl, response: Response) -> IssuedKey:
         """Make a key. Only its hash is stored."""
-        key, secret = await self.book.add(wanted.name, wanted.grant(), wanted.expires)
+        key, secret = await self.manager.add(wanted.name, wanted.permissions(), wanted.expires)
         granted = wanted.model_dump(exclude_none=True, exclude={"name", "expires"})
         details = {
             name: ",".join(value) if isinstance(value, list) else value for name, value in granted.items()
@@ -166,8 +166,10 @@ class Keys:
     async def list_keys(self) -> Response:
         """Every key, with the YAML's, and those that ended in the last 90 days."""
         with suppress(StoreError, TimeoutError):  # what is known will do
-            await asyncio.wait_for(self.book.refresh(), FRESH_LIST_SECONDS)
-        built_in = [StoredKey("", caller.name, caller.grant, 0) for caller in self.keyring.built_in.values()]
+            await asyncio.wait_for(self.manager.refresh(), FRESH_LIST_SECONDS)
+        built_in = [
+            StoredKey("", caller.name, caller.permissions, 0) for caller in self.keyring.built_in.values()
+        ]
         listing = await asyncio.to_thread(self._listing, [*built_in, *self.keyring.named.values()])
         return Response(listing, media_type="application/json")
 
@@ -176,7 +178,7 @@ class Keys:
     ) -> IssuedKey:
         """Give a key a new secret. Its rights, limits and usage stay."""
         wanted = wanted or Rotation()
-        key, secret = await self.book.rotate(name, wanted.overlap, wanted.expires)
+        key, secret = await self.manager.rotate(name, wanted.overlap, wanted.expires)
         audit(
             caller.name, "key_rotate", key=name, overlap_seconds=round(wanted.overlap), expires=_expiry(key)
         )
@@ -185,7 +187,7 @@ class Keys:
 
     async def revoke(self, name: Name, caller: CallerOf) -> KeyRow:
         """End every secret of a key. Its requests that were already admitted finish."""
-        key = await self.book.revoke(name)
+        key = await self.manager.revoke(name)
         audit(caller.name, "key_revoke", key=name)
         return KeyRow(**self._row(key, None))
 
@@ -196,34 +198,34 @@ class Keys:
         return msgspec.json.encode({"object": "list", "data": rows})
 
     def _row(self, key: StoredKey, overlap_ends_at: float | None) -> dict[str, Any]:
-        now, last_used = time.time(), self.tally.last_used(key.name)
+        now, last_used = time.time(), self.buffer.last_used(key.name)
         return {
             "name": key.name,
             "built_in": not key.digest,
             "state": "revoked" if key.revoked_at else "expired" if why_ended(key, now) else "active",
-            **{field: value or None for field, value in msgspec.structs.asdict(key.grant).items()},
+            **{field: value or None for field, value in msgspec.structs.asdict(key.permissions).items()},
             "created_at": _moment(key.created_at),
             "expires_at": _moment(key.expires_at),
             # An earlier use was by another key of this name.
             "last_used_at": _moment(last_used) if last_used >= key.created_at else None,
             "overlap_ends_at": _moment(overlap_ends_at),
-            "tokens_today": self.tally.tokens_today(key.name, now),
+            "tokens_today": self.buffer.tokens_today(key.name, now),
         }
 
     def _issued(
         self, key: StoredKey, secret: str, overlap_end: float | None, url: str, response: Response
     ) -> IssuedKey:
         response.headers["Cache-Control"] = "no-store"
-        holder = Caller(key.name, key.grant)
+        holder = Caller(key.name, key.permissions)
         settings = client_settings(
             url, secret, holder.rights, self.status.a_model_with_tools(holder) or "MODEL"
         )
-        notes = list(self._notes(key.grant))
+        notes = list(self._notes(key.permissions))
         return IssuedKey(
             **self._row(key, overlap_end), key=secret, notes=notes, trust=self.trust, settings=settings
         )
 
-    def _notes(self, grant: Grant) -> Iterator[str]:
+    def _notes(self, permissions: Permissions) -> Iterator[str]:
         config = self.config
         if config.security.profile == "trusted_lan":
             yield (
@@ -233,10 +235,10 @@ class Keys:
             )
         elif not config.auth.inference_keys:
             yield "now that a key has been issued, every client needs one"
-        if "tools" in grant.allow and not config.mcp.enabled:
+        if "tools" in permissions.allow and not config.mcp.enabled:
             yield "mcp.enabled is off, so there are no tools to use yet"
-        public_ids = [entry.ids[0] for entry in self.directory.by_key.values()]
-        for pattern in grant.models:
+        public_ids = [entry.ids[0] for entry in self.ledger_cache.by_key.values()]
+        for pattern in permissions.models:
             if any(matches((pattern,), public_id) for public_id in public_ids):
                 continue
             if any(matches((pattern,), alias) for alias in config.models.aliases):

@@ -17,7 +17,7 @@ from hostler_master.api.admin.bodies import AnyCase, Body, Done, Duration, Listi
 from hostler_master.fleet.registry import Registry
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.learning.learning import Learning
-from hostler_master.learning.lesson_book import LessonBook
+from hostler_master.learning.lesson_cache import LessonCache
 from hostler_master.store import call_ranks
 from hostler_master.store.learning import Subject
 from hostler_master.store.usage import DAY
@@ -65,7 +65,7 @@ class LearningRoutes:
     ranking: Ranking
     registry: Registry
     service: Learning
-    book: LessonBook
+    cache: LessonCache
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["monitor"])
@@ -84,8 +84,8 @@ class LearningRoutes:
             call_ranks.summarize, since=since, hours=hours, subject=wanted.name, limit=MAX_PERIODS + 1
         )
         try:
-            await self.book.catch_up()
-            summed = await self.book.calls.run(read)
+            await self.cache.catch_up()
+            summed = await self.cache.store.run(read)
         except StoreError as error:
             raise Unavailable(f"what was learned cannot be read now: {error}") from error
         if len(summed) > MAX_PERIODS:
@@ -93,11 +93,11 @@ class LearningRoutes:
         periods = defaultdict(list)
         for name, start, sums in summed:
             periods[name].append(_period(start, sums))
-        subjects, errors = self.book.subjects, self.service.teacher.errors()
+        subjects, errors = self.cache.subjects, self.service.sync.errors()
         names = [name for name in sorted({*subjects, *periods}) if wanted.name in ("", name)]
-        members = self.registry.members.values()
+        nodes = self.registry.nodes.values()
         return LearningList(
-            enabled=self.ranking.learn or any(map(self.service.is_on_for, members)),
+            enabled=self.ranking.learn or any(map(self.service.is_on_for, nodes)),
             data=[
                 _row(subjects.get(name, Subject(name)), errors.get(name), periods[name])
                 for name in filter(caller.sees, names)
@@ -107,16 +107,16 @@ class LearningRoutes:
     async def reset_learning(self, name: str, caller: CallerOf) -> Done:
         """Forget all that was learned for a toolset or a model. The figures of past calls stay."""
         try:
-            await self.book.catch_up()
-            if name not in self.book.subjects:
+            await self.cache.catch_up()
+            if name not in self.cache.subjects:
                 raise NotFound(
                     f'nothing has been learned for "{name[:200]}"; `hostler learning` lists the names, '
                     "and a toolset's tools are under its own"
                 )
-            await self.book.reset(name)
+            await self.cache.reset(name)
         except StoreError as error:
             raise Unavailable(f"the reset needs the store: {error}") from error
-        self.service.teacher.follow()
+        self.service.sync.follow()
         audit(caller.name, "reset_learning", model=name)
         return Done()
 

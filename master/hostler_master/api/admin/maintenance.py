@@ -14,19 +14,19 @@ from hostler_common.errors import (
     Conflict,
     DeadlineExceeded,
     NotFound,
-    Refusal,
+    RequestError,
     Unavailable,
 )
 from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.api.admin.bodies import Body, Done
+from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
-from hostler_master.fleet.roster import Roster
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.routing.directory import POLL_SECONDS, Directory
+from hostler_master.routing.ledger_cache import POLL_SECONDS, LedgerCache
 from hostler_master.routing.node_request import ask_node
 
 IDLE_LOOKS = 3  # in a row, and POLL_SECONDS apart, so that every master has heard of the drain
@@ -63,9 +63,9 @@ class Maintenance:
     live: LiveConfig
     stopping: asyncio.Event
     registry: Registry
-    roster: Roster
+    known_nodes: KnownNodes
     sessions: NodeSessions
-    directory: Directory
+    ledger_cache: LedgerCache
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
@@ -77,8 +77,8 @@ class Maintenance:
         """Give a node no new requests until it is resumed, across restarts."""
         node_id = wanted.node_id
         self._require_known(node_id)
-        was_drained = node_id in self.directory.ledger.drained
-        await self.directory.change(
+        was_drained = node_id in self.ledger_cache.ledger.drained
+        await self.ledger_cache.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained, node_id}))
         )
         if not was_drained:
@@ -89,9 +89,9 @@ class Maintenance:
 
     async def resume(self, wanted: NodeName, caller: CallerOf) -> Done:
         """Give a drained node requests again."""
-        if wanted.node_id not in self.directory.ledger.drained:
+        if wanted.node_id not in self.ledger_cache.ledger.drained:
             self._require_known(wanted.node_id)
-        await self.directory.change(
+        await self.ledger_cache.change(
             lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained} - {wanted.node_id}))
         )
         audit(caller.name, "resume", node=wanted.node_id)
@@ -99,16 +99,16 @@ class Maintenance:
 
     async def reload(self, caller: CallerOf, wanted: Reload | None = None) -> ReloadOutcome:
         """Read the YAML, key files and certificates again, as SIGHUP does. Each reads its own."""
-        members, own = list(self.registry.members.values()), Reloaded()
+        connections, own = list(self.registry.nodes.values()), Reloaded()
         if wanted and wanted.node_id:
-            members = [self._member(wanted.node_id)]
+            connections = [self._node(wanted.node_id)]
         else:
             try:
                 own = await self.live.reload(caller.name)
             except ConfigError as error:
                 raise BadRequest(f"nothing was changed: {error}") from error
-            members = [m for m in members if m.departed_at is None and m.address != "local"]
-        nodes = await asyncio.gather(*(self._reload_node(member, caller) for member in members))
+            connections = [m for m in connections if m.departed_at is None and m.address != "local"]
+        nodes = await asyncio.gather(*(self._reload_node(connection, caller) for connection in connections))
         return ReloadOutcome(
             ok=not any(node.error for node in nodes),
             changed=own.changed,
@@ -117,20 +117,20 @@ class Maintenance:
         )
 
     def _require_known(self, node_id: str) -> None:
-        if node_id not in self.roster.missing():
-            self._member(node_id)
+        if node_id not in self.known_nodes.missing():
+            self._node(node_id)
 
-    def _member(self, node_id: str) -> Member:
-        if node_id not in self.registry.members:
+    def _node(self, node_id: str) -> NodeConnection:
+        if node_id not in self.registry.nodes:
             raise NotFound(f'node "{node_id[:200]}" was not found')
-        return self.registry.members[node_id]
+        return self.registry.nodes[node_id]
 
     async def _await_idle(self, node_id: str) -> None:
         seconds, idle_looks = self.live.config.limits.drain_timeout, 0
         deadline = self.registry.clock() + seconds
         while True:
             idle_looks = idle_looks + 1 if await self.sessions.is_idle(node_id) else 0
-            if node_id not in self.directory.ledger.drained:
+            if node_id not in self.ledger_cache.ledger.drained:
                 raise Conflict(f"{node_id} was resumed before it was idle")
             if idle_looks == IDLE_LOOKS:
                 return
@@ -142,13 +142,13 @@ class Maintenance:
                 )
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _reload_node(self, member: Member, caller: Caller) -> NodeReload:
-        node_id = member.node_id
+    async def _reload_node(self, node: NodeConnection, caller: Caller) -> NodeReload:
+        node_id = node.node_id
         request = route_pb2.Request(reload=route_pb2.Reload(), caller=caller.name)
         try:
             async with asyncio.timeout(READ_SECONDS + 5):
-                body = await ask_node(member, request, self.live.config.limits.control_bytes)
+                body = await ask_node(node, request, self.live.config.limits.control_bytes)
             outcome = msgspec.json.decode(body, type=Reloaded)
-        except (Refusal, TimeoutError, ValueError) as error:
+        except (RequestError, TimeoutError, ValueError) as error:
             return NodeReload(node_id=node_id, error=str(error) or "it did not answer")
         return NodeReload(node_id=node_id, changed=outcome.changed, needs_restart=outcome.needs_restart)

@@ -14,16 +14,16 @@ from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, N
 from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
-from hostler_master.api.admin.background import UnawaitedOf
+from hostler_master.api.admin.background import BackgroundWorkOf
 from hostler_master.api.admin.bodies import Body, Done
 from hostler_master.api.mcp.capabilities import start_servers
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
 from hostler_master.routing.aliases import Aliases
-from hostler_master.routing.directory import Directory
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.job import Job
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.node_request import ask
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.resolver import Resolver
@@ -67,7 +67,7 @@ class Admin:
     config: Config
     stopping: asyncio.Event
     registry: Registry
-    directory: Directory
+    ledger_cache: LedgerCache
     aliases: Aliases
     resolver: Resolver
     dispatcher: Dispatcher
@@ -85,28 +85,30 @@ class Admin:
         routes.post("/router/v1/shutdown", response_model_exclude_none=True)(self.shutdown)
         return routes
 
-    async def load(self, wanted: Load, caller: CallerOf, record: RecordOf, unawaited: UnawaitedOf) -> Done:
+    async def load(
+        self, wanted: Load, caller: CallerOf, record: RecordOf, background: BackgroundWorkOf
+    ) -> Done:
         """Load a model on one replica, and start its MCP servers. A hang-up does not stop it."""
         work = self._load(wanted, caller, record)
-        return await (work if wanted.wait else unawaited.begin(work))
+        return await (work if wanted.wait else background.begin(work))
 
     async def unload(
-        self, caller: CallerOf, record: RecordOf, unawaited: UnawaitedOf, wanted: Unload | None = None
+        self, caller: CallerOf, record: RecordOf, background: BackgroundWorkOf, wanted: Unload | None = None
     ) -> Done:
         """Unload once running requests have ended."""
         wanted = wanted or Unload()
         work = self._unload(wanted, caller, record)
-        return await (work if wanted.wait else unawaited.begin(work))
+        return await (work if wanted.wait else background.begin(work))
 
     async def disable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Make a model answer 404 until it is enabled, across restarts."""
-        await self.directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", True))
+        await self.ledger_cache.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", True))
         audit(caller.name, "disable", model=wanted.model)
         return Done()
 
     async def enable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Serve a disabled model again."""
-        await self.directory.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", False))
+        await self.ledger_cache.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", False))
         audit(caller.name, "enable", model=wanted.model)
         return Done()
 
@@ -116,12 +118,12 @@ class Admin:
 
         def edit(ledger: Ledger) -> str | None:
             public_ids.reconcile(ledger, view)
-            heir = public_ids.forget(ledger, wanted.model, view)
-            return next(name for name in heir.ids if name != wanted.model) if heir else None
+            successor = public_ids.forget(ledger, wanted.model, view)
+            return next(name for name in successor.ids if name != wanted.model) if successor else None
 
-        heir = await self.directory.change(edit)
+        successor = await self.ledger_cache.change(edit)
         audit(caller.name, "forget", model=wanted.model)
-        return Done(handed_to=heir)
+        return Done(handed_to=successor)
 
     async def logs(
         self, caller: CallerOf, record: RecordOf, model: str, node_id: str | None = None
@@ -164,13 +166,13 @@ class Admin:
         if wanted.model is not None:
             replicas = self._replicas(self._public_id(wanted.model, caller), wanted.node_id)
         else:
-            member = self.registry.members.get(wanted.node_id or self.config.cluster.node_id)
-            if member is None or member.departed_at is not None:
+            node = self.registry.nodes.get(wanted.node_id or self.config.cluster.node_id)
+            if node is None or node.departed_at is not None:
                 raise (NotFound if wanted.node_id else BadRequest)(
                     "name a model, or the node_id of a connected node"
                 )
             capability = {"text": "completion", "embeddings": "embedding"}.get(wanted.target)
-            replicas = [r for r in member.replicas.values() if capability in (None, *r.report.capabilities)]
+            replicas = [r for r in node.replicas.values() if capability in (None, *r.report.capabilities)]
         audit(caller.name, "unload", model=wanted.model or "*", node=wanted.node_id or "")
         await self._ask_each(replicas, route_pb2.Request(unload=route_pb2.Unload()), record)
         await self.resolver.await_reports(replicas, loaded=False)
@@ -178,10 +180,10 @@ class Admin:
 
     def _public_id(self, name: str, caller: Caller) -> str:
         """A model wins over an alias here, or one that an alias hides could not be managed."""
-        return name if name in self.directory.by_id else self.aliases.first(name, caller)
+        return name if name in self.ledger_cache.by_id else self.aliases.first(name, caller)
 
     def _replicas(self, public_id: str, node_id: str | None) -> list[Replica]:
-        pool = self.registry.pools.get(self.directory.ledger.find(public_id).key)
+        pool = self.registry.pools.get(self.ledger_cache.ledger.find(public_id).key)
         replicas = [r for name, r in sorted(pool.replicas.items()) if node_id in (None, name)] if pool else []
         if node_id and not replicas:
             raise NotFound(f'node "{node_id[:200]}" has no replica of {public_id}')

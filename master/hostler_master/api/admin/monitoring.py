@@ -19,7 +19,7 @@ from hostler_master.accounts.accounts import Accounts
 from hostler_master.api.admin.bodies import AnyCase, Body, CommaList, CursorList, Duration, Listing, Name
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.record import RequestRecord
 from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.history import History, RequestRow, row_of
@@ -74,7 +74,7 @@ class UsageFilter(Body):
     model: Name = ""
 
 
-class Usage(BaseModel):
+class UsageTotals(BaseModel):
     """Of the first four fields, it has those in `by`."""
 
     key: str | None = None
@@ -91,7 +91,7 @@ class Usage(BaseModel):
 class Monitoring:
     config: Config
     accounts: Accounts
-    directory: Directory
+    ledger_cache: LedgerCache
     status: ClusterStatus
     reporter: Reporter
     history: History
@@ -108,21 +108,21 @@ class Monitoring:
 
     def usage_routes(self) -> APIRouter:
         routes = APIRouter(tags=["monitor"])
-        routes.get("/router/v1/usage", response_model=Listing[Usage])(self.usage)
+        routes.get("/router/v1/usage", response_model=Listing[UsageTotals])(self.usage)
         return routes
 
     async def models(self, caller: CallerOf) -> Response:
         """Every replica of every model, with its state and errors."""
-        await self.directory.caught_up()
+        await self.ledger_cache.caught_up()
         return await _listing(self.status.replicas(caller), aliases=self.status.aliases(caller))
 
     async def nodes(self, caller: CallerOf) -> Response:
         """Every node, with those that left in the last hour."""
-        await self.directory.caught_up()
+        await self.ledger_cache.caught_up()
         return await _listing(
             self.status.nodes(caller),
             store_error=self.store_error() or None,
-            refused=self.status.node_survey.refused(),
+            refused=self.status.node_lister.refused(),
         )
 
     async def metrics(self, caller: CallerOf) -> Response:
@@ -149,7 +149,7 @@ class Monitoring:
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name
         query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
-        rows = await self.accounts.usage.summarize(query, caller.grant.models)
+        rows = await self.accounts.usage.summarize(query, caller.permissions.models)
         return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
 
 

@@ -14,12 +14,12 @@ from pydantic import BaseModel
 
 from hostler_common.apis import ollama
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BadRequest, Refusal
+from hostler_common.errors import BadRequest, RequestError
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.replicas import Replica
 from hostler_master.http.fastapi_bridge import CallerOf, RecordOf
 from hostler_master.routing.aliases import Aliases
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.node_request import ask
 from hostler_master.status.cluster_status import ClusterStatus, Served
 
@@ -44,7 +44,7 @@ class OllamaDiscovery:
     limits: Limits
     status: ClusterStatus
     aliases: Aliases
-    directory: Directory
+    ledger_cache: LedgerCache
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["discovery"])
@@ -58,7 +58,7 @@ class OllamaDiscovery:
         return {"version": VERSION}
 
     async def tags(self, caller: CallerOf) -> dict[str, Any]:
-        await self.directory.caught_up()
+        await self.ledger_cache.caught_up()
         return {"models": [self._listed(*each) for each in self.status.callable_names(caller).items()]}
 
     async def loaded(self, caller: CallerOf) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class OllamaDiscovery:
     async def _describe(self, model: Served, request_id: str) -> _Description:
         """Empty if its node is silent, as the rest of the reply is still of use."""
         request = route_pb2.Request(describe=route_pb2.Describe(), request_id=request_id)
-        with suppress(Refusal, TimeoutError, ValueError, RecursionError):
+        with suppress(RequestError, TimeoutError, ValueError, RecursionError):
             async with asyncio.timeout(DESCRIBE_SECONDS):
                 body = await ask(model.described_by, request, self.limits.control_bytes)
             return msgspec.json.decode(body, type=_Description)

@@ -7,16 +7,16 @@ from fastapi import APIRouter
 from hostler_common.apis import openai
 from hostler_common.rpc import route_pb2
 from hostler_master.http.fastapi_bridge import CallerOf
-from hostler_master.routing.directory import Directory
+from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.status.cluster_status import ClusterStatus
 
 
-def discovery_routes(status: ClusterStatus, directory: Directory) -> APIRouter:
+def discovery_routes(status: ClusterStatus, ledger_cache: LedgerCache) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
     @routes.get(openai.MODELS)
     async def list_models(caller: CallerOf) -> dict[str, Any]:
-        await directory.caught_up()
+        await ledger_cache.caught_up()
         return {
             "object": "list",
             "data": [_openai(name, model.report) for name, model in status.callable_names(caller).items()],

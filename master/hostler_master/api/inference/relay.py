@@ -12,9 +12,9 @@ from hostler_common.apis.registry import APIS
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BadRequest
 from hostler_common.rpc import route_pb2
-from hostler_common.tasks import aside_if_large
+from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.accounts import Accounts
-from hostler_master.accounts.allowances import Admission
+from hostler_master.accounts.rate_limiter import Admission
 from hostler_master.accounts.token_meter import BodyMeter, StreamMeter
 from hostler_master.api.inference.loads import send_load
 from hostler_master.http.request import UNBUFFERED, HttpRequest
@@ -77,10 +77,10 @@ class InferenceRoutes:
             fields = await http.parse(body, lambda body: api.read_request(route, body, JSON))
         else:
             infer.content_type = _header(http, b"content-type") or "application/octet-stream"
-            fields = await aside_if_large(
+            fields = await in_thread_if_large(
                 partial(api.read_request, route, body, infer.content_type), len(body)
             )
-        if http.caller.grant.models and (fields.models or fields.fallbacks):
+        if http.caller.permissions.models and (fields.models or fields.fallbacks):
             raise BadRequest(
                 "this key is held to some models, so a request names one; remove `models` and `fallbacks`"
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from hostler_common.apis.mcp import ASK_CAPABILITIES, CAPABILITIES
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_common.patterns import restricts
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
@@ -23,7 +23,7 @@ TOOLS_ONLY = ("tools",)
 
 def serves_only_tools(caller: Caller) -> bool:
     """A key with tool patterns gets nothing else, as a resource may hold what a hidden tool would give."""
-    return restricts(caller.grant.tools)
+    return restricts(caller.permissions.tools)
 
 
 async def capabilities_of(
@@ -55,5 +55,5 @@ async def start_servers(
         node_request, _ = await dispatcher.send(job)
         with node_request:
             return msgspec.json.decode(await node_request.read_all(1024), type=list[str])
-    except (Refusal, ValueError):
+    except (RequestError, ValueError):
         return TOOLS_ONLY

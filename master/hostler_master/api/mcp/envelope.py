@@ -49,7 +49,7 @@ class _Params(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Message:
+class RpcMessage:
     id: Raw
     method: str
     modern: bool
@@ -90,7 +90,7 @@ def usable_id(envelope: Envelope) -> Raw | None:
     return envelope.id
 
 
-def check(envelope: Envelope, headers: Headers) -> Message | None:
+def check(envelope: Envelope, headers: Headers) -> RpcMessage | None:
     """The request, or None for a message that needs no answer. Raises RpcError."""
     version = _header(headers, b"mcp-protocol-version")
     modern_header = version is not None and version not in LEGACY
@@ -118,7 +118,7 @@ def check(envelope: Envelope, headers: Headers) -> Message | None:
     if fault:
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {fault}", status=200)
     token = (params.meta or {}).get("progressToken")
-    return Message(
+    return RpcMessage(
         envelope.id,
         envelope.method,
         modern,

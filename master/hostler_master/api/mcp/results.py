@@ -9,7 +9,7 @@ from msgspec import Raw
 from hostler_common import __version__
 from hostler_common.apis.mcp import METHODS
 from hostler_common.errors import BackendFailed, Phase, RpcError, UnknownTool
-from hostler_master.api.mcp.envelope import LEGACY, MODERN, Message, decode_members, is_object
+from hostler_master.api.mcp.envelope import LEGACY, MODERN, RpcMessage, decode_members, is_object
 
 _SERVER_KEY = "io.modelcontextprotocol/serverInfo"
 _SERVER = {"name": "hostler", "version": __version__}
@@ -30,7 +30,7 @@ class _Code(msgspec.Struct):
     message: str
 
 
-def handshake_result(message: Message, capabilities: Iterable[str] = ()) -> bytes:
+def handshake_result(message: RpcMessage, capabilities: Iterable[str] = ()) -> bytes:
     """For `initialize`, `server/discover` and `ping`."""
     result: dict[str, Any] = {}
     offered: dict[str, Any] = {name: {} for name in capabilities}
@@ -42,12 +42,12 @@ def handshake_result(message: Message, capabilities: Iterable[str] = ()) -> byte
     return _answer(message, result)
 
 
-def listing_result(message: Message, tools: bytes) -> bytes:
+def listing_result(message: RpcMessage, tools: bytes) -> bytes:
     result = {"tools": Raw(tools)}
     return _answer(message, _modern({**result, **_CACHE_HINTS}) if message.modern else result)
 
 
-def call_result(message: Message, body: bytes) -> bytes:
+def call_result(message: RpcMessage, body: bytes) -> bytes:
     result = _members(body)
     if _asks_for_input(message, result):
         return _answer(message, _modern(result, "input_required"))
@@ -62,7 +62,7 @@ def call_result(message: Message, body: bytes) -> bytes:
     return _answer(message, result)
 
 
-def method_result(message: Message, body: bytes) -> bytes:
+def method_result(message: RpcMessage, body: bytes) -> bytes:
     """For any of METHODS."""
     result = {key: value for key, value in _members(body).items() if key not in _CACHE_HINTS}
     if _asks_for_input(message, result):
@@ -71,7 +71,7 @@ def method_result(message: Message, body: bytes) -> bytes:
     return _answer(message, _modern({**result, **hints}) if message.modern else result)
 
 
-def relayed_error(message: Message, body: bytes) -> tuple[int, bytes]:
+def relayed_error(message: RpcMessage, body: bytes) -> tuple[int, bytes]:
     """The HTTP status and body for a JSON-RPC error from a node or an MCP server."""
     try:
         code = msgspec.json.decode(body, type=_Code).code
@@ -100,7 +100,7 @@ def _members(body: bytes | Raw) -> dict[str, Any]:
         raise BackendFailed("the server's result is not a JSON object", phase=Phase.RUNNING) from error
 
 
-def _asks_for_input(message: Message, result: Mapping[str, Any]) -> bool:
+def _asks_for_input(message: RpcMessage, result: Mapping[str, Any]) -> bool:
     return message.modern and bytes(result.get("resultType", b"")) == b'"input_required"'
 
 
@@ -109,5 +109,5 @@ def _modern(result: dict[str, Any], kind: str = "complete") -> dict[str, Any]:
     return {**result, "resultType": kind, "_meta": {**meta, _SERVER_KEY: _SERVER}}
 
 
-def _answer(message: Message, result: Mapping[str, Any]) -> bytes:
+def _answer(message: RpcMessage, result: Mapping[str, Any]) -> bytes:
     return _encode({"jsonrpc": "2.0", "id": message.id, "result": result})

@@ -11,14 +11,14 @@ from hostler_common.apis import mcp
 from hostler_common.apis.base import NDJSON
 from hostler_common.apis.mcp import METHODS, NULL_ID
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, Refusal, RpcError
+from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, RequestError, RpcError
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import tool_client
 from hostler_common.rpc.selection import SEARCH_TOOL, Feedback, Selection
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.api.mcp import envelope, progress, results
 from hostler_master.api.mcp.capabilities import capabilities_of, serves_only_tools
-from hostler_master.api.mcp.envelope import Envelope, Message
+from hostler_master.api.mcp.envelope import Envelope, RpcMessage
 from hostler_master.http.request import HttpRequest
 from hostler_master.learning.learning import Learning
 from hostler_master.routing.aliases import Aliases
@@ -73,7 +73,7 @@ _parse_selection = _parser_of(Selection, "model, query, history?, max_tools?, ..
 _parse_feedback = _parser_of(Feedback, "model, query, tools")
 
 
-def _note_tool(http: HttpRequest, message: Message) -> None:
+def _note_tool(http: HttpRequest, message: RpcMessage) -> None:
     """For a call whose node has not named the tool."""
     if message.method == "tools/call":
         http.record.note_tool(message.tool)
@@ -123,7 +123,7 @@ class ToolRoutes:
     async def feedback(self, http: HttpRequest) -> None:
         body = await self._read(http)
         feedback = await http.parse(body, _parse_feedback)
-        if not self.learning.book.inbox.has_room_for(http.caller.name):
+        if not self.learning.cache.inbox.has_room_for(http.caller.name):
             raise QueueFull("too many lessons are waiting to be saved; send this one again later")
         await self._rank(http, route_pb2.Request(feedback=route_pb2.RankTools()), feedback.model, body)
 
@@ -167,7 +167,7 @@ class ToolRoutes:
         return 200, wrap(message, result)
 
     async def _answer_here(
-        self, http: HttpRequest, target: _Target, message: Message | None
+        self, http: HttpRequest, target: _Target, message: RpcMessage | None
     ) -> tuple[int, bytes]:
         """A notification, a ping or a handshake."""
         if message is None or message.method == "ping":
@@ -194,7 +194,7 @@ class ToolRoutes:
                 _, answer = await self._answer(http, target, sent)
                 if len(answer) > room:
                     raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
-            except Refusal as error:
+            except RequestError as error:
                 http.record.error, http.record.message = error.code, message_of(error)
                 answer = http.error_body(error)
             room -= len(answer)
@@ -202,7 +202,7 @@ class ToolRoutes:
                 answers.append(answer)
         return (200, b"[" + b",".join(answers) + b"]") if answers else (202, b"")
 
-    def _job(self, http: HttpRequest, target: _Target, message: Message) -> Job:
+    def _job(self, http: HttpRequest, target: _Target, message: RpcMessage) -> Job:
         client = route_pb2.ToolClient(
             modern=message.modern, search=target.mode == "search", always_visible=target.always_visible
         )
@@ -223,7 +223,7 @@ class ToolRoutes:
 
     async def _forward(self, http: HttpRequest, job: Job, progress_token: object = None) -> tuple[str, bytes]:
         """Returns the kind of JSON-RPC error that the outcome is, if any, and its body."""
-        tool_client(job.request).tool_patterns.extend(job.caller.grant.tools)
+        tool_client(job.request).tool_patterns.extend(job.caller.permissions.tools)
         record, is_call = job.record, job.operation == "call_tool"
         limit = self.limits.control_bytes
         with self.accounts.admit(job.caller, spends_tokens=False):
@@ -240,7 +240,7 @@ class ToolRoutes:
                 self.learning.take(job.caller.name, node_request.replica, node_request.lessons)
                 may_have_run = not error_kind or bool(node_request.attempt.tool)
                 return error_kind, result
-            except Refusal as error:
+            except RequestError as error:
                 may_have_run = error.phase is Phase.RUNNING
                 raise
             finally:

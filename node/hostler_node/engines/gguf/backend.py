@@ -115,9 +115,9 @@ def device_changes(launch: Launch) -> dict[str, Any]:
     changes = {} if launch.devices is None else renumbered(launch.spec, launch.devices)
     if launch.spills:  # The engines fit a model to their devices only where these are unset.
         return changes | {"gpulayers": -1, "tensor_split": None}
-    if launch.is_reserved_in_bytes and len(launch.devices or ()) > 1 and launch.allotments:
-        whole = sum(allotment.reserved for allotment in launch.allotments)
-        changes["tensor_split"] = [round(each.reserved / whole, 4) for each in launch.allotments]
+    if launch.is_reserved_in_bytes and len(launch.devices or ()) > 1 and launch.allocations:
+        whole = sum(allocation.reserved for allocation in launch.allocations)
+        changes["tensor_split"] = [round(each.reserved / whole, 4) for each in launch.allocations]
     return changes
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_node.models.arguments import flag_number, flag_value
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.gguf import MAX_TEMPLATE_BYTES, TEMPLATE_KEY, Header
 
 MAX_INFO_KEYS = 256
@@ -26,7 +26,7 @@ _USES_TOOLS = re.compile(r"\{[{%][^{}]{0,300}?(\b|_)tools\b")  # in Jinja, and n
 _THINKS = re.compile(r"think|reasoning", re.IGNORECASE)
 
 
-def read_card(header: Header | None, spec: EngineSpec, arguments: Sequence[str], folder: Path) -> Card:
+def read_card(header: Header | None, spec: EngineSpec, arguments: Sequence[str], folder: Path) -> ModelCard:
     """`arguments` has the names of the engine's variables too. The backend starts in `folder`."""
     header = header or Header()
     named = flag_value(arguments, "--chat-template-file", "--jinjatemplate") or spec.weights.chat_template
@@ -35,7 +35,7 @@ def read_card(header: Header | None, spec: EngineSpec, arguments: Sequence[str],
     context = flag_number(arguments, "--ctx-size", "-c", "--contextsize")
     file_type = header.values.get("general.file_type")
     quantization = _QUANTIZATIONS.get(file_type, "unknown") if isinstance(file_type, int) else "unknown"
-    return Card(
+    return ModelCard(
         family=header.architecture[:100],
         parameter_size=_rounded(header.parameters) if header.parameters else "",
         quantization=quantization if header.values else "",

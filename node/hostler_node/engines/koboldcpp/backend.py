@@ -35,7 +35,7 @@ from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import server_flags
 from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.arguments import flag_number
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.gguf import header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
@@ -143,7 +143,7 @@ class KoboldCpp(GgufBackend):
         await super().stop()
 
     @classmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """It takes tools whatever the template, as it has a prompt of its own for them."""
         weights, arguments = spec.weights, [*cls.arguments(spec, config), *spec.env]
         card = read_card(

@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 
 from hostler_common.apis.base import ApiRoute, Task
-from hostler_common.errors import BadRequest, Phase, Refusal
+from hostler_common.errors import BadRequest, Phase, RequestError
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import BackendRequest, KeepLoaded
 from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
@@ -107,7 +107,7 @@ class Generations:
             idle_polls = idle_polls + 1 if load.idle and not load.queue else 0
 
     async def _ask(self, method: str, path: str, body: bytes | None) -> bytes:
-        with suppress(Refusal, TimeoutError):
+        with suppress(RequestError, TimeoutError):
             async with asyncio.timeout(PROBE_SECONDS):
                 return (await self._endpoint.fetch(method, path, body, 64 * 1024))[1]
         return b""

@@ -14,7 +14,7 @@ from hostler_common import exact_json
 from hostler_common.apis import openai
 from hostler_common.apis.base import ApiRoute, Task
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, ConfigError, Problem, Refusal, UnknownTool
+from hostler_common.errors import BackendFailed, ConfigError, Problem, RequestError, UnknownTool
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec, Weights, is_url
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.listed import DeviceLister
@@ -30,7 +30,7 @@ from hostler_node.engines.llama_cpp.flags import server_flags
 from hostler_node.engines.llama_cpp.truncation import cut_to_fit
 from hostler_node.engines.tool_hosting import USE_NODE, ToolHosting
 from hostler_node.models.arguments import flag_number
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 from hostler_node.models.gguf import Header, Purpose, header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
@@ -108,7 +108,7 @@ class LlamaServer(GgufBackend):
 
     async def _ask_for_slots(self) -> None:
         """Without a number, every request would wait inside the backend, where keys cannot take turns."""
-        with suppress(Refusal, TimeoutError, ValueError):
+        with suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(PROBE_SECONDS):
                 _, body = await self.endpoints[0].fetch("GET", "/props", None, 1024 * 1024)
             slots = msgspec.json.decode(body, type=_Properties).total_slots
@@ -169,7 +169,7 @@ class LlamaServer(GgufBackend):
         )
 
     @classmethod
-    def card(cls, spec: EngineSpec, config: Config) -> Card:
+    def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         header = header_of(spec.weights.model or spec.weights.embedder)
         arguments = [*cls.arguments(spec, config), *spec.env]
         card = read_card(header, spec, arguments, config.models.config_dir)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.apis import ollama
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.inference.openai_reply import Usage
@@ -27,7 +27,11 @@ _decode_vector = msgspec.json.Decoder(list[float]).decode
 
 
 def translate_embeddings(
-    asked: Translation, model: str, stopwatch: Stopwatch, unexpected: Callable[[bytes], Refusal], data: bytes
+    asked: Translation,
+    model: str,
+    stopwatch: Stopwatch,
+    unexpected: Callable[[bytes], RequestError],
+    data: bytes,
 ) -> bytes:
     try:
         reply = msgspec.json.decode(data, type=_Reply)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.errors import BadRequest
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 
 # Ollama's defaults. Some clients send every option, and one that is left as it was asks for nothing.
 _SAMPLING_DEFAULTS = {"num_keep": 4, "typical_p": 1, "repeat_last_n": 64, "frequency_penalty": 0}
@@ -38,7 +38,7 @@ class Options(msgspec.Struct):
     use_mmap: bool | None = None
 
 
-def sampling_fields(options: Options, names: Mapping[str, str], card: Card) -> dict[str, Any]:
+def sampling_fields(options: Options, names: Mapping[str, str], card: ModelCard) -> dict[str, Any]:
     """`names` is the engine's. Raises BadRequest."""
     for name, default in _SAMPLING_DEFAULTS.items():
         if name not in names and getattr(options, name) not in (None, default):
@@ -54,7 +54,7 @@ def sampling_fields(options: Options, names: Mapping[str, str], card: Card) -> d
     return {names[name]: value for name, value in given.items()}
 
 
-def check_loading_options(options: Options, card: Card) -> None:
+def check_loading_options(options: Options, card: ModelCard) -> None:
     """Ollama would load the model again for these. A shared model is loaded as its file says."""
     for name, default in _LOADING_DEFAULTS.items():
         if getattr(options, name) not in (None, default):

@@ -8,7 +8,7 @@ import msgspec
 from hostler_common import exact_json
 from hostler_common.apis import ollama
 from hostler_common.apis.base import JSON, NDJSON, ApiRoute
-from hostler_common.errors import Refusal
+from hostler_common.errors import RequestError
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import made_up_id
 from hostler_node.inference.ollama.requests import Translation
@@ -46,7 +46,7 @@ class Replies:
         model: str,
         stopwatch: Stopwatch,
         limit: int,
-        unexpected: Callable[[bytes], Refusal],
+        unexpected: Callable[[bytes], RequestError],
     ) -> None:
         """`limit` is for a line, and for all that is held. `unexpected` makes the error for a bad reply."""
         self.stream_type: str | None = NDJSON if translation.stream else JSON

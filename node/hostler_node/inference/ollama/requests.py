@@ -12,7 +12,7 @@ from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import Message, Tool, openai_messages, openai_tool, with_images
 from hostler_node.inference.ollama.options import Options, check_loading_options, sampling_fields
-from hostler_node.models.card import Card
+from hostler_node.models.card import ModelCard
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def read_fields(body: bytes) -> RequestFields:
     return _decode(body, RequestFields)
 
 
-def translate(route: ApiRoute, body: bytes, dialect: Dialect, card: Card) -> Translation:
+def translate(route: ApiRoute, body: bytes, dialect: Dialect, card: ModelCard) -> Translation:
     """Raises BadRequest, naming the field."""
     if route == ollama.EMBED:
         translation, fields = _embed(route, _decode(body, _Embed), dialect)
@@ -108,7 +108,9 @@ def translate(route: ApiRoute, body: bytes, dialect: Dialect, card: Card) -> Tra
     return translation
 
 
-def _generation(route: ApiRoute, body: bytes, dialect: Dialect, card: Card) -> tuple[Translation, Fields]:
+def _generation(
+    route: ApiRoute, body: bytes, dialect: Dialect, card: ModelCard
+) -> tuple[Translation, Fields]:
     asked = _decode(body, _Chat) if route == ollama.CHAT else _decode(body, _Generate)
     translation, fields = _chat(route, asked, card) if isinstance(asked, _Chat) else _generate(route, asked)
     _check(asked, dialect, card)
@@ -134,7 +136,7 @@ def _decode(body: bytes, kind: type[T]) -> T:
         raise BadRequest(f"the request does not fit Ollama's API: {str(error)[-300:]}") from None
 
 
-def _chat(route: ApiRoute, asked: _Chat, card: Card) -> tuple[Translation, Fields]:
+def _chat(route: ApiRoute, asked: _Chat, card: ModelCard) -> tuple[Translation, Fields]:
     fields: Fields = {"messages": openai_messages(asked.messages)}
     if asked.tools:
         if card.takes_tools is False:
@@ -166,7 +168,7 @@ def _generate(route: ApiRoute, asked: _Generate) -> tuple[Translation, Fields]:
 
 
 def _embed(route: ApiRoute, asked: _Embed, dialect: Dialect) -> tuple[Translation, Fields]:
-    check_loading_options(asked.options or Options(), Card())
+    check_loading_options(asked.options or Options(), ModelCard())
     inputs = [asked.input] if isinstance(asked.input, str) else asked.input
     dimensions, truncates = max(asked.dimensions or 0, 0), asked.truncate is not False
     translation = Translation(
@@ -175,7 +177,7 @@ def _embed(route: ApiRoute, asked: _Embed, dialect: Dialect) -> tuple[Translatio
     return translation, {"input": inputs, **dialect.truncation.get(truncates, {})}
 
 
-def _check(asked: _Generation, dialect: Dialect, card: Card) -> None:
+def _check(asked: _Generation, dialect: Dialect, card: ModelCard) -> None:
     check_loading_options(asked.options or Options(), card)
     if asked.think and card.thinks is False:
         raise BadRequest("this model does not support thinking; leave think out")
@@ -199,7 +201,7 @@ def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> Fie
     return {"response_format": dialect.json_mode if schema is ANY_OBJECT else schema_format(schema)}
 
 
-def _thinking_fields(asked: _Generation, card: Card) -> Fields:
+def _thinking_fields(asked: _Generation, card: ModelCard) -> Fields:
     if asked.think is None or card.thinks is False:
         return {}
     # Templates have two names for the switch, and older engines pass a level only to the template.

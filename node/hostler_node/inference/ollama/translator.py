@@ -5,7 +5,7 @@ from functools import partial
 
 from hostler_common.apis import ollama, openai
 from hostler_common.errors import Forbidden
-from hostler_common.tasks import aside_if_large
+from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import Backend, BackendRequest
 from hostler_node.engines.dialect import NO_VISION
 from hostler_node.inference.ollama.embeddings import translate_embeddings
@@ -14,7 +14,7 @@ from hostler_node.inference.ollama.replies import Replies, empty_reply
 from hostler_node.inference.ollama.requests import Translation, read_fields, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.inference.relay import Relay
-from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.lease import BackendLease
 
 MAX_AMENDMENTS = 2  # an input may be over both of llama-server's limits
 
@@ -32,7 +32,7 @@ class _Translator:
 
     async def answer(self) -> None:
         relay, route = self._relay, self._relay.route
-        fields = await aside_if_large(partial(read_fields, self._exchange.body), relay.size)
+        fields = await in_thread_if_large(partial(read_fields, self._exchange.body), relay.size)
         if ollama.API.unloads(route, fields):
             await self._unload()
             return
@@ -43,17 +43,17 @@ class _Translator:
         translation = (
             None if only_loads or ollama.API in relay.engine.possible_apis else await self._translate()
         )
-        hold = await relay.hold(takes_slot=not only_loads)
-        with hold as backend:
+        lease = await relay.acquire(takes_slot=not only_loads)
+        with lease as backend:
             self._stopwatch.sent_at = self._stopwatch.clock()
             if keep_alive is not None and relay.infer.is_from_admin and not backend.is_external:
-                hold.keep_alive(keep_alive)
+                lease.keep_alive(keep_alive)
             if ollama.API in backend.apis:
-                await relay.pass_on(hold, relay.clients_request())
+                await relay.pass_on(lease, relay.clients_request())
             elif only_loads:
                 await self._send_empty("load")
             else:
-                await self._send_translated(hold, translation or await self._translate())
+                await self._send_translated(lease, translation or await self._translate())
 
     async def _unload(self) -> None:
         relay, request, spec = self._relay, self._request, self._relay.model.backend
@@ -66,9 +66,9 @@ class _Translator:
             )
         backend = relay.runner.ready_backend(spec)
         if backend is not None and ollama.API in backend.apis and backend.is_external:
-            hold = await relay.hold(takes_slot=False)
-            with hold:
-                await relay.pass_on(hold, relay.clients_request())
+            lease = await relay.acquire(takes_slot=False)
+            with lease:
+                await relay.pass_on(lease, relay.clients_request())
         else:
             await relay.runner.unload(spec.name)
             await self._send_empty("unload")
@@ -82,19 +82,19 @@ class _Translator:
     async def _translate(self) -> Translation:
         relay, body = self._relay, self._exchange.body
         card = relay.runner.card_of(relay.model)
-        translation = await aside_if_large(
+        translation = await in_thread_if_large(
             partial(translate, relay.route, body, relay.engine.dialect, card), len(body)
         )
         self._exchange.body = b""
         return translation
 
-    async def _send_translated(self, hold: Hold, translation: Translation) -> None:
+    async def _send_translated(self, lease: BackendLease, translation: Translation) -> None:
         relay, model = self._relay, self._request.public_id
-        unexpected = partial(hold.backend.endpoint_for(translation.route).unexpected, 200)
+        unexpected = partial(lease.backend.endpoint_for(translation.route).unexpected, 200)
         amendments = 0
         while True:
-            request = await aside_if_large(partial(self._request_for, translation), relay.size)
-            with await relay.send(hold, request) as answer:
+            request = await in_thread_if_large(partial(self._request_for, translation), relay.size)
+            with await relay.send(lease, request) as answer:
                 if answer.status < 400 and translation.route == openai.EMBEDDINGS:
                     whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
                     return await answer.relay_body(whole)
@@ -102,7 +102,7 @@ class _Translator:
                     replies = Replies(translation, model, self._stopwatch, relay.limit, unexpected)
                     return await answer.relay(replies)
                 error = await answer.read()
-                if amendments == MAX_AMENDMENTS or not await self._amend(hold.backend, translation, error):
+                if amendments == MAX_AMENDMENTS or not await self._amend(lease.backend, translation, error):
                     return await answer.relay_error(error, is_translated=True)
             amendments += 1
 
@@ -117,7 +117,7 @@ class _Translator:
         """Ollama ignores images that its model cannot see, and cuts an input that is too long."""
         body = translation.body
         if translation.route == openai.CHAT and NO_VISION in error:
-            translation.body = await aside_if_large(partial(without_images, body), len(body))
+            translation.body = await in_thread_if_large(partial(without_images, body), len(body))
         elif translation.truncates:
             translation.body = await backend.with_shorter_inputs(body, error) or body
         return translation.body is not body

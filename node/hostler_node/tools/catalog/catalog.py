@@ -9,9 +9,9 @@ import msgspec
 
 from hostler_common.apis.mcp import METHODS
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, DeadlineExceeded, Phase, Refusal, RpcError, Unavailable
-from hostler_node.tools.asking import Asker
-from hostler_node.tools.catalog.listing import Listing, Target, qualified, split_qualified
+from hostler_common.errors import BackendFailed, DeadlineExceeded, Phase, RequestError, RpcError, Unavailable
+from hostler_node.tools.catalog.listing import ItemListing, ItemOnServer, qualified, split_qualified
+from hostler_node.tools.client_context import ClientContext
 
 if TYPE_CHECKING:
     from hostler_node.tools.client.connection import ServerConnection
@@ -56,7 +56,7 @@ class Catalog:
         self._all_servers = servers
         self._limits = limits
         self._on_change = on_change
-        self._listings: dict[tuple[str, str], Listing] = {}  # by method and owner
+        self._listings: dict[tuple[str, str], ItemListing] = {}  # by method and owner
         self._shared_prompts: Mapping[str, list[str]] = {}
         self._failures: dict[str, dict[str, str]] = {}  # by method, then by server
 
@@ -70,9 +70,11 @@ class Catalog:
             errors[f"prompt {name}"] = _prompt_clash(name, servers)
         return errors
 
-    async def answer(self, method: str, body: bytes, asker: Asker, *, modern: bool) -> dict[str, Any]:
+    async def answer(
+        self, method: str, body: bytes, context: ClientContext, *, modern: bool
+    ) -> dict[str, Any]:
         if METHODS[method].items:
-            return {METHODS[method].items: (await self._fetch(method, asker.owner)).items}
+            return {METHODS[method].items: (await self._fetch(method, context.owner)).items}
         try:
             params = msgspec.json.decode(body or b"{}", type=_Params)
         except ValueError as error:
@@ -80,17 +82,17 @@ class Catalog:
         try:
             async with asyncio.timeout(self._limits.tool_timeout):
                 if method == "resources/read":
-                    result = await self._read(params.uri, asker, modern)
+                    result = await self._read(params.uri, context, modern)
                 elif method == "prompts/get":
-                    server, name = await self._prompt(params.name, asker.owner)
+                    server, name = await self._prompt(params.name, context.owner)
                     asked = {"name": name, **params.given("arguments")}
-                    result = await server.request(method, asked, asker, size=len(body))
+                    result = await server.request(method, asked, context, size=len(body))
                 else:
-                    result = await self._complete(params, asker.owner, len(body))
+                    result = await self._complete(params, context.owner, len(body))
         except TimeoutError:
             message = f"{method} had no answer within limits.tool_timeout ({self._limits.tool_timeout:g} s)"
             raise DeadlineExceeded(message, phase=Phase.RUNNING) from None
-        if reason := asker.final(result):
+        if reason := context.prepare_result(result):
             raise RpcError(RpcError.INVALID_REQUEST, f"this cannot be relayed: {reason}")
         return result
 
@@ -101,7 +103,7 @@ class Catalog:
             if capability in server.capabilities
         }
 
-    async def _fetch(self, method: str, owner: str) -> Listing:
+    async def _fetch(self, method: str, owner: str) -> ItemListing:
         """A server that fails keeps its last items, and fails the listing only if no server has any."""
         kind, servers = METHODS[method].items, self._servers(METHODS[method].capability)
         outcomes = await asyncio.gather(*(self._list(server, method, owner) for server in servers.values()))
@@ -110,7 +112,7 @@ class Catalog:
         earlier = listing.sources if listing else {}
         sources, failures = {}, {}
         for (label, server), outcome in zip(servers.items(), outcomes, strict=True):
-            if not isinstance(outcome, Refusal):
+            if not isinstance(outcome, RequestError):
                 sources[label] = server.definition.prefix, outcome
                 continue
             failures[label] = outcome
@@ -118,7 +120,9 @@ class Catalog:
                 sources[label] = earlier[label]
         errors_before = self.errors()
         self._failures[method] = {label: _public_text(error) for label, error in failures.items()}
-        self._listings[key] = listing = listing if listing and sources == earlier else Listing(kind, sources)
+        self._listings[key] = listing = (
+            listing if listing and sources == earlier else ItemListing(kind, sources)
+        )
         if len(self._listings) > MAX_LISTINGS:
             del self._listings[next(iter(self._listings))]
         if method == PROMPTS:
@@ -133,7 +137,7 @@ class Catalog:
         has_sessions = any(server.definition.url for server in self._all_servers().values())
         return method, owner if has_sessions else ""
 
-    async def _list(self, server: "ServerConnection", method: str, owner: str) -> list[Any] | Refusal:
+    async def _list(self, server: "ServerConnection", method: str, owner: str) -> list[Any] | RequestError:
         seconds = self._limits.tool_start_timeout
         if not server.is_connected:
             return Unavailable(f"MCP server {server.name} is restarting: {server.error}")
@@ -142,11 +146,11 @@ class Catalog:
                 return await server.list_all(method, METHODS[method].items, owner)
         except TimeoutError:
             return DeadlineExceeded(f"MCP server {server.name} gave no list within {seconds:g} s")
-        except Refusal as error:
+        except RequestError as error:
             lacks_method = isinstance(error, RpcError) and error.rpc_code == RpcError.UNKNOWN_METHOD
             return [] if lacks_method else error
 
-    async def _listing_with(self, method: str, name: str, owner: str) -> Listing:
+    async def _listing_with(self, method: str, name: str, owner: str) -> ItemListing:
         """The last one if it has this name, or else a new one."""
         known = self._listings.get(self._key(method, owner))
         if known is not None and (name in known.targets or name in known.shared):
@@ -181,16 +185,16 @@ class Catalog:
         if server is None or "completions" not in server.capabilities:
             return {"completion": {"values": []}}
         asked = {"ref": own, **params.given("argument", "context")}
-        return await server.request("completion/complete", asked, Asker(owner), size=size)
+        return await server.request("completion/complete", asked, ClientContext(owner), size=size)
 
-    async def _read(self, uri: str, asker: Asker, modern: bool) -> dict[str, Any]:
+    async def _read(self, uri: str, context: ClientContext, modern: bool) -> dict[str, Any]:
         code = RpcError.INVALID_PARAMS if modern else RpcError.RESOURCE_NOT_FOUND
-        target = await self._reader(uri, asker.owner)
+        target = await self._reader(uri, context.owner)
         if target is None or (server := self._all_servers().get(target.server)) is None:
             remedy = f"to ask one server for what it does not list, read {qualified('SERVER', 'URI')}"
             raise RpcError(code, f"Resource not found; {remedy}", data={"uri": uri})
         try:
-            result = await server.request("resources/read", {"uri": target.name}, asker, size=len(uri))
+            result = await server.request("resources/read", {"uri": target.name}, context, size=len(uri))
         except RpcError as error:
             if error.rpc_code not in _NOT_FOUND_CODES:
                 raise
@@ -200,7 +204,7 @@ class Catalog:
                 content["uri"] = uri
         return result
 
-    async def _reader(self, uri: str, owner: str) -> Target | None:
+    async def _reader(self, uri: str, owner: str) -> ItemOnServer | None:
         """A URI may hold its sender's words, so it goes to one server or to none.
 
         In order: the one that it names, that lists it, that linked this owner to it, or whose template fits.
@@ -209,10 +213,10 @@ class Catalog:
         if (named := split_qualified(uri)) and named.server in servers:
             return named
         if len(servers) == 1:
-            return Target(next(iter(servers)), uri)
+            return ItemOnServer(next(iter(servers)), uri)
         links = {label: server.links.given_at(owner, uri) for label, server in servers.items()}
         linked = sorted((at, label) for label, at in links.items() if at is not None)
-        listing = Listing("resources", {})
+        listing = ItemListing("resources", {})
         with suppress(DeadlineExceeded, Unavailable, BackendFailed):  # a server may read what it cannot list
             listing = await self._listing_with(RESOURCES, uri, owner)
         if uri in listing.targets:
@@ -223,10 +227,10 @@ class Catalog:
         if len(candidates) > 1:
             choices = " or ".join(qualified(label, uri) for label in candidates)
             raise RpcError(RpcError.INVALID_PARAMS, f"several servers have this resource; read {choices}")
-        return Target(candidates[0], uri) if candidates else None
+        return ItemOnServer(candidates[0], uri) if candidates else None
 
 
-def _public_text(error: Refusal) -> str:
+def _public_text(error: RequestError) -> str:
     """For status. A server's own message may repeat what some key has sent it."""
     return f"answered with the JSON-RPC error {error.rpc_code}" if isinstance(error, RpcError) else str(error)
 

@@ -15,12 +15,12 @@ SCHEME = "hostler:"
 _IDENTIFIERS = {"prompts": "name", "resources": "uri", "resourceTemplates": "uriTemplate"}
 
 
-class Target(NamedTuple):
+class ItemOnServer(NamedTuple):
     server: str
     name: str  # as that server knows it
 
 
-class Listing:
+class ItemListing:
     """Never changes."""
 
     def __init__(self, kind: str, sources: Mapping[str, tuple[str, list[Any]]]) -> None:
@@ -38,14 +38,14 @@ class Listing:
                 ):
                     offers[prefix + item[key] if kind == "prompts" else item[key]][server] = item
         self.items: list[dict[str, Any]] = []
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, ItemOnServer] = {}
         self.shared = {name: list(by_server) for name, by_server in offers.items() if len(by_server) > 1}
         for name, by_server in sorted(offers.items()):
             if name in self.shared and kind == "prompts":
                 continue
             for server, item in by_server.items():
                 shown = qualified(server, name) if name in self.shared else name
-                self.targets[shown] = Target(server, item[key])
+                self.targets[shown] = ItemOnServer(server, item[key])
                 self.items.append(
                     {field: value for field, value in item.items() if value is not None} | {key: shown}
                 )
@@ -74,6 +74,6 @@ def qualified(server: str, uri: str) -> str:
     return f"{SCHEME}{quote(server, safe='')}/{uri}"
 
 
-def split_qualified(uri: str) -> Target | None:
+def split_qualified(uri: str) -> ItemOnServer | None:
     server, has_uri, own = uri.removeprefix(SCHEME).partition("/")
-    return Target(unquote(server), own) if has_uri and uri.startswith(SCHEME) else None
+    return ItemOnServer(unquote(server), own) if has_uri and uri.startswith(SCHEME) else None

@@ -9,7 +9,7 @@ from http.cookiejar import CookieJar
 from typing import Any, TypeVar
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, Phase, QueueFull, Refusal, RpcError, Unavailable
+from hostler_common.errors import BackendFailed, Phase, QueueFull, RequestError, RpcError, Unavailable
 from hostler_common.tasks import Tasks
 from hostler_mcp.errors import Answered, ConnectionLost, HttpFailure, NotReceived, NotRunning, ServerError
 from hostler_mcp.handshake import connect
@@ -24,11 +24,11 @@ from hostler_node.system.output import Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher, withheld_hint
 from hostler_node.system.silence import TICK_SECONDS
-from hostler_node.tools.asking import Asker
 from hostler_node.tools.client.links import RecentLinks
 from hostler_node.tools.client.liveness import Health, Liveness
 from hostler_node.tools.client.owner_sessions import OwnerSessions
 from hostler_node.tools.client.stdio import PlainStdio, stdio_streams
+from hostler_node.tools.client_context import ClientContext
 from hostler_node.tools.tool_list import REFRESH_SECONDS
 
 log = logging.getLogger("hostler.node")
@@ -88,7 +88,7 @@ class ServerConnection(Supervisor):
         self,
         method: str,
         params: dict[str, Any],
-        asker: Asker,
+        context: ClientContext,
         *,
         size: int = 0,
         input_schema: Mapping[str, Any] | None = None,
@@ -97,16 +97,16 @@ class ServerConnection(Supervisor):
         result = await self._use(
             lambda session: session.request(
                 method,
-                {**params, **asker.answers},
+                {**params, **context.answers},
                 input_schema=input_schema,
-                client_capabilities=asker.capabilities,
-                on_progress=asker.on_progress,
+                client_capabilities=context.capabilities,
+                on_progress=context.on_progress,
             ),
-            asker.owner,
+            context.owner,
             size,
         )
         if "resources" in self.capabilities:
-            self.links.note(asker.owner, result)
+            self.links.note(context.owner, result)
         return result
 
     async def list_all(self, method: str, key: str, owner: str) -> list[Any]:
@@ -134,7 +134,7 @@ class ServerConnection(Supervisor):
         with self._liveness.request():
             return await session.list_tools()
 
-    def _refusal(self, error: ServerError) -> Refusal:
+    def _refusal(self, error: ServerError) -> RequestError:
         redactor = self.output.redactor
         if isinstance(error, NotRunning):
             return Unavailable(f"{self._label} is restarting: {self.error}")

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendUnreachable, DeadlineExceeded, Refusal, StaleModel
+from hostler_common.errors import BackendUnreachable, DeadlineExceeded, RequestError, StaleModel
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import EngineModel, Model, backend_hosts_tools
-from hostler_node.scheduling.hold import Hold
+from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.hosts.base import tool_list_errors, tool_timed_out
 from hostler_node.tools.tool_list import REFRESH_SECONDS, ToolCall, ToolList
@@ -49,7 +49,7 @@ class BackendHost:
         backend = self._runner.ready_backend(self._spec)
         is_outdated = backend is not None and backend is not self._listed_by
         if self._tool_list is None or is_outdated or self._is_in_doubt:
-            with await self._runner.hold(self._spec, trailer) as backend:
+            with await self._runner.acquire(self._spec, trailer) as backend:
                 try:
                     return await self._trusted_list_of(backend)
                 except BackendUnreachable as error:
@@ -66,14 +66,14 @@ class BackendHost:
         is_unloaded = self._runner.ready_backend(self._spec) is None
         if self._tool_list is not None and is_unloaded and not self._is_in_doubt:
             self._tool_list.check(call)  # a call that cannot work loads nothing
-        hold = await self._runner.hold(self._spec, trailer, len(call.arguments))
+        lease = await self._runner.acquire(self._spec, trailer, len(call.arguments))
         began = time.monotonic()
-        with hold as backend:
+        with lease as backend:
             try:
                 (await self._trusted_list_of(backend)).check(call)
                 trailer.tool = call.name
                 async with asyncio.timeout(self._limits.tool_timeout):
-                    result = await self._send(call, hold)
+                    result = await self._send(call, lease)
             except TimeoutError:
                 error = tool_timed_out(call.name, self._limits.tool_timeout)
                 self._show_timeout(f"{error}; {self._judge_timeout(backend, began)}")
@@ -95,7 +95,7 @@ class BackendHost:
         return True
 
     def refresh(self, backend: Backend) -> None:
-        """In the background and without a hold, so that it keeps nothing loaded."""
+        """In the background and without a lease, so that it keeps nothing loaded."""
         if backend is self._runner.ready_backend(self._spec):
             self._listed_at = time.monotonic()
             self._tasks.spawn(self._refresh(backend))
@@ -110,15 +110,15 @@ class BackendHost:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _send(self, call: ToolCall, hold: Hold) -> ToolResult:
-        if hold.backend.can_cancel_tools:
-            hold.stay()
-            return await hold.backend.call_tool(call.name, call.arguments)
+    async def _send(self, call: ToolCall, lease: BackendLease) -> ToolResult:
+        if lease.backend.can_cancel_tools:
+            lease.stay()
+            return await lease.backend.call_tool(call.name, call.arguments)
         # Waiting here and not in the backend lets a caller leave before its tool starts.
         await self._turn.acquire()
-        hold.stay()
-        outcome = await asyncio.shield(self._tasks.spawn(self._call_to_the_end(call, hold.share())))
-        if isinstance(outcome, Refusal):
+        lease.stay()
+        outcome = await asyncio.shield(self._tasks.spawn(self._call_to_the_end(call, lease.share())))
+        if isinstance(outcome, RequestError):
             raise outcome
         return outcome
 
@@ -137,15 +137,15 @@ class BackendHost:
             self._last_timeout = message
             self._on_change()
 
-    async def _call_to_the_end(self, call: ToolCall, hold: Hold) -> ToolResult | Refusal:
+    async def _call_to_the_end(self, call: ToolCall, lease: BackendLease) -> ToolResult | RequestError:
         """The tool runs on when its caller leaves, so it keeps the model loaded until it returns."""
-        with hold as backend:
+        with lease as backend:
             try:
                 async with asyncio.timeout(ABANDONED_CALL_SECONDS):
                     return await backend.call_tool(call.name, call.arguments)
             except TimeoutError:
                 return tool_timed_out(call.name, self._limits.tool_timeout)
-            except Refusal as error:
+            except RequestError as error:
                 return error
             finally:
                 if backend.needs_restart:
@@ -175,7 +175,7 @@ class BackendHost:
     async def _refresh(self, backend: Backend) -> None:
         try:
             await (self._fetch(backend) if backend is self._listed_by else self._tool_list_of(backend))
-        except Refusal as error:
+        except RequestError as error:
             log.debug("could not refresh the tools of %s: %s", backend.launch.spec.name, error)
 
     async def _fetch(self, backend: Backend) -> None:

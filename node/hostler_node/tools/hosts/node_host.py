@@ -92,13 +92,13 @@ class NodeHost:
                 result = await connection.request(
                     "tools/call",
                     params,
-                    call.asker,
+                    call.context,
                     size=len(call.arguments),
                     input_schema=tool["inputSchema"],
                 )
         except TimeoutError:
             raise tool_timed_out(call.name, self._limits.tool_timeout) from None
-        if reason := call.asker.final(result):
+        if reason := call.context.prepare_result(result):
             return _cannot_be_called(call.name, reason)
         return relayed_result(exact_json.encode(result), connection.output.redactor)
 

@@ -28,14 +28,14 @@ class Learner:
         self._merged: dict[tuple[str, ...], Learned] = {}  # for models with several subjects
         self._recent = RecentQuestions()
         self._repeats: dict[str, Repeats] = {}
-        self._folding = asyncio.Lock()
+        self._merging = asyncio.Lock()
 
     async def learned_for(self, subjects: Sequence[str]) -> Learned:
         taught = tuple(subject for subject in subjects if subject in self._published)
         if len(taught) < 2:
             return self._published[taught[0]].learned if taught else Learned()
         if taught not in self._merged:
-            async with self._folding:
+            async with self._merging:
                 if taught not in self._merged:
                     parts = [self._published[subject].learned for subject in taught]
                     self._merged[taught] = await asyncio.to_thread(_merged, parts)
@@ -43,9 +43,9 @@ class Learner:
 
     async def adopt(self, subject: str, revision: int, body: bytes) -> bytes:
         """Takes a line for each part of what is published. Returns them as one, unless they were one."""
-        async with self._folding:
+        async with self._merging:
             try:
-                learned, folded = await asyncio.to_thread(_fold, body.splitlines())
+                learned, merged = await asyncio.to_thread(_merge_updates, body.splitlines())
             except ValueError as error:
                 remedy = shlex.join(["hostler", "learning", subject, "--reset"])
                 raise BadRequest(f"{error}, or run `{remedy}`") from None
@@ -54,7 +54,7 @@ class Learner:
                 self._merged = {names: each for names, each in self._merged.items() if subject not in names}
                 if not body:  # after a reset, the same question may be taught anew
                     self._repeats.pop(subject, None)
-        return folded
+        return merged
 
     def note(
         self,
@@ -99,8 +99,8 @@ def _merged(parts: Iterable[Learned]) -> Learned:
     return merged
 
 
-def _fold(lines: Sequence[bytes]) -> tuple[Learned, bytes]:
+def _merge_updates(lines: Sequence[bytes]) -> tuple[Learned, bytes]:
     if len(lines) < 2:
         return Learned.from_bytes(lines[0]) if lines else Learned(), b""
-    folded = _merged(map(Learned.from_bytes, lines)).to_bytes()
-    return Learned.from_bytes(folded), folded  # rounded as it is stored, so that every node ranks alike
+    merged = _merged(map(Learned.from_bytes, lines)).to_bytes()
+    return Learned.from_bytes(merged), merged  # rounded as it is stored, so that every node ranks alike

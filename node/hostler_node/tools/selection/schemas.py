@@ -136,49 +136,47 @@ def standard(root: Schema) -> Schema:
     """For OpenAI and Anthropic: a plain object at the root, and valid under draft 2020-12 below it."""
     if not root.keys().isdisjoint(_REFUSED_AT_ROOT):
         root = Inliner(root).flat_root()
-    mended: Schema = _mended({**root, "properties": properties(root)})
-    return mended
+    fixed: Schema = _fixed({**root, "properties": properties(root)})
+    return fixed
 
 
-def _mended(schema: Any) -> Any:
+def _fixed(schema: Any) -> Any:
     """Undoes what older drafts, OpenAPI and careless generators write."""
     if not isinstance(schema, dict):
         return schema if isinstance(schema, bool) else {}
-    mended = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
-    mended = {
-        key: value for key, value in mended.items() if isinstance(value, KEYWORD_TYPES.get(key, object))
-    }
-    if isinstance(mended.get("items"), list):
-        mended["prefixItems"] = mended.pop("items")
-        mended["items"] = mended.pop("additionalItems", {})
-    for key in mended.keys() & _ONE_SCHEMA:
-        mended[key] = _mended(mended[key])
-    for key in mended.keys() & _SCHEMA_LISTS:
-        mended[key] = list(map(_mended, _listed(mended[key]))) or [{}]
-    for key in mended.keys() & _SCHEMA_MAPS:
-        inner = mended[key] if isinstance(mended[key], dict) else {}
-        mended[key] = {name: _mended(part) for name, part in inner.items()}
+    fixed = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
+    fixed = {key: value for key, value in fixed.items() if isinstance(value, KEYWORD_TYPES.get(key, object))}
+    if isinstance(fixed.get("items"), list):
+        fixed["prefixItems"] = fixed.pop("items")
+        fixed["items"] = fixed.pop("additionalItems", {})
+    for key in fixed.keys() & _ONE_SCHEMA:
+        fixed[key] = _fixed(fixed[key])
+    for key in fixed.keys() & _SCHEMA_LISTS:
+        fixed[key] = list(map(_fixed, _listed(fixed[key]))) or [{}]
+    for key in fixed.keys() & _SCHEMA_MAPS:
+        inner = fixed[key] if isinstance(fixed[key], dict) else {}
+        fixed[key] = {name: _fixed(part) for name, part in inner.items()}
     for bound in ("Minimum", "Maximum"):
         exclusive, inclusive = f"exclusive{bound}", bound.lower()
-        if isinstance(mended.get(exclusive), bool) and mended.pop(exclusive) and inclusive in mended:
-            mended[exclusive] = mended.pop(inclusive)
-    kinds = types(mended)
-    if "type" in mended and sorted(map(str, _listed(mended["type"]))) != sorted(kinds):
-        mended["type"] = kinds[0] if len(kinds) == 1 else kinds
+        if isinstance(fixed.get(exclusive), bool) and fixed.pop(exclusive) and inclusive in fixed:
+            fixed[exclusive] = fixed.pop(inclusive)
+    kinds = types(fixed)
+    if "type" in fixed and sorted(map(str, _listed(fixed["type"]))) != sorted(kinds):
+        fixed["type"] = kinds[0] if len(kinds) == 1 else kinds
     if not kinds:
-        mended.pop("type", None)
+        fixed.pop("type", None)
     if "array" in kinds:
-        mended.setdefault("items", {})  # OpenAI insists on it
+        fixed.setdefault("items", {})  # OpenAI insists on it
     flagged = [
         name
         for name, part in properties(schema).items()
         if _are_schemas(part) and part.get("required") is True
     ]
-    if "required" in mended or flagged:
-        mended["required"] = list(dict.fromkeys([*required(schema), *flagged]))
-        if not mended["required"] and schema.get("required") != []:
-            del mended["required"]
-    return mended
+    if "required" in fixed or flagged:
+        fixed["required"] = list(dict.fromkeys([*required(schema), *flagged]))
+        if not fixed["required"] and schema.get("required") != []:
+            del fixed["required"]
+    return fixed
 
 
 def _any_of(options: list[Schema]) -> tuple[Schema, str]:

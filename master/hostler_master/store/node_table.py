@@ -10,17 +10,17 @@ from hostler_master.store.revisions import upsert
 _table = sql.table("hostler_roster", sql.column("node_id"), sql.column("address"), sql.column("version"))
 
 
-class Enrolled(NamedTuple):
+class KnownNode(NamedTuple):
     node_id: str
     address: str = ""
     version: str = ""
 
 
-def read(connection: sql.Connection) -> list[Enrolled]:
-    return [Enrolled(*row) for row in connection.execute(sql.select(_table))]
+def read(connection: sql.Connection) -> list[KnownNode]:
+    return [KnownNode(*row) for row in connection.execute(sql.select(_table))]
 
 
-def change(connection: sql.Connection, joined: Collection[Enrolled], gone: Collection[str]) -> None:
+def change(connection: sql.Connection, joined: Collection[KnownNode], gone: Collection[str]) -> None:
     if joined:
         insert = upsert(connection, _table)
         latest = {"address": insert.excluded.address, "version": insert.excluded.version}

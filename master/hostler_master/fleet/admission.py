@@ -2,7 +2,7 @@
 
 from hostler_common.config.credentials import matches_any, peer_is_allowed, token_proof
 from hostler_common.config.settings import Config
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 
 WRONG_TOKEN = "cluster.token differs from the master's"
 
@@ -16,10 +16,10 @@ def accepts_token(config: Config, token: str) -> bool:
     return matches_any(token.encode(), [accepted.encode() for accepted in config.cluster.token])
 
 
-def reason_to_expel(config: Config, member: Member, joined_with: str) -> str:
+def reason_to_disconnect(config: Config, node: NodeConnection, joined_with: str) -> str:
     """A node stays on its connection through a rotation, by proving that it holds the new token."""
-    proofs = member.snapshot.token_proofs
+    proofs = node.snapshot.token_proofs
     has_token = accepts_token(config, joined_with) or any(
-        matches_any(token_proof(token, member.instance), proofs) for token in config.cluster.token
+        matches_any(token_proof(token, node.instance), proofs) for token in config.cluster.token
     )
-    return address_refusal(config, member.address) or ("" if has_token else WRONG_TOKEN)
+    return address_refusal(config, node.address) or ("" if has_token else WRONG_TOKEN)

@@ -20,11 +20,11 @@ from hostler_master.store.store import Store
 SAVE_SECONDS = 1
 
 
-class LessonBook:
+class LessonCache:
     """Owns the inbox, and this master's copy of the subjects. While the store is down, both stay."""
 
     def __init__(self, store: Store, options: Ranking) -> None:
-        self.calls = StoreClient(
+        self.store = StoreClient(
             store, "nodes rank by what they have learned, and new lessons wait in memory"
         )
         self.inbox = Inbox()
@@ -37,11 +37,11 @@ class LessonBook:
     async def run(self, after_each: Callable[[], None]) -> None:
         async def refresh() -> None:
             has_work = self.inbox or self._unconfirmed or self._has_due_step()
-            if has_work or self.calls.is_shared or self.calls.error:
+            if has_work or self.store.is_shared or self.store.error:
                 await self.catch_up()
             after_each()
 
-        await self.calls.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
+        await self.store.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
 
     async def catch_up(self) -> None:
         """Raises StoreError."""
@@ -49,21 +49,21 @@ class LessonBook:
             await self._save()
             await self._read()
             if self._has_due_step():
-                await self.calls.run(partial(_publish, now=time.time()))
+                await self.store.run(partial(_publish, now=time.time()))
                 await self._read()
 
     async def reset(self, name: str) -> None:
         """Raises StoreError."""
         async with self._changing:
             await self._save()
-            await self.calls.run(partial(learning.reset, name=name, now=time.time()))
+            await self.store.run(partial(learning.reset, name=name, now=time.time()))
             await self._read()
 
     async def close(self) -> None:
-        if not self.calls.error:
+        if not self.store.error:
             with suppress(StoreError):
                 await self._save()
-        self.calls.close()
+        self.store.close()
 
     def _has_due_step(self) -> bool:
         now = time.time()
@@ -75,11 +75,11 @@ class LessonBook:
             if not self._unconfirmed:
                 self._unconfirmed, self.inbox = self.inbox, Inbox()
             if batch := self._unconfirmed:
-                await self.calls.run(partial(_save, batch=batch, longest_wait=self._options.publish_every))
+                await self.store.run(partial(_save, batch=batch, longest_wait=self._options.publish_every))
                 self._unconfirmed = Inbox()
 
     async def _read(self) -> None:
-        self._revision, changed = await self.calls.run(partial(learning.read_if_changed, seen=self._revision))
+        self._revision, changed = await self.store.run(partial(learning.read_if_changed, seen=self._revision))
         if changed is not None:
             self.subjects = changed
 

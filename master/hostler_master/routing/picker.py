@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from hostler_common.errors import NotFound, Refusal, Unavailable
+from hostler_common.errors import NotFound, RequestError, Unavailable
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
@@ -12,7 +12,7 @@ from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.store.public_ids import LedgerEntry
 
 
-class Placement:
+class ReplicaPicker:
     def __init__(self, registry: Registry, resolver: Resolver, homes: ToolHomes) -> None:
         self._registry = registry
         self._resolver = resolver
@@ -26,7 +26,7 @@ class Placement:
             await self._resolver.await_rejoining_nodes(public_id, partial(self._has_enough_nodes, job))
         entry, pool = await self._resolver.resolve(public_id, job.caller, tools=tools)
         job.record.model = entry.ids[0]
-        if pool.evicted_in_vain and job.operation != "load":
+        if pool.load_failed_after_eviction and job.operation != "load":
             job.may_evict = False  # or a client that retries would empty one node after another
         if _starts_tools(job, entry, pool):
             job.starts_tools = tools = True
@@ -43,7 +43,7 @@ class Placement:
         return pool, replica
 
     def _has_enough_nodes(self, job: Job, entry: LedgerEntry, pool: Pool) -> bool:
-        """Whether a node that has yet to rejoin could neither avert a refusal nor hold the tools' state."""
+        """Whether a node that has yet to rejoin could neither avert an error nor hold the tools' state."""
         if job.node_id:
             return job.node_id in pool.replicas
         has_replica = any(map(job.may_go_to, pool.replicas.values()))
@@ -54,7 +54,7 @@ class Placement:
         home = self._homes.node_of(entry)
         if pool.toolsets and not self._homes.is_with_its_toolsets(entry, pool):
             return False
-        return (not home or home in self._registry.members) and has_replica
+        return (not home or home in self._registry.nodes) and has_replica
 
 
 def _starts_tools(job: Job, entry: LedgerEntry, pool: Pool) -> bool:
@@ -68,8 +68,8 @@ def _named_replica(job: Job, pool: Pool) -> Replica | None:
     return replica if job.is_taken_by(replica) else None
 
 
-def _no_replica(job: Job, pool: Pool) -> Refusal:
+def _no_replica(job: Job, pool: Pool) -> RequestError:
     for replica in pool.replicas.values():
-        if replica.is_hung or replica.report.evicted_in_vain:
+        if replica.is_hung or replica.report.load_failed_after_eviction:
             return Unavailable(f"{job.model} on node {replica.node.node_id}: {replica.report.error}")
     return Unavailable(f"every replica of {job.model} is on a node that is drained or stopping")

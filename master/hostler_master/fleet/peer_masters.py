@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Iterable
 
+from hostler_master.store.heartbeats import MasterHeartbeat
 from hostler_master.store.public_ids import Ledger, ModelKey
-from hostler_master.store.sightings import Sighting
 
 BEAT_SECONDS = 2
 DEAD_MASTER_SECONDS = 8
 LONG_GONE_SECONDS = 3600
 
 
-class Whereabouts:
+class PeerMasters:
     """A node may reach only some masters, so none of them can tell by itself that a node is gone."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Whereabouts:
         self._last_seen: dict[str, float] = {}  # for each node in the ledger
         self._holdings: set[tuple[ModelKey, str]] = set()
 
-    def hear(self, others: Iterable[Sighting], now: float) -> bool:
+    def apply_heartbeats(self, others: Iterable[MasterHeartbeat], now: float) -> bool:
         """Returns whether `elsewhere` has changed."""
         earlier, earlier_beats = self.elsewhere, self._beats
         self.elsewhere, self.dead_masters, self._beats = {}, [], {}
@@ -34,13 +34,13 @@ class Whereabouts:
         return self.elsewhere != earlier
 
     def follow(self, ledger: Ledger, now: float) -> None:
-        """A node that appears in the ledger has been seen, perhaps too briefly for a sighting to list it."""
-        holdings = {
+        """A node that appears in the ledger has been seen, perhaps too briefly for a heartbeat to list it."""
+        observed_states = {
             (entry.key, node) for entry in ledger.entries for node in (*entry.holders, *entry.leavers)
         }
-        self._last_seen = {node: self._last_seen.get(node, now) for _, node in holdings}
-        self._last_seen |= {node: now for _, node in holdings - self._holdings}
-        self._holdings = holdings
+        self._last_seen = {node: self._last_seen.get(node, now) for _, node in observed_states}
+        self._last_seen |= {node: now for _, node in observed_states - self._holdings}
+        self._holdings = observed_states
 
     def long_gone(self, connected: Collection[str], now: float) -> set[str]:
         for node in self._last_seen.keys() & {*connected, *self.elsewhere}:

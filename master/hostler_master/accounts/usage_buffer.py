@@ -10,7 +10,7 @@ MAX_UNSAVED_ROWS = 200_000  # one for each hour, key and model, while the store 
 _UNUSED = Activity()
 
 
-class Tally:
+class UsageBuffer:
     """Each count is in exactly one place: the open rows, a sealed batch, or the store."""
 
     def __init__(self, writer: str) -> None:
@@ -65,7 +65,7 @@ class Tally:
             self.batches.append(batch)
             self._unsaved_tokens += _tokens_in(batch)
 
-    def hear(self, activity: Mapping[str, Activity], saved: Batch | None) -> None:
+    def apply_stored_totals(self, activity: Mapping[str, Activity], saved: Batch | None) -> None:
         """`activity` is from the store, and includes the batch that was saved with its reading."""
         self._stored.update(activity)
         if saved is not None:

@@ -11,7 +11,7 @@ from hostler_master.accounts import key_changes
 from hostler_master.accounts.keyring import Keyring, digest_of
 from hostler_master.store import keys
 from hostler_master.store.client import StoreClient
-from hostler_master.store.keys import Grant, StoredKey
+from hostler_master.store.keys import Permissions, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
 
@@ -19,32 +19,34 @@ SHARED_POLL_SECONDS = 1
 ENDED_DAYS = 90  # for this long, a key that has ended is listed, and is told why it fails
 
 
-class KeyBook:
+class KeyManager:
     """A change is in the store before it is in the keyring. While the store is down, the keyring stays."""
 
     def __init__(self, store: Store, keyring: Keyring) -> None:
-        self.calls = StoreClient(store, "known keys keep working, and changes to keys wait")
+        self.store = StoreClient(store, "known keys keep working, and changes to keys wait")
         self._keyring = keyring
         self._revision = 0
 
     async def run(self) -> None:
-        await self.calls.poll(self.refresh, SHARED_POLL_SECONDS)
+        await self.store.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""
         seen = self._revision
-        revision, changed = await self.calls.run(partial(keys.read_since, seen=seen))
+        revision, changed = await self.store.run(partial(keys.read_since, seen=seen))
         if revision < seen:  # it was emptied or restored, which must neither lose a key nor revive one
-            await self.calls.run(partial(keys.restore, keys=list(self._keyring.named.values()), seen=seen))
+            await self.store.run(partial(keys.restore, keys=list(self._keyring.named.values()), seen=seen))
         elif revision > self._revision:  # or else a later reading has overtaken this one
             self._revision = revision
             self._keyring.has_issued_keys = True
             self._keyring.update(changed)
 
-    async def add(self, name: str, grant: Grant, lifetime: float | None) -> tuple[StoredKey, str]:
+    async def add(self, name: str, permissions: Permissions, lifetime: float | None) -> tuple[StoredKey, str]:
         """Returns the secret too, which nothing keeps."""
         secret, now = new_key("key"), time.time()
-        new = StoredKey(digest_of(secret.encode()), name, grant, now, now + lifetime if lifetime else None)
+        new = StoredKey(
+            digest_of(secret.encode()), name, permissions, now, now + lifetime if lifetime else None
+        )
         return await self._change(name, lambda earlier: key_changes.add(earlier, new)), secret
 
     async def rotate(self, name: str, overlap: float, lifetime: float | None) -> tuple[StoredKey, str]:
@@ -61,19 +63,19 @@ class KeyBook:
     async def tidy(self) -> None:
         """Raises StoreError."""
         before = time.time() - ENDED_DAYS * DAY
-        await self.calls.run(partial(keys.drop_ended, before=before))
+        await self.store.run(partial(keys.drop_ended, before=before))
         self._keyring.drop_ended(before)
 
     async def close(self) -> None:
-        if not (self.calls.is_shared or self.calls.error):
+        if not (self.store.is_shared or self.store.error):
             with suppress(StoreError):
                 await self.refresh()  # a store that was lost since the last poll gets its keys back
-        self.calls.close()
+        self.store.close()
 
     async def _change(self, name: str, edit: Callable[[list[StoredKey]], list[StoredKey]]) -> StoredKey:
         try:
             await self.refresh()
-            changed = await self.calls.run(partial(keys.change, name=name, edit=edit))
+            changed = await self.store.run(partial(keys.change, name=name, edit=edit))
         except StoreError as error:
             raise Unavailable(f"the change may not have been saved: {error}") from error
         try:

@@ -11,13 +11,15 @@ _table = sql.table(
 )
 
 
-class Sighting(NamedTuple):
+class MasterHeartbeat(NamedTuple):
     master: str  # new with each process
     beat: int  # it rises while the master lives, so that no two clocks need agree
     nodes: dict[str, bool]  # by node ID, whether it is stopping
 
 
-def exchange(connection: sql.Connection, ours: Sighting, forget: Collection[str]) -> list[Sighting]:
+def exchange(
+    connection: sql.Connection, ours: MasterHeartbeat, forget: Collection[str]
+) -> list[MasterHeartbeat]:
     """Stores our row, deletes those of the masters in `forget`, and returns the others."""
     values = {"beat": ours.beat, "nodes": msgspec.json.encode(ours.nodes).decode()}
     if not connection.execute(_table.update().where(_table.c.master == ours.master).values(values)).rowcount:
@@ -26,5 +28,6 @@ def exchange(connection: sql.Connection, ours: Sighting, forget: Collection[str]
         connection.execute(_table.delete().where(_table.c.master.in_(forget)))
     rows = connection.execute(sql.select(_table).where(_table.c.master != ours.master))
     return [
-        Sighting(row.master, row.beat, msgspec.json.decode(row.nodes, type=dict[str, bool])) for row in rows
+        MasterHeartbeat(row.master, row.beat, msgspec.json.decode(row.nodes, type=dict[str, bool]))
+        for row in rows
     ]

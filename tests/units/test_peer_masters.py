@@ -3,11 +3,11 @@
 import pytest
 
 from hostler_common.rpc import route_pb2
+from hostler_master.fleet.peer_masters import DEAD_MASTER_SECONDS, LONG_GONE_SECONDS, PeerMasters
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
-from hostler_master.fleet.whereabouts import DEAD_MASTER_SECONDS, LONG_GONE_SECONDS, Whereabouts
+from hostler_master.fleet.replicas import NodeConnection
+from hostler_master.store.heartbeats import MasterHeartbeat
 from hostler_master.store.public_ids import Ledger, reconcile
-from hostler_master.store.sightings import Sighting
 
 
 class TwoMasters:
@@ -19,17 +19,19 @@ class TwoMasters:
         snapshot = route_pb2.Snapshot(models=[route_pb2.Model(local_id="M", identity="i", weights="w")])
         for registry, names in zip(self.registries, ("ab", "a"), strict=True):
             for name in names:
-                registry.join(Member(name, "", "", "", snapshot))
+                registry.join(NodeConnection(name, "", "", "", snapshot))
 
     def holders_after_each_turn(self, *, with_sightings=True):
         holders = []
         for registry, other in (self.registries, self.registries[::-1]) * 3:
             self.now += 1
             if with_sightings:
-                registry.whereabouts.hear([Sighting("other", self.now, other.connected())], self.now)
-            registry.whereabouts.follow(self.ledger, self.now)
+                registry.peers.apply_heartbeats(
+                    [MasterHeartbeat("other", self.now, other.connected())], self.now
+                )
+            registry.peers.follow(self.ledger, self.now)
             reconcile(self.ledger, registry.view())
-            registry.whereabouts.follow(self.ledger, self.now)
+            registry.peers.follow(self.ledger, self.now)
             holders.append("".join(self.ledger.find("M").holders))
         return holders
 
@@ -51,7 +53,7 @@ def test_beside_a_release_that_lists_no_nodes_a_write_is_undone_once_an_hour_at_
 def test_a_node_that_no_master_has_had_for_an_hour_is_forgotten():
     masters = TwoMasters()
     masters.holders_after_each_turn()
-    masters.registries[0].leave(masters.registries[0].members["b"])
+    masters.registries[0].leave(masters.registries[0].nodes["b"])
     assert masters.holders_after_each_turn() == ["ab"] * 6
     masters.now += LONG_GONE_SECONDS
     assert masters.holders_after_each_turn() == ["a"] * 6
@@ -59,7 +61,7 @@ def test_a_node_that_no_master_has_had_for_an_hour_is_forgotten():
 
 @pytest.mark.parametrize(("beat", "elsewhere", "dead"), [(2, {"b": False}, []), (1, {}, ["other"])])
 def test_a_master_whose_beat_has_stopped_vouches_for_no_node(beat, elsewhere, dead):
-    whereabouts = Whereabouts()
-    whereabouts.hear([Sighting("other", 1, {"b": False})], 0)
-    whereabouts.hear([Sighting("other", beat, {"b": False})], DEAD_MASTER_SECONDS)
-    assert (whereabouts.elsewhere, whereabouts.dead_masters) == (elsewhere, dead)
+    peers = PeerMasters()
+    peers.apply_heartbeats([MasterHeartbeat("other", 1, {"b": False})], 0)
+    peers.apply_heartbeats([MasterHeartbeat("other", beat, {"b": False})], DEAD_MASTER_SECONDS)
+    assert (peers.elsewhere, peers.dead_masters) == (elsewhere, dead)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hostler_common.spec.document import Selector
 from hostler_common.spec.versions import Stage, declared_identity
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.store.declarations import Declaration
 from hostler_master.store.public_ids import ModelKey
 
@@ -13,7 +13,7 @@ _STAGES = {stage.value: stage for stage in Stage}
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeStatus:
     node_id: str
     stage: Stage  # with the declaration's target, as last applied
     error: str = ""
@@ -35,54 +35,54 @@ def key_of(name: str) -> ModelKey:
     return name, declared_identity(name)
 
 
-def sites_of(row: Declaration, registry: Registry) -> dict[str, Site]:
+def statuses_of(row: Declaration, registry: Registry) -> dict[str, NodeStatus]:
     """Each connected node that it is meant for, or that still holds it."""
-    identity, sites = declared_identity(row.name), {}
-    for node_id, member in sorted(registry.members.items()):
-        is_selected = row.wanted is not None and selects(row.nodes, member)
-        if member.departed_at is None and (is_selected or row.name in member.holdings):
-            sites[node_id] = _site(row, identity, member, is_selected)
-    return sites
+    identity, statuses = declared_identity(row.name), {}
+    for node_id, node in sorted(registry.nodes.items()):
+        is_selected = row.wanted is not None and selects(row.nodes, node)
+        if node.departed_at is None and (is_selected or row.name in node.observed_states):
+            statuses[node_id] = _node_status(row, identity, node, is_selected)
+    return statuses
 
 
-def selects(selector: Selector, member: Member) -> bool:
+def selects(selector: Selector, node: NodeConnection) -> bool:
     def matches(item: str | dict[str, str]) -> bool:
         if isinstance(item, str):
-            return item == member.node_id
-        return all(member.snapshot.labels.get(name) == value for name, value in item.items())
+            return item == node.node_id
+        return all(node.snapshot.labels.get(name) == value for name, value in item.items())
 
     return not selector or any(map(matches, selector if isinstance(selector, list) else [selector]))
 
 
-def _site(row: Declaration, identity: str, member: Member, is_selected: bool) -> Site:
-    holding, replica = member.holdings.get(row.name), member.replicas.get(row.name)
+def _node_status(row: Declaration, identity: str, node: NodeConnection, is_selected: bool) -> NodeStatus:
+    observed, replica = node.observed_states.get(row.name), node.replicas.get(row.name)
     if replica and replica.key[1] != identity:
         replica = None  # the node's own file
     stage, error = Stage.WAITING, ""
     if (
-        holding
+        observed
         and row.target
-        and (holding.terms.version, holding.terms.applied) == (row.target.id, row.applied)
+        and (observed.assignment.version, observed.assignment.applied) == (row.target.id, row.applied)
     ):
-        stage, error = _STAGES.get(holding.stage, Stage.WAITING), holding.error
-    elif holding and holding.revision > row.revision:
+        stage, error = _STAGES.get(observed.stage, Stage.WAITING), observed.error
+    elif observed and observed.revision > row.revision:
         error = "it holds a later declaration than this master's store; if that lasts, apply it again"
-    devices = member.heartbeat.devices
-    return Site(
-        node_id=member.node_id,
+    devices = node.heartbeat.devices
+    return NodeStatus(
+        node_id=node.node_id,
         stage=stage,
         error=error,
         is_selected=is_selected,
-        is_in_service=member.accepts_requests,
-        is_stopping=member.state == "stopping",
-        serving=holding.serving if holding and replica else "",
+        is_in_service=node.accepts_requests,
+        is_stopping=node.state == "stopping",
+        serving=observed.serving if observed and replica else "",
         is_loaded=bool(replica and replica.is_loaded),
         is_resident=bool(replica and replica.report.state != "stopped"),
-        load_error=holding.load_error if holding and stage is not Stage.WAITING else "",
+        load_error=observed.load_error if observed and stage is not Stage.WAITING else "",
         fits=bool(replica and replica.report.fits),
         is_too_large=bool(
             replica and (replica.report.spills if replica.is_resident else replica.report.too_large)
         ),
-        has_gpu=member.snapshot.has_gpu,
+        has_gpu=node.snapshot.has_gpu,
         free_bytes=sum(device.total - device.used_by_others - device.reserved for device in devices),
     )

@@ -11,11 +11,11 @@ from hostler_master.store.store import Store
 SHARED_POLL_SECONDS = 0.5
 
 
-class Book:
+class DeclarationCache:
     """A change is in the store before it is in `rows`. While the store is down, `rows` stays."""
 
     def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
-        self.calls = StoreClient(store, "declared models are still served, and rollouts and replicas wait")
+        self.store = StoreClient(store, "declared models are still served, and rollouts and replicas wait")
         self.rows: dict[str, Declaration] = {}  # with those that were removed
         self.changes = 0  # rises with each
         self._keys = store.data_keys
@@ -27,14 +27,14 @@ class Book:
         return [row for _, row in sorted(self.rows.items()) if row.wanted]
 
     async def run(self) -> None:
-        await self.calls.poll(self.refresh, SHARED_POLL_SECONDS)
+        await self.store.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Raises StoreError."""
         seen = self._revision
-        revision, changed = await self.calls.run(partial(declarations.read_since, keys=self._keys, seen=seen))
+        revision, changed = await self.store.run(partial(declarations.read_since, keys=self._keys, seen=seen))
         if revision < seen:  # it was emptied or restored
-            await self.calls.run(
+            await self.store.run(
                 partial(declarations.restore, keys=self._keys, rows=list(self.rows.values()), seen=seen)
             )
             await self.refresh()
@@ -45,7 +45,7 @@ class Book:
     async def change(self, name: str, edit: Edit) -> Declaration:
         """Raises StoreError, or what `edit` does."""
         await self.refresh()
-        row = await self.calls.run(partial(declarations.change, keys=self._keys, name=name, edit=edit))
+        row = await self.store.run(partial(declarations.change, keys=self._keys, name=name, edit=edit))
         self._take([row])
         await self.refresh()
         return row

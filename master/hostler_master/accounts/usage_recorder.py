@@ -1,4 +1,4 @@
-"""Saves the tally in the store, hears what other masters have saved, and answers questions about it."""
+"""Saves the usage buffer in the store, hears what other masters have saved, and answers questions about it."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ import sqlalchemy as sql
 
 from hostler_common.errors import BadRequest, StoreError, Unavailable
 from hostler_common.patterns import Patterns, matches
-from hostler_master.accounts.tally import Tally
+from hostler_master.accounts.usage_buffer import UsageBuffer
 from hostler_master.store import usage
 from hostler_master.store.client import StoreClient
 from hostler_master.store.store import Store
@@ -29,14 +29,14 @@ MAX_ANSWER_ROWS = 100_000
 _UNSAVED_FILES = "unsaved-usage-*.json"
 
 
-class UsageBook:
-    """Owns the tally. A batch stays in it until the store has confirmed it, so none is lost or doubled."""
+class UsageRecorder:
+    """Owns the usage buffer. A batch stays in it until the store has confirmed it, so none is lost or doubled."""
 
     def __init__(self, store: Store, folder: Path) -> None:
         """`folder` takes what cannot be saved at a stop, until the next start."""
         writer = secrets.token_hex(8)
-        self.tally = Tally(writer)
-        self.calls = StoreClient(store, "usage is counted in memory until it can be saved")
+        self.buffer = UsageBuffer(writer)
+        self.store = StoreClient(store, "usage is counted in memory until it can be saved")
         self._file = folder / _UNSAVED_FILES.replace("*", writer)
         self._inherited_files: list[Path] = []
         self._revision = 0
@@ -45,26 +45,26 @@ class UsageBook:
     async def load(self) -> None:
         """Raises StoreError."""
         await self._exchange(None)
-        self.tally.inherit(await asyncio.to_thread(self._read_unsaved))
+        self.buffer.inherit(await asyncio.to_thread(self._read_unsaved))
 
     async def run(self) -> None:
-        await self.calls.poll(self.save, SHARED_SAVE_SECONDS)
+        await self.store.poll(self.save, SHARED_SAVE_SECONDS)
 
     async def save(self) -> None:
         """Raises StoreError."""
         async with self._saving:
             # Older batches first, so that during an outage new counts merge, and do not pile up.
             await self._save_batches()
-            self.tally.seal(time.time())
-            if self.calls.is_shared and not self.tally.batches:
+            self.buffer.seal(time.time())
+            if self.store.is_shared and not self.buffer.batches:
                 await self._exchange(None)
             await self._save_batches()
             while self._inherited_files:
                 with suppress(OSError):  # a file that stays is read again, and adds nothing
                     await asyncio.to_thread(self._inherited_files.pop().unlink)
-        if self.tally.dropped:
-            log.error("%d requests were not counted while the store was down", self.tally.dropped)
-            self.tally.dropped = 0
+        if self.buffer.dropped:
+            log.error("%d requests were not counted while the store was down", self.buffer.dropped)
+            self.buffer.dropped = 0
 
     async def summarize(self, query: UsageQuery, models: Patterns) -> list[dict[str, Any]]:
         def read(connection: sql.Connection) -> list[dict[str, Any]]:
@@ -75,7 +75,7 @@ class UsageBook:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self.save()
-                rows = await self.calls.run(read)
+                rows = await self.store.run(read)
         except (StoreError, TimeoutError) as error:
             cause = str(error) or "the store did not answer"
             raise Unavailable(f"usage is still counted, but cannot be read now: {cause}") from error
@@ -85,20 +85,20 @@ class UsageBook:
 
     async def tidy(self) -> None:
         """Raises StoreError."""
-        while await self.calls.run(partial(usage.tidy, now=time.time())):
+        while await self.store.run(partial(usage.tidy, now=time.time())):
             pass
 
     async def close(self) -> None:
-        self.tally.seal(time.time())
+        self.buffer.seal(time.time())
         try:
             await self._save_batches()
         except StoreError:
             await asyncio.to_thread(self._write_unsaved)
-        self.calls.close()
+        self.store.close()
 
     async def _save_batches(self) -> None:
-        while self.tally.batches:
-            await self._exchange(self.tally.batches[0])
+        while self.buffer.batches:
+            await self._exchange(self.buffer.batches[0])
 
     async def _exchange(self, batch: Batch | None) -> None:
         def work(connection: sql.Connection, seen: int = self._revision) -> tuple[int, dict[str, Activity]]:
@@ -106,8 +106,8 @@ class UsageBook:
                 usage.save(connection, batch)
             return usage.read_activity(connection, seen)
 
-        self._revision, activity = await self.calls.run(work)
-        self.tally.hear(activity, batch)
+        self._revision, activity = await self.store.run(work)
+        self.buffer.apply_stored_totals(activity, batch)
 
     def _read_unsaved(self) -> list[Batch]:
         batches: dict[tuple[str, int], Batch] = {}  # one may be in several files
@@ -124,7 +124,7 @@ class UsageBook:
     def _write_unsaved(self) -> None:
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.write_bytes(msgspec.json.encode(self.tally.batches))
+            self._file.write_bytes(msgspec.json.encode(self.buffer.batches))
             log.warning("the store is down, so the last usage waits in %s for the next start", self._file)
         except OSError as error:
             log.error("the last usage is lost: the store is down, and %s: %s", self._file, error.strerror)

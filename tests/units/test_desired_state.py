@@ -7,9 +7,9 @@ import pytest
 
 from hostler_common.config.file import read_config
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.rpc.route_pb2 import Order, Snapshot, Terms
+from hostler_common.rpc.route_pb2 import Assignment, DesiredState, Snapshot
 from hostler_common.spec.versions import Version
-from hostler_master.fleet.replicas import Member
+from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.status.declaration_status import DeclarationStatus
 from hostler_node.engines.hardware import find_devices
 from hostler_node.node import Node
@@ -21,11 +21,13 @@ async def test_a_secret_goes_only_to_a_chosen_node_that_may_use_it(tmp_path):
         document = {"engine": "external", "url": "http://h/v1", "api_key": "planted", "nodes": "any hub none"}
         await master.declarations.apply("M", document, refresh=False)
         sent = asyncio.Queue()
-        master.sessions.send = lambda member, order: sent.put_nowait((member.node_id, order))
+        master.sessions.send = lambda node, desired_state: sent.put_nowait((node.node_id, desired_state))
         for node_id, policy in [("another", "any"), ("any", "any"), ("hub", "hub"), ("none", "none")]:
-            master.registry.join(Member(node_id, "", "", "", Snapshot(from_master=policy)))
+            master.registry.join(NodeConnection(node_id, "", "", "", Snapshot(from_master=policy)))
         orders = [await sent.get() for _ in range(3)]
-        knows = {node_id: b"planted" in order.SerializeToString() for node_id, order in orders}
+        knows = {
+            node_id: b"planted" in desired_state.SerializeToString() for node_id, desired_state in orders
+        }
         assert knows == {"any": True, "hub": False, "none": False} and sent.empty()
 
 
@@ -42,7 +44,7 @@ async def test_a_listing_shows_flags_and_variables_and_no_value(tmp_path, typed,
     async with embedded_master(tmp_path) as master:
         document = {"weights": "/w.gguf", "args": typed.split()}
         row = await master.declarations.apply("M", document, refresh=False)
-        listed = DeclarationStatus(master.registry, master.directory, master.status).describe(row)
+        listed = DeclarationStatus(master.registry, master.ledger_cache, master.status).describe(row)
     assert listed.document["args"] == shown.split()
 
 
@@ -55,17 +57,19 @@ async def test_a_request_avoids_a_replica_that_is_updating_unless_it_is_the_only
 
 
 async def test_a_node_ignores_a_master_that_lags_behind_a_change_or_a_removal(tmp_path):
-    def obey(revision, version):
+    def apply(revision, version):
         content = msgspec.json.encode(Version(version, {"weights": "/w"}, None, 0))
-        node.obey(Order(name="M", revision=revision, terms=Terms(version=version), version=content))
-        return [holding.terms.version for holding in node.snapshot().holdings]
+        node.apply(
+            DesiredState(name="M", revision=revision, assignment=Assignment(version=version), version=content)
+        )
+        return [observed.assignment.version for observed in node.snapshot().observed_states]
 
     (tmp_path / "config.yaml").write_text("{models: {from_master: any}, llama: {binary_path: /bin/true}}")
     config = read_config(tmp_path / "config.yaml").require_config()
     node = Node(LiveConfig(config), find_devices(config))
     try:
-        assert obey(2, "new") == obey(1, "old") == ["new"]
-        assert obey(3, "") == obey(2, "new") == []
-        assert obey(4, "again") == ["again"]
+        assert apply(2, "new") == apply(1, "old") == ["new"]
+        assert apply(3, "") == apply(2, "new") == []
+        assert apply(4, "again") == ["again"]
     finally:
         await node.close()

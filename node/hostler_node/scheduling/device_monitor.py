@@ -9,11 +9,11 @@ from contextlib import suppress
 from hostler_common.rpc import route_pb2
 from hostler_common.sizes import MB
 from hostler_common.tasks import in_daemon_thread
-from hostler_node.devices.attribution import Attribution, Tenant
+from hostler_node.devices.attribution import Attribution, DeviceUser
 from hostler_node.devices.reading import Reading
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.base import Backend
-from hostler_node.engines.launch import Allotment
+from hostler_node.engines.launch import Allocation
 from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.residents import Resident, State
 from hostler_node.scheduling.room import Capacity, free_bytes, reserved_on
@@ -28,7 +28,7 @@ NOISE_BYTES = 64 * MB  # a desktop's use of a GPU wanders by this much
 Run = Resident[BackendSpec]
 
 
-class Gauge:
+class DeviceMonitor:
     """Owns the readings, of which one runs at a time. It writes each resident's `measured` and `peak`."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Gauge:
                 return
             await asyncio.sleep(RELEASE_POLL_SECONDS)
 
-    def allotments(self, run: Run, residents: list[Run]) -> list[Allotment]:
+    def allocations(self, run: Run, residents: list[Run]) -> list[Allocation]:
         capacity, found = self.capacity, []
         unused = free_bytes(capacity, [other for other in residents if other is not run], as_measured=True)
         for index in run.devices:
@@ -83,7 +83,7 @@ class Gauge:
                 return []
             free = unused[index] if reading.used is None else total - reading.used
             reserved, cards = reserved_on(run, index, capacity[index]), reading.cards
-            found += [Allotment(reserved // cards, free // cards, total // cards)] * cards
+            found += [Allocation(reserved // cards, free // cards, total // cards)] * cards
         return found
 
     def describe(self, residents: list[Run]) -> list[route_pb2.Device]:
@@ -134,8 +134,8 @@ class Gauge:
         for index, reading in readings.items():
             if reading.error != self._readings[index].error:
                 log.warning("GPU %d: %s", index, reading.error or "it can be used again")
-            tenants = {
-                run: Tenant(
+            users = {
+                run: DeviceUser(
                     pids.get(run, ()),
                     run.reserved[index],
                     is_loading=states.get(run, State.LOADING) is State.LOADING and not run.has_ended,
@@ -145,7 +145,7 @@ class Gauge:
                 if index in run.devices
             }
             # RAM is always told by process, so there is nothing to infer.
-            self._attributions[index].update(reading, tenants, infers=self._devices.are_gpus)
+            self._attributions[index].update(reading, users, infers=self._devices.are_gpus)
         self._readings = readings
         for run in backends:
             attributions = [self._attributions[index] for index in run.devices]

@@ -9,7 +9,7 @@ from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.scheduler import Scheduler
 
 
-class Hold:
+class BackendLease:
     """Keeps one backend loaded until it is released. Use it in a `with` block.
 
     If the backend hangs, the block ends with BackendFailed, so that the master can move the request.
@@ -20,7 +20,7 @@ class Hold:
         scheduler: Scheduler[BackendSpec],
         ticket: Ticket[BackendSpec],
         backend: Backend,
-        movable: set["Hold"],
+        movable: set["BackendLease"],
     ) -> None:
         """`movable` has the backend's holds whose requests could still go elsewhere."""
         self.backend = backend
@@ -62,6 +62,6 @@ class Hold:
         assert self._ticket.resident is not None
         self._ticket.resident.keep_alive = seconds
 
-    def share(self) -> "Hold":
-        """A second hold on the same backend, for work that may outlive the request, and never moves."""
-        return Hold(self._scheduler, self._scheduler.share_hold(self._ticket), self.backend, set())
+    def share(self) -> "BackendLease":
+        """A second lease on the same backend, for work that may outlive the request, and never moves."""
+        return BackendLease(self._scheduler, self._scheduler.share_lease(self._ticket), self.backend, set())

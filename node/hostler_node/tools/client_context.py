@@ -18,14 +18,14 @@ class OnProgress(Protocol):
     async def __call__(self, progress: float, total: float | None, message: str | None) -> None: ...
 
 
-class Asker(NamedTuple):
+class ClientContext(NamedTuple):
     owner: str = ""
     takes_input_requests: bool = False
     capabilities: Mapping[str, Any] = {}
     answers: Mapping[str, Any] = {}  # to an earlier result that asked for input
     on_progress: OnProgress | None = None
 
-    def final(self, result: dict[str, Any]) -> str:
+    def prepare_result(self, result: dict[str, Any]) -> str:
         """Readies a server's result for the master. Returns why the client cannot have it, if so."""
         kind = result.pop("resultType", "complete")  # the master adds "complete" for the clients that know it
         if kind == "input_required" and self.takes_input_requests:
@@ -43,17 +43,17 @@ class _Params(msgspec.Struct):
 _decode_params = msgspec.json.Decoder(_Params).decode
 
 
-def asker_of(
+def client_context_of(
     owner: str, params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None
-) -> Asker:
+) -> ClientContext:
     if not takes_input_requests:
-        return Asker(owner, on_progress=on_progress)
+        return ClientContext(owner, on_progress=on_progress)
     try:
         sent = _decode_params(params or b"{}")
     except ValueError as error:
         raise RpcError(RpcError.INVALID_PARAMS, f"Invalid params: {error}") from error
     declared = (sent.meta or {}).get(CLIENT_CAPABILITIES_KEY) or {}
-    return Asker(
+    return ClientContext(
         owner,
         True,
         {name: declared[name] for name in _RELAYED_CAPABILITIES if name in declared},

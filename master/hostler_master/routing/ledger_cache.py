@@ -8,12 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from hostler_common.errors import StoreError, Unavailable
+from hostler_master.fleet.peer_masters import BEAT_SECONDS
 from hostler_master.fleet.registry import Registry
-from hostler_master.fleet.whereabouts import BEAT_SECONDS
 from hostler_master.store import public_ids
 from hostler_master.store.client import StoreClient
+from hostler_master.store.heartbeats import MasterHeartbeat
 from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
-from hostler_master.store.sightings import Sighting
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 
 log = logging.getLogger("hostler.master")
@@ -26,7 +26,7 @@ REVIEW_SECONDS = 60
 PAUSE_SECONDS_AN_ENTRY = 0.00015
 
 
-class Directory:
+class LedgerCache:
     """Owns this master's copy of the ledger, and makes every write to it, one at a time.
 
     The copy is always one that the store has held. While the store is down, it is the last one read.
@@ -36,7 +36,7 @@ class Directory:
         self._store = store
         self._registry = registry
         self._revision = -1
-        self._sighting = Sighting(secrets.token_hex(8), 0, {})
+        self._heartbeat = MasterHeartbeat(secrets.token_hex(8), 0, {})
         self._exchanged_at = -float(BEAT_SECONDS)
         self._offers_version = registry.offers_version  # the last that `run` has dealt with
         self._has_foreign_changes = False
@@ -46,27 +46,27 @@ class Directory:
         self.by_id: dict[str, LedgerEntry] = {}
         self.by_key: dict[ModelKey, LedgerEntry] = {}
         self.readings = 0  # rises each time that the copy is replaced
-        self._calls = StoreClient(store, "known models are still served, and new ones wait")
+        self._client = StoreClient(store, "known models are still served, and new ones wait")
         self._announced_error = ""
         self._reviewed_at = registry.uptime
         self._was_settled = False
 
     @property
     def store_error(self) -> str:
-        return self._calls.error
+        return self._client.error
 
     async def load(self) -> None:
         """Raises StoreError."""
-        revision, ledger, _ = await self._calls.call(partial(self._store.update, lambda ledger: None))
+        revision, ledger, _ = await self._client.call(partial(self._store.update, lambda ledger: None))
         self._publish(revision, ledger)
 
     async def run(self) -> None:
-        await self._calls.poll(
+        await self._client.poll(
             self._refresh, POLL_SECONDS, lone_seconds=POLL_SECONDS, wait=self._wait_for_work
         )
 
     def close(self) -> None:
-        self._calls.close()
+        self._client.close()
 
     def own_id(self, public_id: str) -> str:
         """The first of a model's IDs, given any of them. An unknown one stays as it is."""
@@ -85,12 +85,12 @@ class Directory:
         try:
             async with asyncio.timeout(seconds), self._writing:
                 seen = self._revision
-                revision, ledger, outcome = await self._calls.call(partial(self._store.update, edit))
+                revision, ledger, outcome = await self._client.call(partial(self._store.update, edit))
                 self._has_foreign_changes |= self._store.is_shared and revision != seen
                 self._publish(revision, ledger)
                 return outcome
         except StoreError as error:
-            self._calls.note(error)
+            self._client.note(error)
             self.changes.notify()
             raise Unavailable(f"the change was not saved: {error}") from error
         except TimeoutError:
@@ -99,24 +99,24 @@ class Directory:
     def _is_behind(self) -> bool:
         return self._has_foreign_changes or self._offers_version != self._registry.offers_version
 
-    async def _exchange_sightings(self, *, at_once: bool) -> bool:
+    async def _exchange_heartbeats(self, *, at_once: bool) -> bool:
         """Returns whether the nodes of the other masters have changed."""
-        registry, last = self._registry, self._sighting
+        registry, last = self._registry, self._heartbeat
         if not self._store.is_shared or not (at_once or registry.uptime - self._exchanged_at >= BEAT_SECONDS):
             return False
-        self._sighting, self._exchanged_at = (
-            Sighting(last.master, last.beat + 1, registry.connected()),
+        self._heartbeat, self._exchanged_at = (
+            MasterHeartbeat(last.master, last.beat + 1, registry.connected()),
             registry.uptime,
         )
-        others = await self._calls.call(
-            partial(self._store.exchange, self._sighting, registry.whereabouts.dead_masters)
+        others = await self._client.call(
+            partial(self._store.exchange, self._heartbeat, registry.peers.dead_masters)
         )
-        return registry.whereabouts.hear(others, registry.clock())
+        return registry.peers.apply_heartbeats(others, registry.clock())
 
     async def _reconcile(self) -> None:
         async with self._writing:
             view = self._registry.view()
-            revision, ledger, _ = await self._calls.call(
+            revision, ledger, _ = await self._client.call(
                 partial(self._store.update, lambda ledger: public_ids.reconcile(ledger, view))
             )
             self._publish(revision, ledger)
@@ -129,7 +129,7 @@ class Directory:
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
         self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
         self._registry.set_drained(ledger.drained)
-        self._registry.whereabouts.follow(ledger, self._registry.clock())
+        self._registry.peers.follow(ledger, self._registry.clock())
         self.changes.notify()
 
     async def _wait_for_work(self, seconds: float) -> None:
@@ -149,8 +149,8 @@ class Directory:
         due = due or registry.uptime - self._reviewed_at > REVIEW_SECONDS
         self._has_foreign_changes = False
         try:
-            due = await self._exchange_sightings(at_once=due) or due
-            if due := due or await self._calls.call(partial(self._store.has_changed, self._revision)):
+            due = await self._exchange_heartbeats(at_once=due) or due
+            if due := due or await self._client.call(partial(self._store.has_changed, self._revision)):
                 await self._reconcile()
                 self._reviewed_at, self._was_settled = registry.uptime, is_settled
         finally:

@@ -40,7 +40,7 @@ class Admission:
 UNLIMITED = Admission(None)
 
 
-class Allowances:
+class RateLimiter:
     """By name, so that the two secrets of a key in rotation share one allowance."""
 
     def __init__(self) -> None:
@@ -48,17 +48,17 @@ class Allowances:
 
     def admit(self, caller: Caller, now: float) -> Admission:
         """Raises OverLimit. A refused request uses up nothing."""
-        name, grant = caller.name, caller.grant
+        name, permissions = caller.name, caller.permissions
         if (use := self._uses.get(name)) is None:
             use = self._uses[name] = _Use()
-        if rate := grant.requests_per_minute:
+        if rate := permissions.requests_per_minute:
             while use.starts and now - use.starts[0] >= MINUTE:
                 use.starts.popleft()
             if len(use.starts) >= rate:
                 message = f"the key of {name} has reached its requests_per_minute ({rate}); retry shortly"
                 raise OverLimit(message, retry_after=use.starts[-rate] + MINUTE - now)
-        if grant.concurrency and use.running >= grant.concurrency:
-            reached = f"the key of {name} has reached its concurrency ({grant.concurrency})"
+        if permissions.concurrency and use.running >= permissions.concurrency:
+            reached = f"the key of {name} has reached its concurrency ({permissions.concurrency})"
             raise OverLimit(f"{reached}; retry when one of its requests has ended")
         if rate:
             use.starts.append(now)
@@ -72,7 +72,7 @@ class Allowances:
 
 
 def require_tokens_left(caller: Caller, used_today: int, unix_time: float) -> None:
-    limit = caller.grant.tokens_per_day
+    limit = caller.permissions.tokens_per_day
     if limit and used_today >= limit:
         message = f"the key of {caller.name} has used its tokens_per_day ({limit}); more come at 00:00 UTC"
         raise OverLimit(message, retry_after=DAY - unix_time % DAY)
