@@ -33,7 +33,7 @@ class AdminClient:
 
     @classmethod
     def find(cls, url: str | None, config_file: Path | None, ca_file: Path | None) -> "AdminClient":
-        """The flag and the environment win over the config file."""
+        """Finds the master to talk to. The flag and the environment win over the config file."""
         key = secret_from_environment("ADMIN_TOKEN", os.environ) or ""
         if config_file is None:
             return cls(url or DEFAULT_URL, key, ca_file=ca_file)
@@ -95,7 +95,9 @@ class AdminClient:
 
 
 def _trust(ca_file: Path | None, own_ca: Path | None) -> ssl.SSLContext:
-    """The master's own CA is trusted beside the usual ones, as the URL may be a proxy's."""
+    """Returns a TLS context that trusts the master's own CA beside the usual ones, as the URL may be a
+    proxy's.
+    """
     try:
         if ca_file is not None:
             return ssl.create_default_context(cafile=ca_file)

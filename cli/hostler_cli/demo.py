@@ -84,7 +84,7 @@ def _listener(port: int, *, is_required: bool = False) -> socket.socket:
 
 
 def _write_models(folder: Path, weights: Path | None) -> None:
-    """A toolset, as a desktop client would have it, and two models that use it."""
+    """Writes a toolset, as a desktop client would have it, and two models that use it."""
     servers = {
         name: {"command": sys.executable, "args": ["-m", "hostler_cli.demo_tools", name]}
         for name in ("shop", "desk")
@@ -127,7 +127,7 @@ def _node_settings(name: str, route_bind: str, token: str, program: str | None) 
 def _serving_master(
     folder: Path, keys: dict[str, str], wanted_port: int | None
 ) -> Iterator[tuple["subprocess.Popen[bytes]", str, str]]:
-    """A master that holds its ports, with its HTTP and route addresses.
+    """Starts a master, and yields its process with its HTTP and route addresses.
 
     Another program can take a free port before the master binds it. So only the master's own log says that it
     is up, and nothing is sent to either port until then.

@@ -41,7 +41,7 @@ def _text_of(message: Json) -> str:
 
 
 def _arguments(schema: Json, said: str) -> Json:
-    """Each required one, from the words and numbers of the question."""
+    """Makes up each required argument from the words and numbers of the question."""
     numbers = [json.loads(number) for number in re.findall(r"(?:0|[1-9]\d{0,15})(?:\.\d+)?", said)]
     arguments: Json = {}
     for name in schema.get("required", []):

@@ -25,7 +25,10 @@ MEAN_PAUSE_SECONDS = 0.7
 
 
 def keep_busy(master: AdminClient, model: str, toolset: str, is_running: Callable[[], bool]) -> None:
-    """The nightly job asks for more than its limit, so some requests fail. No tool call changes anything."""
+    """Sends the demo team's requests.
+
+    The nightly job asks for more than its limit, so some requests fail. No tool call changes anything.
+    """
     secrets = {name: master.post("keys", name=name, **grant)["key"] for name, grant in KEYS.items()}
     agent = AdminClient(master.url, secrets["shop-agent"])
     with httpx2.Client(base_url=master.url, timeout=60) as http:

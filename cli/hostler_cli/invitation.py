@@ -32,7 +32,10 @@ def invitation(config: Config) -> Iterator[str]:
 
 
 def url_for_others(config: Config) -> str | None:
-    """Only for a master that listens everywhere. With TLS, clients need a name that its certificate holds."""
+    """Returns the URL for other hosts, if the master listens on every address.
+
+    With TLS, clients need a name that its certificate holds.
+    """
     bind, tls = config.server.bind, config.server.tls
     if bind.host not in _EVERYWHERE or (tls and not config.ca_file):
         return None
@@ -48,7 +51,7 @@ def url_for_others(config: Config) -> str | None:
 
 
 def networks_to_admit() -> list[str]:
-    """The default ones, and any other that this host is on and that is not part of the internet."""
+    """Returns the default networks, and any other private network that this host is on."""
     networks = Server().allowed_cidrs
     for interface in interfaces():
         if not interface.ip.is_global and not peer_is_allowed(str(interface.ip), networks):

@@ -70,7 +70,7 @@ def join(
 
 
 def _route_address(typed: str) -> str:
-    """A URL is the one that clients use, so its port is not the one for nodes."""
+    """Returns the master's address for nodes. The port of a URL is ignored, as it is the one for clients."""
     try:
         host = urlsplit(typed.strip()).hostname if "://" in typed else None
     except ValueError:
@@ -95,7 +95,9 @@ def _flag_for(key: str) -> str:
 
 
 async def _ask(config: Config) -> MasterMessage:
-    """With several masters, each must admit it."""
+    """Asks each master whether it would admit this node, and returns the first refusal or
+    the last welcome.
+    """
     from hostler_node.uplink.masters import ask_to_join
 
     live = LiveConfig(config, read_certificates(config))

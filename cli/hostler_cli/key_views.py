@@ -47,7 +47,7 @@ def show_keys(keys: list[Row]) -> None:
             key["models"] or "*",
             key["tools"] or ("*" if {"tools", "admin"} & set(key["allow"]) else ""),
             [form.format(key[limit]) for limit, form in _LIMITS.items() if key[limit]]
-            + [f"{key['priority']} priority"] * (key["priority"] != "normal"),
+            + ([] if key["priority"] == "normal" else [f"{key['priority']} priority"]),
             when(key["expires_at"]) or "never",
             when(key["last_used_at"]) or "never",
         ]

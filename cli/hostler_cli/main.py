@@ -159,7 +159,7 @@ def _serve_command(config: Path) -> str:
 
 @app.command()
 def check(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None) -> None:
-    """CheckReport every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
+    """Report every problem in the YAML, the models and the programs, and each model's need. Loads nothing."""
     from hostler_cli.views import print_table
     from hostler_common.config.file import read_config
     from hostler_common.errors import ConfigError

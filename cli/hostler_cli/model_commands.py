@@ -76,7 +76,7 @@ def _path(name: str) -> str:
 
 
 def _read(source: str) -> tuple[str, "Document"]:
-    """The name that it suggests, and the document."""
+    """Reads a model's document, and returns the name that it suggests with it."""
     from hostler_common.config.yaml_file import MAX_FILE_BYTES
     from hostler_common.spec.document import document_of, read_document
     from hostler_common.spec.hub import names_hub

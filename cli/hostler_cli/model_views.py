@@ -96,7 +96,7 @@ def _complaints(row: Row) -> Iterator[str]:
 
 
 def _read_again(master: AdminClient, name: str) -> Row:
-    """A rollout outlives a restart of the master."""
+    """Reads a declaration's state, and waits if the master restarts during the rollout."""
     deadline = time.monotonic() + MASTER_AWAY_SECONDS
     while True:
         try:

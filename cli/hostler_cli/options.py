@@ -60,7 +60,7 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def needs_unit(duration: str | None) -> str | None:
-    """The route would read 90 as seconds, where days were probably meant."""
+    """Refuses a duration without a unit, which the route would read as seconds where days were meant."""
     if duration and re.fullmatch(r"[0-9.]*[1-9][0-9.]*", duration.strip()):
         raise typer.BadParameter(f"give a unit, as in {duration.strip()}d or {duration.strip()}h")
     return duration

@@ -59,7 +59,7 @@ def show_requests(rows: list[Row]) -> None:
 
 
 def explain_requests(rows: list[Row]) -> None:
-    """A client chooses its ID, so several requests may share one."""
+    """Prints each request in full. A client chooses its ID, so several requests may share one."""
     for number, row in enumerate(rows):
         print(end="\n" if number else "")
         tokens = f"{row['prompt_tokens']:,} prompt, {row['completion_tokens']:,} completion"

@@ -100,7 +100,7 @@ def _tune_malloc() -> None:
 
 
 def _settle_memory() -> None:
-    """What is loaded by now lasts, so the collector need not walk it again."""
+    """Exempts what is loaded by now from garbage collection, as it lasts until the exit."""
     gc.freeze()
     gc.set_threshold(10_000)
 

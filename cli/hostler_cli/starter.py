@@ -73,7 +73,7 @@ _TO_GROW = """\
 
 
 def find_gpus(file: Path) -> list[int]:
-    """Those that this process was given, so that a node started the same way can hand them all out."""
+    """Returns the GPUs that this process was given, which a node started the same way can use."""
     from hostler_node.engines.hardware import find_devices
     from hostler_node.system.processes import output_of
 
@@ -101,7 +101,7 @@ def write_config(file: Path, *, is_master: bool = False, plain_http: bool = Fals
 
 
 def write_node_config(file: Path, cluster: dict[str, Any]) -> Iterator[str]:
-    """It has no client's key, as a node never sees one."""
+    """Writes a node's YAML. It has no client's key, as a node never sees one."""
     gpus = find_gpus(file.absolute())
     written = create_file(file, _HEADER + _for_models(gpus) + _cluster_section(cluster))
     (file.parent / "kcpps").mkdir(exist_ok=True)

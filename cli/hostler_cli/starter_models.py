@@ -87,7 +87,7 @@ def _read_headers(files: list[Path], left_out: list[str]) -> Iterator[tuple[Path
 
 
 def _names(files: list[Path]) -> dict[Path, str]:
-    """Each has as many of its folders' names before it as tell it from the others."""
+    """Names each file by its stem, with as many folder names before it as make it unique."""
     names = {file: Path(without_shard_number(file.name)).stem for file in files}
     for depth in range(max((len(file.parents) for file in files), default=0)):
         counts = Counter(name.casefold() for name in names.values())

@@ -39,19 +39,21 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def _console() -> Console:
-    """What goes to a pipe is not folded, so that a row is one line."""
+    """Returns a console that does not wrap when it writes to a pipe, so that a row is one line."""
     return console if (console := Console()).is_terminal else Console(width=_UNFOLDED_WIDTH)
 
 
 def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
-    """The first column has the row's name, which stays whole so that it can be copied."""
+    """Makes a table whose first column is never cut, so that names can be copied."""
     table = Table(box=None, header_style="bold", pad_edge=False)
     names = columns.split()
     for name in names:
         table.add_column(name, overflow="fold", no_wrap=name == names[0])
     for row in rows:
         cells = zip(names, row, strict=True)
-        table.add_row(*(plain(cell, _STYLES.get(str(cell), "") * (name == "STATE")) for name, cell in cells))
+        table.add_row(
+            *(plain(cell, _STYLES.get(str(cell), "") if name == "STATE" else "") for name, cell in cells)
+        )
     return table
 
 
@@ -66,7 +68,7 @@ def print_table(columns: str, rows: Sequence[Sequence[object]]) -> None:
 
 
 def when(moment: str | None, form: str = "%Y-%m-%d %H:%M") -> str:
-    """In the local time zone."""
+    """Formats a timestamp in the local time zone."""
     return datetime.fromisoformat(moment).astimezone().strftime(form) if moment else ""
 
 
@@ -82,7 +84,7 @@ def _read_status(master: AdminClient) -> Row:
 
 
 def replicas_of(master: AdminClient, name: str) -> list[Row]:
-    """By a public ID, or by an alias of its first model."""
+    """Returns a model's replicas, given its public ID or an alias of it."""
     listing = master.get("models")
     for public_id in (
         name,
@@ -219,7 +221,7 @@ def show_tools(chosen: list[Row], catalog: list[Row]) -> None:
 
 
 def warn_of_tool_errors(master: AdminClient, model: str) -> None:
-    """A listing leaves out a server that is broken or still starting, and cannot say so itself."""
+    """Prints the errors of servers that are broken or still starting, which a tool listing leaves out."""
     try:
         rows = [row for row in master.get("models")["data"] if row["tool_home"]]
     except RequestError:  # the key may lack the right to monitor

@@ -101,7 +101,7 @@ class Blame(StrEnum):
 
 
 class RequestError(HostlerError):
-    """Its phase and its blame decide whether the request is tried again. Each kind has the usual ones.
+    """An error that ends one request. Its phase and its blame decide whether the request is retried.
 
     Its message may reach status, the history and the log. Its quote is what a backend or a tool server
     said, which may repeat the request, and so goes to the caller alone.
@@ -246,7 +246,7 @@ class Downloading(Unavailable):
 
 
 class BlockedByPinnedModels(Unavailable):
-    """Its message names other models, so a key that may not see them is given `describe` without any."""
+    """Pinned models leave no room. A key that may not see their names is given a message without them."""
 
     @staticmethod
     def describe(model: str, pinned: str = "") -> str:
@@ -266,7 +266,10 @@ class DeadlineExceeded(RequestError):
 
 
 def reply_too_large(what: str, limit: int) -> BackendFailed:
-    """The request is to blame, as any replica would answer it so."""
+    """Returns the error for a reply over a limit.
+
+    The request is to blame, as any replica would answer it so.
+    """
     message = f"{what} is over the limit of {limit} bytes"
     return BackendFailed(message, phase=Phase.RUNNING, blame=Blame.REQUEST)
 

@@ -18,11 +18,11 @@ def is_too_deep(data: bytes) -> bool:
     depth = 0
     in_string = in_escape = False
     for start in range(0, len(data), _SLICE):
-        text = b"\\" * in_escape + data[start : start + _SLICE]
+        text = (b"\\" if in_escape else b"") + data[start : start + _SLICE]
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         in_escape = text.endswith(b"\\")
-        piece = b'"' * in_string + text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+        piece = (b'"' if in_string else b"") + text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
         in_string = piece.count(b'"') % 2 == 1
         steps = array("b", _STRING.sub(b"", piece).translate(_STEPS))
         if max(accumulate(steps, initial=depth)) > MAX_JSON_DEPTH:

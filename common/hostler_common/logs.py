@@ -145,12 +145,12 @@ def adjust_logging(level: str, log_format: str) -> None:
 
 
 def audit(caller: str, action: str, **details: object) -> None:
-    """One line for a change that an admin has made."""
+    """Logs one line for a change that an admin has made."""
     fields = {"action": action, "caller": caller, **details}
     logging.getLogger("hostler.audit").info("admin change", extra={"fields": fields})
 
 
 def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:
-    """One line for a finished request. It makes no LogRecord, which would cost more than the rest."""
+    """Logs one line for a finished request. It makes no LogRecord, which would cost more than the rest."""
     if log.isEnabledFor(logging.INFO):
         _writer.add(_Line(time.time(), "INFO", message, fields))

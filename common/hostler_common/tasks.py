@@ -21,7 +21,7 @@ SERVICE_STABLE_SECONDS = 60
 
 
 async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
-    """Run jobs until one ends, stop the others, and return or raise what the first one did."""
+    """Runs jobs until one ends, stops the others, and returns or raises what the first one did."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -40,7 +40,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
 
 
 def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
-    """For a call that may never return, as into a GPU's driver. It cannot keep the process from exiting."""
+    """Runs a call that may never return, as into a GPU's driver, in a thread that cannot delay the exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -144,5 +144,5 @@ async def _restart_on_error(service: Callable[[], Coroutine[Any, Any, None]]) ->
 
 
 async def in_thread_if_large(work: Callable[[], T], size: int) -> T:
-    """For work whose time grows with `size`, and would then hold up every other request."""
+    """Runs work in a thread if `size` is so large that it would hold up other requests."""
     return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)

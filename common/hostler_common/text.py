@@ -12,7 +12,7 @@ _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))", re.
 
 
 def fold_key(key: str) -> str:
-    """What is left of a key once letter case and separators are ignored."""
+    """Returns a key without letter case and separators, for comparing."""
     return re.sub(r"[\s_-]", "", key).lower()
 
 
@@ -27,7 +27,7 @@ def require_whole_characters(value: object) -> None:
 
 
 def well_formed(text: bytes) -> bytes:
-    """JSON with U+FFFD in place of each half of a character, which parsers and clients would refuse.
+    """Returns JSON with U+FFFD in place of each half of a character, which parsers and clients would refuse.
 
     JavaScript writes half an emoji when it cuts a string, and other programs cut inside UTF-8.
     """

@@ -62,7 +62,7 @@ def parse_client_file(data: bytes) -> ClientFile:
 
 
 def project_of(file: Path) -> Path | None:
-    """The workspace whose settings hold this file, if its path shows one."""
+    """Returns the workspace whose settings hold this file, if its path shows one."""
     if file.parent.name in _EDITOR_FOLDERS:
         return file.parent.parent
     if file.parts[-3:-1] == (".kiro", "settings"):
@@ -90,7 +90,7 @@ def _decode(data: bytes) -> dict[str, Any]:
 
 
 def _decode_json5(text: str) -> Any:
-    """For the comments and trailing commas that editors allow."""
+    """Parses JSON with the comments and trailing commas that editors allow."""
     import json5
 
     if len(text) > MAX_JSON5_CHARACTERS:
@@ -108,7 +108,7 @@ def _decode_json5(text: str) -> Any:
 
 
 def _in_whole_characters(value: Any, depth: int) -> Any:
-    """json5 leaves an escaped emoji in two halves, and a lone half could not be shown or sent."""
+    """Joins the halves of each escaped emoji, which json5 leaves apart, and refuses a lone half."""
     if depth < 0:
         raise RecursionError
     if isinstance(value, dict):
@@ -141,7 +141,7 @@ def _looks_like_entry(value: Any) -> bool:
 
 
 def _entries(document: dict[str, Any], findings: list[Finding]) -> Iterator[tuple[str, Any, str]]:
-    """Each server's name, its entry, and its path in the file."""
+    """Yields each server's name, its entry, and its path in the file."""
     settings = list(document.items())
     for key, value in document.items():  # VS Code's settings, Gemini CLI and OpenCode
         if fold_key(key) == "mcp" and isinstance(value, dict) and not _looks_like_entry(value):
@@ -182,7 +182,7 @@ def _is_filter(path: str) -> bool:
 
 
 def _from_opencode(value: Any) -> Any:
-    """OpenCode writes a variable as {env:NAME}."""
+    """Rewrites OpenCode's {env:NAME} variables in our own form."""
     if isinstance(value, dict):
         return {key: _from_opencode(item) for key, item in value.items()}
     if isinstance(value, list):

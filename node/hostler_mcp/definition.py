@@ -62,7 +62,7 @@ class ServerConfig:
     variables: dict[str, str] = field(default_factory=dict, compare=False, repr=False)  # those filled in
 
     def is_started_like(self, other: "ServerConfig") -> bool:
-        """Whether one running server will do for both, whatever they hide or rename."""
+        """Returns whether one running server will do for both, whatever they hide or rename."""
         keys = ("transport", "command", "args", "cwd", "url", "env", "headers")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
@@ -72,13 +72,19 @@ class ServerConfig:
         return self.include_tools is not None or bool(self.exclude_tools or self.prefix)
 
     def offers(self, tool: str) -> bool:
-        """For the server's own name. Hiding also goes by the prefixed one, which is what people see."""
+        """Returns whether a tool is offered, given the server's own name for it.
+
+        A filter that hides may also use the prefixed name.
+        """
         if _names(self.exclude_tools, tool) or _names(self.exclude_tools, self.prefix + tool):
             return False
         return self.include_tools is None or _names(self.include_tools, tool)
 
     def unmatched_filters(self, tools: Iterable[str]) -> list[str]:
-        """A misspelt name would leave a tool callable, or missing, in silence."""
+        """Returns the filters that match no tool.
+
+        A misspelt name would leave a tool callable, or missing, in silence.
+        """
         own = list(tools)
         seen = own + [self.prefix + tool for tool in own]
         return [
@@ -99,7 +105,10 @@ class ServerConfig:
 
 
 def check_values(server: ServerConfig, severity: Severity) -> None:
-    """For what no process or HTTP request can carry. It runs before variables are filled in, and after."""
+    """Refuses values that no process or HTTP request can carry.
+
+    It runs before variables are filled in, and after.
+    """
     texts = [server.command, server.url, server.cwd or "", server.env_file or "", *server.args]
     if "\0" in "".join([*texts, *server.env, *server.env.values()]):
         raise EntryError("", "holds a NUL character; remove it", severity)

@@ -55,7 +55,10 @@ class Servers:
     findings: list[Finding] = field(default_factory=list)
 
     def read(self, name: str, entry: Any, place: str, *, strict: bool = False) -> None:
-        """With `strict`, values must be text, and a key of the other transport is an error."""
+        """Adds one server, or a finding about it.
+
+        With `strict`, values must be text, and a key of the other transport is an error.
+        """
         try:
             reader = _EntryReader(entry, strict)
             if reader.is_disabled():
@@ -217,7 +220,10 @@ class _EntryReader:
 
 
 def _flattened(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Zed nests the program under `command`, and other clients nest under `transport` or `requestInit`."""
+    """Moves nested keys to the top.
+
+    Zed nests the program under `command`, and other clients nest under `transport` or `requestInit`.
+    """
     pairs = []
     for key, value in entry.items():
         if fold_key(key) in ("command", "transport", "requestinit") and isinstance(value, dict):

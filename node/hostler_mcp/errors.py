@@ -58,7 +58,7 @@ def unreachable(cause: str) -> Unreachable:
 
 
 def cannot_relay(result_type: Any) -> str:
-    """Why a result is of no use to a client that takes only final ones. Empty if it is final."""
+    """Returns why a client that takes only final results cannot use this one, or "" if it can."""
     if result_type == "input_required":
         return "its server asks for more input, which needs MCP 2026-07-28 in the client"
     return (

@@ -122,7 +122,7 @@ async def http_streams(
 
 @cache
 def _tls_context() -> ssl.SSLContext:
-    """Shared, as loading the certificates blocks, and takes a megabyte."""
+    """Returns the one TLS context, as loading the certificates blocks and takes a megabyte."""
     return httpx2.create_ssl_context()
 
 

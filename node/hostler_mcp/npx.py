@@ -17,13 +17,15 @@ _PACKAGE = re.compile(r"\b(?:npx(?:\.cmd)?|npm\s+(?:exec|x))\s+(?:-\S*\s+)*(\S+)
 
 
 def npx_package(server: ServerConfig) -> str:
-    """Empty unless it runs `npx`, which may stand behind a wrapper such as `sh -c` or `cmd /c`."""
+    """Returns the package that a server runs with `npx`, even behind `sh -c` or `cmd /c`, or else ""."""
     found = _PACKAGE.search(" ".join([server.command, *server.args]))
     return found[1] if found else ""
 
 
 def is_servers_own(line: str) -> bool:
-    """Whether a line of output comes from the installed program, and not from npm or a warning of Node's."""
+    """Returns whether a line of output comes from the installed program, and not from npm or a warning of
+    Node's.
+    """
     return bool(line) and not line.startswith(("npm ", "("))
 
 
@@ -56,7 +58,10 @@ class NpxStarts:
             end_turn(is_installed=False)
 
     async def _wait_for_install(self, package: str) -> bool:
-        """False if no other server is starting, or each failed. The caller then goes first."""
+        """Waits for another server to install the package.
+
+        Returns False if none did, and the caller then goes first.
+        """
         while package in self._first_starts:
             if await asyncio.shield(self._first_starts[package]):
                 return True

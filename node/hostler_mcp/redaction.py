@@ -27,7 +27,7 @@ class Redactor:
 
     @classmethod
     def hide_everywhere(cls, secrets: Iterable[str]) -> None:
-        """For credentials that a reload has brought, which running backends and servers must not show."""
+        """Adds secrets to every redactor, for credentials that a reload has brought."""
         cls._everywhere = Redactor({*secrets, *(cls._everywhere._secrets if cls._everywhere else ())})
 
     def including(self, *secrets: str) -> "Redactor":

@@ -72,7 +72,7 @@ def secrets_in_arguments(arguments: Iterable[str]) -> Iterator[str]:
 
 
 def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[str]:
-    """For an environment or headers, where a secret may have any name."""
+    """Yields the secrets in an environment or in headers, where a secret may have any name."""
     for name, value in variables.items():
         if suggests_secret(name) or not _ORDINARY.fullmatch(value):
             yield from _whole(value)
@@ -80,7 +80,7 @@ def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def secrets_in_settings(value: Any, name: str = "") -> Iterator[str]:
-    """For any other JSON."""
+    """Yields the secrets in any JSON value."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from secrets_in_settings(inner, key)

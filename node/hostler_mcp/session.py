@@ -41,11 +41,11 @@ class Shortcut(Protocol):
     def is_open(self) -> bool: ...
 
     async def call(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The result of a JSON-RPC request. Raises ServerError."""
+        """Sends a JSON-RPC request, and returns its result. Raises ServerError."""
 
 
 class McpSession:
-    """Every method raises ServerError."""
+    """One session with a server. Every method raises ServerError."""
 
     def __init__(self, client: ClientSession, dispatcher: JSONRPCDispatcher[Any], transport: str) -> None:
         self._client = client
@@ -59,7 +59,7 @@ class McpSession:
         self.capabilities = frozenset(offered.model_dump(exclude_none=True) if offered else ())
 
     async def list_tools(self) -> list[Any]:
-        """Some servers have tools and do not say so."""
+        """Lists the tools, even of a server that does not announce any, as some have them all the same."""
         try:
             return await self.list_all("tools/list", "tools")
         except Answered:
@@ -117,7 +117,7 @@ class McpSession:
             raise
 
     async def subscribe(self, on_tools_changed: Callable[[], None]) -> None:
-        """Modern servers announce changes only when asked to, and need not support it."""
+        """Asks a modern server to announce changes to its tools, if it supports that."""
         if self.is_modern:
             with suppress(MCPError, RuntimeError):
                 async with listen(self._client, tools_list_changed=True) as changes:

@@ -162,7 +162,10 @@ class Supervisor(ABC):
             await self._back_off(RESTART_BACKOFF.delay(failures))
 
     async def _back_off(self, seconds: float) -> None:
-        """Dialling is cheap, so a waiting call cuts the pause short. Starting a process is not."""
+        """Waits before the next attempt.
+
+        A waiting call cuts that short for an HTTP server, as dialling is cheap.
+        """
         self._wanted.clear()
         least = min(seconds, MIN_REDIAL_SECONDS) if self.definition.url else seconds
         await asyncio.sleep(least)

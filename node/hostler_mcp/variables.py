@@ -1,4 +1,4 @@
-"""Fills in the variables of a server's definition, and its `envFile`. Blocking."""
+"""Fills in the variables of a server's definition, and its `envFile`. It blocks."""
 
 import io
 import os
@@ -106,7 +106,10 @@ class Variables:
         return filled
 
     def _command_line(self, server: ServerConfig) -> list[str]:
-        """Cursor takes a whole command line in `command`. A path with a space in it stays whole."""
+        """Splits a `command` that is a whole command line, as Cursor allows.
+
+        A path with a space in it stays whole.
+        """
         first, *others = server.command.split()
         is_program = not re.search(r"[/\\$]", first) or os.path.isfile(first)
         if (
@@ -175,7 +178,10 @@ class Variables:
             raise EntryError(key, f"{name} is one of the router's own settings or credentials; {remedy}")
 
     def _input(self, input_id: str, key: str, used: dict[str, str]) -> str:
-        """An editor would ask its user. The prefix keeps an input such as `path` from meaning PATH."""
+        """Reads an editor's `${input:NAME}` from a variable.
+
+        The prefix keeps an input such as `path` from meaning PATH.
+        """
         name = "MCP_INPUT_" + re.sub(r"[^A-Za-z0-9]", "_", input_id).upper()
         if (value := self._look_up(name, key, used)) is not None:
             return value

@@ -84,7 +84,7 @@ def _check_config(config: Config, scan: Scan, specs: list[ModelSpec], report: Ch
 
 
 def _check_memory(config: Config, models: dict[str, EngineModel], report: CheckReport) -> None:
-    """Against empty devices, as what is in use now may be this node's own models."""
+    """Checks each model against empty devices, as what is in use now may be this node's own models."""
     devices = find_devices(config)
     readings = devices.read()
     report.devices = [_device_row(devices, index, reading) for index, reading in readings.items()]

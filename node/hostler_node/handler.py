@@ -104,7 +104,7 @@ class Handler:
         stream.on_change = on_change
 
     async def load(self, model: Model, trailer: route_pb2.Trailer) -> None:
-        """For a model that only has tools, this starts its servers."""
+        """Loads a model, or starts the servers of one that only has tools."""
         if isinstance(model, EngineModel):
             self._runner.allow_load(model.backend)  # an admin may have fixed the cause
             await self._runner.load(model.backend, trailer)
@@ -190,7 +190,10 @@ class Handler:
         )
 
     async def _infer(self, exchange: Exchange) -> None:
-        """A request that a rollout catches before it has run goes back to the master, and does not fail."""
+        """Relays inference.
+
+        A request that a rollout catches before it has run goes back to the master, and does not fail.
+        """
         declarations, request = self._declarations, exchange.request
         if request.infer.path not in ROUTES:
             raise BadRequest("this node does not know the route")

@@ -55,7 +55,10 @@ class Node:
         live.listeners.append(self._follow_reload)
 
     async def start(self) -> None:
-        """Raises ConfigError if the folder of models cannot be read."""
+        """Scans the models, and starts the node's services.
+
+        Raises ConfigError if the folder of models cannot be read.
+        """
         if refuses_servers(self.config):
             log.warning("engines run unconfined, and no tool server starts: %s", CANNOT_CONFINE)
         await self._launcher.end_orphans()

@@ -47,7 +47,7 @@ def describe_models(
 
 
 def within_limit(snapshot: route_pb2.Snapshot, limit: int = MAX_SNAPSHOT_BYTES) -> route_pb2.Snapshot:
-    """A master would hang up on one that is too large. Only messages can make it so, and they give way."""
+    """Drops warnings from a snapshot that is so large that a master would hang up on it."""
     if snapshot.ByteSize() > limit:
         for model in snapshot.models:
             model.error = model.error[:500]
@@ -63,7 +63,10 @@ def within_limit(snapshot: route_pb2.Snapshot, limit: int = MAX_SNAPSHOT_BYTES) 
 def describe_downloads(
     watcher: Watcher, declarations: Reconciler
 ) -> list[tuple[route_pb2.Download, route_pb2.Progress]]:
-    """One that has just ended counts until its model is offered, so that no request finds neither."""
+    """Describes the downloads.
+
+    One that has just ended counts until its model is offered, so that no request finds neither.
+    """
     described = [
         (route_pb2.Download(local_id=name, size=pin.size), route_pb2.Progress(bytes=pin.size))
         for name, pin in declarations.whole_but_not_offered().items()
@@ -170,7 +173,7 @@ def _describe_card(model: Model, card: ModelCard) -> route_pb2.ModelCard:
 
 
 def _bytes_on_gpus(model: EngineModel, resident: Resident[BackendSpec]) -> int:
-    """By what was set aside for it, as a reading would change the snapshot every few seconds."""
+    """Returns a model's reserved GPU memory. A reading would change the snapshot every few seconds."""
     if not resident.devices or not ENGINES[model.backend.engine].uses_gpu(model.backend):
         return 0
     return sum(resident.reserved.values()) if resident.spills else resident.needs.memory or model.size

@@ -63,7 +63,7 @@ class Watcher:
         self._scanned_at = 0.0
 
     async def first_scan(self) -> None:
-        """Raises ConfigError if the folder cannot be read."""
+        """Scans the models for the first time. Raises ConfigError if the folder cannot be read."""
         await asyncio.to_thread(self._make_default_folder)
         self._sandbox.model_files = await asyncio.to_thread(router_files.recorded_model_files, self._config)
         await self._scan()
@@ -106,7 +106,9 @@ class Watcher:
                 self._config.models.config_dir.mkdir(exist_ok=True)
 
     def _in_use(self) -> dict[str, Model]:
-        """The models that have a backend or tool servers running, which a fault of the disk must not end."""
+        """Returns the models that have a backend or tool servers running, which a fault of the disk must not
+        end.
+        """
         loaded = {
             name for name, model in self.scan.engine_models.items() if model.backend in self._runner.residents
         }
@@ -136,7 +138,7 @@ class Watcher:
     def _serve_meanwhile(
         self, found: Scan, declared: Mapping[str, Declared], in_use: dict[str, Model]
     ) -> None:
-        """An edited file serves as before until its new weights are whole. So does a loaded model."""
+        """Keeps serving a model's earlier revision until its new weights are whole."""
         for name in (found.downloads.keys() & self.scan.models.keys()) - found.models.keys():
             earlier, want = self.scan.models[name], found.downloads[name]
             mentions = earlier.backend.mentions() if isinstance(earlier, EngineModel) else []
@@ -173,7 +175,10 @@ class Watcher:
 
 
 def _model_files(scan: Scan, earlier: router_files.ModelFiles) -> router_files.ModelFiles:
-    """A file that is broken cannot say which env files it names, so none is released until it is fixed."""
+    """Collects the files that models name.
+
+    A file that is broken cannot say which env files it names, so none is released until it is fixed.
+    """
 
     def normalized(files: Iterable[str | Path | None]) -> frozenset[Path]:
         return frozenset(Path(os.path.normpath(file)) for file in files if file)

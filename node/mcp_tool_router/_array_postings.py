@@ -38,7 +38,10 @@ class ArrayPostings:
 
 
 def _highest(sums: NDArray[Any], count: int) -> NDArray[np.intp]:
-    """With their ties. Only those near the top are sorted, as a row of mostly zeros is slow to partition."""
+    """Returns the positions of the highest sums, with their ties.
+
+    Only those near the top are sorted, as a row of mostly zeros is slow to partition.
+    """
     near: NDArray[np.intp] = (sums > sums.item(sums.argmax()) * NEAR_TOP).nonzero()[0]
     if len(near) < count:
         near = (sums > 0).nonzero()[0]

@@ -48,7 +48,7 @@ def _parse_json(text: str, where: str) -> Any:
 
 
 def load_tools(path: str | PathLike[str]) -> list[Any]:
-    """A JSON array of tools, or an object with one under `tools`."""
+    """Reads a JSON array of tools, or an object with one under `tools`."""
     document = _parse_json(read_text(Path(path)), str(path))
     if isinstance(document, dict):
         holder = document["result"] if isinstance(document.get("result"), dict) else document
@@ -59,7 +59,9 @@ def load_tools(path: str | PathLike[str]) -> list[Any]:
 
 
 def load_cases(path: str | PathLike[str]) -> list[Case]:
-    """JSON Lines if the name ends in `.jsonl`, and otherwise CSV with `question` and `expected` columns."""
+    """Reads JSON Lines if the name ends in `.jsonl`, and otherwise CSV with `question` and `expected`
+    columns.
+    """
     cases = _load(path, [_CASE_COLUMNS])
     if not cases:
         raise ValueError(f"{path}: has no cases; add a question with its expected tool")
@@ -67,7 +69,10 @@ def load_cases(path: str | PathLike[str]) -> list[Case]:
 
 
 def load_log(path: str | PathLike[str]) -> list[Case]:
-    """Each `query` with the `tools` that were called, which may be none. A file of cases will do too."""
+    """Reads each `query` with the `tools` that were called, which may be none.
+
+    A file of cases will do too.
+    """
     entries = _load(path, [_LOG_COLUMNS, _CASE_COLUMNS])
     if not any(entry.expected for entry in entries):
         raise ValueError(f"{path}: has no calls; add a query with the tools that were called")
@@ -137,7 +142,7 @@ def _csv_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Ca
 def _find_header(
     lines: list[str], file: str, layouts: Sequence[_Columns]
 ) -> tuple[int, str, list[str], _Columns]:
-    """The header names its own separator, and whatever stands above it is a title."""
+    """Finds a table's header, which shows its own separator. Whatever stands above it is a title."""
     for (number, line), delimiter, columns in product(enumerate(lines[:MAX_TITLE_ROWS]), ",;\t|", layouts):
         header = [re.sub(r'^[\s"]+|[\s"]+$', "", cell).lower() for cell in line[:10_000].split(delimiter)]
         if all(column in header for column in columns):

@@ -13,7 +13,7 @@ HISTORY_PLACE = 3  # the last topic's best tool ranks no lower
 
 
 def leading(scores: Scores, count: int) -> Scores:
-    """The best `count`, and any that tie with the last of them."""
+    """Returns the best `count` scores, and any that tie with the last of them."""
     if not 0 < count < len(scores):
         return scores
     cutoff = nlargest(count, scores.values())[-1]

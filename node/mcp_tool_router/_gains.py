@@ -19,7 +19,7 @@ MIN_EVIDENCE = 0.3  # two words that were taught once, or one that was taught tw
 
 
 class Scored(NamedTuple):
-    """Each is empty for no match."""
+    """A question's scores. Each is empty for no match."""
 
     learned: Scores
     unlearned: Scores
@@ -28,7 +28,7 @@ class Scored(NamedTuple):
 def word_gains(
     sums: Sums, words: Mapping[str, float], positions: Mapping[str, int], in_catalog: Mapping[str, int]
 ) -> Scores:
-    """Each word gives each tool its share of the calls that followed the word.
+    """Scores each tool by its share of the calls that followed each word.
 
     Only the tools in `positions` count, so one that is gone or hidden takes nothing from the others.
     """
@@ -43,7 +43,7 @@ def word_gains(
 
 
 def is_match_alone(sums: Sums, words: Mapping[str, float], tool: str, gain: float) -> bool:
-    """For the tool that has gained most, under a question that matches nothing else.
+    """Returns whether learning alone makes a match of the tool that gained most, when nothing else matches.
 
     Failing open finds any tool, so a word or two among many strange ones must not put an end to it.
     """

@@ -21,7 +21,7 @@ class Imprint(NamedTuple):
 
 
 def hashed_words(words: Mapping[str, float]) -> dict[str, float]:
-    """Empty for a question of filler alone, such as "and last month?"."""
+    """Hashes a question's words. It is empty for filler alone, such as "and last month?"."""
     usable = (word for word in words if len(word) <= MAX_WORD_LENGTH and not word.isdigit())
     weakest_first = sorted(islice(usable, MAX_WORDS), key=words.__getitem__)
     weights = {hashed(word): words[word] for word in weakest_first}

@@ -72,7 +72,7 @@ class KeywordIndex:
         self._stand_ins = lru_cache(CACHED_WORDS)(self._find_stand_ins)
 
     def terms(self, words: Mapping[str, float]) -> dict[str, tuple[tuple[str, float], ...]]:
-        """For each word of a question, the stems that it searches and how much each counts."""
+        """Returns, for each word of a question, the stems that it searches and how much each counts."""
         found: dict[str, tuple[tuple[str, float], ...]] = {}
         budget = MAX_LOOSE_WORDS
         for word, weight in words.items():
@@ -84,7 +84,10 @@ class KeywordIndex:
         return found
 
     def score(self, terms: Terms, best: int | None = None, also: Collection[int] = ()) -> Scores:
-        """With `best`, it may leave out every tool but that many of the highest, their ties, and `also`."""
+        """Scores the tools.
+
+        With `best`, it may leave out every tool but that many of the highest, their ties, and `also`.
+        """
         # Each stem once, at its greatest weight.
         weights = dict(sorted(terms, key=itemgetter(1)))
         if not weights:

@@ -34,12 +34,12 @@ class Learned:
 
     @property
     def calls(self) -> dict[str, float]:
-        """By tool, how many calls it stands for. Old calls and repeated ones count for less than 1."""
+        """How many calls it stands for, by tool. Old calls and repeated ones count for less than 1."""
         with locked_sums(self) as sums:
             return dict(sums.calls)
 
     def add(self, imprint: Imprint, tool_names: Collection[str]) -> None:
-        """As `ToolRouter.learn`, for a question whose `ToolRouter.imprint` was kept in place of its text."""
+        """Learns as `ToolRouter.learn` does, from a question's imprint in place of its text."""
         self._add(Sums.of_question(imprint, tool_names, self._today()))
 
     def merge(self, other: "Learned") -> None:
@@ -77,7 +77,7 @@ class Learned:
             return cls._decoded(file.read(MAX_SAVED_BYTES + 1), f"{path}:", clock)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Learned"], tuple[bytes]]:
-        """For `pickle` and `copy`, which cannot take a lock."""
+        """Supports `pickle` and `copy`, which cannot take a lock."""
         return self.from_bytes, (self.to_bytes(),)
 
     @classmethod
@@ -107,7 +107,10 @@ def has_calls(learned: Learned) -> bool:
 
 @contextmanager
 def locked_sums(learned: Learned) -> Iterator[Sums]:
-    """Faded up to today. It is no method, as users are not offered the sums."""
+    """Yields the sums under their lock, faded up to today.
+
+    It is no method, as users are not offered the sums.
+    """
     with learned._lock:
         learned._sums.fade_to(learned._today())
         yield learned._sums

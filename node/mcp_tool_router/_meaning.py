@@ -52,7 +52,9 @@ class MeaningIndex:
         return _matrix(self._embed_question(questions, query=True), len(questions))
 
     def similarities(self, questions: Sequence[str]) -> tuple[Vectors, Vectors]:
-        """The questions' vectors, and their cosines: a row for each question, and a column for each tool."""
+        """Returns the questions' vectors, and their cosines: a row for each question, and a column for each
+        tool.
+        """
         tools = self._tool_vectors()
         vectors = self.vectors(questions)
         if vectors.shape[1] != tools.shape[1]:
@@ -64,7 +66,7 @@ class MeaningIndex:
         return vectors, cosines
 
     def is_weak(self, question: str, cosines: Vectors, keywords: Sequence[Mapping[int, float]]) -> bool:
-        """Whether no tool fits the question, or a sentence of it, better than one would by chance."""
+        """Returns whether no tool fits the question, or a sentence of it, better than one would by chance."""
         best, tools = float(cosines.max()), cosines.shape[1]
         if best >= HIGHEST_BAR:
             return False
@@ -98,7 +100,7 @@ class MeaningIndex:
 
 
 def standout(cosines: Vectors, floor: float | None) -> dict[int, float]:
-    """How far each similar tool stands out from the catalog, in standard deviations. Always positive."""
+    """Returns how far each similar tool stands out from the catalog, in standard deviations."""
     deviations = (cosines - cosines.mean()) / max(float(cosines.std()), MIN_SPREAD)
     similar = np.flatnonzero(cosines > 0 if floor is None else cosines >= floor)
     return dict(

@@ -10,7 +10,7 @@ RESERVED = ("search_tools", "call_tool")
 
 
 def public_names(tools: Sequence[tuple[str, str]]) -> list[str]:
-    """For each server and tool: its own name, or `server_tool` if that clashes, or else a hash too."""
+    """Names each tool: by its own name, as `server_tool` if that clashes, or else with a hash too."""
     names = [_safe(tool) for _, tool in tools]
     for fallback in (_with_server, _with_hash):
         counts = Counter([*names, *RESERVED])

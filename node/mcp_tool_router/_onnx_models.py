@@ -47,7 +47,7 @@ def _listed(fastembed: ModuleType) -> set[str]:
 
 
 def _download(hub: ModuleType, model: str, options: dict[str, Any]) -> Path:
-    """A warm start asks nothing of the hub."""
+    """Returns the model's folder, and asks the hub only if it is not in the cache."""
     cache = options["cache_dir"]
     for weights in _WEIGHTS:
         if isinstance(file := hub.try_to_load_from_cache(model, weights, cache_dir=cache), str):

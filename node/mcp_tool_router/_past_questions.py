@@ -36,7 +36,7 @@ class PastQuestions:
         self._version = version
 
     def gains(self, vector: Vectors, cosines: Vectors) -> Scores:
-        """In the unit of `standout`: deviations of the question's `cosines` with the catalog."""
+        """Returns each tool's gain from similar past questions, in the unit of `standout`."""
         if not (used := len(self._rows)):
             return {}
         calls, likeness = self._calls[:used], np.einsum("td,d->t", self._totals[:used], vector)

@@ -21,7 +21,7 @@ _CALLER = ""  # the proxy has one key at most
 
 
 class LearningSearch(RouterSearchTransform, Middleware):
-    """Add it to a server both as a transform and as middleware.
+    """A search that learns from calls. Add it to a server both as a transform and as middleware.
 
     The file is what has been learned. Each lesson is merged into it under a lock, so several proxies may
     share one, and deleting it starts afresh.

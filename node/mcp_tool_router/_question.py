@@ -22,7 +22,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?;])[\"')]?\s+|\n+|(?<=[\u3002\uff01\uff1f])
 
 
 def _ends(text: str, size: int) -> str:
-    """What is asked comes before or after what is pasted, and seldom inside it."""
+    """Cuts a long text to its start and end, as a question is seldom inside what was pasted."""
     return text if len(text) <= size else f"{text[: size // 2]}\n{text[-size // 2 :]}"
 
 
@@ -31,7 +31,10 @@ def trimmed(text: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    """Empty unless there are several. Each may ask for a different tool."""
+    """Splits a text into sentences, each of which may ask for another tool.
+
+    It is empty unless there are several.
+    """
     found = [
         part
         for part in _SENTENCE_END.split(text)

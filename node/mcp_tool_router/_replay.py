@@ -26,7 +26,10 @@ def replay(
     cases: Sequence[Case],
     progress: Callable[[int, int], None] | None,
 ) -> Replayed:
-    """Every call teaches, whatever its rank here, as the log says that it was made."""
+    """Ranks a log of calls while learning from it.
+
+    Every call teaches, whatever its rank here, as the log says that it was made.
+    """
     known = {read_tool(tool).name for tool in router.tools}
     called = [name for entry in log for name in entry.expected]
     unknown = [name for name in called if name not in known]

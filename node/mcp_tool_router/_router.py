@@ -78,13 +78,15 @@ class ToolRouter:
     def rank(
         self, query: str, history: Iterable[str] = (), *, limit: int | None = None
     ) -> list[tuple[str, float]]:
-        """The name and score of every matching tool, or of the first `limit`, best first."""
+        """Returns the name and score of every matching tool, or of the first `limit`, best first."""
         scores = _merged(query, [scored.learned for scored in self._score(query, history, limit)])
         order = best_first(scores, limit)
         return list(zip(map(self._names.__getitem__, order), map(scores.__getitem__, order), strict=True))
 
     def select(self, query: str, history: Iterable[str] = ()) -> list[Any]:
-        """The pinned and built-in tools, and the best `max_tools` others: your objects, in catalog order."""
+        """Returns the pinned and built-in tools, and the best `max_tools` others: your objects, in catalog
+        order.
+        """
         limit = self.max_tools + len(self._pinned)
         scores = _merged(query, [scored.learned for scored in self._score(query, history, limit)])
         ranked = [self._ranked[tool] for tool in best_first(scores, limit)]
@@ -101,11 +103,13 @@ class ToolRouter:
         self.learned.add(self.imprint(query), [name for name in names if name in self._scorer.positions])
 
     def imprint(self, query: str) -> Imprint:
-        """All that learning takes from a question. It has none of its text."""
+        """Returns all that learning takes from a question. It has none of its text."""
         return self._scorer.imprint(trimmed(query))
 
     def review(self, query: str, history: Iterable[str] = (), *, limit: int | None = None) -> Review:
-        """The names that `rank` gives, those it would give had nothing been learned, and the imprint."""
+        """Returns the names that `rank` gives, those it would give had nothing been learned,
+        and the imprint.
+        """
         ranked, unlearned = (
             [self._names[tool] for tool in best_first(_merged(query, turns), limit)]
             for turns in zip(*self._score(query, history, limit), strict=True)
@@ -113,7 +117,7 @@ class ToolRouter:
         return Review(ranked, unlearned, self.imprint(query))
 
     def _score(self, query: str, history: Iterable[str], limit: int | None) -> list[Scored]:
-        """The question, and then the earlier messages that name a topic, newest first."""
+        """Scores the question, and then the earlier messages that name a topic, newest first."""
         rrf = RankFusion(self.rrf_k, self.max_tools + len(self._pinned)) if self.fusion == "rrf" else None
         asking = Asking(self.learned, self.min_similarity, rrf, limit=None)
         earlier: list[Scored] = []

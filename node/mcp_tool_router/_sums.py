@@ -20,7 +20,7 @@ OTHERS = ""  # stands for the tools that a word had no room for
 
 
 class Centroid(NamedTuple):
-    """Replaced and never changed, so that a reader can keep one."""
+    """An immutable mean of vectors, so that a reader can keep one while it is replaced."""
 
     calls: float
     total: "array[float]"  # of the questions' unit vectors
@@ -57,7 +57,7 @@ class Sums:
         return len(ours) == len(signature) and dist(ours, signature) <= MAX_SIGNATURE_DISTANCE * hypot(*ours)
 
     def add(self, other: "Sums") -> None:
-        """Both must be of the same day. Calls and vectors count only as far as their words still did."""
+        """Adds the sums of the same day. Calls and vectors count only as far as their words still did."""
         offered, taken = dict.fromkeys(other.calls, 0.0), dict.fromkeys(other.calls, 0.0)
         for word, theirs in other.words.items():
             ours = self.words.setdefault(word, {})
@@ -82,7 +82,7 @@ class Sums:
         self.version = object()
 
     def fade_to(self, day: int) -> None:
-        """A whole day at a time, so that the same question gets the same answer all day."""
+        """Fades the sums by whole days, so that a question gets the same answer all day."""
         factor, self.day = 0.5 ** (max(day - self.day, 0) / HALF_LIFE_DAYS), day
         if factor == 1:
             return
@@ -98,7 +98,7 @@ class Sums:
         return len(lengths) == 1 and self.has_vectors_of(other.signature)
 
     def _hold_caps(self) -> None:
-        """The weakest go first, which fading makes the oldest among those that were called alike."""
+        """Drops the weakest entries past the size limits. Among equals, fading makes those the oldest."""
         if len(self.calls) > MAX_TOOLS:
             weakest_first = sorted(self.calls, key=self.calls.__getitem__)
             self._keep(weakest_first[-int(MAX_TOOLS * KEPT_AFTER_PRUNING) :], 0)
@@ -121,7 +121,10 @@ class Sums:
 
 
 def _keep_strongest(counts: dict[str, float]) -> None:
-    """The rest still count towards the word's total, or a common word would pass for a telling one."""
+    """Drops a word's weakest tools.
+
+    They still count towards its total, or a common word would seem distinctive.
+    """
     if len(counts) > MAX_TOOLS_A_WORD:
         weakest_first = sorted((tool for tool in counts if tool != OTHERS), key=counts.__getitem__)
         for tool in weakest_first[:-MAX_TOOLS_A_WORD]:

@@ -31,7 +31,10 @@ def encode(sums: Sums) -> bytes:
 
 
 def decode(data: bytes) -> Sums:
-    """Raises ValueError, whose message follows the name of where the data came from."""
+    """Parses a learned file.
+
+    Raises ValueError, whose message follows the name of where the data came from.
+    """
     try:
         document = json.loads(data)
         if document["kind"] == KIND and document["format"] == FORMAT:

@@ -41,7 +41,9 @@ def _schema_of(tool: Any) -> Any:
 
 
 def built_in_name(tool: Any) -> str | None:
-    """For a tool that the provider defines, such as web search, whose text gives nothing to rank it by."""
+    """Returns the name of a tool that the provider defines, such as web search, which has no
+    text to rank by.
+    """
     kind, name = _get(tool, "type"), _get(tool, "name")
     if isinstance(name, str):
         return name if isinstance(kind, str) and _ANTHROPIC_BUILT_IN.fullmatch(kind) else None
@@ -106,6 +108,6 @@ def _nested(schema: Mapping[str, Any]) -> list[Any]:
 
 
 def describe_tool(tool: Any) -> tuple[str, str]:
-    """A tool's name, and all of its text that is searched."""
+    """Returns a tool's name, and all of its text that is searched."""
     text = read_tool(tool)
     return text.name, " ".join(filter(None, text))

@@ -29,7 +29,10 @@ _SCRIPT_RUN = re.compile(rf"([{_CJK}]+)|([^\s{_CJK}]+)")
 
 
 def split_words(text: str) -> list[str]:
-    """Case-folded words, stopwords among them. Text in scripts without spaces gives pairs of characters."""
+    """Splits text into case-folded words, stopwords among them.
+
+    Text in scripts without spaces gives pairs of characters.
+    """
     if text.isascii():
         if text.isalpha() and text[1:].islower():  # one plain word, as most of a catalog's runs are
             return [text.lower()]
@@ -58,7 +61,7 @@ def _spaced(text: str) -> str:
 
 
 def tokenize(text: str) -> list[str]:
-    """The content words of a text.
+    """Returns the content words of a text.
 
     >>> tokenize("getSalesData for the_year")
     ['sales', 'data', 'year']
@@ -67,7 +70,9 @@ def tokenize(text: str) -> list[str]:
 
 
 def match_strength(query_word: str, doc_word: str, mode: Match = "fuzzy") -> float:
-    """1.0 for equal words, 0.9 if one is a prefix of the other, 0.7 for a similar spelling, else 0."""
+    """Returns 1.0 for equal words, 0.9 if one is a prefix of the other, 0.7 for a similar
+    spelling, else 0.
+    """
     if query_word == doc_word:
         return 1.0
     shorter, longer = sorted((query_word, doc_word), key=len)

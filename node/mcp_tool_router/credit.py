@@ -57,7 +57,7 @@ class RecentQuestions:
             self._by_caller.popitem(last=False)
 
     def credit(self, caller: Hashable, tool: str, now: float) -> list[Question]:
-        """The questions that a call answers, in the order they were asked.
+        """Returns the questions that a call answers, in the order they were asked.
 
         1. It answers the newest question that showed the tool. If none did, the caller knew of the tool
            by itself, and it answers the newest question, unless that has been answered already.

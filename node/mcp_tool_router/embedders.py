@@ -42,7 +42,7 @@ _PROMPTS = {
 
 class Embedder(Protocol):
     def __call__(self, texts: Sequence[str], *, query: bool) -> Any:
-        """One vector for each text. `query` is true for questions, and false for tools."""
+        """Returns one vector for each text. `query` is true for questions, and false for tools."""
 
 
 def sentence_transformers_embedder(model: str = DEFAULT_SENTENCE_MODEL, **options: Any) -> Embedder:
@@ -90,7 +90,9 @@ def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
         encoder = load_encoder(library, _ONNX_COPIES.get(model, model), options)
 
     def embed_one(text: str) -> Any:
-        """int8 scales are set for a whole batch, so its texts would sway each other's vectors."""
+        """Embeds one text alone, as int8 scales are set for a whole batch, whose texts would
+        sway each other.
+        """
         return next(iter(encoder.embed([text])))
 
     def embed(texts: Sequence[str], *, query: bool) -> Any:
@@ -107,7 +109,10 @@ NAMES = ("sentence-transformers", "onnx")
 
 
 def named_embedder(name: str | None, model: str | None = None) -> Embedder:
-    """For one of NAMES. With none, it is sentence-transformers, unless only the `onnx` extra is there."""
+    """Returns the embedder for one of NAMES.
+
+    With none, it is sentence-transformers, unless only the `onnx` extra is there.
+    """
     if name == "onnx" or (not name and not find_spec("sentence_transformers") and find_spec("fastembed")):
         return onnx_embedder(model or DEFAULT_ONNX_MODEL)
     return sentence_transformers_embedder(model or DEFAULT_SENTENCE_MODEL)

@@ -60,7 +60,7 @@ class Report:
 
 
 def payload_size(tool: Any) -> int:
-    """The characters of a tool's JSON. A token is about four."""
+    """Returns the length of a tool's JSON. A token is about four characters."""
     return len(json.dumps(tool, default=_plain, ensure_ascii=False))
 
 

@@ -62,7 +62,7 @@ def test_where_no_node_has_them_all_a_model_follows_its_toolset_and_moves_no_oth
 async def test_a_restarted_master_moves_no_toolset_from_a_node_that_has_yet_to_rejoin(tmp_path):
     async def home_of(master, name):
         job = Job(RequestRecord("", "", "", 0), route_pb2.Request(call_tool={}, public_id=name))
-        return (await master.placement.place(job))[1].node.node_id
+        return (await master.picker.place(job))[1].node.node_id
 
     for node_id, names, asked in (("x", "dev", "dev"), ("y", "dev A", "A")):
         async with embedded_master(tmp_path) as master:

@@ -96,7 +96,10 @@ class RequestFields(msgspec.Struct):
     fallbacks: msgspec.Raw = msgspec.Raw()
 
     def asks_for_usage(self) -> bool:
-        """Malformed options count as asking, so that they reach the engine as they were sent."""
+        """Returns whether the client wants usage in its stream.
+
+        Malformed options count as asking, so that they reach the engine as they were sent.
+        """
         try:
             options = _decode_options(self.stream_options or b"null")
         except ValueError:
@@ -142,7 +145,7 @@ class Api:
         return any(path == route.path for route in self.routes)
 
     def read_request(self, route: ApiRoute, body: bytes, content_type: str) -> RequestFields:
-        """Raises BadRequest."""
+        """Returns the fields of a request that routing needs. Raises BadRequest."""
         try:
             return _decode_fields(body) if route.is_json else RequestFields()
         except ValueError as error:

@@ -46,7 +46,7 @@ class ProgressLine(msgspec.Struct, omit_defaults=True):
 
 
 def decode_header(value: str) -> str | None:
-    """The text that a header stands for, or None if its base64 form is malformed."""
+    """Returns the text that a header stands for, or None if its base64 form is malformed."""
     if not (value.startswith("=?base64?") and value.endswith("?=")):
         return value
     try:

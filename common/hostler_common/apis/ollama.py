@@ -41,7 +41,7 @@ class Ollama(Api):
     last_event = re.compile(rb'"done": ?true')
 
     def owns(self, path: str) -> bool:
-        """A wrong base URL counts too, as its clients cannot show an error of another shape."""
+        """Claims paths under a wrong base URL too, as its clients cannot show an error of another shape."""
         paths = (*(route.path for route in self.routes), *_MANAGING, VERSION, TAGS, LOADED, SHOW)
         return path.removesuffix("/").endswith(paths)
 

@@ -56,7 +56,7 @@ class Authority:
         return names_in(self.pem)
 
     def issue(self, names: Sequence[str], period: Period) -> KeyPair:
-        """The certificate has a new key of its own."""
+        """Issues a server certificate, with a new key of its own."""
         key = ec.generate_private_key(CURVE)
         subject = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Hostler")])
         issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
@@ -72,7 +72,7 @@ class Authority:
 
 
 def names_in(authority_pem: bytes) -> list[str]:
-    """The names and addresses that an authority is limited to."""
+    """Returns the names and addresses that an authority is limited to."""
     extensions = x509.load_pem_x509_certificate(authority_pem).extensions
     permitted = extensions.get_extension_for_class(x509.NameConstraints).value.permitted_subtrees
     return [str(name.value).partition("/")[0] for name in permitted or ()]

@@ -1,4 +1,4 @@
-"""Reads the TLS files that the config names, and refuses those that could not serve. Blocking."""
+"""Reads the TLS files that the config names, and refuses those that could not serve. It blocks."""
 
 import ssl
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from hostler_common.errors import ConfigError, Problem
 
 
 class KeyPair(NamedTuple):
-    """Both are in PEM format."""
+    """A private key and its certificate chain, both in PEM format."""
 
     key: bytes
     chain: bytes
@@ -29,7 +29,7 @@ class Certificates:
 
 
 def read_certificates(config: Config) -> Certificates:
-    """Raises ConfigError."""
+    """Reads the TLS files that this role uses. Raises ConfigError."""
     role, http, http_chain, route, authority = config.cluster.role, None, b"", None, None
     if (tls := config.server.tls) and tls.cert_file and role != "node":
         with _as_config_error(config, "server.tls"):
@@ -47,14 +47,14 @@ def read_certificates(config: Config) -> Certificates:
 
 
 def server_context(cert_file: Path, key_file: Path | None = None) -> ssl.SSLContext:
-    """Raises OSError."""
+    """Builds a server's TLS context. Raises OSError."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(cert_file, key_file, password="")  # or OpenSSL would prompt for one
     return context
 
 
 def renewable_context(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLContext:
-    """For a listener. Each handshake switches to the `current` context, whether or not it names a server."""
+    """Returns a listener's context that switches to the `current` one at each handshake."""
 
     def use_current(connection: Any, *_: object) -> None:
         connection.context = current()

@@ -24,7 +24,7 @@ def new_key(role: str) -> str:
 
 
 def without_keys(text: str) -> str:
-    """For a client's text, which may hold a key that was pasted in the wrong place."""
+    """Redacts any Hostler key that a client has pasted in the wrong place."""
     return _MADE_BY_US.sub("[redacted]", text) if "hostler-" in text else text
 
 
@@ -56,7 +56,7 @@ def peer_is_allowed(host: str, networks: Iterable[IPv4Network | IPv6Network]) ->
 
 
 def secret_from_environment(name: str, environ: Mapping[str, str], *, several: bool = False) -> str | None:
-    """The value of HOSTLER_<name>, of its _FILE form, or of their TENSORS_ROUTER_ spellings.
+    """Returns the value of HOSTLER_<name>, of its _FILE form, or of their TENSORS_ROUTER_ spellings.
 
     With `several`, the file may have more than one line.
     """
@@ -85,7 +85,7 @@ def _read_secret(path: Path, variable: str, several: bool) -> str:
 
 
 def credential_problems(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key and message of a credential that is unsafe, reused or missing."""
+    """Yields the key and the message for each credential that is unsafe, reused or missing."""
     auth, cluster = config.auth, config.cluster
     owners: dict[str, str] = {}
     for key, values in (

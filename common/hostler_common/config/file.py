@@ -112,7 +112,7 @@ def read_config(
 
 
 def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key and message of a rule that is about several settings together."""
+    """Yields the key and the message for each broken rule that involves several settings."""
     yield from credential_problems(config)
     yield from _cluster_problems(config)
     yield from _tls_problems(config)

@@ -1,4 +1,4 @@
-"""The master's own certificate authority for HTTPS, in the folder `server.tls.private_ca`. Blocking."""
+"""The master's own certificate authority for HTTPS, in the folder `server.tls.private_ca`. It blocks."""
 
 import secrets
 import ssl

@@ -10,7 +10,7 @@ from hostler_common.config.settings import Config
 
 
 def state_dir(config: Config) -> Path:
-    """Each node has its own, as several may share one `cluster.store_dir`."""
+    """Returns this node's own folder in `cluster.store_dir`, which several nodes may share."""
     return config.cluster.store_dir / f"node-{re.sub(':', '_', config.cluster.node_id)}"
 
 

@@ -107,7 +107,7 @@ def _compare(running: Config, wanted: Config, hosts_models: bool) -> Reloaded:
 
 
 def _opened_routes(running: Config, merged: Config) -> Iterator[tuple[str, str]]:
-    """A file that is cut short is often valid, and must not take the locks off a running router."""
+    """Yields a problem if a reload would remove the last key, as a file that was cut short often would."""
     if merged.cluster.role == "node" or merged.security.profile != "secure":
         return
     opened = "without it, routes would be open to anyone; put another key here, or restart to open them"

@@ -64,12 +64,18 @@ def files_of(config: Config) -> RouterFiles:
 
 
 def records_folder() -> Path:
-    """It is not with the user's state, which children may write."""
+    """Returns the folder of the routers' records.
+
+    It is not with the user's state, which children may write.
+    """
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hostler/routers")
 
 
 def record(config: Config, model_files: ModelFiles | None = None) -> None:
-    """The record outlasts the router, whose files stay while it is stopped. None keeps its model files."""
+    """Records where this router keeps its files.
+
+    The record outlasts the process, as the files do. Without `model_files`, those recorded earlier are kept.
+    """
     own = records_folder() / f"{hashlib.sha256(os.fsencode(config.file)).hexdigest()[:16]}.json"
     try:
         with _recording:
@@ -102,7 +108,10 @@ def _current_records() -> dict[Path, RouterFiles]:
 
 
 def _key_files(config: Config) -> Iterator[Path]:
-    """Only those that exist are named from guesses, as each one keeps new files out of its folder."""
+    """Yields the files that hold keys.
+
+    A guessed path counts only if it exists, as each one keeps children from making new files in its folder.
+    """
     yield from config.store_key_files
     for tls in filter(None, (config.server.tls, config.cluster.tls)):
         yield from filter(None, [tls.key_file])

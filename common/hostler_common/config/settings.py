@@ -105,7 +105,7 @@ def _as_items(value: object) -> object:
 
 
 def _as_sizes(value: object) -> object:
-    """A comma between digits may be a decimal one, and is left to be refused."""
+    """Splits a list of sizes. A comma between digits may be a decimal one, and is left to be refused."""
     return re.split(r"(?<=[A-Za-z])[\s,;]+", value.strip()) if isinstance(value, str) else value
 
 
@@ -130,7 +130,7 @@ def _network(value: object) -> IPv4Network | IPv6Network:
 
 
 def _origin(value: str) -> str:
-    """As a browser or an app sends it: in lower case, in ASCII, and without its scheme's usual port."""
+    """Normalizes an origin as a browser sends it: in lower case, in ASCII, and without a default port."""
     origin = value.strip().lower()
     if origin == "null":
         raise ValueError("must not be null, which any site can send; serve the page from an address")
@@ -147,7 +147,7 @@ def _origin(value: str) -> str:
 
 
 def _host(value: str) -> str:
-    """As a certificate or a URL has it: in lower case, and in ASCII."""
+    """Normalizes a host name as a certificate has it: in lower case, and in ASCII."""
     host = value.strip().lower()
     with suppress(ValueError):
         return str(ip_address(host.strip("[]")))
@@ -166,7 +166,7 @@ def no_listener_flags(arguments: list[str]) -> list[str]:
 
 
 def parse_labels(value: object) -> dict[str, str]:
-    """From keys and values, or from `name=value` items."""
+    """Parses labels from a mapping, or from `name=value` items."""
     if isinstance(items := _as_items(value), list):
         value = {name: text for name, _, text in (str(item).partition("=") for item in items)}
         if len(value) < len(items):
@@ -216,7 +216,7 @@ Megabytes = Annotated[float, Field(gt=0, le=1024 * 1024)]
 
 
 def default(text: Any) -> Any:
-    """A default written as it would be in the file, and parsed like it."""
+    """Declares a default that is written as in the file, and parsed like it."""
     return Field(default=text, validate_default=True)
 
 

@@ -1,4 +1,4 @@
-"""The key that encrypts stored secrets. It has a file of its own, outside the database. Blocking."""
+"""The key that encrypts stored secrets. It has a file of its own, outside the database. It blocks."""
 
 import base64
 import os
@@ -14,13 +14,13 @@ from hostler_common.config.settings import Config
 
 
 def read_store_key(config: Config) -> str | None:
-    """None until this host has stored a secret. Raises OSError."""
+    """Returns the store's key, or None if this host has never stored a secret. Raises OSError."""
     file = next((file for file in config.store_key_files if file.exists()), None)
     return file.read_text("utf-8-sig", "replace").strip() if file else None
 
 
 def ensure_store_key(config: Config) -> str:
-    """Raises OSError."""
+    """Returns the store's key, and makes one if there is none. Raises OSError."""
     if not (key := read_store_key(config)):
         config.cluster.store_dir.mkdir(parents=True, exist_ok=True)
         # A master and the node in its process may both be first.

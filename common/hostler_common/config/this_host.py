@@ -1,4 +1,4 @@
-"""The addresses and names by which others may reach this host. Blocking."""
+"""The addresses and names by which others may reach this host. It blocks."""
 
 import re
 import socket
@@ -12,7 +12,7 @@ _LOCAL_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc", "lxd", "podman")
 
 
 def interfaces() -> list[IPv4Interface]:
-    """IPv4 alone, as the HTTP listener is. Those that other hosts can most likely reach come first."""
+    """Returns this host's IPv4 interfaces. Those that other hosts can most likely reach come first."""
     links, found = psutil.net_if_stats(), []
     for name, addresses in psutil.net_if_addrs().items():
         for each in (each for each in addresses if each.family == socket.AF_INET):
@@ -25,6 +25,6 @@ def interfaces() -> list[IPv4Interface]:
 
 
 def host_names() -> list[str]:
-    """Those that a certificate can hold."""
+    """Returns those of this host's names that a certificate can hold."""
     names = dict.fromkeys(name.lower() for name in (socket.gethostname(), socket.getfqdn()))
     return [name for name in names if re.fullmatch(DNS_NAME, name)]

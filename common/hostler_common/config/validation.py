@@ -24,7 +24,7 @@ _REMEDIES = {
 
 
 def problems_from(error: ValidationError, file: str) -> list[Problem]:
-    """The offending value is left out, as it may be a secret."""
+    """Turns pydantic's errors into problems. The offending value is left out, as it may be a secret."""
     problems = []
     for detail in error.errors(include_input=False):
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"])

@@ -16,7 +16,7 @@ MAX_NESTED_VALUES = 10_000  # under one key. The file's size does not bound them
 
 class _Loader(yaml.SafeLoader):
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
-        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        """Joins the two halves in which JSON escapes an emoji, which PyYAML leaves apart."""
         node = super().compose_scalar_node(anchor)
         try:
             node.value = join_surrogates(node.value)
@@ -50,14 +50,14 @@ def _is_unset(node: yaml.Node) -> bool:
 
 
 def _plain_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
-    """A string or a list of strings. Anything deeper becomes {}, which no key accepts."""
+    """Returns a string or a list of strings. Anything deeper becomes {}, which no key accepts."""
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
     return str(node.value) if isinstance(node, yaml.ScalarNode) else {}
 
 
 def _nested_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
-    """As `_plain_value`, but with keys and values, alone or in a list. Raises ValueError with the remedy."""
+    """Returns a plain value or a mapping, alone or in a list. Raises ValueError with the remedy."""
     room = MAX_NESTED_VALUES
 
     def value_of(node: yaml.Node, depth: int) -> str | list[object] | dict[str, object]:

@@ -18,7 +18,7 @@ class BodyBudget:
         self._requests = 0
 
     def take(self, size: int, own: int) -> None:
-        """For `size` more bytes of a request that holds `own` already. Raises Unavailable."""
+        """Reserves `size` more bytes for a request that already holds `own`. Raises Unavailable."""
         if not size:
             return
         needed, requests = self._held + size, self._requests + (own == 0)
@@ -31,6 +31,6 @@ class BodyBudget:
         self._held, self._requests = self._held + size, requests
 
     def give_back(self, size: int) -> None:
-        """For all that one request holds."""
+        """Releases all the bytes that one request holds."""
         self._held -= size
         self._requests -= size > 0

@@ -24,7 +24,7 @@ class Link:
         self.batches_received = 0
 
     async def run(self) -> None:
-        """Move frames until the pipe ends, then raise LinkDown."""
+        """Moves frames until the pipe ends, then raises LinkDown."""
         try:
             await race(self._read(), self._write(), self._keep_alive())
         finally:

@@ -24,7 +24,7 @@ M = TypeVar("M", Request, Reply, Failure, Trailer)
 
 
 def _detached(part: M) -> M:
-    """A copy, because any part of a parsed batch keeps all of it in memory, with other streams' data."""
+    """Copies a message, because any part of a parsed batch keeps the whole batch in memory."""
     copy = type(part)()
     copy.CopyFrom(part)
     return copy
@@ -92,7 +92,7 @@ class Multiplexer:
         self._queue(stream)
 
     def fail(self, stream: Stream, failure: Failure, trailer: Trailer | None = None) -> None:
-        """End a stream with an error, after the data already sent on it."""
+        """Ends a stream with an error, after the data already sent on it."""
         if not stream.cancelled and stream.ending is None and not stream.written:
             stream.ending = {"end": True, "failure": failure, "trailer": trailer}
             self._queue(stream)
@@ -108,7 +108,7 @@ class Multiplexer:
         return data
 
     def close(self, stream: Stream) -> None:
-        """Forget a stream that we opened, cancelling whatever the peer still does for it."""
+        """Forgets a stream that we opened, and cancels whatever the peer still does for it."""
         if self.streams.pop(stream.id, None) is None:
             return
         self._drop_output(stream)
@@ -117,7 +117,7 @@ class Multiplexer:
             self._queue(stream)
 
     def abort(self) -> None:
-        """The connection is gone."""
+        """Cancels every stream, as the connection is gone."""
         for stream in list(self.streams.values()):
             self._cancel(stream)
 
@@ -138,7 +138,7 @@ class Multiplexer:
         return batch
 
     def receive(self, batch: Batch) -> list[Stream]:
-        """Apply the peer's frames, and return the streams that they opened."""
+        """Applies the peer's frames, and returns the streams that they opened."""
         opened = []
         for frame in batch.frames:
             stream = self.streams.get(frame.stream)

@@ -18,7 +18,10 @@ M = TypeVar("M", bound=Message)
 
 
 class Pipe(Protocol):
-    """Both methods raise LinkDown once the stream has ended. It takes one reader and one writer at a time."""
+    """A two-way stream of messages, for one reader and one writer.
+
+    Both methods raise LinkDown once it has ended.
+    """
 
     async def read(self, kind: type[M]) -> M: ...
 

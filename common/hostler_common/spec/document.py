@@ -164,7 +164,10 @@ class Document(BaseModel):
         return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
 
     def to_spec(self, name: str, file: Path) -> ModelSpec:
-        """Relative paths start at `file`. A `command` is the start of the spec's `args`."""
+        """Returns the model that it describes.
+
+        Relative paths start at `file`. A `command` is the start of the spec's `args`.
+        """
         args = (*self.command, *self.args)
         return ModelSpec(
             name=name,
@@ -217,7 +220,7 @@ _MEANT = {
 
 
 def read_document(data: bytes, file: str) -> Document:
-    """Raises ConfigError with everything that is wrong in the file."""
+    """Parses a `.model.yaml`. Raises ConfigError with everything that is wrong in the file."""
     try:
         root = compose(data, "a model's file")
     except ValueError as error:
@@ -227,7 +230,7 @@ def read_document(data: bytes, file: str) -> Document:
 
 
 def document_of(values: Mapping[str, Any], origin: str) -> Document:
-    """From decoded JSON, by the rules of a file. Raises ConfigError."""
+    """Checks decoded JSON by the rules of a `.model.yaml`. Raises ConfigError."""
     return _checked(yaml.representer.SafeRepresenter(sort_keys=False).represent_data(dict(values)), origin)
 
 

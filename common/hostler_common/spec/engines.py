@@ -22,7 +22,7 @@ class EngineInfo:
 
     @property
     def backend_mode(self) -> str:
-        """Its name in `backend.mode`, in a `.kcpps`, in listings and in stored identities."""
+        """The engine's name in `backend.mode`, in a `.kcpps`, in listings and in stored identities."""
         return self.mode or self.name
 
 

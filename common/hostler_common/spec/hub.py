@@ -95,7 +95,7 @@ def is_hash(text: str) -> bool:
 
 
 def parse_reference(text: str, layout: Layout, *, with_code: bool = False) -> Reference:
-    """Raises ValueError with the remedy."""
+    """Parses an `hf:` name. Raises ValueError with the remedy."""
     found = _REFERENCE.fullmatch(text.strip())
     if found is None or (found["revision"] and found["late_revision"]):
         raise ValueError("must look like hf:ORG/REPO, hf:ORG/REPO:QUANT or hf:ORG/REPO@REVISION:QUANT")
@@ -107,7 +107,7 @@ def parse_reference(text: str, layout: Layout, *, with_code: bool = False) -> Re
 
 
 def choose_files(reference: Reference, commit: str, listing: Sequence[HubFile]) -> Pin:
-    """Raises ValueError with the remedy."""
+    """Picks the files of a repository that a reference means. Raises ValueError with the remedy."""
     has_safetensors = any(re.fullmatch(r"[^/]+\.safetensors", file.path) for file in listing)
     models = [file for file in listing if _is_model(file.path)]
     name, layout = reference.repository, reference.layout
@@ -131,7 +131,10 @@ def _require_repository(name: str) -> None:
 
 
 def _stays_inside(path: str) -> bool:
-    """On Windows too, where a colon names a drive, and dots or spaces at the end of a name are dropped."""
+    """Returns whether a path stays inside its folder.
+
+    On Windows, a colon names a drive, and dots or spaces at the end of a name are dropped.
+    """
     is_plain = len(path) <= 1000 and path.isprintable() and not re.search(r"[\\:]", path)
     return is_plain and all(part and part == part.rstrip(". ") for part in path.split("/"))
 
@@ -156,7 +159,7 @@ def _chosen_model(reference: Reference, models: Sequence[HubFile]) -> HubFile:
 
 
 def _quant(path: str) -> tuple[str, int]:
-    """Its name and its bit width, as far as the path shows them."""
+    """Returns the quantization's name and bit width, as far as the path shows them."""
     found = _QUANT.findall(path)
     return (found[-1][0].upper(), int(found[-1][1][:3])) if found else ("", 0)
 
@@ -169,7 +172,7 @@ def _shards(chosen: HubFile, models: Sequence[HubFile], repository: str) -> tupl
 
 
 def _projector(model: str, listing: Sequence[HubFile]) -> HubFile | None:
-    """In the model's folder or above it: the nearest folder first, then the closest bit width."""
+    """Finds the projector in the model's folder or above it, by nearest folder and then closest bit width."""
     distances = {folder: distance for distance, folder in enumerate(PurePosixPath(model).parents)}
     bits = _quant(model)[1]
     candidates = [
@@ -186,7 +189,7 @@ def _projector(model: str, listing: Sequence[HubFile]) -> HubFile | None:
 
 
 def _folder_files(listing: Sequence[HubFile], with_code: bool) -> tuple[HubFile, ...]:
-    """One copy of the weights, with their config and tokenizer."""
+    """Returns one copy of the weights, with their config and tokenizer."""
     suffixes = (*_FOLDER_SUFFIXES, ".py") if with_code else _FOLDER_SUFFIXES
     has_standard_names = any(re.fullmatch(r"model[^/]*\.safetensors", file.path) for file in listing)
     return tuple(

@@ -101,7 +101,7 @@ class Hub:
 
     @property
     def _name(self) -> str:
-        """Without any login that HF_ENDPOINT holds."""
+        """The hub as messages name it, without any login that HF_ENDPOINT holds."""
         return "the hub at " + self._endpoint.rpartition("//")[2].rpartition("@")[2]
 
     def _entries(self, repository: str, commit: str, deadline: float) -> Iterator[_Entry]:
@@ -117,7 +117,7 @@ class Hub:
         raise BadRequest(f"the listing of {repository} has more than {MAX_LISTING_PAGES} pages")
 
     def _read(self, path: str, repository: str, limit: int, deadline: float) -> tuple[bytearray, str]:
-        """The body, and the URL of the next page."""
+        """Returns the body, and the URL of the next page."""
         body = bytearray()
         with self._translated(), self._http.stream("GET", self._endpoint + path) as response:
             self._require_success(response, repository)

@@ -41,12 +41,15 @@ class Stage(StrEnum):
 
 
 def declared_identity(name: str) -> str:
-    """The same for every version, which is why a rollout keeps the public ID. Stores hold these."""
+    """Returns an identity that all versions share, so that a rollout keeps the public ID.
+
+    Stores hold these.
+    """
     return hashlib.sha256(f"declaration {name}".encode()).hexdigest()[:32]
 
 
 def keys_beyond_hub(document: Mapping[str, Any]) -> list[str]:
-    """Those that only a node with `models.from_master: any` takes."""
+    """Returns the keys that only a node with `models.from_master: any` accepts."""
     beyond = [key for key in document if key not in _HUB_KEYS]
     return ["weights", *beyond] if not names_hub(str(document.get("weights", "hf:"))) else beyond
 

@@ -35,7 +35,7 @@ class Accounts:
         return self.keys.store.error or self.usage.store.error
 
     async def start(self) -> None:
-        """Raises StoreError."""
+        """Loads keys and usage, and starts polling the store. Raises StoreError."""
         await self.keys.refresh()
         await self.usage.load()
         for service in (self.keys.run, self.usage.run, self._tidy):
@@ -47,7 +47,7 @@ class Accounts:
         await self.keys.close()
 
     def admit(self, caller: Caller, *, spends_tokens: bool) -> Admission:
-        """Raises OverLimit."""
+        """Counts a request against its key's limits. Raises OverLimit."""
         if not caller.is_limited:
             return UNLIMITED
         if spends_tokens and caller.permissions.tokens_per_day:

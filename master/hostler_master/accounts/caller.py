@@ -36,7 +36,7 @@ class Caller:
         return bool(self.permissions.models or self.permissions.tools)
 
     def sees(self, public_id: str) -> bool:
-        """For a model's own ID, and not for an alias."""
+        """Returns whether the key's patterns allow a model, given its own ID and not an alias."""
         if public_id == self._last_seen:  # a request asks several times, and a client keeps to its model
             return True
         if is_seen := matches(self.permissions.models, public_id):

@@ -15,7 +15,10 @@ _BUILT_IN = re.compile(r"(inference|admin)(-[0-9]+)?|anonymous")
 
 
 def add(earlier: list[StoredKey], new: StoredKey) -> list[StoredKey]:
-    """A name whose key has ended can be used again. Its old secrets stay, to be told why they fail."""
+    """Adds a key.
+
+    A name whose key has ended can be used again. Its old secrets stay, to be told why they fail.
+    """
     if _BUILT_IN.fullmatch(new.name):
         raise Conflict(f"{new.name} is a built-in name; choose another")
     if any(key.replaced_at is None and not why_ended(key, new.created_at) for key in earlier):
@@ -26,7 +29,7 @@ def add(earlier: list[StoredKey], new: StoredKey) -> list[StoredKey]:
 def rotate(
     earlier: list[StoredKey], name: str, digest: str, now: float, overlap: float, lifetime: float | None
 ) -> list[StoredKey]:
-    """Without a `lifetime`, the new secret expires when the old one would have."""
+    """Gives a key a new secret. Without a `lifetime`, the new secret expires when the old one would have."""
     current = _current(earlier, name)
     if current.revoked_at is not None:
         raise Conflict(f"the key of {name} is revoked; add it again")
@@ -52,7 +55,10 @@ def _current(keys: list[StoredKey], name: str) -> StoredKey:
 
 
 def _replaced(keys: list[StoredKey], when: float) -> list[StoredKey]:
-    """An overlap that is still running is cut short too, so that one rotation can end a leak."""
+    """Marks secrets as replaced.
+
+    An overlap that is still running is cut short too, so that one rotation can end a leak.
+    """
     return [
         replace(key, replaced_at=when) for key in keys if key.replaced_at is None or key.replaced_at > when
     ]

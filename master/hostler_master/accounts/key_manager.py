@@ -31,7 +31,7 @@ class KeyManager:
         await self.store.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
-        """Raises StoreError."""
+        """Reads the keys that have changed in the store. Raises StoreError."""
         seen = self._revision
         revision, changed = await self.store.run(partial(keys.read_since, seen=seen))
         if revision < seen:  # it was emptied or restored, which must neither lose a key nor revive one
@@ -61,7 +61,7 @@ class KeyManager:
         return await self._change(name, partial(key_changes.revoke, name=name, now=time.time()))
 
     async def tidy(self) -> None:
-        """Raises StoreError."""
+        """Deletes the keys that ended more than ENDED_DAYS ago. Raises StoreError."""
         before = time.time() - ENDED_DAYS * DAY
         await self.store.run(partial(keys.drop_ended, before=before))
         self._keyring.drop_ended(before)

@@ -11,7 +11,10 @@ from hostler_master.store.keys import Permissions, StoredKey
 
 
 def digest_of(secret: bytes) -> str:
-    """A fast hash is enough for 192 random bits. Looking it up takes the same time for a near miss."""
+    """Hashes a secret.
+
+    A fast hash is enough for 192 random bits. Looking it up takes the same time for a near miss.
+    """
     return hashlib.sha256(secret).hexdigest()
 
 
@@ -58,7 +61,7 @@ class Keyring:
         self._callers.clear()
 
     def identify(self, secret: bytes, now: float) -> Caller:
-        """Raises Unauthorized, with the reason."""
+        """Returns the caller that a secret belongs to. Raises Unauthorized, with the reason."""
         digest = digest_of(secret)
         key = self.named.get(digest)
         if key is None:
@@ -74,7 +77,7 @@ class Keyring:
         return self._callers[digest]
 
     def name_of(self, secret: bytes) -> str:
-        """Even for a key that has ended. Empty for a wrong one."""
+        """Returns the name of a secret's key, even if it has ended, or "" for an unknown secret."""
         digest = digest_of(secret)
         known = self.named.get(digest) or self.built_in.get(digest)
         return known.name if known else ""

@@ -41,7 +41,7 @@ UNLIMITED = Admission(None)
 
 
 class RateLimiter:
-    """By name, so that the two secrets of a key in rotation share one allowance."""
+    """Counts requests by the key's name, so that the two secrets of a key in rotation share its limits."""
 
     def __init__(self) -> None:
         self._uses: dict[str, _Use] = {}

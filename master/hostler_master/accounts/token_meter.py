@@ -89,7 +89,10 @@ class StreamMeter:
         return tokens
 
     def _may_have_counts(self, data: bytes) -> bool:
-        """This is cheaper than the pattern. Lines are tested too, so each reads the same in any chunk."""
+        """Tests for a count more cheaply than the pattern does.
+
+        Lines are tested too, so each reads the same in any chunk.
+        """
         return any(map(data.__contains__, self._markers))
 
     def _read_line(self, line: bytes) -> bool:
@@ -135,7 +138,7 @@ def _settle(usage: UsageFormat, counts: Counts, request: bytes, guessed_completi
 
 
 def _text_bytes(body: bytes) -> int:
-    """Its size without images, each of which would count as a book. Sampled, as a body may be very large."""
+    """Estimates a body's size without its images, by sampling, as a body may be very large."""
     if len(body) < 10 * _SAMPLE_BYTES:
         return len(body)
     starts = range(0, len(body) - _SAMPLE_BYTES, max(len(body) // _SAMPLES, _SAMPLE_BYTES))

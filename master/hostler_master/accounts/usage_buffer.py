@@ -11,7 +11,10 @@ _UNUSED = Activity()
 
 
 class UsageBuffer:
-    """Each count is in exactly one place: the open rows, a sealed batch, or the store."""
+    """Holds usage until the store has it.
+
+    Each count is in exactly one place: the open rows, a sealed batch, or the store.
+    """
 
     def __init__(self, writer: str) -> None:
         self.batches: list[Batch] = []  # sealed and not yet saved, the oldest first
@@ -43,7 +46,7 @@ class UsageBuffer:
             self._unsaved_tokens[key, row.hour // 24] += prompt + completion
 
     def tokens_today(self, key: str, now: float) -> int:
-        """Of all masters, as far as this one has heard."""
+        """Returns a key's tokens today on all masters, as far as this one knows."""
         today, stored = int(now // DAY), self._stored.get(key, _UNUSED)
         return (stored.tokens if stored.day == today else 0) + self._unsaved_tokens.get((key, today), 0)
 

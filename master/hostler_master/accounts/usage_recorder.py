@@ -1,4 +1,6 @@
-"""Saves the usage buffer in the store, hears what other masters have saved, and answers questions about it."""
+"""Saves the usage buffer in the store, hears what other masters have saved, and answers
+questions about it.
+"""
 
 import asyncio
 import logging
@@ -30,7 +32,10 @@ _UNSAVED_FILES = "unsaved-usage-*.json"
 
 
 class UsageRecorder:
-    """Owns the usage buffer. A batch stays in it until the store has confirmed it, so none is lost or doubled."""
+    """Owns the usage buffer.
+
+    A batch stays in it until the store has confirmed it, so none is lost or doubled.
+    """
 
     def __init__(self, store: Store, folder: Path) -> None:
         """`folder` takes what cannot be saved at a stop, until the next start."""
@@ -43,7 +48,10 @@ class UsageRecorder:
         self._saving = asyncio.Lock()
 
     async def load(self) -> None:
-        """Raises StoreError."""
+        """Reads the stored totals, and any usage that an earlier process could not save.
+
+        Raises StoreError.
+        """
         await self._exchange(None)
         self.buffer.inherit(await asyncio.to_thread(self._read_unsaved))
 
@@ -51,7 +59,7 @@ class UsageRecorder:
         await self.store.poll(self.save, SHARED_SAVE_SECONDS)
 
     async def save(self) -> None:
-        """Raises StoreError."""
+        """Saves the buffered usage, and reads the totals of other masters. Raises StoreError."""
         async with self._saving:
             # Older batches first, so that during an outage new counts merge, and do not pile up.
             await self._save_batches()
@@ -84,7 +92,7 @@ class UsageRecorder:
         return rows
 
     async def tidy(self) -> None:
-        """Raises StoreError."""
+        """Compacts old usage in the store. Raises StoreError."""
         while await self.store.run(partial(usage.tidy, now=time.time())):
             pass
 

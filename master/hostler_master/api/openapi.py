@@ -46,7 +46,7 @@ def _describe(routers: Sequence[APIRouter]) -> dict[str, Any]:
 
 
 def _describe_forwarded(shape: type, summary: str, reply: str) -> dict[str, Any]:
-    """By hand, because FastAPI does not know the route."""
+    """Describes a route that FastAPI does not serve, and so does not know."""
     body = msgspec.json.schema(shape)["$defs"][shape.__name__]
     operation = {
         "tags": ["tools"],

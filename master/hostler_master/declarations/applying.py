@@ -19,7 +19,7 @@ MAX_DOCUMENT_BYTES = 64 * 1024
 
 
 def checked_document(values: dict[str, Any]) -> Document:
-    """Raises BadRequest."""
+    """Validates the body of a declaration. Raises BadRequest."""
     try:
         if len(msgspec.json.encode(values)) > MAX_DOCUMENT_BYTES:
             raise BadRequest(f"a declaration may have up to {MAX_DOCUMENT_BYTES // 1024} KiB")
@@ -34,7 +34,7 @@ def checked_document(values: dict[str, Any]) -> Document:
 
 
 def known_pin(row: Declaration, document: Document) -> Pin | None:
-    """The pin stays while `weights` does, so that no other edit brings in new bytes."""
+    """Returns the stored pin while `weights` is unchanged, so that no other edit brings in new bytes."""
     for version in filter(None, (row.wanted, row.stable)):
         with suppress(ConfigError):  # a later release may have stored it
             if version.pin and document_of(version.document, "").reference == document.reference:
@@ -45,7 +45,10 @@ def known_pin(row: Declaration, document: Document) -> Pin | None:
 def applied(
     row: Declaration, revision: int, *, document: Document, pin: Pin | None, now: float, has_replicas: bool
 ) -> Declaration:
-    """Without `has_replicas` no node has ever offered it, so there is no version to go back to."""
+    """Returns the row after a document has been applied.
+
+    Without `has_replicas` no node has ever offered it, so there is no version to go back to.
+    """
     version = _version(document, pin, now)
     # The same content stays the same version. Only its commit may be newer, with no file changed.
     earlier = next((each for each in (row.wanted, row.stable) if each and each.id == version.id), None)

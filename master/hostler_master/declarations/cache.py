@@ -30,7 +30,7 @@ class DeclarationCache:
         await self.store.poll(self.refresh, SHARED_POLL_SECONDS)
 
     async def refresh(self) -> None:
-        """Raises StoreError."""
+        """Reads the declarations that have changed in the store. Raises StoreError."""
         seen = self._revision
         revision, changed = await self.store.run(partial(declarations.read_since, keys=self._keys, seen=seen))
         if revision < seen:  # it was emptied or restored

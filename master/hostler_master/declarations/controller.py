@@ -1,4 +1,4 @@
-"""Takes each declaration's next step, and sends each node the orders that it lacks."""
+"""Takes each declaration's next step, and sends each node the desired states that it lacks."""
 
 import asyncio
 import logging
@@ -30,7 +30,10 @@ PAUSE_IN_PASSES = 10  # so that a large cluster that keeps changing costs a tent
 
 
 class Controller:
-    """Every master runs one. A step is stored only if its row is unchanged, so none needs to lead."""
+    """Drives rollouts.
+
+    Every master runs one. A step is stored only if its row is unchanged, so none needs to lead.
+    """
 
     def __init__(
         self, cache: DeclarationCache, registry: Registry, ledger_cache: LedgerCache, sessions: NodeSessions
@@ -64,7 +67,7 @@ class Controller:
         return self._inputs() != seen
 
     async def _decide(self) -> tuple[list[Declaration], float]:
-        """Sends orders for the rows as they are. Returns those that should change, and the time it took."""
+        """Sends the desired states of the rows. Returns those that should change, and the time it took."""
         rows, nodes = self._cache.declared, self._registry.nodes
         held = {name for node in nodes.values() for name in node.observed_states}
         removed = [row for name in held if (row := self._cache.rows.get(name)) and not row.wanted]
@@ -99,7 +102,7 @@ class Controller:
         return replace(row, kept_on=choose_kept(row, statuses, self._may_return, kept_counts, about_to_load))
 
     def _may_return(self, node_id: str) -> bool:
-        """For a node that this master has no site on."""
+        """Returns whether a node that is not connected to this master may yet come back."""
         registry, node = self._registry, self._registry.nodes.get(node_id)
         if node_id in self._ledger_cache.ledger.drained or (node and node.departed_at is None):
             return False
@@ -151,7 +154,10 @@ def _is_about_to_load(node: NodeConnection | None, name: str) -> bool:
 
 
 def _as_sent_to(node: NodeConnection, version: Version) -> bytes:
-    """A node that will refuse it is sent the names of the keys at fault, and not their secrets."""
+    """Encodes a version for a node.
+
+    A node that will refuse it is sent the names of the keys at fault, and not their secrets.
+    """
     if node.snapshot.from_master != "any":
         blanked = dict.fromkeys(keys_beyond_hub(version.document), "")
         version = replace(version, document=version.document | blanked)

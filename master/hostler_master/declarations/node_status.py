@@ -31,12 +31,12 @@ class NodeStatus:
 
 
 def key_of(name: str) -> ModelKey:
-    """A declared model's key in the ledger and among the pools."""
+    """Returns a declared model's key in the ledger and among the pools."""
     return name, declared_identity(name)
 
 
 def statuses_of(row: Declaration, registry: Registry) -> dict[str, NodeStatus]:
-    """Each connected node that it is meant for, or that still holds it."""
+    """Returns the status on each connected node that a declaration selects, or that still has it."""
     identity, statuses = declared_identity(row.name), {}
     for node_id, node in sorted(registry.nodes.items()):
         is_selected = row.wanted is not None and selects(row.nodes, node)

@@ -25,7 +25,10 @@ _GIVEN_UP = (Stage.FAILED, Stage.REFUSED)
 def next_step(
     row: Declaration, statuses: Mapping[str, NodeStatus], may_return: Callable[[str], bool], *, sees_all: bool
 ) -> Declaration:
-    """`may_return` is for a node that is not among `statuses`. Without `sees_all`, some have yet to rejoin."""
+    """`may_return` is for a node that is not among `statuses`.
+
+    Without `sees_all`, some have yet to rejoin.
+    """
     chosen = [status for status in statuses.values() if status.is_selected and not status.is_stopping]
     active = [status for status in chosen if status.is_in_service]
     if failed := failure_that_stops(row, chosen):
@@ -52,7 +55,7 @@ def next_step(
 
 
 def failure_that_stops(row: Declaration, chosen: Iterable[NodeStatus]) -> NodeStatus | None:
-    """One whose failure ends the rollout."""
+    """Returns a node whose failure ends the rollout, if there is one."""
     for status in chosen if row.is_rolling_out else ():
         matters = (status.node_id == row.turn and not status.is_stopping) or (
             status.serving and status.is_in_service
@@ -63,7 +66,7 @@ def failure_that_stops(row: Declaration, chosen: Iterable[NodeStatus]) -> NodeSt
 
 
 def assignment_for(row: Declaration, status: NodeStatus) -> Assignment | None:
-    """None leaves the node as it is."""
+    """Returns what a node should do about a declaration, or None to leave it as it is."""
     if row.target is None or not status.is_selected:
         return None if row.is_moving and status.serving else Assignment()
     switch = Assignment.WAIT if row.is_rolling_out and not row.is_proven else Assignment.IF_IDLE
@@ -82,7 +85,10 @@ def _is_at_work(status: NodeStatus | None, node_id: str, may_return: Callable[[s
 
 
 def _begin_proof(row: Declaration, staged: list[NodeStatus]) -> Declaration:
-    """A lone loaded replica goes last if another node has room, which then serves while that one changes."""
+    """Picks the node that loads a new version first.
+
+    A lone loaded replica goes last if another node has room, which then serves while that one changes.
+    """
     loaded = [status for status in staged if status.is_resident]
     idle = [status for status in staged if status.fits and not (status.is_resident or status.load_error)]
     if len(loaded) == 1:

@@ -50,7 +50,7 @@ class Declarations:
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        """Raises StoreError."""
+        """Loads the declarations, and starts the controller. Raises StoreError."""
         await self.cache.refresh()
         self._tasks.keep_running(self.cache.run)
         self._tasks.keep_running(self._controller.run)
@@ -63,14 +63,17 @@ class Declarations:
         self.cache.store.close()
 
     async def current(self) -> list[Declaration]:
-        """With another master's last change, unless the store is down."""
+        """Returns the declarations, with any other master's last change unless the store is down."""
         if self.cache.store.is_shared and not self.cache.store.error:
             with suppress(StoreError):
                 await self.cache.refresh()
         return self.cache.declared
 
     async def apply(self, name: str, values: dict[str, Any], *, refresh: bool) -> Declaration:
-        """With `refresh`, its weights are resolved again although their name is the same."""
+        """Stores a declaration.
+
+        With `refresh`, its weights are resolved again although their name is the same.
+        """
         if not NAME.fullmatch(name):
             raise BadRequest(NAME_RULE)
         document = checked_document(values)
@@ -100,7 +103,7 @@ class Declarations:
         return self.cache.rows[name]
 
     async def remove(self, name: str) -> None:
-        """Also for one that only nodes still hold, as after the loss of a store."""
+        """Removes a declaration, even one that only nodes still have, as after the loss of a store."""
         nodes, key = self._registry.nodes.values(), key_of(name)
 
         def is_held() -> bool:

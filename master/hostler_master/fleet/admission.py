@@ -17,7 +17,10 @@ def accepts_token(config: Config, token: str) -> bool:
 
 
 def reason_to_disconnect(config: Config, node: NodeConnection, joined_with: str) -> str:
-    """A node stays on its connection through a rotation, by proving that it holds the new token."""
+    """Returns why a node may no longer be connected, if so.
+
+    A node stays on its connection through a rotation, by proving that it holds the new token.
+    """
     proofs = node.snapshot.token_proofs
     has_token = accepts_token(config, joined_with) or any(
         matches_any(token_proof(token, node.instance), proofs) for token in config.cluster.token

@@ -19,7 +19,10 @@ class CircuitBreaker:
         return now < self.open_until
 
     def attempted(self, now: float) -> None:
-        """After an open period one request probes the replica, and the others stay away meanwhile."""
+        """Notes a request.
+
+        After an open period one request probes the replica, and the others stay away meanwhile.
+        """
         self._open_if_failing(now)
 
     def succeeded(self) -> None:

@@ -35,7 +35,7 @@ class KnownNodes:
         self._expected = {node_id: KnownNode(node_id) for node_id in holders} | self._saved
 
     def missing(self) -> dict[str, KnownNode]:
-        """Those that have joined no master since this one started, for as long as a departure is shown."""
+        """Returns the nodes that have joined no master since this one started, until they are long gone."""
         registry = self._registry
         self._expected = {
             node_id: node

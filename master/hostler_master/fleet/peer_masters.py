@@ -34,7 +34,7 @@ class PeerMasters:
         return self.elsewhere != earlier
 
     def follow(self, ledger: Ledger, now: float) -> None:
-        """A node that appears in the ledger has been seen, perhaps too briefly for a heartbeat to list it."""
+        """Notes the nodes that are new in the ledger as seen, as no heartbeat may have listed them."""
         observed_states = {
             (entry.key, node) for entry in ledger.entries for node in (*entry.holders, *entry.leavers)
         }

@@ -85,7 +85,7 @@ class Pool:
     def choose(
         self, now: float, is_allowed: Callable[[Replica], bool], conversation: int | None = None
     ) -> Replica | None:
-        """For inference.
+        """Chooses the replica for an inference request. The first of these that exists is taken.
 
         1. The replica that had this conversation's last turn, unless it is overloaded.
         2. The least busy one that has the model, unless those have been saturated for a while.
@@ -128,7 +128,7 @@ class Pool:
         return best or min(filter(is_fit, warm), key=_load, default=None)
 
     def cheapest(self, is_fit: Callable[[Replica], bool], *, tools: bool = False) -> Replica | None:
-        """The fit replica that is cheapest to use: loaded, else able to load without evicting."""
+        """Returns the fit replica that is cheapest to use: loaded, else able to load without evicting."""
 
         def cost(replica: Replica) -> tuple[bool, bool, bool, int, int]:
             failures = (replica.tool_breaker if tools else replica.breaker).failures

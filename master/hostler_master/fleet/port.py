@@ -61,7 +61,7 @@ class NodePort:
         await self._server.stop(grace=1)
 
     def _new_certificates(self) -> Any:
-        """None unless a reload has changed them. gRPC asks from a thread of its own, at each connection.
+        """Returns the certificates if a reload has changed them, and otherwise None.
 
         It picks the certificate that holds the name which the node asks for, or else the first.
         """

@@ -8,7 +8,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 class RecentNodes(Generic[K]):
-    """At capacity, it forgets the least recently used key."""
+    """Maps keys to node IDs. At capacity, it forgets the least recently used key."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

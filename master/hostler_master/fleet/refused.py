@@ -27,7 +27,10 @@ class RefusedNode:
 
 
 class RefusedNodes:
-    """Anyone who reaches the port can add to it, so it is bounded, and none of it is trusted."""
+    """Remembers refused nodes.
+
+    Anyone who reaches the port can add to it, so it is bounded, and none of it is trusted.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

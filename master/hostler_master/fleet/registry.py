@@ -117,14 +117,14 @@ class Registry:
         return self.uptime >= SETTLE_SECONDS
 
     def connected(self) -> dict[str, bool]:
-        """By node ID, whether it is stopping."""
+        """Returns whether each connected node is stopping, by node ID."""
         return {node_id: self.nodes[node_id].stopping for node_id in self._offers}
 
     def downloading(self, local_id: str) -> list[NodeConnection]:
         return [m for m in self.nodes.values() if local_id in m.downloads and m.departed_at is None]
 
     def view(self) -> ClusterView:
-        """A copy that is safe to read from another thread."""
+        """Returns a copy of the cluster's state that is safe to read from another thread."""
         elsewhere = self.peers.elsewhere
         return ClusterView(
             dict(self._offers),

@@ -72,5 +72,8 @@ class Replica:
 
     @property
     def is_warm(self) -> bool:
-        """A lease counts at once, so a burst for a cold model follows its first request."""
+        """Whether it has the model or is about to.
+
+        A lease counts at once, so a burst for a cold model follows its first request.
+        """
         return self.is_resident or (self.busy > 0 and not self.is_hung)

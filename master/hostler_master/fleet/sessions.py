@@ -65,9 +65,8 @@ class NodeSessions:
         self._instance = secrets.token_hex(8)
         self._by_node: dict[str, _Session] = {}
         self._by_token: dict[str, _Session] = {}
-        self._reserved: dict[
-            str, _Session
-        ] = {}  # by node ID, those just ended, whose duplicates must wait on
+        # Recently closed sessions. A duplicate process cannot claim their node ID for a grace period.
+        self._reserved: dict[str, _Session] = {}
 
     async def serve_control(self, pipe: Pipe, address: str, cluster_token: str | None = None) -> None:
         with suppress(LinkDown, TimeoutError):
@@ -122,12 +121,12 @@ class NodeSessions:
                     del self._reserved[node_id]
 
     def reauthenticate_all(self) -> None:
-        """After a reload, which may have taken away a token or a network."""
+        """Has each node's token and address checked again, as a reload may have withdrawn either."""
         for session in self._by_node.values():
             session.reauth_ticks = session.reauth_ticks or 0
 
     async def is_idle(self, node_id: str) -> bool:
-        """Whether the node has no request from any master, by a heartbeat that is asked for now."""
+        """Returns whether the node has no request from any master, by a heartbeat that is asked for now."""
         if (session := self._by_node.get(node_id)) is None:
             return True
         node, has_answered = session.node, await _probe(session)
@@ -158,10 +157,10 @@ class NodeSessions:
         return f"the master already has {MAX_NODES} nodes" if is_full else ""
 
     async def _owner_of_id(self, hello: Hello) -> NodeConnection | None:
-        """Another process that has this node ID, and has not been silent for long enough to lose it.
+        """Returns another process that has this node ID, and has not been silent long enough to lose it.
 
-        A process that ran beside the owner is its duplicate, and must wait even if the owner's connection ends.
-        Any other may be the owner, restarted.
+        A process that ran beside the owner is a duplicate, and must wait even if the owner's connection
+        ends. Any other may be the owner after a restart.
         """
         while existing := self._by_node.get(hello.node_id):
             if existing.node.instance == hello.instance:
@@ -216,13 +215,16 @@ class NodeSessions:
             await pipe.write(await session.outbox.get())
 
     def _release_if_done(self, session: _Session) -> None:
-        """A stopping node exits only when told to, because a request may still be on its way there."""
+        """Tells a stopping node that it may exit.
+
+        It cannot know by itself, as a request may be on its way.
+        """
         node = session.node
         if node.stopping and not node.leases and session.outbox.empty():
             session.outbox.put_nowait(MasterMessage(release=True))
 
     def _disconnect_if_unauthorized(self, session: _Session) -> None:
-        """It is given nothing new, and is disconnected once its running requests end."""
+        """Stops giving requests to a node that a reload has shut out, and disconnects it once they end."""
         if session.reauth_ticks is None or session.cluster_token is None:
             return
         node = session.node

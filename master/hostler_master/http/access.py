@@ -45,7 +45,7 @@ _MOST_WAIVED = _INFERENCE_WAIVED | {Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
 
 
 def keyless_rights(config: Config, keyring: Keyring) -> frozenset[Right]:
-    """The routes that the profile leaves open. Under `secure`, a router that has issued a key has none."""
+    """Returns the rights that need no key. Under `secure`, a router that has issued a key has none."""
     if config.security.profile == "trusted_lan":
         return _MOST_WAIVED
     if config.auth.inference_keys or keyring.has_issued_keys:
@@ -54,7 +54,7 @@ def keyless_rights(config: Config, keyring: Keyring) -> frozenset[Right]:
 
 
 class Access:
-    """For the config as it was when this was made."""
+    """Checks requests against the config as it was when this object was made."""
 
     def __init__(self, config: Config, keyring: Keyring) -> None:
         server = config.server
@@ -91,7 +91,7 @@ class Access:
             return ANONYMOUS  # stock clients must be given some key, even for an open route
 
     def name_behind(self, headers: Mapping[bytes, bytes]) -> str:
-        """For the record of a request that was refused."""
+        """Returns the name of the key in a refused request, for its record."""
         return self._keyring.name_of(_key_in(headers))
 
     def _check_any_key(self, headers: Mapping[bytes, bytes]) -> Caller:
@@ -114,7 +114,8 @@ class Access:
             )
         # A page can point its own DNS name at us, so a matching name proves nothing by itself.
         trusted_name = _is_literal(host) or not (keyless or self._on_loopback)
-        # A proxy may have replaced Host. Browsers send Sec-Fetch-NodeStatus only to HTTPS and loopback addresses.
+        # A proxy may have replaced Host. Browsers send Sec-Fetch-NodeStatus only to HTTPS and loopback
+        # addresses.
         is_own = origin.partition("://")[2] == host or headers.get(b"sec-fetch-site") == b"same-origin"
         if not (is_own and trusted_name):
             raise Forbidden(
@@ -163,7 +164,7 @@ def _hostname(host: str) -> str:
 
 
 def _is_literal(host: str) -> bool:
-    """An address or `localhost`: a name that no DNS server can redirect."""
+    """Returns whether a host is an address or `localhost`, which no DNS server can redirect."""
     return len(host) < 64 and _is_literal_cached(host)
 
 

@@ -17,7 +17,9 @@ MAX_HEAD_BYTES = 64 * 1024
 
 
 class Connection(HttpToolsProtocol):
-    """Left alone, uvicorn would wait for a request's headers forever, and keep any amount of them.
+    """One client's connection.
+
+    Left alone, uvicorn would wait for a request's headers forever, and keep any amount of them.
 
     It would also drop the body of a request that offers an upgrade, and send chunks to an HTTP/1.0 client.
     """
@@ -74,7 +76,10 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def abort_if_stalled(self, seconds_passed: float, limit: float) -> None:
-        """Closing would wait for the client to read. A reset also frees the kernel's buffer."""
+        """Resets a connection whose client has stopped reading.
+
+        Closing would wait for the client to read. A reset also frees the kernel's buffer.
+        """
         unsent, earlier = self.transport.get_write_buffer_size(), self._unsent
         self._stalled_seconds = self._stalled_seconds + seconds_passed if 0 < earlier <= unsent else 0
         self._unsent = unsent
@@ -87,7 +92,9 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def skip_tls_farewell(self) -> None:
-        """A closing TLS connection waits 30 s for an answer that an idle client never sends.
+        """Ends the wait for a client's TLS close_notify.
+
+        A closing TLS connection waits 30 s for an answer that an idle client never sends.
 
         That would hold up a stop. Ending our reading ends the wait, and what we wrote is still delivered.
         """
@@ -99,7 +106,7 @@ class Connection(HttpToolsProtocol):
                 copy.shutdown(socket.SHUT_RD)
 
     def _parse(self, data: bytes) -> None:
-        """A server may ignore an offer to upgrade, such as the h2c of Java and curl, and we always do.
+        """Parses bytes, and ignores any offer to upgrade, such as the h2c of Java and curl.
 
         The parser stops at the head of such a request, so a new one is given that head without the offer.
         """
@@ -129,7 +136,10 @@ class Connection(HttpToolsProtocol):
 
 
 async def _send_unchunked(cycle: RequestResponseCycle, message: Any) -> None:
-    """HTTP/1.0, which nginx speaks by default, has no chunks. A stream ends when its connection closes."""
+    """Sends a reply to an HTTP/1.0 client, which nginx is by default, without chunks.
+
+    A stream ends when its connection closes.
+    """
     if message["type"] == "http.response.body":
         cycle.expected_content_length = len(message["body"])
     elif all(name != b"content-length" for name, _ in message["headers"]):

@@ -54,7 +54,7 @@ def add_routers(table: RouteTable, routers: Iterable[tuple[APIRouter, Right]], l
 
 
 async def _require_checked_route(request: Request) -> None:
-    """FastAPI matches a decoded path, so it could find another route than the one whose right was checked."""
+    """Refuses a request that FastAPI has matched to another route than the one whose right was checked."""
     if request.scope["endpoint"] != request.state.endpoint:
         raise NotFound("there is no such route")
 
@@ -77,7 +77,7 @@ async def _serve(app: FastAPI, limits: Limits, endpoint: object, http: HttpReque
 
 
 def _checked(body: bytes) -> bytes:
-    """Python's parser takes half a surrogate pair, which no reply, store or node could then be given."""
+    """Refuses half of a surrogate pair, which Python's parser takes but no reply, store or node could."""
     try:
         require_whole_characters(json.loads(body))
     except UnicodeEncodeError:

@@ -29,7 +29,7 @@ class _Server(uvicorn.Server):
         self._stopping.set()
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second. A tick renews the Date header."""
+        """Ticks once a second, to renew the Date header, where uvicorn's own loop wakes ten times."""
         while not await self.on_tick(0):
             await wait_for_event(self._stopping, 1)
 
@@ -89,7 +89,10 @@ class HttpPort:
             task.cancel()
 
     async def _abort_stalled_clients(self) -> None:
-        """By connection and not by request, as the end of a reply can stall after its request is over."""
+        """Drops clients that have stopped reading.
+
+        It goes by connection, as the end of a reply can stall after its request is over.
+        """
         while True:
             pause = min(self._limits.stall_timeout / 4, 1)
             await asyncio.sleep(pause)

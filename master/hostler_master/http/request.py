@@ -96,7 +96,7 @@ class HttpRequest:
         return _parse_query(self.scope["query_string"])
 
     async def read_body(self, limit: int, setting: str) -> bytes:
-        """The limit holds both before and after it is decompressed."""
+        """Reads the body. The limit holds both before and after it is decompressed."""
         body = await self._read_as_sent(limit, setting)
         coding = self.headers.get(b"content-encoding", b"").lower()
         if not body or coding in _UNCOMPRESSED:
@@ -108,7 +108,10 @@ class HttpRequest:
         )
 
     async def _gunzip(self, packed: bytes, limit: int, setting: str) -> bytes:
-        """Room is taken first for the size that its trailer declares, and no more than that is made."""
+        """Decompresses a body.
+
+        It first reserves the size that the gzip trailer declares, and makes no more.
+        """
         size = min(int.from_bytes(packed[-4:], "little"), limit)
         self._hold(size)
         inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
@@ -148,7 +151,7 @@ class HttpRequest:
         return await in_thread_if_large(partial(_parse, body, parser), len(body))
 
     def watch(self, seconds: float | None = None) -> None:
-        """From now on, cancel the current task if the client leaves, or it runs past `seconds`."""
+        """Cancels the current task if the client leaves from now on, or the request runs past `seconds`."""
         task = asyncio.current_task()
         assert task is not None
 

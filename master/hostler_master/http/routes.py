@@ -21,7 +21,10 @@ class Route(NamedTuple):
     serve: Callable[[HttpRequest], Awaitable[None]]
 
     def is_spelled_as(self, raw_path: bytes) -> bool:
-        """Only a parameter may be percent-encoded, or a request could slip past a proxy's rule for a path."""
+        """Returns whether the path was sent as the route spells it.
+
+        Only a parameter may be percent-encoded, or a request could slip past a proxy's rule for a path.
+        """
         ours, sent = self.path.encode().split(b"/"), raw_path.split(b"/")
         pairs = zip(ours, sent, strict=False)  # a last parameter may span several segments
         return len(sent) >= len(ours) and all(b"{" in own or own == given for own, given in pairs)
@@ -39,7 +42,7 @@ class RouteTable:
         return (route for _, route in self._patterns)
 
     def add(self, route: Route) -> None:
-        """A GET route answers HEAD too."""
+        """Adds a route. A GET route answers HEAD too."""
         pattern, _, parameters = compile_path(route.path)
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
             self._patterns.append((pattern, route._replace(method=method)))
@@ -52,12 +55,12 @@ class RouteTable:
         return next((route for route in self.at(path, raw_path) if route.method == method), None)
 
     def at(self, path: str, raw_path: bytes) -> list[Route]:
-        """The routes of every method on this path."""
+        """Returns the routes of every method on this path."""
         matching = (route for pattern, route in self._patterns if pattern.fullmatch(path))
         return [route for route in matching if route.is_spelled_as(raw_path)]
 
     def meant_by(self, path: str) -> str | None:
-        """The route that a wrong base URL, a stray slash or another letter case has missed."""
+        """Returns the route that a wrong base URL, a stray slash or another letter case has missed."""
         segments = [segment for segment in path.lower().split("/") if segment][-_MAX_SEGMENTS:]
         for start in range(len(segments)):
             ending = "/" + "/".join(segments[start:])

@@ -38,5 +38,5 @@ class Inbox:
 
 
 def as_line(data: bytes) -> str:
-    """Empty unless it is what a node makes: one line of ASCII, which any store can hold as text."""
+    """Returns a node's update as text, or "" unless it is one line of ASCII, which any store can hold."""
     return data.decode() if data.isascii() and not any(mark in data for mark in b"\0\r\n") else ""

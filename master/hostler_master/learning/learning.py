@@ -24,7 +24,7 @@ class Learning:
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        """Raises StoreError."""
+        """Loads what was learned, and starts polling the store. Raises StoreError."""
         await self.cache.catch_up()
         self._tasks.keep_running(partial(self.cache.run, self.sync.follow))
 
@@ -37,7 +37,7 @@ class Learning:
         return self._options.learn or node.snapshot.learns
 
     async def prepare(self, request: route_pb2.Request, replica: Replica) -> None:
-        """Before each attempt at a request that ranks."""
+        """Brings a node's ranking data up to date, before each attempt at a request that ranks."""
         tool_client(request).learns = learns = self.is_on_for(replica.node)
         if learns:
             await self.sync.prepare(replica.node, _subjects_of(replica))

@@ -44,7 +44,10 @@ class LessonCache:
         await self.store.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
 
     async def catch_up(self) -> None:
-        """Raises StoreError."""
+        """Saves new lessons, publishes those that are due, and reads what other masters have published.
+
+        Raises StoreError.
+        """
         async with self._changing:
             await self._save()
             await self._read()
@@ -53,7 +56,7 @@ class LessonCache:
                 await self._read()
 
     async def reset(self, name: str) -> None:
-        """Raises StoreError."""
+        """Forgets all that was learned for a toolset or model. Raises StoreError."""
         async with self._changing:
             await self._save()
             await self.store.run(partial(learning.reset, name=name, now=time.time()))
@@ -70,7 +73,10 @@ class LessonCache:
         return any(steps.is_due(subject, now) for subject in self.subjects.values())
 
     async def _save(self) -> None:
-        """A batch whose outcome is unknown is sent again, and at worst counts twice."""
+        """Saves the waiting lessons.
+
+        A batch whose outcome is unknown is sent again, and at worst counts twice.
+        """
         for _ in range(2):  # one that failed before, and then what has come since
             if not self._unconfirmed:
                 self._unconfirmed, self.inbox = self.inbox, Inbox()

@@ -1,4 +1,4 @@
-"""Sends what has been published to the nodes that rank with it, and stores it as they fold it."""
+"""Sends published ranking data to nodes. A node merges the updates, and the master stores the result."""
 
 import asyncio
 import logging
@@ -58,7 +58,7 @@ class LearningSync:
                 )
 
     def follow(self) -> None:
-        """So that a step reaches nodes before their next question does."""
+        """Sends newly published data to the nodes that are behind, ahead of their next question."""
         self._progress = {
             place: progress for place, progress in self._progress.items() if place[0].departed_at is None
         }
@@ -66,7 +66,7 @@ class LearningSync:
             self._send_if_behind(node, subject, progress)
 
     def errors(self) -> dict[str, str]:
-        """By subject."""
+        """Returns why data could not be sent, by toolset or model."""
         return {
             subject: progress.error for (_, subject), progress in self._progress.items() if progress.error
         }
@@ -102,7 +102,7 @@ class LearningSync:
                     )
         except (HostlerError, TimeoutError) as error:
             cause = str(error) or f"no answer within {SEND_SECONDS} s"
-            message = f"node {node.node_id} lacks the last of what was learned for {name}: {cause}"
+            message = f"could not send the latest ranking data for {name} to node {node.node_id}: {cause}"
             if progress.revision < wanted and message != progress.error:
                 log.warning("%s", message)
                 progress.error = message

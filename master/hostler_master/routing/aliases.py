@@ -22,7 +22,10 @@ class Aliases:
         return {name: ids for name, ids in seen.items() if ids}
 
     def models_of(self, name: str, caller: Caller) -> Sequence[str]:
-        """The public IDs to try in turn, without those outside the key's patterns. Empty for no alias."""
+        """Returns an alias's public IDs that the key may use, in the order to try.
+
+        It is empty for any other name.
+        """
         if (ids := self._settings.aliases.get(name)) is None:
             return ()
         if not (seen := self._seen(ids, caller)):
@@ -30,7 +33,7 @@ class Aliases:
         return seen
 
     def first(self, name: str, caller: Caller) -> str:
-        """For tools, which hold state and so never fall back, and for the admin routes."""
+        """Resolves an alias to its first model, for the admin routes and for tools, which never fall back."""
         if (ids := self._settings.aliases.get(name)) is None:
             return name
         if not self._seen(ids[:1], caller):
@@ -38,11 +41,11 @@ class Aliases:
         return ids[0]
 
     def tagged(self, name: str) -> str:
-        """As Ollama lists a model."""
+        """Returns a name as Ollama would list it, with a tag."""
         return name if ":" in name or self._is_taken(name + TAG) else name + TAG
 
     def untagged(self, name: str) -> str:
-        """A model or an alias that really ends in the tag wins."""
+        """Removes Ollama's tag, unless a model or an alias really has it in its name."""
         return name.removesuffix(TAG) if name.endswith(TAG) and not self._is_taken(name) else name
 
     def _is_taken(self, name: str) -> bool:

@@ -61,7 +61,7 @@ class Job:
         return replica.tool_breaker if self.is_for_tools else replica.breaker
 
     def is_taken_by(self, replica: Replica) -> bool:
-        """Whether the replica takes such requests now, and has not failed this one."""
+        """Returns whether the replica takes such requests now, and has not failed this one."""
         return (
             replica.node.accepts_requests
             and replica not in self._tried
@@ -108,7 +108,7 @@ class Job:
         return True
 
     def answered(self, replica: Replica, status: int, now: float) -> None:
-        """For a reply with a status under 500."""
+        """Notes a reply with a status under 500, which closes the replica's circuit breaker."""
         self.breaker_of(replica).succeeded()
         if status < 400:
             for suspect in self._suspects:

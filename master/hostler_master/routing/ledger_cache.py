@@ -56,7 +56,7 @@ class LedgerCache:
         return self._client.error
 
     async def load(self) -> None:
-        """Raises StoreError."""
+        """Reads the ledger for the first time. Raises StoreError."""
         revision, ledger, _ = await self._client.call(partial(self._store.update, lambda ledger: None))
         self._publish(revision, ledger)
 
@@ -69,12 +69,12 @@ class LedgerCache:
         self._client.close()
 
     def own_id(self, public_id: str) -> str:
-        """The first of a model's IDs, given any of them. An unknown one stays as it is."""
+        """Returns the first of a model's IDs, given any of them. An unknown one stays as it is."""
         entry = self.by_id.get(public_id)
         return entry.ids[0] if entry else public_id
 
     def is_caught_up(self) -> bool:
-        """Whether all that the nodes have reported has its public IDs, as far as the store allows."""
+        """Returns whether all that the nodes have reported has its public IDs, as far as the store allows."""
         return bool(self.store_error) or self._offers_version == self._registry.offers_version
 
     async def caught_up(self) -> None:

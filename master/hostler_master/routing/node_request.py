@@ -57,7 +57,7 @@ class NodeRequest:
 
     @property
     def lessons(self) -> Sequence[Lesson]:
-        """Empty until the reply has ended."""
+        """The lessons in the reply's trailer. There are none until the reply has ended."""
         return () if self._stream.trailer is None else self._stream.trailer.lessons
 
     async def head(self) -> Reply:
@@ -72,7 +72,7 @@ class NodeRequest:
         return self._stream.reply
 
     async def read(self) -> bytes:
-        """The next part of the body, or nothing at its end."""
+        """Returns the next part of the body, or nothing at its end."""
         stream = self._stream
         while not stream.inbox:
             if stream.ended and stream.failure is None:
@@ -108,7 +108,7 @@ async def ask(replica: Replica, request: Request, limit: int, body: bytes = b"")
 
 
 async def ask_node(node: NodeConnection, request: Request, limit: int, body: bytes = b"") -> bytes:
-    """As `ask`, for a request that is about none of the node's replicas."""
+    """Sends a request that is about none of the node's replicas, and returns the reply's body."""
     return await ask(Replica(node, Model(local_id=request.local_id)), request, limit, body)
 
 

@@ -19,7 +19,7 @@ class ReplicaPicker:
         self._homes = homes
 
     async def place(self, job: Job) -> tuple[Pool, Replica]:
-        """The replica takes requests, and has not failed it yet."""
+        """Chooses a replica that takes requests and has not failed this job, and returns it with its pool."""
         public_id, tools = job.model, job.is_for_tools
         job.record.model = self._resolver.known_id(public_id, job.caller)
         if self._resolver.nodes_may_be_rejoining:
@@ -43,7 +43,7 @@ class ReplicaPicker:
         return pool, replica
 
     def _has_enough_nodes(self, job: Job, entry: LedgerEntry, pool: Pool) -> bool:
-        """Whether a node that has yet to rejoin could neither avert an error nor hold the tools' state."""
+        """Returns whether the job can be placed without waiting for nodes that have yet to rejoin."""
         if job.node_id:
             return job.node_id in pool.replicas
         has_replica = any(map(job.may_go_to, pool.replicas.values()))

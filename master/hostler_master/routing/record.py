@@ -82,15 +82,15 @@ class RequestRecord:
 
     @property
     def tool(self) -> str:
-        """In a batch, the last."""
+        """The tool that was called. In a batch, it is the last one."""
         return next((attempt.tool for attempt in reversed(self.attempts) if attempt.tool), self.asked_tool)
 
     def note_tool(self, name: str) -> None:
-        """It is the client's text, so it is kept only if it has the form that MCP gives a tool's name."""
+        """Records the tool that a client asked for, if its text has the form that MCP gives a tool's name."""
         self.asked_tool = without_keys(name) if _TOOL_NAME.fullmatch(name) else ""
 
     def waits(self) -> tuple[float, float]:
-        """The seconds spent waiting for room or a slot, and for a backend to start."""
+        """Returns the seconds spent waiting for room or a slot, and for a backend to start."""
         queue = load = 0.0
         for attempt in self.attempts:
             queue += attempt.queue_seconds
@@ -99,10 +99,10 @@ class RequestRecord:
 
 
 def message_of(error: RequestError) -> str:
-    """As much of it as a record may hold."""
+    """Returns an error's message without keys, and cut to the length that a record may hold."""
     return without_keys(str(error))[:MAX_MESSAGE]
 
 
 def _duration(seconds: float) -> float:
-    """A faulty node could send NaN or infinity, which would spoil every sum that it entered."""
+    """Returns 0 for NaN or infinity from a faulty node, which would spoil every sum that it entered."""
     return seconds if 0 <= seconds <= MAX_PHASE_SECONDS else 0

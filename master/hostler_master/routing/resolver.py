@@ -24,7 +24,7 @@ def not_found(public_id: str) -> NotFound:
 
 
 def _still_downloading(public_id: str, local_id: str, nodes: list[NodeConnection]) -> Downloading:
-    """With the progress of the node that has come furthest."""
+    """Returns the error for a model that is downloading, with the progress of the furthest node."""
 
     def progress_on(node: NodeConnection) -> route_pb2.Progress:
         return node.heartbeat.downloads.get(local_id) or route_pb2.Progress()
@@ -51,7 +51,7 @@ class Resolver:
     async def resolve(
         self, public_id: str, caller: Caller, *, tools: bool = False
     ) -> tuple[LedgerEntry, Pool]:
-        """With `tools`, some replica in the pool has MCP on."""
+        """Returns a model's ledger entry and its pool. With `tools`, some replica in the pool has MCP on."""
 
         def will_do(pool: Pool) -> bool:
             return not tools or pool.has_mcp
@@ -73,9 +73,9 @@ class Resolver:
         return entry, pool
 
     def known_id(self, public_id: str, caller: Caller) -> str:
-        """The model's own ID, even for an alias. Empty if there is no such model.
+        """Returns a model's own ID, or "" if there is no such model.
 
-        Raises NotFound for one outside the caller's patterns, before any other error could betray it.
+        Raises NotFound for one outside the caller's patterns, before any other error could reveal it.
         """
         if not caller.sees(own_id := self._ledger_cache.own_id(public_id)):
             raise not_found(public_id)
@@ -93,7 +93,7 @@ class Resolver:
     async def await_rejoining_nodes(
         self, public_id: str, is_enough: Callable[[LedgerEntry, Pool], bool]
     ) -> None:
-        """Just after a start, waits until all the model's nodes are back, or those that are back are enough.
+        """Waits, just after a start, until all the model's nodes are back or those that are back are enough.
 
         Nodes rejoin in any order, so a decision taken on the first few could be wrong.
         """
@@ -109,7 +109,7 @@ class Resolver:
             await self._registry.changes.wait_until(is_decided, REJOIN_SECONDS - self._registry.uptime)
 
     async def await_report_after(self, replica: Replica, report: route_pb2.Model) -> None:
-        """For when a reply has shown that this report of the replica is out of date."""
+        """Waits for the node's next snapshot, after a reply has shown this report to be out of date."""
         node = replica.node
 
         def has_changed() -> bool:
@@ -120,7 +120,7 @@ class Resolver:
         await self._ledger_cache.caught_up()
 
     async def await_reports(self, replicas: Sequence[Replica], *, loaded: bool) -> None:
-        """A snapshot travels apart from the reply. Waiting for it lets the next listing agree with us."""
+        """Waits until the replicas' snapshots show a load or an unload, so that the next listing agrees."""
 
         def agrees(replica: Replica) -> bool:
             return replica.is_loaded if loaded else replica.report.state == "stopped"
@@ -134,7 +134,7 @@ class Resolver:
         return entry, None if entry is None else self._registry.pools.get(entry.key)
 
     async def _recheck_broken(self, public_id: str) -> None:
-        """A file that was fixed a moment ago works at once. One still broken gives the caller its cause."""
+        """Has a node read a broken file again, so that a fix works at once and a fault gives its cause."""
         entry, pool = self._look_up(public_id)
         broken = self._registry.pools.get((entry.local_id if entry else public_id, ""))
         if pool is not None or broken is None:
@@ -173,7 +173,10 @@ class Resolver:
         return Unavailable(f"{public_id} has no replica that is up; {remedy}")
 
     def _no_tools(self, public_id: str, entry: LedgerEntry) -> RequestError:
-        """A 404 tells a client to give up, so it is not for tools whose node is only down."""
+        """Returns the error for a model without tools.
+
+        A 404 tells a client to give up, so it is not for tools whose node is only down.
+        """
         for node_id in entry.holders:
             if self._had_tools(node_id, entry):
                 return Unavailable(f"{public_id} has its tools on node {node_id}, which is down")

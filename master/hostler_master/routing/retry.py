@@ -74,7 +74,7 @@ def verdict_for(operation: str, phase: Phase, blame: Blame) -> Verdict:
 
 
 def falls_back(error: RequestError) -> bool:
-    """Whether an alias's next model gets a request that no replica of this one has served."""
+    """Returns whether an alias's next model gets a request that no replica of this one has served."""
     if type(error) is NotFound:
         return True
     return error.blame is not Blame.REQUEST and (
@@ -83,7 +83,7 @@ def falls_back(error: RequestError) -> bool:
 
 
 def fault_of(reply: Reply) -> tuple[Phase, Blame]:
-    """For a backend's reply with a status of 500 or more."""
+    """Returns the phase and the blame of a backend's reply with a status of 500 or more."""
     if reply.status in (502, 503, 504):
         return Phase.QUEUED, Blame.REPLICA
     return Phase.ANSWERED, Blame.REQUEST if reply.callers_mistake or reply.status == 501 else Blame.UNKNOWN

@@ -9,7 +9,7 @@ from hostler_master.store.public_ids import ModelKey
 
 
 def plan_homes(asked: ModelKey, group: ToolsetGroup, homes: Mapping[ModelKey, str]) -> dict[ModelKey, str]:
-    """The homes that must change before `asked` is served. `homes` has each enabled member's, or "".
+    """Returns the homes that must change before `asked` is served. `homes` has each enabled member's, or "".
 
     1. If some node has every member, they all go there.
     2. If not, only `asked` moves, to where its toolsets are, and takes along those that have no home.

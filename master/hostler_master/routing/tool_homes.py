@@ -44,12 +44,15 @@ class ToolHomes:
         self._affinities: WeakKeyDictionary[Pool, RecentNodes[bytes]] = WeakKeyDictionary()
 
     def node_of(self, entry: LedgerEntry) -> str:
-        """Empty until the model's tools are first used."""
+        """Returns the model's tool home, or "" if its tools have never been used."""
         move = self._unsaved.get(entry.key) if self._unsaved else None
         return move.new if move and move.old == entry.home else entry.home
 
     async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """The model's home, moved first if it cannot take calls. Only a new home must suit the job."""
+        """Returns the model's home, moved first if it cannot take calls.
+
+        Only a new home must suit the job.
+        """
         if pool.toolsets:
             return await self._for_toolset_user(job, entry, pool)
         if home := _usable(pool, self.node_of(entry), job):
@@ -106,7 +109,10 @@ class ToolHomes:
                     await self._save(dict(self._unsaved))
 
     async def _for_toolset_user(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """One model's failure moves no home, as the other models would lose their state."""
+        """Returns the home of a model that shares toolsets.
+
+        One model's failure moves no home, as the other models would lose their state.
+        """
         home = _usable(pool, self.node_of(entry), job)
         if home is not None and self.is_with_its_toolsets(entry, pool):
             return home
@@ -143,7 +149,7 @@ class ToolHomes:
         self._ledger_cache.changes.notify()
 
     async def _save(self, moves: Mapping[ModelKey, _Move]) -> None:
-        """If another master has moved a home first, its choice stands."""
+        """Stores moves of tool homes. If another master has moved a home first, its choice stands."""
 
         def edit(ledger: Ledger) -> None:
             for entry in ledger.entries:
@@ -170,7 +176,7 @@ def _hash(key: str) -> bytes:
 
 
 def _rendezvous(replicas: Mapping[str, Replica], hashed_key: bytes, job: Job) -> Replica | None:
-    """Every master computes the same, so an affinity key has one home with no entry in the store."""
+    """Chooses a replica by rendezvous hashing, so that all masters agree without the store."""
     return max(
         filter(job.may_go_to, replicas.values()),
         key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),

@@ -56,19 +56,19 @@ class ClusterStatus:
         self.node_lister = NodeLister(config.cluster, registry, known_nodes, ledger_cache, cache)
 
     def served(self, caller: Caller) -> dict[str, Served]:
-        """Each enabled model that has weights and a replica, by its ID."""
+        """Returns each enabled model that has weights and a replica, by its ID."""
         entries = sorted(self._ledger_cache.by_key.values(), key=lambda entry: entry.ids[0])
         return {entry.ids[0]: model for entry in entries if (model := self._served(entry.ids[0], caller))}
 
     def callable_names(self, caller: Caller) -> dict[str, Served]:
-        """Each model that is served, and each alias of one."""
+        """Returns each model that is served, and each alias of one."""
         names = sorted(
             {*(entry.ids[0] for entry in self._ledger_cache.by_key.values()), *self._config.models.aliases}
         )
         return {name: model for name in names if (model := self._behind(name, caller))}
 
     def callable_as(self, name: str, caller: Caller) -> Served:
-        """By any name that a request could give. Raises NotFound."""
+        """Returns the model behind any name that a request could give. Raises NotFound."""
         if model := self._behind(self._aliases.untagged(name), caller):
             return model
         raise not_found(name)
@@ -80,7 +80,7 @@ class ClusterStatus:
         ]
 
     def default_model(self, capability: str, caller: Caller) -> str | None:
-        """The only loaded model that can do this, or else the only one at all."""
+        """Returns the only loaded model that has this capability, or else the only one at all."""
         served = self.served(caller)
         able = [name for name, model in served.items() if capability in model.report.capabilities]
         names = [name for name in able if served[name].loaded] or able
@@ -98,7 +98,7 @@ class ClusterStatus:
         return min(((bool(entry.weights), entry.ids[0]) for entry in entries), default=(False, None))[1]
 
     def choices(self, caller: Caller) -> list[Choice]:
-        """Each enabled model with a replica, and each alias of one."""
+        """Returns each enabled model with a replica, and each alias of one."""
         own = {
             entry.ids[0]: Choice(entry.ids[0], _chats(pool), pool.has_mcp)
             for entry in self._ledger_cache.by_key.values()
@@ -114,12 +114,15 @@ class ClusterStatus:
         return [choice for choice in (own | aliases).values() if choice.chats or choice.has_tools]
 
     def replicas(self, caller: Caller) -> Iterator[ReplicaRow]:
-        """As they are now. The rows are made as they are read, which takes long, so any thread may do it."""
+        """Captures the replicas as they are now.
+
+        Their rows are made lazily, so another thread can do that slow part.
+        """
         found = sorted(self.replica_lister.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
         return (replica_row(facts, caller) for facts in found)
 
     def nodes(self, caller: Caller) -> Iterator[NodeRow]:
-        """As `replicas`."""
+        """Captures the nodes as they are now, and makes their rows lazily."""
         return map(node_row, sorted(self.node_lister.facts(caller), key=lambda facts: facts.node_id))
 
     def _behind(self, name: str, caller: Caller) -> Served | None:

@@ -17,6 +17,6 @@ class Cursors:
         return f"{self._prefix}{number}"
 
     def number_in(self, cursors: Iterable[str]) -> int:
-        """0 if none is ours."""
+        """Returns the number in this master's cursor, or 0 if none of the cursors is ours."""
         ours = (cursor.removeprefix(self._prefix) for cursor in cursors if cursor.startswith(self._prefix))
         return next((int(number) for number in ours if number.isdecimal()), 0)

@@ -146,7 +146,7 @@ def _why_none_serves(row: Declaration, chosen: list[NodeStatus]) -> str:
 
 
 def _causes(by_node: list[tuple[str, str]]) -> str:
-    """Each cause once, with the nodes that have it."""
+    """Lists each cause once, with the nodes that have it."""
     groups: dict[str, list[str]] = {}
     for node_id, cause in by_node:
         groups.setdefault(cause, []).append(node_id)
@@ -187,7 +187,7 @@ def _hidden(text: str) -> str:
 
 
 def _without_value(word: str) -> str:
-    """Any value may be a secret, whatever its flag is called."""
+    """Hides an argument's value, as any may be a secret, whatever its flag is called."""
     flag, equals, value = word.partition("=")
     if not _FLAG.fullmatch(flag):
         return _hidden(word)

@@ -62,7 +62,10 @@ class Feed:
         self._views: dict[tuple[Patterns, bool], _SharedView] = {}  # the last to be read at the end
 
     async def changes(self, caller: Caller, cursors: Iterable[str]) -> dict[str, object]:
-        """With `whole`, the tables replace all that the reader had from this master."""
+        """Returns what has changed since the cursors.
+
+        With `whole`, the tables replace all that the reader had from this master.
+        """
         view, after = self._view_for(caller), self._cursors.number_in(cursors)
         async with view.lock:
             if self._clock() >= view.fresh_until:

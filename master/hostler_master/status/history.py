@@ -63,14 +63,17 @@ class History:
         return self._cursors.at(self._added)
 
     def add(self, record: RequestRecord) -> None:
-        """The record is the history's from now on."""
+        """Adds a record, which the caller must not change afterwards."""
         self._added = record.number = self._added + 1
         del record.attempts[:-MAX_ATTEMPTS_KEPT]
         is_turned_away = not record.attempts and 400 <= record.status < CLIENT_LEFT
         (self._turned_away if is_turned_away else self._served).append(record)
 
     def visible_to(self, caller: Caller, after: Iterable[str] = ()) -> Iterator[RequestRecord]:
-        """The last to end comes first, back to the cursor in `after`. Use it up before the next `add`."""
+        """Yields the records that a caller may see, newest first, back to the cursor in `after`.
+
+        Use it up before the next `add`.
+        """
         seen = self._cursors.number_in(after)
         newer = (
             takewhile(lambda record: record.number > seen, reversed(kept))
@@ -81,7 +84,10 @@ class History:
 
 
 def _is_visible(record: RequestRecord, caller: Caller) -> bool:
-    """A failure's message may name any model or tool, so a restricted key sees only its own failures."""
+    """Returns whether a caller may see a record.
+
+    A failure's message may name any model or tool, so a restricted key sees only its own failures.
+    """
     permissions = caller.permissions
     if record.caller == caller.name or not caller.has_patterns:
         return True

@@ -90,7 +90,7 @@ class Metrics:
     def render(
         self, caller: Caller, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool
     ) -> bytes:
-        """Safe to call from a thread."""
+        """Renders the metrics. It is safe to call from a thread."""
         counted = _Visible(self._registry, caller) if caller.permissions.models else self._registry
         return generate_latest(counted) + generate_latest(_Gauges(replicas, nodes, store_is_up))
 

@@ -50,7 +50,7 @@ class NodeLister:
         self._cache = cache
 
     def facts(self, caller: Caller) -> Iterator[NodeFacts]:
-        """The cluster may change between two of them."""
+        """Yields the facts of each node. The cluster may change between two of them."""
         nodes, missing = list(self._registry.nodes.values()), self._known_nodes.missing()
         for connection in filter(self.is_listed, nodes):
             yield NodeFacts(
@@ -70,7 +70,10 @@ class NodeLister:
             yield NodeFacts(*node, drained=node.node_id in self._ledger_cache.ledger.drained)
 
     def is_listed(self, node: NodeConnection) -> bool:
-        """A master's own node is left out while it has nothing to do with any model."""
+        """Returns whether a node is shown.
+
+        A master's own node is left out while it has nothing to do with any model.
+        """
         if node.address != "local" or self._settings.role != "master":
             return True
         is_involved = any(observed.stage != Stage.REFUSED for observed in node.observed_states.values())

@@ -72,7 +72,10 @@ class ReplicaLister:
         self._namesakes: dict[str, list[LedgerEntry]] = {}  # by local ID
 
     def facts(self, caller: Caller) -> Iterator[ReplicaFacts]:
-        """The cluster may change between two of them."""
+        """Yields the facts of each replica that the caller may see.
+
+        The cluster may change between two of them.
+        """
         everything = self._all_facts()
         return (
             (each for each in everything if caller.sees(each.name))
@@ -139,11 +142,14 @@ class ReplicaLister:
         return ReplicaFacts(node.node_id, name, ids, is_up=True, declared=is_declared, download=download)
 
     def _last_held(self, name: str, node_id: str) -> LedgerEntry | None:
-        """What the node had under this name before its file broke."""
+        """Returns what the node had under this name before its file broke."""
         return next((each for each in self._namesakes.get(name, ()) if node_id in each.holders), None)
 
     def _other_copy(self, replica: Replica) -> str:
-        """A toolset keeps its ID through any edit, so only this shows a copy that was missed."""
+        """Returns a node whose copy of the toolset differs, if any.
+
+        A toolset keeps its ID through edits, so nothing else shows that.
+        """
         pool = self._registry.pools.get(replica.key)
         first = next(iter(pool.replicas.values())) if pool else replica
         return "" if first.report.toolset_digest == replica.report.toolset_digest else first.node.node_id
@@ -169,7 +175,7 @@ class ReplicaLister:
         return found
 
     def _identity_parts(self, entry: LedgerEntry) -> dict[str, str] | None:
-        """From any node that has it, or had it when it left."""
+        """Returns the parts of a model's identity, from any node that has it or had it when it left."""
         for node in filter(None, map(self._registry.nodes.get, entry.holders)):
             if (replica := node.replicas.get(entry.local_id)) and replica.key == entry.key:
                 return dict(replica.report.identity_parts)
@@ -177,7 +183,7 @@ class ReplicaLister:
 
 
 def replica_row(facts: ReplicaFacts, caller: Caller) -> ReplicaRow:
-    """Without what may name a model or a tool that the caller does not see."""
+    """Makes a replica's row, without anything that may name a model or a tool that the caller may not see."""
     naming: dict[str, Any] = {
         "public_id": facts.ids[0] if facts.ids else None,
         "aliases": facts.ids[1:],

@@ -16,9 +16,10 @@ GATHER_SECONDS = 0.05
 
 
 class Reporter:
-    """Usage is counted at once, as limits depend on it.
+    """Passes on each record.
 
-    The rest is done for many records together, at half the cost. Call `flush` before reading any of it.
+    Usage is counted at once, as limits depend on it. The rest is done in batches, at half the cost, so call
+    `flush` before reading any of it.
     """
 
     def __init__(self, buffer: UsageBuffer, metrics: Metrics, history: History, traffic: Traffic) -> None:

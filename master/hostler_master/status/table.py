@@ -53,7 +53,7 @@ class Table:
         return {key: self._changes[key].row for key in self._facts}
 
     def changed_after(self, revision: int) -> dict[str, msgspec.Raw]:
-        """A row that was removed is null."""
+        """Returns the rows that have changed since a revision. A row that was removed is null."""
         newer = takewhile(lambda item: item[1].revision > revision, reversed(self._changes.items()))
         return {key: change.row for key, change in newer}
 

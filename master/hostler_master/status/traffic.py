@@ -62,7 +62,7 @@ class Traffic:
         return [interval for interval in self._intervals.values() if oldest <= interval.start <= now]
 
     def _spread_tokens(self, record: RequestRecord, began: float) -> None:
-        """A long reply is counted when it ends, and would otherwise show as one spike."""
+        """Spreads a reply's tokens over its duration, as a long one would otherwise show as one spike."""
         end = record.ended_at
         last, rate = int(end // INTERVAL_SECONDS), record.completion_tokens / (end - began)
         for number in range(max(int(began // INTERVAL_SECONDS), last - KEPT_INTERVALS + 1), last + 1):

@@ -1,4 +1,4 @@
-"""The table that shows whether learning helps: where called tools had ranked, summed by hour. Blocking."""
+"""The table that shows whether learning helps: where called tools had ranked, summed by hour. It blocks."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], RankCounts],
 def summarize(
     connection: sql.Connection, since: float, hours: int, subject: str, limit: int
 ) -> list[tuple[str, float, dict[str, float]]]:
-    """For each subject and each period of `hours`: its start in Unix time, and its sums."""
+    """Returns, for each subject and each period of `hours`, its start in Unix time and its sums."""
     period = (_table.c.hour - _table.c.hour % sql.literal_column(str(hours))).label("period")
     query = (
         sql.select(_table.c.subject, period, *(sql.func.sum(_table.c[name]) for name in _SUMS))

@@ -32,7 +32,9 @@ class DataKeys:
         return self._tokens != self._config.cluster.token
 
     def cipher(self, connection: sql.Connection, *, to_write: bool) -> MultiFernet | None:
-        """None if there is no key to read with. Also stores any wrapping that the database lacks.
+        """Returns the cipher for declarations, or None if there is no key to read with.
+
+        It also stores any wrapped key that the database lacks.
 
         A caller that is to write has locked the database, so that only one makes the first key.
         """

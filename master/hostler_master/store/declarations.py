@@ -58,7 +58,7 @@ Edit = Callable[[Declaration, int], Declaration | None]
 
 
 def read_since(connection: sql.Connection, keys: DataKeys, seen: int) -> tuple[int, list[Declaration]]:
-    """The table's revision, and the rows that have changed after `seen`."""
+    """Returns the table's revision, and the rows that have changed after `seen`."""
     revision = last_revision(connection, _COUNTER)
     if revision <= seen and not keys.has_new_tokens:
         return revision, []
@@ -75,7 +75,7 @@ def change(connection: sql.Connection, keys: DataKeys, name: str, edit: Edit) ->
 
 
 def restore(connection: sql.Connection, keys: DataKeys, rows: Sequence[Declaration], seen: int) -> None:
-    """For a store that has lost what it held at revision `seen`."""
+    """Writes the declarations back to a store that has lost what it held at revision `seen`."""
     revision = next_revision_for_nodes(connection, _COUNTER, above=seen)
     _write(connection, keys.cipher(connection, to_write=True), rows, revision)
 
@@ -99,7 +99,10 @@ def encrypt_plain_rows(connection: sql.Connection, keys: DataKeys) -> None:
 def _select(
     connection: sql.Connection, cipher: MultiFernet | None, condition: sql.ColumnElement[bool]
 ) -> list[Declaration]:
-    """A row that cannot be decrypted is left out, and stays as it is until its name is applied again."""
+    """Reads declarations.
+
+    A row that cannot be decrypted is left out, and stays as it is until its name is applied again.
+    """
     rows = []
     for name, _, document in connection.execute(sql.select(_table).where(condition)):
         try:

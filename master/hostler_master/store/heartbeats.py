@@ -1,4 +1,4 @@
-"""The table in which each master that shares a store lists the nodes that are connected to it. Blocking."""
+"""The table in which each master that shares a store lists the nodes that are connected to it. It blocks."""
 
 from collections.abc import Collection
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The table of named keys: a row for each secret that was issued, found by its hash. Blocking."""
+"""The table of named keys: a row for each secret that was issued, found by its hash. It blocks."""
 
 from collections.abc import Callable, Sequence
 
@@ -51,7 +51,7 @@ _decode = msgspec.json.Decoder(StoredKey).decode
 
 
 def read_since(connection: sql.Connection, seen: int) -> tuple[int, list[StoredKey]]:
-    """The table's revision, and the rows that have changed after `seen`."""
+    """Returns the table's revision, and the rows that have changed after `seen`."""
     revision = last_revision(connection, _COUNTER)
     return revision, _select(connection, _table.c.revision > seen) if revision > seen else []
 
@@ -72,7 +72,7 @@ def change(
 
 
 def restore(connection: sql.Connection, keys: Sequence[StoredKey], seen: int) -> None:
-    """For a store that has lost what it held at revision `seen`."""
+    """Writes the keys back to a store that has lost what it held at revision `seen`."""
     _write(connection, keys, next_revision(connection, _COUNTER, above=seen))
 
 

@@ -66,7 +66,7 @@ def append(connection: sql.Connection, revision: int, lines: Mapping[str, Sequen
 
 
 def read_published(connection: sql.Connection, name: str) -> tuple[int, int, bytes]:
-    """The published revision, that of its last row, and its lines."""
+    """Returns the published revision, that of its last row, and its lines."""
     published = read_subjects(connection, [name]).get(name, Subject(name)).published
     query = sql.select(_lessons).where(_up_to(name, published)).order_by(_lessons.c.revision)
     rows = connection.execute(query).all()
@@ -74,7 +74,7 @@ def read_published(connection: sql.Connection, name: str) -> tuple[int, int, byt
 
 
 def replace_with_merged(connection: sql.Connection, name: str, last: int, line: str) -> None:
-    """Does nothing if the row at `last` is gone, as after a reset or a later fold."""
+    """Stores merged updates, unless the row at `last` is gone after a reset or a later merge."""
     begin_change(connection)
     update = _lessons.update().where(_lessons.c.subject == name, _lessons.c.revision == last)
     if connection.execute(update.values(lines=line)).rowcount:
@@ -82,7 +82,7 @@ def replace_with_merged(connection: sql.Connection, name: str, last: int, line: 
 
 
 def reset(connection: sql.Connection, name: str, now: float) -> None:
-    """It publishes nothing under a new revision, so that nodes drop what they hold."""
+    """Publishes an empty revision, so that nodes drop what they hold."""
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql("PRAGMA secure_delete = ON")
     revision = begin_change(connection)

@@ -24,7 +24,7 @@ _applied = sql.Table(
 
 
 def create_ledger(connection: sql.Connection) -> None:
-    """A store from before there were migrations has this table already."""
+    """Creates the ledger's table, which a store from before migrations has already."""
     ledger = sql.Table(
         "hostler_ledger",
         sql.MetaData(),
@@ -147,7 +147,10 @@ def create_roster(connection: sql.Connection) -> None:
 
 
 def create_data_keys(connection: sql.Connection) -> None:
-    """A step has no key, so `declarations.encrypt_plain_rows` does the rest, at the master's start."""
+    """Creates the table of data keys.
+
+    `declarations.encrypt_plain_rows` encrypts the rows at the master's start.
+    """
     sql.Table(
         "hostler_data_keys",
         sql.MetaData(),

@@ -1,4 +1,7 @@
-"""The table of nodes that have joined, by which a master that restarts knows whom it is missing. Blocking."""
+"""The table of nodes that have joined, by which a master that restarts knows whom it is missing.
+
+It blocks.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple

@@ -11,7 +11,10 @@ _SQLALCHEMY_SPELLINGS = re.compile(r"[?&]host=.*&host=|[?&]options=-c\+")
 
 
 def connection_parameters(address: str, environment: Mapping[str, str], timeout: int) -> dict[str, str]:
-    """What the URL or libpq's variables set wins over our defaults. Raises StoreError."""
+    """Returns the parameters for connecting.
+
+    What the URL or libpq's variables set wins over our defaults. Raises StoreError.
+    """
     given = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
     given |= _read(address.partition("://")[2])
     limits = f"-c statement_timeout={timeout}s -c idle_in_transaction_session_timeout=10s"
@@ -46,7 +49,7 @@ def _read(after_scheme: str) -> dict[str, str]:
 
 
 def _is_misread(parameters: Mapping[str, str]) -> bool:
-    """Whether part of a password, or a port, has ended up where an error would show it."""
+    """Returns whether part of a password, or a port, has ended up where an error would show it."""
     hosts = parameters.get("host", "").split(",")
     return (
         not re.fullmatch(r"[\d,]*", parameters.get("port", ""))

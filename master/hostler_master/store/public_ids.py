@@ -44,7 +44,7 @@ class LedgerEntry(msgspec.Struct):
         return self.local_id, self.identity
 
     def rank(self, public_id: str | None = None) -> float:
-        """1 for the bare name, 2 for `name-2`, and so on."""
+        """Returns 1 for the bare name, 2 for `name-2`, and so on."""
         if public_id is None and not self.ids:
             return float("inf")
         suffix = (public_id or self.ids[0]).removeprefix(self.local_id)
@@ -121,7 +121,7 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
 
 
 def find_successor(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
-    """The running model that would have had this ID, had it been free."""
+    """Returns the running model that would have had this ID, had it been free."""
     owner = ledger.find(public_id)
     waiting = [
         entry
@@ -137,7 +137,7 @@ def find_successor(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerE
 
 
 def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | None:
-    """Free an ID, and return the model that it was handed to, if any."""
+    """Frees an ID, and returns the model that it was handed to, if any."""
     owner = ledger.find(public_id)
     if public_id == owner.ids[0] and view.is_live(owner):
         raise Conflict(f"{public_id} still has replicas on connected nodes; remove its .kcpps there first")
@@ -154,7 +154,10 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
 def _track_holders(
     name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView, undecided: set[str]
 ) -> list[LedgerEntry]:
-    """Note what each connected node now holds, unless undecided. Returns the models never seen before."""
+    """Notes what each connected node now holds, unless that is undecided.
+
+    Returns the models never seen before.
+    """
     known = {entry.identity: entry for entry in entries}
     newcomers = []
     unchanged = {node for node, offer in offers.items() if not offer.identity} | undecided
@@ -194,14 +197,17 @@ def _may_yet_return(entry: LedgerEntry, offer: Offer, view: ClusterView) -> bool
 def _edited_last(
     entry: LedgerEntry, offers: Mapping[str, Offer], view: ClusterView, out_of_service: Collection[str]
 ) -> set[str]:
-    """The holders that take requests, if each of them now offers another model under the name."""
+    """Returns the holders that take requests, if each of them now offers another model under the name."""
     serving = {node for node in entry.holders if view.is_up(node) and node not in out_of_service}
     all_edited = all(node in offers and offers[node].identity not in ("", entry.identity) for node in serving)
     return serving if entry.ids and all_edited else set()
 
 
 def _follow_last_edit(entry: LedgerEntry, edited: set[str], entries: list[LedgerEntry]) -> None:
-    """The replicas that are drained or down keep the old model, which gets another ID."""
+    """Moves an ID to the edited model.
+
+    The replicas that are drained or down keep the old model, which gets another ID.
+    """
     successors = [other for other in entries if not edited.isdisjoint(other.holders)]
     if len(successors) == 1 and edited.isdisjoint(entry.holders):
         holders = entry.holders

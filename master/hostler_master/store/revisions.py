@@ -1,4 +1,4 @@
-"""Numbers the changes to a table, so that a master can read only the rows that are new to it. Blocking."""
+"""Numbers the changes to a table, so that a master can read only the rows that are new to it. It blocks."""
 
 import time
 
@@ -14,7 +14,10 @@ def last_revision(connection: sql.Connection, counter: str) -> int:
 
 
 def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
-    """Other writers wait until the transaction ends, so revisions become visible in their order."""
+    """Raises a counter, and returns it.
+
+    Other writers wait until the transaction ends, so revisions become visible in their order.
+    """
     value = _counters.c.value
     raised = sql.case((value < above, above), else_=value) + 1
     connection.execute(_counters.update().where(_counters.c.name == counter).values(value=raised))
@@ -22,10 +25,12 @@ def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -
 
 
 def next_revision_for_nodes(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
-    """Never behind the clock, so that nodes also obey a store that was replaced or restored."""
+    """Returns a revision that is never behind the clock, so that nodes also follow a store
+    that was restored.
+    """
     return next_revision(connection, counter, above=max(above, time.time_ns() // 1000))
 
 
 def upsert(connection: sql.Connection, table: sql.TableClause) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that has `on_conflict_do_update`."""
+    """Returns an INSERT that has `on_conflict_do_update`."""
     return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)

@@ -1,4 +1,4 @@
-"""The database, SQLite or PostgreSQL, and its ledger: one row, changed by compare-and-swap. Blocking."""
+"""The database, SQLite or PostgreSQL, and its ledger: one row, changed by compare-and-swap. It blocks."""
 
 import logging
 import os
@@ -60,14 +60,17 @@ class Store:
             self._set_up()
 
     def has_changed(self, revision: int) -> bool:
-        """Whether another master has written since `revision`, or the SQLite file has gone."""
+        """Returns whether another master has written since `revision`, or the SQLite file has gone."""
         if not self.is_shared:
             return not os.path.exists(self._file)
         with self._transaction() as connection:
             return int(connection.execute(sql.select(_table.c.revision)).scalar_one()) != revision
 
     def update(self, edit: Callable[[Ledger], T]) -> tuple[int, Ledger, T]:
-        """Apply `edit` to the newest ledger, as often as it takes. Returns the revision too."""
+        """Applies `edit` to the newest ledger, as often as it takes.
+
+        Returns the revision, the ledger and the outcome.
+        """
         for _ in range(MAX_SWAP_ATTEMPTS):
             with self._transaction() as connection:
                 row = connection.execute(sql.select(_table)).one()
@@ -90,7 +93,7 @@ class Store:
             return exchange(connection, ours, forget)
 
     def transact(self, work: Callable[[sql.Connection], T]) -> T:
-        """For the tables beside the ledger."""
+        """Runs work on the tables beside the ledger, in one transaction."""
         with self._transaction() as connection:
             return work(connection)
 
@@ -120,7 +123,7 @@ class Store:
         self._has_failed = False
 
     def _encrypt_declarations(self) -> None:
-        """Also wipes their earlier versions, which both databases keep in pages that are no longer used."""
+        """Encrypts declarations that were stored as plain text, and wipes the copies left in unused pages."""
         with self._engine.connect() as connection:
             if not declarations.has_plain_rows(connection):
                 return

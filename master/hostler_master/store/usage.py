@@ -85,7 +85,7 @@ def save(connection: sql.Connection, batch: Batch) -> None:
 
 
 def read_activity(connection: sql.Connection, seen: int) -> tuple[int, dict[str, Activity]]:
-    """The table's revision, and what has changed after `seen`."""
+    """Returns the table's revision, and what has changed after `seen`."""
     revision = last_revision(connection, _COUNTER)
     if revision == seen:
         return revision, {}
@@ -100,7 +100,7 @@ def models_since(connection: sql.Connection, since: float) -> list[str]:
 
 
 def summarize(connection: sql.Connection, query: UsageQuery, limit: int) -> list[dict[str, Any]]:
-    """At most `limit` rows. An `hour` or a `day` in them is its first hour."""
+    """Sums usage into at most `limit` rows. An `hour` or a `day` in them is its first hour."""
     hour = _usage.c.hour
     groups = [
         (hour - hour % sql.literal_column("24")).label(name) if name == "day" else _usage.c[name]

@@ -30,7 +30,10 @@ class KeptReplicas:
         self._tasks = Tasks()
 
     def follow(self, names: Collection[str]) -> None:
-        """Call it often: it also loads again what has stopped. One that is no longer kept is unloaded."""
+        """Loads the named models if they have stopped, and unloads any that is no longer named.
+
+        Call it often.
+        """
         runner, now = self._runner, time.monotonic()
         released, self._kept = self._kept.difference(names), set(names)
         runner.keep_loaded(names)

@@ -1,4 +1,4 @@
-"""Takes the masters' orders, and changes each declared model to the version that it should have."""
+"""Brings each declared model to the state that the masters want."""
 
 import asyncio
 import logging
@@ -59,7 +59,10 @@ class Reconciler:
         watcher.listeners.append(self._due.set)
 
     async def restore(self) -> None:
-        """Before the first scan. What `models.from_master` no longer allows is left out."""
+        """Reads the saved declarations, before the first scan.
+
+        What `models.from_master` no longer allows is left out.
+        """
         await asyncio.to_thread(self._saved.load)
         for name, versions in self._saved.declared.items():
             serving, wanted = (None if not each or self._refusal_of(each) else each for each in versions)
@@ -105,7 +108,7 @@ class Reconciler:
         return name in self._entries and self._entries[name].trial is not None
 
     async def has_replaced(self, model: Model) -> bool:
-        """Whether a rollout has put another version in its place, or does so when a trial ends."""
+        """Returns whether a rollout has put another version in its place, or does so when a trial ends."""
         if model.name not in self._entries:
             return False
         if self._watcher.scan.models.get(model.name) is model:

@@ -1,4 +1,4 @@
-"""AMD's GPUs, through the files of the amdgpu driver. Blocking."""
+"""AMD's GPUs, through the files of the amdgpu driver. It blocks."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -60,7 +60,7 @@ class Amd:
         )
 
     def _clients(self, pid: int) -> list[dict[str, str]]:
-        """Each once, though several descriptors may lead to it."""
+        """Returns a process's DRM clients, each once, though several descriptors may lead to one."""
         found = {}
         with suppress(OSError):
             for file in (self._root / f"proc/{pid}/fdinfo").iterdir():

@@ -24,7 +24,10 @@ class DeviceUser:
 
 
 class Attribution(Generic[K]):
-    """For one device. It remembers the last division, as the next may have to start from it."""
+    """Divides one device's used memory.
+
+    It remembers the last division, as the next may have to start from it.
+    """
 
     def __init__(self) -> None:
         self.others = 0

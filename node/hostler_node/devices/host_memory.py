@@ -1,4 +1,4 @@
-"""The host's RAM, as the device of a node that has no GPU. Blocking."""
+"""The host's RAM, as the device of a node that has no GPU. It blocks."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The GPUs of any vendor, as `llama-server --list-devices` prints them. Blocking."""
+"""The GPUs of any vendor, as `llama-server --list-devices` prints them. It blocks."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -46,7 +46,7 @@ class Listed:
         return [self.readings[int(card)] if int(card) < len(self.readings) else missing for card in cards]
 
     def raw_vulkan_names(self) -> list[str]:
-        """Vulkan's variable indexes a longer list than is printed, with software devices and duplicates."""
+        """Lists Vulkan's devices as its variable indexes them, with software devices and duplicates."""
         names: list[str] = []
         while len(names) < MAX_VULKAN_DEVICES:
             found = [

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through the driver's management library. Blocking."""
+"""NVIDIA's GPUs, through the driver's management library. It blocks."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace

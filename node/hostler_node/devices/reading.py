@@ -22,20 +22,20 @@ NOT_FOUND = Reading("not found")  # it is still used, as it may be another vendo
 
 
 class Sensor(Protocol):
-    """Measures one kind of device. Blocking."""
+    """Measures one kind of device. It blocks."""
 
     variables: Sequence[str]  # those that hide its devices from a process, the strongest first
     seconds: float  # between readings
 
     def cards(self) -> list[str]:
-        """The name that each device has in those variables."""
+        """Returns the name that each device has in those variables."""
 
     def read(self, cards: Sequence[str], pids: Collection[int]) -> list[Reading]:
-        """One for each card. `pids` are the processes whose use is wanted."""
+        """Returns a reading for each card. `pids` are the processes whose use is wanted."""
 
 
 def pooled(readings: Sequence[Reading]) -> Reading:
-    """Several cards as the one unit that a node without `backend.gpus` hands out."""
+    """Sums several cards into the one unit that a node without `backend.gpus` hands out."""
     working = [reading for reading in readings if not reading.error]
     if len(working) <= 1:
         return (*working, *readings, Reading())[0]

@@ -1,4 +1,4 @@
-"""Finds out, once, what kind of devices this node has, and then reads them. Blocking."""
+"""Finds out, once, what kind of devices this node has, and then reads them. It blocks."""
 
 import os
 import re
@@ -18,7 +18,10 @@ from hostler_node.system.processes import output_of
 
 @dataclass
 class Devices:
-    """By index in `backend.gpus`. A node without that list has one device, 0, which is all that it sees."""
+    """The node's devices, by index in `backend.gpus`.
+
+    A node without that list has one device, 0, which is all that it sees.
+    """
 
     config: Config
     visibility: Visibility
@@ -50,7 +53,7 @@ class Devices:
         return sizes[self.indexes.index(index) if len(sizes) > 1 else 0] if sizes else None
 
     def capacity(self, readings: Mapping[int, Reading], others: Mapping[int, int]) -> dict[int, int | None]:
-        """For each device that works, what others have left of it. None where that is unknown."""
+        """Returns the bytes that others have left of each working device, or None where that is unknown."""
         totals = {
             index: self.stated_total(index) or each.total
             for index, each in readings.items()
@@ -107,7 +110,7 @@ def _is_amd(reading: Reading) -> bool:
 
 
 def _vulkan_indexes(devices: Devices, listed: Listed) -> dict[int, int]:
-    """Vulkan tells only names, so the second card of a name is taken to be Vulkan's second of that name."""
+    """Maps GPUs to Vulkan's indexes. Vulkan tells only names, so cards of one name are matched in order."""
     sensor = devices.sensor or listed
     if isinstance(sensor, Amd):  # whose files seldom have a name
         names = [reading.name for reading in listed.readings if _is_amd(reading)]

@@ -42,12 +42,12 @@ class Visibility:
         return cards
 
     def position(self, gpu: int) -> int | None:
-        """Its place among the devices that the node sees. None if it is outside them."""
+        """Returns a GPU's place among the devices that the node sees, or None if it is not among them."""
         cards = self.inherited_cards()
         return gpu if cards is None else self._position_among(cards, gpu)
 
     def card(self, gpu: int) -> str:
-        """The driver's name for it. Only for an index that has a position."""
+        """Returns the driver's name for a GPU that has a position."""
         cards, position = self.inherited_cards(), self.position(gpu)
         return str(gpu) if cards is None or position is None else cards[position]
 
@@ -67,7 +67,9 @@ class Visibility:
         return changes
 
     def _entry(self, name: str, gpu: int) -> str:
-        """What stands for the device in one variable. Empty if that variable's inherited set lacks it."""
+        """Returns what stands for a GPU in one variable, or "" if that variable's inherited
+        value lacks it.
+        """
         if name in (CUDA, HIP) and name not in self.environ:
             # HIP obeys either, and vLLM refuses two that differ.
             name = self.limited_by if self.limited_by in (CUDA, HIP) else name
@@ -90,7 +92,7 @@ class Visibility:
         return gpu if gpu < len(cards) else None
 
     def _card(self, entry: str) -> str:
-        """CUDA takes any unique beginning of a UUID."""
+        """Finds the card that a variable's entry names. CUDA takes any unique beginning of a UUID."""
         named = (str(index) for index, uuid in enumerate(self.uuids) if uuid.startswith(entry))
         return next(named, entry) if entry.startswith("GPU-") else entry
 

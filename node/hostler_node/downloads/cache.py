@@ -40,7 +40,7 @@ def key_of(pin: Pin) -> str:
 
 
 def keys_in(texts: Iterable[str]) -> set[str]:
-    """Those of any paths that lead into a cache."""
+    """Returns the cache keys in any paths that lead into a cache."""
     return set(_KEY.findall("\0".join(texts)))
 
 
@@ -81,13 +81,16 @@ class Cache:
         return all(self.has(pin, file) for file in pin.files)
 
     def register(self, pin: Pin) -> None:
-        """Before any of its files is written, so that none can be left without an owner. Raises OSError."""
+        """Records a pin before any of its files is written, so that none is left without an owner.
+
+        Raises OSError.
+        """
         for name in ("partial", "locks"):
             (self._own / name).mkdir(parents=True, exist_ok=True)
         _write_for_all(self.pin_file(key_of(pin)), msgspec.json.encode(pin))
 
     def pins(self) -> list[Pin]:
-        """All that have been registered, the least recently used first."""
+        """Returns every registered pin, the least recently used first."""
         found = []
         for file in (self._own / "pins").glob("*.json"):
             with suppress(OSError, ValueError):
@@ -95,7 +98,10 @@ class Cache:
         return [pin for _, pin in sorted(found, key=lambda each: each[0])]
 
     def claim(self, keys: set[str]) -> None:
-        """Call it often. It writes only after a change, or when the claim is due for renewal."""
+        """Tells other nodes which files are in use.
+
+        Call it often. It writes only after a change, or when the claim is due for renewal.
+        """
         is_due = bool(keys) and time.monotonic() - self._claimed_at > RENEW_CLAIM_SECONDS
         if keys == self._claimed and not is_due:
             return
@@ -117,7 +123,10 @@ class Cache:
             self._has_warned = True
 
     def claimed_keys(self) -> set[str]:
-        """By any node. Raises OSError, as a claim that cannot be read may name anything."""
+        """Returns the keys that any node uses.
+
+        Raises OSError, as a claim that cannot be read may name anything.
+        """
         keys = set(self._claimed)
         for file in (self._own / "claims").glob("[0-9a-f]*"):
             with suppress(FileNotFoundError):

@@ -35,7 +35,7 @@ class DownloadState:
 
 
 async def resolve(reference: Reference, config: Config) -> Pin:
-    """Raises a RequestError."""
+    """Asks the hub which files a reference means now. Raises RequestError."""
 
     def ask_the_hub() -> Pin:
         from hostler_common.spec import hub_client
@@ -86,7 +86,7 @@ class Downloads:
         await self._tasks.close()
 
     async def _keep_trying(self, want: DownloadTarget, progress: DownloadState) -> None:
-        """It is cancelled once a scan has found the files whole."""
+        """Downloads, and retries after failures. It is cancelled once a scan has found the files whole."""
         for failures in count(1):
             progress.retry.clear()
             try:

@@ -1,4 +1,4 @@
-"""What the `hf:` names in a node's own files have been resolved to. Blocking."""
+"""What the `hf:` names in a node's own files have been resolved to. It blocks."""
 
 import logging
 
@@ -28,11 +28,14 @@ class OwnPins:
         return self._pins.get(reference, reference)
 
     def add(self, reference: Reference, pin: Pin) -> None:
-        """May be called during a scan, from another thread."""
+        """Adds a pin. It may be called during a scan, from another thread."""
         self._pins[reference] = pin
 
     def save(self, *, may_forget: bool) -> list[Pin]:
-        """After a scan, unless a file is broken, forgets those that no file names. Returns the others."""
+        """Saves the pins after a scan, and returns them.
+
+        With `may_forget`, it drops those that no file names.
+        """
         used, self._used = self._used, set()
         for reference in self._pins.copy().keys() - used if may_forget else ():
             del self._pins[reference]

@@ -1,4 +1,4 @@
-"""Finds room for a download, by removing earlier downloads that no node uses. Blocking."""
+"""Finds room for a download, by removing earlier downloads that no node uses. It blocks."""
 
 import logging
 import shutil
@@ -65,7 +65,7 @@ def _missing_bytes(cache: Cache, wanted: list[Pin], registered: list[Pin]) -> in
 
 
 def _bytes_on_disk(cache: Cache, pins: list[Pin], except_hashes: Collection[str]) -> dict[str, int]:
-    """By hash, whole or partial."""
+    """Returns the size on disk of each whole or partial file, by hash."""
     sizes: dict[str, int] = {}
     for pin in pins:
         for file in pin.files:
@@ -76,7 +76,7 @@ def _bytes_on_disk(cache: Cache, pins: list[Pin], except_hashes: Collection[str]
 
 
 def _remove(cache: Cache, pin: Pin, used_hashes: Collection[str]) -> None:
-    """Only the files that the pin names, so whatever someone has put beside them stays."""
+    """Deletes only the files that the pin names, so whatever someone has put beside them stays."""
     log.info("removing %s from %s, as no node uses it and its space is needed", pin.repository, cache.root)
     folder = cache.folder(pin)
     for file in pin.files:

@@ -1,4 +1,4 @@
-"""One attempt to bring a pin's files into the cache. Blocking."""
+"""One attempt to bring a pin's files into the cache. It blocks."""
 
 import hashlib
 import os
@@ -61,7 +61,9 @@ class Transfer:
             raise Unavailable(f"{cause}; fix that, or move models.cache_dir") from None
 
     def _await_room(self, arriving: list[Pin]) -> None:
-        """A model that was removed a moment ago is claimed until its backend has stopped."""
+        """Makes room, and retries briefly, as a model that was just removed is claimed until its backend
+        stops.
+        """
         for tries in range(TRIES_FOR_ROOM - 1):
             with suppress(Unavailable):
                 return make_room(self._cache, self._pin, arriving)
@@ -85,7 +87,7 @@ class Transfer:
 
     @contextmanager
     def _locked(self, file: HubFile) -> Iterator[None]:
-        """While another process fetches the file, its progress is shown as ours."""
+        """Holds the file's lock. While another process fetches the file, its progress is shown as ours."""
         lock, grew_at = self._cache.lock(file.hash), time.monotonic()
         while True:
             with suppress(Timeout):
@@ -105,7 +107,7 @@ class Transfer:
             lock.release()
 
     def _link_a_copy(self, file: HubFile) -> bool:
-        """From another quant or revision that has the same file."""
+        """Hard-links the file from another quant or revision that has it, and returns whether that worked."""
         cache = self._cache
         for other in cache.pins():
             for theirs in other.files:

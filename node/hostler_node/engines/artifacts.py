@@ -1,4 +1,4 @@
-"""The generated MCP files: each model's `servers.json`, and KoboldCpp's overlay. Blocking."""
+"""The generated MCP files: each model's `servers.json`, and KoboldCpp's overlay. It blocks."""
 
 import json
 import logging
@@ -86,7 +86,7 @@ class Artifacts:
                 )
 
     def obstacles(self, model: Model) -> list[Problem]:
-        """What stands in the way of this model's files. Writes nothing."""
+        """Returns what stands in the way of this model's files, and writes nothing."""
         folder = self.servers_file(model.name).parent
         paths = [folder, self.servers_file(model.name)]
         if self._overlay(model):
@@ -151,12 +151,12 @@ def _hosting(model: Model) -> ToolHosting | None:
 
 
 def _has_exact_name(path: Path) -> bool:
-    """False if a case-insensitive disk has it under another spelling. Other disks need no listing."""
+    """Returns False if a case-insensitive disk has the file under another spelling."""
     return not path.with_name(path.name.swapcase()).exists() or path.name in os.listdir(path.parent)
 
 
 def _write(file: Path, content: dict[str, Any]) -> None:
-    """A file that is already right is left alone, so a full or read-only disk does not matter to it."""
+    """Writes a file unless it is already right, so that a full or read-only disk then does not matter."""
     data = json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
     with suppress(OSError):
         status = file.lstat()

@@ -180,15 +180,17 @@ class Backend(ABC):
         return await self.endpoint_for(request.route).open("POST", request.route.path, request.body, headers)
 
     async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
-        """An embedding request that fits, if `error` says that this one was too long."""
+        """Returns an embedding request that fits, if `error` says that this one was too long."""
         return None
 
     def own_fault(self, status: int, body: bytes) -> RequestError | None:
-        """For an error status that is about the model's file, and not about the request."""
+        """Returns our own error for a status that is about the model's file, and not about the request."""
         return None
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        """The tools that it hosts itself, as MCP has them, and what is wrong with any server, by name."""
+        """Returns the tools that it hosts itself, as MCP has them, and what is wrong with any server, by
+        name.
+        """
         return [], {}
 
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
@@ -214,16 +216,16 @@ class Backend(ABC):
         return [line for process in self.processes for line in process.output.lines]
 
     def keep_output_private(self) -> None:
-        """For when it is about to be sent a request, which its output may quote."""
+        """Hides its output from status, as it is about to be sent a request that the output may quote."""
         for process in self.processes:
             process.output.is_private = True
 
     def pids(self) -> list[int]:
-        """Blocking."""
+        """Returns the IDs of all its processes. It blocks."""
         return [pid for process in self.processes if process.child for pid in process.child.pids()]
 
     def ran_out_of_memory(self) -> bool:
-        """After a failed start."""
+        """Returns whether the output of a failed start says that memory ran out."""
         return any(map(_OUT_OF_MEMORY.search, self.output()))
 
     async def _new_process(

@@ -35,13 +35,15 @@ _JOINED_BYTES = 16 * 1024
 
 
 async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
-    """aiohttp joins the first piece of a body to the headers, which would hold a large body twice."""
+    """Yields a body in two views. aiohttp joins the first piece of a body to the headers, which would hold a
+    large body twice.
+    """
     yield memoryview(body)[:_JOINED_BYTES]
     yield memoryview(body)[_JOINED_BYTES:]
 
 
 def _address(base: URL, path: str) -> URL:
-    """As for OpenAI's clients, a base with a path of its own stands for `/v1`."""
+    """Joins a path to a base URL. As for OpenAI's clients, a base with a path of its own stands for `/v1`."""
     prefix = base.path.rstrip("/")
     if prefix and path.startswith(openai.BASE + "/"):
         return base.with_path(prefix + path.removeprefix(openai.BASE))
@@ -81,7 +83,10 @@ class Endpoint:
         await self._session.close()
 
     async def check_health(self) -> None:
-        """Raises DeadlineExceeded if it is silent, and another RequestError if it is unhealthy."""
+        """Asks for the server's health.
+
+        Raises DeadlineExceeded if it is silent, and another RequestError if it is unhealthy.
+        """
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 status, _ = await self.fetch("GET", self._health_path, None, HEALTH_BYTES)
@@ -91,7 +96,7 @@ class Endpoint:
             raise BackendFailed(f"{self.program} answers {self._health_path} with {status}")
 
     async def probe(self, seconds: float) -> None:
-        """Any answer breaks the silence, whatever its status."""
+        """Asks for the server's health. Any answer breaks the silence, whatever its status."""
         try:
             with suppress(BackendFailed, TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -102,7 +107,10 @@ class Endpoint:
     async def open(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] = {}
     ) -> aiohttp.ClientResponse:
-        """The caller releases the response. Releasing it early hangs up, which stops the work."""
+        """Sends a request, and returns once the reply has begun.
+
+        The caller releases the response. Releasing it early hangs up, which stops the work.
+        """
         if self._session.closed:  # work that has no hold, such as a refresh of tools, can outlast the backend
             raise BackendUnreachable(f"{self.program} has stopped")
         data: bytes | AsyncIterator[memoryview] | None = body

@@ -14,7 +14,7 @@ SURVEY_SECONDS = 60
 
 
 def find_devices(config: Config) -> Devices:
-    """Blocking."""
+    """Finds the node's devices. It blocks."""
     listers = (engine.device_lister(config) for engine in ENGINES.values())
     return survey(config, next(filter(None, listers), None))
 

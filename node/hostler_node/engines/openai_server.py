@@ -39,7 +39,7 @@ class OpenAiServer(Backend):
 
     @classmethod
     def locate(cls, spec: ModelSpec) -> str:
-        """A name such as `org/model` is left for the engine to look up on the hub."""
+        """Resolves a path, and leaves a name such as `org/model` for the engine to look up on the hub."""
         typed, folder = spec.weights.model, spec.origin.file.parent
         path = resolve_path(typed, folder)
         is_hub_name = _HUB_NAME.fullmatch(typed) and not typed.lower().endswith((".gguf", ".safetensors"))
@@ -51,7 +51,7 @@ class OpenAiServer(Backend):
 
     @classmethod
     def weight_files(cls, path: Path) -> list[Path]:
-        """Of a folder, only one format counts, as a repository often has the same weights in several."""
+        """Takes only one format from a folder, as a repository often has the same weights in several."""
         if not path.is_dir():
             return shards(path)
         for pattern in ("model*.safetensors", "*.safetensors", "*model*.bin", "*.pt", "*.gguf", "*.onnx"):
@@ -70,7 +70,10 @@ class OpenAiServer(Backend):
 
     @classmethod
     def weights_digest(cls, spec: ModelSpec, fingerprints: Mapping[str, list[str]]) -> str:
-        """Neither the URL nor the command counts, as each host of a replica has its own."""
+        """Hashes the weights, or else the model's name.
+
+        Neither the URL nor the command counts, as each host of a replica has its own.
+        """
         return digest(fingerprints.get("model") or [spec.engine, spec.options.upstream_model or spec.name])
 
     @classmethod

@@ -34,7 +34,7 @@ class PyTorchServer(OpenAiServer):
 
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
-        """Without a parser, tool calls and thinking come as plain text."""
+        """Offers tools and thinking only with a parser, as they otherwise come as plain text."""
         takes_tools, thinks = (
             bool(flag_value(spec.args, flag)) or None for flag in ("--tool-call-parser", "--reasoning-parser")
         )
@@ -55,7 +55,7 @@ class PyTorchServer(OpenAiServer):
 
     @classmethod
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
-        """The weights, and a cache for one whole context, without which neither engine starts."""
+        """Counts the weights, and a cache for one whole context, without which neither engine starts."""
         spec, shape = model.backend, _shape(Path(model.backend.weights.model))
         heads = shape.get("num_attention_heads", 0)
         if not model.size:
@@ -67,22 +67,22 @@ class PyTorchServer(OpenAiServer):
         return Estimate(int(model.size * UNREAD_WEIGHTS_FACTOR) + cache + RUNTIME_BYTES, RUNTIME_BYTES, heads)
 
     def _flags(self, values: dict[str, object]) -> list[str]:
-        """Those that have a value. The model's own arguments come last, and so win."""
+        """Returns the flags that have a value. The model's own arguments come last, and so win."""
         pairs = [str(part) for flag, value in values.items() if value for part in (flag, value)]
         return [*pairs, *self.launch.spec.args]
 
     def _environment(self, defaults: dict[str, str]) -> dict[str, str]:
-        """The model's own variables win, but for those that stop calls home."""
+        """Returns the engine's variables. The model's own win, except over those that turn telemetry off."""
         return ON_LOOPBACK | defaults | dict(self.launch.spec.env) | NO_TELEMETRY
 
     def _share(self) -> float:
-        """Of each card, for when its size is unknown."""
+        """Returns the model's share of each card, for when the card's size is unknown."""
         gpus = self.launch.spec.placement.gpus
         return 1 if gpus == "auto" else min(gpus, 1)
 
 
 def fraction(value: float) -> str:
-    """Rounded down, so that it never asks for more than was reserved. Empty for a model with no GPU."""
+    """Formats a share, rounded down so that it never exceeds the reservation. It is "" for no GPU."""
     return f"{max(int(value * 1000 + 1e-6), 1) / 1000:g}" if value else ""
 
 

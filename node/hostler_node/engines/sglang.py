@@ -13,7 +13,7 @@ STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captu
 
 
 class Sglang(PyTorchServer):
-    """Its own Ollama routes drop tools, images and `format`, so ours translate for it too."""
+    """SGLang's own Ollama routes drop tools, images and `format`, so that API is translated for it too."""
 
     program = "sglang"
 
@@ -42,9 +42,9 @@ class Sglang(PyTorchServer):
         await self._start_process(process, [self.program, "serve", *flags], env, "/ready")
 
     def _with_key_in_file(self, flags: list[str], key: str, folder: Path) -> list[str]:
-        """Every user can read a command line, and it takes no variable for the key. Blocking.
+        """Passes the key in a private file, as every user can read a command line.
 
-        It takes one `--config` only, so the model's own is merged into ours.
+        SGLang takes one `--config` only, so the model's own is merged into ours. It blocks.
         """
         settings = {}
         if "--config" in flags[:-1]:

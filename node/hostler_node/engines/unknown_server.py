@@ -30,7 +30,7 @@ class _Shown(msgspec.Struct):
 
 
 class UnknownServer(OpenAiServer):
-    """Only a request shows whether it has a route, so each is passed on. Ollama's API is the exception."""
+    """A server whose routes only a request can show, so every API is passed on, except Ollama's."""
 
     apis: Collection[Api] = (*Backend.apis, koboldai.API)
     possible_apis = (ollama.API,)
@@ -39,14 +39,17 @@ class UnknownServer(OpenAiServer):
         return ollama.without_keep_alive(body) if ollama.API in self.apis else body
 
     async def _recognise(self) -> None:
-        """A real Ollama serves its own API best, so that is then passed on too."""
+        """Adds Ollama's API to those that are passed on, if the server is a real Ollama."""
         self.reported_card = await _ask_ollama(self.endpoints[0], self.model_name(self.launch.spec))
         if self.reported_card is not None:
             self.apis = (*self.apis, ollama.API)
 
 
 async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:
-    """None for any other server. KoboldCpp and SGLang copy some of Ollama's routes, but not its greeting."""
+    """Returns the model's card if the server is a real Ollama.
+
+    KoboldCpp and SGLang copy some of Ollama's routes, but not its greeting.
+    """
     card = None
     with suppress(RequestError, TimeoutError, ValueError, RecursionError):
         async with asyncio.timeout(PROBE_SECONDS):

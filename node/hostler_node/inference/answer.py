@@ -110,7 +110,7 @@ class Answer:
         return reply
 
     def _error_body(self, data: bytes) -> bytes:
-        """A backend's error without secrets, in the shape that the route's clients read."""
+        """Returns a backend's error without secrets, in the shape that the route's clients read."""
         redactor, request = self._endpoint.redactor, self._exchange.request
         error: Any
         try:

@@ -29,7 +29,7 @@ _PLAIN_URL = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d+)?(?
 
 
 class _Seen(NamedTuple):
-    """All that is kept of a JSON object."""
+    """What is kept of one JSON object while a body is searched."""
 
     found: list[tuple[str, str]]  # each key and location beneath it
     # These are locations only if the object turns out to be in a certain place.
@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
 
 
 def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
-    """Raises BadRequest."""
+    """Raises BadRequest if the body names media by a path, or by a URL on a host that is not allowed."""
     if not (_POSSIBLE_KEY.search(body) or _ESCAPED_LETTER.search(body)):
         return
     try:
@@ -77,7 +77,10 @@ def _look_at(pairs: list[tuple[str, Any]]) -> _Seen:
 
 
 def _is_content(key: str, text: str) -> bool:
-    """Bare base64 can spell a path too. It passes only under keys where no engine would open it."""
+    """Returns whether a text is inline media.
+
+    Bare base64 can spell a path too. It passes only under keys where no engine would open it.
+    """
     if key in ("image", "images", "image_data"):
         # SGLang opens what begins with a slash. A JPEG begins /9j/, which is no folder.
         may_be_bare = not text.startswith("/") or text.startswith("/9j/")

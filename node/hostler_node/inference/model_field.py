@@ -17,7 +17,7 @@ _END = re.compile(rb"\s*\}\s*\Z")
 def _replace(
     data: bytes, members: dict[str, msgspec.Raw], changes: Mapping[str, bytes], *, is_whole: bool = True
 ) -> bytes:
-    """Splice new values into an object. `members` is that object, decoded one level deep, or part of it."""
+    """Splices new values into an object. `members` is that object, decoded one level deep, or part of it."""
     pieces: list[bytes | memoryview] = []
     view = memoryview(data)  # slices of the bytes would copy a large body once more
     kept = position = 0
@@ -45,7 +45,7 @@ def rewrite_request(
     ask_for_usage: bool = False,
     own_fields: Mapping[str, Any] = {},
 ) -> bytes:
-    """Name `local_id`, if given, merge the model's own `jinja_kwargs`, and ask for a stream's usage.
+    """Names `local_id` if it is given, merges the model's template arguments, and asks for a stream's usage.
 
     `own_fields` are those that the engine needs set. With `local_id`, the body names no other model: servers
     differ in which of a repeated key they take, and those in Go read a key in any letter case.
@@ -96,7 +96,7 @@ class ReplyRewriter:
         return data if self._is_correct(data) else self._object(data)
 
     def feed(self, chunk: bytes) -> bytes:
-        """The lines that this chunk completes."""
+        """Returns the lines that this chunk completes."""
         return self._lines(self._stream.feed(chunk))
 
     def finish(self) -> bytes:

@@ -56,7 +56,7 @@ class Usage(msgspec.Struct):
 
 
 class Timings(msgspec.Struct):
-    """llama-server's."""
+    """The `timings` that llama-server adds to a reply."""
 
     cache_n: int = 0
     prompt_n: int = 0

@@ -10,7 +10,10 @@ from hostler_common.apis.base import Task
 
 @dataclass(frozen=True)
 class ModelCard:
-    """None, zero and empty all mean unknown. A request is refused only for what is known."""
+    """What is known of a model.
+
+    None, zero and empty all mean unknown. A request is refused only for what is known.
+    """
 
     family: str = ""
     parameter_size: str = ""

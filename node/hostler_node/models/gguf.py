@@ -54,11 +54,11 @@ class Header:
         return str(self.values.get("general.architecture", ""))
 
     def get(self, key: str) -> Any:
-        """For the keys that begin with the architecture."""
+        """Returns the value of a key that begins with the architecture."""
         return self.values.get(f"{self.architecture}.{key}")
 
     def number(self, key: str) -> int:
-        """The largest, where each layer has its own. 0 if it is missing."""
+        """Returns a key's number, the largest if each layer has its own, or 0 if it is missing."""
         return max(self.by_layer(key, 1))
 
     def by_layer(self, key: str, layers: int) -> list[int]:
@@ -86,7 +86,7 @@ class Header:
 
     @property
     def is_encoder(self) -> bool:
-        """It cannot generate, and has no KV cache."""
+        """Whether it is an encoder, which cannot generate and has no KV cache."""
         return self.get("attention.causal") is False or _ENCODERS.fullmatch(self.architecture) is not None
 
     @property
@@ -113,7 +113,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Raises OSError, or ValueError with the cause."""
+    """Reads the header of a GGUF and its shards. Raises OSError, or ValueError with the cause."""
     header = Header()
     for shard in shards(path):
         with shard.open("rb") as file:
@@ -126,7 +126,10 @@ def read_header(path: Path) -> Header:
 
 
 def header_of(location: str) -> Header | None:
-    """None for a URL, and for a file that we cannot read. The engine may still load it, or say why not."""
+    """Returns a GGUF's header, or None for a URL or a file that we cannot read.
+
+    The engine may still load it, or say why not.
+    """
     try:
         return read_header(Path(location))
     except (OSError, ValueError):
@@ -189,7 +192,7 @@ class _Reader:
         return range(count)
 
     def _skip_strings(self, count: int) -> None:
-        """In chunks, as this is the only loop that is long, and a read for each takes three times as long."""
+        """Skips strings in chunks, as a read for each would take three times as long."""
         length_at = struct.Struct("<Q").unpack_from
         while count:
             chunk, position = self._file.read(_CHUNK_BYTES), 0

@@ -1,4 +1,4 @@
-"""Checks that a program which a model's file names is on this host. Blocking."""
+"""Checks that a program which a model's file names is on this host. It blocks."""
 
 import os
 import shutil

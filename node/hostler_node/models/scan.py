@@ -33,7 +33,9 @@ class Scan:
         return {name: model for name, model in self.models.items() if isinstance(model, EngineModel)}
 
     def findings(self, name: str) -> list[Finding]:
-        """What is wrong with a usable model's tools, as far as that shows without starting a server."""
+        """Returns what is wrong with a usable model's tools, as far as that shows without
+        starting a server.
+        """
         model = self.models[name]
         found = [
             *model.tools.findings,
@@ -43,12 +45,15 @@ class Scan:
         return [replace(finding, message=model.redactor.text(finding.message)) for finding in found]
 
     def error(self, name: str) -> str:
-        """Empty if nothing is wrong with its files."""
+        """Returns what is wrong with a model's files, or "" if nothing is."""
         text = "; ".join(map(str, self.broken.get(name) or self.kept.get(name, [])))[:1000]
         return f"{text}; it serves with its last good settings meanwhile" if name in self.kept else text
 
     def with_problems(self, problems: Mapping[str, list[Problem]], in_use: Mapping[str, Model]) -> "Scan":
-        """These models are broken too. A broken one that is in use stays as it is in `in_use`."""
+        """Returns the scan with these models marked as broken.
+
+        A broken one that is in use stays as it is in `in_use`.
+        """
         broken = {**self.broken, **problems, **self.kept}
         kept = {name: broken.pop(name) for name in broken.keys() & in_use.keys()}
         models = {name: model for name, model in self.models.items() if name not in broken}

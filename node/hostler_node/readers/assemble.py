@@ -1,4 +1,4 @@
-"""Checks a ModelSpec against this node, and makes the Model that the node serves. Blocking."""
+"""Checks a ModelSpec against this node, and makes the Model that the node serves. It blocks."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def locate(spec: ModelSpec) -> ModelSpec:
 
 
 def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
-    """Raises ConfigError with every file that cannot be read."""
+    """Fingerprints the model's files. Raises ConfigError with every file that cannot be read."""
     files_at = ENGINES[spec.engine].weight_files if spec.engine else shards
     found: dict[str, list[tuple[str, int]]] = defaultdict(list)
     problems = []
@@ -86,7 +86,10 @@ def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
 
 
 def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
-    """Raises ConfigError if a variable cannot be filled in, or the engine refuses an option."""
+    """Builds the model that the node serves.
+
+    Raises ConfigError if a variable cannot be filled in, or the engine refuses an option.
+    """
     variables, engine = node_variables(config), ENGINES.get(spec.engine)
     filled_in: dict[str, str] = {}
 

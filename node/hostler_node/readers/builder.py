@@ -1,4 +1,4 @@
-"""Turns parsed settings into models, and gives the same object again while nothing has changed. Blocking."""
+"""Turns parsed settings into models, and gives the same object again while nothing has changed. It blocks."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -50,7 +50,7 @@ class Builder:
         self._built = {key: built for key, built in self._built.items() if built.model in kept}
 
     def toolset(self, name: str, file: Path, source: Toolset) -> Model:
-        """Raises ConfigError or OSError."""
+        """Returns the model for a toolset. Raises ConfigError or OSError."""
         known = self._unchanged((name, ""), source)
         return known or self._remember((name, ""), source, build_toolset(name, file, source, self._config))
 

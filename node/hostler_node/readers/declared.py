@@ -1,4 +1,4 @@
-"""Adds to a scan the models that masters have declared. Blocking."""
+"""Adds to a scan the models that masters have declared. It blocks."""
 
 from collections.abc import Mapping
 from dataclasses import replace

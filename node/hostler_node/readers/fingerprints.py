@@ -45,7 +45,7 @@ class Fingerprints:
         self._used: dict[str, str] = {}
 
     def of(self, path: Path) -> tuple[str, int]:
-        """The fingerprint and the size. Raises OSError."""
+        """Returns a file's fingerprint and its size. Raises OSError."""
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise OSError(0, "Not a regular file", str(path))
@@ -54,7 +54,7 @@ class Fingerprints:
         return self._used[key], status.st_size
 
     def save(self) -> None:
-        """Keep those used since the last save."""
+        """Saves the fingerprints that were used since the last save, and forgets the others."""
         used, self._used = self._used, {}
         if used != self._saved:
             self._saved = used

@@ -1,4 +1,4 @@
-"""Reads the folder of `.kcpps`, `.model.yaml` and `.mcp.json` files into models. Blocking."""
+"""Reads the folder of `.kcpps`, `.model.yaml` and `.mcp.json` files into models. It blocks."""
 
 import errno
 import os
@@ -46,7 +46,10 @@ class ModelFolder:
         self._parsed: dict[Path, tuple[bytes, ModelSpec | Toolset | list[Problem]]] = {}
 
     def scan(self) -> Scan:
-        """An unchanged model stays the same object. Raises ConfigError if the folder is unreadable."""
+        """Reads the folder.
+
+        An unchanged model stays the same object. Raises ConfigError if the folder is unreadable.
+        """
         scan = self._scan_once()
         if self._usable - {*scan.models, *scan.downloads}:
             # An editor empties or renames a file while it saves it. That must not unload the model.
@@ -124,7 +127,10 @@ class ModelFolder:
             return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
 
     def _parse(self, file: Path) -> ModelSpec | Toolset:
-        """A failure is cached too, as a file with comments is slow to parse."""
+        """Parses a file, unless its bytes are unchanged.
+
+        A failure is cached too, as a file with comments is slow to parse.
+        """
         if not file.is_file():
             raise OSError(0, "Not a regular file")
         with file.open("rb") as handle:

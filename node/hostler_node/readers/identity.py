@@ -15,7 +15,9 @@ from hostler_node.system.digest import digest
 def identity_parts(
     spec: ModelSpec, weights_digest: str, fingerprints: Mapping[str, list[str]]
 ) -> dict[str, str]:
-    """A digest for each thing that counts, so that a master can name a difference without seeing it."""
+    """Returns a digest for each thing that counts, so that a master can name a difference
+    without seeing it.
+    """
     if spec.identity:
         return {"router_identity": digest(spec.identity)}
     servers = {}

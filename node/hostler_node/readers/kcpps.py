@@ -136,7 +136,7 @@ _WITHHELD_FROM_KOBOLD = ("mcp_", "router_", "backend_mode", "password")
 def read_kcpps(
     data: bytes, name: str, file: Path, config: Config, *, windows: bool = ON_WINDOWS
 ) -> ModelSpec:
-    """Raises ConfigError with everything that is wrong in the file."""
+    """Parses a `.kcpps`. Raises ConfigError with everything that is wrong in the file."""
     problems: list[Problem] = []
     raw: dict[str, Any] = {}
     for typed, value in _decode(data, str(file)).items():
@@ -266,7 +266,7 @@ def _decode(data: bytes, file: str) -> dict[str, Any]:
 
 
 def _in_use(raw: dict[str, Any]) -> dict[str, Any]:
-    """Drop KoboldCpp's many spellings of "unset", and let current names win over older ones."""
+    """Drops KoboldCpp's many spellings of "unset", and lets current names win over older ones."""
     values = {key: value for key, value in raw.items() if value is not None and value != ""}
     for key in ("model", "model_param"):
         if isinstance(values.get(key), list):

@@ -1,4 +1,4 @@
-"""Fits a file's MCP servers to this node: its variables, its programs, and its backend. Blocking."""
+"""Fits a file's MCP servers to this node: its variables, its programs, and its backend. It blocks."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from hostler_node.system.processes import inherited_secrets
 
 
 def node_variables(config: Config) -> Variables:
-    """As a `.kcpps` has them."""
+    """Returns the variables that a model's file may use."""
     return Variables(
         os.environ,
         config.models.config_dir,
@@ -29,7 +29,7 @@ def node_variables(config: Config) -> Variables:
 
 
 def node_secrets(config: Config) -> list[str]:
-    """Those that any child of this node might come to print."""
+    """Returns the secrets that any child of this node might come to print."""
     return [*config.credentials, *secrets_in_text(config.cluster.store_url), *inherited_secrets()]
 
 

@@ -1,4 +1,4 @@
-"""Turns a `NAME.mcp.json`, which is an MCP client's config, into a model that only has tools. Blocking."""
+"""Turns a `NAME.mcp.json`, which is an MCP client's config, into a model that only has tools. It blocks."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ class Toolset:
 
 
 def parse_toolset(data: bytes, file: Path) -> Toolset:
-    """Raises ConfigError if the file as a whole is unusable."""
+    """Parses a `.mcp.json`. Raises ConfigError if the file as a whole is unusable."""
     try:
         parsed = parse_client_file(data)
     except ValueError as error:

@@ -17,13 +17,16 @@ _STARTING_SECONDS = 600  # a folder that is younger may be waiting for its keepe
 
 
 class ChildFolder:
-    """Its owner must call `remove`, whatever became of `make`. If the node is killed, the keeper does."""
+    """A child's private temporary folder.
+
+    Its owner must call `remove`, whatever became of `make`. If the node is killed, the keeper does.
+    """
 
     def __init__(self, parent: Path | None = None) -> None:
         self.path = (parent or usual_parent()) / f"{PREFIX}{secrets.token_hex(6)}"
 
     async def make(self) -> None:
-        """Raises OSError."""
+        """Creates the folder. Raises OSError."""
         await asyncio.to_thread(self.path.mkdir, 0o700)
 
     async def remove(self) -> None:
@@ -31,7 +34,10 @@ class ChildFolder:
 
 
 def remove_abandoned() -> None:
-    """Removes those whose keepers were killed, as by a loss of power. A keeper locks its folder. Blocking."""
+    """Removes those whose keepers were killed, as by a loss of power.
+
+    A keeper locks its folder. It blocks.
+    """
     if sys.platform == "win32":
         return
     import fcntl
@@ -49,7 +55,10 @@ def remove_abandoned() -> None:
 
 
 def usual_parent() -> Path:
-    """Not /tmp where that can be helped, as no confined child could then make a file there."""
+    """Returns the folder that holds children's folders.
+
+    It avoids /tmp, where no confined child could then make a file.
+    """
     for parent in (os.environ.get("TMPDIR", ""), "/var/tmp"):
         if 0 < len(parent) <= _MAX_PARENT_LENGTH and os.path.isabs(parent) and os.access(parent, os.W_OK):
             return Path(parent)

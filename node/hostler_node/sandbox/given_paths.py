@@ -1,4 +1,4 @@
-"""Finds the files and folders that a child's arguments and variables give it. Blocking."""
+"""Finds the files and folders that a child's arguments and variables give it. It blocks."""
 
 import os
 import re
@@ -16,7 +16,10 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 def given_paths(
     words: Iterable[str], env: Mapping[str, str], cwd: Path, model_files: Container[Path]
 ) -> Iterator[tuple[Path, FileAccess]]:
-    """One of `model_files` is given only for reading."""
+    """Yields the paths that a command and its variables name, with the access to each.
+
+    One of `model_files` is given only for reading.
+    """
     values = (value for name, value in env.items() if not _SEARCH_PATHS.fullmatch(name))
     for word in dict.fromkeys(part for text in (*words, *values) for part in _parts(text)):
         path = Path(os.path.normpath(cwd / os.path.expanduser(word)))
@@ -24,7 +27,9 @@ def given_paths(
 
 
 def _parts(text: str) -> list[str]:
-    """A path may be the whole text, a flag's value, part of a URL such as sqlite:///x.db, or in a script."""
+    """Yields what may be a path in a text: all of it, a flag's value, part of a URL, or a
+    word of a script.
+    """
     in_local_urls = re.findall(r"://(/[^\s?]*)", text)
     pieces = re.split(r"""[\s=,:;'"]+""", re.sub(r"://\S*", " ", text))
     # SQLAlchemy reads three slashes as a relative path, and four as an absolute one.

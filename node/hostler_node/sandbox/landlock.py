@@ -16,7 +16,7 @@ from hostler_node.sandbox import seccomp
 
 
 class FileAccess(IntEnum):
-    """To a file, or to all beneath a folder. Names can always be listed."""
+    """The rights to a file, or to all beneath a folder. Names can always be listed."""
 
     NONE = 0
     READ = 1  # which includes running a program, and connecting to a socket
@@ -82,7 +82,7 @@ def confine(grants: Iterable[Rule], abi: int) -> None:
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    """A path that is gone, or that takes no rule, is left without access."""
+    """Adds one rule. A path that is gone, or that takes no rule, is left without access."""
     try:
         descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except OSError:

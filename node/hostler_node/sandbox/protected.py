@@ -1,4 +1,4 @@
-"""Keeps children from Hostler's own files, and from whatever would run outside the sandbox. Blocking."""
+"""Keeps children from Hostler's own files, and from whatever would run outside the sandbox. It blocks."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def _protect_engines(policy: SandboxPolicy, files: RouterFiles) -> None:
 
 
 def protect_programs(policy: SandboxPolicy) -> None:
-    """Whoever could change these would run code outside the sandbox, at the next start or login."""
+    """Forbids writing to programs, as whoever changed one would run code outside the sandbox later."""
     for folder in SYSTEM_FOLDERS:
         policy.fix(folder, FileAccess.READ)
     for folder in map(Path, (sys.prefix, sys.base_prefix, *os.get_exec_path())):
@@ -84,7 +84,7 @@ def protect_programs(policy: SandboxPolicy) -> None:
 
 
 def protect_devices(policy: SandboxPolicy) -> None:
-    """Root could read any file straight from its disk."""
+    """Hides block devices, as root could read any file straight from its disk."""
     with suppress(OSError):
         for folder in (Path("/dev"), Path("/dev/mapper")):
             for device in folder.iterdir():
@@ -94,17 +94,18 @@ def protect_devices(policy: SandboxPolicy) -> None:
 
 
 def container_sockets() -> list[Path]:
-    """An engine for containers runs anything that it is asked to, outside the sandbox."""
+    """Returns the sockets of container engines, which would run anything outside the sandbox."""
     names = ("docker.sock", "podman/podman.sock", "containerd/containerd.sock")
     return _usable([folder / name for folder in _runtime_folders() for name in names])
 
 
 def service_manager_sockets() -> list[Path]:
-    """So does systemd, which obeys root by any of these, and another user by that user's own."""
+    """Returns systemd's sockets, through which a child could start a process outside its sandbox."""
     system, own = _runtime_folders()
     sockets = [own / "systemd/private", own / "bus"]
     return _usable(
-        sockets + [system / "systemd/private", system / "dbus/system_bus_socket"] * (os.getuid() == 0)
+        sockets
+        + ([system / "systemd/private", system / "dbus/system_bus_socket"] if os.getuid() == 0 else [])
     )
 
 

@@ -1,4 +1,4 @@
-"""Decides what each engine and tool server may read and write. Blocking."""
+"""Decides what each engine and tool server may read and write. It blocks."""
 
 import os
 import re
@@ -72,17 +72,17 @@ class Sandbox:
         self.model_files = ModelFiles()
 
     def limits(self) -> frozenset[Limit]:
-        """What no running child may exceed."""
+        """Returns the limits that no running child may exceed."""
         return self._limits_of(self._routers()) if self._confines() else frozenset()
 
     def with_denial_hint(self, output: str) -> str:
-        """The last words of a child that has ended, with a remedy if the sandbox may be why."""
+        """Returns the last words of a child that has ended, with a remedy if the sandbox may be why."""
         is_denied = self._confines() and _DENIED.search(output)
         remedy = "it is confined; name any folder that it needs in its args or env"
         return f"{output} ({remedy})" if is_denied else output
 
     def for_server(self, server: ServerConfig, folder: Path) -> Confinement:
-        """Raises BackendFailed."""
+        """Returns the confinement for an MCP server. Raises BackendFailed."""
         if refuses_servers(self._config):
             raise BackendFailed(CANNOT_CONFINE)
         if not self._config.mcp.sandbox:
@@ -102,7 +102,7 @@ class Sandbox:
     def for_engine(
         self, command: Sequence[str], env: Mapping[str, str], needs: EngineNeeds, folder: Path
     ) -> Confinement:
-        """Raises BackendFailed or OSError."""
+        """Returns the confinement for an engine. Raises BackendFailed or OSError."""
         hosted = {name: server for name, server in needs.hosted.items() if server.command}
         if hosted and refuses_servers(self._config):
             raise BackendFailed(CANNOT_CONFINE)
@@ -115,8 +115,9 @@ class Sandbox:
         self._allow_given(policy, [*command[1:], *needs.settings], env, self._config.models.config_dir)
         self._allow_program(policy, command, self._config.models.config_dir)
         has_gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd")))
-        in_home = [*_GPU_CACHES * has_gpu, *[".ollama"] * (Path(command[0]).name == "ollama")]
+        in_home = [".ollama"] if Path(command[0]).name == "ollama" else []
         if has_gpu:
+            in_home += _GPU_CACHES
             _load_nvidia_module()
         caches = [*(home() / name for name in in_home), *(_user_cache() / name for name in needs.caches)]
         for cache in (*caches, *_named_by(*CACHE_VARIABLES)):
@@ -173,7 +174,7 @@ class Sandbox:
     def _new_policy(
         self, folder: Path, routers: list[RouterFiles], shared: Sequence[Path] = ()
     ) -> SandboxPolicy:
-        """Every model's files are withheld, but for those in the `shared` folders."""
+        """Returns a policy that withholds every model's files, except those in the `shared` folders."""
         policy = SandboxPolicy()
         withheld = _outside(shared, (file for files in routers for file in files.model_files.paths))
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
@@ -220,7 +221,10 @@ def _outside(folders: Sequence[Path], files: Iterable[Path]) -> list[Path]:
 
 
 def _load_nvidia_module() -> None:
-    """CUDA does this at its first use after a boot, by a setuid program that no confined child can run."""
+    """Loads NVIDIA's kernel module.
+
+    CUDA does this at its first use after a boot, by a setuid program that no confined child can run.
+    """
     if os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm"):
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=20)
@@ -235,7 +239,9 @@ def _tools_hub_cache() -> Path:
 
 
 def _package_caches() -> list[Path]:
-    """Where `npx`, `uvx` and their like install a server, and where programs keep data by convention."""
+    """Returns where `npx`, `uvx` and their like install a server, and where programs keep
+    data by convention.
+    """
     cache, data = _user_cache(), Path(os.environ.get("XDG_DATA_HOME") or home() / ".local/share")
     state = Path(os.environ.get("XDG_STATE_HOME") or home() / ".local/state")
     named = _named_by("NPM_CONFIG_CACHE", "npm_config_cache", "UV_CACHE_DIR")
@@ -264,7 +270,7 @@ def _named_by(*variables: str) -> list[Path]:
 
 
 def _made(folder: Path) -> Path:
-    """A rule holds only for what exists."""
+    """Creates a folder, as a Landlock rule can only name what exists."""
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -25,7 +25,7 @@ Instruction = tuple[int, int, int, int]  # the operation, how many to skip if tr
 
 
 def forbid_truncation_without_write_access() -> None:
-    """The process must have given up new privileges. Raises OSError."""
+    """Installs the filter. The process must have given up new privileges. Raises OSError."""
     assert _MACHINE is not None
     architecture, truncate, opens = _MACHINE
     denied, absent = (_RETURN, 0, 0, _FAIL_WITH | errno.EACCES), (_RETURN, 0, 0, _FAIL_WITH | errno.ENOSYS)

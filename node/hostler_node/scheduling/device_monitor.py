@@ -62,7 +62,7 @@ class DeviceMonitor:
                 await asyncio.shield(self._call)
 
     async def await_release(self, run: Run) -> None:
-        """A driver frees a process's memory some time after the process has ended."""
+        """Waits for the driver to free a stopped backend's memory, which takes some time after its exit."""
         deadline = time.monotonic() + RELEASE_SECONDS
         settled = max(NOISE_BYTES, sum(run.measured.values()) // 20)
         while self._devices.are_gpus and run.devices:

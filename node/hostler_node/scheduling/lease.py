@@ -44,7 +44,10 @@ class BackendLease:
             raise BackendFailed(self._cause, phase=self.phase, blame=Blame.REPLICA)
 
     def stay(self) -> None:
-        """For a request that can no longer move. It waits for a hung backend to wake or be restarted."""
+        """Marks the request as one that can no longer move.
+
+        It then waits for a hung backend to wake or be restarted.
+        """
         self._movable.discard(self)
 
     def interrupt(self, cause: str) -> None:
@@ -63,5 +66,7 @@ class BackendLease:
         self._ticket.resident.keep_alive = seconds
 
     def share(self) -> "BackendLease":
-        """A second lease on the same backend, for work that may outlive the request, and never moves."""
+        """Returns a second lease on the same backend, for work that may outlive the request,
+        and never moves.
+        """
         return BackendLease(self._scheduler, self._scheduler.share_lease(self._ticket), self.backend, set())

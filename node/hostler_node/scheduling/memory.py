@@ -45,7 +45,7 @@ class MemoryTracker:
         self.needs = {name: self.needs_of(model) for name, model in models.items()}
 
     def keep(self, names: Collection[str]) -> None:
-        """These are neither evicted nor unloaded when idle, whatever their own settings say."""
+        """Pins these models, whatever their own settings say, and unpins those that were kept before."""
         changed, self._kept = self._kept.symmetric_difference(names), set(names)
         for name in changed & self._models.keys():
             self._resize(self._models[name].backend)
@@ -59,7 +59,10 @@ class MemoryTracker:
         self._learn_from(run)
 
     def tries_again(self, run: Run, backend: Backend) -> bool:
-        """After a failed load. One that ran out of memory is tried once more, with more room."""
+        """Returns whether a failed load is retried.
+
+        One that ran out of memory is tried once more, with more room.
+        """
         spec, scheduler = run.model, self._scheduler
         if spec in self._second_tries:
             self._second_tries.remove(spec)
@@ -87,7 +90,7 @@ class MemoryTracker:
             self._on_change()
 
     def _learn_from(self, run: Run) -> None:
-        """Only a run that has loaded, and all on its devices, shows what the model needs."""
+        """Remembers a run's peak memory, if it has loaded and did not spill to RAM."""
         if run.peak > run.learned_peak and run.state is State.READY and not run.spills:
             run.learned_peak = run.peak
             self._sizing.remember_peak(run.model, padded_peak(run, self._scheduler.capacity))

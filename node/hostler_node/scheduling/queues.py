@@ -43,7 +43,7 @@ class Ticket(Generic[M]):
     load_seconds: float = 0
 
     def waits(self, now: float) -> tuple[float, float]:
-        """The seconds that it has spent waiting for room or a slot, and for its model to load."""
+        """Returns the seconds that it has spent waiting for room or a slot, and for its model to load."""
         loading = self.load_seconds + (0 if self.loading_since is None else now - self.loading_since)
         return now - self.arrived - loading, loading
 
@@ -87,12 +87,18 @@ class Queue(Fifo[M]):
 
     @property
     def in_line_since(self) -> float:
-        """A model that was evicted with requests still waiting goes to the back of the line."""
+        """When its wait began.
+
+        A model that was evicted with requests still waiting goes to the back of the line.
+        """
         return max(self.oldest.arrived, self.gave_way_at)
 
     @property
     def place_in_line(self) -> float:
-        """For a GPU. Priority is a head start and no more, so the oldest waiter comes first in the end."""
+        """Its place among those that wait for a GPU.
+
+        Priority is only a head start, so the oldest comes first in the end.
+        """
         return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
 
     def lines(self) -> list[Fifo[M]]:
@@ -138,7 +144,10 @@ class Queue(Fifo[M]):
 
 
 class Queues(dict[M, Queue[M]]):
-    """By model. No queue is empty, and all share `limits.max_queue` and `limits.max_queue_mb`."""
+    """The queue of each model.
+
+    No queue is empty, and all share `limits.max_queue` and `limits.max_queue_mb`.
+    """
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
@@ -158,7 +167,9 @@ class Queues(dict[M, Queue[M]]):
             del self[ticket.model]
 
     def surplus(self, newcomer: Ticket[M]) -> Ticket[M] | None:
-        """Past a limit, the last of the longest line, so that no model or key can shut out another."""
+        """Returns the request to refuse once a limit is passed: the last of the longest queue, so that no
+        model or key can shut out another.
+        """
         if not self.has(newcomer):
             return None
         measures: list[tuple[Callable[[Fifo[M]], int], float]] = [

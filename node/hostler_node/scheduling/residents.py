@@ -81,7 +81,7 @@ class Resident(Generic[M]):
         return None if most is None else most - self.running
 
     def seconds_left(self, now: float) -> float:
-        """Until it is unloaded for being idle, if no request comes. Infinite without a TTL."""
+        """Returns the time until it is unloaded for being idle. It is infinite without a TTL."""
         ttl = (self.needs.ttl or inf) if self.keep_alive is None or self.needs.pinned else self.keep_alive
         return ttl if self.leases else self.last_used + ttl - now
 

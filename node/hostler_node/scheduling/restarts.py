@@ -24,7 +24,10 @@ class _FailedLoads:
 
 
 class RestartPolicy(Generic[M]):
-    """After a crash, requests wait for the next start. After a failed load, they get its cause at once."""
+    """Tracks crashes and failed loads.
+
+    After a crash, requests wait for the next start. After a failed load, they get its cause at once.
+    """
 
     def __init__(self) -> None:
         self._crashes: dict[M, tuple[int, float]] = {}  # how many in a row, and when to try again
@@ -43,7 +46,10 @@ class RestartPolicy(Generic[M]):
         self._failed_loads[model] = _FailedLoads(earlier.count + 1, until, error, earlier.evicted or evicted)
 
     def refusal(self, model: M, now: float, *, would_evict: bool) -> RequestError | None:
-        """One failure may be bad luck, so a second try that evicts nothing need not wait."""
+        """Returns the error for a model that is backing off.
+
+        One failure may be bad luck, so a second try that evicts nothing need not wait.
+        """
         failed = self._failed_loads.get(model)
         if failed is None or now >= failed.until or (failed.count == 1 and not would_evict):
             return None

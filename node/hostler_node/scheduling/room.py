@@ -32,7 +32,7 @@ def plan_room(
     awaited: Collection[M],
     claimed: Collection[int] = (),
 ) -> Plan[M] | None:
-    """The cheapest room outside the `claimed` devices, or None if there is none even after evictions.
+    """Returns the cheapest room outside the `claimed` devices, or None if there is none even after evictions.
 
     1. It takes the fewest devices that could hold it, even if more would need no eviction.
     2. Models are evicted cheapest first, until it fits.
@@ -76,13 +76,14 @@ def plan_room(
 
 
 def is_too_large(needs: Needs, capacity: Capacity) -> bool:
-    """Whether its memory is more than the devices could hold with nothing else of ours on them."""
+    """Returns whether a model needs more memory than the devices have with nothing else of ours on them."""
     empty = free_bytes(capacity, ())
     return bool(needs.memory) and not any(_place(needs, n, capacity, empty) for n in _counts(needs, capacity))
 
 
 def larger_need(failed: Resident[M], capacity: Capacity, residents: Collection[Resident[M]]) -> int:
-    """For a model that ran out of memory: half as much again, and more than its neighbours had left.
+    """Returns the size to try after a model ran out of memory: half as much again, and more than its
+    neighbours had left.
 
     It is never so much that the model would be refused.
     """
@@ -98,7 +99,7 @@ def larger_need(failed: Resident[M], capacity: Capacity, residents: Collection[R
 
 
 def padded_peak(resident: Resident[M], capacity: Capacity) -> int:
-    """5% more, as a short run may not reach the true peak. But it must still fit where it has just run."""
+    """Adds 5% to a peak, as a short run may not reach the true one, but only as much as still fits."""
     spare = sum(capacity.get(device) or 0 for device in resident.devices) - resident.peak
     return resident.peak + max(min(resident.peak // 20, spare // 2), 0)
 
@@ -117,7 +118,7 @@ def why_it_cannot_fit(needs: Needs, capacity: Capacity, residents: Collection[Re
 
 
 def most_that_fits(needs: Needs, capacity: Capacity) -> int:
-    """The largest `memory` that would not be too large. For devices of known size."""
+    """Returns the largest `memory` that would fit on devices of known size."""
     sizes = sorted((size or 0 for size in capacity.values()), reverse=True)
     totals = [
         (sum(sizes[:count]) if needs.can_spill else sizes[count - 1] * count)
@@ -128,9 +129,10 @@ def most_that_fits(needs: Needs, capacity: Capacity) -> int:
 
 
 def free_bytes(capacity: Capacity, residents: Collection[Resident[M]], *, as_measured: bool = False) -> Bytes:
-    """With `as_measured`, a model that has outgrown its reservation counts for what it uses.
+    """Returns the free bytes of each device.
 
-    A model that asks for a share is not held to that, as shares that add up to one have always fitted.
+    With `as_measured`, a model that has outgrown its reservation counts for what it uses. Fractional-GPU
+    requests ignore measured usage, so fractions that sum to 1 always fit.
     """
     free = {device: _size(size) for device, size in capacity.items()}
     for resident in residents:
@@ -147,7 +149,7 @@ def reserved_on(resident: Resident[M], device: int, capacity: int | None) -> int
 
 
 def _size(capacity: int | None) -> int:
-    """Never so small that a share of it would round to nothing."""
+    """Returns a device's size, raised if needed so that no share of it rounds to zero."""
     return max(capacity or 0, WHOLE_GPU)
 
 
@@ -156,7 +158,7 @@ def _part(needs: Needs, capacity: int | None) -> int:
 
 
 def _counts(needs: Needs, capacity: Capacity) -> list[int]:
-    """The numbers of devices that it can run on, fewest first."""
+    """Returns the numbers of devices that a model can run on, fewest first."""
     counts = range(1, len(capacity) + 1)
     if needs.gpus or not needs.memory:
         return [needs.devices] if needs.devices in counts else []
@@ -183,7 +185,9 @@ def _place(needs: Needs, count: int, capacity: Capacity, free: Bytes) -> Bytes |
 
 
 def _split_unevenly(total: int, count: int, least: int, free: Bytes) -> Bytes | None:
-    """Over the emptiest devices and the fullest that makes up the rest, in proportion to their room."""
+    """Splits a model over the emptiest devices and the fullest that makes up the rest, in proportion to their
+    room.
+    """
     by_room = sorted(
         (device for device in free if free[device] > max(least, WHOLE_GPU)), key=lambda d: -free[d]
     )

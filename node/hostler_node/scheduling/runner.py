@@ -211,7 +211,7 @@ class Runner:
             self._scheduler.unload(backend.launch.spec)
 
     def report_dead(self, backend: Backend) -> RequestError:
-        """For a backend that refuses connections, whether or not its exit has been seen yet.
+        """Marks a backend as dead because it refuses connections.
 
         Returns the error for the request, which a new backend can serve.
         """
@@ -244,7 +244,7 @@ class Runner:
         await asyncio.to_thread(self._sizing.save)
 
     def new_backend(self, model: EngineModel, resident: Resident[BackendSpec] | None = None) -> Backend:
-        """Not yet started."""
+        """Returns a backend that is not started yet."""
         spec, servers_file = model.backend, self._artifacts.servers_file(model.name)
         launch = Launch(
             spec, model.redactor, self._config, self._launcher, servers_file, self._devices.visibility

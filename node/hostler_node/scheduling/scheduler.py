@@ -23,7 +23,10 @@ TURN_IN_LOAD_TIMES = 4
 
 class Effects(Protocol[M]):
     def start(self, resident: Resident[M]) -> None:
-        """Launch it. Report `loaded` if it comes up, and `stopped` in any case once it is gone."""
+        """Launches a backend.
+
+        It reports `loaded` if that comes up, and `stopped` in any case once it is gone.
+        """
 
     def stop(self, resident: Resident[M], *, evicted: bool) -> None: ...
 
@@ -43,7 +46,10 @@ class Scheduler(Generic[M]):
         self.restarts: RestartPolicy[M] = RestartPolicy()
 
     def request(self, ticket: Ticket[M]) -> None:
-        """The ticket is answered now or later, with a lease or an error. `finish` ends it either way."""
+        """Queues a request.
+
+        The ticket is answered now or later, with a lease or an error. `finish` ends it either way.
+        """
         ticket.arrived = self._clock()
         resident = self.residents.get(ticket.model)
         if resident and resident.takes_requests and not self.waiting and resident.free_slots != 0:
@@ -71,7 +77,7 @@ class Scheduler(Generic[M]):
             self._advance()
 
     def share_lease(self, ticket: Ticket[M]) -> Ticket[M]:
-        """A second lease on the same backend, for work that may outlive the request."""
+        """Returns a second lease on the same backend, for work that may outlive the request."""
         assert ticket.resident is not None
         ticket.resident.leases += 1
         return Ticket(ticket.model, ticket.needs, resident=ticket.resident)
@@ -91,7 +97,10 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def set_responsive(self, resident: Resident[M], is_responsive: bool) -> None:
-        """An unresponsive backend keeps its leases and its GPUs, and its waiters go back to the master."""
+        """Notes a hang or its end.
+
+        An unresponsive backend keeps its leases and its GPUs, and its waiters go back to the master.
+        """
         if resident.state in (State.READY, State.UNRESPONSIVE):
             resident.state = State.READY if is_responsive else State.UNRESPONSIVE
             self._advance()
@@ -113,13 +122,13 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def unload(self, model: M) -> None:
-        """Stop the model once its running requests end."""
+        """Stops a model once its running requests end."""
         if resident := self.residents.get(model):
             resident.leaving = True
             self._advance()
 
     def reinstate(self, model: M) -> None:
-        """It was retired, and is wanted again. If it is still finishing its requests, it stays."""
+        """Keeps a retired model that is wanted again, if it is still finishing its requests."""
         if (resident := self.residents.get(model)) and resident.state is not State.STOPPING:
             resident.leaving = False
             self._advance()
@@ -133,12 +142,15 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def measured(self, capacity: Capacity) -> None:
-        """Nothing is evicted because others have grown. There is only less room for the next load."""
+        """Takes a new reading of the devices.
+
+        Nothing is evicted because others have grown. There is only less room for the next load.
+        """
         self.capacity = capacity
         self._advance()
 
     def retire(self, model: M) -> None:
-        """The model was removed, or needs another backend. Its waiters go back to the master."""
+        """Stops a model that was removed or needs another backend. Its waiters go back to the master."""
         self._reject_all(model, StaleModel("the model changed while the request waited; send it again"))
         self.restarts.forget(model)
         if resident := self.residents.get(model):
@@ -159,19 +171,21 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def fits(self, needs: Needs) -> bool:
-        """Whether it could load now without evicting anything."""
+        """Returns whether a model could load now without evicting anything."""
         plan = plan_room(needs, self.capacity, self.residents.values(), self.waiting)
         return plan is not None and all(victim.is_departing and not victim.leases for victim in plan.victims)
 
     def is_only_for(self, model: M, key: str) -> bool:
-        """Whether unloading it would take nothing from a pin, a running request or any other key."""
+        """Returns whether a model can be unloaded without affecting a pin, a running request
+        or another key.
+        """
         if (resident := self.residents.get(model)) is None:
             return True
         is_busy = resident.leases > 0 or model in self.waiting
         return not (resident.needs.pinned or is_busy) and bool(key) and resident.users == {key}
 
     def _advance(self) -> None:
-        """Serve each model's waiters as a group.
+        """Serves each model's waiters as a group.
 
         1. Models that are not resident claim room, the first in line first, unless they are backing off.
         2. A ready model serves as many waiters as it has slots, unless a claim has closed it.

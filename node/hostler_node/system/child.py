@@ -90,7 +90,7 @@ class Child(asyncio.SubprocessProtocol):
         return int(stdin.get_write_buffer_size())
 
     async def wait(self) -> str:
-        """How the process ended, once the last of its output has been read."""
+        """Returns how the process ended, once the last of its output has been read."""
         await self.exited.wait()
         for _ in range(20):  # bounded, as a grandchild may hold the pipes open and write on
             is_drained = await wait_for_event(self._drained, 0.05)
@@ -100,13 +100,13 @@ class Child(asyncio.SubprocessProtocol):
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
     def descendants(self) -> list[psutil.Process]:
-        """Blocking."""
+        """Returns every process that it has started. It blocks."""
         with suppress(psutil.Error, OSError):
             return psutil.Process(self.pid).children(recursive=True)
         return []
 
     def pids(self) -> list[int]:
-        """Its own and its descendants'. Blocking, but cheaper than `descendants`."""
+        """Returns its own ID and its descendants'. It blocks, but costs less than `descendants`."""
         return keeper.descendants(self._transport.get_pid()) or [self.pid]
 
     async def stop(self) -> None:
@@ -126,7 +126,10 @@ class Child(asyncio.SubprocessProtocol):
             self._let_go()
 
     def _let_go(self) -> None:
-        """A keeper that still runs sees its socket close, and finishes by itself."""
+        """Closes our ends of its pipes.
+
+        A keeper that still runs sees its socket close, and finishes by itself.
+        """
         self._is_stopped = True
         for reader in self._readers.values():
             reader.close()

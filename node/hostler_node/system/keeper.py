@@ -88,7 +88,10 @@ class Keeper:
         self._end_all(launch["first_step"], 1 if self._await_stop() else HURRIED)
 
     def _await_stop(self) -> bool:
-        """True if the node asks for it, and False if the node or the command dies."""
+        """Waits for the end.
+
+        Returns True if the node asked for it, and False if the node or the command died.
+        """
         while True:
             self._reap()
             watched = [self._link, self._wakeup]
@@ -136,7 +139,7 @@ class Keeper:
         return True
 
     def _family(self) -> list[int]:
-        """Every descendant. Where the system does not list them, the command's process group."""
+        """Returns every descendant, or the command's process group where the system does not list them."""
         return descendants(os.getpid()) or [-self._leader.pid]
 
     def _tell(self, line: str) -> None:
@@ -145,7 +148,7 @@ class Keeper:
 
 
 def _lock(folder: str) -> None:
-    """Until we exit, so that neither a node nor systemd-tmpfiles takes it for abandoned."""
+    """Locks a folder until we exit, so that neither a node nor systemd-tmpfiles takes it for abandoned."""
     import fcntl  # not at the top, as a node on Windows imports this file
 
     with suppress(OSError):

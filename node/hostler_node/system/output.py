@@ -28,7 +28,7 @@ class Output:
         return LineReader(MAX_LOG_LINE, self._add, lambda *_: self.lines.append("[an overlong line]"))
 
     def begin_process(self) -> None:
-        """The lines so far were another process's, and stay only for an admin to read."""
+        """Starts on a new process. The earlier one's lines stay only for an admin to read."""
         self._public.clear()
         self.is_private = False
 

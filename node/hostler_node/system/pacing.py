@@ -22,7 +22,7 @@ class LoopShare:
         self._paid_off_at = max(self._paid_off_at, time.monotonic()) + seconds / SHARE
 
     def delay(self) -> float:
-        """How long its owner must wait before it does more."""
+        """Returns how long its owner must wait before it does more."""
         return max(self._paid_off_at - time.monotonic() - BURST_SECONDS / SHARE, 0)
 
 

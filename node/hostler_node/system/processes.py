@@ -47,7 +47,7 @@ _OFTEN_NEEDED = re.compile(
 
 
 def withheld_hint(given: Mapping[str, str]) -> str:
-    """For the error of a server that did not start. Empty if the node has no such variable to give."""
+    """Returns advice for a server that did not start, if the node has a variable that it may need."""
     names = sorted(name for name in os.environ if _OFTEN_NEEDED.fullmatch(name) and name not in given)
     return f" (if it needs the node's {', '.join(names)}, list that in mcp.pass_env)" if names else ""
 
@@ -62,14 +62,14 @@ def inherited_environment(environ: Mapping[str, str], credentials: Sequence[str]
 
 @cache
 def inherited_secrets() -> list[str]:
-    """Such as the password in a proxy's URL."""
+    """Returns the secrets in the variables that children inherit, such as the password in a proxy's URL."""
     return list(secrets_in_settings(inherited_environment(os.environ, ())))
 
 
 def output_of(
     command: Sequence[str], config: Config, env: Mapping[str, str] = {}, seconds: float = QUESTION_SECONDS
 ) -> str:
-    """What a program prints when asked about itself, or nothing if it cannot be asked. Blocking."""
+    """Returns what a program prints when asked about itself, or "" if it cannot be asked. It blocks."""
     try:
         return subprocess.run(
             command,

@@ -4,18 +4,21 @@ TICK_SECONDS = 0.25
 
 
 class Silence:
-    """It counts ticks and not the clock, so a node that was paused blames none of its children."""
+    """Counts ticks and not the clock, so a node that was paused blames none of its children."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self.was_broken = False  # its owner sets this at each sign of life
 
     def begin(self) -> None:
-        """For one that has left a question unanswered, though it has no work."""
+        """Starts counting, for a program that has no work but has left a probe unanswered."""
         self.seconds = self.seconds or TICK_SECONDS
 
     def tick(self, *, has_work: bool) -> float:
-        """Once begun, a silence lasts until it is broken, even if those who waited have left."""
+        """Advances the count, and returns it.
+
+        Once begun, a silence lasts until it is broken, even if those who waited have left.
+        """
         if self.was_broken:
             self.seconds, self.was_broken = 0, False
         elif has_work or self.seconds:

@@ -17,7 +17,7 @@ _HASHED_KEY = re.compile(rb'_[0-9a-f]{8}"\s*:')
 
 
 def alias(name: str) -> str:
-    """Every provider accepts it."""
+    """Returns a stand-in for a name, which every provider accepts."""
     stem = re.sub(r"^(?![A-Za-z_])", "_", re.sub(r"[^A-Za-z0-9_-]", "_", name))
     suffix = "_" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
     return stem[: MAX_LENGTH - len(suffix)] + suffix
@@ -32,7 +32,7 @@ def may_hold_alias(arguments: msgspec.Raw) -> bool:
 
 
 def argument_alias(name: str) -> str:
-    """The name itself, unless Anthropic refuses it."""
+    """Returns an argument's own name, or an alias if Anthropic would refuse that."""
     return name if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name) else alias(name)
 
 

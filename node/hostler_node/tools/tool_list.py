@@ -28,7 +28,7 @@ class ToolCall(NamedTuple):
 
 
 class ToolList:
-    """Never changes. A new tool list makes a new ToolList."""
+    """An immutable list of tools. A server's new list makes a new ToolList."""
 
     def __init__(self, sources: Mapping[str, Iterable[Any]]) -> None:
         """`sources` has each server's tools by its name, which is "" where a backend has merged them."""
@@ -53,7 +53,7 @@ class ToolList:
         self.tools: dict[str, Tool] = dict(sorted(tools.items()))
 
     def visible_to(self, patterns: Patterns) -> "ToolList":
-        """The list as if it had no other tools, so that not even a ranking or a clash shows them."""
+        """Returns the list as if it had no other tools, so that not even a ranking or a clash shows them."""
         if not patterns:
             return self
         view = self._views.pop(patterns, None) or ToolList(
@@ -68,7 +68,7 @@ class ToolList:
         return view
 
     def real_name(self, name: str) -> str:
-        """For a name that a selection gave in place of one that a provider refuses."""
+        """Returns the tool's name behind an alias that a selection gave out."""
         return name if name in self.tools else self._by_alias.get(name, name)
 
     @cached_property
@@ -104,7 +104,7 @@ class ToolList:
 
 
 def for_legacy(tool: Tool) -> Tool:
-    """Legacy clients refuse a whole listing over one output schema that is not an object's."""
+    """Drops an output schema that is not an object's, over which legacy clients refuse a whole listing."""
     output = tool.get("outputSchema", {"type": "object"})
     if isinstance(output, dict) and output.get("type") == "object":
         return tool

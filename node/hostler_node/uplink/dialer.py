@@ -34,11 +34,14 @@ class _Trust(NamedTuple):
 
 
 class _NotConnected(LinkDown):
-    """gRPC gives the cause only as text that changes between its versions."""
+    """The connection failed. gRPC gives the cause only as text that changes between its versions."""
 
 
 class GrpcDialer:
-    """Each call has a connection of its own, so that requests cannot hold up reports."""
+    """Dials one address of a master.
+
+    Each call has a connection of its own, so that requests cannot hold up reports.
+    """
 
     def __init__(self, named: Address, address: Address, live: LiveConfig) -> None:
         """`named` is the master as the config has it. With `cluster.tls`, its certificate must hold that."""

@@ -24,7 +24,7 @@ RESOLVE_SECONDS = 2
 
 
 async def ask_to_join(address: Address, live: LiveConfig) -> MasterMessage:
-    """The master's answer to a node with this config, which then leaves. Raises LinkDown."""
+    """Returns the master's answer to a node with this config, and leaves. Raises LinkDown."""
     cluster = live.config.cluster
     hello = Hello(
         route_version=ROUTE_VERSION,
@@ -58,7 +58,7 @@ class Masters:
         self._resolving.keep_running(self._follow_names)
 
     async def released(self) -> None:
-        """For a stopping node: returns once no master has a request on it."""
+        """Returns once no master has a request on this stopping node."""
         await self._resolving.close()
         self._drop_unjoined(keep={})
         await self._running.join()
@@ -83,7 +83,10 @@ class Masters:
             await asyncio.to_thread(mark_joined, config, bool(self._joined))
 
     def _drop_unjoined(self, keep: dict[Address, Address]) -> None:
-        """A working uplink stays even if its name stops resolving."""
+        """Ends the uplinks that are finished or no longer named.
+
+        A working uplink stays even if its name stops resolving.
+        """
         for address, (uplink, task) in list(self._uplinks.items()):
             if task.done() or (address not in keep and not uplink.is_joined):
                 task.cancel()

@@ -33,7 +33,10 @@ class Dialer(Protocol):
 
 
 class JoinedMasters:
-    """Shared by a node's uplinks, as several of their addresses may lead to one master."""
+    """The masters that a node has joined.
+
+    Its uplinks share it, as several addresses may lead to one master.
+    """
 
     def __init__(self) -> None:
         self._by_uplink: dict[str, str] = {}

@@ -71,5 +71,5 @@ class Exchange:
         self._mux.fail(self.stream, failure, self._trailer_to_send())
 
     def _trailer_to_send(self) -> Trailer | None:
-        """A chat on a loaded model has nothing to add, so it pays for no trailer."""
+        """Returns the trailer, or None if it is empty, as it is for a chat on a loaded model."""
         return self.trailer if self.trailer.ByteSize() else None

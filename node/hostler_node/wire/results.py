@@ -25,7 +25,7 @@ def text_result(text: str, *, is_error: bool = False) -> ToolResult:
 
 
 def relayed_result(body: bytes, redactor: Redactor) -> ToolResult:
-    """A server's result, untouched unless it reports an error, which may quote its secrets."""
+    """Returns a server's result, untouched unless it reports an error, which may quote its secrets."""
     try:
         if is_error := bool(msgspec.json.decode(body, type=_Status).isError):
             body = exact_json.encode(redactor.json(exact_json.decode(body)))

@@ -23,7 +23,7 @@ class BackgroundWork:
         self._record = record
 
     async def begin(self, work: Coroutine[Any, Any, Done]) -> Done:
-        """The outcome if it comes at once, and otherwise a 202."""
+        """Starts the work, and returns its outcome if that comes at once. Otherwise the reply is a 202."""
         task = asyncio.create_task(work)
         try:
             await asyncio.wait([task], timeout=REFUSAL_SECONDS)

@@ -64,7 +64,7 @@ class DashboardRoutes:
         ]
 
     async def visitor(self, caller: CallerOf) -> Visitor:
-        """What the page may offer."""
+        """Returns what the page may offer this caller."""
         return Visitor(
             name=None if caller is ANONYMOUS else caller.name,
             is_named=caller.is_named,
@@ -75,7 +75,7 @@ class DashboardRoutes:
         )
 
     async def models(self, caller: CallerOf) -> Response:
-        """The playground's choices: whatever the caller may chat with, take tools from or monitor."""
+        """Lists the models that the caller may chat with, take tools from or monitor."""
         rights = {*caller.rights, *self._keyless_rights()}
         choices = [
             choice

@@ -30,7 +30,7 @@ class DeclarationRoutes:
     status: DeclarationStatus
 
     def routes(self) -> APIRouter:
-        """They can make a node run a command, so no profile waives the admin key."""
+        """Returns the routes. They can make a node run a command, so no profile waives the admin key."""
         routes = APIRouter(tags=["declarations"], prefix="/router/v1/declarations")
         routes.get("")(self.list_declarations)
         routes.get("/{name}")(self.get_declaration)
@@ -39,7 +39,7 @@ class DeclarationRoutes:
         return routes
 
     async def list_declarations(self) -> Listing[DeclarationRow]:
-        """Every declaration, with its state on each node."""
+        """List every declaration, with its state on each node."""
         described = []
         for row in await self.declarations.current():
             described.append(self.status.describe(row))
@@ -47,7 +47,7 @@ class DeclarationRoutes:
         return Listing(data=described)
 
     async def get_declaration(self, name: str) -> DeclarationRow:
-        """One declaration, with its state on each node."""
+        """Show one declaration, with its state on each node."""
         for row in await self.declarations.current():
             if row.name == name:
                 return self.status.describe(row)

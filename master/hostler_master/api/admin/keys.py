@@ -164,7 +164,7 @@ class Keys:
         return self._issued(key, secret, None, url, response)
 
     async def list_keys(self) -> Response:
-        """Every key, with the YAML's, and those that ended in the last 90 days."""
+        """List every key, with the YAML's, and those that ended in the last 90 days."""
         with suppress(StoreError, TimeoutError):  # what is known will do
             await asyncio.wait_for(self.manager.refresh(), FRESH_LIST_SECONDS)
         built_in = [
@@ -248,7 +248,7 @@ class Keys:
 
 
 def _overlaps(keys: list[StoredKey]) -> dict[str, float]:
-    """By name, until when a replaced secret still works."""
+    """Returns, by key name, until when a replaced secret still works."""
     now = time.time()
     working = [key for key in keys if key.replaced_at is not None and not why_ended(key, now)]
     return {key.name: key.ends_at or 0 for key in sorted(working, key=lambda key: key.ends_at or 0)}

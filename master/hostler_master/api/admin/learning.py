@@ -32,7 +32,7 @@ class LearningFilter(Body):
 
 
 class Ranks(BaseModel):
-    """Of the tools that were called, each from 0 to 1."""
+    """How well the called tools had ranked. Each figure is from 0 to 1."""
 
     first: float
     first_five: float
@@ -78,7 +78,7 @@ class LearningRoutes:
         return routes
 
     async def learning(self, caller: CallerOf, wanted: Annotated[LearningFilter, Query()]) -> LearningList:
-        """What has been learned for each toolset or model, and where the called tools had ranked."""
+        """Show what has been learned for each toolset or model, and where the called tools had ranked."""
         since, hours = time.time() - wanted.since, 24 if wanted.by == "day" else 1
         read = partial(
             call_ranks.summarize, since=since, hours=hours, subject=wanted.name, limit=MAX_PERIODS + 1

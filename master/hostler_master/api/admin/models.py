@@ -79,7 +79,7 @@ class Admin:
         return routes
 
     def keyed_routes(self) -> APIRouter:
-        """These need the admin key in every profile."""
+        """Returns the routes that need the admin key in every profile."""
         routes = APIRouter(tags=["admin"])
         routes.get("/router/v1/logs")(self.logs)
         routes.post("/router/v1/shutdown", response_model_exclude_none=True)(self.shutdown)
@@ -128,7 +128,7 @@ class Admin:
     async def logs(
         self, caller: CallerOf, record: RecordOf, model: str, node_id: str | None = None
     ) -> LogList:
-        """The recent output of a model's backend and tool servers, with secrets removed."""
+        """Show the recent output of a model's backend and tool servers, with secrets removed."""
         replicas = self._replicas(self._public_id(model, caller), node_id)
         bodies = await self._ask_each(replicas, route_pb2.Request(read_log=route_pb2.ReadLog()), record)
         try:
@@ -179,7 +179,7 @@ class Admin:
         return Done()
 
     def _public_id(self, name: str, caller: Caller) -> str:
-        """A model wins over an alias here, or one that an alias hides could not be managed."""
+        """Resolves a name. A model wins over an alias, or one that an alias hides could not be managed."""
         return name if name in self.ledger_cache.by_id else self.aliases.first(name, caller)
 
     def _replicas(self, public_id: str, node_id: str | None) -> list[Replica]:

@@ -75,7 +75,7 @@ class UsageFilter(Body):
 
 
 class UsageTotals(BaseModel):
-    """Of the first four fields, it has those in `by`."""
+    """One row of usage. Of the first four fields, it has those in `by`."""
 
     key: str | None = None
     model: str | None = None
@@ -112,12 +112,12 @@ class Monitoring:
         return routes
 
     async def models(self, caller: CallerOf) -> Response:
-        """Every replica of every model, with its state and errors."""
+        """List every replica of every model, with its state and errors."""
         await self.ledger_cache.caught_up()
         return await _listing(self.status.replicas(caller), aliases=self.status.aliases(caller))
 
     async def nodes(self, caller: CallerOf) -> Response:
-        """Every node, with those that left in the last hour."""
+        """List every node, with those that left in the last hour."""
         await self.ledger_cache.caught_up()
         return await _listing(
             self.status.nodes(caller),
@@ -133,7 +133,7 @@ class Monitoring:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def requests(self, caller: CallerOf, wanted: Annotated[RequestFilter, Query()]) -> RequestList:
-        """This master's latest finished requests, the newest first."""
+        """List this master's latest finished requests, the newest first."""
         self.reporter.flush()
         history = self.history
         records = filter(wanted.admits, history.visible_to(caller, wanted.after))
@@ -154,7 +154,7 @@ class Monitoring:
 
 
 async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:
-    """In a thread, and a row at a time: a thousand nodes have 20,000."""
+    """Encodes a listing in a thread, one row at a time, as a thousand nodes have 20,000 rows."""
 
     def encoded() -> bytes:
         body = {"object": "list", "data": rows, **beside}

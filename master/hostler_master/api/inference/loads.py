@@ -24,7 +24,7 @@ async def send_load(
 
 
 async def _unload_all_but_one(dispatcher: Dispatcher, resolver: Resolver, job: Job) -> None:
-    """The job is left for the last replica, whose reply the client gets. Each node decides for itself."""
+    """Unloads every replica but one, and points the job at that one, whose reply the client gets."""
     job.name, job.models = job.model, ()  # an alias's fallbacks serve other names too
     _, pool = await resolver.resolve(job.name, job.caller)
     replicas = [

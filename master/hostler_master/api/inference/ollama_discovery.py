@@ -97,7 +97,10 @@ class OllamaDiscovery:
         }
 
     async def _describe(self, model: Served, request_id: str) -> _Description:
-        """Empty if its node is silent, as the rest of the reply is still of use."""
+        """Asks a node for a model's header.
+
+        A silent node gives an empty one, as the rest of the reply is still useful.
+        """
         request = route_pb2.Request(describe=route_pb2.Describe(), request_id=request_id)
         with suppress(RequestError, TimeoutError, ValueError, RecursionError):
             async with asyncio.timeout(DESCRIBE_SECONDS):
@@ -126,7 +129,7 @@ class OllamaDiscovery:
 
 
 def _residence(loaded: list[Replica], now: float) -> dict[str, Any]:
-    """The memory of one replica, and the time when the last is unloaded."""
+    """Returns the memory of one replica, and the time when the last is unloaded."""
     report = loaded[0].report
     size = max(report.memory, report.size)
     seconds_left = max(each.node.heartbeat.seconds_left.get(each.report.local_id, inf) for each in loaded)

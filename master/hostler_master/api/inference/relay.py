@@ -134,7 +134,10 @@ async def _relay(
     reply: route_pb2.Reply,
     admission: Admission,
 ) -> None:
-    """Only the reply that the client gets is metered, however it ends, so a retry never counts twice."""
+    """Relays and meters a reply.
+
+    Only the one that the client gets is metered, so a retry never counts twice.
+    """
     content_type = reply.content_type
     is_stream = content_type.startswith((SSE, NDJSON))
     meter = (
@@ -180,6 +183,6 @@ def _note_tokens(job: Job, meter: BodyMeter | StreamMeter) -> None:
 
 
 def _backend_error(status: int, body: bytes) -> str:
-    """Only the error's type, as a backend's message may quote the prompt."""
+    """Describes an error by its status and type alone, as a backend's message may quote the prompt."""
     kind = _ERROR_TYPE.search(body, max(len(body) - 4096, 0))
     return f"the backend answered {status}" + (f" ({kind[1].decode()})" if kind else "")

@@ -91,7 +91,7 @@ def usable_id(envelope: Envelope) -> Raw | None:
 
 
 def check(envelope: Envelope, headers: Headers) -> RpcMessage | None:
-    """The request, or None for a message that needs no answer. Raises RpcError."""
+    """Returns the request, or None for a message that needs no answer. Raises RpcError."""
     version = _header(headers, b"mcp-protocol-version")
     modern_header = version is not None and version not in LEGACY
     if envelope.jsonrpc != "2.0":

@@ -31,7 +31,7 @@ class _Code(msgspec.Struct):
 
 
 def handshake_result(message: RpcMessage, capabilities: Iterable[str] = ()) -> bytes:
-    """For `initialize`, `server/discover` and `ping`."""
+    """Returns the reply to `initialize`, `server/discover` or `ping`."""
     result: dict[str, Any] = {}
     offered: dict[str, Any] = {name: {} for name in capabilities}
     if message.method == "initialize":
@@ -63,7 +63,7 @@ def call_result(message: RpcMessage, body: bytes) -> bytes:
 
 
 def method_result(message: RpcMessage, body: bytes) -> bytes:
-    """For any of METHODS."""
+    """Returns the reply to any of METHODS."""
     result = {key: value for key, value in _members(body).items() if key not in _CACHE_HINTS}
     if _asks_for_input(message, result):
         return _answer(message, _modern(result, "input_required"))
@@ -72,7 +72,7 @@ def method_result(message: RpcMessage, body: bytes) -> bytes:
 
 
 def relayed_error(message: RpcMessage, body: bytes) -> tuple[int, bytes]:
-    """The HTTP status and body for a JSON-RPC error from a node or an MCP server."""
+    """Returns the HTTP status and body for a JSON-RPC error from a node or an MCP server."""
     try:
         code = msgspec.json.decode(body, type=_Code).code
     except (ValueError, RecursionError) as error:
@@ -83,7 +83,7 @@ def relayed_error(message: RpcMessage, body: bytes) -> tuple[int, bytes]:
 
 
 def describe_error(kind: str, body: bytes) -> str:
-    """For the record, and so without the error's own message, which may quote arguments."""
+    """Describes a JSON-RPC error for the record, without its own message, which may quote arguments."""
     try:
         error = msgspec.json.decode(body, type=_Code)
     except (ValueError, RecursionError):

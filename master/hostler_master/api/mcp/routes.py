@@ -74,7 +74,7 @@ _parse_feedback = _parser_of(Feedback, "model, query, tools")
 
 
 def _note_tool(http: HttpRequest, message: RpcMessage) -> None:
-    """For a call whose node has not named the tool."""
+    """Records the tool that the client asked for, when the node has not named one."""
     if message.method == "tools/call":
         http.record.note_tool(message.tool)
 
@@ -169,7 +169,7 @@ class ToolRoutes:
     async def _answer_here(
         self, http: HttpRequest, target: _Target, message: RpcMessage | None
     ) -> tuple[int, bytes]:
-        """A notification, a ping or a handshake."""
+        """Answers a notification, a ping or a handshake."""
         if message is None or message.method == "ping":
             await self.resolver.resolve(target.model, http.caller, tools=True)
             return (202, b"") if message is None else (200, results.handshake_result(message))

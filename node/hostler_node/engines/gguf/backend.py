@@ -32,7 +32,7 @@ class GgufBackend(Backend):
 
     @classmethod
     def find_program(cls, config: Config) -> Path:
-        """Raises ConfigError."""
+        """Returns the path of the engine's program. Raises ConfigError."""
         given = cls.node_options(config).binary_path
         wanted = given or shutil.which(cls.program) or config.file.parent / "bin" / cls.section / cls.program
         if found := shutil.which(os.fspath(wanted)):
@@ -77,7 +77,7 @@ class GgufBackend(Backend):
 
     @classmethod
     def weights_digest(cls, spec: ModelSpec, fingerprints: Mapping[str, list[str]]) -> str:
-        """A draft model changes no answer, so it does not count."""
+        """Hashes the fingerprints of every file but the draft model, which changes no answer."""
         if spec.weights.is_any_kind and spec.weights.embedder:
             # It counts as a `.kcpps` would name it, so that the two files describe one model.
             fingerprints = {"embedder": fingerprints["model"]}
@@ -89,7 +89,9 @@ class GgufBackend(Backend):
         return super().uses_gpu(spec) and spec.options.gpulayers != 0
 
     def _last_arguments(self, arguments: Sequence[str]) -> list[str]:
-        """A number of layers among the extra arguments would keep a model from spilling."""
+        """Returns the extra arguments, and overrides a number of layers that would keep the model from
+        spilling.
+        """
         is_fixed = flag_value(arguments, "--n-gpu-layers", "--gpu-layers", "--gpulayers", "-ngl")
         return [*arguments, "--gpu-layers", "-1"] if self.launch.spills and is_fixed else list(arguments)
 

@@ -1,4 +1,4 @@
-"""What a model's header and chat template say of it, for clients that ask before they send. Blocking."""
+"""What a model's header and chat template say of it, for clients that ask before they send. It blocks."""
 
 import re
 from collections.abc import Sequence
@@ -70,14 +70,14 @@ def _info(header: Header) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> Any:
-    """As Ollama gives it: a long list is null, and a float has the digits that 32 bits hold."""
+    """Returns a header's value as Ollama gives it: a long list is null, and a float has 7 digits."""
     if isinstance(value, range):
         return None
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _rounded(count: int) -> str:
-    """As Ollama writes it."""
+    """Formats a count of parameters as Ollama does."""
     for unit, suffix, decimals in ((10**9, "B", 1), (10**6, "M", 2), (10**3, "K", 0)):
         if count >= unit:
             return f"{count / unit:.{decimals if count % unit else 0}f}{suffix}"

@@ -41,7 +41,7 @@ def renumbered(spec: EngineSpec, devices: Sequence[int]) -> dict[str, Any]:
 
 
 def cuda_digit(spec: EngineSpec) -> int | None:
-    """The GPU that `usecuda` names, in the file or among the arguments."""
+    """Returns the GPU that `usecuda` names, in the file or among the arguments."""
     arguments = spec.args
     words = [
         *(arguments[place] for place in _cuda_digit_places(arguments)),
@@ -51,7 +51,7 @@ def cuda_digit(spec: EngineSpec) -> int | None:
 
 
 def without_cuda_digit(spec: EngineSpec) -> dict[str, Any]:
-    """KoboldCpp would put that digit in CUDA_VISIBLE_DEVICES, where 0 is the machine's first card."""
+    """Returns changes that drop the GPU from `usecuda`, as KoboldCpp would put it in CUDA_VISIBLE_DEVICES."""
     changes: dict[str, Any] = {}
     if spec.options.usecuda is not None:
         changes["usecuda"] = [
@@ -77,7 +77,7 @@ def _holds_devices(arguments: Sequence[str], place: int) -> bool:
 
 
 def _renamer(named: set[int], devices: Sequence[int]) -> Callable[[str], str]:
-    """Numbers that all exist stay. Those of its own GPUs follow them. Any others keep their order."""
+    """Returns a function that renumbers devices in a text, in order, unless all of them exist."""
     if all(number < len(devices) for number in named):
         return lambda text: text
     order = list(devices) if named <= set(devices) else sorted(named)

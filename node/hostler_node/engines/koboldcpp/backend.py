@@ -47,7 +47,10 @@ TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
 
 
 def _own_children(leader: int) -> list[psutil.Process]:
-    """Oldest first, with those that have ended. A frozen KoboldCpp runs as the child of a copy of itself."""
+    """Returns KoboldCpp's children, oldest first, with those that have ended.
+
+    A frozen KoboldCpp runs as the child of a copy of itself.
+    """
     with suppress(psutil.Error):
         parent = psutil.Process(leader)
         while len(children := parent.children()) == 1 and _is_copy(children[0], parent):
@@ -72,7 +75,7 @@ class _Hosting(ToolHosting):
         return [*super().unsupported_keys(server), *(key for key, is_used in used.items() if is_used)]
 
     def command(self, server: ServerConfig) -> list[str]:
-        """KoboldCpp ignores `cwd`, so a shell changes to it."""
+        """Runs the server through a shell that changes to `cwd`, which KoboldCpp ignores."""
         shell = ["/bin/sh", "-c", 'cd -- "$0" && exec "$@"', server.cwd] if server.cwd else []
         return [*shell, *super().command(server)]
 
@@ -144,7 +147,7 @@ class KoboldCpp(GgufBackend):
 
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
-        """It takes tools whatever the template, as it has a prompt of its own for them."""
+        """Offers tools whatever the template, as KoboldCpp has a prompt of its own for them."""
         weights, arguments = spec.weights, [*cls.arguments(spec, config), *spec.env]
         card = read_card(
             header_of(weights.model or weights.embedder), spec, arguments, config.models.config_dir
@@ -170,7 +173,7 @@ class KoboldCpp(GgufBackend):
 
     @classmethod
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
-        """It is built on llama.cpp, and takes the main flags too."""
+        """Estimates as for llama.cpp, on which KoboldCpp is built, and whose main flags it takes."""
         spec = model.backend
         if spec.weights.model and spec.context <= 0:
             spec = replace(spec, context=DEFAULT_CONTEXT)
@@ -185,7 +188,7 @@ class KoboldCpp(GgufBackend):
 
     @classmethod
     def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
-        """With `multiuser` at 0 it has no queue, and would refuse the allowance."""
+        """Allows no waiting request when `multiuser` is 0, as KoboldCpp then has no queue."""
         given = flag_number(cls.arguments(spec, config), "--multiuser")
         multiuser = (
             config.kobold.multiuser or spec.options.passthrough.get("multiuser") if given is None else given

@@ -30,7 +30,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def fitted(launch: Launch) -> Launch:
-    """With the node's arguments among the model's, so that a GPU that either names is renumbered.
+    """Adds the node's arguments to the model's, so that a GPU that either names is renumbered.
 
     On a node that hands out no GPUs, the one that `usecuda` names must still be among those inherited.
     """
@@ -45,7 +45,7 @@ def fitted(launch: Launch) -> Launch:
 
 
 def launch_settings(launch: Launch, port: int) -> dict[str, Any]:
-    """The model's settings plus its overlay."""
+    """Returns the contents of the `.kcpps` that KoboldCpp is started from."""
     spec, options = launch.spec, launch.config.kobold
     base = dict(spec.options.passthrough)
     parsed = spec.options.model_dump(exclude_unset=True, exclude={"passthrough"})

@@ -39,7 +39,10 @@ class ToolLog:
             self._its_output = line
 
     def failures(self, still_running: Sequence[bool]) -> dict[str, str]:
-        """By server. `still_running` is about KoboldCpp's children, oldest first."""
+        """Returns why each server failed to start, by name.
+
+        `still_running` is about KoboldCpp's children, oldest first.
+        """
         started = [name for name in self._servers if name not in self._not_started]
         commands = [name for name in started if self._servers[name].command]
         running = (

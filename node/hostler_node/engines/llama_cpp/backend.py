@@ -107,7 +107,10 @@ class LlamaServer(GgufBackend):
             await self._ask_for_slots()
 
     async def _ask_for_slots(self) -> None:
-        """Without a number, every request would wait inside the backend, where keys cannot take turns."""
+        """Asks the server for its slots.
+
+        Without a number, every request would wait inside the backend, where keys cannot take turns.
+        """
         with suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(PROBE_SECONDS):
                 _, body = await self.endpoints[0].fetch("GET", "/props", None, 1024 * 1024)
@@ -135,7 +138,7 @@ class LlamaServer(GgufBackend):
 
     @classmethod
     def _help_text(cls, program: Path, config: Config) -> str:
-        """Blocking."""
+        """Returns the program's `--help`, which is cached until the program changes. It blocks."""
         key = (program, program.stat().st_mtime_ns)
         if not cls._help_texts.get(key):
             cls._help_texts[key] = output_of([str(program), "--help"], config, seconds=HELP_SECONDS)
@@ -195,7 +198,7 @@ class LlamaServer(GgufBackend):
 
     @classmethod
     def takes_slot(cls, spec: EngineSpec, route: ApiRoute) -> bool:
-        """The slots are the first process's. Beside a text model, embeddings have a second one."""
+        """Counts only the first process's slots. Beside a text model, embeddings have a second one."""
         has_own_process = route.task is Task.EMBEDDING and bool(spec.weights.model)
         return super().takes_slot(spec, route) and not has_own_process
 

@@ -1,4 +1,4 @@
-"""Estimates the memory of a model that runs on llama.cpp, from its files and its flags. Blocking."""
+"""Estimates the memory of a model that runs on llama.cpp, from its files and its flags. It blocks."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -35,7 +35,7 @@ _FULL_ATTENTION_EVERY = {
 
 @dataclass(frozen=True)
 class Buffers:
-    """In bytes."""
+    """The bytes that llama.cpp allocates for one model."""
 
     weights: int
     cache: int
@@ -47,7 +47,10 @@ class Buffers:
 
 
 def buffers(header: Header, flags: Sequence[str], *, on_gpu: bool, has_all_logits: bool) -> Buffers:
-    """Older builds have `has_all_logits`: they make room for the logits of every token in a batch."""
+    """Returns what llama.cpp allocates.
+
+    Older builds have `has_all_logits`: they make room for the logits of every token in a batch.
+    """
     context = flag_number(flags, "--ctx-size", "-c") or header.number("context_length")
     batch = flag_number(flags, "--batch-size", "-b") or 2048
     ubatch = max(min(flag_number(flags, "--ubatch-size", "-ub") or 512, batch, context or batch), 0)
@@ -122,7 +125,7 @@ def _slides(header: Header, layer: int) -> bool:
 
 
 def _compute(header: Header, flags: Sequence[str], cells: int, ubatch: int, *, has_all_logits: bool) -> int:
-    """A graph's steps reuse one buffer, so this is the widest step, in 32-bit values for each token."""
+    """Returns the size of the compute buffer. A graph's steps reuse one, so it is the widest step."""
     experts = header.number("expert_feed_forward_length") * header.number("expert_used_count")
     feed_forward = 3 * max(header.number("feed_forward_length"), experts) + 5 * header.number(
         "embedding_length"

@@ -19,7 +19,7 @@ class _Tokens(msgspec.Struct):
 
 
 async def cut_to_fit(endpoint: Endpoint, body: bytes, error: bytes, limit: int) -> bytes | None:
-    """None unless `error` says that one was too long. It takes tokens as well as text."""
+    """Returns the request with shorter inputs, or None unless `error` says that one was too long."""
     if not (found := _LIMIT.search(error)):
         return None
     most = int(found[1]) if found[1] else int(found[2]) - 1

@@ -16,7 +16,7 @@ _TOO_LONG = [0]  # it is refused, where an empty one would start afresh in silen
 
 
 def bounded(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """To keep until the reply has come. Of what could never be packed, only enough to show that is kept."""
+    """Returns the history to keep for the reply, or a placeholder if it exceeds `MAX_CONTEXT_BYTES`."""
     if sum(len(message["content"]) for message in messages) <= MAX_CONTEXT_BYTES:
         return messages
     return [{"role": "user", "content": " " * MAX_CONTEXT_BYTES}]
@@ -31,7 +31,7 @@ def pack(messages: list[dict[str, Any]]) -> list[int]:
 
 
 def unpack(context: list[int]) -> list[dict[str, Any]]:
-    """Raises BadRequest."""
+    """Returns the messages in a `context`. Raises BadRequest."""
     try:
         data = struct.pack(f"<{len(context)}H", *context) or b"[]"
         pairs = msgspec.json.decode(data, type=list[tuple[str, str]])

@@ -50,7 +50,10 @@ def translate_embeddings(
 
 
 def _unit_vector(given: msgspec.Raw, dimensions: int) -> msgspec.Raw:
-    """One at a time, and as JSON again at once, as a batch of Python's floats is large."""
+    """Cuts a vector to `dimensions` and normalizes it.
+
+    It is encoded again at once, as Python's floats are large.
+    """
     vector = _decode_vector(given)
     kept = vector[: dimensions or None]
     length = hypot(*kept)

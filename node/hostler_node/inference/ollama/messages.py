@@ -56,7 +56,10 @@ def openai_tool(tool: Tool) -> dict[str, Any]:
 
 
 def openai_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """OpenAI's API ties a result to its call by an ID, and Ollama's by the tool's name or the order."""
+    """Translates messages.
+
+    OpenAI's API ties a result to its call by an ID, and Ollama's by the tool's name or the order.
+    """
     translated: list[dict[str, Any]] = []
     unanswered: deque[tuple[str, str]] = deque(maxlen=MAX_OPEN_CALLS)
     calls_so_far = 0
@@ -90,7 +93,7 @@ def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str,
 
 
 def without_images(body: bytes) -> bytes:
-    """For a chat that has been translated."""
+    """Removes the images from a translated chat."""
     fields = exact_json.members(body)
     messages = msgspec.json.decode(fields["messages"])
     for message in messages:
@@ -109,12 +112,15 @@ def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:
 
 
 def made_up_id(number: int) -> str:
-    """The same in every turn, for the prompt cache. Mistral's templates demand nine letters and digits."""
+    """Returns a tool call ID that is the same in every turn, for the prompt cache.
+
+    Mistral's templates demand nine letters and digits.
+    """
     return f"call{number:05}"
 
 
 def _take_call(result: Message, unanswered: deque[tuple[str, str]]) -> tuple[str, str]:
-    """The ID and the tool's name."""
+    """Finds the call that a tool result answers, and returns its ID and the tool's name."""
     by_id = (call for call in unanswered if call[0] == result.tool_call_id)
     by_name = (call for call in unanswered if result.tool_name in (call[1], None, ""))
     if call := next(by_id, None) or next(by_name, None):

@@ -15,7 +15,7 @@ _WHOLE_NUMBERS = ("num_predict", "num_keep", "seed", "top_k", "repeat_last_n")
 
 
 class Options(msgspec.Struct):
-    """Ollama ignores any other, and takes a fraction for a whole number."""
+    """The options that Ollama reads. It ignores any other, and takes a fraction for a whole number."""
 
     num_predict: float | None = None
     num_keep: float | None = None
@@ -55,7 +55,10 @@ def sampling_fields(options: Options, names: Mapping[str, str], card: ModelCard)
 
 
 def check_loading_options(options: Options, card: ModelCard) -> None:
-    """Ollama would load the model again for these. A shared model is loaded as its file says."""
+    """Refuses options for which Ollama would load the model again.
+
+    A shared model is loaded as its file says.
+    """
     for name, default in _LOADING_DEFAULTS.items():
         if getattr(options, name) not in (None, default):
             raise BadRequest(f"options.{name} cannot change how a shared model is loaded; leave it out")

@@ -19,7 +19,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def empty_reply(route: ApiRoute, model: str, reason: str, stopwatch: Stopwatch) -> bytes:
-    """For a request that only loads or unloads."""
+    """Returns the reply to a request that only loads or unloads."""
     replies = {ollama.EMBED: {"model": model, "embeddings": []}, ollama.EMBEDDINGS: {"embedding": []}}
     return _encode(
         replies.get(route) or {**_reply(route, model, stopwatch, "", ""), "done": True, "done_reason": reason}
@@ -80,7 +80,7 @@ class Replies:
             if calls:
                 lines += _encode(reply) + b"\n"
             reply = self._reply("", "", None)
-        return lines + _encode(reply | self._ending()) + b"\n" * self._is_streamed
+        return lines + _encode(reply | self._ending()) + (b"\n" if self._is_streamed else b"")
 
     def _translated(self, pieces: list[Piece]) -> bytes:
         """Returns the lines to send now, and keeps what the last object will need."""
@@ -127,7 +127,7 @@ class Replies:
         return calls
 
     def _ending(self) -> dict[str, Any]:
-        """The counts come last, where the master looks for them."""
+        """Returns the fields of the last object. The counts come last, where the master looks for them."""
         ending: dict[str, Any] = {
             "done": True,
             "done_reason": "length" if self._parser.finish_reason == "length" else "stop",

@@ -96,7 +96,7 @@ def read_fields(body: bytes) -> RequestFields:
 
 
 def translate(route: ApiRoute, body: bytes, dialect: Dialect, card: ModelCard) -> Translation:
-    """Raises BadRequest, naming the field."""
+    """Translates one request. Raises BadRequest, naming the field."""
     if route == ollama.EMBED:
         translation, fields = _embed(route, _decode(body, _Embed), dialect)
     elif route == ollama.EMBEDDINGS:

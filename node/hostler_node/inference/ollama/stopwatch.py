@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 
 def nanoseconds(seconds: float) -> int:
-    """Never zero, as clients divide by it."""
+    """Converts seconds, and never gives zero, as clients divide by the result."""
     return round(min(max(seconds, 1e-9), 1e9) * 1e9)
 
 
@@ -20,7 +20,7 @@ class Stopwatch:
         return datetime.fromtimestamp(self._epoch + self.clock(), UTC)
 
     def durations(self) -> dict[str, int]:
-        """As in Ollama, the load has any wait for a slot in it."""
+        """Returns the total and the load time. As in Ollama, the load includes any wait for a slot."""
         return {
             "total_duration": nanoseconds(self.clock() - self._began),
             "load_duration": nanoseconds(self.sent_at - self._began),

@@ -114,7 +114,9 @@ class _Translator:
         return request
 
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
-        """Ollama ignores images that its model cannot see, and cuts an input that is too long."""
+        """Changes a refused request as Ollama would: it drops images that the model cannot see, or cuts long
+        inputs.
+        """
         body = translation.body
         if translation.route == openai.CHAT and NO_VISION in error:
             translation.body = await in_thread_if_large(partial(without_images, body), len(body))

@@ -104,7 +104,10 @@ class Catalog:
         }
 
     async def _fetch(self, method: str, owner: str) -> ItemListing:
-        """A server that fails keeps its last items, and fails the listing only if no server has any."""
+        """Lists items from every server.
+
+        A server that fails keeps its last items, and fails the listing only if no server has any.
+        """
         kind, servers = METHODS[method].items, self._servers(METHODS[method].capability)
         outcomes = await asyncio.gather(*(self._list(server, method, owner) for server in servers.values()))
         key = self._key(method, owner)
@@ -151,7 +154,7 @@ class Catalog:
             return [] if lacks_method else error
 
     async def _listing_with(self, method: str, name: str, owner: str) -> ItemListing:
-        """The last one if it has this name, or else a new one."""
+        """Returns the last listing if it has this name, or else a new one."""
         known = self._listings.get(self._key(method, owner))
         if known is not None and (name in known.targets or name in known.shared):
             return known
@@ -205,7 +208,7 @@ class Catalog:
         return result
 
     async def _reader(self, uri: str, owner: str) -> ItemOnServer | None:
-        """A URI may hold its sender's words, so it goes to one server or to none.
+        """Finds the one server that may be asked for a URI, as a URI may hold its sender's words.
 
         In order: the one that it names, that lists it, that linked this owner to it, or whose template fits.
         """
@@ -231,7 +234,7 @@ class Catalog:
 
 
 def _public_text(error: RequestError) -> str:
-    """For status. A server's own message may repeat what some key has sent it."""
+    """Describes an error for status, without the server's own message, which may repeat a key's request."""
     return f"answered with the JSON-RPC error {error.rpc_code}" if isinstance(error, RpcError) else str(error)
 
 

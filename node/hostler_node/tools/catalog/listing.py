@@ -21,7 +21,7 @@ class ItemOnServer(NamedTuple):
 
 
 class ItemListing:
-    """Never changes."""
+    """The prompts, resources or templates of all servers. It never changes."""
 
     def __init__(self, kind: str, sources: Mapping[str, tuple[str, list[Any]]]) -> None:
         """`sources` has each server's prefix and its items."""
@@ -51,14 +51,17 @@ class ItemListing:
                 )
 
     def servers_for(self, uri: str) -> list[str]:
-        """Of templates: the servers whose template fits this URI with the most text of its own."""
+        """Returns the servers whose template fits this URI with the most literal text."""
         fits = [(_fit(template, uri), server) for server, template in self.targets.values()]
         best = max((fit for fit, _ in fits), default=-1)
         return list(dict.fromkeys(server for fit, server in fits if fit == best >= 0))
 
 
 def _fit(template: str, uri: str) -> int:
-    """How many characters the template fixes, or -1 if the URI does not fit. A variable may be any text."""
+    """Returns how many characters the template fixes, or -1 if the URI does not fit.
+
+    A variable may be any text.
+    """
     first, *rest = literals = re.split(r"\{[^{}]*\}", template)
     if not (uri.startswith(first) and uri.endswith(literals[-1])) or (not rest and uri != first):
         return -1

@@ -93,7 +93,10 @@ class ServerConnection(Supervisor):
         size: int = 0,
         input_schema: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """It reaches the server at most once. The server's own error is raised as RpcError."""
+        """Sends a request, which reaches the server at most once.
+
+        The server's own error is raised as RpcError.
+        """
         result = await self._use(
             lambda session: session.request(
                 method,
@@ -153,7 +156,10 @@ class ServerConnection(Supervisor):
         return BackendFailed(message, phase=Phase.RUNNING, quote=redactor.text(quote)[:500])
 
     def _public_text(self, error: ServerError) -> str:
-        """For status and the log. Once a server has had a request, its own words may repeat that."""
+        """Describes an error for status and the log.
+
+        Once a server has had a request, its own words may repeat that.
+        """
         if not self.output.is_private or isinstance(error, NotReceived | ConnectionLost):
             return str(error)
         if isinstance(error, HttpFailure):
@@ -208,7 +214,10 @@ class ServerConnection(Supervisor):
         return connect(self.definition, open_streams, self._stale.set)
 
     async def _watch(self) -> None:
-        """A listing is the probe, because some servers ignore `ping`, and modern ones have none."""
+        """Restarts a server that hangs.
+
+        A listing is the probe, because some servers ignore `ping`, and modern ones have none.
+        """
         health = Health.FINE
         while health is not Health.HUNG:
             await asyncio.sleep(TICK_SECONDS)

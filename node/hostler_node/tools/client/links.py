@@ -9,7 +9,7 @@ MAX_URI_LENGTH = 2048
 
 
 class RecentLinks:
-    """Each owner has their own. When it is full, the owner who has most loses their oldest."""
+    """Keeps each owner's links apart. When it is full, the owner who has most loses their oldest."""
 
     def __init__(self) -> None:
         self._by_owner: dict[str, dict[str, float]] = {}  # when each URI was given; the oldest is first
@@ -19,7 +19,7 @@ class RecentLinks:
         return self._by_owner.get(owner, {}).get(uri)
 
     def note(self, owner: str, result: Mapping[str, Any]) -> None:
-        """For a tool's result or a prompt."""
+        """Remembers the links in a tool's result or a prompt."""
         messages = (message.get("content") for message in _objects(result.get("messages")))
         for part in _objects([*_objects(result.get("content")), *messages]):
             holder = part.get("resource") if part.get("type") == "resource" else part

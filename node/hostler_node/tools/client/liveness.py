@@ -25,7 +25,7 @@ class Health(Enum):
 
 
 class Liveness:
-    """For one session. A request is known by its position: the bytes sent up to its end."""
+    """Tracks one session's requests. A request is known by its position: the bytes sent up to its end."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits

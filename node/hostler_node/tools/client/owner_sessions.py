@@ -50,7 +50,7 @@ class OwnerSessions:
 
     @asynccontextmanager
     async def use(self, owner: str) -> AsyncIterator[McpSession]:
-        """Raises NotReceived or QueueFull."""
+        """Yields the owner's session, and opens it if needed. Raises NotReceived or QueueFull."""
         opening = self._opening_for(owner)
         opening.calls += 1
         try:
@@ -114,7 +114,7 @@ class OwnerSessions:
 
 
 def _not_opened(failure: BaseException | None) -> NotReceived:
-    """A new error for each waiter, as raising one adds to its traceback."""
+    """Makes a new error for each waiter, as raising one adds to its traceback."""
     if isinstance(failure, NotReceived):
         return type(failure)(str(failure))
     cause = (

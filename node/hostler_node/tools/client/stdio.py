@@ -102,7 +102,10 @@ async def stdio_streams(
     shortcut: PlainStdio,
     on_outdated: Callable[[], None],
 ) -> AsyncIterator[Streams]:
-    """The SDK's own stdio client reads lines of any length, and would own the process in our place."""
+    """Starts a server, and yields the SDK's streams to it.
+
+    The SDK's own stdio client reads lines of any length, and would own the process in our place.
+    """
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
     outgoing, collect = anyio.create_memory_object_stream[SessionMessage](math.inf)
     chatter, share = output.splitter(), LoopShare()

@@ -85,7 +85,7 @@ class BackendHost:
         return result
 
     def adopt(self, model: Model) -> bool:
-        """The cached list stays good while the same engine hosts the same servers."""
+        """Takes a new revision of the model, if the same engine hosts the same servers."""
         if not backend_hosts_tools(model) or (model.backend.engine, model.backend.servers) != (
             self._spec.engine,
             self._spec.servers,
@@ -95,7 +95,7 @@ class BackendHost:
         return True
 
     def refresh(self, backend: Backend) -> None:
-        """In the background and without a lease, so that it keeps nothing loaded."""
+        """Lists the tools again in the background. It takes no lease, so it keeps nothing loaded."""
         if backend is self._runner.ready_backend(self._spec):
             self._listed_at = time.monotonic()
             self._tasks.spawn(self._refresh(backend))
@@ -123,7 +123,10 @@ class BackendHost:
         return outcome
 
     def _judge_timeout(self, backend: Backend, began: float) -> str:
-        """The node cannot probe a backend's servers, so one timeout may be just a slow tool."""
+        """Unloads the model after a second timeout in a row, and says what was done.
+
+        The node cannot probe a backend's servers, so one timeout may be just a slow tool.
+        """
         if self._first_timeout is None or self._first_timeout[0] is not backend:
             self._first_timeout = backend, time.monotonic()
         if began < self._first_timeout[1]:
@@ -138,7 +141,7 @@ class BackendHost:
             self._on_change()
 
     async def _call_to_the_end(self, call: ToolCall, lease: BackendLease) -> ToolResult | RequestError:
-        """The tool runs on when its caller leaves, so it keeps the model loaded until it returns."""
+        """Runs a call that cannot be cancelled, and keeps the model loaded until it returns."""
         with lease as backend:
             try:
                 async with asyncio.timeout(ABANDONED_CALL_SECONDS):

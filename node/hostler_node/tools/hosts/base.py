@@ -31,7 +31,7 @@ class ToolHost(Protocol):
         """Whether it has started servers of its own, whose state would end with it."""
 
     def errors(self) -> dict[str, str]:
-        """What is wrong, by server or tool."""
+        """Returns what is wrong, by server or tool."""
 
     def output(self) -> list[str]: ...
 
@@ -51,7 +51,10 @@ def tool_list_errors(tool_list: ToolList | None) -> dict[str, str]:
 
 
 def errors_by_place(findings: Iterable[Finding]) -> dict[str, str]:
-    """A server's own name is kept for what stops it, so that a warning never hides that."""
+    """Maps findings to their servers.
+
+    A server's own name is kept for what stops it, so that a warning never hides that.
+    """
     errors = {}
     for finding in findings:
         if finding.severity is Severity.WARNING:

@@ -46,7 +46,10 @@ class ModelTools:
 
     @property
     def capabilities(self) -> list[str]:
-        """Empty until the servers have been started. One that is still starting might have any."""
+        """The MCP capabilities of its servers, once they have been started.
+
+        One that is still starting might have any.
+        """
         if not all(host.is_started for host in self._node_hosts.values()):
             return []
         servers = self._connections().values()
@@ -96,7 +99,9 @@ class ModelTools:
         return await host.call(call, trailer)
 
     async def await_offer(self, capability: str) -> None:
-        """So that a listing is not empty just because its only server is slow to start."""
+        """Waits until a server has the capability or all have started, so that a slow start gives no empty
+        listing.
+        """
 
         def is_decided() -> bool:
             servers = self._connections().values()
@@ -108,12 +113,12 @@ class ModelTools:
         return self._known_tools().tools.get(name)
 
     def subjects(self) -> dict[str, ToolList]:
-        """The known tools, by the toolset or model whose file names their servers."""
+        """Returns the known tools, by the toolset or model whose file names their servers."""
         lists = {label or self._name: host.known_tools for label, host in self.hosts.items()}
         return {subject: tools for subject, tools in lists.items() if tools and tools.tools}
 
     def errors(self) -> dict[str, str]:
-        """A toolset's own errors are shown with the toolset."""
+        """Returns the model's own errors. A toolset's own errors are shown with the toolset."""
         errors = self.hosts[""].errors() | self.catalog.errors()
         is_between_hosts = not any(
             host.known_tools and host.known_tools.clash for host in self.hosts.values()
@@ -126,7 +131,10 @@ class ModelTools:
         return [line for host in self.hosts.values() for line in host.output()]
 
     async def _await_any_server(self) -> None:
-        """A slow start is no failure: that would move the tool home, and start the servers there too."""
+        """Waits until some server has tools.
+
+        A slow start is no failure: that would move the tool home, and start the servers there too.
+        """
         seconds = self._limits.tool_start_timeout
         await self._changes.wait_until(
             lambda: self._known_tools().sources or not self._starting(), COLD_START_PATIENCE * seconds
@@ -169,7 +177,10 @@ class ModelTools:
         return None
 
     def _known_tools(self) -> ToolList:
-        """Where one host has them all, its own list, so that the models of a toolset share one index."""
+        """Returns all known tools.
+
+        If one host has them all, it is that host's list, so a toolset's models share one index.
+        """
         lists = [host.known_tools for host in self.hosts.values()]
         if lists != self._merged[0]:
             filled = {

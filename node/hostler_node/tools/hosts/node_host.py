@@ -129,7 +129,7 @@ class NodeHost:
         return failing | self._unmatched | tool_list_errors(self.known_tools)
 
     def left_out(self) -> dict[str, str]:
-        """Why, for each server that its file keeps from running."""
+        """Returns why each server that its file keeps from running is left out."""
         return errors_by_place(f for f in self._model.tools.findings if f.severity is not Severity.WARNING)
 
     def output(self) -> list[str]:
@@ -229,7 +229,7 @@ def _name(tool: Any) -> str:
 
 
 def _as_offered(tools: list[Any], definition: ServerConfig) -> list[Any]:
-    """A tool without a name is kept, for the tool list to report."""
+    """Applies a server's filters and prefix. A tool without a name is kept, for the tool list to report."""
     return [
         {**tool, "name": definition.prefix + _name(tool)} if definition.prefix and _name(tool) else tool
         for tool in tools

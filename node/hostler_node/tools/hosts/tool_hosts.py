@@ -41,7 +41,7 @@ class ToolHosts:
         return self._tools.get(name)
 
     def runs_servers(self, name: str) -> bool:
-        """Whether it has servers running, or a toolset of its has."""
+        """Returns whether a model or one of its toolsets has servers running."""
         tools = self._tools.get(name)
         return tools is not None and any(host.runs_servers for host in tools.hosts.values())
 
@@ -74,7 +74,7 @@ class ToolHosts:
             self._closing.spawn(self._close_when_unused(host))
 
     async def list_after_each_load(self) -> None:
-        """A backend's tools can be read only while it is loaded, and a later listing should load nothing."""
+        """Caches a backend's tools after each load, so that a later listing loads nothing."""
         while True:
             backend = await self._runner.next_loaded()
             if isinstance(host := self._hosts.get(backend.launch.spec.name), BackendHost):
@@ -85,7 +85,10 @@ class ToolHosts:
         await self._closing.join()
 
     def _tools_of(self, model: Model, models: Mapping[str, Model]) -> ModelTools:
-        """The same object while its files are unchanged, as it holds the merged list and its index."""
+        """Returns a model's tools.
+
+        It is the same object while the files are unchanged, as it holds an index.
+        """
         files = (model.name, *model.tools.toolsets)
         if model.name in self._tools and all(models.get(name) is self._models.get(name) for name in files):
             return self._tools[model.name]

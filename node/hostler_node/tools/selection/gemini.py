@@ -57,7 +57,7 @@ def for_gemini(root: Schema) -> Schema:
         return reduced
 
     def either(schema: Schema, options: list[Any], open_references: tuple[str, ...]) -> Schema:
-        """Nothing may stand beside `anyOf`, and null is no type."""
+        """Returns one schema for several options. Nothing may stand beside `anyOf`, and null is no type."""
         shared = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
         reduced, is_nullable = [], False
         for option in options:
@@ -80,7 +80,7 @@ def _choices(schema: Schema) -> list[Any]:
 
 
 def _implied_type(schema: Schema) -> str:
-    """Gemini has no schema for "anything", and text comes nearest."""
+    """Guesses a missing type. Gemini has no schema for "anything", and text comes nearest."""
     if "properties" in schema or "items" in schema:
         return "object" if "properties" in schema else "array"
     return next((_VALUE_TYPES.get(type(choice), "string") for choice in _choices(schema)), "string")

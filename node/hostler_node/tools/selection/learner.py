@@ -75,7 +75,10 @@ class Learner:
         return self.lesson(caller, subject, tool, [each.review for each in answered]) if answered else None
 
     def lesson(self, caller: str, subject: str, tool: str, reviews: Sequence[Review]) -> Lesson:
-        """Its ranks are those under the first question, which a retried search shows to have been missed."""
+        """Makes the lesson for one call.
+
+        Its ranks are those under the first question, as a repeated search shows that one to have missed.
+        """
         learned, repeats = Learned(), self._repeats.setdefault(subject, Repeats())
         for review in reviews:
             if repeats.admit(caller, review.imprint, tool, time.monotonic()):

@@ -5,8 +5,10 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from weakref import WeakKeyDictionary
 
+from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Ranking
 from hostler_node.tools.tool_list import ToolList
 from mcp_tool_router import Embedder, Learned, ToolRouter
@@ -15,8 +17,7 @@ from mcp_tool_router.embedders import DEFAULT_ONNX_MODEL, cached_embedder, named
 
 log = logging.getLogger("hostler.node")
 
-FIRST_RETRY_SECONDS = 5
-MAX_RETRY_SECONDS = 600
+RETRY_BACKOFF = Backoff(5, 600)
 
 
 class Ranker:
@@ -50,7 +51,7 @@ class Ranker:
     async def review(
         self, tool_list: ToolList, query: str, history: Sequence[str], limit: int, learned: Learned | None
     ) -> Review:
-        """Without `learned`, it has only the ranking."""
+        """Ranks the tools for a question. Without `learned`, the result has only the ranking."""
 
         def ask(router: ToolRouter) -> Review:
             router.learned = learned or Learned()  # models may share a tool list, and this thread is alone
@@ -61,7 +62,10 @@ class Ranker:
         return await self._loop.run_in_executor(self._worker, self._rank, tool_list, ask)
 
     def _rank(self, tool_list: ToolList, ask: Callable[[ToolRouter], Review]) -> Review:
-        """If the embedder fails, only this question goes without it, as the question may be the cause."""
+        """Ranks in a thread.
+
+        If the embedder fails, only this question goes without it, as the question may be the cause.
+        """
 
         def rank_with(embed: Embedder | None) -> Review:
             routers = self._routers.setdefault(tool_list, {})
@@ -81,8 +85,7 @@ class Ranker:
 
     def _load_model(self) -> None:
         """Tries until it works, as the hub or the disk may be away for a while."""
-        seconds = FIRST_RETRY_SECONDS
-        while True:
+        for failures in count(1):
             try:
                 self._embed = cached_embedder(named_embedder(self._embedder_name, self._model_name))
             except Exception as error:
@@ -90,9 +93,8 @@ class Ranker:
             else:
                 self._report(f"keywords and meaning ({self._model_name})", "")
                 return
-            if self._closed.wait(seconds):
+            if self._closed.wait(RETRY_BACKOFF.delay(failures)):
                 return
-            seconds = min(seconds * 2, MAX_RETRY_SECONDS)
 
     def _report(self, status: str, error: str) -> None:
         if (status, error) == (self.status, self.error):

@@ -45,7 +45,10 @@ class Inliner:
         self._budget = MAX_REFERENCES
 
     def inline(self, schema: Any, open_references: tuple[str, ...] = ()) -> tuple[Schema, tuple[str, ...]]:
-        """One level of it, and the references that are open below that. A dead reference is any object."""
+        """Resolves one level of references, and returns those that are open below it.
+
+        A dead reference allows any object.
+        """
         if not isinstance(schema, dict):
             return {}, open_references
         if "$ref" not in schema and "allOf" not in schema:
@@ -65,7 +68,7 @@ class Inliner:
         return all_of(parts), below
 
     def flat_root(self) -> Schema:
-        """A plain object, with the arguments of every alternative."""
+        """Returns the root as a plain object, with the arguments of every alternative."""
         return self._flat(self._root, ()) | {"type": "object"}
 
     def _flat(self, schema: Any, open_references: tuple[str, ...]) -> Schema:
@@ -123,7 +126,7 @@ def required(schema: Schema) -> list[str]:
 
 
 def types(schema: Schema) -> list[str]:
-    """Without those that JSON Schema lacks, such as "any"."""
+    """Returns a schema's types, without those that JSON Schema lacks, such as "any"."""
     given = [str(kind).lower() for kind in _listed(schema.get("type"))]
     return [kind for kind in _TYPES if kind in [_PYTHON_TYPES.get(name, name) for name in given]]
 
@@ -133,7 +136,9 @@ def argument_names(schema: Schema) -> Iterable[str]:
 
 
 def standard(root: Schema) -> Schema:
-    """For OpenAI and Anthropic: a plain object at the root, and valid under draft 2020-12 below it."""
+    """Returns a schema for OpenAI and Anthropic: a plain object at the root, and valid under draft 2020-12
+    below.
+    """
     if not root.keys().isdisjoint(_REFUSED_AT_ROOT):
         root = Inliner(root).flat_root()
     fixed: Schema = _fixed({**root, "properties": properties(root)})
@@ -180,7 +185,7 @@ def _fixed(schema: Any) -> Any:
 
 
 def _any_of(options: list[Schema]) -> tuple[Schema, str]:
-    """One object that allows each option, and a sentence for the rule that it cannot hold."""
+    """Returns one object that allows each option, and a sentence for the rule that it cannot express."""
     variants: dict[str, list[Any]] = {}
     for option in options:
         for name, schema in properties(option).items():

@@ -23,7 +23,10 @@ REVIEWED_RANKS = 50  # a called tool that ranked lower is reported as not found
 
 
 class Selector:
-    """For one request. `subjects` has, for each toolset or model, the tools that its servers offer."""
+    """Ranks tools for one request.
+
+    `subjects` has, for each toolset or model, the tools that its servers offer.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Selector:
         return real
 
     async def _best(self, wanted: Selection, *, is_search: bool) -> list[str] | None:
-        """The best tools besides the pinned ones, or None if the whole catalog is to be sent."""
+        """Returns the best tools besides the pinned ones, or None if the whole catalog is to be sent."""
         pinned, count = set(wanted.always_include or []), wanted.max_tools or self._ranker.options.max_tools
         review = await self._review(wanted.query, wanted.history or [], count + len(pinned))
         fails_open = not (review.ranked or is_search) and wanted.on_no_match == "all"
