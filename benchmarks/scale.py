@@ -24,7 +24,7 @@ from benchmarks.data_path import LIMITED
 from benchmarks.report import command_line, hardware, print_table
 from benchmarks.rig import fast_llama, new_fleet, process_of
 from benchmarks.simulated_nodes import SHARED, model_names
-from hostler_master.fleet.registry import SETTLE_SECONDS
+from hostler_common.config.timings import Timings
 from tests.support import wire
 from tests.support.processes import until
 
@@ -141,7 +141,7 @@ def many_nodes(rounds):
             master.add_key("benchmark", **{**LIMITED, "models": ["shared-*", "own-*"]}) for master in masters
         ]
         master = masters[1]
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(Timings.settle)
         idle, at_rest = idle_share(master), clients.megabytes(process_of(master))
         request_costs(masters, keys, rounds)
         saturation(masters, keys)

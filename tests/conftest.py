@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import shutil
@@ -7,14 +8,21 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hostler_common.config.timings import Timings
 from tests.fakes.hub import FakeHub
 from tests.support.driver import Driver, build_library
 from tests.support.fleet import Fleet
+from tests.support.in_process import InProcess
 from tests.support.postgres import Postgres
+from tests.support.processes import Forked
+from tests.support.router import FAKES
+
+REAL_PROGRAMS = {"browser", "clients", "engines", "model", "gpu"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
+compileall.compile_dir(FAKES, quiet=1)  # A confined fake cannot cache what it compiles.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,13 +36,20 @@ def pytest_collection():
         gc.enable()
 
 
+def _new_fleet(folder, request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & REAL_PROGRAMS:
+        return Fleet(folder, Forked, Timings())
+    return Fleet(folder, Forked if "processes" in marks else InProcess)
+
+
 def _give_up(reason):
     (pytest.fail if os.environ.get("HOSTLER_TEST_EVERYTHING") else pytest.skip)(reason)
 
 
 @pytest.fixture
-def fleet(tmp_path):
-    with Fleet(tmp_path) as fleet:
+def fleet(tmp_path, request):
+    with _new_fleet(tmp_path, request) as fleet:
         yield fleet
 
 
@@ -45,8 +60,8 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def shared_fleet(tmp_path_factory):
-    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+def shared_fleet(tmp_path_factory, request):
+    with _new_fleet(tmp_path_factory.mktemp("fleet"), request) as fleet:
         yield fleet
 
 

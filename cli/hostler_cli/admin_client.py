@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
+from hostler_common.apis import mcp
 from hostler_common.config.credentials import secret_from_environment
 from hostler_common.errors import BadRequest, ConfigError, RequestError, Unauthorized, Unavailable
 
@@ -55,7 +56,7 @@ class AdminClient:
 
     def mcp(self, model: str, method: str, **params: Any) -> Any:
         message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-        return self.request("POST", "/router/mcp", params={"model": model}, json=message)["result"]
+        return self.request("POST", mcp.PATH, params={"model": model}, json=message)["result"]
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         try:

@@ -8,7 +8,6 @@ from hostler_common.rpc.pipes import MemoryPipe, Pipe
 from hostler_common.tasks import Tasks
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.master import Master
-from hostler_node.engines.hardware import find_devices_in_time
 from hostler_node.node import Node
 from hostler_node.uplink.uplink import JoinedMasters, Uplink
 
@@ -41,7 +40,7 @@ async def _connected(serve: Callable[[Pipe], Awaitable[None]]) -> AsyncIterator[
 @asynccontextmanager
 async def local_node(master: Master) -> AsyncIterator[None]:
     """Enters once the node has joined, so that the first client already finds its models."""
-    node, tasks = Node(master.live, await find_devices_in_time(master.config)), Tasks()
+    node, tasks = await Node.create(master.live), Tasks()
     try:
         await node.start()
         uplink = tasks.keep_running(Uplink(node, _LocalDialer(master.sessions), JoinedMasters()).run)

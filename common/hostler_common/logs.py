@@ -6,12 +6,12 @@ import queue
 import re
 import sys
 import time
+from contextvars import ContextVar
 from functools import lru_cache
 from logging.handlers import QueueListener
 from typing import Any, NamedTuple
 
 MAX_PENDING_LINES = 50_000
-FLUSH_SECONDS = 0.1
 
 _NEEDS_QUOTES = re.compile(r'[\s"=]')
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -61,13 +61,15 @@ def _line_of(record: logging.LogRecord) -> _Line:
     )
 
 
-class _Listener(QueueListener):
+class LogWriter(QueueListener):
     """Owns the thread that formats and writes lines, so that a full pipe loses lines and stalls nothing."""
 
     queue: "queue.SimpleQueue[Any]"
 
-    def __init__(self) -> None:
+    def __init__(self, descriptor: int = 2, flush_seconds: float = 0.1) -> None:
         super().__init__(queue.SimpleQueue())
+        self._descriptor = descriptor
+        self._flush_seconds = flush_seconds
         self.render = _as_text
         self._lines: list[str] = []
         self._lost = 0  # Counts the lines since the last write that worked.
@@ -85,7 +87,7 @@ class _Listener(QueueListener):
             self.write()
         entry = self.queue.get()
         if was_empty and entry is not None:
-            time.sleep(FLUSH_SECONDS)
+            time.sleep(self._flush_seconds)
         return entry
 
     def handle(self, record: logging.LogRecord | _Line) -> None:
@@ -105,11 +107,18 @@ class _Listener(QueueListener):
         )
         try:
             # An unbuffered sys.stderr would not report a partial write, so this has a stream of its own.
-            with open(2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False) as out:
+            with open(
+                self._descriptor, "w", -1, sys.stderr.encoding, "backslashreplace", closefd=False
+            ) as out:
                 out.write(notice + "".join(lines))
             self._lost = 0
         except (OSError, ValueError):  # A full disk may have room again later.
             self._lost += len(lines)
+
+    def stop(self) -> None:
+        """Writes the last lines."""
+        super().stop()
+        self.write()
 
     def _warning(self, message: str) -> str:
         return self.render(_Line(time.time(), "WARNING", message, {})) + "\n"
@@ -117,31 +126,34 @@ class _Listener(QueueListener):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _writer.add(record)
+        writer.get().add(record)
 
     def close(self) -> None:
-        """Writes the last lines. `logging` calls it at exit."""
-        _writer.stop()
-        _writer.write()
+        writer.get().stop()  # `logging` calls this at exit.
 
 
-_writer = _Listener()
+# Routers that share a process, as in tests, each set their own.
+writer = ContextVar("writer", default=LogWriter())  # noqa: B039
 
 
 def configure_logging(level: str, log_format: str) -> None:
-    _writer.start()
+    writer.get().start()
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.basicConfig(level=logging.WARNING, handlers=[_Handler()], force=True)
     logging.getLogger("hostler.audit").setLevel(logging.INFO)  # who changed what is kept at every level
     adjust_logging(level, log_format)
-    # These libraries log URLs and server output, which may hold an MCP server's secrets.
+    silence_libraries()
+
+
+def silence_libraries() -> None:
+    """Silences the libraries that log URLs and server output, which may hold an MCP server's secrets."""
     for library in ("mcp", "client", "httpx2", "httpcore2", "filelock"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
 
 def adjust_logging(level: str, log_format: str) -> None:
     logging.getLogger("hostler").setLevel(level.upper())
-    _writer.render = _as_json if log_format == "json" else _as_text
+    writer.get().render = _as_json if log_format == "json" else _as_text
 
 
 def audit(caller: str, action: str, **details: object) -> None:
@@ -153,4 +165,4 @@ def audit(caller: str, action: str, **details: object) -> None:
 def log_request(log: logging.Logger, message: str, fields: dict[str, object]) -> None:
     """Logs one line for a finished request. It makes no LogRecord, which would cost more than the rest."""
     if log.isEnabledFor(logging.INFO):
-        _writer.add(_Line(time.time(), "INFO", message, fields))
+        writer.get().add(_Line(time.time(), "INFO", message, fields))

@@ -46,7 +46,7 @@ class Master:
         self.live = live
         self.config = config = live.config
         self.stopping = stopping
-        self.registry = Registry(clock)
+        self.registry = Registry(clock, config.timings)
         self.known_nodes = KnownNodes(self.registry, store)
         self.sessions = NodeSessions(config, self.registry)
         self.accounts = Accounts(config, store, clock)

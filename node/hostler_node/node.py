@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from contextlib import suppress
+from functools import partial
 
 from hostler_common.config.credentials import token_proof
 from hostler_common.config.reloading import LiveConfig
@@ -14,6 +15,7 @@ from hostler_mcp.redaction import Redactor
 from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
+from hostler_node.engines.hardware import find_devices_in_time
 from hostler_node.handler import Handler
 from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.scheduling.externals import Externals
@@ -54,6 +56,11 @@ class Node:
         self.apply = self._declarations.apply
         live.listeners.append(self._follow_reload)
 
+    @classmethod
+    async def create(cls, live: LiveConfig) -> "Node":
+        """Finds the devices, and builds the parts in a thread, as some of them read their saved state."""
+        return await asyncio.to_thread(cls, live, await find_devices_in_time(live.config))
+
     async def start(self) -> None:
         """Scans the models, and starts the node's services.
 
@@ -69,7 +76,7 @@ class Node:
         self._tasks.keep_running(self._watcher.run)
         self._tasks.keep_running(self._launcher.monitor.run)
         self._tasks.keep_running(self._declarations.run)
-        self._tasks.keep_running(Externals(self._runner).run)
+        self._tasks.keep_running(partial(Externals(self._runner).run, self.config.timings.external_probe))
         self._tasks.keep_running(self._hosts.list_after_each_load)
         if name := self.config.models.startup_model:
             self._tasks.spawn(self._load_at_start(name))

@@ -27,8 +27,6 @@ from hostler_node.tools.hosts.tool_hosts import ToolHosts
 
 log = logging.getLogger("hostler.node")
 
-SCAN_SECONDS = 1
-
 
 class Watcher:
     """Owns `scan`, the models that the node serves. The runner, tool hosts and downloads follow it."""
@@ -71,7 +69,7 @@ class Watcher:
     async def run(self) -> None:
         # Polling, because change events do not cross network disks or every kind of bind mount.
         while True:
-            await wait_for_event(self._due, SCAN_SECONDS)
+            await wait_for_event(self._due, self._config.timings.folder_scan)
             self._due.clear()
             await self.rescan()
 

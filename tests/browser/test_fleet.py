@@ -38,7 +38,7 @@ def test_each_gpu_is_a_bar_by_model_and_the_charts_count(fleet, driver, traffic,
 
 def test_a_node_that_is_down_across_a_restart_is_shown_as_down(fleet, busy_cluster, visit):
     master, _ = busy_cluster()
-    duplicate, empty = fleet.node("twin", {BUSY: {"router_gpus": 0}}), fleet.node("empty")
+    duplicate, empty = fleet.node("duplicate", {BUSY: {"router_gpus": 0}}), fleet.node("empty")
     page = visit(master.url)
     page.button("Drain empty").click()
     expect(page.card("empty")).to_contain_text("drained")

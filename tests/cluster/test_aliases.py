@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.processes import until
 from tests.support.router import bearer, content
 
@@ -10,35 +12,59 @@ def ids(master, key="inference"):
     return [model["id"] for model in master.get("/v1/models", key).json()["data"]]
 
 
-def test_an_alias_is_listed_and_answered_by_its_name_and_counted_by_its_models(fleet):
-    router = fleet.standalone({"big": fleet.with_tools(router_gpus=0), "small": {"router_gpus": 0}})
+ALIASES = {"gpt-4o": "big", "openai/o1:latest": ["gone", "big", "small"], "nothing": "gone"}
+
+
+@pytest.fixture(scope="module")
+def router(shared_fleet):
+    models = {"big": shared_fleet.with_tools(router_gpus=0), "small": {"router_gpus": 0}}
+    return shared_fleet.router("solo", "standalone", models).start(models={"aliases": ALIASES})
+
+
+def test_a_reload_adds_an_alias(fleet):
+    router = fleet.standalone({"big": {}})
     assert router.chat("gpt-4o").status_code == 404
-    aliases = {"gpt-4o": "big", "openai/o1:latest": ["gone", "big", "small"], "nothing": "gone"}
-    router.edit(models={"aliases": aliases})
+    router.edit(models={"aliases": {"gpt-4o": "big"}})
     assert router.admin("reload").json()["changed"] == ["models.aliases"]
+    assert router.chat("gpt-4o").is_success
+
+
+def test_an_alias_is_in_every_listing(router):
     assert ids(router) == ["big", "gpt-4o", "openai/o1:latest", "small"]
     assert router.get("/v1/models/openai/o1:latest", "inference").json()["id"] == "openai/o1:latest"
     assert "gpt-4o" in [model["name"] for model in router.get("/api/tags", "inference").json()["models"]]
 
-    ann, bob = router.add_key("ann", models=["big"]), router.add_key("bob", models=["small", "gpt-*"])
-    assert router.chat("gpt-4o", key=ann).json()["model"] == "gpt-4o"
-    with router.stream("gpt-4o", key=ann) as reply:
+
+def test_a_reply_has_the_name_that_was_asked_for(router):
+    assert router.chat("gpt-4o").json()["model"] == "gpt-4o"
+    with router.stream("gpt-4o") as reply:
         assert {json.loads(line[6:])["model"] for line in reply.iter_lines() if "{" in line} == {"gpt-4o"}
-    assert "echo" in router.tool_names("gpt-4o", key=ann)
-    assert router.post(
-        "/router/v1/tools/select", {"model": "gpt-4o", "query": "echo"}, headers=bearer(ann)
-    ).is_success
-    assert "matches only an alias" in router.admin("keys", name="c", allow="tools", models="gpt-*").text
-    assert ids(router, bob) == ["openai/o1:latest", "small"]
-    for hidden in (router.chat("gpt-4o", key=bob), router.mcp("gpt-4o", "tools/list", key=bob)):
+
+
+def test_an_alias_serves_the_tools_of_its_model(router):
+    key, selection = router.add_key("carl", models=["big"]), {"model": "gpt-4o", "query": "echo"}
+    assert "echo" in router.tool_names("gpt-4o", key=key)
+    assert router.post("/router/v1/tools/select", selection, headers=bearer(key)).is_success
+
+
+def test_patterns_go_by_the_real_model_and_an_alias_does_not_show_a_hidden_one(router):
+    key = router.add_key("dora", models=["small", "gpt-*"])
+    assert ids(router, key) == ["openai/o1:latest", "small"]
+    for hidden in (router.chat("gpt-4o", key=key), router.mcp("gpt-4o", "tools/list", key=key)):
         assert hidden.status_code == 404 and "big" not in hidden.text
-    assert router.chat("openai/o1:latest", key=bob).is_success
-    until(
-        lambda: (
-            [(row["key"], row["model"]) for row in router.listed("usage")]
-            == [("ann", "big"), ("bob", "small")]
-        )
-    )
+
+
+def test_a_pattern_that_matches_only_an_alias_is_pointed_out(router):
+    assert "matches only an alias" in router.admin("keys", name="c", allow="tools", models="gpt-*").text
+
+
+@pytest.mark.parametrize(("alias", "model"), [("gpt-4o", "big"), ("openai/o1:latest", "small")])
+def test_usage_is_counted_by_the_model_that_answered(router, alias, model):
+    content(router.chat(alias, key=router.add_key(f"for-{model}", models=[model])))
+    assert [row["model"] for row in until(lambda: router.listed("usage", key=f"for-{model}"))] == [model]
+
+
+def test_an_alias_without_a_model_says_so(router):
     assert "it is an alias of gone" in router.chat("nothing").text
     assert "the alias nothing has no model that is up" in router.command("status")[1]
 

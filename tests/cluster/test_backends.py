@@ -132,6 +132,7 @@ def test_a_backend_that_dies_is_noticed_and_started_again_on_demand(fleet):
 
 @pytest.mark.parametrize("ending", ["unload", "SIGTERM", "SIGINT"])
 def test_no_process_outlives_its_backend(fleet, ending):
+    fleet.shorten(stop_request=0.3, stop_term=0.3)
     master, node = fleet.cluster({"M": fleet.with_tools(host="llama"), "T": fleet.with_tools()})
     node.behave(stubborn_child=ending != "SIGINT")
     master.call("M", "S_echo")
@@ -220,3 +221,23 @@ def test_a_descendant_that_left_its_process_group_ends_with_its_backend(fleet):
     assert os.getpgid(daemon["child"]) != daemon["pid"]
     router.admin("unload", model="M")
     until(lambda: not is_alive(daemon["child"]), 5)
+
+
+def test_a_replicas_status_is_the_word_that_the_command_and_the_dashboard_show(fleet):
+    models = {
+        **{name: {"router_gpus": 0} for name in ("idle", "loaded", "off")},
+        "broken": {"model_param": fleet.weights("broken")},
+        "dev.mcp.json": {"mcpServers": {"S": fleet.server()["definition"]}},
+    }
+    router = fleet.standalone(models)
+    for name in ("loaded", "broken"):
+        router.chat(name)
+    router.admin("disable", model="off")
+    expected = {
+        "idle": "stopped",
+        "loaded": "ready",
+        "off": "disabled",
+        "broken": "failed",
+        "dev": "tools only",
+    }
+    until(lambda: {row["local_id"]: row["status"] for row in router.rows()} == expected)

@@ -117,6 +117,7 @@ def test_a_clash_of_tool_names_does_not_load_the_model_on_every_node(fleet):
     assert "same is offered by" in master.mcp("M", "tools/list").text and len(fleet.loads()) == 1
 
 
+@pytest.mark.processes
 def test_a_node_goes_on_reading_its_devices_after_it_had_no_descriptor(fleet):
     _, node = fleet.cluster({"M": {}})
     process = psutil.Process(node.process.pid)
@@ -126,6 +127,7 @@ def test_a_node_goes_on_reading_its_devices_after_it_had_no_descriptor(fleet):
     process.rlimit(psutil.RLIMIT_NOFILE, usual)
 
 
+@pytest.mark.processes
 def test_a_node_short_of_descriptors_refuses_only_the_surplus(fleet):
     master, node = fleet.cluster({"M": {}}, limits={"probe_timeout": 0.5, "keepalive": 60})
     content(master.chat("M"))
@@ -143,6 +145,7 @@ def test_a_node_short_of_descriptors_refuses_only_the_surplus(fleet):
     assert content(master.chat("M")) == "a" and fleet.loads() == ["M"] and not master.rows(resting=True)
 
 
+@pytest.mark.processes
 def test_the_soft_limit_on_descriptors_is_raised_at_start(fleet):
     def with_low_limit(*arguments):
         return spawned(*arguments, prefix=["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh"])

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.support import wire
-from tests.support.processes import until
+from tests.support.processes import Forked, until
 from tests.support.router import bearer, chat_body, content
 
 ONE_SLOT = {"parallelrequests": 1}
@@ -44,6 +44,7 @@ def test_where_slots_are_unknown_there_is_no_limit(fleet):
     assert all(reply.result().is_success for reply in replies)
 
 
+@pytest.mark.processes
 def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node(fleet):
     model = fleet.with_tools(host="llama", **ONE_SLOT)
     master, first = fleet.cluster({"M": model})
@@ -52,11 +53,12 @@ def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node
     assert master.call_json("M", "S_whoami")["node"] == "a"
     assert master.post("/v1/messages/count_tokens", {"model": "M"}).is_success
     fleet.node("b", {"M": model})
-    first.stop(9)
+    first.stop(signal.SIGKILL)
     fleet.open("end")
     assert {content(reply.result()) for reply in replies} == {"done"}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("refusal", ["queue full", "cannot load", "cannot fit", "hung up"])
 def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
     models = {
@@ -87,6 +89,7 @@ def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
     assert max(growth) < 24
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("role", "size"), [("cluster", MB // 4), ("cluster", 4 * MB), ("standalone", MB // 2)]
 )
@@ -121,7 +124,7 @@ def test_a_node_keeps_to_its_own_budget(fleet):
 
 @pytest.fixture(scope="module")
 def quiet(shared_fleet):
-    master, node = shared_fleet.cluster({"quiet": {}}, limits={"tool_timeout": 1})
+    master, node = shared_fleet.cluster({"quiet": {}}, launch=Forked, limits={"tool_timeout": 1})
     content(master.chat("quiet"))
     return master, node
 

@@ -17,7 +17,7 @@ from hostler_common.config.file import read_config
 from tests.support.driver import card
 from tests.support.fleet import toolset
 from tests.support.gguf import write_gguf
-from tests.support.processes import hostler, is_alive, run_forked, until
+from tests.support.processes import hostler, is_alive, status_and_output, until
 from tests.support.router import KEYS, bearer, chat_body, content
 
 
@@ -55,7 +55,7 @@ def test_the_demo_runs_until_ctrl_c_beside_another_and_leaves_nothing_behind(fle
 def test_the_demo_refuses_a_port_that_is_taken(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        status, output = run_forked(tmp_path, "demo", "--once", "--port", port)
+        status, output = status_and_output("demo", "--once", "--port", port)
     assert status == 1 and f"--port: cannot listen on {port} (Address already in use)" in output
 
 

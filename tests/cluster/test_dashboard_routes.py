@@ -6,6 +6,8 @@ import signal
 from itertools import product
 from urllib.parse import urljoin
 
+import pytest
+
 from hostler_master.status.rows import ReplicaRow
 from tests.support.processes import until
 from tests.support.router import bearer
@@ -37,6 +39,7 @@ class Reader:
         ) == sorted(self.master.listed("models", self.key), key=str)
 
 
+@pytest.mark.processes
 def test_the_feed_sends_only_changes_follows_the_listings_and_keeps_to_a_keys_patterns(fleet):
     sized = {"router_gpus": "auto", "router_memory": "1GB"}
     master, node = fleet.cluster({"M": sized, "secret": sized}, backend={"gpu_memory": "8GB"})

@@ -38,19 +38,26 @@ def states(row):
     return {site["node_id"]: site["state"] for site in row["nodes"]}
 
 
-def test_the_command_applies_lists_and_removes_and_a_later_node_gets_the_same_bytes(fleet, hub, start):
+def test_the_command_follows_a_download_during_which_clients_are_told_to_wait(fleet, hub, start):
     master, _ = start("a")
     gate = hub.hold()
-    applying = fleet.later(master.command, "model", "apply", ONE, "--name", "M", "--context", 512)
+    (shown := fleet.home / "shown").touch()
+    applying = fleet.later(
+        master.command, "model", "apply", ONE, "--name", "M", "--context", 512, stderr=shown
+    )
     early = until(lambda: "50% of" in (reply := master.chat("M")).text and reply)
     assert (early.status_code, early.json()["error"]["code"]) == (503, "model_downloading")
     assert 2 <= int(early.headers["Retry-After"]) <= 60 and not fleet.loads()
     assert master.get("/v1/models", "inference").json()["data"] == []
+    until(lambda: "a: downloading" in shown.read_text())
     gate.set()
     status, printed = applying.result()
-    assert status == 0 and "a: downloading" in printed and printed.endswith("M is ready on a\n")
+    assert status == 0 and "M is ready on a\n" in printed
 
-    first = master.declaration("M")
+
+def test_a_later_node_gets_the_same_bytes_until_the_declaration_is_refreshed(fleet, hub, start):
+    master, _ = start("a")
+    first = master.apply("M", weights=ONE, context=512, replicas=1)
     hub.publish("acme/m", {"newer-Q1_0.gguf": b"GGUF newer"})
     (file := fleet.home / "M.model.yaml").write_text(f"weights: {ONE}\ncontext: 512\nreplicas: 2\nargs: []")
     start("b")
@@ -63,14 +70,22 @@ def test_the_command_applies_lists_and_removes_and_a_later_node_gets_the_same_by
         first["version"],
         first["commit"],
     ]
-    assert master.command("model", "list")[1].split("\n")[1].split()[:5] == ["M", "M", "ready", "2", "2"]
     assert master.command("model", "apply", file, "--refresh")[0] == 0
     assert content(master.chat("M", WEIGHTS)) == "newer-Q1_0.gguf"
 
+
+def test_the_command_lists_and_removes_a_declaration(fleet, start):
+    master, _ = start("a")
+    master.apply("M", weights=ONE, replicas=1)
+    assert master.command("model", "list")[1].split("\n")[1].split()[:5] == ["M", "M", "ready", "1", "1"]
     assert master.command("model", "remove", "M") == (0, "removed M\n")
     assert master.chat("M").status_code == 404 and not master.rows()
     until(lambda: not fleet.survivors())
-    status, printed = master.command("model", "apply", BROKEN.replace("acme/m", f"acme/m@{first['commit']}"))
+
+
+def test_the_command_fails_with_the_cause_if_the_model_cannot_load(start):
+    master, _ = start("a")
+    status, printed = master.command("model", "apply", BROKEN)
     assert status == 1 and "error loading model" in printed
 
 
@@ -241,6 +256,7 @@ def test_a_load_that_never_ends_holds_no_request_and_the_next_apply_replaces_it(
         assert list(tokens(running.iter_lines())) == ["before", "after"]
 
 
+@pytest.mark.processes
 def test_a_nodes_own_files_fetch_their_weights_and_resume_after_a_kill(fleet, hub):
     large = b"GGUF" + bytes(400_000)
     split = {f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf": large + bytes(n) for n in (1, 2)}

@@ -32,6 +32,7 @@ def test_adding_a_model_writes_only_its_own_files(fleet):
     assert len(files()) == 3 and before.items() <= files().items()
 
 
+@pytest.mark.processes
 def test_a_full_disk_breaks_only_the_model_that_needs_a_new_file(fleet):
     model = fleet.with_tools(host="llama", router_gpus=0)
     master, node = fleet.cluster({"loaded": model, "cold": model})
@@ -78,6 +79,7 @@ def test_a_broken_file_shows_as_broken_once_its_model_is_unloaded(fleet):
     router.row(state="broken")
 
 
+@pytest.mark.processes
 def test_logging_goes_on_after_a_failed_write(fleet):
     master = fleet.master()
     until(lambda: "serving" in master.log)
@@ -90,6 +92,7 @@ def test_logging_goes_on_after_a_failed_write(fleet):
     until(lambda: request_id in master.log and "log lines could not be written" in master.log)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("fault", ["deleted", "emptied", "full"])
 def test_the_store_recovers_with_all_that_the_master_knew(fleet, fault):
     master, _ = fleet.cluster({"M": {}, "off": {}})
@@ -112,6 +115,7 @@ def test_the_store_recovers_with_all_that_the_master_knew(fleet, fault):
     master.row(public_id="off", disabled=True)
 
 
+@pytest.mark.processes
 def test_the_store_recovers_when_a_read_only_disk_turns_writable(fleet):
     if subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode:
         pytest.skip("this needs user namespaces")

@@ -15,7 +15,10 @@ from tests.support.router import chat_body, content, tokens
 KEY = "upstream-key-51c9"
 
 
-def test_vllm_and_sglang_get_loopback_a_key_their_devices_and_their_fraction_and_leave_no_child(fleet):
+@pytest.fixture(scope="module")
+def both_loaded(shared_fleet):
+    """A master whose node has loaded V on vLLM and S:1 on SGLang, and how each of the two was started."""
+    fleet = shared_fleet
     (folder := fleet.home / "qwen").mkdir()
     (folder / "config.json").write_text('{"num_attention_heads": 32}')
     (folder / "model.safetensors").write_text("weights")
@@ -28,21 +31,54 @@ def test_vllm_and_sglang_get_loopback_a_key_their_devices_and_their_fraction_and
     master, node = fleet.cluster(models, backend={"gpus": [0, 1, 2, 3], "gpu_memory": "24GB"})
     for program in ("vllm", "sglang"):
         (node.folder / program).symlink_to(node.fake("server"))
-    node.behave(daemon=True)
     for name in ("V", "S:1"):
-        with master.stream(name, "one", "two") as reply:
-            assert list(tokens(reply.iter_lines())) == ["one", "two"]
-        assert master.record_of(reply)["completion_tokens"] == 2 and "echo" in master.tool_names(name)
-    vllm, sglang = fleet.events("start")
-    assert vllm["argv"][:2] == ["serve", str(folder)] and flag(sglang, "--model-path") == "Qwen/Qwen3-8B"
-    assert flag(vllm, "--uds").startswith(vllm["env"]["TMPDIR"]) and flag(sglang, "--host") == "127.0.0.1"
+        content(master.chat(name))
+    return master, *fleet.events("start")
+
+
+@pytest.mark.parametrize("name", ["V", "S:1"])
+def test_vllm_and_sglang_stream_with_usage_and_have_their_tools(both_loaded, name):
+    master, *_ = both_loaded
+    with master.stream(name, "one", "two") as reply:
+        assert list(tokens(reply.iter_lines())) == ["one", "two"]
+    assert master.record_of(reply)["completion_tokens"] == 2 and "echo" in master.tool_names(name)
+
+
+def test_vllm_and_sglang_get_their_weights_and_their_context(both_loaded, shared_fleet):
+    _, vllm, sglang = both_loaded
+    assert vllm["argv"][:2] == ["serve", str(shared_fleet.home / "qwen")]
+    assert flag(sglang, "--model-path") == "Qwen/Qwen3-8B"
+    assert flag(vllm, "--max-model-len") == flag(sglang, "--context-length") == "4096"
+
+
+def test_vllm_listens_on_a_private_socket_with_a_key_and_sends_no_telemetry(both_loaded):
+    _, vllm, _ = both_loaded
+    assert flag(vllm, "--uds").startswith(vllm["env"]["TMPDIR"])
+    assert vllm["env"]["VLLM_NO_USAGE_STATS"] == "1" and len(vllm["env"]["VLLM_API_KEY"]) > 20
+
+
+def test_sglang_listens_on_loopback_with_a_key_that_is_not_in_its_command(both_loaded):
+    *_, sglang = both_loaded
+    assert flag(sglang, "--host") == "127.0.0.1"
     assert len(key := sglang["config"]["api-key"]) > 20 and key not in str(sglang["argv"])
     assert sglang["env"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file:///")
+
+
+def test_vllm_and_sglang_get_their_devices_and_their_fraction(both_loaded):
+    _, vllm, sglang = both_loaded
     assert [flag(start, "--tensor-parallel-size") for start in (vllm, sglang)] == ["4", "1"]
     assert flag(vllm, "--gpu-memory-utilization") == "0.625"  # 15 GB of each card's 24
     assert flag(sglang, "--mem-fraction-static") == "0.44"  # 88% of 4.5 GB, of the 9 that are free
-    assert flag(vllm, "--max-model-len") == flag(sglang, "--context-length") == "4096"
-    assert vllm["env"]["VLLM_NO_USAGE_STATS"] == "1" and len(vllm["env"]["VLLM_API_KEY"]) > 20
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_vllm_and_sglang_leave_no_child_when_their_node_is_killed(fleet, engine):
+    model = {"engine": engine, "weights": "Qwen/Qwen3-8B", "env": {"PATH": f"{fleet.home / 'a'}:${{PATH}}"}}
+    master, node = fleet.cluster({"M.model.yaml": model})
+    (node.folder / engine).symlink_to(node.fake("server"))
+    node.behave(daemon=True)
+    content(master.chat("M"))
     node.stop(signal.SIGKILL)
     until(lambda: not fleet.survivors(), 5)
 

@@ -5,12 +5,15 @@ import time
 from collections import Counter
 
 import psutil
+import pytest
 
 from hostler_common.rpc.multiplexer import WINDOW
 from tests.support.load import steady
 from tests.support.processes import suspend, until
 from tests.support.relay import Relay
 from tests.support.router import content, tokens
+
+SILENCE = 3  # In most tests, a node is down after this many seconds.
 
 
 def three_nodes(fleet):
@@ -49,6 +52,7 @@ def test_restarting_each_node_in_turn_loses_no_request(fleet):
     assert set(outcomes) == {True}
 
 
+@pytest.mark.processes
 def test_killing_a_node_loses_only_what_ran_on_it_and_no_tool_call_runs_twice(fleet):
     master, nodes = three_nodes(fleet)
     home = next(node for node in nodes if node.name == master.call_json("M", "whoami")["node"])
@@ -74,6 +78,7 @@ def test_inference_moves_when_its_backend_dies_before_the_first_token(fleet):
     assert content(reply.result()) == "answer"
 
 
+@pytest.mark.processes
 def test_a_silent_node_is_out_within_ten_seconds_and_its_requests_move(fleet):
     master, silent = fleet.cluster({"M": {}})
     content(master.chat("M"))
@@ -87,30 +92,34 @@ def test_a_silent_node_is_out_within_ten_seconds_and_its_requests_move(fleet):
 
 
 def test_a_node_that_answers_is_kept_while_its_reports_are_delayed(fleet):
+    fleet.shorten(node_silence=SILENCE)
     master = fleet.master()
     with Relay(master.settings["cluster"]["bind"]) as relay:
         fleet.node("a", {"M": {}}, cluster={"master": relay.address})
         content(master.chat("M"))
-        # Reports use a node's first connection. The stream outlasts the 8 s that a node may be silent.
-        with relay.stalled(0), master.stream("M", *["token", {"pause": 0.5}] * 19) as reply:
-            assert list(tokens(reply.iter_lines())) == ["token"] * 19
+        # Reports use a node's first connection. The stream outlasts the time that a node may be silent.
+        with relay.stalled(0), master.stream("M", *["token", {"pause": 0.5}] * (2 * SILENCE + 3)) as reply:
+            assert list(tokens(reply.iter_lines())) == ["token"] * (2 * SILENCE + 3)
         assert "node a left" not in master.log
 
 
+@pytest.mark.processes
 def test_a_saturated_route_a_slow_load_and_a_paused_master_make_no_node_flap(fleet):
+    fleet.shorten(node_silence=SILENCE)
     master, node = fleet.cluster({"M": {"router_gpus": 0}, "slow": {}})
     content(master.chat("M"))
     node.behave(load_gate="loaded")
     loading = fleet.later(master.chat, "slow")
     with steady(*[lambda _: master.chat("M", padding="x" * 2_000_000).status_code] * 3) as outcomes:
         suspend(master.process.pid)
-        time.sleep(10)  # the pause itself, which is past the limit on silence
+        time.sleep(SILENCE + 1)  # This is the pause itself.
         master.send_signal(signal.SIGCONT)
     fleet.open("loaded")
     assert content(loading.result()) == "a" and fleet.loads() == ["M", "slow"]
     assert "left" not in master.log and outcomes[-3:] == [200] * 3
 
 
+@pytest.mark.processes
 def test_a_node_returns_after_every_outage_and_leaks_no_descriptor(fleet):
     master = fleet.master()
     with Relay(master.settings["cluster"]["bind"]) as relay:
@@ -140,35 +149,41 @@ def test_a_node_may_start_before_its_master(fleet):
     assert content(master.chat("M")) == "a"
 
 
-def test_a_twin_gets_a_node_id_only_after_eight_seconds_of_silence(fleet):
+@pytest.mark.processes
+def test_a_duplicate_gets_a_node_id_only_after_the_limit_on_silence(fleet):
+    fleet.shorten(node_silence=SILENCE)
     master = fleet.master()
     with Relay(master.settings["cluster"]["bind"]) as relay:
         first = fleet.node("a", {"M": {}}, cluster={"master": relay.address})
         other_weights = {"M": {"model_param": fleet.weights("other")}}
-        duplicate = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+        duplicate = fleet.router("duplicate", "node", other_weights, cluster={"node_id": "a"}).launch()
         until(lambda: "the node ID a belongs to a live node" in duplicate.log)
         assert content(master.chat("M")) == "a"
         suspend(first.process.pid)
         paused_at = time.monotonic()
         relay.cut()  # so the master sees at once that it has left, and not that it will be back
         until(lambda: "joined the master" in duplicate.log)
-        assert time.monotonic() - paused_at >= 8
-        until(lambda: master.ids() and content(master.chat("M")) == "twin")
+        assert time.monotonic() - paused_at >= SILENCE
+        until(lambda: master.ids() and content(master.chat("M")) == "duplicate")
 
 
-def test_a_pause_of_five_seconds_does_not_hand_a_node_id_to_its_twin(fleet):
+@pytest.mark.processes
+def test_a_shorter_pause_does_not_hand_a_node_id_to_a_duplicate(fleet):
+    fleet.shorten(node_silence=SILENCE)
     master, first = fleet.cluster({"M": {}})
     other_weights = {"M": {"model_param": fleet.weights("other")}}
-    duplicate = fleet.router("twin", "node", other_weights, cluster={"node_id": "a"}).launch()
+    duplicate = fleet.router("duplicate", "node", other_weights, cluster={"node_id": "a"}).launch()
     until(lambda: "belongs to a live node" in duplicate.log)
     suspend(first.process.pid)
-    time.sleep(5)  # the pause itself
+    time.sleep(SILENCE / 2)  # This is the pause itself.
     first.send_signal(signal.SIGCONT)
     assert content(master.chat("M", {"weights": True})) == "weights.gguf"
     assert "joined the master" not in duplicate.log
 
 
+@pytest.mark.processes
 def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(fleet):
+    fleet.shorten(node_silence=SILENCE)
     master, node = fleet.cluster({"M": {}})
     process = psutil.Process(node.process.pid)
     suspend(node.process.pid)
@@ -177,6 +192,7 @@ def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(f
     until(lambda: master.nodes(state="up") and len(process.net_connections()) == 2)
 
 
+@pytest.mark.processes
 def test_a_tool_call_moves_when_its_node_dies_before_all_of_it_was_sent(fleet):
     master, home = fleet.cluster({"M": fleet.with_tools()})
     master.call("M", "echo")

@@ -53,6 +53,7 @@ def test_a_backend_that_stays_frozen_gives_its_callers_the_cause_and_is_restarte
     assert not is_alive(frozen) and content(router.chat("M")) == "solo"
 
 
+@pytest.mark.processes
 def test_a_slow_prompt_is_no_hang_and_nor_is_a_pause_of_the_node(fleet):
     master, node = fleet.cluster({"M": {}}, limits=QUICK)
     reply = fleet.later(master.chat, "M", {"pause": 7}, "done")
@@ -76,6 +77,7 @@ def test_a_tool_call_on_a_frozen_backend_runs_once_and_later_calls_move(fleet):
     assert call.result() == {"gate": "end"} and len(fleet.events("tool", name="wait")) == 1
 
 
+@pytest.mark.processes
 def test_a_server_that_stops_reading_gets_a_bounded_buffer_is_reported_and_is_restarted(fleet):
     limits = {"tool_timeout": 0.1, "probe_timeout": 2, "max_control_body_mb": 2}
     master, node = fleet.cluster({"M": fleet.with_tools()}, limits=limits)

@@ -106,10 +106,11 @@ def test_a_gzip_body_is_served_on_every_kind_of_route(router):
         (gzip.compress(b" " * 2_200_000)[:-4] + b"\1\0\0\0", "gzip", 400),
         (gzip.compress(b'{"model": "M"}') + gzip.compress(b" " * 99), "gzip", 400),
         (b"\x1f\x8b\x08" + b"\xff" * 40, "gzip", 400),
+        (b'{"model": "M"}', "gzip", 400),
         (zlib.compress(b'{"model": "M"}'), "deflate", 415),
         (b"\x28\xb5\x2f\xfd", "zstd", 415),
     ],
-    ids=["bomb", "cut", "false size", "two streams", "damaged", "deflate", "zstd"],
+    ids=["bomb", "cut", "false size", "two streams", "damaged", "not packed", "deflate", "zstd"],
 )
 def test_any_other_encoded_body_gets_its_cause(router, data, coding, status):
     reply = send_encoded(router, data, coding)

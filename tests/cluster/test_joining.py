@@ -14,7 +14,7 @@ from hostler_common.config.credentials import peer_is_allowed
 from hostler_common.config.file import read_config
 from hostler_common.config.settings import Limits, parse_duration
 from tests.support.driver import card
-from tests.support.processes import Forked, free_port, hostler, run_forked, until
+from tests.support.processes import Forked, free_port, hostler, status_and_output, until
 from tests.support.router import KEYS
 
 UNIT = Path(__file__).parents[2] / "deploy/hostler.service"
@@ -22,7 +22,7 @@ UNIT = Path(__file__).parents[2] / "deploy/hostler.service"
 
 def test_init_prints_the_line_that_joins_its_master_and_prints_it_again(tmp_path):
     file = tmp_path / "config.yaml"
-    first, again = (run_forked(tmp_path, "init", "--master", "--config", file)[1] for _ in range(2))
+    first, again = (status_and_output("init", "--master", "--config", file)[1] for _ in range(2))
     config, line = read_config(file).require_config(), re.search("hostler join .*", first)[0]
     _, _, address, *token = shlex.split(line)
     assert line in again and token == ["--token", *config.cluster.token] and address.endswith(":8081")
@@ -31,12 +31,12 @@ def test_init_prints_the_line_that_joins_its_master_and_prints_it_again(tmp_path
         peer_is_allowed(address[:-5], config.server.allowed_cidrs) or "outside server.allowed_cidrs" in first
     )
     file.write_text("cluster: {role: standalone}")
-    assert "is not a master's config" in run_forked(tmp_path, "init", "--master", "--config", file)[1]
+    assert "is not a master's config" in status_and_output("init", "--master", "--config", file)[1]
 
 
 def test_join_writes_a_node_only_for_a_master_that_admits_it(fleet, driver):
     def join(*arguments, token=KEYS["cluster"]):
-        return run_forked(fleet.home, "join", *arguments, "--token", token, "--config", file)
+        return status_and_output("join", *arguments, "--token", token, "--config", file)
 
     driver.report(card(), card())
     master = fleet.router("master", "master", cluster={"node_id": None}).start(models={"from_master": "hub"})
@@ -59,7 +59,7 @@ def test_join_writes_a_node_only_for_a_master_that_admits_it(fleet, driver):
     assert "auth" not in written and written["backend"]["gpus"] == [0, 1] and file.stat().st_mode & 0o77 == 0
     assert join(route)[0] == 0 and "is not overwritten" in join(route, token="another")[1]
     node = fleet.router("stand-in", "node")
-    node.process = Forked(["serve", "--config", str(file)], {}, node.folder / "log")
+    node.process = Forked(file, fleet.timings, {}, node.folder / "log")
     (row,) = until(master.nodes)  # under another ID than the master's own node, which has this host's name
     assert (row["labels"], row["from_master"], row["gpus"]) == ({"gpu": "h100"}, "hub", [0, 1])
 

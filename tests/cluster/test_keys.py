@@ -114,7 +114,7 @@ def test_a_key_that_could_not_be_obeyed_is_refused(master, changes, status, caus
 
 
 def test_a_name_is_given_once_and_a_key_pasted_for_one_is_not_logged(master, shared_fleet):
-    adding = [shared_fleet.later(master.admin, "keys", name="twin", allow="inference") for _ in range(4)]
+    adding = [shared_fleet.later(master.admin, "keys", name="duplicate", allow="inference") for _ in range(4)]
     replies = sorted((one.result() for one in adding), key=lambda reply: reply.status_code)
     assert [reply.status_code for reply in replies] == [200, 409, 409, 409]
     key = replies[0].json()["key"]
@@ -217,6 +217,7 @@ def test_an_open_route_stays_open_and_the_admin_is_told(fleet):
     assert router.chat("B", key=issued["key"]).json()["error"]["code"] == "key_revoked"
 
 
+@pytest.mark.processes
 def test_keys_outlast_a_crash_and_a_deleted_store(fleet):
     router = fleet.standalone({"M": {}}, auth={"inference_keys": [KEYS["inference"], "second-key"]})
     kept, revoked = router.add_key("kept"), router.add_key("revoked")
@@ -229,3 +230,12 @@ def test_keys_outlast_a_crash_and_a_deleted_store(fleet):
         router.chat("M", key=kept).is_success and error_of(router.chat("M", key=revoked))[1] == "key_revoked"
     )
     assert router.record_of(router.chat("M", key="second-key"))["key"] == "inference-2"
+
+
+def test_a_new_key_comes_with_settings_for_the_url_that_was_given(master):
+    body, url = {"name": "proxied", "allow": "inference"}, "https://llm.example.com/prefix"
+    issued = master.post("/router/v1/keys", body, params={"url": f"{url}/"}, headers=bearer("admin")).json()
+    assert issued["settings"][0] == {
+        "title": "For OpenAI clients",
+        "text": f"export OPENAI_BASE_URL={url}/v1\nexport OPENAI_API_KEY={issued['key']}",
+    }

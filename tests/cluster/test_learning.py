@@ -124,6 +124,7 @@ def test_a_reset_takes_effect_at_once_and_mends_a_damaged_store(master):
     assert feedback(master, "Reset", "compote", ["apple"]).json()["taught"] == 1
 
 
+@pytest.mark.processes
 def test_it_waits_for_its_step_and_outlives_the_node_and_the_master(fleet):
     models = {"M": fleet.with_tools(fleet.server(tools=TOOLS))}
     master = fleet.master(ranking={"publish_every": "100ms"})

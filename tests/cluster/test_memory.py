@@ -1,6 +1,8 @@
 """Measuring devices, and placing models on them by memory."""
 
 import json
+import os
+import time
 
 import pytest
 
@@ -155,3 +157,12 @@ def test_no_backend_sees_a_card_outside_those_that_the_node_inherited(fleet):
         content(router.chat(name))
     assert [start["env"]["CUDA_VISIBLE_DEVICES"] for start in fleet.events("start")] == ["2", "3", "2"]
     assert whole.devices()[0]["name"] == "host RAM"
+
+
+@pytest.mark.parametrize(("seconds_later", "source"), [(60, "measured"), (-60, "estimated")])
+def test_a_peak_that_release_0_2_saved_holds_unless_the_model_was_edited_since(fleet, seconds_later, source):
+    router = fleet.router("solo", "standalone", {"M": {"router_gpus": "auto"}})
+    (state := router.folder / "router-store/node-solo").mkdir(parents=True)
+    (file := state / "memory.json").write_text(json.dumps({"M": ["5d41402abc4b2a76b9719d911017c592", GB]}))
+    os.utime(file, (time.time() + seconds_later,) * 2)
+    assert router.start().row(public_id="M")["memory_source"] == source

@@ -166,6 +166,7 @@ def test_an_external_server_is_told_of_one_model_whatever_the_body_repeats(fleet
     ] == [400, 400]
 
 
+@pytest.mark.processes
 def test_no_engine_is_sent_a_location_to_open_unless_its_host_is_allowed(fleet):
     def ask(url):
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]

@@ -14,11 +14,11 @@ from cryptography import x509
 from hostler_common.config.file import read_config
 from hostler_common.config.private_ca import open_authority
 from hostler_master.http.own_certificate import OwnCertificate
-from tests.support.processes import Forked, free_port, run_forked, until
+from tests.support.processes import Forked, free_port, status_and_output, until
 
 
 def initialised(folder, *flags):
-    status, printed = run_forked(folder, "init", "--master", *flags, "--config", folder / "config.yaml")
+    status, printed = status_and_output("init", "--master", *flags, "--config", folder / "config.yaml")
     assert status == 0, printed
     return read_config(folder / "config.yaml").require_config()
 
@@ -38,7 +38,7 @@ def test_a_new_master_serves_only_https_and_a_keys_owner_can_trust_it_as_told(fl
     initialised(router.folder)
     text = router.config.read_text().replace("0.0.0.0:8080", f"127.0.0.1:{port}")
     router.config.write_text(f"{text}  bind: 127.0.0.1:{free_port()}\n")
-    router.process = Forked(["serve", "--config", str(router.config)], {}, router.folder / "log")
+    router.process = Forked(router.config, fleet.timings, {}, router.folder / "log")
     until(lambda: "serving https://" in router.log)
     with pytest.raises(httpx.TransportError):
         httpx.get(f"http://127.0.0.1:{port}/ping")

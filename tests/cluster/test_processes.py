@@ -24,6 +24,7 @@ def keeper_of(event):
     return psutil.Process(event["pid"]).parent()
 
 
+@pytest.mark.processes
 def test_no_descendant_outlives_a_killed_node_by_more_than_a_few_seconds(fleet):
     _, node = with_strays(fleet)
     family = psutil.Process(node.process.pid).children(recursive=True)
@@ -32,6 +33,7 @@ def test_no_descendant_outlives_a_killed_node_by_more_than_a_few_seconds(fleet):
     until(lambda: not fleet.survivors() and not any(is_alive(process.pid) for process in family), 5)
 
 
+@pytest.mark.processes
 def test_a_restart_ends_what_is_left_when_the_keepers_were_killed_too(fleet):
     _, node = with_strays(fleet)
     suspend(node.process.pid)

@@ -46,7 +46,9 @@ def test_different_tools_make_different_models_and_only_the_field_is_named(fleet
     assert "secret" not in str(master.rows())
 
 
+@pytest.mark.processes
 def test_an_id_outlives_its_replicas_and_the_master_until_it_is_forgotten(fleet):
+    fleet.shorten(rejoin=1)
     master = fleet.master()
     first = fleet.node("a", {"M": {}})
     fleet.node("b", {"M": {"model_param": fleet.weights("other")}})
@@ -84,6 +86,7 @@ def test_a_disabled_model_is_404_across_restarts(fleet):
     assert content(router.chat("M")) == "solo"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("a_is", ["drained", "killed"])
 def test_an_edit_of_the_last_replica_that_takes_requests_keeps_the_id_serving(fleet, a_is):
     master = fleet.master()

@@ -4,6 +4,7 @@ import signal
 import socket
 import ssl
 
+import pytest
 import trustme
 
 from tests.support.fleet import tool
@@ -23,6 +24,7 @@ def hang_up(router):
     until(lambda: outcomes() > before)
 
 
+@pytest.mark.processes
 def test_sighup_applies_keys_limits_and_origins_and_drops_nothing(fleet):
     secret = fleet.home / "inference.key"
     secret.write_text(KEYS["inference"])
@@ -50,6 +52,7 @@ def test_sighup_applies_keys_limits_and_origins_and_drops_nothing(fleet):
     assert "status=413" not in router.log and "new-inference-key" not in router.log
 
 
+@pytest.mark.processes
 def test_a_bad_file_changes_nothing_and_says_why(fleet):
     router = fleet.standalone({"M": {}}, mcp={"enabled": False})
     good = router.config.read_text()
@@ -72,6 +75,7 @@ def test_a_bad_file_changes_nothing_and_says_why(fleet):
     assert "cannot be read" in router.log and router.chat("M").is_success
 
 
+@pytest.mark.processes
 def test_the_command_reloads_a_master_and_its_nodes_or_one_node_on_its_own_host(fleet):
     master, a = fleet.cluster({"M": fleet.with_tools()})
     b = fleet.node("b")
@@ -92,7 +96,9 @@ def test_the_command_reloads_a_master_and_its_nodes_or_one_node_on_its_own_host(
     assert hostler("reload", "--config", b.config).stdout == "node b: reloaded; changed: limits.max_queue\n"
 
 
+@pytest.mark.processes
 def test_the_token_rotates_with_no_failed_request_and_a_node_left_behind_is_put_out(fleet):
+    fleet.shorten(reauth_grace=2)
     old, new = KEYS["cluster"], "new-cluster-token-51c0"
     leak = tool("leak", gives={"content": [], "isError": True, "read from its disk": new})
     master, a = fleet.cluster({"M": fleet.with_tools(fleet.server(tools=[tool("echo"), leak]))})
@@ -128,6 +134,7 @@ def certificate_at(address):
         return ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True))
 
 
+@pytest.mark.processes
 def test_https_is_trusted_when_told_and_certificates_are_renewed_while_it_serves(fleet):
     cert_file, key_file, ca_file = (fleet.home / name for name in ("cert.pem", "key.pem", "ca.pem"))
 

@@ -163,15 +163,15 @@ def test_records_are_kept_of_the_routers_that_started_last_and_still_have_a_conf
     for number in range(5):
         (file := tmp_path / f"{number}.yaml").write_text("{}")
         configs.append(read_config(file).require_config())
-        before = set(router_files.records_folder().glob("*"))
+        before = set(configs[0].records_dir.glob("*"))
         router_files.record(configs[-1], weights)
-        (written,) = set(router_files.records_folder().glob("*")) - before
+        (written,) = set(configs[0].records_dir.glob("*")) - before
         os.utime(written, (number, number))
     configs[3].file.unlink()
-    (router_files.records_folder() / "damaged.json").write_text("{")
+    (configs[0].records_dir / "damaged.json").write_text("{")
     assert [files.config for files in router_files.other_routers(configs[4])] == [configs[2].file]
     router_files.record(configs[4])
-    assert len(list(router_files.records_folder().iterdir())) == 2
+    assert len(list(configs[0].records_dir.iterdir())) == 2
     assert router_files.other_routers(configs[2])[0].model_files == weights
 
 
@@ -210,6 +210,7 @@ def test_a_server_that_is_denied_at_its_start_is_told_how_to_be_given_a_folder(f
     assert "name any folder that it needs in its args or env" in router.mcp("dev", "tools/list").text
 
 
+@pytest.mark.processes
 def test_a_childs_folder_is_removed_even_if_its_node_is_killed(fleet):
     router = fleet.standalone({"M": {}})
     router.chat("M").raise_for_status()

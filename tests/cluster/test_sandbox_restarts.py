@@ -49,6 +49,11 @@ def test_a_router_that_starts_later_is_hidden_from_running_children(fleet, child
     assert running.can("append", running.project / "notes")
 
 
+@pytest.fixture(autouse=True)
+def quick_checks(fleet):
+    fleet.shorten(sandbox_check=0.2)
+
+
 @pytest.mark.parametrize("command", ["init", "join"])
 def test_a_config_is_hidden_once_it_is_written_though_its_router_has_never_run(fleet, command):
     running = Running(fleet, "node")

@@ -125,6 +125,7 @@ def test_oversized_deep_and_slow_requests_get_a_quick_refusal(master, path, role
             assert wire.status(connection) == status
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(sys.platform != "linux", reason="caps another process's memory")
 def test_the_largest_requests_are_refused_under_a_memory_cap(fleet):
     router = fleet.master()

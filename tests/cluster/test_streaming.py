@@ -57,6 +57,7 @@ def test_a_hang_up_cancels_a_tool_call(fleet, host, tool):
     fleet.wait_for("tool_cancelled", seconds=1)
 
 
+@pytest.mark.processes
 def test_a_client_that_stops_reading_holds_a_bounded_buffer_and_delays_nobody(fleet):
     master, node = fleet.cluster({"M": {}})
     content(master.chat("M"))

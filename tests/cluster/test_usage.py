@@ -182,7 +182,9 @@ def test_a_request_is_explained_by_its_headers_the_history_and_the_command(fleet
     assert "private" not in master.log + master.get("/router/v1/requests").text
 
 
+@pytest.mark.processes
 def test_a_stop_loses_nothing_even_with_the_store_down_and_a_crash_only_the_last_seconds(fleet):
+    fleet.shorten(lone_store_poll=0.2)
     router = fleet.standalone({"M": {}})
     key, store = router.add_key("ann", tokens_per_day=24), router.folder / "router-store"
 

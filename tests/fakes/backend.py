@@ -228,7 +228,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def complete(self, **message_extras):
         def chunk(delta, finish=None, **extras):
-            choice = {"index": 0, "delta": delta, "text": delta.get("content"), "finish_reason": finish}
+            said = {"delta": delta} if is_chat else {"text": delta.get("content") or ""}
+            choice = {"index": 0, **said, "finish_reason": finish}
             return event({**head, "object": "chat.completion.chunk", "choices": [choice], **extras})
 
         def chunks():
@@ -257,12 +258,14 @@ class Handler(BaseHTTPRequestHandler):
             counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": number}
             return {"usage": {**counts, "total_tokens": PROMPT_TOKENS + number}}
 
+        is_chat = "chat" in self.path
         head = {"id": "chatcmpl-1", "created": 1, "model": self.model}
         if self.body.get("stream"):
             return self.stream(chunks())
         content = "".join(pieces := list(self.tokens()))
         message = {"role": "assistant", "content": content, **message_extras}
-        choice = {"index": 0, "message": message, "text": content, "finish_reason": "stop"}
+        said = {"message": message} if is_chat else {"text": content}
+        choice = {"index": 0, **said, "finish_reason": "stop"}
         return self.reply(
             200, {**head, "object": "chat.completion", "choices": [choice], **usage(len(pieces))}
         )

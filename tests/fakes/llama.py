@@ -10,11 +10,9 @@ from pathlib import Path
 from stage import Stage
 
 IS_OLD = Stage(sys.argv[1]).behaviour.get("old")
-if "--help" in sys.argv:  # every node asks, so it is answered before the slow import of the HTTP server
-    print("--props enable changing global properties via POST /props")
-    print("--host HOST ip address to listen, or bind to an UNIX socket if the address ends with .sock")
-    print("--fit [on|off] --kv-unified")
-    print("--ctx-size N", "--no-mmap --mlock" if IS_OLD else "--load-mode MODE --mcp-servers-config PATH")
+if "--help" in sys.argv:
+    text = Path(__file__).with_name("llama-help.txt").read_text()
+    print(text.replace("--load-mode MODE --mcp-servers-config PATH", "--no-mmap --mlock") if IS_OLD else text)
     sys.exit()
 if "--list-devices" in sys.argv:
     # A Vulkan build. It leaves software devices out, unless the variable names them.

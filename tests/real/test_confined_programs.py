@@ -51,6 +51,7 @@ def test_the_filesystem_server_works_in_its_folders_and_finds_no_secret_there(
     assert not (router.models / "new.mcp.json").exists() and KEYS["admin"] in router.config.read_text()
 
 
+@pytest.mark.processes
 @pytest.mark.engines
 @pytest.mark.parametrize("build", ["LLAMA_SERVER", "OLD_LLAMA_SERVER"])
 def test_llama_server_opens_no_port(fleet, provided, build):

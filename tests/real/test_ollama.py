@@ -105,22 +105,34 @@ def master(shared_fleet, provided, weights, real):
     return shared_fleet.cluster(models, llama=llama, security={"profile": "trusted_lan"})[0]
 
 
-def test_the_python_client_works(master):
+@pytest.fixture
+def client(master):
     import ollama
 
-    client = ollama.Client(master.url)
+    with ollama.Client(master.url) as client:
+        yield client
+
+
+def test_the_python_client_lists_and_shows(client):
     assert "smol:latest" in [model.model for model in client.list().models]
     shown = client.show("tools:latest")
     assert shown.capabilities == ["completion", "tools"] and shown.modelinfo["llama.block_count"] == 30
 
+
+def test_the_python_client_gets_the_same_chat_whole_and_streamed(client):
     whole = client.chat("smol", STORY, options=SHORT)
     parts = list(client.chat("smol:latest", STORY, options=SHORT, stream=True))
     assert "".join(part.message.content for part in parts) == whole.message.content != ""
     assert (parts[-1].eval_count, parts[-1].prompt_eval_count) == (3, whole.prompt_eval_count)
 
+
+def test_the_python_client_goes_on_from_a_context(client):
     first = client.generate("smol", "My name is Ann.", options=SHORT)
     second = client.generate("smol", "Who am I?", context=first.context, options=SHORT)
     assert second.prompt_eval_count > first.prompt_eval_count + first.eval_count
+
+
+def test_the_python_client_gets_the_format_that_it_asks_for(client):
     assert client.generate("smol", "1, 2,", raw=True, format="json", options=SHORT).response[0] == "{"
     assert (
         client.generate("smol", "Hi", format={"enum": ["yes"]}, options=SHORT | {"num_predict": 9}).response
@@ -130,10 +142,17 @@ def test_the_python_client_works(master):
         client.chat("smol", STORY, format="json", options=SHORT | {"num_predict": 12}).message.content[0]
         == "{"
     )
+
+
+def test_the_python_client_is_told_of_a_prompt_that_is_too_long(client):
+    import ollama
+
     with pytest.raises(ollama.ResponseError, match="exceeds the available context size") as refusal:
         client.generate("smol", "word " * 1100)
     assert refusal.value.status_code == 400
 
+
+def test_the_python_client_calls_a_tool(client):
     messages = list(QUESTION)
     messages.append(client.chat("tools", messages, tools=[ADD], options={"temperature": 0}).message)
     (call,) = messages[-1].tool_calls
@@ -141,6 +160,8 @@ def test_the_python_client_works(master):
     messages.append({"role": "tool", "tool_name": "add", "content": "42"})
     assert "42" in client.chat("tools", messages, tools=[ADD], options={"temperature": 0}).message.content
 
+
+def test_the_python_client_embeds_and_a_long_input_is_cut(client):
     near, long = client.embed("mini", ["word " * 510, "word " * 3000], dimensions=100).embeddings
     assert (
         long == pytest.approx(near, abs=1e-3) and math.hypot(*long) == pytest.approx(1) and len(long) == 100

@@ -17,6 +17,7 @@ def masters(postgres, fleet):
     return masters
 
 
+@pytest.mark.processes
 def test_masters_agree_on_conflicting_nodes_and_one_serves_on_when_the_other_is_killed(fleet, masters):
     shared = fleet.with_tools()
     for size, name in enumerate("abcd", 1):
@@ -87,6 +88,7 @@ def test_keys_usage_and_a_daily_limit_are_shared_and_outlast_an_outage(fleet, po
     assert masters[0].used("bob") == (2, 14, 2, 0)
 
 
+@pytest.mark.processes
 def test_masters_share_declarations_and_keep_replicas_without_undoing_each_other(fleet, masters):
     one, two = masters
     for name, known in (("a", masters), ("b", masters), ("c", [two])):
@@ -119,6 +121,7 @@ def test_the_url_may_name_several_hosts_and_options(fleet, postgres):
     assert schemas == [("staging",)]
 
 
+@pytest.mark.processes
 def test_masters_share_what_is_learned_and_keep_lessons_through_an_outage(fleet, postgres, masters):
     fleet.node("a", {"M": fleet.with_tools()}, ranking={"learn": True})
     for master in masters:

@@ -18,6 +18,7 @@ MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
 QUIET_SECONDS = 65  # nginx's timeouts are 60 s
 
 
+@pytest.mark.processes
 @pytest.mark.clients
 @pytest.mark.timeout(200)
 def test_a_reload_and_a_quiet_minute_fail_no_request(fleet, provided):

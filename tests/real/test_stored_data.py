@@ -53,7 +53,7 @@ def node_with_stored_state(fleet):
 @pytest.mark.parametrize("name", ["ledger-only", "six-steps"])
 def test_a_store_keeps_its_ids_and_what_was_disabled_or_drained(fleet, master_on, name):
     master = master_on(name).start()
-    fleet.node("a", {"twin": {"contextsize": 1}})  # in a new store, the first to join would be `duplicate`
+    fleet.node("a", {"twin": {"contextsize": 1}})  # in a new store, the first to join would be `twin`
     fleet.node("b", {"twin": {}, "off": {}})
     fleet.router("drained", "node").start()
     assert master.ids() == {"a/twin": "twin-2", "b/twin": "twin"}

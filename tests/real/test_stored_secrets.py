@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.processes import until
 from tests.support.router import KEYS
 
@@ -46,6 +48,7 @@ def test_either_the_key_file_or_a_current_token_opens_them(fleet):
     assert [row["name"] for row in rows] == ["cloud", "other"]
 
 
+@pytest.mark.processes
 def test_a_further_master_needs_only_the_token_also_after_a_rotation(postgres, fleet):
     store = {"store_url": postgres.url}
     first = fleet.master("first", cluster=store)

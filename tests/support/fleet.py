@@ -6,10 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
+from hostler_common.config.timings import Timings
 from hostler_node.system.child import kill_all
+from tests.support.in_process import InProcess
 from tests.support.processes import Forked, free_port, is_alive, until
 from tests.support.router import FAKES, KEYS, Router, merged, write_atomically
 
@@ -19,6 +22,9 @@ TOOL_HOSTS = {
     "kobold": ({"backend_mode": "kobold"}, ""),
     "node": ({"router_mcp_host": "node"}, ""),
 }
+
+# Only pollers are shortened for every test. A test that waits out a deadline calls `Fleet.shorten`.
+QUICK = Timings(folder_scan=0.2, external_probe=0.2, heartbeat=0.5)
 
 
 def tool(name, description=None, **fields):
@@ -31,7 +37,10 @@ def toolset(*servers):
 
 
 class Fleet:
-    def __init__(self, home, launch=Forked):
+    """Its routers run in this process, unless `launch` says otherwise, or they need a process's own state."""
+
+    def __init__(self, home, launch=InProcess, timings=QUICK):
+        self.timings = timings
         self.home = home
         self.routers = []
         self._launch = launch
@@ -48,7 +57,7 @@ class Fleet:
 
     def __exit__(self, *_):
         for router in reversed(self.routers):
-            if router.process is not None and router.process.poll() is None:
+            if router.launcher is not InProcess and router.process and router.process.poll() is None:
                 router.send_signal(signal.SIGCONT)
             router.stop()
             router.http.close()
@@ -76,13 +85,20 @@ class Fleet:
             settings["auth"] = {"inference_keys": [KEYS["inference"]], "admin_keys": [KEYS["admin"]]}
         if role == "master":
             settings["cluster"]["bind"] = f"127.0.0.1:{free_port()}"
+        launch = launch or self._launch
+        if launch is InProcess and (env or "logging" in changes):
+            launch = Forked
         # Each router stands for a host of its own, and so knows nothing of the others' files.
         env = {"XDG_CONFIG_HOME": str(self.home / "xdg-config" / name), **(env or {})}
-        router = Router(self.home, name, merged(settings, changes), env, launch or self._launch)
+        router = Router(self.home, name, merged(settings, changes), env, launch, self.timings)
         for model, model_settings in (models or {}).items():
             router.write_model(model, model_settings)
         self.routers.append(router)
         return router
+
+    def shorten(self, **timings):
+        """For the routers that are made from now on."""
+        self.timings = replace(self.timings, **timings)
 
     def master(self, name="master", **changes):
         return self.router(name, "master", **changes).start()

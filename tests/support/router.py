@@ -1,7 +1,6 @@
-"""One `hostler serve` process in a folder of its own, and a client for it."""
+"""One master or node in a folder of its own, and a client for it."""
 
 import json
-import os
 import re
 import signal
 import sys
@@ -13,7 +12,8 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import Forked, run_forked, until
+from tests.support.in_process import InProcess
+from tests.support.processes import status_and_output, until
 
 FAKES = Path(__file__).parents[1] / "fakes"
 KEYS = {"inference": "inference-key-4f1c", "admin": "admin-key-9b2e", "cluster": "cluster-token-77ad"}
@@ -75,12 +75,13 @@ def tokens(lines):
 
 
 class Router:
-    def __init__(self, home, name, settings, env=None, launch=Forked):
+    def __init__(self, home, name, settings, env, launch, timings):
         self.name = name
         self.folder = home / name
         self.models = self.folder / "kcpps"
         self.config = self.folder / "config.yaml"
-        self.env = env or {}
+        self.env = env
+        self.timings = timings
         self.process = None
         self.launcher = launch
         self._home = home
@@ -105,10 +106,12 @@ class Router:
 
     def fake(self, name):
         program = self.folder / f"fake-{name}"
-        # Every node asks for the devices, and few tests have any.
+        # Every node asks these two questions, and the shell gives the usual answers sooner than Python.
+        behaviour = self._home / f"shared/{self.name}.behaviour.json"
+        usual_help = f'[ "$1" = --help ] && [ ! -e "{behaviour}" ] && exec cat "{FAKES}/llama-help.txt"'
         no_gpus = f'[ "$1" = --list-devices ] && [ ! -e "{self._home}/devices.json" ] && exit'
         run = f'exec "{sys.executable}" -S "{FAKES / name}.py" "{self._home}" "$@"'
-        program.write_text(f"#!/bin/sh\n{no_gpus}\n{run}\n")
+        program.write_text(f"#!/bin/sh\n{no_gpus}\n{usual_help}\n{run}\n")
         program.chmod(0o755)
         return str(program)
 
@@ -130,7 +133,7 @@ class Router:
     def launch(self, **changes):
         self.edit(**changes)
         self._log_start = len(self.log)
-        self.process = self.launcher(["serve", "--config", str(self.config)], self.env, self.folder / "log")
+        self.process = self.launcher(self.config, self.timings, self.env, self.folder / "log")
         return self
 
     def start(self, **changes):
@@ -142,11 +145,13 @@ class Router:
         assert self.process.poll() is None, self.log
         if self.settings["cluster"]["role"] == "node":
             return "joined the master" in self.log[self._log_start :]
+        if isinstance(self.process, InProcess) and not self.process.started.wait(1):
+            return False
         with suppress(httpx.TransportError):
             return self.http.get("/ping")
 
     def send_signal(self, number):
-        os.kill(self.process.pid, number)
+        self.process.send_signal(number)
 
     def memory(self):
         """Resident megabytes now, and at most since the last call."""
@@ -246,8 +251,8 @@ class Router:
     def loaded_on(self, public_id):
         return [row["node_id"] for row in self.rows(public_id=public_id, loaded=True)]
 
-    def command(self, *arguments):
-        return run_forked(self.folder, *arguments, "--config", self.config)
+    def command(self, *arguments, **options):
+        return status_and_output(*arguments, "--config", self.config, **options)
 
     def add_key(self, name, allow="inference,tools", **settings):
         return (

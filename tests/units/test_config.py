@@ -181,7 +181,7 @@ values = st.recursive(
 sections = {
     name: st.dictionaries(st.sampled_from(list(field.annotation.model_fields)), values, max_size=3)
     for name, field in Config.model_fields.items()
-    if name != "file"
+    if not field.exclude
 }
 
 
@@ -246,3 +246,8 @@ def test_a_ranking_setting_that_would_do_nothing_is_named(read, ranking, role, w
 )
 def test_a_bad_alias_or_label_names_its_key(read, text, error):
     assert error in str(read(text).problems[0])
+
+
+@pytest.mark.parametrize("text", ["timings: {heartbeat: 1}", "records_dir: /tmp", "file: other.yaml"])
+def test_the_fields_that_are_no_settings_cannot_be_written(read, text):
+    assert f"{text.partition(':')[0]}: unknown key" in problems(read(text))

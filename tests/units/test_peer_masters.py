@@ -2,6 +2,7 @@
 
 import pytest
 
+from hostler_common.config.timings import Timings
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.peer_masters import DEAD_MASTER_SECONDS, LONG_GONE_SECONDS, PeerMasters
 from hostler_master.fleet.registry import Registry
@@ -15,7 +16,7 @@ class TwoMasters:
 
     def __init__(self):
         self.now, self.ledger = 0, Ledger()
-        self.registries = [Registry(lambda: self.now) for _ in range(2)]
+        self.registries = [Registry(lambda: self.now, Timings()) for _ in range(2)]
         snapshot = route_pb2.Snapshot(models=[route_pb2.Model(local_id="M", identity="i", weights="w")])
         for registry, names in zip(self.registries, ("ab", "a"), strict=True):
             for name in names:

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
+from hostler_common.config.timings import Timings
 from hostler_common.errors import NotFound, Unavailable
 from hostler_master.accounts.caller import ANONYMOUS
 from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS
 from hostler_master.routing.record import Attempt, RequestRecord
-from hostler_master.routing.resolver import REJOIN_SECONDS
 from tests.support.embedded import embedded_master
 
 
@@ -74,7 +74,7 @@ async def test_a_tool_home_that_does_not_rejoin_is_503_and_tools_turned_off_are_
         await master.place("call_tool")
     async with embedded_master(tmp_path) as master:
         await master.join("off", mcp=False)
-        master.now = REJOIN_SECONDS
+        master.now = Timings.rejoin
         with pytest.raises(Unavailable, match="node on, which is down"):
             await master.place("call_tool")
         await master.join("on", mcp=False)

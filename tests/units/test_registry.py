@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hostler_common.config.timings import Timings
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS
 from hostler_master.fleet.pool import SPILL_AFTER_SECONDS, Lease
@@ -29,7 +30,7 @@ def joined(registry, name, **report):
     )
 )
 def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
-    registry = Registry(lambda: 0)
+    registry = Registry(lambda: 0, Timings())
     nodes = [joined(registry, name) for name in "ab"]
     held, ended = [], []
     for step, pick in steps:
@@ -56,7 +57,7 @@ def test_lease_counts_never_drift_whatever_the_nodes_report(steps):
 
 def test_long_departed_nodes_drop_out():
     now = [0]
-    registry = Registry(lambda: now[0])
+    registry = Registry(lambda: now[0], Timings())
     registry.leave(joined(registry, "gone"))
     joined(registry, "here")
     assert registry.drop_long_gone() == []
@@ -65,7 +66,7 @@ def test_long_departed_nodes_drop_out():
 
 
 def test_an_overloaded_replica_loses_its_conversation():
-    registry = Registry(lambda: 0)
+    registry = Registry(lambda: 0, Timings())
     for name in "ab":
         joined(registry, name)
     pool = registry.pools["M", "i"]
@@ -75,7 +76,7 @@ def test_an_overloaded_replica_loses_its_conversation():
 
 def saturated():
     """A registry and a pool whose one loaded replica has been full since the time 0."""
-    registry = Registry(lambda: 0)
+    registry = Registry(lambda: 0, Timings())
     joined(registry, "full")
     pool = registry.pools["M", "i"]
     Lease(pool.choose(0, bool), pool)

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from hostler_common.config.timings import Timings
 from hostler_common.errors import Blame, Phase
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
@@ -16,7 +17,7 @@ OPERATIONS = [field.name for field in route_pb2.Request.DESCRIPTOR.oneofs_by_nam
 
 
 def replicas(count, **report):
-    registry = Registry(lambda: 0)
+    registry = Registry(lambda: 0, Timings())
     model = route_pb2.Model(**{"local_id": "M", "identity": "i", "mcp": True, "state": "ready", **report})
     for number in range(count):
         registry.join(NodeConnection(str(number), "", "", "", route_pb2.Snapshot(models=[model])))

@@ -56,6 +56,14 @@ def routers(feed):
 
         return StreamingResponse(events(), media_type="text/event-stream")
 
+    @reading.get("/notes/{name}")
+    async def any_note(name: str):
+        return {"name": name}
+
+    @writing.get("/notes/private")
+    async def private_note():
+        return {"private": True}
+
     return {Right.INFERENCE: reading, Right.ADMIN: writing}
 
 
@@ -136,3 +144,9 @@ async def test_a_refusal_in_a_stream_is_its_last_event(client, feed):
         feed.items.put_nowait(item)
     first, last = (await client.get("/feed")).text.removesuffix("\n\n").split("\n\n")
     assert first == "data: one" and json.loads(last.removeprefix("data: "))["error"]["code"] == "unavailable"
+
+
+async def test_a_request_runs_only_the_route_whose_right_was_checked(client):
+    """The gate prefers the exact path, and FastAPI the route that was added first."""
+    assert (await client.get("/notes/private")).status_code == 403
+    assert (await client.get("/notes/private", headers=bearer("admin"))).status_code == 404

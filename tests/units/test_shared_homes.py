@@ -2,6 +2,7 @@
 
 import asyncio
 
+from hostler_common.config.timings import Timings
 from hostler_common.rpc import route_pb2
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection
@@ -29,7 +30,7 @@ def node(node_id, names, *, is_faulty=False):
 
 
 def plan(asked, nodes, homes=None, faulty=()):
-    registry = Registry(lambda: 0)
+    registry = Registry(lambda: 0, Timings())
     for node_id, names in nodes.items():
         registry.join(node(node_id, names, is_faulty=node_id in faulty))
     group = registry.toolset_groups[asked, "i"]

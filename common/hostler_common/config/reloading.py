@@ -45,7 +45,7 @@ class LiveConfig:
         self.certificates = certificates or Certificates()
         self.listeners: list[Callable[[], object]] = []  # for those who keep something derived from either
         self._profile = profile
-        self._hosts_models = config.hosts_models
+        self.hosts_models = config.hosts_models
         self._reloading = asyncio.Lock()
 
     async def reload(self, asked_by: str) -> Reloaded:
@@ -81,7 +81,7 @@ class LiveConfig:
         for warning in read.warnings:
             log.warning("%s", warning)
         wanted = read.require_config()
-        outcome = _compare(self.config, wanted, self._hosts_models)
+        outcome = _compare(self.config, wanted, self.hosts_models)
         merged = self.config.model_copy(deep=True)
         for key in outcome.changed:
             _copy_setting(key, wanted, merged)

@@ -63,43 +63,35 @@ def files_of(config: Config) -> RouterFiles:
     )
 
 
-def records_folder() -> Path:
-    """Returns the folder of the routers' records.
-
-    It is not with the user's state, which children may write.
-    """
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hostler/routers")
-
-
 def record(config: Config, model_files: ModelFiles | None = None) -> None:
     """Records where this router keeps its files.
 
     The record outlasts the process, as the files do. Without `model_files`, those recorded earlier are kept.
     """
-    own = records_folder() / f"{hashlib.sha256(os.fsencode(config.file)).hexdigest()[:16]}.json"
+    own = config.records_dir / f"{hashlib.sha256(os.fsencode(config.file)).hexdigest()[:16]}.json"
     try:
         with _recording:
             files = files_of(config)
             files.model_files = model_files or recorded_model_files(config)
             write_private_json(own, files.model_dump(mode="json"))
-        for file in set(records_folder().glob("*.json")) - _current_records().keys():
+        for file in set(config.records_dir.glob("*.json")) - _current_records(config).keys():
             file.unlink(missing_ok=True)
     except OSError as error:
-        log.debug("cannot record this router's files in %s: %s", records_folder(), error.strerror)
+        log.debug("cannot record this router's files in %s: %s", config.records_dir, error.strerror)
 
 
 def recorded_model_files(config: Config) -> ModelFiles:
-    own = (files.model_files for files in _current_records().values() if files.config == config.file)
+    own = (files.model_files for files in _current_records(config).values() if files.config == config.file)
     return next(own, ModelFiles())
 
 
 def other_routers(config: Config) -> list[RouterFiles]:
-    return [files for files in _current_records().values() if files.config != config.file]
+    return [files for files in _current_records(config).values() if files.config != config.file]
 
 
-def _current_records() -> dict[Path, RouterFiles]:
+def _current_records(config: Config) -> dict[Path, RouterFiles]:
     found = []
-    for file in records_folder().glob("*.json"):
+    for file in config.records_dir.glob("*.json"):
         with suppress(OSError, ValueError):
             files = RouterFiles.model_validate(json.loads(file.read_bytes()))  # names may not be UTF-8
             if files.config.exists():

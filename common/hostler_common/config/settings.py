@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from hostler_common.config.paths import resolve_path
+from hostler_common.config.timings import Timings
 from hostler_common.sizes import MB, parse_size
 
 ROUTE_PORT = 8081
@@ -384,8 +385,16 @@ class Logging(Section):
     format: Annotated[Literal["text", "json"], Word] = "text"
 
 
+def _records_dir() -> Path:
+    """Returns where routers record their files. It is not with the user's state, which children may write."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hostler/routers")
+
+
 class Config(Section):
-    file: Path = Field(exclude=True)  # It is where the settings came from, and not one of them.
+    # The first three are no settings, and the YAML cannot give them.
+    file: Path = Field(exclude=True)
+    records_dir: Path = Field(default_factory=_records_dir, exclude=True)
+    timings: Timings = Field(Timings(), exclude=True)
     security: Security = default({})
     server: Server = default({})
     auth: Auth = default({})

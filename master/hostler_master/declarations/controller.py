@@ -24,7 +24,6 @@ from hostler_master.store.declarations import Declaration
 
 log = logging.getLogger("hostler.master")
 
-GRACE_SECONDS = 4  # for a node to connect again, or to be listed by another master, before it is replaced
 REVIEW_SECONDS = 1
 PAUSE_IN_PASSES = 10  # so that a large cluster that keeps changing costs a tenth of the event loop
 
@@ -110,7 +109,9 @@ class Controller:
             return not registry.peers.elsewhere[node_id]
         self._asked_about.add(node_id)
         since = self._absent_since.setdefault(node_id, registry.uptime)
-        return registry.uptime - since < GRACE_SECONDS or (node is None and not registry.is_settled)
+        return registry.uptime - since < registry.timings.replace_grace or (
+            node is None and not registry.is_settled
+        )
 
     def _send_desired_states(self, row: Declaration, statuses: dict[str, NodeStatus]) -> None:
         for node_id, status in statuses.items():

@@ -63,7 +63,8 @@ class NodePort:
     def _new_certificates(self) -> Any:
         """Returns the certificates if a reload has changed them, and otherwise None.
 
-        It picks the certificate that holds the name which the node asks for, or else the first.
+        gRPC calls this from a thread of its own, at each connection. It then picks the certificate that
+        holds the name which the node asks for, or else the first.
         """
         given, tokens = wanted = self._live.certificates.route, self._config.cluster.token
         if wanted == self._served:

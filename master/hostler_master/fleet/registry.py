@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from hostler_common.config.timings import Timings
 from hostler_common.rpc import route_pb2
 from hostler_common.tasks import Changes
 from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS, PeerMasters
@@ -11,8 +12,6 @@ from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
 from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
 
-SETTLE_SECONDS = 10  # after a start, running nodes have this long to join before they count as gone
-
 
 class Registry:
     """Owns every NodeConnection, Replica and Pool. Node sessions write it, and routing and status read it.
@@ -20,7 +19,8 @@ class Registry:
     A pool holds only replicas on connected nodes, and is never empty.
     """
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], timings: Timings) -> None:
+        self.timings = timings
         self.clock = clock
         self.started_at = clock()
         self.nodes: dict[str, NodeConnection] = {}  # with those that departed lately
@@ -114,7 +114,7 @@ class Registry:
 
     @property
     def is_settled(self) -> bool:
-        return self.uptime >= SETTLE_SECONDS
+        return self.uptime >= self.timings.settle
 
     def connected(self) -> dict[str, bool]:
         """Returns whether each connected node is stopping, by node ID."""

@@ -10,7 +10,7 @@ from hostler_common import __version__
 from hostler_common.config.settings import NODE_ID, Config
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.rpc.link import Link
-from hostler_common.rpc.pipes import HEARTBEAT_SECONDS, KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.rpc.pipes import KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
 from hostler_common.rpc.route_pb2 import DesiredState, Hello, MasterMessage, NodeMessage, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admission import reason_to_disconnect
@@ -24,10 +24,7 @@ PROBE_SECONDS = 2
 MAX_NODES = 2000
 # Silence is counted in sweeps and not by the clock, so a master that was paused drops no node.
 SWEEP_SECONDS = 0.5
-SILENT_SECONDS = 8
-SILENT_SWEEPS = SILENT_SECONDS / SWEEP_SECONDS
 MAX_DUPLICATES = 100
-REAUTH_TICKS = 5 / SWEEP_SECONDS  # time for a node that is reloaded just after its master
 
 
 @dataclass(eq=False)
@@ -105,11 +102,12 @@ class NodeSessions:
             self._end(session, cause)
 
     async def sweep(self) -> None:
+        timings = self._config.timings
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             for session in list(self._by_node.values()):
                 session.count_sweep()
-                if session.silent_sweeps > SILENT_SWEEPS:
+                if session.silent_sweeps * SWEEP_SECONDS > timings.node_silence:
                     self._end(session, "it fell silent")
                 else:
                     self._release_if_done(session)
@@ -117,7 +115,7 @@ class NodeSessions:
             for node_id, session in list(self._reserved.items()):
                 session.silent_sweeps += 1
                 # Its pause may have begun as late as one heartbeat after the last that we heard.
-                if session.silent_sweeps > (SILENT_SECONDS + HEARTBEAT_SECONDS) / SWEEP_SECONDS:
+                if session.silent_sweeps * SWEEP_SECONDS > timings.node_silence + timings.heartbeat:
                     del self._reserved[node_id]
 
     def reauthenticate_all(self) -> None:
@@ -230,7 +228,8 @@ class NodeSessions:
         node = session.node
         reason = reason_to_disconnect(self._config, node, session.cluster_token)
         session.reauth_ticks = session.reauth_ticks + 1 if reason else None
-        node.disconnect_reason = reason if (session.reauth_ticks or 0) > REAUTH_TICKS else ""
+        is_late = (session.reauth_ticks or 0) * SWEEP_SECONDS > self._config.timings.reauth_grace
+        node.disconnect_reason = reason if is_late else ""
         if node.disconnect_reason and not node.leases:
             self._end(session, node.disconnect_reason)
 

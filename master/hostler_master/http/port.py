@@ -82,6 +82,9 @@ class HttpPort:
     def stop(self) -> None:
         self._server.stop()
 
+    def close(self) -> None:
+        self._socket.close()
+
     def abort(self) -> None:
         self._server.force_exit = True
         self._server.stop()

@@ -14,7 +14,6 @@ from hostler_master.routing.node_request import ask
 from hostler_master.store import public_ids
 from hostler_master.store.public_ids import LedgerEntry
 
-REJOIN_SECONDS = 5  # after the master starts, a request waits this long for its model's nodes
 MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 2, 60  # OpenAI's clients ignore a longer Retry-After
 SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
 
@@ -88,7 +87,7 @@ class Resolver:
 
     @property
     def nodes_may_be_rejoining(self) -> bool:
-        return self._registry.uptime < REJOIN_SECONDS
+        return self._registry.uptime < self._registry.timings.rejoin
 
     async def await_rejoining_nodes(
         self, public_id: str, is_enough: Callable[[LedgerEntry, Pool], bool]
@@ -106,7 +105,9 @@ class Resolver:
             return all_are_back and self._ledger_cache.is_caught_up()
 
         if self.nodes_may_be_rejoining:
-            await self._registry.changes.wait_until(is_decided, REJOIN_SECONDS - self._registry.uptime)
+            await self._registry.changes.wait_until(
+                is_decided, self._registry.timings.rejoin - self._registry.uptime
+            )
 
     async def await_report_after(self, replica: Replica, report: route_pb2.Model) -> None:
         """Waits for the node's next snapshot, after a reply has shown this report to be out of date."""

@@ -17,7 +17,6 @@ log = logging.getLogger("hostler.master")
 T = TypeVar("T")
 
 MAX_SECONDS = 3 * TIMEOUT_SECONDS
-LONE_POLL_SECONDS = 5  # no other master writes, so this only saves usage, and notices a store that was lost
 
 
 class StoreClient:
@@ -48,7 +47,7 @@ class StoreClient:
         refresh: Callable[[], Awaitable[None]],
         seconds: float,
         *,
-        lone_seconds: float = LONE_POLL_SECONDS,
+        lone_seconds: float | None = None,
         wait: Callable[[float], Awaitable[None]] = asyncio.sleep,
     ) -> None:
         """Calls `refresh` for ever, and keeps `error` current.
@@ -56,6 +55,7 @@ class StoreClient:
         The pause is `seconds` if another master may write or the store is down, and otherwise `lone_seconds`.
         A `wait` of the caller's own may cut it short.
         """
+        lone_seconds = lone_seconds or self._store.lone_poll_seconds
         while True:
             await wait(seconds if self.is_shared or self.error else lone_seconds)
             try:

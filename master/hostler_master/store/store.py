@@ -48,6 +48,7 @@ class Store:
         cluster = config.cluster
         self.data_keys = DataKeys(config)
         self.is_shared = bool(cluster.store_url)
+        self.lone_poll_seconds = config.timings.lone_store_poll
         self._file = cluster.store_dir / "hostler.db"
         self._name = "the PostgreSQL store" if self.is_shared else str(self._file)
         self._password = ""

@@ -100,10 +100,8 @@ class Visibility:
         if (value := self.environ.get(name)) is None:
             return None
         if name == ONEAPI:  # such as level_zero:0,1 or opencl:2;opencl:3, while level_zero:gpu limits nothing
-            assignment = [
-                term.partition(":")[2] for term in value.split(";") if not term.strip().startswith("!")
-            ]
-            numbers = re.findall(r"[^\s,]+", ",".join(assignment))
+            terms = [term.partition(":")[2] for term in value.split(";") if not term.strip().startswith("!")]
+            numbers = re.findall(r"[^\s,]+", ",".join(terms))
             return numbers if numbers and all(map(str.isdecimal, numbers)) else None
         entries = re.findall(r"[^\s,]+", value)
         # A runtime ignores an entry that is no device, such as -1, and all that follow it.

@@ -41,7 +41,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
-KeepLoaded = Callable[[], Callable[[], None]]  # takes a further hold, and gives what releases it
+KeepLoaded = Callable[[], Callable[[], None]]  # It takes a further lease, and returns its release.
 
 
 FillVariables = Callable[[str, str], str]  # It is given a text and the text's key. It raises EntryError.
@@ -237,7 +237,7 @@ class Backend(ABC):
         key: str = "",
     ) -> BackendProcess:
         """Returns a process that has its private folder, and is not started yet. `key` is random if empty."""
-        folder = ChildFolder(parent_folder)
+        folder = await asyncio.to_thread(ChildFolder, parent_folder)
         process = BackendProcess(
             self.program, self.launch, folder, takes_socket=takes_socket, on_line=on_line, key=key
         )

@@ -111,7 +111,7 @@ class Endpoint:
 
         The caller releases the response. Releasing it early hangs up, which stops the work.
         """
-        if self._session.closed:  # work that has no hold, such as a refresh of tools, can outlast the backend
+        if self._session.closed:  # Work without a lease, such as a refresh of tools, can outlast it.
             raise BackendUnreachable(f"{self.program} has stopped")
         data: bytes | AsyncIterator[memoryview] | None = body
         headers = {"Content-Type": JSON, **headers, **self._headers}

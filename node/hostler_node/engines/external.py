@@ -12,7 +12,6 @@ from hostler_node.engines.base import FillVariables
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.unknown_server import UnknownServer
 
-PROBE_EVERY_SECONDS = 2
 PROBES_TO_FAIL = 2
 
 
@@ -42,7 +41,7 @@ class External(UnknownServer):
         """Returns once it is unhealthy."""
         endpoint, failures = self.endpoints[0], 0
         while True:
-            await asyncio.sleep(PROBE_EVERY_SECONDS)
+            await asyncio.sleep(self.launch.config.timings.external_probe)
             try:
                 await endpoint.check_health()
                 failures = 0

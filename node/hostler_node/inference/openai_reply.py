@@ -55,7 +55,7 @@ class Usage(msgspec.Struct):
     completion_tokens: int | None = None
 
 
-class Timings(msgspec.Struct):
+class EngineTimings(msgspec.Struct):
     """The `timings` that llama-server adds to a reply."""
 
     cache_n: int = 0
@@ -68,7 +68,7 @@ class Timings(msgspec.Struct):
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
-    timings: Timings | None = None
+    timings: EngineTimings | None = None
     error: Any = None
 
 
@@ -101,7 +101,7 @@ class ReplyParser:
         """`limit` is for a line, and for all that is held. `unexpected` makes the error for a bad reply."""
         self.calls: dict[int, ToolCallParts] = {}
         self.usage: Usage | None = None
-        self.timings: Timings | None = None
+        self.timings: EngineTimings | None = None
         self.finish_reason = ""
         self._limit = limit
         self._unexpected = unexpected

@@ -23,7 +23,7 @@ class FileAccess(IntEnum):
     WRITE = 2
 
 
-Rule = tuple[str, int]  # a path, and an FileAccess
+Rule = tuple[str, int]  # a path, and a FileAccess
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1

@@ -10,22 +10,21 @@ from hostler_common.tasks import Changes
 from hostler_node.sandbox.policy import Limit
 from hostler_node.sandbox.sandbox import Confinement, Sandbox
 
-POLL_SECONDS = 1
-
 RESTART_REASON = "can reach a file that is now protected, so it restarts once its running requests end"
 
 
 class SandboxMonitor:
     """Owns the latest reading of what is protected. The node runs it, and each child's owner waits on it."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, poll_seconds: float) -> None:
+        self._poll_seconds = poll_seconds
         self._sandbox = sandbox
         self._limits: frozenset[Limit] = frozenset()
         self._changes = Changes()
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(self._poll_seconds)
             if (limits := await asyncio.to_thread(self._read_limits)) != self._limits:
                 self._limits = limits
                 self._changes.notify()

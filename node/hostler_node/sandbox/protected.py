@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from hostler_common.config.router_files import RouterFiles, records_folder
+from hostler_common.config.router_files import RouterFiles
 from hostler_node.sandbox.landlock import FileAccess
 from hostler_node.sandbox.policy import SandboxPolicy
 
@@ -24,11 +24,11 @@ def home() -> Path:
     return Path(os.path.expanduser("~"))
 
 
-def protect_routers(policy: SandboxPolicy, routers: list[RouterFiles]) -> None:
+def protect_routers(policy: SandboxPolicy, routers: list[RouterFiles], records: Path) -> None:
     # A folder that holds one of these has the user's own things too.
     mixed = [home(), *(path for files in routers for path in (files.config, files.models))]
     mixed = [Path(os.path.realpath(path)) for path in mixed]
-    policy.seal(records_folder(), FileAccess.READ)
+    policy.seal(records, FileAccess.READ)
     for files in routers:
         _protect_secrets(policy, files)
         _protect_models(policy, files.models)

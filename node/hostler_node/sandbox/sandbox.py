@@ -163,7 +163,7 @@ class Sandbox:
     def _limits_of(self, routers: list[RouterFiles]) -> frozenset[Limit]:
         """Weights and templates are no secrets, so a new model restarts only a child that can change them."""
         policy, shared = SandboxPolicy(), _engine_caches(self._config)
-        protected.protect_routers(policy, routers)
+        protected.protect_routers(policy, routers, self._config.records_dir)
         for files in routers:
             for file in _outside(shared, files.model_files.weights):
                 policy.withhold(file, FileAccess.READ)
@@ -178,7 +178,7 @@ class Sandbox:
         policy = SandboxPolicy()
         withheld = _outside(shared, (file for files in routers for file in files.model_files.paths))
         folders = [each for each in (folder, folder.parent) if each.name.startswith(child_folder.PREFIX)]
-        protected.protect_routers(policy, routers)
+        protected.protect_routers(policy, routers, self._config.records_dir)
         protected.protect_programs(policy)
         protected.protect_devices(policy)
         for path in (*withheld, *protected.container_sockets(), *protected.service_manager_sockets()):

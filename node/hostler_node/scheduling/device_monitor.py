@@ -127,7 +127,9 @@ class DeviceMonitor:
             return pids, self._devices.read([pid for family in pids.values() for pid in family])
 
         try:
-            pids, readings = await in_daemon_thread(look) if self._devices.sensor else look()
+            pids, readings = (
+                await in_daemon_thread(look) if self._devices.sensor else ({}, self._devices.read())
+            )
         except (OSError, RuntimeError) as error:  # The node is short of descriptors, or of threads.
             log.warning("the devices cannot be read, so their last reading stands: %s", error)
             return

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from hostler_common.errors import RequestError
 from hostler_common.tasks import Tasks
-from hostler_node.engines.external import PROBE_EVERY_SECONDS
 from hostler_node.engines.registry import ENGINES
 from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.scheduling.runner import Runner
@@ -19,7 +18,7 @@ class Externals:
         self._probing: set[BackendSpec] = set()
         self._seen: set[BackendSpec] = set()
 
-    async def run(self) -> None:
+    async def run(self, seconds: float) -> None:
         tasks = Tasks()
         try:
             while True:
@@ -33,7 +32,7 @@ class Externals:
                     if model.backend not in self._probing and model.backend not in self._runner.residents:
                         self._probing.add(model.backend)
                         tasks.spawn(self._probe(model))
-                await asyncio.sleep(PROBE_EVERY_SECONDS)
+                await asyncio.sleep(seconds)
         finally:
             await tasks.close()
 

@@ -22,7 +22,7 @@ class BackendLease:
         backend: Backend,
         movable: set["BackendLease"],
     ) -> None:
-        """`movable` has the backend's holds whose requests could still go elsewhere."""
+        """`movable` has the backend's leases whose requests could still go elsewhere."""
         self.backend = backend
         self.phase = Phase.QUEUED  # its user advances it
         self._scheduler = scheduler

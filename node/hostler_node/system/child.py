@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from hostler_common.config.timings import Timings
 from hostler_common.lines import LineReader
 from hostler_common.tasks import wait_for_event
 from hostler_node.system import keeper
@@ -20,7 +21,7 @@ from hostler_node.system.pacing import LoopShare, PacedReader
 log = logging.getLogger("hostler.node")
 
 # A driver may need seconds to free the memory of a process that was killed.
-STOP_SECONDS = keeper.FIRST_STEP_SECONDS + keeper.TERM_SECONDS + 10
+STOP_SECONDS = Timings.stop_request + Timings.stop_term + 10
 
 
 class Child(asyncio.SubprocessProtocol):

@@ -34,9 +34,7 @@ CLOSE_STDIN = "close stdin"  # done by the node, which has the other end
 SIGNAL_LEADER = "signal leader"  # its own children then see their stdin close
 SIGNAL_ALL = "signal all"
 
-FIRST_STEP_SECONDS = 2
-TERM_SECONDS = 5
-HURRIED = 0.4  # the share of those waits that is left once the node or the command has died
+HURRIED = 0.4  # This share of each wait is left once the node or the command has died.
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
 
@@ -85,7 +83,8 @@ class Keeper:
             threading.Thread(target=_copy, args=(terminal[0], os.dup(1))).start()
         os.closerange(0, 3)  # the pipes are the command's, and must close when it closes them
         self._tell(f"started {self._leader.pid}")
-        self._end_all(launch["first_step"], 1 if self._await_stop() else HURRIED)
+        share = 1 if self._await_stop() else HURRIED
+        self._end_all(launch["first_step"], *(seconds * share for seconds in launch["waits"]))
 
     def _await_stop(self) -> bool:
         """Waits for the end.
@@ -104,16 +103,15 @@ class Keeper:
                 return False
             os.read(self._wakeup, 4096)
 
-    def _end_all(self, first_step: str, patience: float) -> None:
+    def _end_all(self, first_step: str, first_seconds: float, seconds: float) -> None:
         signalled = []
         if first_step == SIGNAL_LEADER and not self._leader_has_exited:
             signalled = [self._leader.pid]
             _signal(signalled, signal.SIGTERM, signal.SIGCONT)
-        if self._all_end_within(0 if first_step == SIGNAL_ALL else FIRST_STEP_SECONDS * patience):
+        if self._all_end_within(0 if first_step == SIGNAL_ALL else first_seconds):
             return
         # A second SIGTERM would cut llama-server's clean-up short. A stopped process needs the SIGCONT.
         _signal([pid for pid in self._family() if pid not in signalled], signal.SIGTERM, signal.SIGCONT)
-        seconds = TERM_SECONDS * patience
         while not self._all_end_within(seconds):
             _signal(self._family(), signal.SIGKILL)
             seconds = 0.1

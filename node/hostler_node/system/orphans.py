@@ -23,11 +23,10 @@ def owner_tag(family: str) -> str:
 
 
 async def end_orphans(family: str) -> None:
-    # A daemon, because reading the environment of a stuck process can block for ever.
+    pids = await asyncio.to_thread(psutil.pids)
+    # The thread is a daemon, because reading the environment of a stuck process can block for ever.
     with suppress(TimeoutError):
-        await asyncio.wait_for(
-            in_daemon_thread(partial(_find_and_kill, family, psutil.pids())), SEARCH_SECONDS
-        )
+        await asyncio.wait_for(in_daemon_thread(partial(_find_and_kill, family, pids)), SEARCH_SECONDS)
 
 
 def _find_and_kill(family: str, pids: list[int]) -> None:

@@ -90,7 +90,8 @@ class Launcher:
     def __init__(self, config: Config) -> None:
         self._environment = inherited_environment(os.environ, config.credentials)
         self.sandbox = Sandbox(config)
-        self.monitor = SandboxMonitor(self.sandbox)
+        self.monitor = SandboxMonitor(self.sandbox, config.timings.sandbox_check)
+        self._stop_seconds = config.timings.stop_request, config.timings.stop_term
         self._folder = config.models.config_dir
         # Scoped to this host and config: a PID seen from another container means nothing here.
         self._family = digest([socket.gethostname(), str(config.file), config.cluster.node_id])
@@ -119,8 +120,9 @@ class Launcher:
             OWNER_VARIABLE: owner_tag(self._family),
         }
         folder = self._folder / (cwd or "")
-        is_bare_name = Path(command[0]).name == command[0]
-        program = shutil.which(command[0], path=environment.get("PATH")) if is_bare_name else None
+        program = None
+        if Path(command[0]).name == command[0]:
+            program = await asyncio.to_thread(shutil.which, command[0], path=environment.get("PATH"))
         arguments = [program or str(folder / os.path.expanduser(command[0])), *command[1:]]
         child, loop = Child(stdout, stderr, share or LoopShare()), asyncio.get_running_loop()
         try:
@@ -130,7 +132,12 @@ class Launcher:
                     lambda: child, *arguments, env=environment, cwd=folder, creationflags=flags
                 )
             else:
-                launch = {"command": arguments, "env": environment, "cwd": str(folder)}
+                launch = {
+                    "command": arguments,
+                    "env": environment,
+                    "cwd": str(folder),
+                    "waits": self._stop_seconds,
+                }
                 confined = {"grants": confinement.grants, "folder": str(confinement.folder)}
                 await child.start_under_keeper(
                     await self._keeper_for(child),

@@ -12,7 +12,7 @@ from hostler_common import __version__
 from hostler_common.backoff import Backoff
 from hostler_common.errors import LinkDown, WrongToken
 from hostler_common.rpc.link import Link
-from hostler_common.rpc.pipes import HEARTBEAT_SECONDS, ROUTE_VERSION, Pipe
+from hostler_common.rpc.pipes import ROUTE_VERSION, Pipe
 from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot
 from hostler_common.tasks import Changes, race, wait_for_event
 from hostler_node.node import Node
@@ -124,7 +124,7 @@ class Uplink:
     async def _report(self, control: Pipe, reported: Snapshot) -> None:
         await control.write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
         while True:
-            changed = await wait_for_event(self._changed, HEARTBEAT_SECONDS)
+            changed = await wait_for_event(self._changed, self._node.config.timings.heartbeat)
             self._changed.clear()
             if changed and (snapshot := self._node.snapshot()) != reported:
                 await control.write(NodeMessage(snapshot=snapshot))

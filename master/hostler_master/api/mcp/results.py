@@ -51,9 +51,6 @@ def call_result(message: RpcMessage, body: bytes) -> bytes:
     result = _members(body)
     if _asks_for_input(message, result):
         return _answer(message, _modern(result, "input_required"))
-    if "content" not in result and ("inputRequests" in result or "requestState" in result):
-        text = f"{message.tool} asks for more input, which its node cannot relay; upgrade that node"
-        result = {"content": [{"type": "text", "text": text}], "isError": True}
     result.setdefault("content", [])
     if message.modern:
         return _answer(message, _modern(result))

@@ -240,7 +240,8 @@ class KoboldCpp(GgufBackend):
             raise UnknownTool(name)
         # All else is a "Parse error". KoboldCpp never restarts a crashed server, so we restart KoboldCpp.
         has_stdio = any(server.command for server in self.launch.spec.servers.values())
-        if has_stdio and not (self._tool_processes and all(map(is_running, self._tool_processes))):
+        running = await asyncio.to_thread(lambda: list(map(is_running, self._tool_processes)))
+        if has_stdio and not (running and all(running)):
             self.needs_restart = True
             raise BackendFailed(
                 f"an MCP server crashed, so {name} failed; the model is restarting", phase=Phase.RUNNING

@@ -162,7 +162,7 @@ async def stdio_streams(
     async with AsyncExitStack() as stack:
         for stream in (deliver, incoming, outgoing, collect):
             stack.enter_context(stream)
-        folder, tasks = ChildFolder(), Tasks()
+        folder, tasks = await asyncio.to_thread(ChildFolder), Tasks()
         stack.push_async_callback(folder.remove)
         await folder.make()
         confinement = await asyncio.to_thread(launcher.sandbox.for_server, definition, folder.path)
