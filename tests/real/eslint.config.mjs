@@ -1,4 +1,4 @@
-// It lies here, beside the packages that it imports. Run ESLint from the root of the checkout.
+// It lies here, beside the packages that it imports. Its patterns start at the root of the checkout.
 import js from "@eslint/js";
 import globals from "globals";
 

@@ -45,6 +45,7 @@ def _forbid_blocking():
     for name, function in guard.functions.items():
         function.can_block_predicate = partial(_may_block, function.can_block_predicate)
         function.can_block_in("fastapi/routing.py", "_extract_endpoint_context")  # It is cached.
+        function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")  # So is an import.
         if "acquire" not in name:  # Starting a thread waits for a lock.
             function.activate()
 

@@ -1,1 +1,1 @@
-"""Child processes, their output, and private files."""
+"""Child processes, and their output."""

@@ -1,1 +1,1 @@
-"""Serves Ollama's API on any engine. Only `route.py` does I/O."""
+"""Serves Ollama's API on any engine. Only `translator.py` does I/O."""
