@@ -40,7 +40,7 @@ class SimulatedNode:
         )
         self.instance = f"instance-{number}"
         self.listeners = set()
-        identity_parts = {f"facet-{facet}": "0" * 32 for facet in range(7)}
+        identity_parts = {f"part-{part}": "0" * 32 for part in range(7)}
         names = model_names(number)
         same = {
             "identity_parts": identity_parts,

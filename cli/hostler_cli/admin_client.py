@@ -96,9 +96,7 @@ class AdminClient:
 
 
 def _trust(ca_file: Path | None, own_ca: Path | None) -> ssl.SSLContext:
-    """Returns a TLS context that trusts the master's own CA beside the usual ones, as the URL may be a
-    proxy's.
-    """
+    """Trusts the master's own CA beside the usual ones, as the URL may be a proxy's."""
     try:
         if ca_file is not None:
             return ssl.create_default_context(cafile=ca_file)

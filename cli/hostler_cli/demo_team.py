@@ -34,9 +34,8 @@ def keep_busy(master: AdminClient, model: str, toolset: str, is_running: Callabl
     with httpx2.Client(base_url=master.url, timeout=60) as http:
         while is_running():
             [name] = random.choices(list(KEYS), weights=(5, 3, 2))
-            with suppress(
-                RequestError, httpx2.HTTPError
-            ):  # the visitor may drain, disable or revoke anything
+            # The visitor may drain, disable or revoke anything.
+            with suppress(RequestError, httpx2.HTTPError):
                 if name == "shop-agent":
                     arguments = {"product": random.choice(PRODUCTS)}
                     agent.mcp(toolset, "tools/call", name="get_price", arguments=arguments)

@@ -95,9 +95,7 @@ def _flag_for(key: str) -> str:
 
 
 async def _ask(config: Config) -> MasterMessage:
-    """Asks each master whether it would admit this node, and returns the first refusal or
-    the last welcome.
-    """
+    """Asks each master to admit this node. Returns the first refusal, or the last welcome."""
     from hostler_node.uplink.masters import ask_to_join
 
     live = LiveConfig(config, read_certificates(config))

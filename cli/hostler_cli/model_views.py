@@ -46,16 +46,16 @@ def show_declarations(rows: list[Row]) -> None:
             for row in rows
         ],
     )
-    if sites := [(row, site) for row in rows for site in row["nodes"]]:
+    if replicas := [(row, node) for row in rows for node in row["nodes"]]:
         print()
         print_table(
             "NAME NODE STATE KEPT VERSION DOWNLOAD",
             [
                 [
-                    *(row["name"], site["node_id"], site["state"], "yes" if site["kept"] else ""),
-                    *(site["version"] or "", download_text(site["download"])),
+                    *(row["name"], node["node_id"], node["state"], "yes" if node["kept"] else ""),
+                    *(node["version"] or "", download_text(node["download"])),
                 ]
-                for row, site in sites
+                for row, node in replicas
             ],
         )
     for row in rows:
@@ -79,7 +79,7 @@ def follow(master: AdminClient, row: Row) -> None:
         say(f"warning: {complaint}", err=True)
     done = with_load_progress(master, public_id, lambda: master.post("load", model=public_id))
     loaded = sorted(
-        {done["node_id"], *(site["node_id"] for site in row["nodes"] if site["state"] == "ready")}
+        {done["node_id"], *(node["node_id"] for node in row["nodes"] if node["state"] == "ready")}
     )
     if len(loaded) < row["replicas"]:
         say(
@@ -92,7 +92,7 @@ def follow(master: AdminClient, row: Row) -> None:
 
 
 def _complaints(row: Row) -> Iterator[str]:
-    return (f"{row['name']} on {site['node_id']}: {site['error']}" for site in row["nodes"] if site["error"])
+    return (f"{row['name']} on {node['node_id']}: {node['error']}" for node in row["nodes"] if node["error"])
 
 
 def _read_again(master: AdminClient, name: str) -> Row:
@@ -131,11 +131,11 @@ class _Bars:
             self._progress.stop()
 
     def show(self, row: Row) -> None:
-        for node_id in self._tasks.keys() - {site["node_id"] for site in row["nodes"]}:
+        for node_id in self._tasks.keys() - {node["node_id"] for node in row["nodes"]}:
             self._progress.remove_task(self._tasks.pop(node_id))
-        for site in row["nodes"]:
-            node_id, state, download = site["node_id"], site["state"], site["download"]
-            text, share = _STATES.get(state, state), float(bool(site["version"]) or state == "staged")
+        for node in row["nodes"]:
+            node_id, state, download = node["node_id"], node["state"], node["download"]
+            text, share = _STATES.get(state, state), float(bool(node["version"]) or state == "staged")
             if download and state == "downloading":
                 text, share = (
                     f"downloading {download_text(download)}",

@@ -136,8 +136,8 @@ def enable(target: Target, model: Model) -> None:
 @with_target
 def forget(target: Target, model: Model) -> None:
     """Free the ID of a model that is gone, for the model that waits for it."""
-    heir = target.connect().post("forget", model=model).get("handed_to")
-    say(f"{model} now names the model that was {heir}" if heir else f"forgot {model}")
+    successor = target.connect().post("forget", model=model).get("handed_to")
+    say(f"{model} now names the model that was {successor}" if successor else f"forgot {model}")
 
 
 @app.command()

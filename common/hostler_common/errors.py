@@ -266,10 +266,7 @@ class DeadlineExceeded(RequestError):
 
 
 def reply_too_large(what: str, limit: int) -> BackendFailed:
-    """Returns the error for a reply over a limit.
-
-    The request is to blame, as any replica would answer it so.
-    """
+    """Returns an error that blames the request, as every replica's reply would be as large."""
     message = f"{what} is over the limit of {limit} bytes"
     return BackendFailed(message, phase=Phase.RUNNING, blame=Blame.REQUEST)
 

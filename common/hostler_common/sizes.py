@@ -9,10 +9,7 @@ _UNITS = {"k": 1024, "m": MB, "g": GB, "t": 1024 * GB}
 
 
 def parse_size(value: object) -> int:
-    """Parses a size with its unit.
-
-    A number alone is refused, as it could be bytes, megabytes or gigabytes.
-    """
+    """Parses a size with its unit. A number alone could be bytes or gigabytes, and is refused."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*([kmgt])(?:i?b|i)?", str(value).strip().lower())
     if found is None:
         raise ValueError("must be a size with its unit, such as 512MB or 7.5GB")

@@ -81,10 +81,7 @@ class ServerConfig:
         return self.include_tools is None or _names(self.include_tools, tool)
 
     def unmatched_filters(self, tools: Iterable[str]) -> list[str]:
-        """Returns the filters that match no tool.
-
-        A misspelt name would leave a tool callable, or missing, in silence.
-        """
+        """Returns the filters that match no tool, as a misspelt one would hide or expose a tool unseen."""
         own = list(tools)
         seen = own + [self.prefix + tool for tool in own]
         return [
@@ -105,10 +102,7 @@ class ServerConfig:
 
 
 def check_values(server: ServerConfig, severity: Severity) -> None:
-    """Refuses values that no process or HTTP request can carry.
-
-    It runs before variables are filled in, and after.
-    """
+    """Refuses values that no process or HTTP request can carry, before and after variables are filled."""
     texts = [server.command, server.url, server.cwd or "", server.env_file or "", *server.args]
     if "\0" in "".join([*texts, *server.env, *server.env.values()]):
         raise EntryError("", "holds a NUL character; remove it", severity)

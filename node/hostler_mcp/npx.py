@@ -23,9 +23,7 @@ def npx_package(server: ServerConfig) -> str:
 
 
 def is_servers_own(line: str) -> bool:
-    """Returns whether a line of output comes from the installed program, and not from npm or a warning of
-    Node's.
-    """
+    """Returns whether a line of output is the installed program's, and not npm's or Node's."""
     return bool(line) and not line.startswith(("npm ", "("))
 
 
@@ -58,10 +56,7 @@ class NpxStarts:
             end_turn(is_installed=False)
 
     async def _wait_for_install(self, package: str) -> bool:
-        """Waits for another server to install the package.
-
-        Returns False if none did, and the caller then goes first.
-        """
+        """Waits for another server to install the package. Returns False if the caller must do that."""
         while package in self._first_starts:
             if await asyncio.shield(self._first_starts[package]):
                 return True

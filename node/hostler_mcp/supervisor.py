@@ -162,10 +162,7 @@ class Supervisor(ABC):
             await self._back_off(RESTART_BACKOFF.delay(failures))
 
     async def _back_off(self, seconds: float) -> None:
-        """Waits before the next attempt.
-
-        A waiting call cuts that short for an HTTP server, as dialling is cheap.
-        """
+        """Waits before the next attempt. A call to an HTTP server ends the wait, as dialling is cheap."""
         self._wanted.clear()
         least = min(seconds, MIN_REDIAL_SECONDS) if self.definition.url else seconds
         await asyncio.sleep(least)

@@ -106,10 +106,7 @@ class Variables:
         return filled
 
     def _command_line(self, server: ServerConfig) -> list[str]:
-        """Splits a `command` that is a whole command line, as Cursor allows.
-
-        A path with a space in it stays whole.
-        """
+        """Splits a `command` that is a whole command line, as in Cursor, but not a path with a space."""
         first, *others = server.command.split()
         is_program = not re.search(r"[/\\$]", first) or os.path.isfile(first)
         if (
@@ -178,10 +175,7 @@ class Variables:
             raise EntryError(key, f"{name} is one of the router's own settings or credentials; {remedy}")
 
     def _input(self, input_id: str, key: str, used: dict[str, str]) -> str:
-        """Reads an editor's `${input:NAME}` from a variable.
-
-        The prefix keeps an input such as `path` from meaning PATH.
-        """
+        """Reads `${input:NAME}` from a variable, whose prefix keeps the input `path` from meaning PATH."""
         name = "MCP_INPUT_" + re.sub(r"[^A-Za-z0-9]", "_", input_id).upper()
         if (value := self._look_up(name, key, used)) is not None:
             return value

@@ -142,12 +142,8 @@ class Handler:
     async def _perform(self, exchange: Exchange, operation: str) -> None:
         if (answer := self._operations.get(operation)) is None:
             raise BadRequest("this node does not know the operation")
-        if operation == "infer":
-            await exchange.read_body(self._limits.inference_bytes)
-        else:
-            await exchange.read_body(
-                MAX_LEARNED_BYTES if operation == "set_learned" else self._limits.control_bytes
-            )
+        limits = {"infer": self._limits.inference_bytes, "set_learned": MAX_LEARNED_BYTES}
+        await exchange.read_body(limits.get(operation) or self._limits.control_bytes)
         await answer(exchange)
 
     async def _use_tools(self, exchange: Exchange) -> None:
@@ -190,10 +186,7 @@ class Handler:
         )
 
     async def _infer(self, exchange: Exchange) -> None:
-        """Relays inference.
-
-        A request that a rollout catches before it has run goes back to the master, and does not fail.
-        """
+        """Relays inference. A request that a rollout catches before it runs goes back to the master."""
         declarations, request = self._declarations, exchange.request
         if request.infer.path not in ROUTES:
             raise BadRequest("this node does not know the route")
@@ -208,11 +201,8 @@ class Handler:
             await relay.answer(TRANSLATORS)
         except RequestError as error:
             is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
-            if (
-                is_about_the_model
-                and error.phase is not Phase.RUNNING
-                and await declarations.has_replaced(model)
-            ):
+            has_run = error.phase is Phase.RUNNING
+            if is_about_the_model and not has_run and await declarations.has_replaced(model):
                 raise _caught_by_rollout(request) from error
             raise
 

@@ -62,10 +62,7 @@ class Node:
         return await asyncio.to_thread(cls, live, await find_devices_in_time(live.config))
 
     async def start(self) -> None:
-        """Scans the models, and starts the node's services.
-
-        Raises ConfigError if the folder of models cannot be read.
-        """
+        """Scans the models, and starts the services. Raises ConfigError if the folder is unreadable."""
         if refuses_servers(self.config):
             log.warning("engines run unconfined, and no tool server starts: %s", CANNOT_CONFINE)
         await self._launcher.end_orphans()

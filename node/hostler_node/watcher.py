@@ -104,9 +104,7 @@ class Watcher:
                 self._config.models.config_dir.mkdir(exist_ok=True)
 
     def _in_use(self) -> dict[str, Model]:
-        """Returns the models that have a backend or tool servers running, which a fault of the disk must not
-        end.
-        """
+        """Returns the models with a running backend or tool server, which a disk fault must not end."""
         loaded = {
             name for name, model in self.scan.engine_models.items() if model.backend in self._runner.residents
         }

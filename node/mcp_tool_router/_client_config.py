@@ -11,10 +11,7 @@ from mcp_tool_router._variables import KEY_VARIABLE
 
 
 def load_servers(path: Path, environ: Mapping[str, str], *, needs_all: bool = False) -> list[ServerConfig]:
-    """Returns the servers that can run.
-
-    It warns of the rest, and raises ValueError if that leaves too few.
-    """
+    """Returns the servers that can run, and warns of the rest. Raises ValueError if too few are left."""
     try:
         with path.open("rb") as handle:
             parsed = parse_client_file(handle.read(MAX_FILE_BYTES + 1))

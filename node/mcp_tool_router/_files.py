@@ -59,9 +59,7 @@ def load_tools(path: str | PathLike[str]) -> list[Any]:
 
 
 def load_cases(path: str | PathLike[str]) -> list[Case]:
-    """Reads JSON Lines if the name ends in `.jsonl`, and otherwise CSV with `question` and `expected`
-    columns.
-    """
+    """Reads a `.jsonl` file as JSON Lines, and any other as CSV with `question` and `expected`."""
     cases = _load(path, [_CASE_COLUMNS])
     if not cases:
         raise ValueError(f"{path}: has no cases; add a question with its expected tool")
@@ -69,10 +67,7 @@ def load_cases(path: str | PathLike[str]) -> list[Case]:
 
 
 def load_log(path: str | PathLike[str]) -> list[Case]:
-    """Reads each `query` with the `tools` that were called, which may be none.
-
-    A file of cases will do too.
-    """
+    """Reads each `query` with the `tools` that were called, if any. A file of cases will do too."""
     entries = _load(path, [_LOG_COLUMNS, _CASE_COLUMNS])
     if not any(entry.expected for entry in entries):
         raise ValueError(f"{path}: has no calls; add a query with the tools that were called")

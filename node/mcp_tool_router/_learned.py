@@ -107,10 +107,7 @@ def has_calls(learned: Learned) -> bool:
 
 @contextmanager
 def locked_sums(learned: Learned) -> Iterator[Sums]:
-    """Yields the sums under their lock, faded up to today.
-
-    It is no method, as users are not offered the sums.
-    """
+    """Yields the sums under their lock, faded to today. It is no method, as the sums are private."""
     with learned._lock:
         learned._sums.fade_to(learned._today())
         yield learned._sums

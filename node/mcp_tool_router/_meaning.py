@@ -52,9 +52,7 @@ class MeaningIndex:
         return _matrix(self._embed_question(questions, query=True), len(questions))
 
     def similarities(self, questions: Sequence[str]) -> tuple[Vectors, Vectors]:
-        """Returns the questions' vectors, and their cosines: a row for each question, and a column for each
-        tool.
-        """
+        """Returns the questions' vectors, and a matrix of their cosines, by question and then by tool."""
         tools = self._tool_vectors()
         vectors = self.vectors(questions)
         if vectors.shape[1] != tools.shape[1]:

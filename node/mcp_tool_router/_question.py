@@ -31,10 +31,7 @@ def trimmed(text: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    """Splits a text into sentences, each of which may ask for another tool.
-
-    It is empty unless there are several.
-    """
+    """Splits a text of several sentences, as each may ask for another tool. One sentence gives none."""
     found = [
         part
         for part in _SENTENCE_END.split(text)

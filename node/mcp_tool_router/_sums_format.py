@@ -31,10 +31,7 @@ def encode(sums: Sums) -> bytes:
 
 
 def decode(data: bytes) -> Sums:
-    """Parses a learned file.
-
-    Raises ValueError, whose message follows the name of where the data came from.
-    """
+    """Parses a learned file. Raises ValueError, with a message that can follow the file's name."""
     try:
         document = json.loads(data)
         if document["kind"] == KIND and document["format"] == FORMAT:

@@ -41,9 +41,7 @@ def _schema_of(tool: Any) -> Any:
 
 
 def built_in_name(tool: Any) -> str | None:
-    """Returns the name of a tool that the provider defines, such as web search, which has no
-    text to rank by.
-    """
+    """Returns the name of a provider's own tool, such as web search, which has no text to rank by."""
     kind, name = _get(tool, "type"), _get(tool, "name")
     if isinstance(name, str):
         return name if isinstance(kind, str) and _ANTHROPIC_BUILT_IN.fullmatch(kind) else None

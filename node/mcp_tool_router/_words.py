@@ -70,9 +70,7 @@ def tokenize(text: str) -> list[str]:
 
 
 def match_strength(query_word: str, doc_word: str, mode: Match = "fuzzy") -> float:
-    """Returns 1.0 for equal words, 0.9 if one is a prefix of the other, 0.7 for a similar
-    spelling, else 0.
-    """
+    """Returns 1.0 for equal words, 0.9 for a prefix, 0.7 for a similar spelling, and otherwise 0."""
     if query_word == doc_word:
         return 1.0
     shorter, longer = sorted((query_word, doc_word), key=len)

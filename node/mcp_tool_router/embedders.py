@@ -90,9 +90,7 @@ def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
         encoder = load_encoder(library, _ONNX_COPIES.get(model, model), options)
 
     def embed_one(text: str) -> Any:
-        """Embeds one text alone, as int8 scales are set for a whole batch, whose texts would
-        sway each other.
-        """
+        """Embeds one text alone, as a batch shares its int8 scales, and its texts would sway each other."""
         return next(iter(encoder.embed([text])))
 
     def embed(texts: Sequence[str], *, query: bool) -> Any:

@@ -35,7 +35,7 @@ def start(fleet, hub):
 
 
 def states(row):
-    return {site["node_id"]: site["state"] for site in row["nodes"]}
+    return {node["node_id"]: node["state"] for node in row["nodes"]}
 
 
 def test_the_command_follows_a_download_during_which_clients_are_told_to_wait(fleet, hub, start):
@@ -229,7 +229,7 @@ def test_a_rollout_under_load_fails_no_request_and_one_that_cannot_load_changes_
         assert set(outcomes) == {"one-Q1_0.gguf"}
         row = master.apply("M", weights=TWO, replicas=replicas, parallel=1)
     assert set(outcomes) == {"one-Q1_0.gguf", "two-Q2_0.gguf"} and outcomes[-1] == "two-Q2_0.gguf"
-    assert {site["version"] for site in row["nodes"]} == {row["version"]}
+    assert {node["version"] for node in row["nodes"]} == {row["version"]}
     assert {(each["public_id"], *each["aliases"]) for each in master.rows()} == {("M",)}
     assert (
         len({start["node"] for start in fleet.events("start") if "broken-Q3" in " ".join(start["argv"])}) == 1

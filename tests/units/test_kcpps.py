@@ -206,7 +206,7 @@ TOOLS = servers({"command": "/usr/bin/node", "env": {"A": "1"}})
 
 
 @pytest.mark.parametrize(
-    ("change", "facet"),
+    ("change", "part"),
     [
         ({"model_param": "copy.gguf", "threads": 3, "gpulayers": 1, "port": 2, "usecuda": ["1"]}, None),
         ({"mcp_enabled": True, "router_gpus": 0.5, "router_ttl": 5, "router_pinned": True}, None),
@@ -224,12 +224,12 @@ TOOLS = servers({"command": "/usr/bin/node", "env": {"A": "1"}})
         (servers({"command": "/usr/bin/deno", "env": {"A": "1"}}), "mcp_servers"),
     ],
 )
-def test_what_counts_in_a_models_identity(scan, change, facet):
+def test_what_counts_in_a_models_identity(scan, change, part):
     before, after = (scan(settings).models["M"] for settings in (TOOLS, TOOLS | change))
     assert [
         name for name in before.identity_parts if before.identity_parts[name] != after.identity_parts[name]
-    ] == [facet] * bool(facet)
-    assert (before.identity == after.identity) == (facet is None)
+    ] == [part] * bool(part)
+    assert (before.identity == after.identity) == (part is None)
     named = [
         scan({**settings, "router_identity": "one"}).models["M"].identity
         for settings in (TOOLS, TOOLS | change)

@@ -22,11 +22,11 @@ class TwoMasters:
             for name in names:
                 registry.join(NodeConnection(name, "", "", "", snapshot))
 
-    def holders_after_each_turn(self, *, with_sightings=True):
+    def holders_after_each_turn(self, *, with_heartbeats=True):
         holders = []
         for registry, other in (self.registries, self.registries[::-1]) * 3:
             self.now += 1
-            if with_sightings:
+            if with_heartbeats:
                 registry.peers.apply_heartbeats(
                     [MasterHeartbeat("other", self.now, other.connected())], self.now
                 )
@@ -46,9 +46,9 @@ def test_masters_do_not_undo_each_others_writes():
 
 def test_beside_a_release_that_lists_no_nodes_a_write_is_undone_once_an_hour_at_most():
     masters = TwoMasters()
-    masters.holders_after_each_turn(with_sightings=False)
+    masters.holders_after_each_turn(with_heartbeats=False)
     masters.now += 2 * LONG_GONE_SECONDS
-    assert masters.holders_after_each_turn(with_sightings=False) == ["ab", "a", "ab", "ab", "ab", "ab"]
+    assert masters.holders_after_each_turn(with_heartbeats=False) == ["ab", "a", "ab", "ab", "ab", "ab"]
 
 
 def test_a_node_that_no_master_has_had_for_an_hour_is_forgotten():

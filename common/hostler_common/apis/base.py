@@ -52,9 +52,7 @@ class ApiRoute:
     usage: UsageFormat | None
     is_json: bool = True  # Any other body is relayed untouched, with the client's own Content-Type.
     always_streams: bool = False
-    model_is_optional: bool = (
-        False  # Its clients may have no field for one, and get the only model that fits.
-    )
+    model_is_optional: bool = False  # Without one, a request gets the only model that fits.
     takes_prompt: bool = False  # It has a bare `prompt`, and no messages.
     takes_template_kwargs: bool = False
     has_usage_option: bool = False  # A stream reports usage only if `stream_options` asks for it.
@@ -96,10 +94,7 @@ class RequestFields(msgspec.Struct):
     fallbacks: msgspec.Raw = msgspec.Raw()
 
     def asks_for_usage(self) -> bool:
-        """Returns whether the client wants usage in its stream.
-
-        Malformed options count as asking, so that they reach the engine as they were sent.
-        """
+        """Malformed `stream_options` count as asking, so that they reach the engine as they were sent."""
         try:
             options = _decode_options(self.stream_options or b"null")
         except ValueError:

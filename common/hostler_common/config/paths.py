@@ -7,10 +7,7 @@ ON_WINDOWS = os.name == "nt"
 
 
 def resolve_path(text: str, base: Path, *, windows: bool = ON_WINDOWS) -> Path:
-    """Resolves a path, starting a relative one at `base`.
-
-    Raises ValueError for a path that cannot work on this system.
-    """
+    """Resolves a path, starting a relative one at `base`. Raises ValueError if it cannot work here."""
     if "\0" in text:
         raise ValueError("a path cannot hold a NUL character; remove it")
     as_windows = PureWindowsPath(text)

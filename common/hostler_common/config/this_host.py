@@ -17,9 +17,8 @@ def interfaces() -> list[IPv4Interface]:
     for name, addresses in psutil.net_if_addrs().items():
         for each in (each for each in addresses if each.family == socket.AF_INET):
             interface = IPv4Interface(f"{each.address}/{each.netmask or 32}")
-            if not (interface.is_loopback or interface.is_link_local) and (
-                name not in links or links[name].isup
-            ):
+            is_up = name not in links or links[name].isup
+            if is_up and not (interface.is_loopback or interface.is_link_local):
                 found.append((name.startswith(_LOCAL_BRIDGES), interface.ip.is_global, interface))
     return [interface for *_, interface in sorted(found, key=lambda each: each[:2])]
 

@@ -17,10 +17,7 @@ M = TypeVar("M", bound=Message)
 
 
 class Pipe(Protocol):
-    """A two-way stream of messages, for one reader and one writer.
-
-    Both methods raise LinkDown once it has ended.
-    """
+    """A two-way stream of messages, for one reader and one writer. It raises LinkDown at its end."""
 
     async def read(self, kind: type[M]) -> M: ...
 

@@ -41,10 +41,7 @@ class Stage(StrEnum):
 
 
 def declared_identity(name: str) -> str:
-    """Returns an identity that all versions share, so that a rollout keeps the public ID.
-
-    Stores hold these.
-    """
+    """Returns the stored identity of all a declaration's versions, so that a rollout keeps its ID."""
     return hashlib.sha256(f"declaration {name}".encode()).hexdigest()[:32]
 
 

@@ -15,10 +15,7 @@ _BUILT_IN = re.compile(r"(inference|admin)(-[0-9]+)?|anonymous")
 
 
 def add(earlier: list[StoredKey], new: StoredKey) -> list[StoredKey]:
-    """Adds a key.
-
-    A name whose key has ended can be used again. Its old secrets stay, to be told why they fail.
-    """
+    """Adds a key, perhaps under an ended key's name. The old secrets stay, to be told why they fail."""
     if _BUILT_IN.fullmatch(new.name):
         raise Conflict(f"{new.name} is a built-in name; choose another")
     if any(key.replaced_at is None and not why_ended(key, new.created_at) for key in earlier):
@@ -55,10 +52,7 @@ def _current(keys: list[StoredKey], name: str) -> StoredKey:
 
 
 def _replaced(keys: list[StoredKey], when: float) -> list[StoredKey]:
-    """Marks secrets as replaced.
-
-    An overlap that is still running is cut short too, so that one rotation can end a leak.
-    """
+    """Marks secrets as replaced, and cuts short any overlap, so that one rotation can end a leak."""
     return [
         replace(key, replaced_at=when) for key in keys if key.replaced_at is None or key.replaced_at > when
     ]

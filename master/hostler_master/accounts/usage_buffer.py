@@ -11,10 +11,7 @@ _UNUSED = Activity()
 
 
 class UsageBuffer:
-    """Holds usage until the store has it.
-
-    Each count is in exactly one place: the open rows, a sealed batch, or the store.
-    """
+    """Holds unsaved usage. Each count is in one place only: the open rows, a batch, or the store."""
 
     def __init__(self, writer: str) -> None:
         self.batches: list[Batch] = []  # sealed and not yet saved, the oldest first

@@ -1,6 +1,4 @@
-"""Saves the usage buffer in the store, hears what other masters have saved, and answers
-questions about it.
-"""
+"""Saves this master's usage in the store, reads what other masters have saved, and answers queries."""
 
 import asyncio
 import logging
@@ -32,10 +30,7 @@ _UNSAVED_FILES = "unsaved-usage-*.json"
 
 
 class UsageRecorder:
-    """Owns the usage buffer.
-
-    A batch stays in it until the store has confirmed it, so none is lost or doubled.
-    """
+    """Owns the usage buffer. A batch stays until the store confirms it, so none is lost or doubled."""
 
     def __init__(self, store: Store, folder: Path) -> None:
         """`folder` takes what cannot be saved at a stop, until the next start."""
@@ -48,10 +43,7 @@ class UsageRecorder:
         self._saving = asyncio.Lock()
 
     async def load(self) -> None:
-        """Reads the stored totals, and any usage that an earlier process could not save.
-
-        Raises StoreError.
-        """
+        """Reads the stored totals, and any usage that an earlier process left unsaved."""
         await self._exchange(None)
         self.buffer.inherit(await asyncio.to_thread(self._read_unsaved))
 

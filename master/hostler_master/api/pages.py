@@ -22,10 +22,7 @@ _PAGE_HEADERS = {
 
 
 def page_routes() -> APIRouter:
-    """Returns the dashboard's routes.
-
-    Every address that they give out is relative, so that a proxy may put them under any prefix.
-    """
+    """Returns the dashboard's routes. Their addresses are relative, so a proxy may add any prefix."""
     routes, folder = APIRouter(include_in_schema=False), files("hostler_master") / "ui"
     routes.get("/")(_greet)
     page = (folder / "index.html").read_bytes()

@@ -29,10 +29,7 @@ PAUSE_IN_PASSES = 10  # so that a large cluster that keeps changing costs a tent
 
 
 class Controller:
-    """Drives rollouts.
-
-    Every master runs one. A step is stored only if its row is unchanged, so none needs to lead.
-    """
+    """Drives rollouts on every master. None leads, as a step is stored only if its row is unchanged."""
 
     def __init__(
         self, cache: DeclarationCache, registry: Registry, ledger_cache: LedgerCache, sessions: NodeSessions
@@ -155,10 +152,7 @@ def _is_about_to_load(node: NodeConnection | None, name: str) -> bool:
 
 
 def _as_sent_to(node: NodeConnection, version: Version) -> bytes:
-    """Encodes a version for a node.
-
-    A node that will refuse it is sent the names of the keys at fault, and not their secrets.
-    """
+    """Encodes a version for a node, without the values of the keys that the node will refuse."""
     if node.snapshot.from_master != "any":
         blanked = dict.fromkeys(keys_beyond_hub(version.document), "")
         version = replace(version, document=version.document | blanked)

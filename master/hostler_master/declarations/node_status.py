@@ -59,11 +59,8 @@ def _node_status(row: Declaration, identity: str, node: NodeConnection, is_selec
     if replica and replica.key[1] != identity:
         replica = None  # the node's own file
     stage, error = Stage.WAITING, ""
-    if (
-        observed
-        and row.target
-        and (observed.assignment.version, observed.assignment.applied) == (row.target.id, row.applied)
-    ):
+    target = row.target and (row.target.id, row.applied)
+    if observed and (observed.assignment.version, observed.assignment.applied) == target:
         stage, error = _STAGES.get(observed.stage, Stage.WAITING), observed.error
     elif observed and observed.revision > row.revision:
         error = "it holds a later declaration than this master's store; if that lasts, apply it again"

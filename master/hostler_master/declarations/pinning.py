@@ -25,7 +25,7 @@ async def pin_weights(reference: Reference, nodes: Sequence[NodeConnection], lim
         raise BadRequest(f"weights: {error}") from None
     except RequestError as error:
         failures = [error]
-    able = [m for m in nodes if m.snapshot.from_master != "none"]
+    able = [node for node in nodes if node.snapshot.from_master != "none"]
     remote, tasks = [node for node in able if node.address != "local"], Tasks()
     asked = [tasks.spawn(_ask(node, reference, limits)) for node in remote[:MAX_NODES_ASKED]]
     try:

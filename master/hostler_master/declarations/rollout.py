@@ -25,10 +25,7 @@ _GIVEN_UP = (Stage.FAILED, Stage.REFUSED)
 def next_step(
     row: Declaration, statuses: Mapping[str, NodeStatus], may_return: Callable[[str], bool], *, sees_all: bool
 ) -> Declaration:
-    """`may_return` is for a node that is not among `statuses`.
-
-    Without `sees_all`, some have yet to rejoin.
-    """
+    """Returns the row after the rollout's next step. `sees_all` is false while nodes have yet to rejoin."""
     chosen = [status for status in statuses.values() if status.is_selected and not status.is_stopping]
     active = [status for status in chosen if status.is_in_service]
     if failed := failure_that_stops(row, chosen):
@@ -37,16 +34,13 @@ def next_step(
         row = replace(row, is_proven=True)
     if row.turn and not _is_at_work(statuses.get(row.turn), row.turn, may_return):
         row = replace(row, turn="")
-    if row.turn or (
-        row.is_rolling_out and any(status.serving and status.stage in ARRIVING for status in active)
-    ):
+    is_downloading = any(status.serving and status.stage in ARRIVING for status in active)
+    if row.turn or (row.is_rolling_out and is_downloading):
         return row
     if row.is_rolling_out and not row.is_proven:
         return _begin_proof(row, [status for status in active if status.stage is Stage.STAGED])
-    if loaded := next(
-        (status for status in chosen if status.stage is Stage.STAGED and status.is_resident), None
-    ):
-        return replace(row, turn=loaded.node_id)
+    if loaded := [status for status in chosen if status.stage is Stage.STAGED and status.is_resident]:
+        return replace(row, turn=loaded[0].node_id)
     if row.is_rolling_out and sees_all and not any(status.stage in CHANGING for status in active):
         row = replace(row, stable=row.wanted, spare="")
     if row.is_moving and not row.is_rolling_out and any(_has_taken_over(row, status) for status in active):
@@ -57,10 +51,8 @@ def next_step(
 def failure_that_stops(row: Declaration, chosen: Iterable[NodeStatus]) -> NodeStatus | None:
     """Returns a node whose failure ends the rollout, if there is one."""
     for status in chosen if row.is_rolling_out else ():
-        matters = (status.node_id == row.turn and not status.is_stopping) or (
-            status.serving and status.is_in_service
-        )
-        if matters and status.stage in _GIVEN_UP:
+        has_its_turn = status.node_id == row.turn and not status.is_stopping
+        if (has_its_turn or (status.serving and status.is_in_service)) and status.stage in _GIVEN_UP:
             return status
     return None
 

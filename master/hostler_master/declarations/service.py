@@ -70,10 +70,7 @@ class Declarations:
         return self.cache.declared
 
     async def apply(self, name: str, values: dict[str, Any], *, refresh: bool) -> Declaration:
-        """Stores a declaration.
-
-        With `refresh`, its weights are resolved again although their name is the same.
-        """
+        """Stores a declaration. With `refresh`, unchanged `hf:` weights are resolved again."""
         if not NAME.fullmatch(name):
             raise BadRequest(NAME_RULE)
         document = checked_document(values)
@@ -93,11 +90,7 @@ class Declarations:
             if node.departed_at is not None:
                 return True
             observed = node.observed_states.get(name)
-            return (
-                observed is not None
-                and observed.assignment.applied >= stamp
-                and observed.stage != Stage.WAITING
-            )
+            return bool(observed and observed.assignment.applied >= stamp and observed.stage != Stage.WAITING)
 
         await self._registry.changes.wait_until(lambda: all(map(has_answered, nodes)), ANSWER_SECONDS)
         return self.cache.rows[name]

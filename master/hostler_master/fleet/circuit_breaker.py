@@ -19,10 +19,7 @@ class CircuitBreaker:
         return now < self.open_until
 
     def attempted(self, now: float) -> None:
-        """Notes a request.
-
-        After an open period one request probes the replica, and the others stay away meanwhile.
-        """
+        """Notes a request. After an open period it probes the replica, while the others stay away."""
         self._open_if_failing(now)
 
     def succeeded(self) -> None:

@@ -27,10 +27,7 @@ class KnownNodes:
         self._expected: dict[str, KnownNode] = {}  # known at the start, and not heard of since
 
     async def load(self, holders: Iterable[str]) -> None:
-        """`holders` come from the ledger, which is all that a store from before the table of known nodes has.
-
-        Raises StoreError.
-        """
+        """Reads the table. `holders` are the ledger's nodes, which an older store has in its place."""
         self._saved = {node.node_id: node for node in await self._client.run(node_table.read)}
         self._expected = {node_id: KnownNode(node_id) for node_id in holders} | self._saved
 

@@ -18,7 +18,7 @@ class PeerMasters:
         self.dead_masters: list[str] = []
         self._beats: dict[str, tuple[int, float]] = {}  # by master, with when we first saw that beat
         self._last_seen: dict[str, float] = {}  # for each node in the ledger
-        self._holdings: set[tuple[ModelKey, str]] = set()
+        self._held: set[tuple[ModelKey, str]] = set()
 
     def apply_heartbeats(self, others: Iterable[MasterHeartbeat], now: float) -> bool:
         """Returns whether `elsewhere` has changed."""
@@ -35,12 +35,10 @@ class PeerMasters:
 
     def follow(self, ledger: Ledger, now: float) -> None:
         """Notes the nodes that are new in the ledger as seen, as no heartbeat may have listed them."""
-        observed_states = {
-            (entry.key, node) for entry in ledger.entries for node in (*entry.holders, *entry.leavers)
-        }
-        self._last_seen = {node: self._last_seen.get(node, now) for _, node in observed_states}
-        self._last_seen |= {node: now for _, node in observed_states - self._holdings}
-        self._holdings = observed_states
+        held = {(entry.key, node) for entry in ledger.entries for node in (*entry.holders, *entry.leavers)}
+        self._last_seen = {node: self._last_seen.get(node, now) for _, node in held}
+        self._last_seen |= {node: now for _, node in held - self._held}
+        self._held = held
 
     def long_gone(self, connected: Collection[str], now: float) -> set[str]:
         for node in self._last_seen.keys() & {*connected, *self.elsewhere}:

@@ -1,6 +1,7 @@
 """Chooses among the replicas of one model, and counts leases on them. No I/O."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.replicas import Replica
@@ -40,39 +41,29 @@ class Pool:
     def __init__(self) -> None:
         self.replicas: dict[str, Replica] = {}  # by node ID
         self._warm: list[Replica] | None = None
-        self._has_mcp: bool | None = None
-        self._load_failed_after_eviction: bool | None = None
-        self._toolsets: list[str] | None = None
         self._turn = 0
         self._saturated_since: float | None = None
         self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
 
     def changed(self) -> None:
-        self._warm = self._has_mcp = self._load_failed_after_eviction = None
-        self._toolsets = None
+        self._warm = None
+        for cached in ("has_mcp", "toolsets", "load_failed_after_eviction"):
+            vars(self).pop(cached, None)
 
-    @property
+    @cached_property
     def has_mcp(self) -> bool:
-        if self._has_mcp is None:
-            self._has_mcp = any(replica.mcp for replica in self.replicas.values())
-        return self._has_mcp
+        return any(replica.mcp for replica in self.replicas.values())
 
-    @property
+    @cached_property
     def toolsets(self) -> list[str]:
         """The names of those that it uses. A toolset uses itself."""
-        if self._toolsets is None:
-            reports = (replica.report for replica in self.replicas.values() if replica.mcp)
-            self._toolsets = sorted({name for report in reports for name in report.toolsets})
-        return self._toolsets
+        reports = (replica.report for replica in self.replicas.values() if replica.mcp)
+        return sorted({name for report in reports for name in report.toolsets})
 
-    @property
+    @cached_property
     def load_failed_after_eviction(self) -> bool:
         """Whether some replica has lately evicted a model, and then failed to load."""
-        if self._load_failed_after_eviction is None:
-            self._load_failed_after_eviction = any(
-                replica.report.load_failed_after_eviction for replica in self.replicas.values()
-            )
-        return self._load_failed_after_eviction
+        return any(replica.report.load_failed_after_eviction for replica in self.replicas.values())
 
     def count_busy(self, replica: Replica, change: int) -> None:
         was_warm = replica.is_warm
@@ -100,9 +91,7 @@ class Pool:
         if best is None:
             chosen = self.cheapest(is_fit) or self.cheapest(is_allowed)
         else:
-            last = (
-                self.replicas.get(self._conversations.get(conversation)) if conversation is not None else None
-            )
+            last = None if conversation is None else self.replicas.get(self._conversations.get(conversation))
             if last and last.is_warm and is_fit(last) and last.busy < best.busy + 2 * last.slots:
                 best = last
             chosen = self._spill(best, now, is_fit) or best

@@ -27,10 +27,7 @@ class RefusedNode:
 
 
 class RefusedNodes:
-    """Remembers refused nodes.
-
-    Anyone who reaches the port can add to it, so it is bounded, and none of it is trusted.
-    """
+    """Remembers refused nodes. Anyone who reaches the port adds to it, so it is bounded and untrusted."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

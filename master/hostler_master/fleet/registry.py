@@ -99,7 +99,9 @@ class Registry:
     def drop_long_gone(self) -> list[str]:
         cutoff = self.clock() - LONG_GONE_SECONDS
         gone = [
-            name for name, m in self.nodes.items() if m.departed_at is not None and m.departed_at < cutoff
+            name
+            for name, node in self.nodes.items()
+            if node.departed_at is not None and node.departed_at < cutoff
         ]
         for name in gone:
             del self.nodes[name]
@@ -121,7 +123,9 @@ class Registry:
         return {node_id: self.nodes[node_id].stopping for node_id in self._offers}
 
     def downloading(self, local_id: str) -> list[NodeConnection]:
-        return [m for m in self.nodes.values() if local_id in m.downloads and m.departed_at is None]
+        return [
+            node for node in self.nodes.values() if local_id in node.downloads and node.departed_at is None
+        ]
 
     def view(self) -> ClusterView:
         """Returns a copy of the cluster's state that is safe to read from another thread."""

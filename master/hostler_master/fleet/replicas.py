@@ -21,13 +21,9 @@ class NodeConnection:
     link: Link | None = None
     heartbeat: route_pb2.Heartbeat = field(default_factory=route_pb2.Heartbeat)
     replicas: dict[str, "Replica"] = field(default_factory=dict)  # by local ID
-    observed_states: dict[str, route_pb2.ObservedState] = field(
-        default_factory=dict
-    )  # by the declaration's name
+    observed_states: dict[str, route_pb2.ObservedState] = field(default_factory=dict)  # by declaration
     downloads: dict[str, route_pb2.Download] = field(default_factory=dict)  # by local ID
-    last_sent: dict[str, tuple[int, route_pb2.Assignment]] = field(
-        default_factory=dict
-    )  # the last that we sent
+    last_sent: dict[str, tuple[int, route_pb2.Assignment]] = field(default_factory=dict)  # by declaration
     leases: int = 0
     stopping: bool = False
     drained: bool = False

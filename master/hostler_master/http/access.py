@@ -114,8 +114,7 @@ class Access:
             )
         # A page can point its own DNS name at us, so a matching name proves nothing by itself.
         trusted_name = _is_literal(host) or not (keyless or self._on_loopback)
-        # A proxy may have replaced Host. Browsers send Sec-Fetch-NodeStatus only to HTTPS and loopback
-        # addresses.
+        # A proxy may have replaced Host. Browsers send Sec-Fetch-Site only over HTTPS and on loopback.
         is_own = origin.partition("://")[2] == host or headers.get(b"sec-fetch-site") == b"same-origin"
         if not (is_own and trusted_name):
             raise Forbidden(

@@ -92,10 +92,7 @@ class HttpPort:
             task.cancel()
 
     async def _abort_stalled_clients(self) -> None:
-        """Drops clients that have stopped reading.
-
-        It goes by connection, as the end of a reply can stall after its request is over.
-        """
+        """Drops connections whose clients have stopped reading, even after their request has ended."""
         while True:
             pause = min(self._limits.stall_timeout / 4, 1)
             await asyncio.sleep(pause)

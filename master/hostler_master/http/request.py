@@ -108,10 +108,7 @@ class HttpRequest:
         )
 
     async def _gunzip(self, packed: bytes, limit: int, setting: str) -> bytes:
-        """Decompresses a body.
-
-        It first reserves the size that the gzip trailer declares, and makes no more.
-        """
+        """Decompresses a body to at most the size that its gzip trailer declares, which it reserves."""
         size = min(int.from_bytes(packed[-4:], "little"), limit)
         self._hold(size)
         inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)

@@ -44,10 +44,7 @@ class LessonCache:
         await self.store.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
 
     async def catch_up(self) -> None:
-        """Saves new lessons, publishes those that are due, and reads what other masters have published.
-
-        Raises StoreError.
-        """
+        """Saves new lessons, publishes those that are due, and reads those of other masters."""
         async with self._changing:
             await self._save()
             await self._read()
@@ -73,10 +70,7 @@ class LessonCache:
         return any(steps.is_due(subject, now) for subject in self.subjects.values())
 
     async def _save(self) -> None:
-        """Saves the waiting lessons.
-
-        A batch whose outcome is unknown is sent again, and at worst counts twice.
-        """
+        """Saves the waiting lessons. A batch of unknown outcome is sent again, and may count twice."""
         for _ in range(2):  # one that failed before, and then what has come since
             if not self._unconfirmed:
                 self._unconfirmed, self.inbox = self.inbox, Inbox()

@@ -78,9 +78,8 @@ class LearningSync:
         subject = self._cache.subjects.get(name)
         if subject is None or subject.published <= progress.revision or progress.sending is not None:
             return
-        has_waited = (
-            time.monotonic() >= progress.began + RETRY_SECONDS or not subject.lessons
-        )  # or it was reset
+        was_reset = not subject.lessons
+        has_waited = was_reset or time.monotonic() >= progress.began + RETRY_SECONDS
         if not self._cache.store.error and (has_waited or not progress.error):
             progress.began = time.monotonic()
             progress.sending = self._tasks.spawn(self._send(node, name, subject.published, progress))

@@ -22,10 +22,7 @@ class Aliases:
         return {name: ids for name, ids in seen.items() if ids}
 
     def models_of(self, name: str, caller: Caller) -> Sequence[str]:
-        """Returns an alias's public IDs that the key may use, in the order to try.
-
-        It is empty for any other name.
-        """
+        """Returns the public IDs of an alias that the key may use, in order. Any other name has none."""
         if (ids := self._settings.aliases.get(name)) is None:
             return ()
         if not (seen := self._seen(ids, caller)):

@@ -38,10 +38,7 @@ class Dispatcher:
             record.jobs += len(record.attempts) > earlier_attempts
 
     async def _send_to_alias(self, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
-        """Tries an alias's models in turn.
-
-        If every model fails, the error is that of the first that exists.
-        """
+        """Tries an alias's models in turn. If all fail, it raises the error of the first that exists."""
         named, failure = ", ".join(job.models), None
         while True:
             try:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.fleet.peer_masters import BEAT_SECONDS
+from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.store import public_ids
 from hostler_master.store.client import StoreClient
@@ -73,6 +74,11 @@ class LedgerCache:
         entry = self.by_id.get(public_id)
         return entry.ids[0] if entry else public_id
 
+    def look_up(self, public_id: str) -> tuple[LedgerEntry | None, Pool | None]:
+        """Returns a model's entry, and its replicas on connected nodes."""
+        entry = self.by_id.get(public_id)
+        return entry, self._registry.pools.get(entry.key) if entry else None
+
     def is_caught_up(self) -> bool:
         """Returns whether all that the nodes have reported has its public IDs, as far as the store allows."""
         return bool(self.store_error) or self._offers_version == self._registry.offers_version
@@ -104,10 +110,8 @@ class LedgerCache:
         registry, last = self._registry, self._heartbeat
         if not self._store.is_shared or not (at_once or registry.uptime - self._exchanged_at >= BEAT_SECONDS):
             return False
-        self._heartbeat, self._exchanged_at = (
-            MasterHeartbeat(last.master, last.beat + 1, registry.connected()),
-            registry.uptime,
-        )
+        self._heartbeat = MasterHeartbeat(last.master, last.beat + 1, registry.connected())
+        self._exchanged_at = registry.uptime
         others = await self._client.call(
             partial(self._store.exchange, self._heartbeat, registry.peers.dead_masters)
         )

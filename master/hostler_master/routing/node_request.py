@@ -121,9 +121,7 @@ def _as_error(failure: Failure) -> RequestError:
 
 
 def _is_well_formed(reply: Reply) -> bool:
-    text = (
-        reply.content_type + "".join([*reply.headers, *reply.headers.values()])
-        if reply.headers
-        else reply.content_type
-    )
+    text = reply.content_type
+    if reply.headers:
+        text += "".join([*reply.headers, *reply.headers.values()])
     return 200 <= reply.status <= 599 and text.isascii() and text.isprintable()

@@ -81,8 +81,7 @@ class Resolver:
         return own_id if public_id in self._ledger_cache.by_id else ""
 
     def has_several_replicas(self, public_id: str) -> bool:
-        entry = self._ledger_cache.by_id.get(public_id)
-        pool = self._registry.pools.get(entry.key) if entry else None
+        _, pool = self._ledger_cache.look_up(public_id)
         return pool is not None and len(pool.replicas) > 1
 
     @property
@@ -129,10 +128,10 @@ class Resolver:
         await self._registry.changes.wait_until(lambda: all(map(agrees, replicas)), SNAPSHOT_SECONDS)
 
     def _look_up(self, public_id: str) -> tuple[LedgerEntry | None, Pool | None]:
-        entry = self._ledger_cache.by_id.get(public_id)
+        entry, pool = self._ledger_cache.look_up(public_id)
         if entry is not None and entry.disabled:
             raise NotFound(f'model "{public_id}" was not found: it is disabled')
-        return entry, None if entry is None else self._registry.pools.get(entry.key)
+        return entry, pool
 
     async def _recheck_broken(self, public_id: str) -> None:
         """Has a node read a broken file again, so that a fix works at once and a fault gives its cause."""
@@ -154,11 +153,7 @@ class Resolver:
             offered = any(name == public_id for name, _ in self._registry.pools)
             if offered:
                 return Unavailable(f"{public_id} is new, and gets its public ID when the store is back")
-        if (
-            entry
-            and entry.holders
-            and (refused := self._registry.refused.offering(entry.local_id, entry.holders))
-        ):
+        if entry and entry.holders and (refused := self._registry.refused.offering(local_id, entry.holders)):
             node = f"node {refused.node_id}" if refused.node_id else "its node"
             return Unavailable(
                 f"{public_id} has no replica that is up, as {node} is refused: {refused.reason}"

@@ -30,7 +30,7 @@ class _Move(NamedTuple):
 
 
 class ToolHomes:
-    """The one owner of where tool calls go. Placement asks it, and status reads it.
+    """The one owner of where tool calls go. The picker asks it, and status reads it.
 
     Tool servers hold state, so a home stays for as long as it can take calls. A model's home is
     stored, so that masters agree on it. An affinity key's home is computed, and cached in memory.
@@ -49,10 +49,7 @@ class ToolHomes:
         return move.new if move and move.old == entry.home else entry.home
 
     async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """Returns the model's home, moved first if it cannot take calls.
-
-        Only a new home must suit the job.
-        """
+        """Returns the model's home, moved first if it cannot take calls. Only a new one must suit the job."""
         if pool.toolsets:
             return await self._for_toolset_user(job, entry, pool)
         if home := _usable(pool, self.node_of(entry), job):

@@ -114,10 +114,7 @@ class ClusterStatus:
         return [choice for choice in (own | aliases).values() if choice.chats or choice.has_tools]
 
     def replicas(self, caller: Caller) -> Iterator[ReplicaRow]:
-        """Captures the replicas as they are now.
-
-        Their rows are made lazily, so another thread can do that slow part.
-        """
+        """Captures the replicas now, and makes their rows lazily, so that a thread can do that part."""
         found = sorted(self.replica_lister.facts(caller), key=lambda facts: (facts.name, facts.node_id or ""))
         return (replica_row(facts, caller) for facts in found)
 
@@ -130,24 +127,18 @@ class ClusterStatus:
         return next(filter(None, (self._served(public_id, caller) for public_id in ids)), None)
 
     def _served(self, public_id: str, caller: Caller) -> Served | None:
-        entry = self._ledger_cache.by_id.get(public_id)
-        pool = self._registry.pools.get(entry.key) if entry else None
-        if (
-            entry is None
-            or pool is None
-            or not entry.weights
-            or entry.disabled
-            or not caller.sees(entry.ids[0])
-        ):
+        entry, pool = self._ledger_cache.look_up(public_id)
+        if not (entry and pool and entry.weights) or entry.disabled or not caller.sees(entry.ids[0]):
             return None
         replicas = pool.replicas.values()
         oldest = min(replicas, key=lambda each: each.report.created)
         return Served(oldest, [replica for replica in replicas if replica.is_loaded])
 
     def _is_up(self, public_id: str) -> bool:
-        entry = self._ledger_cache.by_id.get(public_id)
-        pool = self._registry.pools.get(entry.key) if entry and not entry.disabled else None
-        return pool is not None and any(replica.node.accepts_requests for replica in pool.replicas.values())
+        entry, pool = self._ledger_cache.look_up(public_id)
+        if entry is None or pool is None or entry.disabled:
+            return False
+        return any(replica.node.accepts_requests for replica in pool.replicas.values())
 
 
 def _chats(pool: Pool) -> bool:

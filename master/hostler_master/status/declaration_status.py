@@ -83,7 +83,7 @@ class DeclarationStatus:
             progress = "failed", "no node of this master takes it; ask another master about its nodes"
         else:
             progress = _progress(row, nodes, has_id=entry is not None)
-        picker = {key: value for key, value in (("nodes", row.nodes), ("replicas", row.replicas)) if value}
+        placement = {key: value for key, value in (("nodes", row.nodes), ("replicas", row.replicas)) if value}
         files = version.pin.files if version.pin else ()
         return DeclarationRow(
             name=row.name,
@@ -91,7 +91,7 @@ class DeclarationStatus:
             state=progress[0],
             error=progress[1] or None,
             version=version.id,
-            document=_without_secrets(version.document) | picker,
+            document=_without_secrets(version.document) | placement,
             commit=version.pin.commit if version.pin else None,
             files=[FileRow(path=file.path, size=file.size, hash=file.hash) for file in files],
             size=version.pin.size if version.pin else 0,
@@ -100,7 +100,7 @@ class DeclarationStatus:
             nodes=[
                 NodeStatusRow(
                     node_id=status.node_id,
-                    state=_site_state(status),
+                    state=_node_state(status),
                     version=status.serving or None,
                     kept=status.node_id in row.kept_on,
                     download=download_row(connections[status.node_id], row.name)
@@ -153,7 +153,7 @@ def _causes(by_node: list[tuple[str, str]]) -> str:
     return "; ".join(f"{', '.join(nodes[:10])}: {cause}" for cause, nodes in list(groups.items())[:5])
 
 
-def _site_state(status: NodeStatus) -> str:
+def _node_state(status: NodeStatus) -> str:
     if not status.is_selected:
         return "leaving"
     if status.stage is not Stage.CURRENT:

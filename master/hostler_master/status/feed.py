@@ -22,7 +22,7 @@ from hostler_master.status.table import Table
 from hostler_master.status.traffic import Traffic, traffic_row
 
 MAX_VIEWS = 16
-IDLE_BOARD_SECONDS = 60
+IDLE_VIEW_SECONDS = 60
 ROWS_PER_SECOND = 2500  # that a view compares, so a small cluster is shown at once and a large one cheaply
 MAX_STALE_SECONDS = 3
 WORK_BETWEEN_PAUSES = 500  # about 2 ms
@@ -78,7 +78,7 @@ class Feed:
             return {"cursor": self._cursors.at(view.revision), "whole": is_whole, "tables": tables}
 
     def drop_idle(self) -> None:
-        cutoff = self._clock() - IDLE_BOARD_SECONDS
+        cutoff = self._clock() - IDLE_VIEW_SECONDS
         self._views = {scope: view for scope, view in self._views.items() if view.read_at > cutoff}
 
     def _view_for(self, caller: Caller) -> _SharedView:

@@ -1,7 +1,7 @@
 """Prometheus metrics. A label's value comes from the cluster or from an admin, never from a client."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
@@ -14,7 +14,15 @@ from hostler_master.routing.record import RequestRecord
 from hostler_master.status.rows import DeviceRow, NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_RANKING_SECONDS = (0.001, *_SECONDS[:8])
 _PLACE = ["model", "node"]
+_REPLICA_METRICS = [  # The last column is the field of a replica's row.
+    (GaugeMetricFamily, "leases", "Requests that this master has on a replica", "leases"),
+    (GaugeMetricFamily, "queue_depth", "Requests waiting on a node", "queued"),
+    (GaugeMetricFamily, "model_loaded", "1 while a replica is loaded", "loaded"),
+    (CounterMetricFamily, "loads", "Backend starts", "loads"),
+    (CounterMetricFamily, "evictions", "Unloads to make room", "evictions"),
+]
 _DEVICE_GAUGES: list[tuple[str, str, Callable[[DeviceRow], float | None]]] = [
     ("up", "1 while models can be placed on a device", lambda device: not device.error),
     ("memory_total_bytes", "A device's memory", lambda device: device.total),
@@ -30,36 +38,16 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         by_operation = [*_PLACE, "operation"]
+        counter = partial(Counter, namespace="hostler", registry=registry)
+        histogram = partial(Histogram, namespace="hostler", registry=registry, buckets=_SECONDS)
         self._families: dict[str, Any] = {
-            "requests": Counter("hostler_requests", "Requests", [*by_operation, "status"], registry=registry),
-            "errors": Counter(
-                "hostler_errors", "Requests that ended in an error", [*_PLACE, "code"], registry=registry
-            ),
-            "tool_calls": Counter(
-                "hostler_tool_calls", "Tool calls", [*_PLACE, "outcome"], registry=registry
-            ),
-            "tokens": Counter("hostler_tokens", "Tokens", [*_PLACE, "key", "kind"], registry=registry),
-            "latency": Histogram(
-                "hostler_request_seconds",
-                "Time to a reply's end",
-                by_operation,
-                buckets=_SECONDS,
-                registry=registry,
-            ),
-            "first_token": Histogram(
-                "hostler_first_token_seconds",
-                "Time to a stream's first event",
-                _PLACE,
-                buckets=_SECONDS,
-                registry=registry,
-            ),
-            "ranking": Histogram(
-                "hostler_ranking_seconds",
-                "Time to rank tools",
-                _PLACE,
-                buckets=(0.001, *_SECONDS[:8]),
-                registry=registry,
-            ),
+            "requests": counter("requests", "Requests", [*by_operation, "status"]),
+            "errors": counter("errors", "Requests that ended in an error", [*_PLACE, "code"]),
+            "tool_calls": counter("tool_calls", "Tool calls", [*_PLACE, "outcome"]),
+            "tokens": counter("tokens", "Tokens", [*_PLACE, "key", "kind"]),
+            "latency": histogram("request_seconds", "Time to a reply's end", by_operation),
+            "first_token": histogram("first_token_seconds", "Time to a stream's first event", _PLACE),
+            "ranking": histogram("ranking_seconds", "Time to rank tools", _PLACE, buckets=_RANKING_SECONDS),
         }
         # `labels()` takes a lock and builds a tuple of strings on every call.
         self._series = cache(lambda family, *labels: self._families[family].labels(*labels))
@@ -117,21 +105,8 @@ class _Gauges(Collector):
         self._store_is_up = store_is_up
 
     def collect(self) -> Iterable[Metric]:
-        for family, field in (
-            (
-                GaugeMetricFamily(
-                    "hostler_leases", "Requests that this master has on a replica", labels=_PLACE
-                ),
-                "leases",
-            ),
-            (GaugeMetricFamily("hostler_queue_depth", "Requests waiting on a node", labels=_PLACE), "queued"),
-            (
-                GaugeMetricFamily("hostler_model_loaded", "1 while a replica is loaded", labels=_PLACE),
-                "loaded",
-            ),
-            (CounterMetricFamily("hostler_loads", "Backend starts", labels=_PLACE), "loads"),
-            (CounterMetricFamily("hostler_evictions", "Unloads to make room", labels=_PLACE), "evictions"),
-        ):
+        for kind, name, description, field in _REPLICA_METRICS:
+            family = kind(f"hostler_{name}", description, labels=_PLACE)
             for row in self._replicas:
                 family.add_metric([row.public_id or "", row.node_id or ""], getattr(row, field))
             yield family

@@ -72,10 +72,7 @@ class ReplicaLister:
         self._namesakes: dict[str, list[LedgerEntry]] = {}  # by local ID
 
     def facts(self, caller: Caller) -> Iterator[ReplicaFacts]:
-        """Yields the facts of each replica that the caller may see.
-
-        The cluster may change between two of them.
-        """
+        """Yields the facts of each replica that the caller may see. The cluster may change meanwhile."""
         everything = self._all_facts()
         return (
             (each for each in everything if caller.sees(each.name))
@@ -146,10 +143,7 @@ class ReplicaLister:
         return next((each for each in self._namesakes.get(name, ()) if node_id in each.holders), None)
 
     def _other_copy(self, replica: Replica) -> str:
-        """Returns a node whose copy of the toolset differs, if any.
-
-        A toolset keeps its ID through edits, so nothing else shows that.
-        """
+        """Returns a node whose copy of the toolset differs, which the toolset's ID never shows."""
         pool = self._registry.pools.get(replica.key)
         first = next(iter(pool.replicas.values())) if pool else replica
         return "" if first.report.toolset_digest == replica.report.toolset_digest else first.node.node_id

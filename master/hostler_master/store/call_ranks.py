@@ -29,9 +29,7 @@ def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], RankCounts],
     if not ranks:
         return
     rows = [{"hour": hour, "subject": subject, **_sums(calls)} for (hour, subject), calls in ranks.items()]
-    insert = upsert(connection, _table)
-    added = {name: _table.c[name] + insert.excluded[name] for name in _SUMS}
-    connection.execute(insert.on_conflict_do_update(index_elements=["hour", "subject"], set_=added), rows)
+    upsert(connection, _table, ["hour", "subject"], rows, adds=True)
     connection.execute(_table.delete().where(_table.c.hour < int((now - KEPT_DAYS * DAY) // HOUR)))
 
 

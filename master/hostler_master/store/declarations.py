@@ -99,10 +99,7 @@ def encrypt_plain_rows(connection: sql.Connection, keys: DataKeys) -> None:
 def _select(
     connection: sql.Connection, cipher: MultiFernet | None, condition: sql.ColumnElement[bool]
 ) -> list[Declaration]:
-    """Reads declarations.
-
-    A row that cannot be decrypted is left out, and stays as it is until its name is applied again.
-    """
+    """Reads declarations. A row that cannot be decrypted is left out until its name is applied again."""
     rows = []
     for name, _, document in connection.execute(sql.select(_table).where(condition)):
         try:
@@ -120,16 +117,7 @@ def _write(
 ) -> list[Declaration]:
     assert cipher is not None
     written = [msgspec.structs.replace(row, revision=revision) for row in rows]
-    values = [
-        {
-            "name": row.name,
-            "revision": revision,
-            "document": cipher.encrypt(msgspec.json.encode(row)).decode(),
-        }
-        for row in written
-    ]
-    if values:
-        insert = upsert(connection, _table)
-        changes = {name: insert.excluded[name] for name in ("revision", "document")}
-        connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=changes), values)
+    encrypted = {row.name: cipher.encrypt(msgspec.json.encode(row)).decode() for row in written}
+    values = [{"name": name, "revision": revision, "document": text} for name, text in encrypted.items()]
+    upsert(connection, _table, ["name"], values)
     return written

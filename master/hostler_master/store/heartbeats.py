@@ -6,6 +6,8 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sql
 
+from hostler_master.store.revisions import upsert
+
 _table = sql.table(
     "hostler_sightings", sql.column("master"), sql.column("beat", sql.BigInteger), sql.column("nodes")
 )
@@ -21,9 +23,8 @@ def exchange(
     connection: sql.Connection, ours: MasterHeartbeat, forget: Collection[str]
 ) -> list[MasterHeartbeat]:
     """Stores our row, deletes those of the masters in `forget`, and returns the others."""
-    values = {"beat": ours.beat, "nodes": msgspec.json.encode(ours.nodes).decode()}
-    if not connection.execute(_table.update().where(_table.c.master == ours.master).values(values)).rowcount:
-        connection.execute(_table.insert().values(master=ours.master, **values))
+    nodes = msgspec.json.encode(ours.nodes).decode()
+    upsert(connection, _table, ["master"], [{"master": ours.master, "beat": ours.beat, "nodes": nodes}])
     if forget:
         connection.execute(_table.delete().where(_table.c.master.in_(forget)))
     rows = connection.execute(sql.select(_table).where(_table.c.master != ours.master))

@@ -95,7 +95,4 @@ def _write(connection: sql.Connection, keys: Sequence[StoredKey], revision: int)
         }
         for key in keys
     ]
-    if rows:
-        insert = upsert(connection, _table)
-        changes = {name: insert.excluded[name] for name in ("revision", "ends_at", "document")}
-        connection.execute(insert.on_conflict_do_update(index_elements=["digest"], set_=changes), rows)
+    upsert(connection, _table, ["digest"], rows)

@@ -55,8 +55,7 @@ def begin_change(connection: sql.Connection) -> int:
 
 
 def write_subject(connection: sql.Connection, subject: Subject) -> None:
-    insert = upsert(connection, _subjects).values(subject._asdict())
-    connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=subject._asdict()))
+    upsert(connection, _subjects, ["name"], [subject._asdict()])
 
 
 def append(connection: sql.Connection, revision: int, lines: Mapping[str, Sequence[str]]) -> None:

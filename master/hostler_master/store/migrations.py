@@ -147,10 +147,7 @@ def create_roster(connection: sql.Connection) -> None:
 
 
 def create_data_keys(connection: sql.Connection) -> None:
-    """Creates the table of data keys.
-
-    `declarations.encrypt_plain_rows` encrypts the rows at the master's start.
-    """
+    """Creates the table of data keys, with which the master encrypts declarations as it starts."""
     sql.Table(
         "hostler_data_keys",
         sql.MetaData(),

@@ -1,7 +1,4 @@
-"""The table of nodes that have joined, by which a master that restarts knows whom it is missing.
-
-It blocks.
-"""
+"""The table of nodes that have joined, by which a restarted master knows which are missing. It blocks."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -24,11 +21,7 @@ def read(connection: sql.Connection) -> list[KnownNode]:
 
 
 def change(connection: sql.Connection, joined: Collection[KnownNode], gone: Collection[str]) -> None:
-    if joined:
-        insert = upsert(connection, _table)
-        latest = {"address": insert.excluded.address, "version": insert.excluded.version}
-        # In order, so that two masters which save the same nodes cannot deadlock.
-        rows = [node._asdict() for node in sorted(joined)]
-        connection.execute(insert.on_conflict_do_update(index_elements=["node_id"], set_=latest), rows)
+    # They are sorted, so that two masters which save the same nodes cannot deadlock.
+    upsert(connection, _table, ["node_id"], [node._asdict() for node in sorted(joined)])
     if gone:
         connection.execute(_table.delete().where(_table.c.node_id.in_(gone)))

@@ -11,10 +11,7 @@ _SQLALCHEMY_SPELLINGS = re.compile(r"[?&]host=.*&host=|[?&]options=-c\+")
 
 
 def connection_parameters(address: str, environment: Mapping[str, str], timeout: int) -> dict[str, str]:
-    """Returns the parameters for connecting.
-
-    What the URL or libpq's variables set wins over our defaults. Raises StoreError.
-    """
+    """Returns our defaults, overridden by the URL and by libpq's variables. Raises StoreError."""
     given = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
     given |= _read(address.partition("://")[2])
     limits = f"-c statement_timeout={timeout}s -c idle_in_transaction_session_timeout=10s"

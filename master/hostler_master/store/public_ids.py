@@ -154,10 +154,7 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
 def _track_holders(
     name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView, undecided: set[str]
 ) -> list[LedgerEntry]:
-    """Notes what each connected node now holds, unless that is undecided.
-
-    Returns the models never seen before.
-    """
+    """Notes what each connected node holds, unless that is undecided, and returns the new models."""
     known = {entry.identity: entry for entry in entries}
     newcomers = []
     unchanged = {node for node, offer in offers.items() if not offer.identity} | undecided
@@ -204,10 +201,7 @@ def _edited_last(
 
 
 def _follow_last_edit(entry: LedgerEntry, edited: set[str], entries: list[LedgerEntry]) -> None:
-    """Moves an ID to the edited model.
-
-    The replicas that are drained or down keep the old model, which gets another ID.
-    """
+    """Moves an ID to the edited model. Replicas that are drained or down get another ID."""
     successors = [other for other in entries if not edited.isdisjoint(other.holders)]
     if len(successors) == 1 and edited.isdisjoint(entry.holders):
         holders = entry.holders

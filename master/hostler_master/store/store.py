@@ -68,10 +68,7 @@ class Store:
             return int(connection.execute(sql.select(_table.c.revision)).scalar_one()) != revision
 
     def update(self, edit: Callable[[Ledger], T]) -> tuple[int, Ledger, T]:
-        """Applies `edit` to the newest ledger, as often as it takes.
-
-        Returns the revision, the ledger and the outcome.
-        """
+        """Applies `edit` to the newest ledger, with retries. Returns the revision, ledger and outcome."""
         for _ in range(MAX_SWAP_ATTEMPTS):
             with self._transaction() as connection:
                 row = connection.execute(sql.select(_table)).one()

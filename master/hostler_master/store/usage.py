@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import last_revision, next_revision, upsert
+from hostler_master.store.revisions import insert_for, last_revision, next_revision, upsert
 
 HOUR, DAY = 3600, 86_400
 HOURLY_DAYS = 35  # after these, a day's rows are merged into that of its first hour
@@ -141,12 +141,7 @@ def _sums() -> list[sql.Label[int]]:
 
 
 def _add_counts(connection: sql.Connection, rows: list[dict[str, Any]]) -> None:
-    if rows:
-        insert = upsert(connection, _usage)
-        sums = {name: _usage.c[name] + insert.excluded[name] for name in COUNTS}
-        connection.execute(
-            insert.on_conflict_do_update(index_elements=["hour", "key", "model"], set_=sums), rows
-        )
+    upsert(connection, _usage, ["hour", "key", "model"], rows, adds=True)
 
 
 def _add_activity(connection: sql.Connection, batch: Batch, revision: int) -> None:
@@ -160,7 +155,7 @@ def _add_activity(connection: sql.Connection, batch: Batch, revision: int) -> No
         row.update(day=day, tokens=earlier + counted.prompt_tokens + counted.completion_tokens)
     if not rows:
         return
-    insert = upsert(connection, _activity)
+    insert = insert_for(connection, _activity)
     old, new = _activity.c, insert.excluded
     changes = {
         "revision": new.revision,

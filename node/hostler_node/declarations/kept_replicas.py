@@ -30,10 +30,7 @@ class KeptReplicas:
         self._tasks = Tasks()
 
     def follow(self, names: Collection[str]) -> None:
-        """Loads the named models if they have stopped, and unloads any that is no longer named.
-
-        Call it often.
-        """
+        """Loads the named models that have stopped, and unloads those no longer named. Call it often."""
         runner, now = self._runner, time.monotonic()
         released, self._kept = self._kept.difference(names), set(names)
         runner.keep_loaded(names)
@@ -42,9 +39,8 @@ class KeptReplicas:
         specs = {runner.models[name].backend for name in self._kept & runner.models.keys()}
         for spec, failure in list(self._failures.items()):
             # A failure is reported for a while after the release too, or two such nodes would take turns.
-            if runner.ready_backend(spec) or (
-                spec not in specs and now - failure.at > LOAD_BACKOFF.max_seconds
-            ):
+            has_expired = spec not in specs and now - failure.at > LOAD_BACKOFF.max_seconds
+            if has_expired or runner.ready_backend(spec):
                 del self._failures[spec]
                 self._on_change()
         for spec in specs:
@@ -54,12 +50,8 @@ class KeptReplicas:
 
     def error(self, name: str) -> str:
         model = self._runner.models.get(name)
-        failure = (
-            self._failures.get(model.backend)
-            if model and not self._runner.ready_backend(model.backend)
-            else None
-        )
-        return failure.cause if failure else ""
+        failure = self._failures.get(model.backend) if model else None
+        return failure.cause if model and failure and not self._runner.ready_backend(model.backend) else ""
 
     def forget_failure(self, name: str) -> None:
         if model := self._runner.models.get(name):

@@ -59,10 +59,7 @@ class Reconciler:
         watcher.listeners.append(self._due.set)
 
     async def restore(self) -> None:
-        """Reads the saved declarations, before the first scan.
-
-        What `models.from_master` no longer allows is left out.
-        """
+        """Reads the saved declarations that `models.from_master` still allows, before the first scan."""
         await asyncio.to_thread(self._saved.load)
         for name, versions in self._saved.declared.items():
             serving, wanted = (None if not each or self._refusal_of(each) else each for each in versions)
@@ -145,10 +142,8 @@ class Reconciler:
         return reason_to_refuse(version.document, self._config.models.from_master)
 
     def _take(self, entry: _Entry, desired_state: DesiredState) -> None:
-        if (desired_state.assignment.version, desired_state.assignment.applied) != (
-            entry.assignment.version,
-            entry.assignment.applied,
-        ):
+        new, old = desired_state.assignment, entry.assignment
+        if (new.version, new.applied) != (old.version, old.applied):
             try:
                 version = msgspec.json.decode(desired_state.version, type=Version)
                 entry.refusal = self._refusal_of(version)
@@ -231,12 +226,10 @@ class Reconciler:
         try:
             await self._offer()
             scan = self._watcher.scan
-            if not isinstance(model := scan.models.get(name), EngineModel) or model is not scan.versions.get(
-                (name, version.id)
-            ):
-                raise BackendFailed(
-                    scan.error(name) or self._watcher.folder_error or "its files have changed"
-                )
+            model = scan.models.get(name)
+            if not isinstance(model, EngineModel) or model is not scan.versions.get((name, version.id)):
+                cause = scan.error(name) or self._watcher.folder_error
+                raise BackendFailed(cause or "its files have changed")
             await self._runner.load(model.backend)
             entry.serving = version
         except RequestError as error:

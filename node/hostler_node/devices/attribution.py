@@ -24,10 +24,7 @@ class DeviceUser:
 
 
 class Attribution(Generic[K]):
-    """Divides one device's used memory.
-
-    It remembers the last division, as the next may have to start from it.
-    """
+    """Divides one device's used memory. It keeps the last division, from which the next may start."""
 
     def __init__(self) -> None:
         self.others = 0

@@ -18,10 +18,7 @@ from hostler_node.system.processes import output_of
 
 @dataclass
 class Devices:
-    """The node's devices, by index in `backend.gpus`.
-
-    A node without that list has one device, 0, which is all that it sees.
-    """
+    """The node's devices, by index in `backend.gpus`. Without that list, all count as the device 0."""
 
     config: Config
     visibility: Visibility

@@ -67,9 +67,7 @@ class Visibility:
         return changes
 
     def _entry(self, name: str, gpu: int) -> str:
-        """Returns what stands for a GPU in one variable, or "" if that variable's inherited
-        value lacks it.
-        """
+        """Returns a GPU's entry in one variable, or "" if the inherited value lacks that GPU."""
         if name in (CUDA, HIP) and name not in self.environ:
             # HIP obeys either, and vLLM refuses two that differ.
             name = self.limited_by if self.limited_by in (CUDA, HIP) else name

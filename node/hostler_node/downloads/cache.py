@@ -81,10 +81,7 @@ class Cache:
         return all(self.has(pin, file) for file in pin.files)
 
     def register(self, pin: Pin) -> None:
-        """Records a pin before any of its files is written, so that none is left without an owner.
-
-        Raises OSError.
-        """
+        """Records a pin before its files are written, so that each has an owner. Raises OSError."""
         for name in ("partial", "locks"):
             (self._own / name).mkdir(parents=True, exist_ok=True)
         _write_for_all(self.pin_file(key_of(pin)), msgspec.json.encode(pin))
@@ -98,10 +95,7 @@ class Cache:
         return [pin for _, pin in sorted(found, key=lambda each: each[0])]
 
     def claim(self, keys: set[str]) -> None:
-        """Tells other nodes which files are in use.
-
-        Call it often. It writes only after a change, or when the claim is due for renewal.
-        """
+        """Tells other nodes which files are in use. It writes only after a change, or to renew."""
         is_due = bool(keys) and time.monotonic() - self._claimed_at > RENEW_CLAIM_SECONDS
         if keys == self._claimed and not is_due:
             return
@@ -123,10 +117,7 @@ class Cache:
             self._has_warned = True
 
     def claimed_keys(self) -> set[str]:
-        """Returns the keys that any node uses.
-
-        Raises OSError, as a claim that cannot be read may name anything.
-        """
+        """Returns the keys that any node uses. Raises OSError if a claim, which may name any, is unread."""
         keys = set(self._claimed)
         for file in (self._own / "claims").glob("[0-9a-f]*"):
             with suppress(FileNotFoundError):

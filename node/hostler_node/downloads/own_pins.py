@@ -32,10 +32,7 @@ class OwnPins:
         self._pins[reference] = pin
 
     def save(self, *, may_forget: bool) -> list[Pin]:
-        """Saves the pins after a scan, and returns them.
-
-        With `may_forget`, it drops those that no file names.
-        """
+        """Saves and returns the pins after a scan. `may_forget` drops those that no file names."""
         used, self._used = self._used, set()
         for reference in self._pins.copy().keys() - used if may_forget else ():
             del self._pins[reference]

@@ -61,9 +61,7 @@ class Transfer:
             raise Unavailable(f"{cause}; fix that, or move models.cache_dir") from None
 
     def _await_room(self, arriving: list[Pin]) -> None:
-        """Makes room, and retries briefly, as a model that was just removed is claimed until its backend
-        stops.
-        """
+        """Makes room. It retries briefly, as a removed model stays claimed until its backend stops."""
         for tries in range(TRIES_FOR_ROOM - 1):
             with suppress(Unavailable):
                 return make_room(self._cache, self._pin, arriving)

@@ -17,6 +17,7 @@ from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Problem, RequestError, UnknownTool
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
+from hostler_common.tasks import race
 from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.dialect import Dialect
@@ -188,9 +189,7 @@ class Backend(ABC):
         return None
 
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
-        """Returns the tools that it hosts itself, as MCP has them, and what is wrong with any server, by
-        name.
-        """
+        """Returns the MCP tools that it hosts itself, and the error of each server that has one."""
         return [], {}
 
     async def call_tool(self, name: str, arguments: msgspec.Raw) -> ToolResult:
@@ -198,13 +197,8 @@ class Backend(ABC):
 
     async def wait(self) -> str:
         """Returns when any of its processes ends, saying how."""
-        waits = [asyncio.ensure_future(process.wait()) for process in self.processes]
-        try:
-            ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            return ended.pop().result()
-        finally:
-            for wait in waits:
-                wait.cancel()
+        how: str = await race(*(process.wait() for process in self.processes))
+        return how
 
     async def stop(self) -> None:
         try:

@@ -51,10 +51,7 @@ class Command(UnknownServer):
 
     @classmethod
     def locate(cls, spec: ModelSpec) -> str:
-        """Finds the weights.
-
-        Without `weights`, a GGUF in the command serves as well, for the identity and the estimate.
-        """
+        """Finds the weights for the identity and the estimate: `weights`, or a GGUF in the command."""
         named = (
             spec.origin.file.parent / word.rpartition("=")[2]
             for word in spec.args
@@ -72,10 +69,7 @@ class Command(UnknownServer):
 
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
-        """Reads the card from the GGUF.
-
-        The server may not use the template that we found, so that proves nothing against a request.
-        """
+        """Reads the card from the GGUF. The server may use another template, so it rules nothing out."""
         header, serves = header_of(spec.weights.model), {Task.COMPLETION: True}
         if header is not None and header.cannot_generate:
             serves = {Task.COMPLETION: False, Task(header.purpose): True}

@@ -35,9 +35,7 @@ _JOINED_BYTES = 16 * 1024
 
 
 async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
-    """Yields a body in two views. aiohttp joins the first piece of a body to the headers, which would hold a
-    large body twice.
-    """
+    """Yields a body in two views, as aiohttp copies the first piece to join it to the headers."""
     yield memoryview(body)[:_JOINED_BYTES]
     yield memoryview(body)[_JOINED_BYTES:]
 
@@ -83,10 +81,7 @@ class Endpoint:
         await self._session.close()
 
     async def check_health(self) -> None:
-        """Asks for the server's health.
-
-        Raises DeadlineExceeded if it is silent, and another RequestError if it is unhealthy.
-        """
+        """Raises DeadlineExceeded if the server is silent, and another RequestError if it is unhealthy."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 status, _ = await self.fetch("GET", self._health_path, None, HEALTH_BYTES)

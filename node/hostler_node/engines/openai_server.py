@@ -43,11 +43,8 @@ class OpenAiServer(Backend):
         typed, folder = spec.weights.model, spec.origin.file.parent
         path = resolve_path(typed, folder)
         is_hub_name = _HUB_NAME.fullmatch(typed) and not typed.lower().endswith((".gguf", ".safetensors"))
-        return (
-            typed
-            if not typed or (is_hub_name and not (folder / typed.partition("/")[0]).exists())
-            else str(path)
-        )
+        is_on_the_hub = is_hub_name and not (folder / typed.partition("/")[0]).exists()
+        return typed if not typed or is_on_the_hub else str(path)
 
     @classmethod
     def weight_files(cls, path: Path) -> list[Path]:

@@ -165,22 +165,15 @@ class ReplyParser:
             self._add_to_call(part, position)
         text, thinking = delta.content or "", delta.reasoning_content or delta.reasoning or ""
         logprobs = (choice.logprobs.content if choice.logprobs else None) or []
-        return (
-            [Piece(text, thinking, logprobs, len(data))]
-            if text or thinking or logprobs or delta.tool_calls
-            else []
-        )
+        is_empty = not (text or thinking or logprobs or delta.tool_calls)
+        return [] if is_empty else [Piece(text, thinking, logprobs, len(data))]
 
     def _add_to_call(self, piece: _CallDelta, position: int) -> None:
         call = self.calls.setdefault(position if piece.index is None else piece.index, ToolCallParts())
         function = piece.function or _Function()
         arguments = function.arguments or ""
         call.id, call.name = call.id or piece.id or "", call.name or function.name or ""
-        call.arguments.append(
-            arguments
-            if isinstance(arguments, str)
-            else msgspec.json.encode(arguments).decode(errors="replace")
-        )
-        self.count_held(
-            len(call.arguments[-1]) + len(piece.id or "") + len(function.name or "") + _CALL_BYTES
-        )
+        if not isinstance(arguments, str):
+            arguments = msgspec.json.encode(arguments).decode(errors="replace")
+        call.arguments.append(arguments)
+        self.count_held(len(arguments) + len(piece.id or "") + len(function.name or "") + _CALL_BYTES)

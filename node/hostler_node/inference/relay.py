@@ -101,9 +101,7 @@ class Relay:
 
     async def pass_on(self, lease: BackendLease, request: BackendRequest) -> None:
         if self.route.is_json and not self.infer.is_from_admin:
-            request = BackendRequest(
-                request.route, lease.backend.without_admin_fields(request.body), request.own_fields
-            )
+            request = request._replace(body=lease.backend.without_admin_fields(request.body))
         with await self.send(lease, request) as answer:
             if answer.status >= 400:
                 await answer.relay_error(await answer.read())

@@ -10,10 +10,7 @@ from hostler_common.apis.base import Task
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What is known of a model.
-
-    None, zero and empty all mean unknown. A request is refused only for what is known.
-    """
+    """What is known of a model. None, zero and empty mean unknown, for which no request is refused."""
 
     family: str = ""
     parameter_size: str = ""
@@ -25,7 +22,5 @@ class ModelCard:
     takes_tools: bool | None = None
     thinks: bool | None = None
     capabilities: tuple[str, ...] = ()  # only where the server itself lists them
-    serves: Mapping[Task, bool] = field(
-        default_factory=dict
-    )  # A task that is left out is for the backend to say.
+    serves: Mapping[Task, bool] = field(default_factory=dict)  # The backend decides any other task.
     template_file: Path | None = None

@@ -126,10 +126,7 @@ def read_header(path: Path) -> Header:
 
 
 def header_of(location: str) -> Header | None:
-    """Returns a GGUF's header, or None for a URL or a file that we cannot read.
-
-    The engine may still load it, or say why not.
-    """
+    """Returns a GGUF's header, or None for a URL or an unreadable file, which the engine may still load."""
     try:
         return read_header(Path(location))
     except (OSError, ValueError):

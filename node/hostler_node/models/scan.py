@@ -33,9 +33,7 @@ class Scan:
         return {name: model for name, model in self.models.items() if isinstance(model, EngineModel)}
 
     def findings(self, name: str) -> list[Finding]:
-        """Returns what is wrong with a usable model's tools, as far as that shows without
-        starting a server.
-        """
+        """Returns the faults in a usable model's tools that show without starting a server."""
         model = self.models[name]
         found = [
             *model.tools.findings,
@@ -50,10 +48,7 @@ class Scan:
         return f"{text}; it serves with its last good settings meanwhile" if name in self.kept else text
 
     def with_problems(self, problems: Mapping[str, list[Problem]], in_use: Mapping[str, Model]) -> "Scan":
-        """Returns the scan with these models marked as broken.
-
-        A broken one that is in use stays as it is in `in_use`.
-        """
+        """Returns the scan with these models marked as broken, except that those `in_use` are kept."""
         broken = {**self.broken, **problems, **self.kept}
         kept = {name: broken.pop(name) for name in broken.keys() & in_use.keys()}
         models = {name: model for name, model in self.models.items() if name not in broken}

@@ -86,10 +86,7 @@ def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
 
 
 def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
-    """Builds the model that the node serves.
-
-    Raises ConfigError if a variable cannot be filled in, or the engine refuses an option.
-    """
+    """Builds the model that the node serves. Raises ConfigError for a bad variable or option."""
     variables, engine = node_variables(config), ENGINES.get(spec.engine)
     filled_in: dict[str, str] = {}
 

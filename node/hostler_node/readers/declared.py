@@ -24,11 +24,7 @@ class Declared(NamedTuple):
 
 
 class DeclaredModels:
-    def __init__(
-        self,
-        config: Config,
-        fingerprints: Fingerprints,
-    ) -> None:
+    def __init__(self, config: Config, fingerprints: Fingerprints) -> None:
         self._config = config
         self._builder = Builder(config, fingerprints)
         self._parsed: dict[tuple[str, str], ModelSpec] = {}
@@ -63,11 +59,9 @@ class DeclaredModels:
             outcome = error.problems
         except OSError as error:
             outcome = [Problem("", "weights", f"cannot be read ({error.strerror})")]
-        return (
-            [replace(problem, file=DECLARATION) for problem in outcome]
-            if isinstance(outcome, list)
-            else outcome
-        )
+        if isinstance(outcome, list):
+            return [replace(problem, file=DECLARATION) for problem in outcome]
+        return outcome
 
     def _parse(self, name: str, version: Version, file: Path) -> ModelSpec:
         if (name, version.id) not in self._parsed:

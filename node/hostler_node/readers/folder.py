@@ -46,10 +46,7 @@ class ModelFolder:
         self._parsed: dict[Path, tuple[bytes, ModelSpec | Toolset | list[Problem]]] = {}
 
     def scan(self) -> Scan:
-        """Reads the folder.
-
-        An unchanged model stays the same object. Raises ConfigError if the folder is unreadable.
-        """
+        """Reads the folder, or raises ConfigError. An unchanged model stays the same object."""
         scan = self._scan_once()
         if self._usable - {*scan.models, *scan.downloads}:
             # An editor empties or renames a file while it saves it. That must not unload the model.
@@ -127,10 +124,7 @@ class ModelFolder:
             return [Problem(str(file), "", f"cannot be read ({error.strerror}); check the file")]
 
     def _parse(self, file: Path) -> ModelSpec | Toolset:
-        """Parses a file, unless its bytes are unchanged.
-
-        A failure is cached too, as a file with comments is slow to parse.
-        """
+        """Parses a file whose bytes have changed. A failure is cached too, as comments are slow to parse."""
         if not file.is_file():
             raise OSError(0, "Not a regular file")
         with file.open("rb") as handle:

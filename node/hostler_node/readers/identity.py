@@ -15,15 +15,12 @@ from hostler_node.system.digest import digest
 def identity_parts(
     spec: ModelSpec, weights_digest: str, fingerprints: Mapping[str, list[str]]
 ) -> dict[str, str]:
-    """Returns a digest for each thing that counts, so that a master can name a difference
-    without seeing it.
-    """
+    """Returns a digest of each part, so that a master can name a difference without seeing its value."""
     if spec.identity:
         return {"router_identity": digest(spec.identity)}
     servers = {}
-    for name, written in as_written(
-        spec.tools.servers
-    ).items():  # variables count by their text, so secrets may differ
+    # Variables count by their text, so that replicas may have different secrets.
+    for name, written in as_written(spec.tools.servers).items():
         servers[name] = {key: value for key, value in written.items() if value not in ([], {})}
         if isinstance(command := written.get("command"), str):
             servers[name]["command"] = PureWindowsPath(command).name  # splits on both slashes

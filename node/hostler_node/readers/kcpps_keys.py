@@ -81,9 +81,7 @@ def unused_keys(
             yield key, f"is not used; send it with each request, or set a default with {default}"
         elif folded in _FOR_A_SERVER:
             yield key, "is not used here; move it into a server's definition"
-        elif meant := _MEANT.get(folded) or next(
-            iter(difflib.get_close_matches(key[:64], known, 1, 0.8)), ""
-        ):
+        elif meant := _MEANT.get(folded) or "".join(difflib.get_close_matches(key[:64], known, 1, 0.8)):
             yield key, f"is not used; did you mean {meant}?"
         else:
             yield key, "is not a key that Hostler or KoboldCpp 1.122 reads; remove it"

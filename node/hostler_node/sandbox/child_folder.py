@@ -34,10 +34,7 @@ class ChildFolder:
 
 
 def remove_abandoned() -> None:
-    """Removes those whose keepers were killed, as by a loss of power.
-
-    A keeper locks its folder. It blocks.
-    """
+    """Removes the folders that no keeper has locked, as after a loss of power. It blocks."""
     if sys.platform == "win32":
         return
     import fcntl
@@ -55,10 +52,7 @@ def remove_abandoned() -> None:
 
 
 def usual_parent() -> Path:
-    """Returns the folder that holds children's folders.
-
-    It avoids /tmp, where no confined child could then make a file.
-    """
+    """Returns where children's folders go. In /tmp, they would keep confined children from making files."""
     for parent in (os.environ.get("TMPDIR", ""), "/var/tmp"):
         if 0 < len(parent) <= _MAX_PARENT_LENGTH and os.path.isabs(parent) and os.access(parent, os.W_OK):
             return Path(parent)

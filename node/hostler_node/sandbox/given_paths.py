@@ -16,10 +16,7 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 def given_paths(
     words: Iterable[str], env: Mapping[str, str], cwd: Path, model_files: Container[Path]
 ) -> Iterator[tuple[Path, FileAccess]]:
-    """Yields the paths that a command and its variables name, with the access to each.
-
-    One of `model_files` is given only for reading.
-    """
+    """Yields each path in a command and its variables, with its access. `model_files` are only read."""
     values = (value for name, value in env.items() if not _SEARCH_PATHS.fullmatch(name))
     for word in dict.fromkeys(part for text in (*words, *values) for part in _parts(text)):
         path = Path(os.path.normpath(cwd / os.path.expanduser(word)))
@@ -27,9 +24,7 @@ def given_paths(
 
 
 def _parts(text: str) -> list[str]:
-    """Yields what may be a path in a text: all of it, a flag's value, part of a URL, or a
-    word of a script.
-    """
+    """Returns what may be a path in a text: all of it, a flag's value, part of a URL, or one word."""
     in_local_urls = re.findall(r"://(/[^\s?]*)", text)
     pieces = re.split(r"""[\s=,:;'"]+""", re.sub(r"://\S*", " ", text))
     # SQLAlchemy reads three slashes as a relative path, and four as an absolute one.

@@ -14,7 +14,7 @@ if __name__ == "__main__":
 
 from hostler_node.sandbox import landlock
 
-ORDERS_VARIABLE = "ROUTER_SANDBOX"  # names a file with the grants and the environment of each server
+RULES_VARIABLE = "ROUTER_SANDBOX"  # names a file with the grants and the environment of each server
 
 
 def confined_command(name: str, command: list[str]) -> list[str]:
@@ -22,10 +22,10 @@ def confined_command(name: str, command: list[str]) -> list[str]:
 
 
 def _become(name: str, command: list[str]) -> None:
-    with open(os.environ.pop(ORDERS_VARIABLE), "rb") as file:
-        order = json.load(file)[name]
-    environment = {key: value for key, value in (os.environ | order["env"]).items() if value is not None}
-    landlock.confine(order["grants"], landlock.version())
+    with open(os.environ.pop(RULES_VARIABLE), "rb") as file:
+        rules = json.load(file)[name]
+    environment = {key: value for key, value in (os.environ | rules["env"]).items() if value is not None}
+    landlock.confine(rules["grants"], landlock.version())
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     os.execvpe(command[0], command, environment)
 

@@ -73,10 +73,7 @@ class SandboxPolicy:
         self._patterns[_real(folder)].append((re.compile(pattern, re.IGNORECASE | re.DOTALL), access, seals))
 
     def allow(self, path: Path, access: FileAccess, *, is_own: bool = False) -> None:
-        """Grants access to a path.
-
-        It does nothing for a path that is fixed or sealed, unless Hostler made that for this child.
-        """
+        """Grants access to a path that is neither fixed nor sealed, or that was made for this child."""
         real = _real(path)
         if is_own or not (real in self._fixed or any(map(self._is_sealed, (real, *real.parents)))):
             self._allowed[real] = max(access, self._allowed.get(real, access))

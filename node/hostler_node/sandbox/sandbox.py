@@ -17,7 +17,7 @@ from hostler_common.spec.engines import CACHE_FOLDERS, CACHE_VARIABLES
 from hostler_mcp.definition import ServerConfig
 from hostler_node.sandbox import child_folder, landlock, protected
 from hostler_node.sandbox.given_paths import given_paths
-from hostler_node.sandbox.hosted_server import ORDERS_VARIABLE
+from hostler_node.sandbox.hosted_server import RULES_VARIABLE
 from hostler_node.sandbox.landlock import FileAccess, Rule
 from hostler_node.sandbox.policy import Limit, SandboxPolicy
 from hostler_node.sandbox.protected import home
@@ -129,12 +129,12 @@ class Sandbox:
             policy.allow(_made(path), FileAccess.WRITE, is_own=True)
         for server in hosted.values():  # a server can have no more than its engine
             self._allow_server(policy, server)
-        orders = {}
+        rules = {}
         if hosted:
-            orders[ORDERS_VARIABLE] = str(self._write_orders(hosted, env, needs.key, folder, routers))
-        return Confinement(policy.grants(), folder, orders, self._limits_of(routers))
+            rules[RULES_VARIABLE] = str(self._write_server_rules(hosted, env, needs.key, folder, routers))
+        return Confinement(policy.grants(), folder, rules, self._limits_of(routers))
 
-    def _write_orders(
+    def _write_server_rules(
         self,
         hosted: Mapping[str, ServerConfig],
         env: Mapping[str, str],
@@ -142,14 +142,14 @@ class Sandbox:
         folder: Path,
         routers: list[RouterFiles],
     ) -> Path:
-        orders, holding_key = {}, dict.fromkeys(name for name, value in env.items() if value == key)
+        rules, holding_key = {}, dict.fromkeys(name for name, value in env.items() if value == key)
         for name, server in hosted.items():
             confinement = self._confine_server(server, Path(tempfile.mkdtemp(dir=folder)), routers)
             defaults = {
                 each: value for each, value in confinement.default_env.items() if each not in server.env
             }
-            orders[name] = {"grants": confinement.grants, "env": defaults | holding_key}
-        write_private_json(file := folder / "sandbox.json", orders)
+            rules[name] = {"grants": confinement.grants, "env": defaults | holding_key}
+        write_private_json(file := folder / "sandbox.json", rules)
         return file
 
     def _confines(self) -> bool:
@@ -239,24 +239,13 @@ def _tools_hub_cache() -> Path:
 
 
 def _package_caches() -> list[Path]:
-    """Returns where `npx`, `uvx` and their like install a server, and where programs keep
-    data by convention.
-    """
+    """Returns where `npx`, `uvx` and their like install servers, and where programs keep their data."""
     cache, data = _user_cache(), Path(os.environ.get("XDG_DATA_HOME") or home() / ".local/share")
     state = Path(os.environ.get("XDG_STATE_HOME") or home() / ".local/state")
     named = _named_by("NPM_CONFIG_CACHE", "npm_config_cache", "UV_CACHE_DIR")
-    # Some of those beneath others are listed too, as a child may be unable to make them.
-    return [
-        home() / ".npm",
-        cache,
-        cache / "uv",
-        cache / "pip",
-        _tools_hub_cache(),
-        data,
-        data / "uv",
-        state,
-        *named,
-    ]
+    # These lie beneath others, and are listed too, as a child may be unable to make them.
+    beneath = [cache / "uv", cache / "pip", _tools_hub_cache(), data / "uv"]
+    return [home() / ".npm", cache, data, state, *beneath, *named]
 
 
 def _engine_caches(config: Config) -> list[Path]:

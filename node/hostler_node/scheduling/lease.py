@@ -44,10 +44,7 @@ class BackendLease:
             raise BackendFailed(self._cause, phase=self.phase, blame=Blame.REPLICA)
 
     def stay(self) -> None:
-        """Marks the request as one that can no longer move.
-
-        It then waits for a hung backend to wake or be restarted.
-        """
+        """Marks the request as unable to move, so it waits for a hung backend to wake or restart."""
         self._movable.discard(self)
 
     def interrupt(self, cause: str) -> None:
@@ -66,7 +63,5 @@ class BackendLease:
         self._ticket.resident.keep_alive = seconds
 
     def share(self) -> "BackendLease":
-        """Returns a second lease on the same backend, for work that may outlive the request,
-        and never moves.
-        """
+        """Returns a second lease on the backend, for work that may outlive the request and never moves."""
         return BackendLease(self._scheduler, self._scheduler.share_lease(self._ticket), self.backend, set())

@@ -87,18 +87,12 @@ class Queue(Fifo[M]):
 
     @property
     def in_line_since(self) -> float:
-        """When its wait began.
-
-        A model that was evicted with requests still waiting goes to the back of the line.
-        """
+        """When its wait began. An eviction sends a model with waiters to the back of the line."""
         return max(self.oldest.arrived, self.gave_way_at)
 
     @property
     def place_in_line(self) -> float:
-        """Its place among those that wait for a GPU.
-
-        Priority is only a head start, so the oldest comes first in the end.
-        """
+        """Its place in the line for a GPU. Priority is only a head start, so no model starves."""
         return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
 
     def lines(self) -> list[Fifo[M]]:
@@ -144,10 +138,7 @@ class Queue(Fifo[M]):
 
 
 class Queues(dict[M, Queue[M]]):
-    """The queue of each model.
-
-    No queue is empty, and all share `limits.max_queue` and `limits.max_queue_mb`.
-    """
+    """The queue of each model. None is empty, and all share `limits.max_queue` and `max_queue_mb`."""
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
@@ -167,9 +158,7 @@ class Queues(dict[M, Queue[M]]):
             del self[ticket.model]
 
     def surplus(self, newcomer: Ticket[M]) -> Ticket[M] | None:
-        """Returns the request to refuse once a limit is passed: the last of the longest queue, so that no
-        model or key can shut out another.
-        """
+        """Returns the last request of the longest queue once a limit is passed, so none shuts out another."""
         if not self.has(newcomer):
             return None
         measures: list[tuple[Callable[[Fifo[M]], int], float]] = [

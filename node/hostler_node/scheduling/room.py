@@ -185,9 +185,7 @@ def _place(needs: Needs, count: int, capacity: Capacity, free: Bytes) -> Bytes |
 
 
 def _split_unevenly(total: int, count: int, least: int, free: Bytes) -> Bytes | None:
-    """Splits a model over the emptiest devices and the fullest that makes up the rest, in proportion to their
-    room.
-    """
+    """Splits a model, in proportion to room, over the emptiest devices and the fullest that suffices."""
     by_room = sorted(
         (device for device in free if free[device] > max(least, WHOLE_GPU)), key=lambda d: -free[d]
     )

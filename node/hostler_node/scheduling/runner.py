@@ -211,10 +211,7 @@ class Runner:
             self._scheduler.unload(backend.launch.spec)
 
     def report_dead(self, backend: Backend) -> RequestError:
-        """Marks a backend as dead because it refuses connections.
-
-        Returns the error for the request, which a new backend can serve.
-        """
+        """Marks a backend that refuses connections as dead. Returns an error that lets the request retry."""
         spec = backend.launch.spec
         if self.ready_backend(spec) is backend:
             self._scheduler.died(self._scheduler.residents[spec])
@@ -284,9 +281,8 @@ class Runner:
         return {self._scheduler.residents[spec]: run.backend for spec, run in self._runs.items()}
 
     def _report_backoffs(self) -> None:
-        if (
-            specs := self._scheduler.restarts.load_failed_after_eviction(time.monotonic())
-        ) != self.load_failed_after_eviction:
+        specs = self._scheduler.restarts.load_failed_after_eviction(time.monotonic())
+        if specs != self.load_failed_after_eviction:
             self.load_failed_after_eviction = specs
             self._on_change()
 

@@ -23,10 +23,7 @@ TURN_IN_LOAD_TIMES = 4
 
 class Effects(Protocol[M]):
     def start(self, resident: Resident[M]) -> None:
-        """Launches a backend.
-
-        It reports `loaded` if that comes up, and `stopped` in any case once it is gone.
-        """
+        """Launches a backend, and reports `loaded` if it comes up and `stopped` once it is gone."""
 
     def stop(self, resident: Resident[M], *, evicted: bool) -> None: ...
 
@@ -46,10 +43,7 @@ class Scheduler(Generic[M]):
         self.restarts: RestartPolicy[M] = RestartPolicy()
 
     def request(self, ticket: Ticket[M]) -> None:
-        """Queues a request.
-
-        The ticket is answered now or later, with a lease or an error. `finish` ends it either way.
-        """
+        """Queues a ticket, which gets a lease or an error, now or later. `finish` must follow."""
         ticket.arrived = self._clock()
         resident = self.residents.get(ticket.model)
         if resident and resident.takes_requests and not self.waiting and resident.free_slots != 0:
@@ -97,10 +91,7 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def set_responsive(self, resident: Resident[M], is_responsive: bool) -> None:
-        """Notes a hang or its end.
-
-        An unresponsive backend keeps its leases and its GPUs, and its waiters go back to the master.
-        """
+        """Notes a hang or its end. A hung backend keeps its leases and GPUs, but gives up its waiters."""
         if resident.state in (State.READY, State.UNRESPONSIVE):
             resident.state = State.READY if is_responsive else State.UNRESPONSIVE
             self._advance()
@@ -142,10 +133,7 @@ class Scheduler(Generic[M]):
         self._advance()
 
     def measured(self, capacity: Capacity) -> None:
-        """Takes a new reading of the devices.
-
-        Nothing is evicted because others have grown. There is only less room for the next load.
-        """
+        """Takes a new reading of the devices. Less room limits the next load, and evicts nothing."""
         self.capacity = capacity
         self._advance()
 
@@ -176,9 +164,7 @@ class Scheduler(Generic[M]):
         return plan is not None and all(victim.is_departing and not victim.leases for victim in plan.victims)
 
     def is_only_for(self, model: M, key: str) -> bool:
-        """Returns whether a model can be unloaded without affecting a pin, a running request
-        or another key.
-        """
+        """Returns whether unloading a model would affect no pin, no running request and no other key."""
         if (resident := self.residents.get(model)) is None:
             return True
         is_busy = resident.leases > 0 or model in self.waiting

@@ -87,10 +87,7 @@ class Keeper:
         self._end_all(launch["first_step"], *(seconds * share for seconds in launch["waits"]))
 
     def _await_stop(self) -> bool:
-        """Waits for the end.
-
-        Returns True if the node asked for it, and False if the node or the command died.
-        """
+        """Returns True once the node asks for a stop, or False once the node or the command has died."""
         while True:
             self._reap()
             watched = [self._link, self._wakeup]

@@ -15,10 +15,7 @@ class Silence:
         self.seconds = self.seconds or TICK_SECONDS
 
     def tick(self, *, has_work: bool) -> float:
-        """Advances the count, and returns it.
-
-        Once begun, a silence lasts until it is broken, even if those who waited have left.
-        """
+        """Advances and returns the count. A silence goes on even after those who waited have left."""
         if self.was_broken:
             self.seconds, self.was_broken = 0, False
         elif has_work or self.seconds:

@@ -37,7 +37,7 @@ class ToolList:
         self.errors: dict[str, str] = {}  # by tool, for those left out
         self.clash = ""
         self._header_arguments: dict[str, HeaderArguments] = {}
-        self._views: dict[Patterns, ToolList] = {}  # the last used is last
+        self._views: dict[Patterns, ToolList] = {}  # The one that was used last is last.
         tools = {}
         for server, listed in sources.items():
             for position, tool in enumerate(listed):
@@ -114,14 +114,12 @@ def for_legacy(tool: Tool) -> Tool:
 def _clash(name: str, first: str, second: str) -> str:
     remedy = 'give one of them a "prefix", or hide it with "excludeTools"'
     if not (first or second):
-        return (
-            f'the tool {name} is offered by more than one server; set "router_mcp_host": "node", and {remedy}'
-        )
+        cause = f"the tool {name} is offered by more than one server"
+        return f'{cause}; set "router_mcp_host": "node", and {remedy}'
     if first == second:
         return f'{first} offers the tool {name} twice; hide it with "excludeTools"'
-    return (
-        f"the tool {name} is offered by both {first or 'the backend'} and {second or 'the backend'}; {remedy}"
-    )
+    servers = " and ".join(server or "the backend" for server in (first, second))
+    return f"the tool {name} is offered by both {servers}; {remedy}"
 
 
 def _fault(tool: Any) -> str:

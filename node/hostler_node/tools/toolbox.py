@@ -134,11 +134,8 @@ async def _without_aliases(call: ToolCall, tools: ModelTools, trailer: Trailer) 
 
 
 async def _visible_tools(tools: ModelTools, request: Request, trailer: Trailer) -> ToolList:
-    return (
-        (await tools.tool_list(trailer))
-        .visible_to(tuple(tool_client(request).tool_patterns))
-        .require_usable()
-    )
+    patterns = tuple(tool_client(request).tool_patterns)
+    return (await tools.tool_list(trailer)).visible_to(patterns).require_usable()
 
 
 def _list(tool_list: ToolList, client: ToolClient) -> ToolResult:

@@ -38,10 +38,7 @@ class _NotConnected(LinkDown):
 
 
 class GrpcDialer:
-    """Dials one address of a master.
-
-    Each call has a connection of its own, so that requests cannot hold up reports.
-    """
+    """Dials one address of a master, with a connection for each call, so requests never delay reports."""
 
     def __init__(self, named: Address, address: Address, live: LiveConfig) -> None:
         """`named` is the master as the config has it. With `cluster.tls`, its certificate must hold that."""

@@ -83,10 +83,7 @@ class Masters:
             await asyncio.to_thread(mark_joined, config, bool(self._joined))
 
     def _drop_unjoined(self, keep: dict[Address, Address]) -> None:
-        """Ends the uplinks that are finished or no longer named.
-
-        A working uplink stays even if its name stops resolving.
-        """
+        """Ends the uplinks that are finished, or that are neither joined nor named any longer."""
         for address, (uplink, task) in list(self._uplinks.items()):
             if task.done() or (address not in keep and not uplink.is_joined):
                 task.cancel()

@@ -33,10 +33,7 @@ class Dialer(Protocol):
 
 
 class JoinedMasters:
-    """The masters that a node has joined.
-
-    Its uplinks share it, as several addresses may lead to one master.
-    """
+    """The masters that a node has joined. Its uplinks share it, as one master may have several addresses."""
 
     def __init__(self) -> None:
         self._by_uplink: dict[str, str] = {}

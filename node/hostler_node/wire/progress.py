@@ -27,10 +27,7 @@ class ProgressRelay:
         self._changed = Wakeup()
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
-        """Queues a report.
-
-        It never waits, so that a slow client cannot hold up a server that others share.
-        """
+        """Queues a report without waiting, so that a slow client cannot hold up a shared server."""
         fields: dict[str, float | int | str] = {
             name: int(number) if number.is_integer() and abs(number) < 2**53 else number
             for name, number in (("progress", progress), ("total", total))

@@ -107,7 +107,9 @@ class Maintenance:
                 own = await self.live.reload(caller.name)
             except ConfigError as error:
                 raise BadRequest(f"nothing was changed: {error}") from error
-            connections = [m for m in connections if m.departed_at is None and m.address != "local"]
+            connections = [
+                node for node in connections if node.departed_at is None and node.address != "local"
+            ]
         nodes = await asyncio.gather(*(self._reload_node(connection, caller) for connection in connections))
         return ReloadOutcome(
             ok=not any(node.error for node in nodes),

@@ -141,10 +141,8 @@ class Monitoring:
 
     async def usage(self, caller: CallerOf, wanted: Annotated[UsageFilter, Query()]) -> Response:
         """Requests, tokens and tool calls, summed over all masters. Without `monitor`, the key's own."""
-        key = wanted.key
-        if "monitor" not in caller.rights and Right.MONITOR not in keyless_rights(
-            self.config, self.accounts.keyring
-        ):
+        key, keyless = wanted.key, keyless_rights(self.config, self.accounts.keyring)
+        if "monitor" not in caller.rights and Right.MONITOR not in keyless:
             if key not in ("", caller.name):
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name
@@ -164,11 +162,9 @@ async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:
 
 
 def _encodable(value: Any) -> object:
-    return (
-        msgspec.Raw(value.model_dump_json().encode())
-        if isinstance(value, BaseModel)
-        else list(map(_encodable, value))
-    )
+    if isinstance(value, BaseModel):
+        return msgspec.Raw(value.model_dump_json().encode())
+    return list(map(_encodable, value))
 
 
 def _usage_json(rows: list[dict[str, Any]]) -> bytes:

@@ -97,10 +97,7 @@ class OllamaDiscovery:
         }
 
     async def _describe(self, model: Served, request_id: str) -> _Description:
-        """Asks a node for a model's header.
-
-        A silent node gives an empty one, as the rest of the reply is still useful.
-        """
+        """Asks a node for a model's header, and returns an empty one if the node is silent."""
         request = route_pb2.Request(describe=route_pb2.Describe(), request_id=request_id)
         with suppress(RequestError, TimeoutError, ValueError, RecursionError):
             async with asyncio.timeout(DESCRIBE_SECONDS):

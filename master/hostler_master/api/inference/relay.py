@@ -26,15 +26,8 @@ from hostler_master.routing.resolver import Resolver
 from hostler_master.status.cluster_status import ClusterStatus
 
 # They are forwarded on every route, as a server may take one API's headers on another's routes.
-_FORWARDED_HEADERS = [
-    name.encode()
-    for name in (
-        "accept",
-        "accept-language",
-        "user-agent",
-        *(name for api in APIS for name in api.request_headers),
-    )
-]
+_FORWARDED_HEADERS = [b"accept", b"accept-language", b"user-agent"]
+_FORWARDED_HEADERS += [name.encode() for api in APIS for name in api.request_headers]
 _ERROR_TYPE = re.compile(rb'"type": ?"([a-z_]{1,64})"')
 
 
@@ -117,9 +110,8 @@ class InferenceRoutes:
         header = http.headers.get(b"x-tensors-model", b"").decode(errors="replace")
         if named := dict(http.query()).get("model") or header:
             return named
-        if route.model_is_optional and (
-            only := self.status.default_model(route.task or Task.COMPLETION, http.caller)
-        ):
+        task = route.task or Task.COMPLETION
+        if route.model_is_optional and (only := self.status.default_model(task, http.caller)):
             return only
         raise BadRequest(
             f'name a model: "model" in the body, ?model= or X-Tensors-Model; GET {openai.MODELS} lists them'
@@ -134,10 +126,7 @@ async def _relay(
     reply: route_pb2.Reply,
     admission: Admission,
 ) -> None:
-    """Relays and meters a reply.
-
-    Only the one that the client gets is metered, so a retry never counts twice.
-    """
+    """Relays and meters the reply that the client gets, so that a retry never counts twice."""
     content_type = reply.content_type
     is_stream = content_type.startswith((SSE, NDJSON))
     meter = (
@@ -176,10 +165,8 @@ def _reply_headers(reply: route_pb2.Reply) -> list[tuple[bytes, bytes]]:
 
 
 def _note_tokens(job: Job, meter: BodyMeter | StreamMeter) -> None:
-    record = job.record
-    record.prompt_tokens, record.completion_tokens, record.tokens_are_estimated = meter.tokens(
-        bytes(job.body)
-    )
+    record, tokens = job.record, meter.tokens(bytes(job.body))
+    record.prompt_tokens, record.completion_tokens, record.tokens_are_estimated = tokens
 
 
 def _backend_error(status: int, body: bytes) -> str:

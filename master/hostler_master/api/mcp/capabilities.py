@@ -22,20 +22,14 @@ TOOLS_ONLY = ("tools",)
 
 
 def serves_only_tools(caller: Caller) -> bool:
-    """Returns whether the key has tool patterns.
-
-    Such a key gets nothing but tools, as a resource may hold what a hidden tool would give.
-    """
+    """A key with tool patterns gets only tools, as a resource may hold what a hidden tool would give."""
     return restricts(caller.permissions.tools)
 
 
 async def capabilities_of(
     resolver: Resolver, homes: ToolHomes, dispatcher: Dispatcher, http: HttpRequest, model: str, affinity: str
 ) -> Sequence[str]:
-    """Returns a model's MCP capabilities from the nodes' reports.
-
-    If no node has started its servers, its home is asked to.
-    """
+    """Returns a model's MCP capabilities. If no node has started its servers, its tool home does."""
     entry, pool = await resolver.resolve(model, http.caller, tools=True)
     if serves_only_tools(http.caller):
         return TOOLS_ONLY
@@ -53,10 +47,7 @@ async def capabilities_of(
 async def start_servers(
     dispatcher: Dispatcher, model: str, caller: Caller, request_id: str, affinity: str = ""
 ) -> Sequence[str]:
-    """Starts a model's servers on its tool home, and returns what they offer.
-
-    A failure shows in status, and is not raised.
-    """
+    """Starts a model's servers on its tool home, and returns what they offer. It raises no failure."""
     request = route_pb2.Request(public_id=model, mcp=route_pb2.McpMethod(method=ASK_CAPABILITIES))
     record = RequestRecord(request_id, "", "", 0)  # it counts in nobody's usage
     job = Job(record, request, caller=caller, affinity=affinity)

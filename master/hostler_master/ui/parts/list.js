@@ -27,9 +27,9 @@ export function keyedList(container, keyOf, makeRow) {
 function removeRow({ node, remove }) {
   if (node.contains(document.activeElement)) {
     // The row itself and not its button, or a second Enter would act on something else.
-    const heir = node.nextElementSibling ?? node.previousElementSibling ?? node.parentElement;
-    heir.tabIndex = -1;
-    heir.focus({ preventScroll: true });
+    const neighbour = node.nextElementSibling ?? node.previousElementSibling ?? node.parentElement;
+    neighbour.tabIndex = -1;
+    neighbour.focus({ preventScroll: true });
   }
   remove?.();
   node.remove();

@@ -89,9 +89,7 @@ class GgufBackend(Backend):
         return super().uses_gpu(spec) and spec.options.gpulayers != 0
 
     def _last_arguments(self, arguments: Sequence[str]) -> list[str]:
-        """Returns the extra arguments, and overrides a number of layers that would keep the model from
-        spilling.
-        """
+        """Returns the extra arguments, overriding a number of layers that would prevent a spill."""
         is_fixed = flag_value(arguments, "--n-gpu-layers", "--gpu-layers", "--gpulayers", "-ngl")
         return [*arguments, "--gpu-layers", "-1"] if self.launch.spills and is_fixed else list(arguments)
 

@@ -118,22 +118,11 @@ class KoboldCpp(GgufBackend):
         process.on_terminal = bool(launch.spec.servers)
         file = process.folder / "launch.kcpps"
         await asyncio.to_thread(write_launch_file, launch, file, process.port)
-        command = [
-            str(program),
-            "--config",
-            str(file),
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(process.port),
-        ]
+        command = [str(program), "--config", str(file), "--host", "127.0.0.1", "--port", str(process.port)]
         if launch.spec.servers:
             command += ["--mcpfile", str(launch.servers_file)]
-        command += [
-            "--skiplauncher",
-            "--quiet",
-            *self._last_arguments(device_changes(launch).get("args", launch.spec.args)),
-        ]
+        arguments = device_changes(launch).get("args", launch.spec.args)
+        command += ["--skiplauncher", "--quiet", *self._last_arguments(arguments)]
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
         # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
         env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(process.folder))

@@ -107,10 +107,7 @@ class LlamaServer(GgufBackend):
             await self._ask_for_slots()
 
     async def _ask_for_slots(self) -> None:
-        """Asks the server for its slots.
-
-        Without a number, every request would wait inside the backend, where keys cannot take turns.
-        """
+        """Asks for the number of slots, so that requests wait in our queue, where keys take turns."""
         with suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(PROBE_SECONDS):
                 _, body = await self.endpoints[0].fetch("GET", "/props", None, 1024 * 1024)

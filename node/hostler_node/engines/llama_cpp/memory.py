@@ -127,9 +127,8 @@ def _slides(header: Header, layer: int) -> bool:
 def _compute(header: Header, flags: Sequence[str], cells: int, ubatch: int, *, has_all_logits: bool) -> int:
     """Returns the size of the compute buffer. A graph's steps reuse one, so it is the widest step."""
     experts = header.number("expert_feed_forward_length") * header.number("expert_used_count")
-    feed_forward = 3 * max(header.number("feed_forward_length"), experts) + 5 * header.number(
-        "embedding_length"
-    )
+    widest = max(header.number("feed_forward_length"), experts)
+    feed_forward = 3 * widest + 5 * header.number("embedding_length")
     mask = cells * 3 // 2 if has_all_logits else cells // 2
     steps = [feed_forward + mask]
     if flag_value(flags, "--flash-attn", "-fa") in ("off", "0", "false"):

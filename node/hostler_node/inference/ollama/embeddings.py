@@ -50,10 +50,7 @@ def translate_embeddings(
 
 
 def _unit_vector(given: msgspec.Raw, dimensions: int) -> msgspec.Raw:
-    """Cuts a vector to `dimensions` and normalizes it.
-
-    It is encoded again at once, as Python's floats are large.
-    """
+    """Cuts and normalizes a vector, and encodes it again at once, as Python's floats are large."""
     vector = _decode_vector(given)
     kept = vector[: dimensions or None]
     length = hypot(*kept)

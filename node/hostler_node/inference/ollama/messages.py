@@ -56,10 +56,7 @@ def openai_tool(tool: Tool) -> dict[str, Any]:
 
 
 def openai_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Translates messages.
-
-    OpenAI's API ties a result to its call by an ID, and Ollama's by the tool's name or the order.
-    """
+    """Translates messages, and gives each tool result the ID of its call, which Ollama's API lacks."""
     translated: list[dict[str, Any]] = []
     unanswered: deque[tuple[str, str]] = deque(maxlen=MAX_OPEN_CALLS)
     calls_so_far = 0

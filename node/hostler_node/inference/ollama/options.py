@@ -55,10 +55,7 @@ def sampling_fields(options: Options, names: Mapping[str, str], card: ModelCard)
 
 
 def check_loading_options(options: Options, card: ModelCard) -> None:
-    """Refuses options for which Ollama would load the model again.
-
-    A shared model is loaded as its file says.
-    """
+    """Refuses options for which Ollama would reload the model, as a shared model follows its file."""
     for name, default in _LOADING_DEFAULTS.items():
         if getattr(options, name) not in (None, default):
             raise BadRequest(f"options.{name} cannot change how a shared model is loaded; leave it out")

@@ -114,9 +114,7 @@ class _Translator:
         return request
 
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
-        """Changes a refused request as Ollama would: it drops images that the model cannot see, or cuts long
-        inputs.
-        """
+        """Changes a refused request as Ollama would, by dropping images or cutting long inputs."""
         body = translation.body
         if translation.route == openai.CHAT and NO_VISION in error:
             translation.body = await in_thread_if_large(partial(without_images, body), len(body))

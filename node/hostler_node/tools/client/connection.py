@@ -93,10 +93,7 @@ class ServerConnection(Supervisor):
         size: int = 0,
         input_schema: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Sends a request, which reaches the server at most once.
-
-        The server's own error is raised as RpcError.
-        """
+        """Sends a request at most once. Raises the server's own error as RpcError."""
         result = await self._use(
             lambda session: session.request(
                 method,
@@ -156,10 +153,7 @@ class ServerConnection(Supervisor):
         return BackendFailed(message, phase=Phase.RUNNING, quote=redactor.text(quote)[:500])
 
     def _public_text(self, error: ServerError) -> str:
-        """Describes an error for status and the log.
-
-        Once a server has had a request, its own words may repeat that.
-        """
+        """Describes an error for status and the log, without words that may repeat a request."""
         if not self.output.is_private or isinstance(error, NotReceived | ConnectionLost):
             return str(error)
         if isinstance(error, HttpFailure):

@@ -86,10 +86,9 @@ class BackendHost:
 
     def adopt(self, model: Model) -> bool:
         """Takes a new revision of the model, if the same engine hosts the same servers."""
-        if not backend_hosts_tools(model) or (model.backend.engine, model.backend.servers) != (
-            self._spec.engine,
-            self._spec.servers,
-        ):
+        if not backend_hosts_tools(model):
+            return False
+        if (model.backend.engine, model.backend.servers) != (self._spec.engine, self._spec.servers):
             return False
         self._spec = model.backend
         return True

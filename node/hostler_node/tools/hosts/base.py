@@ -51,10 +51,7 @@ def tool_list_errors(tool_list: ToolList | None) -> dict[str, str]:
 
 
 def errors_by_place(findings: Iterable[Finding]) -> dict[str, str]:
-    """Maps findings to their servers.
-
-    A server's own name is kept for what stops it, so that a warning never hides that.
-    """
+    """Maps findings to their places. A warning goes under its key, so it never hides a server's error."""
     errors = {}
     for finding in findings:
         if finding.severity is Severity.WARNING:

@@ -46,10 +46,7 @@ class ModelTools:
 
     @property
     def capabilities(self) -> list[str]:
-        """The MCP capabilities of its servers, once they have been started.
-
-        One that is still starting might have any.
-        """
+        """The MCP capabilities of its started servers. One that is still starting counts as having all."""
         if not all(host.is_started for host in self._node_hosts.values()):
             return []
         servers = self._connections().values()
@@ -99,9 +96,7 @@ class ModelTools:
         return await host.call(call, trailer)
 
     async def await_offer(self, capability: str) -> None:
-        """Waits until a server has the capability or all have started, so that a slow start gives no empty
-        listing.
-        """
+        """Waits until a server has the capability or all have started, so no listing is empty too soon."""
 
         def is_decided() -> bool:
             servers = self._connections().values()
@@ -177,10 +172,7 @@ class ModelTools:
         return None
 
     def _known_tools(self) -> ToolList:
-        """Returns all known tools.
-
-        If one host has them all, it is that host's list, so a toolset's models share one index.
-        """
+        """Returns all known tools. One host's list is reused if it can be, so that models share its index."""
         lists = [host.known_tools for host in self.hosts.values()]
         if lists != self._merged[0]:
             filled = {

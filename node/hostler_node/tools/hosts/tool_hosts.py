@@ -85,10 +85,7 @@ class ToolHosts:
         await self._closing.join()
 
     def _tools_of(self, model: Model, models: Mapping[str, Model]) -> ModelTools:
-        """Returns a model's tools.
-
-        It is the same object while the files are unchanged, as it holds an index.
-        """
+        """Returns a model's tools, which keep their object and its index while the files are unchanged."""
         files = (model.name, *model.tools.toolsets)
         if model.name in self._tools and all(models.get(name) is self._models.get(name) for name in files):
             return self._tools[model.name]

@@ -45,10 +45,7 @@ class Inliner:
         self._budget = MAX_REFERENCES
 
     def inline(self, schema: Any, open_references: tuple[str, ...] = ()) -> tuple[Schema, tuple[str, ...]]:
-        """Resolves one level of references, and returns those that are open below it.
-
-        A dead reference allows any object.
-        """
+        """Resolves one level of references, and returns those still open. A dead one allows any object."""
         if not isinstance(schema, dict):
             return {}, open_references
         if "$ref" not in schema and "allOf" not in schema:
@@ -136,9 +133,7 @@ def argument_names(schema: Schema) -> Iterable[str]:
 
 
 def standard(root: Schema) -> Schema:
-    """Returns a schema for OpenAI and Anthropic: a plain object at the root, and valid under draft 2020-12
-    below.
-    """
+    """Returns a schema for OpenAI and Anthropic: valid under draft 2020-12, with a plain object as root."""
     if not root.keys().isdisjoint(_REFUSED_AT_ROOT):
         root = Inliner(root).flat_root()
     fixed: Schema = _fixed({**root, "properties": properties(root)})

@@ -23,10 +23,7 @@ REVIEWED_RANKS = 50  # a called tool that ranked lower is reported as not found
 
 
 class Selector:
-    """Ranks tools for one request.
-
-    `subjects` has, for each toolset or model, the tools that its servers offer.
-    """
+    """Ranks tools for one request. `subjects` has the tools of each toolset or model."""
 
     def __init__(
         self,
