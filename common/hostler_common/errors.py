@@ -4,6 +4,7 @@ HostlerError
 ├── ConfigError         a file needs editing
 ├── StartupError        a port, folder or program is not usable
 ├── StoreError          the database did not answer
+├── ServerError         an MCP server failed a request; its branch is in `hostler_mcp.errors`
 ├── LinkDown            a stream between master and node ended
 │   ├── ProtocolError   the peer broke the rules of the node route
 │   ├── AddressRefused  the master does not accept nodes from this address

@@ -12,8 +12,10 @@ ServerError
 
 from typing import Any
 
+from hostler_common.errors import HostlerError
 
-class ServerError(Exception):
+
+class ServerError(HostlerError):
     pass
 
 

@@ -1,7 +1,6 @@
 """Checks a ModelSpec against this node, and makes the Model that the node serves. It blocks."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -18,6 +17,7 @@ from hostler_mcp.entries import Servers
 from hostler_mcp.redaction import Redactor
 from hostler_mcp.secret_values import secrets_in_arguments, secrets_in_text, secrets_in_variables
 from hostler_mcp.variables import Variables
+from hostler_node.devices import visibility
 from hostler_node.engines.registry import ENGINES
 from hostler_node.engines.tool_hosting import USE_NODE
 from hostler_node.models.model import BackendSpec, EngineModel, Model, ToolSpec
@@ -26,8 +26,6 @@ from hostler_node.readers.fingerprints import Fingerprints
 from hostler_node.readers.kcpps_servers import as_written, parse_servers
 from hostler_node.readers.server_setup import for_backend, for_sandbox, node_secrets, node_variables
 from hostler_node.system.digest import digest
-
-_SHOWS_DEVICES = re.compile(r"(CUDA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES|ONEAPI_DEVICE_SELECTOR")
 
 
 class Measured(NamedTuple):
@@ -39,7 +37,7 @@ def rule_problems(spec: ModelSpec, config: Config) -> Iterator[Problem]:
     """Yields what keeps the model from running on this node, as far as that shows without its files."""
     reserved = ENGINE_INFO[spec.engine].reserved_env if spec.engine else ()
     for name in spec.env:
-        if name in reserved or (_SHOWS_DEVICES.fullmatch(name) and _limits_devices(config)):
+        if name in reserved or (name in visibility.VARIABLES and _limits_devices(config)):
             yield spec.origin.problem(f"env.{name}", SET_BY_HOSTLER)
     if not spec.engine:
         return
@@ -170,4 +168,4 @@ def _ignored(spec: ModelSpec, config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _limits_devices(config: Config) -> bool:
-    return bool(config.backend.gpus) or any(map(_SHOWS_DEVICES.fullmatch, os.environ))
+    return bool(config.backend.gpus) or any(name in os.environ for name in visibility.VARIABLES)

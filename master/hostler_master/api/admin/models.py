@@ -15,7 +15,7 @@ from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.api.admin.background import BackgroundWorkOf
-from hostler_master.api.admin.bodies import Body, Done
+from hostler_master.api.admin.bodies import Body, Done, Listing
 from hostler_master.api.mcp.capabilities import start_servers
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
@@ -55,11 +55,6 @@ class Unload(Body):
 class Log(BaseModel):
     node_id: str
     lines: list[str]
-
-
-class LogList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Log]
 
 
 @dataclass
@@ -127,7 +122,7 @@ class Admin:
 
     async def logs(
         self, caller: CallerOf, record: RecordOf, model: str, node_id: str | None = None
-    ) -> LogList:
+    ) -> Listing[Log]:
         """Show the recent output of a model's backend and tool servers, with secrets removed."""
         replicas = self._replicas(self._public_id(model, caller), node_id)
         bodies = await self._ask_each(replicas, route_pb2.Request(read_log=route_pb2.ReadLog()), record)
@@ -135,11 +130,8 @@ class Admin:
             outputs = [msgspec.json.decode(body, type=list[str]) for body in bodies]
         except ValueError as error:
             raise BackendFailed("a node sent a malformed log") from error
-        return LogList(
-            data=[
-                Log(node_id=r.node.node_id, lines=lines) for r, lines in zip(replicas, outputs, strict=True)
-            ]
-        )
+        pairs = zip(replicas, outputs, strict=True)
+        return Listing(data=[Log(node_id=replica.node.node_id, lines=lines) for replica, lines in pairs])
 
     async def shutdown(self, caller: CallerOf) -> Done:
         """Stop this master as SIGTERM would."""

@@ -33,15 +33,11 @@ MAX_REQUESTS_LISTED = 1000
 Group = Annotated[Literal["key", "model", "hour", "day"], AnyCase]
 
 
-class ReplicaList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[ReplicaRow]
+class ReplicaList(Listing[ReplicaRow]):
     aliases: list[AliasRow] = Field(default=[], description="Those of models.aliases")
 
 
-class NodeList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[NodeRow]
+class NodeList(Listing[NodeRow]):
     store_error: str | None = None
     refused: list[RefusedRow] = Field(default=[], description="Nodes that tried to join in the last 30 s")
 
