@@ -13,6 +13,7 @@ import uvloop
 
 from hostler_common.config.certificates import Certificates
 from hostler_common.config.settings import parse_address
+from hostler_common.config.timings import Timings
 from hostler_common.rpc.route_pb2 import Device, Heartbeat, Model, Occupant, Reply, Snapshot
 from hostler_common.sizes import GB
 from hostler_node.uplink.dialer import GrpcDialer
@@ -36,7 +37,8 @@ class SimulatedNode:
 
     def __init__(self, number):
         self.config = SimpleNamespace(
-            cluster=SimpleNamespace(node_id=f"node-{number}", token=[KEYS["cluster"]], tls=None)
+            cluster=SimpleNamespace(node_id=f"node-{number}", token=[KEYS["cluster"]], tls=None),
+            timings=Timings(),
         )
         self.instance = f"instance-{number}"
         self.listeners = set()
@@ -81,7 +83,7 @@ class SimulatedNode:
         else:
             link.mux.send(stream, ANSWER, reply=Reply(status=200, content_type="application/json"), end=True)
 
-    def obey(self, order):
+    def apply(self, desired_state):
         """It takes no declarations."""
 
 

@@ -70,9 +70,10 @@ def test_a_key_is_made_shown_once_used_and_revoked(fleet, busy_cluster, visit):
 
     secret = copied("The key")
     assert (
-        copied("OpenAI clients") == f"export OPENAI_BASE_URL={master.url}/v1\nexport OPENAI_API_KEY={secret}"
+        copied("For OpenAI clients")
+        == f"export OPENAI_BASE_URL={master.url}/v1\nexport OPENAI_API_KEY={secret}"
     )
-    server = json.loads(copied("MCP clients"))["mcpServers"]["hostler"]
+    server = json.loads(copied("For MCP clients"))["mcpServers"]["hostler"]
     assert master.post(
         server["url"], {"jsonrpc": "2.0", "id": 1, "method": "ping"}, headers=server["headers"]
     ).is_success
