@@ -86,7 +86,7 @@ class Fleet:
         if role == "master":
             settings["cluster"]["bind"] = f"127.0.0.1:{free_port()}"
         launch = launch or self._launch
-        if launch is InProcess and (env or "logging" in changes):
+        if launch is InProcess and (env or "level" in changes.get("logging", ())):
             launch = Forked
         # Each router stands for a host of its own, and so knows nothing of the others' files.
         env = {"XDG_CONFIG_HOME": str(self.home / "xdg-config" / name), **(env or {})}

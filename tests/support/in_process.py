@@ -1,7 +1,7 @@
 """Runs masters and nodes in the test's own process, on one event loop in a thread of its own.
 
 They are the real roles, on real sockets, with real children. Only what belongs to a whole process is
-missing: signals, the environment, the log's level and format, and a reading of memory.
+missing: signals, the environment, the log's level, and a reading of memory.
 """
 
 import asyncio
@@ -89,11 +89,9 @@ class InProcess:
         _writers.add(writer)
         last_words = ""
         try:
-            await run_role(
-                await asyncio.to_thread(_read_and_record, config, timings, env),
-                self._shutdown,
-                self.started.set,
-            )
+            live = await asyncio.to_thread(_read_and_record, config, timings, env)
+            logs.adjust_logging("info", live.config.logging.format)
+            await run_role(live, self._shutdown, self.started.set)
         except HostlerError as error:
             last_words = f"error: {error}\n"
         except Exception:
