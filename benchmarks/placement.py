@@ -82,7 +82,7 @@ class Day:
         self._after(load_seconds(resident.model), self._scheduler.loaded, resident)
 
     def stop(self, resident, *, evicted):
-        assert resident.state is State.STOPPING and not resident.holds
+        assert resident.state is State.STOPPING and not resident.leases
         self._after(STOP_SECONDS, self._scheduler.stopped, resident)
 
     def _ask(self, needs, seconds):
