@@ -106,7 +106,10 @@ class Variables:
         return filled
 
     def _command_line(self, server: ServerConfig) -> list[str]:
-        """Splits a `command` that is a whole command line, as in Cursor, but not a path with a space."""
+        """Splits a `command` that is a whole command line, as Cursor allows.
+
+        A path with a space in it stays whole.
+        """
         first, *others = server.command.split()
         is_program = not re.search(r"[/\\$]", first) or os.path.isfile(first)
         if (

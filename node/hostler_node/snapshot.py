@@ -63,7 +63,10 @@ def within_limit(snapshot: route_pb2.Snapshot, limit: int = MAX_SNAPSHOT_BYTES) 
 def describe_downloads(
     watcher: Watcher, declarations: Reconciler
 ) -> list[tuple[route_pb2.Download, route_pb2.Progress]]:
-    """Describes the downloads. One counts until its model is offered, so a request always finds either."""
+    """Describes the downloads.
+
+    One that has just ended counts until its model is offered, so that no request finds neither.
+    """
     described = [
         (route_pb2.Download(local_id=name, size=pin.size), route_pb2.Progress(bytes=pin.size))
         for name, pin in declarations.whole_but_not_offered().items()

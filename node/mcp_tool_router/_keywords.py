@@ -84,7 +84,10 @@ class KeywordIndex:
         return found
 
     def score(self, terms: Terms, best: int | None = None, also: Collection[int] = ()) -> Scores:
-        """Scores the tools. With `best`, only that many of the highest, their ties and `also` are sure."""
+        """Scores the tools.
+
+        With `best`, it may leave out every tool but that many of the highest, their ties, and `also`.
+        """
         # Each stem once, at its greatest weight.
         weights = dict(sorted(terms, key=itemgetter(1)))
         if not weights:

@@ -31,7 +31,10 @@ def trimmed(text: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    """Splits a text of several sentences, as each may ask for another tool. One sentence gives none."""
+    """Splits a text into sentences, each of which may ask for another tool.
+
+    It is empty unless there are several.
+    """
     found = [
         part
         for part in _SENTENCE_END.split(text)

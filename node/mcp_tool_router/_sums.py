@@ -121,7 +121,10 @@ class Sums:
 
 
 def _keep_strongest(counts: dict[str, float]) -> None:
-    """Drops a word's weakest tools, but not from its total, or a common word would seem distinctive."""
+    """Drops a word's weakest tools.
+
+    They still count towards its total, or a common word would seem distinctive.
+    """
     if len(counts) > MAX_TOOLS_A_WORD:
         weakest_first = sorted((tool for tool in counts if tool != OTHERS), key=counts.__getitem__)
         for tool in weakest_first[:-MAX_TOOLS_A_WORD]:

@@ -94,7 +94,10 @@ class RequestFields(msgspec.Struct):
     fallbacks: msgspec.Raw = msgspec.Raw()
 
     def asks_for_usage(self) -> bool:
-        """Malformed `stream_options` count as asking, so that they reach the engine as they were sent."""
+        """Returns whether the client wants usage in its stream.
+
+        Malformed options count as asking, so that they reach the engine as they were sent.
+        """
         try:
             options = _decode_options(self.stream_options or b"null")
         except ValueError:

@@ -164,7 +164,10 @@ class Document(BaseModel):
         return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
 
     def to_spec(self, name: str, file: Path) -> ModelSpec:
-        """Returns the model that it describes, with relative paths starting at `file`."""
+        """Returns the model that it describes.
+
+        Relative paths start at `file`. A `command` is the start of the spec's `args`.
+        """
         args = (*self.command, *self.args)
         return ModelSpec(
             name=name,

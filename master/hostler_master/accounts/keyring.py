@@ -11,7 +11,10 @@ from hostler_master.store.keys import Permissions, StoredKey
 
 
 def digest_of(secret: bytes) -> str:
-    """Hashes a secret. A fast hash suffices for 192 random bits, and hides how near a miss was."""
+    """Hashes a secret.
+
+    A fast hash is enough for 192 random bits. Looking it up takes the same time for a near miss.
+    """
     return hashlib.sha256(secret).hexdigest()
 
 

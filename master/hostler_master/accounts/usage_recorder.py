@@ -43,7 +43,10 @@ class UsageRecorder:
         self._saving = asyncio.Lock()
 
     async def load(self) -> None:
-        """Reads the stored totals, and any usage that an earlier process left unsaved."""
+        """Reads the stored totals, and any usage that an earlier process could not save.
+
+        Raises StoreError.
+        """
         await self._exchange(None)
         self.buffer.inherit(await asyncio.to_thread(self._read_unsaved))
 

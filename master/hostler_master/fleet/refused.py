@@ -27,7 +27,10 @@ class RefusedNode:
 
 
 class RefusedNodes:
-    """Remembers refused nodes. Anyone who reaches the port adds to it, so it is bounded and untrusted."""
+    """Remembers refused nodes.
+
+    Anyone who reaches the port can add to it, so it is bounded, and none of it is trusted.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

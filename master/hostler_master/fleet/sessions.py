@@ -213,7 +213,10 @@ class NodeSessions:
             await pipe.write(await session.outbox.get())
 
     def _release_if_done(self, session: _Session) -> None:
-        """Tells a stopping node that it may exit, as only we know that no request is on its way."""
+        """Tells a stopping node that it may exit.
+
+        It cannot know by itself, as a request may be on its way.
+        """
         node = session.node
         if node.stopping and not node.leases and session.outbox.empty():
             session.outbox.put_nowait(MasterMessage(release=True))

@@ -136,7 +136,10 @@ class Connection(HttpToolsProtocol):
 
 
 async def _send_unchunked(cycle: RequestResponseCycle, message: Any) -> None:
-    """Sends a reply without chunks to an HTTP/1.0 client such as nginx. Closing ends a stream."""
+    """Sends a reply to an HTTP/1.0 client, which nginx is by default, without chunks.
+
+    A stream ends when its connection closes.
+    """
     if message["type"] == "http.response.body":
         cycle.expected_content_length = len(message["body"])
     elif all(name != b"content-length" for name, _ in message["headers"]):

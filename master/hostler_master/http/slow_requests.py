@@ -7,7 +7,10 @@ TICK_SECONDS = 0.025
 
 
 class SlowRequests:
-    """Finds the requests that last, without a timer for each, which would cost a twentieth of most."""
+    """Finds the requests that last.
+
+    Most requests end within a few milliseconds, and a timer for each would cost a twentieth of that.
+    """
 
     def __init__(self) -> None:
         self._young: dict[object, Callable[[], object]] = {}  # added since the last tick

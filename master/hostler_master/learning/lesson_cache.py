@@ -44,7 +44,10 @@ class LessonCache:
         await self.store.poll(refresh, SAVE_SECONDS, lone_seconds=SAVE_SECONDS)
 
     async def catch_up(self) -> None:
-        """Saves new lessons, publishes those that are due, and reads those of other masters."""
+        """Saves new lessons, publishes those that are due, and reads what other masters have published.
+
+        Raises StoreError.
+        """
         async with self._changing:
             await self._save()
             await self._read()

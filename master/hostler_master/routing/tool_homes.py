@@ -49,7 +49,10 @@ class ToolHomes:
         return move.new if move and move.old == entry.home else entry.home
 
     async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """Returns the model's home, moved first if it cannot take calls. Only a new one must suit the job."""
+        """Returns the model's home, moved first if it cannot take calls.
+
+        Only a new home must suit the job.
+        """
         if pool.toolsets:
             return await self._for_toolset_user(job, entry, pool)
         if home := _usable(pool, self.node_of(entry), job):

@@ -70,7 +70,10 @@ class NodeLister:
             yield NodeFacts(*node, drained=node.node_id in self._ledger_cache.ledger.drained)
 
     def is_listed(self, node: NodeConnection) -> bool:
-        """Returns whether a node is shown. A master's own node is not, while it has no model."""
+        """Returns whether a node is shown.
+
+        A master's own node is left out while it has nothing to do with any model.
+        """
         if node.address != "local" or self._settings.role != "master":
             return True
         is_involved = any(observed.stage != Stage.REFUSED for observed in node.observed_states.values())

@@ -143,7 +143,10 @@ class ReplicaLister:
         return next((each for each in self._namesakes.get(name, ()) if node_id in each.holders), None)
 
     def _other_copy(self, replica: Replica) -> str:
-        """Returns a node whose copy of the toolset differs, which the toolset's ID never shows."""
+        """Returns a node whose copy of the toolset differs, if any.
+
+        A toolset keeps its ID through edits, so nothing else shows that.
+        """
         pool = self._registry.pools.get(replica.key)
         first = next(iter(pool.replicas.values())) if pool else replica
         return "" if first.report.toolset_digest == replica.report.toolset_digest else first.node.node_id

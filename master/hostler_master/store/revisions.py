@@ -16,7 +16,10 @@ def last_revision(connection: sql.Connection, counter: str) -> int:
 
 
 def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
-    """Raises a counter. Other writers wait for the transaction, so revisions become visible in order."""
+    """Raises a counter, and returns it.
+
+    Other writers wait until the transaction ends, so revisions become visible in their order.
+    """
     value = _counters.c.value
     raised = sql.case((value < above, above), else_=value) + 1
     connection.execute(_counters.update().where(_counters.c.name == counter).values(value=raised))

@@ -95,7 +95,10 @@ class Cache:
         return [pin for _, pin in sorted(found, key=lambda each: each[0])]
 
     def claim(self, keys: set[str]) -> None:
-        """Tells other nodes which files are in use. It writes only after a change, or to renew."""
+        """Tells other nodes which files are in use.
+
+        Call it often. It writes only after a change, or when the claim is due for renewal.
+        """
         is_due = bool(keys) and time.monotonic() - self._claimed_at > RENEW_CLAIM_SECONDS
         if keys == self._claimed and not is_due:
             return
@@ -117,7 +120,10 @@ class Cache:
             self._has_warned = True
 
     def claimed_keys(self) -> set[str]:
-        """Returns the keys that any node uses. Raises OSError if a claim, which may name any, is unread."""
+        """Returns the keys that any node uses.
+
+        Raises OSError, as a claim that cannot be read may name anything.
+        """
         keys = set(self._claimed)
         for file in (self._own / "claims").glob("[0-9a-f]*"):
             with suppress(FileNotFoundError):

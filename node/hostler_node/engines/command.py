@@ -69,7 +69,10 @@ class Command(UnknownServer):
 
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
-        """Reads the card from the GGUF. The server may use another template, so it rules nothing out."""
+        """Reads the card from the GGUF.
+
+        The server may not use the template that we found, so that proves nothing against a request.
+        """
         header, serves = header_of(spec.weights.model), {Task.COMPLETION: True}
         if header is not None and header.cannot_generate:
             serves = {Task.COMPLETION: False, Task(header.purpose): True}

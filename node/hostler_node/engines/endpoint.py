@@ -81,7 +81,10 @@ class Endpoint:
         await self._session.close()
 
     async def check_health(self) -> None:
-        """Raises DeadlineExceeded if the server is silent, and another RequestError if it is unhealthy."""
+        """Asks for the server's health.
+
+        Raises DeadlineExceeded if it is silent, and another RequestError if it is unhealthy.
+        """
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 status, _ = await self.fetch("GET", self._health_path, None, HEALTH_BYTES)

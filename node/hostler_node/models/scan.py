@@ -48,7 +48,10 @@ class Scan:
         return f"{text}; it serves with its last good settings meanwhile" if name in self.kept else text
 
     def with_problems(self, problems: Mapping[str, list[Problem]], in_use: Mapping[str, Model]) -> "Scan":
-        """Returns the scan with these models marked as broken, except that those `in_use` are kept."""
+        """Returns the scan with these models marked as broken.
+
+        A broken one that is in use stays as it is in `in_use`.
+        """
         broken = {**self.broken, **problems, **self.kept}
         kept = {name: broken.pop(name) for name in broken.keys() & in_use.keys()}
         models = {name: model for name, model in self.models.items() if name not in broken}

@@ -59,7 +59,10 @@ class MemoryTracker:
         self._learn_from(run)
 
     def tries_again(self, run: Run, backend: Backend) -> bool:
-        """Returns whether a failed load is retried, which it is once if it ran out of memory."""
+        """Returns whether a failed load is retried.
+
+        One that ran out of memory is tried once more, with more room.
+        """
         spec, scheduler = run.model, self._scheduler
         if spec in self._second_tries:
             self._second_tries.remove(spec)

@@ -158,7 +158,9 @@ class Queues(dict[M, Queue[M]]):
             del self[ticket.model]
 
     def surplus(self, newcomer: Ticket[M]) -> Ticket[M] | None:
-        """Returns the last request of the longest queue once a limit is passed, so none shuts out another."""
+        """Returns the request to refuse once a limit is passed: the last of the longest queue, so that no
+        model or key can shut out another.
+        """
         if not self.has(newcomer):
             return None
         measures: list[tuple[Callable[[Fifo[M]], int], float]] = [

@@ -127,7 +127,10 @@ class Child(asyncio.SubprocessProtocol):
             self._let_go()
 
     def _let_go(self) -> None:
-        """Closes our ends of its pipes, at which a keeper that still runs finishes by itself."""
+        """Closes our ends of its pipes.
+
+        A keeper that still runs sees its socket close, and finishes by itself.
+        """
         self._is_stopped = True
         for reader in self._readers.values():
             reader.close()

@@ -22,7 +22,10 @@ TOOLS_ONLY = ("tools",)
 
 
 def serves_only_tools(caller: Caller) -> bool:
-    """A key with tool patterns gets only tools, as a resource may hold what a hidden tool would give."""
+    """Returns whether the key has tool patterns.
+
+    Such a key gets nothing but tools, as a resource may hold what a hidden tool would give.
+    """
     return restricts(caller.permissions.tools)
 
 
@@ -47,7 +50,10 @@ async def capabilities_of(
 async def start_servers(
     dispatcher: Dispatcher, model: str, caller: Caller, request_id: str, affinity: str = ""
 ) -> Sequence[str]:
-    """Starts a model's servers on its tool home, and returns what they offer. It raises no failure."""
+    """Starts a model's servers on its tool home, and returns what they offer.
+
+    A failure shows in status, and is not raised.
+    """
     request = route_pb2.Request(public_id=model, mcp=route_pb2.McpMethod(method=ASK_CAPABILITIES))
     record = RequestRecord(request_id, "", "", 0)  # it counts in nobody's usage
     job = Job(record, request, caller=caller, affinity=affinity)

@@ -82,7 +82,10 @@ class Translation:
 
 
 def read_fields(body: bytes) -> RequestFields:
-    """Checks a request's size and keys, and returns the fields that routing reads."""
+    """Checks a request's size and keys, and returns the fields that routing reads.
+
+    Raises TooLarge or BadRequest.
+    """
     if body.count(b",") > MAX_COMMAS:
         raise TooLarge(f"a request to Ollama's API may have {MAX_COMMAS:,} commas; send it in parts")
     # Ollama reads a key in any letter case. Ignoring `Prompt` would turn a request into a load.

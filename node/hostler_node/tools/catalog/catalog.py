@@ -104,7 +104,10 @@ class Catalog:
         }
 
     async def _fetch(self, method: str, owner: str) -> ItemListing:
-        """Lists every server's items. One that fails keeps its last, and only having none is an error."""
+        """Lists items from every server.
+
+        A server that fails keeps its last items, and fails the listing only if no server has any.
+        """
         kind, servers = METHODS[method].items, self._servers(METHODS[method].capability)
         outcomes = await asyncio.gather(*(self._list(server, method, owner) for server in servers.values()))
         key = self._key(method, owner)

@@ -58,7 +58,10 @@ class ItemListing:
 
 
 def _fit(template: str, uri: str) -> int:
-    """Returns how many characters of a URI its template fixes, or -1 if the URI does not fit."""
+    """Returns how many characters the template fixes, or -1 if the URI does not fit.
+
+    A variable may be any text.
+    """
     first, *rest = literals = re.split(r"\{[^{}]*\}", template)
     if not (uri.startswith(first) and uri.endswith(literals[-1])) or (not rest and uri != first):
         return -1

@@ -96,7 +96,9 @@ class ModelTools:
         return await host.call(call, trailer)
 
     async def await_offer(self, capability: str) -> None:
-        """Waits until a server has the capability or all have started, so no listing is empty too soon."""
+        """Waits until a server has the capability or all have started, so that a slow start gives no empty
+        listing.
+        """
 
         def is_decided() -> bool:
             servers = self._connections().values()

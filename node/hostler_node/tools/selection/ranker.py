@@ -62,7 +62,10 @@ class Ranker:
         return await self._loop.run_in_executor(self._worker, self._rank, tool_list, ask)
 
     def _rank(self, tool_list: ToolList, ask: Callable[[ToolRouter], Review]) -> Review:
-        """Ranks in a thread. Only this question goes without a failing embedder, as it may be the cause."""
+        """Ranks in a thread.
+
+        If the embedder fails, only this question goes without it, as the question may be the cause.
+        """
 
         def rank_with(embed: Embedder | None) -> Review:
             routers = self._routers.setdefault(tool_list, {})

@@ -45,7 +45,10 @@ class Inliner:
         self._budget = MAX_REFERENCES
 
     def inline(self, schema: Any, open_references: tuple[str, ...] = ()) -> tuple[Schema, tuple[str, ...]]:
-        """Resolves one level of references, and returns those still open. A dead one allows any object."""
+        """Resolves one level of references, and returns those that are open below it.
+
+        A dead reference allows any object.
+        """
         if not isinstance(schema, dict):
             return {}, open_references
         if "$ref" not in schema and "allOf" not in schema:
