@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import uvloop
 
 from hostler_common.config.certificates import Certificates
-from hostler_common.config.settings import parse_address
 from hostler_common.config.timings import Timings
+from hostler_common.config.values import parse_address
 from hostler_common.rpc.route_pb2 import Device, Heartbeat, Model, Occupant, Reply, Snapshot
 from hostler_common.sizes import GB
 from hostler_node.uplink.dialer import GrpcDialer

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from ipaddress import IPv4Network
 
 from hostler_common.config.credentials import peer_is_allowed
-from hostler_common.config.settings import Address, Config, Server
+from hostler_common.config.settings import Config, Server
 from hostler_common.config.this_host import interfaces
+from hostler_common.config.values import Address
 
 _EVERYWHERE = ("0.0.0.0", "::")
 _SHARED_SPACE = IPv4Network("100.64.0.0/10")  # Tailscale gives each host a /32 of it

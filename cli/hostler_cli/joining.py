@@ -15,8 +15,9 @@ from hostler_common.config.certificates import read_certificates
 from hostler_common.config.file import read_config, rule_problems
 from hostler_common.config.paths import ON_WINDOWS
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.config.settings import ROUTE_PORT, Address, Config
+from hostler_common.config.settings import Config
 from hostler_common.config.validation import problems_from
+from hostler_common.config.values import ROUTE_PORT, Address
 from hostler_common.errors import (
     AddressRefused,
     BadRequest,

@@ -7,7 +7,7 @@ from hostler_cli.admin_client import AdminClient
 from hostler_cli.invitation import url_for_others
 from hostler_cli.options import say
 from hostler_cli.views import Row, print_table, when
-from hostler_common.config.settings import Address
+from hostler_common.config.values import Address
 
 _LIMITS = {
     "requests_per_minute": "{:,}/min",

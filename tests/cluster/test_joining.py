@@ -12,7 +12,8 @@ import yaml
 
 from hostler_common.config.credentials import peer_is_allowed
 from hostler_common.config.file import read_config
-from hostler_common.config.settings import Limits, parse_duration
+from hostler_common.config.settings import Limits
+from hostler_common.config.values import parse_duration
 from tests.support.driver import card
 from tests.support.processes import Forked, free_port, hostler, status_and_output, until
 from tests.support.router import KEYS

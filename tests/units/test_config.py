@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.config.file import read_config
-from hostler_common.config.settings import Address, Config
+from hostler_common.config.settings import Config
+from hostler_common.config.values import Address
 
 KEYS = "auth: {inference_keys: [i-key], admin_keys: [a-key]}\n"
 POSIX = """\

@@ -6,7 +6,7 @@ from ipaddress import IPv4Interface
 
 import psutil
 
-from hostler_common.config.settings import DNS_NAME
+from hostler_common.config.values import DNS_NAME
 
 _LOCAL_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc", "lxd", "podman")
 

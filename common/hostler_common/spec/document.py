@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from hostler_common.apis import openai
-from hostler_common.config.settings import NODE_ID, no_listener_flags, parse_duration, parse_labels
 from hostler_common.config.validation import problems_from, unknown_key
+from hostler_common.config.values import NODE_ID, no_listener_flags, parse_duration, parse_labels
 from hostler_common.config.yaml_file import SettingsReader, compose
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import parse_size

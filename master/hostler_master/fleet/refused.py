@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import islice
 
-from hostler_common.config.settings import NODE_ID
+from hostler_common.config.values import NODE_ID
 from hostler_common.rpc.route_pb2 import Hello
 
 MAX_REMEMBERED = 100

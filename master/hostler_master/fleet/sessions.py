@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hostler_common import __version__
-from hostler_common.config.settings import NODE_ID, Config
+from hostler_common.config.settings import Config
+from hostler_common.config.values import NODE_ID
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.pipes import KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe

@@ -17,8 +17,9 @@ from pydantic import (
 )
 
 from hostler_common.config.paths import ON_WINDOWS, resolve_path
-from hostler_common.config.settings import BackendMode, Config, Duration, ExtraArgs, Size, ToolHostName, Word
+from hostler_common.config.settings import BackendMode, Config, ToolHostName, Word
 from hostler_common.config.validation import problems_from, unknown_key
+from hostler_common.config.values import Duration, ExtraArgs, Size
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.spec.document import BESIDE_A_SHARE, NO_TTL, Environment, Gpus
 from hostler_common.spec.engines import find_engine

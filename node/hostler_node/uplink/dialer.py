@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.config.settings import Address
+from hostler_common.config.values import Address
 from hostler_common.errors import LinkDown, WrongToken
 from hostler_common.rpc.grpc_pipe import CHANNEL_OPTIONS, NODE_ID_KEY, SERVICE, GrpcPipe
 from hostler_common.rpc.pipes import Pipe

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from hostler_common import __version__
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.config.settings import Address
+from hostler_common.config.values import Address
 from hostler_common.errors import LinkDown
 from hostler_common.rpc.pipes import ROUTE_VERSION
 from hostler_common.rpc.route_pb2 import Hello, MasterMessage

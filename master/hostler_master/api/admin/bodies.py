@@ -4,7 +4,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
 
-from hostler_common.config.settings import parse_duration
+from hostler_common.config.values import parse_duration
 
 T = TypeVar("T")
 
