@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import upsert
+from hostler_master.store.upsert import upsert
 from hostler_master.store.usage import DAY, HOUR
 
 KEPT_DAYS = 400

@@ -12,7 +12,8 @@ from cryptography.fernet import InvalidToken, MultiFernet
 
 from hostler_common.spec.versions import Version
 from hostler_master.store.data_keys import DataKeys
-from hostler_master.store.revisions import last_revision, next_revision_for_nodes, upsert
+from hostler_master.store.revisions import last_revision, next_revision_for_nodes
+from hostler_master.store.upsert import upsert
 
 log = logging.getLogger("hostler.master")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import upsert
+from hostler_master.store.upsert import upsert
 
 _table = sql.table(
     "hostler_sightings", sql.column("master"), sql.column("beat", sql.BigInteger), sql.column("nodes")

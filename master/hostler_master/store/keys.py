@@ -6,7 +6,8 @@ import msgspec
 import sqlalchemy as sql
 
 from hostler_common.errors import Conflict
-from hostler_master.store.revisions import last_revision, next_revision, upsert
+from hostler_master.store.revisions import last_revision, next_revision
+from hostler_master.store.upsert import upsert
 
 MAX_SECRETS = 100_000
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import last_revision, next_revision_for_nodes, upsert
+from hostler_master.store.revisions import last_revision, next_revision_for_nodes
+from hostler_master.store.upsert import upsert
 
 _COUNTER = "learning"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import upsert
+from hostler_master.store.upsert import upsert
 
 _table = sql.table("hostler_roster", sql.column("node_id"), sql.column("address"), sql.column("version"))
 

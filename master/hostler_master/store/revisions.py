@@ -1,11 +1,8 @@
 """Numbers the changes to a table, so that a master can read only the rows that are new to it. It blocks."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import sqlalchemy as sql
-from sqlalchemy.dialects import postgresql, sqlite
 
 _counters = sql.table("hostler_counters", sql.column("name"), sql.column("value", sql.BigInteger))
 
@@ -29,23 +26,3 @@ def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -
 def next_revision_for_nodes(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
     """Returns a revision that is never behind the clock, so that nodes follow a restored store too."""
     return next_revision(connection, counter, above=max(above, time.time_ns() // 1000))
-
-
-def upsert(
-    connection: sql.Connection,
-    table: sql.TableClause,
-    key: Sequence[str],
-    rows: Sequence[Mapping[str, Any]],
-    *,
-    adds: bool = False,
-) -> None:
-    """Inserts rows. One whose `key` is there replaces the stored values, or with `adds` is added to them."""
-    if rows:
-        insert = insert_for(connection, table)
-        new = {name: insert.excluded[name] for name in rows[0] if name not in key}
-        changes = {name: table.c[name] + value for name, value in new.items()} if adds else new
-        connection.execute(insert.on_conflict_do_update(index_elements=key, set_=changes), rows)
-
-
-def insert_for(connection: sql.Connection, table: sql.TableClause) -> postgresql.Insert | sqlite.Insert:
-    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sql
 
-from hostler_master.store.revisions import insert_for, last_revision, next_revision, upsert
+from hostler_master.store.revisions import last_revision, next_revision
+from hostler_master.store.upsert import insert_for, upsert
 
 HOUR, DAY = 3600, 86_400
 HOURLY_DAYS = 35  # after these, a day's rows are merged into that of its first hour
