@@ -52,7 +52,7 @@ def test_the_command_follows_a_download_during_which_clients_are_told_to_wait(fl
     until(lambda: "a: downloading" in shown.read_text())
     gate.set()
     status, printed = applying.result()
-    assert status == 0 and "M is ready on a\n" in printed
+    assert status == 0 and printed.removesuffix(shown.read_text()).endswith("M is ready on a\n")
 
 
 def test_a_later_node_gets_the_same_bytes_until_the_declaration_is_refreshed(fleet, hub, start):
