@@ -108,7 +108,7 @@ class LogWriter(QueueListener):
         try:
             # An unbuffered sys.stderr would not report a partial write, so this has a stream of its own.
             with open(
-                self._descriptor, "w", -1, sys.stderr.encoding, "backslashreplace", closefd=False
+                self._descriptor, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False
             ) as out:
                 out.write(notice + "".join(lines))
             self._lost = 0

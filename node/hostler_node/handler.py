@@ -142,9 +142,13 @@ class Handler:
     async def _perform(self, exchange: Exchange, operation: str) -> None:
         if (answer := self._operations.get(operation)) is None:
             raise BadRequest("this node does not know the operation")
-        limits = {"infer": self._limits.inference_bytes, "set_learned": MAX_LEARNED_BYTES}
-        await exchange.read_body(limits.get(operation) or self._limits.control_bytes)
+        await exchange.read_body(self._body_limit(operation))
         await answer(exchange)
+
+    def _body_limit(self, operation: str) -> int:
+        if operation == "infer":
+            return self._limits.inference_bytes
+        return MAX_LEARNED_BYTES if operation == "set_learned" else self._limits.control_bytes
 
     async def _use_tools(self, exchange: Exchange) -> None:
         await self._toolbox.answer(exchange, self._model_for(exchange.request))

@@ -81,7 +81,9 @@ def unused_keys(
             yield key, f"is not used; send it with each request, or set a default with {default}"
         elif folded in _FOR_A_SERVER:
             yield key, "is not used here; move it into a server's definition"
-        elif meant := _MEANT.get(folded) or "".join(difflib.get_close_matches(key[:64], known, 1, 0.8)):
-            yield key, f"is not used; did you mean {meant}?"
+        elif folded in _MEANT:
+            yield key, f"is not used; did you mean {_MEANT[folded]}?"
+        elif nearest := difflib.get_close_matches(key[:64], known, n=1, cutoff=0.8):
+            yield key, f"is not used; did you mean {nearest[0]}?"
         else:
             yield key, "is not a key that Hostler or KoboldCpp 1.122 reads; remove it"
