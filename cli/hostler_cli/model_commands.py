@@ -1,6 +1,7 @@
 """`hostler model`: declares a model once, for every node that takes it."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,7 +21,7 @@ app = typer.Typer(no_args_is_help=True, help="Declare models on the master, for 
 @with_target
 def apply(
     target: Target,
-    source: Annotated[str, typer.Argument(help="A NAME.model.yaml, or hf:ORG/REPO:QUANT.")],
+    source: Annotated[str, typer.Argument(help="A NAME.model.yaml, hf:ORG/REPO:QUANT, or a hub URL.")],
     name: Annotated[str | None, typer.Option(help="Left out, the file's or the repository's.")] = None,
     replicas: Annotated[int | None, typer.Option(help="How many to keep loaded.")] = None,
     engine: Annotated[str | None, typer.Option(help="llama.cpp, koboldcpp, vllm or sglang.")] = None,
@@ -41,7 +42,7 @@ def apply(
     given = document_of(document.given | {k: v for k, v in options.items() if v is not None}, "").given
     path, master = _path(default_name if name is None else name), target.connect()
     row = master.request("PUT", path, json=given, params={"refresh": True} if refresh else {})
-    say(model_views.summary(row))
+    model_views.show_summary(row)
     if wait:
         model_views.follow(master, row)
 
@@ -79,10 +80,11 @@ def _read(source: str) -> tuple[str, "Document"]:
     """Reads a model's document, and returns the name that it suggests with it."""
     from hostler_common.config.yaml_file import MAX_FILE_BYTES
     from hostler_common.spec.document import document_of, read_document
-    from hostler_common.spec.hub import names_hub
+    from hostler_common.spec.hub_names import as_hub_name, names_hub
 
-    if names_hub(source):
-        values: dict[str, Any] = {"weights": source.strip()}
+    is_file = Path(source).suffix.lower() in (".yaml", ".yml", ".json") or os.path.exists(source)
+    if names_hub(name := as_hub_name(source, may_be_path=is_file)):
+        values: dict[str, Any] = {"weights": name.strip()}
         reference = (document := document_of(values, "")).reference
         assert reference is not None
         return re.sub(r"[-_.]gguf$", "", reference.repository.rpartition("/")[2].lower()), document

@@ -26,10 +26,13 @@ _STATES = {
 }
 
 
-def summary(row: Row) -> str:
+def show_summary(row: Row) -> None:
+    """Names the files that were chosen, so that a wrong choice shows before it has been downloaded."""
     files = f"{len(row['files'])} file{'s' if len(row['files']) > 1 else ''}, {format_size(row['size'])}"
     pinned = f": {files}, at commit {row['commit'][:12]}" if row["commit"] else ""
-    return f"declared {row['name']}, version {row['version']}{pinned}"
+    say(f"declared {row['name']}, version {row['version']}{pinned}")
+    for file in row["files"]:
+        say(f"  {file['path']} ({format_size(file['size'])})")
 
 
 def show_declarations(rows: list[Row]) -> None:

@@ -4,13 +4,15 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hostler_cli.starter import create_file
 from hostler_common.config.settings import Config
+from hostler_common.spec.file_choice import MAX_CHOICES, closeness, quant_of
+from hostler_common.spec.gguf import Header, Purpose, read_header
 from hostler_common.spec.shards import all_shards, shards, without_shard_number
-from hostler_node.models.gguf import Header, Purpose, read_header
 
 CONTEXT = 8192
 
@@ -27,22 +29,49 @@ def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
     for file, header in headers.items():
         if header.purpose is Purpose.OTHER:
             left_out.append(f"{file}: it is not a text model")
+        elif header.purpose is Purpose.DRAFT:
+            left_out.append(f"{file}: it is a draft model; name it as draftmodel in the .kcpps of its model")
         elif header.purpose is Purpose.RERANK and config.backend.mode == "kobold":
             left_out.append(f"{file}: it is a reranker, which needs llama-server")
         elif file not in projectors:
             models[file] = header
+    fitting = {projector: _models_for(projector, headers[projector], models) for projector in projectors}
+    owners = {projector: files for projector, files in fitting.items() if _are_one_model(files, models)}
     for file, name in _names(list(models)).items():
         settings = _settings(file, models[file])
-        beside = [other for other in headers if other.parent == file.parent and other != file]
-        if "model_param" in settings and len(beside) == 1 and beside[0] in projectors:
-            settings["mmproj"] = str(beside[0])
-            projectors.remove(beside[0])
+        if its_own := [str(projector) for projector, files in owners.items() if file in files]:
+            settings["mmproj"] = min(its_own, key=partial(closeness, str(file)))
         settings |= {"router_gpus": "auto", "mcp_enabled": True, "mcp_servers": []}
         yield create_file(config.models.config_dir / f"{name}.kcpps", json.dumps(settings, indent=2) + "\n")
-    left_out += (f"{projector}: name it as mmproj in the .kcpps of its model" for projector in projectors)
+    for projector in (projector for projector in projectors if projector not in owners):
+        choices = " or ".join(file.name for file in fitting[projector][:MAX_CHOICES])
+        remedy = "name it as mmproj in the .kcpps of its model"
+        left_out.append(f"{projector}: {remedy}" + (f", which may be {choices}" if choices else ""))
     yield from (f"left out {reason}" for reason in left_out)
     if not headers and not left_out:
         yield f"found no GGUF file in {weights_dir}"
+
+
+def _models_for(projector: Path, header: Header, models: dict[Path, Header]) -> list[Path]:
+    """Returns the chat models that a projector fits: those beside it, and those in a quant's folder there."""
+    fitting = [
+        file
+        for file, model in models.items()
+        if model.purpose is Purpose.COMPLETION and header.may_project_into(model)
+    ]
+    beside = [file for file in fitting if file.parent == projector.parent]
+    below = [
+        file for file in fitting if file.parent.parent == projector.parent and quant_of(file.parent.name)[0]
+    ]
+    return beside + below
+
+
+def _are_one_model(files: list[Path], models: dict[Path, Header]) -> bool:
+    """Returns whether the files are quants of one model."""
+    headers = (models[file] for file in files)
+    return (
+        len({(each.architecture, each.layers, str(each.values.get("general.name"))) for each in headers}) == 1
+    )
 
 
 def _settings(file: Path, header: Header) -> dict[str, Any]:

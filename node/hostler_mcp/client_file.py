@@ -182,7 +182,7 @@ def _is_filter(path: str) -> bool:
 
 
 def _from_opencode(value: Any) -> Any:
-    """Rewrites OpenCode's {env:NAME} variables in our own form."""
+    """Rewrites OpenCode's {env:NAME} and {file:PATH} in our own form."""
     if isinstance(value, dict):
         return {key: _from_opencode(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -55,6 +55,9 @@ class Variables:
                 return found[0] if known is None else known
             if found["braced"].startswith("input:"):
                 return self._input(found["braced"].removeprefix("input:"), key, used)
+            if found["braced"].startswith("file:"):
+                remedy = "put the value in a variable of the node, and write {env:NAME} as OpenCode does"
+                raise EntryError(key, f"has a {{file:...}}, and no file is read for a value; {remedy}")
             name, has_default, default = found["braced"].removeprefix("env:").partition(":-")
             known = self._look_up(name, key, used)
             if known is not None or has_default:

@@ -99,7 +99,11 @@ def _check_memory(config: Config, models: dict[str, EngineModel], report: CheckR
         report.needs.append([name, *_need(model, needs), _place(needs, capacity)])
         if is_too_large(needs, capacity) and capacity and not needs.can_spill:
             report.problems.append(
-                Problem(str(model.file), "memory", str(why_it_cannot_fit(needs, capacity, ())))
+                Problem(
+                    str(model.file),
+                    model.keys.get("memory", "memory"),
+                    str(why_it_cannot_fit(needs, capacity, ())),
+                )
             )
     if None in capacity.values() and any(model.backend.placement.is_by_memory for model in models.values()):
         cause = "a device cannot be measured, so a model that is placed by memory takes all of it"
@@ -122,7 +126,8 @@ def _need(model: EngineModel, needs: Needs) -> tuple[str, str]:
     if not needs.gpus:
         return "no GPU", ""
     source = "size unknown" if model.backend.placement.is_by_memory else "share"
-    return f"{needs.gpus:g} GPU{'s' if needs.gpus > 1 else ''}", source
+    part = f"{needs.most_of_each:.3g} of " if needs.most_of_each < 1 else ""
+    return f"{part}{needs.gpus:g} GPU{'s' if needs.gpus > 1 else ''}", source
 
 
 def _place(needs: Needs, capacity: Capacity) -> str:

@@ -222,7 +222,11 @@ class Handler:
 
     def _model_for(self, request: route_pb2.Request) -> Model:
         model = self._watcher.scan.models.get(request.local_id)
-        if model is None or model.identity != request.identity:
+        if (
+            model is None
+            or model.identity != request.identity
+            or request.contents not in ("", model.contents_digest)
+        ):
             raise StaleModel(f"{request.public_id} has just changed on its node; send the request again")
         return model
 

@@ -71,6 +71,7 @@ class Node:
         await self._watcher.first_scan()
         self._ranker.start(self._announce)
         self._tasks.keep_running(self._watcher.run)
+        self._tasks.keep_running(self._watcher.hash_files)
         self._tasks.keep_running(self._launcher.monitor.run)
         self._tasks.keep_running(self._declarations.run)
         self._tasks.keep_running(partial(Externals(self._runner).run, self.config.timings.external_probe))

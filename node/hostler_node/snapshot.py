@@ -20,14 +20,15 @@ from hostler_node.models.model import BackendSpec, EngineModel, Model, backend_h
 from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Resident
 from hostler_node.scheduling.runner import Runner
+from hostler_node.system.digest import digest
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.watcher import Watcher
 
 MAX_SNAPSHOT_BYTES = MAX_MESSAGE_BYTES - MB  # a Hello has more beside it
 MAX_TOOL_ERRORS = 20
+MAX_SETTINGS_NAMED = 100
 MAX_SLOTS = 65_536
-GUESSED_SLOTS = 4  # where they are unknown; the master spreads load by them
 MAX_SECONDS_LEFT = 10**9  # any more is for ever
 TOOL_SLOTS = 64  # a model with no weights has no backend to saturate
 
@@ -115,10 +116,11 @@ def _describe_model(
         local_id=model.name,
         identity=model.identity,
         identity_parts=model.identity_parts,
+        version=model.version,
         error="; ".join(filter(None, (runner.last_error.get(model.name), scan.error(model.name)))),
         state="stopped",
         warnings=[f"{each.key}: {each.message}" for each in model.warnings[:MAX_TOOL_ERRORS]],
-        slots=TOOL_SLOTS,
+        slots=0 if isinstance(model, EngineModel) else TOOL_SLOTS,
         mcp=model.tools.enabled,
         tool_host=model.tools.host,
         tool_errors={name[:200]: error[:500] for name, error in islice(tool_errors.items(), MAX_TOOL_ERRORS)},
@@ -129,6 +131,10 @@ def _describe_model(
         created=model.created,
         filename=model.file.name,
     )
+    if (contents := model.contents) and "router_identity" not in model.identity_parts:
+        report.identity_parts.update(islice(contents.settings.items(), MAX_SETTINGS_NAMED))
+        report.settings, report.contents = digest(contents.settings), model.contents_digest
+        report.is_hashing = contents.digest is None
     if isinstance(model, EngineModel):
         report.MergeFrom(_describe_backend(model, config, runner))
     return report
@@ -147,7 +153,7 @@ def _describe_backend(model: EngineModel, config: Config, runner: Runner) -> rou
         too_large=too_large,
         spills=resident.spills if resident else too_large and needs.can_spill,
         load_failed_after_eviction=spec in runner.load_failed_after_eviction,
-        slots=min(ENGINES[spec.engine].slots(spec, config) or GUESSED_SLOTS, MAX_SLOTS),
+        slots=min(runner.slots_of(model) or 0, MAX_SLOTS),
         gpus=resident.devices if resident and config.backend.gpus else [],
         size=model.size,
         loads=runner.loads[model.name],
@@ -166,6 +172,7 @@ def _describe_card(model: Model, card: ModelCard) -> route_pb2.ModelCard:
         family=card.family,
         parameter_size=card.parameter_size[:100],
         quantization=card.quantization,
+        format=card.format,
         context=min(card.context, 2**31),
         capabilities=card.capabilities
         or [*(name for name in model.capabilities if name != "tools"), *further],

@@ -48,9 +48,10 @@ class Watcher:
         self.listeners = [on_change]
         self._config = config
         self._folder = ModelFolder(config)
-        self._declared_models = DeclaredModels(config, self._folder.fingerprints)
+        self._declared_models = DeclaredModels(config, self._folder.fingerprints, self._folder.hashes)
         self._cache = Cache(config)
         self._due = asyncio.Event()
+        self._scanned = asyncio.Event()
         self.downloads = Downloads(config, self._cache, self._folder.pins, self._due.set, on_change)
         self._artifacts = artifacts
         self._sizing = sizing
@@ -72,6 +73,9 @@ class Watcher:
             await wait_for_event(self._due, self._config.timings.folder_scan)
             self._due.clear()
             await self.rescan()
+
+    async def hash_files(self) -> None:
+        await self._folder.hashes.run(self._scanned, self._due.set)
 
     async def rescan(self) -> None:
         """Returns after a scan that began no earlier than this call."""
@@ -95,6 +99,7 @@ class Watcher:
         known_files = self._sandbox.model_files
         self._apply(await asyncio.to_thread(self._read, declared, self._in_use(), running))
         self.scanned_for = declared
+        self._scanned.set()
         if self._sandbox.model_files != known_files:
             await asyncio.to_thread(router_files.record, self._config, self._sandbox.model_files)
 
@@ -123,6 +128,8 @@ class Watcher:
         self._serve_meanwhile(found, declared, in_use)
         found = found.with_problems({}, in_use)
         self._folder.fingerprints.save()
+        # A disk that is away must not cost hours of hashing.
+        self._folder.hashes.save(may_forget=not (found.broken or found.kept))
         pins += [each.pin for versions in declared.values() for each in versions if each and each.pin]
         specs = [*running, *(model.backend for model in found.engine_models.values())]
         self._cache.claim({*map(key_of, pins), *keys_in(text for spec in specs for text in spec.mentions())})
@@ -157,7 +164,11 @@ class Watcher:
         for warning in scan.warnings():
             log.warning("%s", warning)
         for name, model in scan.models.items():
-            for problem in model.warnings if old.models.get(name) is not model else ():
+            for problem in (
+                model.warnings
+                if name not in old.models or old.models[name].warnings != model.warnings
+                else ()
+            ):
                 log.warning("%s", problem)
             known = old.findings(name) if name in old.models else []
             for finding in scan.findings(name):

@@ -11,7 +11,7 @@ from tests.support.processes import spawned, until
 from tests.support.router import content, tokens
 
 UNLOADABLE = {"router_extra_args": ["--no-flash-attn"]}
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+SOUND = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]}]
 
 
 def test_a_model_that_cannot_load_evicts_on_one_node_however_often_it_is_asked_for(fleet):
@@ -55,7 +55,7 @@ def test_a_request_that_crashes_its_backend_is_replayed_once_and_marks_no_replic
     assert not master.rows(resting=True)
 
 
-@pytest.mark.parametrize("mistake", [{"messages": IMAGE}, {"status": 500}], ids=["known", "unknown"])
+@pytest.mark.parametrize("mistake", [{"messages": SOUND}, {"status": 500}], ids=["known", "unknown"])
 def test_a_callers_mistake_that_the_engine_answers_with_500_marks_nothing(fleet, mistake):
     master, _ = fleet.replicas("ab", {"text": {}, "other": {}}, load="other")
     home = content(master.chat("text"))
@@ -66,7 +66,7 @@ def test_a_callers_mistake_that_the_engine_answers_with_500_marks_nothing(fleet,
 
 def test_a_500_counts_against_a_replica_once_another_serves_the_same_request(fleet):
     master, (bad, _) = fleet.replicas("ab", {"M": {}}, load="M")
-    assert master.chat("M", messages=IMAGE).status_code == 500 and len(fleet.events("request")) == 1
+    assert master.chat("M", messages=SOUND).status_code == 500 and len(fleet.events("request")) == 1
     bad.behave(status=500)
     assert {content(master.chat("M", prompt=str(number))) for number in range(8)} == {"b"}
     assert [row["node_id"] for row in master.rows(resting=True)] == ["a"]

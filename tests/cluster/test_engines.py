@@ -1,5 +1,6 @@
 """Servers that are known only by OpenAI's API, and KoboldCpp's ways of failing."""
 
+import json
 import os
 import signal
 
@@ -69,6 +70,31 @@ def test_vllm_and_sglang_get_their_devices_and_their_fraction(both_loaded):
     assert [flag(start, "--tensor-parallel-size") for start in (vllm, sglang)] == ["4", "1"]
     assert flag(vllm, "--gpu-memory-utilization") == "0.625"  # 15 GB of each card's 24
     assert flag(sglang, "--mem-fraction-static") == "0.44"  # 88% of 4.5 GB, of the 9 that are free
+
+
+def test_an_engines_error_keeps_its_message_and_its_retry_after_in_the_documented_shape(both_loaded):
+    master, _, sglang = both_loaded
+    unknown = master.post("/v1/responses", {"model": "V", "previous_response_id": "V"})
+    assert (unknown.status_code, unknown.json()["error"]["message"]) == (
+        404,
+        "Response with id 'V' not found.",
+    )
+    for path in ("/v1/responses/input_tokens", "/v1/completions"):
+        missing = master.post(path, {"model": "V"})
+        assert missing.status_code == 404 and f"does not serve {path}" in missing.text
+    flat = master.chat("S:1", max_tokens=5000)
+    assert flat.json()["error"]["type"] == "BadRequestError" and "(BadRequestError)" in str(
+        master.record_of(flat)
+    )
+    assert [master.chat("V", status=status).headers["retry-after"] for status in (429, 503)] == ["7", "7"]
+    assert "--sleep-on-idle" in sglang["argv"]
+
+
+def test_ollamas_cap_on_tokens_is_lowered_to_what_sglang_has_room_for(both_loaded, shared_fleet):
+    master, *_ = both_loaded
+    body = chat_body("S:1", stream=False, options={"num_predict": 32000})
+    assert master.post("/api/chat", body).json()["prompt_eval_duration"] > 1000
+    assert json.loads(shared_fleet.events("request")[-1]["raw"])["max_tokens"] == 4096 - 7
 
 
 @pytest.mark.processes
@@ -172,6 +198,27 @@ def router(shared_fleet):
 def test_a_request_of_the_wrong_kind_is_refused_and_loads_nothing(router, model, path, remedy):
     reply = router.post(path, {"model": model})
     assert reply.status_code == 400 and remedy in reply.text and router.row(public_id=model)["loads"] == 0
+
+
+PIXEL = "iVBORw0KGgo="
+PART = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PIXEL}"}}
+RESULT = {"type": "tool_result", "content": [{"type": "image", "source": {"type": "base64", "data": PIXEL}}]}
+
+
+@pytest.mark.parametrize("model", ["chat", "k-chat"])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/api/chat", {"messages": [{"role": "user", "content": "What is this?", "images": [PIXEL]}]}),
+        ("/api/generate", {"prompt": "What is this?", "images": [PIXEL]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [PART]}]}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [RESULT]}]}),
+    ],
+)
+def test_an_image_for_a_text_model_is_refused_and_loads_nothing(router, model, path, body):
+    reply = router.post(path, {"model": model, **body})
+    assert reply.status_code == 400 and "takes no images" in reply.text
+    assert router.row(public_id=model)["loads"] == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,6 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+EXPIRED_TOKEN = "hf_expired"
 PAGE = 3  # entries in one page of a listing
 
 
@@ -37,6 +38,8 @@ class FakeHub:
         self.faults = deque()
         self.tokens = {}  # by gated repository
         self.transfers = []  # the path and the first byte of each that began
+        self.peeks = []  # the path of each request for a range with an end
+        self.rate_limits = deque()  # seconds; each makes one request of any kind a 429
         self.tokens_at_cdn = []
         self.closing = threading.Event()
         self.commits, self.heads = {}, {}
@@ -86,12 +89,16 @@ class Handler(BaseHTTPRequestHandler):
         )
         prefix, repository, verb, revision, path = map(unquote, found.groups()) if found else [""] * 5
         commit = hub.heads.get(repository) if revision == "main" else revision
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if hub.rate_limits:
+            return self.reply(429, headers={"RateLimit": f'"api";r=0;t={hub.rate_limits.popleft()}'})
+        if token == EXPIRED_TOKEN:
+            return self.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         if repository not in hub.heads:
             return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if (repository, commit) not in hub.commits:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files, listing = hub.commits[repository, commit]
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if prefix == "/cdn":
             hub.tokens_at_cdn += [token] if token else []
         elif hub.tokens.get(repository, token) != token:
@@ -105,6 +112,8 @@ class Handler(BaseHTTPRequestHandler):
         if is_large(path) and not prefix:
             return self.reply(302, headers={"Location": f"{hub.cdn}/cdn{url.path}"})
         with suppress(ConnectionError):
+            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.send_part(path, files[path], int(part[1]), int(part[2]))
             return self.send_file(path, files[path])
 
     def reply(self, status, body=b"", headers=None, length=None):
@@ -120,6 +129,11 @@ class Handler(BaseHTTPRequestHandler):
         page = json.dumps(listing[start : start + PAGE]).encode()
         self.reply(200, page, {"Link": link} if listing[start + PAGE :] else {})
 
+    def send_part(self, path, data, first, last):
+        self.server.hub.peeks.append(path)
+        body = data[first : last + 1]
+        self.reply(206, body, {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"})
+
     def send_file(self, path, data):
         hub, fault = self.server.hub, None
         with suppress(IndexError):
@@ -127,15 +141,18 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             return self.reply(fault)
         asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
-        start = int(asked[1]) if asked and fault != "ignore_range" else 0
+        if not asked and is_large(path):  # The real one does so for the largest files only.
+            return self.reply(400)
+        is_ranged = asked and fault != "ignore_range"
+        start = int(asked[1]) if is_ranged else 0
         hub.transfers.append((path, start))
         print("transfer", path, start, flush=True)
         body = memoryview(data)[start:]
         if fault in ("corrupt", "too_long"):
             body = b"".join([body[:-1], bytes([body[-1] ^ 1])] if fault == "corrupt" else [body, b"more"])
-        headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
+        headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if is_ranged else {}
         half = len(body) // 2
-        self.reply(206 if start else 200, body[:half], headers, len(body))
+        self.reply(206 if is_ranged else 200, body[:half], headers, len(body))
         if fault == "stall":
             self.connection.recv(1)  # until the client gives up
         while isinstance(fault, threading.Event) and not (fault.wait(0.1) or hub.closing.is_set()):

@@ -76,9 +76,10 @@ class Llama(Handler):
         self.record_request()
         if status := self.body.get("status") or stage.behaviour.get("status"):
             return self.reply(*error(status, f"refused {self.headers['Authorization']}", "server_error"))
-        if b'"image_url"' in self.raw and not flag("--mmproj"):
-            hint = "hint: if this is unexpected, you may need to provide the mmproj"
-            return self.reply(*error(500, f"image input is not supported - {hint}", "server_error"))
+        for kind, key in (("image", b'"image_url"'), ("audio", b'"input_audio"')):
+            if key in self.raw and not flag("--mmproj"):
+                hint = "hint: if this is unexpected, you may need to provide the mmproj"
+                return self.reply(*error(500, f"{kind} input is not supported - {hint}", "server_error"))
         return self.infer()
 
     def infer(self):

@@ -4,9 +4,10 @@ It takes vLLM's and SGLang's flags, as their source has them.
 """
 
 import os
+import sys
 from pathlib import Path
 
-from backend import Handler, announce, flag, listen, load_weights
+from backend import PROMPT_TOKENS, Handler, announce, flag, listen, load_weights
 
 # SGLang reads flags from this file too.
 CONFIG = dict(line.split(": ") for line in Path(flag("--config") or os.devnull).read_text().splitlines())
@@ -25,6 +26,11 @@ class Server(Handler):
             return self.reply(401, {"error": f"Unauthorized: {self.headers.get('Authorization')}"})
         if path == "/v1/models":
             return self.reply(200, {"object": "list", "data": [{"id": self.model}]})
+        if path == "/v1/responses/input_tokens":  # It matches the route of a response's ID, which takes GET.
+            return self.reply(405, {"detail": "Method Not Allowed"})
+        if path == "/v1/responses":
+            message = f"Response with id '{self.body['previous_response_id']}' not found."
+            return self.reply(404, {"error": {"message": message, "type": "invalid_request_error"}})
         if path != "/v1/chat/completions":
             return self.reply(404, {"detail": "Not Found"})
         self.record_request()
@@ -32,10 +38,29 @@ class Server(Handler):
             message = f"The model `{self.body.get('model')}` does not exist."
             return self.reply(404, {"error": {"message": message, "type": "NotFoundError", "code": 404}})
         if status := self.body.get("status"):
-            return self.reply(status, {"error": {"message": f"refused {self.headers['Authorization']}"}})
+            error = {"error": {"message": f"refused {self.headers['Authorization']}"}}
+            return self.reply(status, error, {"Retry-After": "7"} if status in (429, 503) else {})
+        if refusal := self.too_long_for_sglang():
+            return self.reply(
+                400, {"object": "error", "message": refusal, "type": "BadRequestError", "code": 400}
+            )
         return self.complete()
+
+    def too_long_for_sglang(self):
+        context, asked = int(flag("--context-length") or 0), self.body.get("max_tokens") or 0
+        if 0 < context < asked:
+            most = f"This model supports at most {context} completion tokens."
+            return f"max_completion_tokens is too large: {asked}.{most}"
+        if 0 < context < asked + PROMPT_TOKENS:
+            return (
+                f"Requested token count exceeds the model's maximum context length of {context} tokens. "
+                f"You requested a total of {asked + PROMPT_TOKENS} tokens: "
+                f"{PROMPT_TOKENS} tokens from the input messages"
+            )
+        return ""
 
 
 announce(Server.model, config=CONFIG)
 load_weights()
-listen(flag("--uds") or flag("--host") or "127.0.0.1", Server).serve_forever()
+default_host = "0.0.0.0" if "--everywhere" in sys.argv else "127.0.0.1"
+listen(flag("--uds") or flag("--host") or default_host, Server).serve_forever()

@@ -17,6 +17,8 @@ from hostler_common.config.file import read_config
 from hostler_common.errors import RequestError, RpcError
 from hostler_common.json_depth import is_too_deep
 from hostler_common.rpc import route_pb2
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec, Weights
 from hostler_master.accounts.token_meter import StreamMeter
 from hostler_master.api.mcp import envelope as mcp_envelope
@@ -32,7 +34,6 @@ from hostler_node.inference.ollama.replies import Replies
 from hostler_node.inference.ollama.requests import Translation, read_fields, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.models.card import ModelCard
-from hostler_node.models.gguf import header_of
 from hostler_node.readers.folder import ModelFolder
 from tests.support.apis import route_at
 
@@ -67,7 +68,7 @@ def gguf(variant, data):
     if (header := header_of(str(_file("m.gguf", data)))) is None:
         return
     spec = EngineSpec(name="m", engine="llama.cpp", weights=Weights(embedder="m.gguf"), options=GgufOptions())
-    card = read_card(header, spec, [], Path())
+    card = read_card(header, spec, spec.flags, Path())
     route_pb2.ModelCard(
         family=card.family, parameter_size=card.parameter_size[:100], quantization=card.quantization
     )
@@ -75,7 +76,10 @@ def gguf(variant, data):
     flags = server_flags(spec, "", header)[0]
     assert (
         buffers(
-            header, flags * (variant % 2), on_gpu=bool(variant & 2), has_all_logits=bool(variant & 4)
+            header,
+            LLAMA_CPP.parse(flags * (variant % 2)),
+            on_gpu=bool(variant & 2),
+            has_all_logits=bool(variant & 4),
         ).total
         >= 0
     )
@@ -128,7 +132,9 @@ def rewriter(variant, data):
         return
     assert msgspec.json.decode(reply) == (before | {"model": "public"} if "model" in before else before)
     with suppress(RequestError):
-        request = msgspec.json.decode(rewrite_request(data, "local", {"k": 1}, False, ask_for_usage=True))
+        request = msgspec.json.decode(
+            rewrite_request(data, "local", {"k": 1}, False, stream_options={"include_usage": True})
+        )
         changed = {key: request[key] for key in ("chat_template_kwargs", "stream_options")}
         assert request == before | changed | {"model": "local"}
 

@@ -1,4 +1,4 @@
-"""The same promises on a built-in engine, llama-server as a command, and Ollama as an external server."""
+"""The same promises on llama.cpp, vLLM, llama-server as a command, and Ollama as an external server."""
 
 import re
 
@@ -8,6 +8,7 @@ import pytest
 
 from hostler_common.sizes import MB
 from tests.support import wire
+from tests.support.engines import on_vllm
 from tests.support.fleet import toolset
 from tests.support.ollama import Ollama
 from tests.support.processes import until
@@ -20,12 +21,15 @@ WORDS = {"type": "array", "minItems": 1000, "items": {"enum": ["one two three fo
 ENDLESS = {"type": "json_schema", "json_schema": {"name": "words", "schema": WORDS}}
 
 
-@pytest.mark.timeout(240)
-@pytest.mark.parametrize("engine", ["llama.cpp", "command", "external"])
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "engine", ["llama.cpp", "command", "external", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
 def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided, engine):
     weights = str(provided("MODEL", "SmolLM2-135M-Instruct as a GGUF file"))
     llama = str(provided("OLD_LLAMA_SERVER", "a llama-server"))
     master, owners = fleet.master(), {}
+    master.http.timeout = 300
     for name in "ab":
         model = {"engine": engine, "parallel": 1, "toolsets": ["dev"]}
         if engine == "external":
@@ -37,11 +41,14 @@ def test_chat_streams_usage_tools_affinity_hang_ups_and_failover(fleet, provided
         elif engine == "command":
             model["command"] = [llama, "-m", weights, "--port", "{port}", "-c", "8192", "-t", "1", "-np", "1"]
             model["env"] = {"LLAMA_API_KEY": "{key}"}
+        elif engine == "vllm":
+            model |= on_vllm(provided, context=8192)
         else:
             model |= {"weights": weights, "context": 8192, "args": ["-t", "1"]}
         models = {"Smol.model.yaml": model, "dev.mcp.json": toolset(fleet.server())}
         node = fleet.node(name, models, llama={"binary_path": llama})
         owners.setdefault(name, psutil.Process(node.process.pid))
+        master.row(node_id=name, public_id="Smol", available=True)
         master.admin("load", model="Smol", node_id=name).raise_for_status()
 
     client = openai.OpenAI(base_url=f"{master.url}/v1", api_key=KEYS["inference"], max_retries=0)

@@ -1,16 +1,22 @@
 """Stock clients, through a master and a node, to a real llama-server and a real model."""
 
 import json
+import re
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
 from examples.tool_loop import answer
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_node.engines.answers import of_known_engine
+from tests.support.engines import worked_example
 from tests.support.processes import hostler, suspend, until
-from tests.support.router import KEYS, content, tokens
+from tests.support.router import KEYS, content
 
 pytestmark = pytest.mark.engines
 
@@ -36,73 +42,20 @@ def old_build(provided):
     return {"binary_path": str(provided("OLD_LLAMA_SERVER", "a llama-server without --mcp-servers-config"))}
 
 
-def worked_example(name, a, b):
-    call = {
-        "id": f"call{a}",
-        "type": "function",
-        "function": {"name": name, "arguments": json.dumps({"a": a, "b": b})},
-    }
-    return [
-        {"role": "user", "content": f"Use the tool to add {a} and {b}."},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": str(a + b)},
-        {"role": "assistant", "content": f"The answer is {a + b}."},
-    ]
-
-
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize(("host", "name"), [("llama", "S_add"), ("node", "add")])
-async def test_the_model_asks_for_a_tool_and_answers_from_its_result(
-    fleet, provided, weights, new_build, host, name, capsys
+async def test_the_model_uses_a_tool_that_the_server_hosts_itself(
+    fleet, provided, weights, new_build, capsys
 ):
+    name = "S_add"
     template = str(provided("TEMPLATE", "a chat template that gives SmolLM2 tools"))
     model = fleet.with_tools(
-        {**DESK, "name": "S"}, host=host, model_param=weights, jinjatemplate=template, **SMALL
+        {**DESK, "name": "S"}, host="llama", model_param=weights, jinjatemplate=template, **SMALL
     )
     master, _ = fleet.cluster({"Smol": model}, llama=new_build, limits={"tool_start_timeout": 60})
     messages = [*worked_example(name, 1, 2), *worked_example(name, 5, 9), worked_example(name, 17, 25)[0]]
     assert "42" in await answer(master.url, KEYS["admin"], KEYS["inference"], "Smol", messages)
     assert (messages[-1]["role"], messages[-1]["content"]) == ("tool", "42")
     assert "of 9 tools" in capsys.readouterr().out
-
-
-def test_the_anthropic_and_openai_clients_chat_and_stream(fleet, weights, new_build):
-    import anthropic  # here, or every worker would spend four seconds on it
-
-    master, _ = fleet.cluster({"Smol": {"model_param": weights, **SMALL}}, llama=new_build)
-    asked = {"model": "Smol", "max_tokens": 5, "messages": [{"role": "user", "content": "Hello"}]}
-    claude = anthropic.Anthropic(base_url=master.url, api_key=KEYS["inference"])
-    with claude.messages.stream(**asked) as stream:
-        replies = [stream.get_final_message(), claude.messages.create(**asked)]
-    assert all(reply.model == "Smol" and reply.content[0].text for reply in replies)
-    client = openai.OpenAI(base_url=f"{master.url}/v1", api_key=KEYS["inference"])
-    events = list(client.responses.create(model="Smol", input="Hello", max_output_tokens=5, stream=True))
-    assert events[-1].response.model == "Smol"
-    assert (
-        master.chat("Smol", messages=[{"role": "user", "content": "word " * 3000}], stream=True).status_code
-        == 400
-    )
-
-
-def test_the_tokens_counted_on_every_api_are_those_that_the_server_reports(fleet, weights, new_build):
-    router = fleet.standalone({"Smol": {"model_param": weights, **SMALL}}, llama=new_build)
-    chat = {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 3}
-    for path, body in (
-        ("/v1/chat/completions", chat),
-        ("/v1/completions", {"prompt": "One, two,", "max_tokens": 3}),
-        ("/v1/messages", chat),
-        ("/v1/responses", {"input": "Count to ten.", "max_output_tokens": 3}),
-    ):
-        plain, streamed = (
-            router.post(path, {"model": "Smol", "ignore_eos": True, "stream": on, **body})
-            for on in (False, True)
-        )
-        usage = plain.json()["usage"]
-        prompt = usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
-        for record in map(router.record_of, (plain, streamed)):
-            counted = record["prompt_tokens"], record["completion_tokens"], record["tokens_estimated"]
-            assert counted == (prompt, 3, False), path
-        assert '"choices":[]' not in streamed.text
 
 
 def test_each_of_several_slots_may_use_the_whole_context(fleet, weights, old_build):
@@ -113,25 +66,16 @@ def test_each_of_several_slots_may_use_the_whole_context(fleet, weights, old_bui
     ).is_success
 
 
-def test_a_hang_up_frees_the_servers_only_slot(fleet, weights, new_build):
-    router = fleet.standalone(
-        {"Smol": {"model_param": weights, **SMALL, "contextsize": 8192}}, llama=new_build
-    )
-    with router.stream("Smol", ignore_eos=True) as endless:
-        next(tokens(endless.iter_lines()))
-    assert content(router.chat("Smol", max_tokens=2))
-
-
 @pytest.mark.parametrize("build", ["new_build", "old_build"])
-def test_a_real_server_is_blamed_for_a_freeze_and_not_for_an_image_or_a_long_prompt(
+def test_a_real_server_is_blamed_for_a_freeze_and_not_for_a_sound_or_a_long_prompt(
     fleet, weights, build, request
 ):
     model = {"model_param": weights, **SMALL}
     router = fleet.standalone(
         {"Smol": model}, llama=request.getfixturevalue(build), limits={"probe_timeout": 2}
     )
-    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-    assert [router.chat("Smol", messages=image).status_code for _ in range(3)] == [500] * 3
+    sound = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]}]
+    assert [router.chat("Smol", messages=sound).status_code for _ in range(3)] == [500] * 3
     assert router.chat("Smol", messages=[{"role": "user", "content": "word " * 600}], max_tokens=1).is_success
     assert not router.rows(resting=True) and "stopped answering" not in router.log
     server = psutil.Process(router.process.pid).children(recursive=True)[-1]
@@ -184,3 +128,38 @@ def test_the_demo_serves_chat_when_given_a_model(weights, old_build):
     result = hostler("demo", "--once", "--model", weights, "--llama-server", old_build["binary_path"])
     assert result.returncode == 0, result.stderr
     assert result.stdout.split('hostler do?"\n')[1].splitlines()[0].strip("- ")
+
+
+@pytest.mark.parametrize("build", ["new_build", "old_build"])
+def test_a_draft_model_is_used(fleet, weights, build, request):
+    model = {"model_param": weights, "draftmodel": weights, **SMALL}
+    router = fleet.standalone({"Smol": model}, llama=request.getfixturevalue(build))
+    body = {"model": "Smol", "prompt": "1, 2, 3, 4, 5, 6,", "max_tokens": 16, "temperature": 0}
+    assert router.post("/v1/completions", body).json()["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_template_that_was_edited_past_the_first_mib_makes_another_model(fleet, weights, old_build):
+    data = Path(weights).read_bytes()
+    assert data.index(b"named SmolLM") > 1024 * 1024
+    (edited := fleet.home / "edited.gguf").write_bytes(data.replace(b"named SmolLM", b"named Dobbin"))
+    (copy := fleet.home / "copy.gguf").write_bytes(data)
+    master = fleet.master()
+    for name, file in (("a", weights), ("b", edited), ("c", copy)):
+        fleet.node(name, {"Smol": {"model_param": str(file), **SMALL}}, llama=old_build)
+    until(lambda: master.ids() == {"a/Smol": "Smol", "b/Smol": "Smol-2", "c/Smol": "Smol"})
+    question = {"messages": [{"role": "user", "content": "What is your name?"}], "temperature": 0}
+    first, second = (content(master.chat(model, max_tokens=12, **question)) for model in ("Smol", "Smol-2"))
+    assert first != second and master.row(node_id="b")["differs"] == {"Smol": ["file_contents"]}
+
+
+@pytest.mark.parametrize("build", ["new_build", "old_build"])
+def test_every_spelling_of_a_flag_that_is_read_has_one_meaning(build, request):
+    program = request.getfixturevalue(build)["binary_path"]
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    lines = re.findall(r"^((?:--?[\w.-]+, +)*--?[\w.-]+)", usage, re.MULTILINE)
+    assert len(lines) > 150
+    for line in lines:
+        flags = [LLAMA_CPP.named(spelling) for spelling in line.replace(",", " ").split()]
+        assert len({flag.meaning for flag in flags}) == 1, line
+        if not re.search("--(help|escape|hf-repo-v|hf-file-v|model-vocoder)", line):  # None bears on text.
+            assert len({bool(of_known_engine([flag])) for flag in flags}) == 1, line

@@ -210,7 +210,6 @@ def requests_to_compare():
         yield generate(stream=stream, system="Agree.", format={"enum": ["yes"]}, options={"temperature": 0})
         yield generate(stream=stream, raw=True)
     yield chat(options=SHORT | {"unknown": 1, "num_ctx": 1024}, think=False, unknown=1)
-    yield chat(messages=[{**STORY[0], "images": [PIXEL]}])
     for top in (0, 2):
         yield chat(stream=False, logprobs=True, top_logprobs=top)
     yield from (

@@ -24,7 +24,8 @@ TOOL_HOSTS = {
 }
 
 # Only pollers are shortened for every test. A test that waits out a deadline calls `Fleet.shorten`.
-QUICK = Timings(folder_scan=0.2, external_probe=0.2, heartbeat=0.5)
+# Large files are not hashed unless a test asks for that, as many are holes of some gigabytes.
+QUICK = Timings(folder_scan=0.2, external_probe=0.2, heartbeat=0.5, file_settle=3600)
 
 
 def tool(name, description=None, **fields):

@@ -1,6 +1,8 @@
 """Writes GGUF files that have a real header, and a hole in place of their tensors."""
 
 import struct
+import tempfile
+from pathlib import Path
 
 LLAMA_8B = {
     "block_count": 32,
@@ -10,6 +12,22 @@ LLAMA_8B = {
     "attention.head_count": 32,
     "attention.head_count_kv": 8,
     "vocab_size": 128256,
+}
+_SHAPE = {"block_count": 2, "embedding_length": 64}
+_TRUNK = {"token_embd.weight": 8, "blk.0.attn_q.weight": 8, "blk.1.attn_q.weight": 8}
+_WITH_MTP = {"block_count": 3, "embedding_length": 64, "nextn_predict_layers": 1}
+_MTP = {"token_embd.weight": 8, "blk.2.attn_q.weight": 8, "blk.2.nextn.eh_proj.weight": 8}
+# The arguments of `write_gguf` for each kind of file, as llama.cpp's converter writes it.
+KINDS = {
+    "model": ("qwen35", _SHAPE, _TRUNK),
+    "wide model": ("qwen35", {**_SHAPE, "embedding_length": 128}, _TRUNK, {"general.name": "wide"}),
+    "model with mtp": ("qwen35", _WITH_MTP, _TRUNK | _MTP),
+    "mtp": ("qwen35", _WITH_MTP, _MTP),
+    "assistant": ("gemma4-assistant", _SHAPE, _TRUNK),
+    "eagle3": ("eagle3", _SHAPE, _TRUNK),
+    "projector": ("clip", {"vision.projection_dim": 64}, None, {"general.type": "mmproj"}),
+    "wide projector": ("clip", {"vision.projection_dim": 128}, None, {"general.type": "mmproj"}),
+    "imatrix": ("", {}, None, {"general.type": "imatrix"}),
 }
 _TYPES = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
 
@@ -26,6 +44,12 @@ def _typed(value):
         return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(data for _, data in items)
     kind, layout = _TYPES[type(value)]
     return kind, struct.pack(f"<{layout}", value)
+
+
+def gguf_bytes(*arguments, **options):
+    """The bytes of a small file, for a hub."""
+    with tempfile.TemporaryDirectory() as folder:
+        return write_gguf(Path(folder, "m.gguf"), *arguments, **options).read_bytes()
 
 
 def write_gguf(file, architecture="llama", shape=None, tensors=None, keys=None):

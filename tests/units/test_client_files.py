@@ -125,6 +125,16 @@ def test_each_clients_file_gives_the_same_servers_to_the_node_and_to_serve(node,
     )
 
 
+def test_opencodes_file_reference_gets_a_remedy_that_works_in_its_file(node):
+    def read(value):
+        server = {"type": "local", "command": ["sh"], "environment": {"K": value}}
+        return node.read("dev.mcp.json", {"mcp": {"run": server}})
+
+    servers, findings = read("{file:~/x}")
+    assert not servers and "write {env:NAME}" in findings and "${" not in findings
+    assert read("{env:PATH}")[0]["run"].env["K"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_comments_trailing_commas_and_encodings(node, encoding):
     text = '// C:\\notes\r\n{"servers": {/* "x" */ "web": {"url": "http://h/mcp", "_note": 1,},},}\r\n'

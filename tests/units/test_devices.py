@@ -59,9 +59,9 @@ def test_no_card_outside_the_inherited_set_is_shown_and_none_twice(variable, inh
         ({"overridetensors": "a=ROCm3"}, [2, 3], "a=ROCm1"),
         ({"overridetensors": "a=SYCL7", "device": "SYCL6,SYCL7"}, [0, 1], "a=SYCL1"),
         (
-            {"router_extra_args": ["-ot", "a=CUDA2", "--alias", "CUDA2"]},
+            {"router_extra_args": ["-ot", "a=CUDA2", "--tags", "CUDA2"]},
             [0],
-            ["-ot", "a=CUDA0", "--alias", "CUDA2"],
+            ["-ot", "a=CUDA0", "--tags", "CUDA2"],
         ),
         ({"router_extra_args": ["--usecuda", "1", "mmq", "-t", "2"]}, [0], ["--usecuda", "mmq", "-t", "2"]),
         ({"usecuda": ["normal", "0", "mmq"]}, [5], ["normal", "mmq"]),
@@ -71,28 +71,80 @@ def test_device_numbers_in_a_models_settings_follow_its_devices(settings, device
     assert renumbered(parse(settings), devices)[next(iter(settings)).removeprefix("router_extra_")] == wanted
 
 
-def test_amd_cards_are_read_in_pci_order_with_each_client_counted_once(tmp_path):
-    def card(number, address, **files):
-        (folder := tmp_path / "sys/devices" / address).mkdir(parents=True)
+@pytest.fixture
+def card(tmp_path):
+    def card(number, address, vram, gtt, files=(), kfd_node=None):
+        """Adds a GPU to a made-up sysfs. Its sizes are in GB."""
+        folder = tmp_path / "sys/devices" / address
+        sizes = {"mem_info_vram_total": int(vram * GB), "mem_info_gtt_total": gtt * GB}
+        written = {folder / name: value for name, value in (sizes | dict(files)).items()}
+        if kfd_node is not None:
+            nodes, location = tmp_path / "sys/class/kfd/kfd/topology/nodes", int(address[5:7], 16) << 8
+            written[nodes / "0/properties"] = "cpu_cores_count 8\nsimd_count 0"
+            written[nodes / f"{kfd_node}/properties"] = (
+                f"simd_count 64\nlocation_id {location}\ndomain 0\ndrm_render_minor {128 + number}"
+            )
+        for file, value in written.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{value}\n")
         (tmp_path / f"sys/class/drm/card{number}").mkdir(parents=True)
         (tmp_path / f"sys/class/drm/card{number}/device").symlink_to(folder)
-        for name, value in files.items():
-            (folder / name).write_text(f"{value}\n")
 
-    big = {"mem_info_vram_total": 24 * GB, "mem_info_vram_used": 3 * GB, "mem_info_gtt_total": 128 * GB}
-    card(0, "0000:c1:00.0", mem_info_vram_total=GB // 2, mem_info_gtt_total=8 * GB, mem_info_gtt_used=GB)
-    card(1, "0000:03:00.0", **big, gpu_busy_percent=40, product_name="MI210")
-    card(2, "0000:00:02.0", vendor="0x8086")
+    return card
+
+
+def gigabytes_offered(root):
+    amd = Amd(root)
+    return {card: amd.read([card], [])[0].total / GB for card in amd.cards()}
+
+
+def test_an_amd_card_is_read_with_each_client_counted_once(tmp_path, card):
+    card(
+        1,
+        "0000:03:00.0",
+        24,
+        128,
+        {"mem_info_vram_used": 3 * GB, "gpu_busy_percent": 40, "product_name": "MI210"},
+    )
     (descriptors := tmp_path / "proc/7/fdinfo").mkdir(parents=True)
     for number in "34":
         (descriptors / number).write_text(
             "drm-pdev:\t0000:03:00.0\ndrm-client-id:\t9\ndrm-memory-vram:\t2048 KiB\n"
         )
-    amd = Amd(tmp_path)
-    assert amd.read(amd.cards(), [7, 8]) == [
-        Reading("MI210", 24 * GB, 3 * GB, 40, {7: 2 * MB}),
-        Reading("AMD GPU", 8 * GB + GB // 2, GB),
-    ]
+    assert Amd(tmp_path).read(["0"], [7, 8]) == [Reading("MI210", 24 * GB, 3 * GB, 40, {7: 2 * MB})]
+
+
+@pytest.mark.parametrize(
+    ("vram", "gtt", "files", "offered"),
+    [
+        (8, 124, {}, 132),
+        (32, 48, {"hwmon/hwmon3/in1_label": "vddnb"}, 80),
+        (96, 16, {"hwmon/hwmon3/in1_label": "vddnb"}, 96),
+        (8, 124, {"mem_info_vram_vendor": "samsung"}, 8),
+        (4, 64, {"hwmon/hwmon3/freq2_input": 1}, 4),
+    ],
+)
+def test_only_an_integrated_amd_gpu_has_its_gtt(tmp_path, card, vram, gtt, files, offered):
+    card(0, "0000:c1:00.0", vram, gtt, files)
+    assert gigabytes_offered(tmp_path) == {"0": offered}
+
+
+def test_an_integrated_amd_gpu_beside_a_card_is_not_offered(tmp_path, card):
+    card(0, "0000:03:00.0", 0.5, 64)
+    card(1, "0000:c1:00.0", 24, 64)
+    assert gigabytes_offered(tmp_path) == {"1": 24} and Amd(tmp_path).read(["0"], [])[0].total == GB // 2
+
+
+def test_amd_cards_have_rocms_numbers_also_in_a_container(tmp_path, card):
+    for number, (address, kfd_node) in enumerate(
+        (("0000:03:00.0", 10), ("0000:43:00.0", 2), ("0000:c1:00.0", 3))
+    ):
+        card(number, address, 16 + number, 8, kfd_node=kfd_node)
+    assert gigabytes_offered(tmp_path) == {"0": 17, "1": 18, "2": 16}
+    assert Amd(tmp_path).in_pci_order() == ["2", "0", "1"]
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    (tmp_path / "dev/dri/renderD128").touch()
+    assert gigabytes_offered(tmp_path) == {"0": 16}
 
 
 def test_without_process_ids_growth_during_a_load_is_the_models_and_later_growth_is_not():

@@ -5,12 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.sizes import MB
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.gguf import header_of, read_header
 from hostler_node.engines.llama_cpp.memory import buffers
-from hostler_node.models.gguf import header_of, read_header
 from tests.support.gguf import LLAMA_8B, write_gguf
 
 SMOL = {"block_count": 30, "embedding_length": 576, "attention.head_count": 9, "attention.head_count_kv": 3}
 ONE_HEAD = {"block_count": 12, "attention.head_count": 1, "embedding_length": 256}  # 1 KiB a cell and layer
+MLA = {"attention.kv_lora_rank": 448, "rope.dimension_count": 64}
+STATE = {"ssm.inner_size": 2048, "ssm.state_size": 128}  # 1 MB a slot and layer
 
 
 @pytest.mark.parametrize(
@@ -42,13 +45,27 @@ def test_purpose(tmp_path, architecture, shape, keys, purpose):
         ("qwen3next", {**ONE_HEAD, "full_attention_interval": 4}, "-c 1024", 3),
         ("gemma3", {**ONE_HEAD, "attention.sliding_window": 512}, "-c 8192 -np 1", 2 * 8 + 10),
         ("gemma3", {**ONE_HEAD, "attention.sliding_window": 512}, "-c 8192 --swa-full", 96),
-        ("deepseek2", {**ONE_HEAD, "attention.kv_lora_rank": 448, "rope.dimension_count": 64}, "-c 1024", 12),
+        ("deepseek2", {**ONE_HEAD, **MLA}, "-c 1024", 12),
         ("bert", ONE_HEAD, "-c 1024", 0),
+        ("qwen35", {**ONE_HEAD, **STATE, "full_attention_interval": 4}, "-c 1024 -np 2", 3 + 9 * 2),
+        ("granitehybrid", {**ONE_HEAD, **STATE, "attention.head_count_kv": [0, 1] * 6}, "-c 1024", 6 + 6 * 4),
+        (
+            "kimi-linear",
+            {**ONE_HEAD, **MLA, "kda.head_dim": 512, "attention.head_count_kv": [0, 0, 1] * 4},
+            "-c 1024 -np 1",
+            4 + 8,
+        ),
+        ("glm4moe", {**ONE_HEAD, "nextn_predict_layers": 1}, "-c 1024", 11),
+        ("gemma4", {**ONE_HEAD, "attention.shared_kv_layers": 8}, "-c 1024", 4),
+        ("llama4", ONE_HEAD, "-c 65536 -np 1", 3 * 64 + 9 * 8.5),
     ],
 )
 def test_the_kv_cache(tmp_path, architecture, shape, flags, megabytes):
     header = read_header(write_gguf(tmp_path / "m.gguf", architecture, shape))
-    assert buffers(header, flags.split(), on_gpu=True, has_all_logits=True).cache == megabytes * MB
+    assert (
+        buffers(header, LLAMA_CPP.parse(flags.split()), on_gpu=True, has_all_logits=True).cache
+        == megabytes * MB
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,8 +79,8 @@ def test_only_the_weights_that_are_offloaded_count_over_all_shards(tmp_path, fla
     header = read_header(
         write_gguf(file, shape={"block_count": 2}, tensors={"token_embd.weight": 1000, **first})
     )
-    assert buffers(header, flags.split(), on_gpu=True, has_all_logits=True).weights == size
-    assert buffers(header, flags.split(), on_gpu=False, has_all_logits=True).weights == 1222
+    assert buffers(header, LLAMA_CPP.parse(flags.split()), on_gpu=True, has_all_logits=True).weights == size
+    assert buffers(header, LLAMA_CPP.parse(flags.split()), on_gpu=False, has_all_logits=True).weights == 1222
 
 
 @given(data=st.data())
@@ -77,4 +94,7 @@ def test_a_damaged_header_is_refused_or_gives_sizes(tmp_path_factory, data):
         damaged[place] = data.draw(st.sampled_from([0, 1, 6, 8, 9, 127, 255]))
     file.write_bytes(damaged[: data.draw(st.just(len(damaged)) | st.integers(0, len(damaged)))])
     if header := header_of(str(file)):
-        assert header.purpose and buffers(header, ["-c", "512"], on_gpu=True, has_all_logits=True).total >= 0
+        assert (
+            header.purpose
+            and buffers(header, LLAMA_CPP.parse(["-c", "512"]), on_gpu=True, has_all_logits=True).total >= 0
+        )

@@ -1,22 +1,18 @@
-"""From an `hf:` name to files: its spellings, llama.cpp's choice of quant, and listings that are unsafe."""
+"""From an `hf:` name to files: its spellings, the hub's refusals, and listings that are unsafe."""
 
 import msgspec
 import pytest
 
-from hostler_common.errors import BadRequest, Forbidden, Unavailable
-from hostler_common.spec.hub import HubFile, Layout, Pin, choose_files, parse_reference
+from hostler_common.errors import BadRequest, Forbidden, OverLimit, Unavailable
+from hostler_common.spec.document import read_document
+from hostler_common.spec.file_choice import choose_files
+from hostler_common.spec.hub import HubFile, Layout, Pin, parse_reference
 from hostler_common.spec.hub_client import resolve
+from hostler_master.declarations.applying import checked_document
+from tests.fakes.hub import EXPIRED_TOKEN
 from tests.support.processes import free_port
 
 COMMIT = "c" * 40
-QUANTS = "m-BF16.gguf m-F16.gguf m-Q8_0.gguf m.q4_k_m.gguf m-Q4_K_M-imatrix.gguf README.md"
-SPLIT = "Q6_K/m-Q6_K-00002-of-00002.gguf Q6_K/m-Q6_K-00001-of-00002.gguf m-Q6_K_L-00001-of-00003.gguf"
-
-
-def chosen(name, paths, layout=Layout.GGUF, **options):
-    listing = [HubFile(path, 1, "a" * 64) for path in (paths.split() if isinstance(paths, str) else paths)]
-    pin = choose_files(parse_reference(name, layout, **options), COMMIT, listing)
-    return " ".join(file.path for file in pin.files)
 
 
 @pytest.mark.parametrize(
@@ -36,51 +32,35 @@ def test_a_malformed_name_is_refused(typed):
 
 
 @pytest.mark.parametrize(
-    ("name", "paths", "expected"),
+    ("typed", "name"),
     [
-        ("hf:a/b:f16", QUANTS, "m-F16.gguf"),
-        ("hf:a/b", QUANTS, "m.q4_k_m.gguf"),
-        ("hf:a/b", "m-F16.gguf m-Q8_0.gguf", "m-Q8_0.gguf"),
-        ("hf:a/b", "mmproj-Q8_0.gguf m-F16.gguf", "m-F16.gguf mmproj-Q8_0.gguf"),
-        ("hf:a/b/m-BF16.gguf", "big-m-BF16.gguf " + QUANTS, "m-BF16.gguf"),
-        ("hf:a/b:Q6_K", SPLIT, "Q6_K/m-Q6_K-00001-of-00002.gguf Q6_K/m-Q6_K-00002-of-00002.gguf"),
-        (
-            "hf:a/b:Q8_0",
-            "m-Q8_0.gguf mmproj-F32.gguf mmproj-F16.gguf x/mmproj-Q8_0.gguf",
-            "m-Q8_0.gguf mmproj-F16.gguf",
-        ),
-        (
-            "hf:a/b:Q8_0",
-            "mmproj-Q8_0.gguf x/m-Q8_0.gguf x/mmproj-F32.gguf",
-            "x/m-Q8_0.gguf x/mmproj-F32.gguf",
-        ),
+        ("hf.co/Org/Repo:Q8_0", "hf:Org/Repo:Q8_0"),
+        (" Org/Repo:ud-iq2_xxs ", "hf:Org/Repo:ud-iq2_xxs"),
+        ("Org/Repo@v1:BF16", "hf:Org/Repo@v1:BF16"),
+        ("https://huggingface.co/Org/Repo/", "hf:Org/Repo"),
+        ("HuggingFace.co/Org/Repo?library=vllm#usage", "hf:Org/Repo"),
+        ("https://www.huggingface.co/Org/Repo/tree/main", "hf:Org/Repo"),
+        ("https://huggingface.co/Org/Repo/tree/v1/Q8_0", "hf:Org/Repo@v1:Q8_0"),
+        ("https://huggingface.co/Org/Repo/blob/main/Q8_0/m.gguf", "hf:Org/Repo:Q8_0/m.gguf"),
+        ("https://hf.co/Org/Repo/resolve/refs%2Fpr%2F3/m.gguf?download=true", "hf:Org/Repo@refs/pr/3:m.gguf"),
+        ("https://huggingface.co/Org/Repo?show_file_info=m.gguf", "hf:Org/Repo:m.gguf"),
+        ("https://huggingface.co/Org/Repo/blob/main/config.json", "hf:Org/Repo"),
     ],
 )
-def test_the_files_of_a_gguf(name, paths, expected):
-    assert chosen(name, paths) == expected
-
-
-def test_a_folder_has_one_copy_of_the_weights_and_no_code_unless_it_is_trusted():
-    wanted = "config.json model-00001-of-00001.safetensors tokenizer.model 1_Pooling/config.json"
-    listing = (
-        f"{wanted} net.py pytorch_model.bin consolidated.safetensors onnx/config.json m.gguf runs/1:2.json"
-    )
-    assert chosen("hf:a/b", listing, Layout.FOLDER) == chosen("hf:a/b", listing, Layout.EITHER) == wanted
-    assert chosen("hf:a/b", listing, Layout.FOLDER, with_code=True) == f"{wanted} net.py"
+def test_what_people_copy_from_the_hub_is_an_hf_name(typed, name):
+    assert read_document(f"weights: '{typed}'".encode(), "m").weights == name
+    assert checked_document({"weights": typed}).weights == name
 
 
 @pytest.mark.parametrize(
-    ("name", "paths", "layout", "error"),
-    [
-        ("hf:a/b:Q5_0", QUANTS, Layout.GGUF, "has no Q5_0; choose from BF16, F16, Q4_K_M, Q8_0"),
-        ("hf:a/b:Q6_K_L", SPLIT, Layout.GGUF, "lacks 'm-Q6_K_L-00002-of-00003.gguf'"),
-        ("hf:a/b", "model.safetensors", Layout.GGUF, "no GGUF model; .* or use engine: vllm"),
-        ("hf:a/b", QUANTS, Layout.FOLDER, "no .safetensors file; .* use engine: llama.cpp"),
-    ],
+    "path", ["models/m.gguf", "blobs/sha256-1f", "models/llama3:8b", "https://example.com/a/b"]
 )
-def test_what_cannot_be_chosen_says_what_can(name, paths, layout, error):
-    with pytest.raises(ValueError, match=error):
-        chosen(name, paths, layout)
+def test_what_may_be_a_path_or_another_host_stays_in_a_nodes_file(path):
+    assert read_document(f"weights: {path}".encode(), "m").weights == path
+
+
+def test_a_declaration_has_no_relative_path_so_a_bare_name_is_on_the_hub():
+    assert checked_document({"weights": "Org/Repo", "engine": "vllm"}).weights == "hf:Org/Repo"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +78,9 @@ def test_what_cannot_be_chosen_says_what_can(name, paths, layout, error):
 )
 def test_no_path_can_leave_the_cache_whether_a_hub_or_a_master_sends_it(path):
     with pytest.raises(ValueError, match="unsafe path"):
-        chosen("hf:a/b", [path])
+        choose_files(
+            parse_reference("hf:a/b", Layout.GGUF), COMMIT, [HubFile(path, 1, "a" * 64)], lambda _: None
+        )
     sent = {"repository": "a/b", "commit": COMMIT, "files": [{"path": path, "size": 1, "hash": "a" * 64}]}
     with pytest.raises(ValueError, match="unsafe path"):
         msgspec.convert(sent, Pin)
@@ -128,6 +110,7 @@ def test_the_hub_is_listed_page_by_page_and_its_refusals_name_their_remedies(hub
         ("hf:a/b", "", Forbidden, "a/b is gated: set HF_TOKEN on the node"),
         ("hf:a/b", "hf_wrong", Forbidden, "give the account of HF_TOKEN access"),
         ("hf:a/b", "hf_wrong\nX: y", Forbidden, "HF_TOKEN must be printable"),
+        ("hf:a/b", EXPIRED_TOKEN, Forbidden, "does not accept HF_TOKEN, which is wrong or has expired"),
         ("hf:a/typo", "", Forbidden, "has no a/typo to show; check the name"),
         ("hf:a/b@nope", "hf_right", BadRequest, "no such revision"),
     ]:
@@ -137,3 +120,14 @@ def test_the_hub_is_listed_page_by_page_and_its_refusals_name_their_remedies(hub
     monkeypatch.setenv("HF_ENDPOINT", f"http://me:hunter2@127.0.0.1:{free_port()}")
     with pytest.raises(Unavailable, match=r"the connection to the hub at 127\.0\.0\.1"):
         pin_of("hf:a/b")
+
+
+def test_a_short_rate_limit_is_waited_out_and_a_long_one_says_how_long(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    commit, reference = hub.publish("a/b", {"m.gguf": b"GGUF"}), parse_reference("hf:a/b", Layout.GGUF)
+    hub.rate_limits.append(1)
+    assert resolve(reference, 5).commit == commit
+    hub.rate_limits += [55, 55]
+    with pytest.raises(OverLimit, match="asks to wait 55 s") as caught:
+        resolve(reference, 5)
+    assert caught.value.retry_after == 55 and len(hub.rate_limits) == 1

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from hostler_common.config.file import read_config
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError
+from hostler_common.spec.gguf import read_header
 from hostler_node.engines.gguf.options import with_options
 from hostler_node.engines.gguf.renumbering import renumbered
 from hostler_node.engines.llama_cpp.flags import chat_flags, embedding_flags
-from hostler_node.models.gguf import read_header
 from hostler_node.readers.fingerprints import fingerprint
 from hostler_node.readers.folder import ModelFolder
 from hostler_node.readers.kcpps import KEYS, read_kcpps

@@ -77,7 +77,7 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
     fields = sent(engine=engine, options=EVERY_OPTION | own, stream=False)
     assert fields == {
         "messages": HI,
-        "stream": False,
+        "stream": engine in ("vllm", "sglang"),  # Only a stream shows how long they took over the prompt.
         "max_tokens": 9,
         "seed": 2**63 + 1,
         **SENT_AS_NAMED,

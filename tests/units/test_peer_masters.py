@@ -8,7 +8,8 @@ from hostler_master.fleet.peer_masters import DEAD_MASTER_SECONDS, LONG_GONE_SEC
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.store.heartbeats import MasterHeartbeat
-from hostler_master.store.public_ids import Ledger, reconcile
+from hostler_master.store.ledger import Ledger
+from hostler_master.store.public_ids import reconcile
 
 
 class TwoMasters:

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from hostler_common.errors import Conflict, NotFound
-from hostler_master.store.public_ids import ClusterView, Ledger, Offer, forget, reconcile
+from hostler_master.store.ledger import ClusterView, Ledger, Offer
+from hostler_master.store.public_ids import forget, reconcile
 
 OLD, TUNED, OTHER = Offer("old", "weights"), Offer("tuned", "weights"), Offer("other", "other weights")
 

@@ -11,8 +11,8 @@ from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection
 
 
-def snapshot(state="ready", identity="i", fits=True):
-    model = route_pb2.Model(local_id="M", identity=identity, state=state, fits=fits)
+def snapshot(state="ready", identity="i", fits=True, slots=1):
+    model = route_pb2.Model(local_id="M", identity=identity, state=state, fits=fits, slots=slots)
     return route_pb2.Snapshot(models=[model])
 
 
@@ -104,6 +104,15 @@ def test_a_spill_never_evicts_on_a_node_that_is_serving(fits, other_requests, ex
     registry, pool = saturated()
     joined(registry, "cold", state="stopped", fits=fits).leases = other_requests
     assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS) == ["full", expected]
+
+
+def test_a_guess_at_the_slots_is_worth_no_eviction():
+    registry = Registry(lambda: 0, Timings())
+    joined(registry, "full", slots=0)
+    pool = registry.pools["M", "i"]
+    chosen_nodes(pool, *[0] * 20)
+    joined(registry, "cold", state="stopped", fits=False)
+    assert chosen_nodes(pool, 0, SPILL_AFTER_SECONDS) == ["full", "full"]
 
 
 def test_refused_nodes_cost_few_log_lines_and_bounded_memory():

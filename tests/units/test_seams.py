@@ -22,6 +22,7 @@ MAY_NAME_ENGINES = (
     "hostler_node/engines/*",
     "hostler_node/readers/kcpps*",
     "hostler_common/spec/engines.py",
+    "hostler_common/spec/engine_flags.py",
     # These read the keys of a model's document and of the router's YAML, some of which are an engine's.
     "hostler_common/spec/document.py",
     "hostler_common/config/settings.py",

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_master.accounts.token_meter import BodyMeter, StreamMeter
+from hostler_master.accounts.token_meter import BodyMeter, RunningUsageMeter, StreamMeter
 from tests.support.apis import route_at
 
 CHAT = "/v1/chat/completions"
@@ -130,3 +130,26 @@ def test_an_image_is_not_estimated_as_text():
         1
     ]
     assert 50_000 < prompt < 60_000
+
+
+def of_choice(index, finish=None, **fields):
+    return {"choices": [{"index": index, "delta": {"content": FORGED}, "finish_reason": finish}], **fields}
+
+
+def so_far(tokens):
+    return {"usage": {**USAGE, "completion_tokens": tokens}}
+
+
+@given(st.booleans(), st.lists(st.integers(0, 2000), max_size=6))
+def test_running_counts_are_taken_out_again_and_the_fingerprint_stays(hides, cuts):
+    totals = {"choices": [], "usage": USAGE, "system_fingerprint": "fp"}
+    reply = sse(of_choice(0, **so_far(1)), of_choice(0, "stop", **so_far(2)), totals) + b"data: [DONE]\n\n"
+    last = [of_choice(0, "stop", system_fingerprint="fp")] if hides else [of_choice(0, "stop"), totals]
+    meter = RunningUsageMeter(route_at(CHAT).usage, hides_usage=hides)
+    assert metered(meter, reply, cuts) == (sse(of_choice(0), *last) + b"data: [DONE]\n\n", (31, 2, False))
+
+
+def test_with_running_counts_a_stream_that_is_cut_is_counted_exactly():
+    reply = sse(of_choice(0, **so_far(1)), of_choice(1, **so_far(4)), of_choice(0, "stop", **so_far(3)))
+    sent, tokens = metered(RunningUsageMeter(route_at(CHAT).usage, hides_usage=True), reply)
+    assert sent == sse(of_choice(0), of_choice(1), of_choice(0, "stop")) and tokens == (31, 7, False)

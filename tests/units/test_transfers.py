@@ -10,7 +10,7 @@ import pytest
 
 from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Config
-from hostler_common.errors import Unavailable
+from hostler_common.errors import OverLimit, Unavailable
 from hostler_common.spec.hub import Layout, parse_reference
 from hostler_common.spec.hub_client import resolve
 from hostler_node.downloads import transfer
@@ -76,6 +76,18 @@ def test_a_transfer_resumes_and_only_the_right_bytes_get_the_name(hub, cache, pu
     hub.faults += faults
     assert fetch(cache, pin, timeout=1 if "stall" in faults else 20) == {"m.gguf": weights("m")}
     assert [start for _, start in hub.transfers] == starts
+
+
+def test_a_transfer_waits_as_long_as_a_rate_limit_says_unless_that_is_very_long(
+    hub, cache, publish, monkeypatch
+):
+    pin, pauses = publish("m"), []
+    hub.rate_limits += [55, 3000]
+    transfer = Transfer(cache, pin, 20)
+    monkeypatch.setattr(transfer.stop, "wait", pauses.append)
+    with pytest.raises(OverLimit) as caught:
+        transfer.run([])
+    assert pauses == [55] and caught.value.retry_after == 3000
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ _USAGE = UsageFormat(
     b"output_tokens",
     b'"content_block_delta"',
 )
-MESSAGES = ApiRoute("/v1/messages", Task.COMPLETION, _USAGE)
+MESSAGES = ApiRoute("/v1/messages", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
 
 
 class Anthropic(Api):

@@ -55,11 +55,13 @@ class ApiRoute:
     model_is_optional: bool = False  # Without one, a request gets the only model that fits.
     takes_prompt: bool = False  # It has a bare `prompt`, and no messages.
     takes_template_kwargs: bool = False
+    max_tokens_is_a_cap: bool = False  # One that is longer than the context is no error.
     has_usage_option: bool = False  # A stream reports usage only if `stream_options` asks for it.
 
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Message(msgspec.Struct):
@@ -93,16 +95,16 @@ class RequestFields(msgspec.Struct):
     models: msgspec.Raw = msgspec.Raw()
     fallbacks: msgspec.Raw = msgspec.Raw()
 
-    def asks_for_usage(self) -> bool:
-        """Returns whether the client wants usage in its stream.
+    def asks_for_usage(self) -> tuple[bool, bool]:
+        """Returns whether the client wants usage at the end of its stream, and whether in each event.
 
         Malformed options count as asking, so that they reach the engine as they were sent.
         """
         try:
             options = _decode_options(self.stream_options or b"null")
         except ValueError:
-            return True
-        return bool(options and options.include_usage)
+            return True, True
+        return bool(options and options.include_usage), bool(options and options.continuous_usage_stats)
 
     def conversation_key(self) -> int | None:
         """Hashes the messages up to the user's first, which stay the same through a conversation."""
@@ -169,6 +171,8 @@ class Api:
 
     def engine_error(self, error: Any, status: int, program: str) -> Any:
         """Returns an engine's decoded error in the shape that this API's clients read."""
+        if isinstance(error, dict) and error.get("object") == "error" and "message" in error:  # as SGLang's
+            return {"error": {key: value for key, value in error.items() if key != "object"}}
         if not (isinstance(error, dict) and "detail" in error):
             return error
         detail = error["detail"] if isinstance(error["detail"], dict) else {"msg": error["detail"]}

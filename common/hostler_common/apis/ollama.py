@@ -20,8 +20,8 @@ _ONLY_LOADED = re.compile(rb'("done_reason":"(un)?load"|"embeddings?":\[\])\}\s*
 _PROMPT_USAGE = UsageFormat((b"prompt_eval_count",), nothing_ran=_ONLY_LOADED)
 _USAGE = replace(_PROMPT_USAGE, completion=b"eval_count", token_event=b'"done"')
 
-CHAT = ApiRoute("/api/chat", Task.COMPLETION, _USAGE)
-GENERATE = ApiRoute("/api/generate", Task.COMPLETION, _USAGE)
+CHAT = ApiRoute("/api/chat", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
+GENERATE = ApiRoute("/api/generate", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
 EMBED = ApiRoute("/api/embed", Task.EMBEDDING, _PROMPT_USAGE, model_is_optional=True)
 EMBEDDINGS = replace(EMBED, path="/api/embeddings")
 

@@ -8,6 +8,7 @@ class Timings:
     """All are in seconds."""
 
     folder_scan: float = 1
+    file_settle: float = 1  # A large file is hashed once it has been unchanged for this long.
     sandbox_check: float = 1
     external_probe: float = 2
     heartbeat: float = 2.5

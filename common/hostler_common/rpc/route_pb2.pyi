@@ -133,7 +133,7 @@ class ObservedState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus")
+    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version")
     class IdentityPartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +179,10 @@ class Model(_message.Message):
     UPDATING_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     BYTES_ON_GPUS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
+    IS_HASHING_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -210,21 +214,27 @@ class Model(_message.Message):
     updating: bool
     card: ModelCard
     bytes_on_gpus: int
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ...) -> None: ...
+    settings: str
+    contents: str
+    is_hashing: bool
+    version: str
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities")
+    __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities", "format")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_SIZE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
     family: str
     parameter_size: str
     quantization: str
     context: int
     capabilities: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, family: _Optional[str] = ..., parameter_size: _Optional[str] = ..., quantization: _Optional[str] = ..., context: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
+    format: str
+    def __init__(self, family: _Optional[str] = ..., parameter_size: _Optional[str] = ..., quantization: _Optional[str] = ..., context: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("active", "queued", "requests", "devices", "downloads", "seconds_left")
@@ -361,7 +371,7 @@ class Frame(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned")
+    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "contents", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -369,6 +379,7 @@ class Request(_message.Message):
     KNOWS_OF_UPDATE_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
     INFER_FIELD_NUMBER: _ClassVar[int]
     LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
     CALL_TOOL_FIELD_NUMBER: _ClassVar[int]
@@ -390,6 +401,7 @@ class Request(_message.Message):
     knows_of_update: bool
     caller: str
     priority: int
+    contents: str
     infer: Infer
     list_tools: ListTools
     call_tool: CallTool
@@ -404,10 +416,10 @@ class Request(_message.Message):
     resolve: Resolve
     describe: Describe
     set_learned: SetLearned
-    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ...) -> None: ...
 
 class Infer(_message.Message):
-    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin")
+    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -421,13 +433,15 @@ class Infer(_message.Message):
     NAMES_MODEL_FIELD_NUMBER: _ClassVar[int]
     MAY_ASK_FOR_USAGE_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
+    MAY_ADD_RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
     path: str
     headers: _containers.ScalarMap[str, str]
     content_type: str
     names_model: bool
     may_ask_for_usage: bool
     is_from_admin: bool
-    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ...) -> None: ...
+    may_add_running_usage: bool
+    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ...) -> None: ...
 
 class ToolClient(_message.Message):
     __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns")
@@ -517,7 +531,7 @@ class SetLearned(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds")
+    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds", "has_running_usage")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -532,6 +546,7 @@ class Reply(_message.Message):
     CALLERS_MISTAKE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HAS_RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
     status: int
     content_type: str
     rpc_error: str
@@ -539,7 +554,8 @@ class Reply(_message.Message):
     callers_mistake: bool
     queue_seconds: float
     load_seconds: float
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
+    has_running_usage: bool
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., has_running_usage: _Optional[bool] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")

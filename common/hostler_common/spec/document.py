@@ -1,7 +1,6 @@
 """The keys of a `NAME.model.yaml`, and their rules. A declaration is the same document. No I/O."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,13 +19,17 @@ from pydantic import (
 )
 
 from hostler_common.apis import openai
+from hostler_common.config.shell_words import split_words
 from hostler_common.config.validation import problems_from, unknown_key
 from hostler_common.config.values import NODE_ID, no_listener_flags, parse_duration, parse_labels
 from hostler_common.config.yaml_file import SettingsReader, compose
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import parse_size
+from hostler_common.spec import exposure
 from hostler_common.spec.engines import ENGINE_INFO, SET_BY_HOSTLER, find_engine
+from hostler_common.spec.flag_reading import read_flags
 from hostler_common.spec.hub import Layout, Reference
+from hostler_common.spec.hub_names import as_hub_name
 from hostler_common.spec.model_spec import ModelSpec, Origin, Placement, Policy, Tools, Weights, toolset_names
 from hostler_common.text import fold_key
 
@@ -58,10 +61,7 @@ def _variable_names(env: dict[str, str]) -> dict[str, str]:
 
 
 def _split(value: object) -> object:
-    try:
-        return shlex.split(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError("has a quote that is not closed; close it, or write a list") from None
+    return split_words(value) if isinstance(value, str) else value
 
 
 def _names(value: object) -> object:
@@ -156,20 +156,24 @@ class Document(BaseModel):
 
     @property
     def reference(self) -> Reference | None:
-        """Parses its `hf:` weights, if it has any. Raises ValueError."""
+        """Parses its `hf:` weights, if it has any. Raises ValueError or ConfigError."""
         return self.to_spec("", Path()).reference
 
     @property
     def placeholders(self) -> set[str]:
         return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
 
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key) or "key" in self.placeholders
+
     def to_spec(self, name: str, file: Path) -> ModelSpec:
         """Returns the model that it describes.
 
-        Relative paths start at `file`. A `command` is the start of the spec's `args`.
+        Relative paths start at `file`. A `command` is the start of the spec's `args`. Raises ConfigError.
         """
-        args = (*self.command, *self.args)
-        return ModelSpec(
+        keys = {"model": "weights", "slots": "parallel", "args": "command" if self.command else "args"}
+        spec = ModelSpec(
             name=name,
             engine=self.engine,
             weights=Weights(self.weights, is_any_kind=True),
@@ -178,18 +182,21 @@ class Document(BaseModel):
             placement=Placement(
                 0 if self.url else self.gpus, parse_size(self.memory) if self.memory else None
             ),
-            args=args,
+            args=(*self.command, *self.args),
             env=self.env,
             options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command"}),
-            origin=Origin(
-                file, {"model": "weights"}, [Problem(str(file), *each) for each in self._unused_keys()]
-            ),
+            origin=Origin(file, keys, [Problem(str(file), *each) for each in self._unused_keys()]),
             policy=Policy(
                 None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl), self.pinned
             ),
             tools=Tools(toolsets=toolset_names(self.toolsets)),
-            trusts_remote_code="--trust-remote-code" in (word.replace("_", "-") for word in args),
         )
+        return read_flags(spec)
+
+    def with_hub_name(self, *, may_be_path: bool = True) -> "Document":
+        """Returns it with `weights` as an `hf:` name, if that is an address or a name copied from the hub."""
+        name = as_hub_name(self.weights, may_be_path=may_be_path, keeps_file_urls=bool(self.command))
+        return self if name == self.weights else self.model_copy(update={"weights": name})
 
     def _unused_keys(self) -> Iterator[tuple[str, str]]:
         for key in filter(self.given.__contains__, FOR_DECLARATIONS):
@@ -226,7 +233,9 @@ def read_document(data: bytes, file: str) -> Document:
     except ValueError as error:
         hint = "; inside [ ] or { }, quote any ${NAME}" if b"${" in data else ""
         raise ConfigError([Problem(file, "", f"{error}{hint}")]) from None
-    return _checked(root, file)
+    document = _checked(root, file)
+    named = document.with_hub_name()
+    return document if named is document else document_of(named.given, file)
 
 
 def document_of(values: Mapping[str, Any], origin: str) -> Document:
@@ -272,8 +281,12 @@ def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
         yield f"env.{name}", SET_BY_HOSTLER
     if document.memory and document.gpus != "auto" and document.gpus < 1:
         yield "memory", BESIDE_A_SHARE
+    has_weights = True
     try:
-        _ = document.reference
+        spec = document.to_spec("", Path())
+        has_weights, _ = bool(spec.weights.model), spec.reference
+    except ConfigError as error:
+        yield from ((problem.key, problem.message) for problem in error.problems)
     except ValueError as error:
         yield "weights", str(error)
     try:
@@ -291,9 +304,15 @@ def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
             yield "command", 'is missing; give it as a list, such as [my-server, --port, "{port}"]'
         elif "port" not in document.placeholders:
             yield "command", 'has no "{port}"; put that where the server takes its port, here or in env'
+        elif re.match(r"\w+=", document.command[0]):
+            yield "command", "begins with a variable, but no shell runs it; move that to env"
+        if not document.has_key and (
+            cause := exposure.open_address([*document.command, *document.args], document.env)
+        ):
+            yield "command", f"{cause}, which opens it to the network with no key; {exposure.REMEDY}"
         for key in sorted(document.placeholders & {"weights", "context"} - given.keys()):
             yield key, f"is missing, and the command uses {{{key}}}; add it"
-    elif not document.weights and not any(misplaced.values()):
+    elif not has_weights and not any(misplaced.values()):
         yield (
             "weights",
             f"is missing; name the model's {'GGUF' if info.layout is Layout.GGUF else 'folder'}",

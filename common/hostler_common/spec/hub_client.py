@@ -1,13 +1,16 @@
 """Talks to the model hub at HF_ENDPOINT, with this process's own HF_TOKEN. Blocking.
 
-Failures are Unavailable if another try may work, Forbidden if another token may, and else BadRequest.
+Failures are Unavailable if another try may work, OverLimit if one may after a wait, Forbidden if another
+token may, and else BadRequest.
 """
 
+import io
 import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -15,9 +18,11 @@ import httpx2
 import msgspec
 
 from hostler_common import __version__
-from hostler_common.errors import BadRequest, Forbidden, RequestError, Unavailable
+from hostler_common.errors import BadRequest, Forbidden, OverLimit, RequestError, Unavailable
 from hostler_common.sizes import MB
-from hostler_common.spec.hub import HubFile, Pin, Reference, choose_files
+from hostler_common.spec.file_choice import choose_files
+from hostler_common.spec.gguf import CutShort, Header, parse_header
+from hostler_common.spec.hub import HubFile, Pin, Reference
 
 T = TypeVar("T")
 
@@ -25,6 +30,13 @@ DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_LISTING_BYTES = 32 * MB
 MAX_LISTING_PAGES = 100
 LISTING_IN_TIMEOUTS = 4  # a whole listing may take this many times the timeout of one read
+HEADER_STEPS = (
+    MB // 4,
+    4 * MB,
+    16 * MB,
+    64 * MB,
+)  # A header does not state its size, so it is read in steps.
+MAX_RETRY_SECONDS = 3600  # after a 429
 
 
 class _Revision(msgspec.Struct):
@@ -72,7 +84,18 @@ class Hub:
         self._http.close()
 
     def resolve(self, reference: Reference) -> Pin:
-        name, deadline = reference.repository, time.monotonic() + LISTING_IN_TIMEOUTS * self._timeout
+        """Waits out a rate limit, if that ends within the time that a listing may take."""
+        deadline = time.monotonic() + LISTING_IN_TIMEOUTS * self._timeout
+        while True:
+            try:
+                return self._resolve(reference, deadline)
+            except OverLimit as error:
+                if time.monotonic() + error.retry_after + self._timeout > deadline:
+                    raise
+                time.sleep(error.retry_after)
+
+    def _resolve(self, reference: Reference, deadline: float) -> Pin:
+        name = reference.repository
         revision = f"/api/models/{name}/revision/{quote(reference.revision, safe='')}"
         commit = self._decoded(self._read(revision, name, MAX_LISTING_BYTES, deadline)[0], _Revision).sha
         listing = [
@@ -83,17 +106,45 @@ class Hub:
         if any(file.hash.startswith("*") for file in listing):  # masked, for a caller without access
             raise self._denied(f"{name} is gated")
         try:
-            return choose_files(reference, commit, listing)
+            return choose_files(reference, commit, listing, partial(self._header, name, commit, deadline))
         except ValueError as error:
             raise BadRequest(str(error)) from None
 
     @contextmanager
     def fetch(self, pin: Pin, file: HubFile, offset: int) -> Iterator[tuple[int, Iterator[bytes]]]:
         """Gives the offset at which the bytes really begin, which is 0 if the hub does not resume."""
-        url = f"{self._endpoint}/{pin.repository}/resolve/{pin.commit}/{quote(file.path)}"
-        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        with self._fetch(pin.repository, pin.commit, file, offset) as fetched:
+            yield fetched
+
+    def _header(self, repository: str, commit: str, deadline: float, file: HubFile) -> Header | None:
+        data = bytearray()
+        for size in (min(step, file.size) for step in HEADER_STEPS):
+            if size <= len(data):
+                break
+            with self._fetch(repository, commit, file, len(data), size) as (start, chunks):
+                del data[start:]
+                for chunk in chunks:
+                    data += chunk
+                    self._require_time(deadline, repository)
+                    if len(data) >= size:  # A mirror may ignore the range.
+                        break
+            try:
+                return parse_header(io.BytesIO(data), file.size)
+            except CutShort:
+                continue
+            except ValueError:
+                break
+        return None
+
+    @contextmanager
+    def _fetch(
+        self, repository: str, commit: str, file: HubFile, offset: int, end: int | None = None
+    ) -> Iterator[tuple[int, Iterator[bytes]]]:
+        url = f"{self._endpoint}/{repository}/resolve/{quote(commit, safe='')}/{quote(file.path)}"
+        # The hub answers 400 for a very large file unless a range is asked for, even one from 0.
+        headers = {"Range": f"bytes={offset}-{'' if end is None else end - 1}"}
         with self._translated(), self._http.stream("GET", url, headers=headers) as response:
-            self._require_success(response, pin.repository)
+            self._require_success(response, repository)
             start = offset if response.status_code == 206 else 0
             if start and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise Unavailable(f"{self._name} sent another part of {file.path} than was asked for")
@@ -125,9 +176,12 @@ class Hub:
                 body += chunk
                 if len(body) > limit:
                     raise BadRequest(f"the listing of {repository} is over {MAX_LISTING_BYTES // MB} MiB")
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"{self._name} is too slow to list {repository} (limits.hub_timeout)")
+                self._require_time(deadline, repository)
             return body, response.links.get("next", {}).get("url", "")
+
+    def _require_time(self, deadline: float, repository: str) -> None:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"{self._name} is too slow to list {repository} (limits.hub_timeout)")
 
     def _decoded(self, body: bytearray, kind: type[T]) -> T:
         try:
@@ -139,6 +193,14 @@ class Hub:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if status in (200, 206):
             return
+        if status == 429 and (seconds := _seconds_to_wait(response.headers)):
+            remedy = "" if self._token else "; with HF_TOKEN set, the limit is higher"
+            message = f"{self._name} has had too many requests, and asks to wait {seconds} s{remedy}"
+            raise OverLimit(message, retry_after=seconds)
+        if status == 401 and self._token and code != "RepoNotFound":  # A good token without access gets 403.
+            raise Forbidden(
+                f"{self._name} does not accept HF_TOKEN, which is wrong or has expired; replace it"
+            )
         if code == "GatedRepo":
             raise self._denied(f"{repository} is gated")
         if code == "RevisionNotFound":
@@ -171,6 +233,13 @@ class Hub:
             ) from None
         except httpx2.HTTPError as error:
             raise Unavailable(f"the connection to {self._name} failed ({str(error)[:200]})") from None
+
+
+def _seconds_to_wait(headers: httpx2.Headers) -> int:
+    """Reads a `RateLimit` such as `"resolvers";r=0;t=55`, or else a `Retry-After`. With neither, it is 0."""
+    found = re.search(r";\s*t\s*=\s*(\d{1,9})", headers.get("RateLimit", ""))
+    found = found or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
+    return min(max(int(found[1]), 1), MAX_RETRY_SECONDS) if found else 0
 
 
 def resolve(reference: Reference, timeout: float) -> Pin:

@@ -15,9 +15,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from hostler_common.errors import Problem
+from hostler_common.spec import engine_flags
 from hostler_common.spec.engines import ENGINE_INFO
-from hostler_common.spec.hub import Layout, Pin, Reference, names_hub, parse_reference
+from hostler_common.spec.flags import Flag, Flags
+from hostler_common.spec.hub import Layout, Pin, Reference, parse_reference
+from hostler_common.spec.hub_names import names_hub
 
 
 def is_url(location: str) -> bool:
@@ -49,10 +54,14 @@ class Placement:
     gpus: float | Literal["auto"] = "auto"  # A number below 1 is a share of one GPU.
     memory: int | None = None  # In bytes. Left out, it is measured or estimated.
     cpu_only: bool = False
+    # The rest come from flags.
+    devices: int = 0  # It runs on exactly so many GPUs. With 0, any number will do.
+    fraction: float = 0  # The engine's own memory fraction, as it was given.
+    share: float = 0  # That fraction makes it take this much of each GPU, whatever `memory` says.
 
     @property
     def is_by_memory(self) -> bool:
-        return self.gpus == "auto" or self.memory is not None
+        return not self.share and (self.gpus == "auto" or self.memory is not None)
 
 
 @dataclass(frozen=True)
@@ -90,11 +99,17 @@ class Origin:
     keys: Mapping[str, str] = field(default_factory=dict)  # The file's names for fields, where they differ.
     warnings: Sequence[Problem] = ()  # They name the settings that do nothing.
     secrets: Sequence[str] = field(default=(), repr=False)  # The file has these under keys of its own.
+    before_flags: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # The keys' values, for fields that flags set.
+
+    def key(self, name: str) -> str:
+        return self.keys.get(name, name)
 
     def problem(self, name: str, message: str) -> Problem:
         """`name` is a field of the spec or of one of its parts. It may go on, as in `env.HOME`."""
         first, dot, rest = name.partition(".")
-        return Problem(str(self.file), self.keys.get(first, first) + dot + rest, message)
+        return Problem(str(self.file), self.key(first) + dot + rest, message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +125,13 @@ class EngineSpec:
     args: tuple[str, ...] = field(default=(), repr=False)
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     options: Any = field(default=None, repr=False)  # Only its engine reads them.
+    config_flags: tuple[Flag, ...] = field(default=(), repr=False)  # They are in a file that `args` names.
+
+    @property
+    def flags(self) -> Flags:
+        """The flags in its variables, its engine's config file and its arguments, the strongest last."""
+        syntax, start = engine_flags.find_syntax(self.engine, self.args)
+        return Flags([*syntax.from_variables(self.env), *self.config_flags, *syntax.parse(self.args[start:])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +141,6 @@ class ModelSpec(EngineSpec):
     tools: Tools = Tools()
     identity: str = ""  # Replicas with the same text here are one model, whatever else differs.
     chat_format: Any = "AutoGuess"  # The engine's own prompt format, which counts for the identity.
-    trusts_remote_code: bool = False
 
     @property
     def reference(self) -> Reference | None:
@@ -127,16 +148,29 @@ class ModelSpec(EngineSpec):
         name = next(filter(names_hub, (self.weights.model, self.weights.embedder)), None)
         if name is None:
             return None
-        return parse_reference(name, ENGINE_INFO[self.engine].layout, with_code=self.trusts_remote_code)
+        layout, flags = ENGINE_INFO[self.engine].layout, self.flags
+        draft = "" if layout is not Layout.GGUF or self.weights.draft else engine_flags.draft_type(flags)
+        return msgspec.structs.replace(
+            parse_reference(name, layout),
+            with_code=layout is not Layout.GGUF and engine_flags.trusts_remote_code(flags),
+            mistral_format=engine_flags.loads_mistral_format(flags),
+            draft=""
+            if draft == "simple"
+            else draft,  # That kind is a whole model, which its owner must name.
+        )
 
     def with_downloaded(self, pin: Pin, folder: Path) -> "ModelSpec":
         """Returns it with the downloaded files in place of its `hf:` name."""
         weights, path = self.weights, str(folder / pin.weights)
         if not names_hub(weights.model):
             return replace(self, weights=replace(weights, embedder=path))
-        takes_projector = pin.projector and ENGINE_INFO[self.engine].layout is Layout.GGUF
-        projector = weights.projector or (str(folder / pin.projector) if takes_projector else "")
-        return replace(self, weights=replace(weights, model=path, projector=projector))
+        weights = replace(weights, model=path)
+        if ENGINE_INFO[self.engine].layout is Layout.GGUF:
+            if pin.projector and not (weights.projector or engine_flags.wants_no_projector(self.flags)):
+                weights = replace(weights, projector=str(folder / pin.projector))
+            if pin.draft and not weights.draft:
+                weights = replace(weights, draft=str(folder / pin.draft))
+        return replace(self, weights=weights)
 
 
 def toolset_names(names: Iterable[str]) -> list[str]:

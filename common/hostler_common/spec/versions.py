@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.spec.hub import Pin, names_hub
+from hostler_common.spec.hub import Pin
+from hostler_common.spec.hub_names import names_hub
 
 NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
 NAME_RULE = "a model's name has up to 128 letters, digits and . _ + -, and begins with a letter or a digit"

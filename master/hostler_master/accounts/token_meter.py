@@ -15,6 +15,10 @@ BYTES_PER_TOKEN = 4
 EDGE_BYTES = 4096  # engines put the counts near one end of a long reply
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]+")
 _SAMPLES, _SAMPLE_BYTES = 256, 200
+_RUNNING_USAGE = re.compile(rb', ?"usage": ?(\{(?:[^{}]|\{[^{}]*\})*\})')
+_CHOICE_INDEX = re.compile(rb'"choices": ?\[\{"index": ?(\d+)')
+_FINGERPRINT = re.compile(rb', ?"system_fingerprint": ?"(?:[^"\\]|\\.)*"')
+_FINISHED = re.compile(rb'"finish_reason": ?"')
 
 Counts = dict[bytes, int]
 
@@ -117,6 +121,53 @@ class StreamMeter:
             self._hides_usage and usage.usage_event and usage.usage_event.search(line)
         )
         return not self._skips_blank_line
+
+
+class RunningUsageMeter(StreamMeter):
+    """Meters a stream in which the node has had the counts put in every event, and takes them out again.
+
+    The client then gets what the engine would have sent it. vLLM puts its fingerprint in the last event, so
+    where that one is hidden, a choice's end waits for it and takes the fingerprint over.
+    """
+
+    def __init__(self, usage: UsageFormat, *, hides_usage: bool) -> None:
+        super().__init__(usage, hides_usage=hides_usage)
+        self._by_choice: dict[bytes, bytes] = {}  # the latest counts of each
+        self._held = b""
+
+    def feed(self, data: bytes, *, end: bool) -> bytes:
+        data = self._lines.feed(data) + self._lines.finish() if end else self._lines.feed(data)
+        sent = b"".join(map(self._for_client, data.splitlines(keepends=True)))
+        return sent + self._held if end else sent
+
+    def tokens(self, request: bytes) -> Tokens:
+        if self._counts or not self._by_choice:
+            return super().tokens(request)
+        choices = [
+            {name: int(n) for name, n in self._count.findall(text)} for text in self._by_choice.values()
+        ]
+        prompt = max(counts.get(self._usage.prompt[0], 0) for counts in choices)
+        return Tokens(prompt, sum(counts.get(self._usage.completion, 0) for counts in choices))
+
+    def _for_client(self, line: bytes) -> bytes:
+        if (choice := _CHOICE_INDEX.search(line)) and (found := _RUNNING_USAGE.search(line, choice.end())):
+            self._by_choice[choice[1]] = found[1]
+            line = line[: found.start()] + line[found.end() :]
+        elif not self._read_line(line):
+            if (
+                self._held
+                and (fingerprint := _FINGERPRINT.search(line))
+                and not _FINGERPRINT.search(self._held)
+            ):
+                event, brace, rest = self._held.rpartition(b"}")
+                self._held = event + fingerprint[0] + brace + rest
+            return b""
+        if self._held and line.isspace():
+            self._held += line
+            return b""
+        ends_choice = self._hides_usage and choice and _FINISHED.search(line)
+        sent, self._held = (self._held, line) if ends_choice else (self._held + line, b"")
+        return sent
 
 
 @cache

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from contextlib import suppress
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import msgspec
@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from hostler_common.errors import BadRequest, ConfigError
 from hostler_common.spec.document import FOR_DECLARATIONS, Document, document_of
-from hostler_common.spec.hub import Pin, names_hub
+from hostler_common.spec.hub import DownloadTarget, Pin, Reference
+from hostler_common.spec.hub_names import names_hub
 from hostler_common.spec.versions import Version
 from hostler_master.store.declarations import Declaration
 
@@ -23,23 +24,27 @@ def checked_document(values: dict[str, Any]) -> Document:
     try:
         if len(msgspec.json.encode(values)) > MAX_DOCUMENT_BYTES:
             raise BadRequest(f"a declaration may have up to {MAX_DOCUMENT_BYTES // 1024} KiB")
-        document = document_of(values, "")
+        document = document_of(document_of(values, "").with_hub_name(may_be_path=False).given, "")
     except ConfigError as error:
         raise BadRequest("; ".join(map(str, error.problems[:20]))) from None
-    weights = document.weights
+    weights = document.to_spec("", Path()).weights.model
     is_absolute = PurePosixPath(weights).is_absolute() or PureWindowsPath(weights).is_absolute()
     if weights and not (is_absolute or names_hub(weights) or re.match(r"(?i)https?://|~", weights)):
         raise BadRequest("weights: must be hf:ORG/REPO, a URL, or a full path that each node has")
     return document
 
 
-def known_pin(row: Declaration, document: Document) -> Pin | None:
-    """Returns the stored pin while `weights` is unchanged, so that no other edit brings in new bytes."""
+def pinned_as_before(row: Declaration, reference: Reference) -> DownloadTarget:
+    """Keeps the stored commit while `weights` is unchanged, so that no other edit brings in new bytes.
+
+    Returns the stored pin, or what is left to resolve.
+    """
     for version in filter(None, (row.wanted, row.stable)):
         with suppress(ConfigError):  # a later release may have stored it
-            if version.pin and document_of(version.document, "").reference == document.reference:
-                return version.pin
-    return None
+            stored = document_of(version.document, "").reference
+            if version.pin and stored and stored.weights == reference.weights:
+                return version.pin if stored == reference else replace(reference, revision=version.pin.commit)
+    return reference
 
 
 def applied(

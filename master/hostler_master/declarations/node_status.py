@@ -7,7 +7,7 @@ from hostler_common.spec.versions import Stage, declared_identity
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.store.declarations import Declaration
-from hostler_master.store.public_ids import ModelKey
+from hostler_master.store.ledger import ModelKey
 
 _STAGES = {stage.value: stage for stage in Stage}
 

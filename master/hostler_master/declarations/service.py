@@ -11,7 +11,7 @@ from hostler_common.spec.document import Document
 from hostler_common.spec.hub import Pin
 from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
 from hostler_common.tasks import Tasks
-from hostler_master.declarations.applying import applied, checked_document, known_pin
+from hostler_master.declarations.applying import applied, checked_document, pinned_as_before
 from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.declarations.controller import Controller
 from hostler_master.declarations.node_status import key_of, selects
@@ -21,7 +21,7 @@ from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.store import public_ids
 from hostler_master.store.declarations import Declaration, Edit
-from hostler_master.store.public_ids import Ledger
+from hostler_master.store.ledger import Ledger
 from hostler_master.store.store import Store
 
 ANSWER_SECONDS = 3  # a change waits this long for the nodes, so that the next request already sees it
@@ -77,8 +77,7 @@ class Declarations:
         declared = {row.name: row for row in await self.current()}
         if name not in declared and len(declared) >= MAX_DECLARATIONS:
             raise Conflict(f"there are {MAX_DECLARATIONS} declarations already; remove one")
-        pin = known_pin(declared[name], document) if name in declared and not refresh else None
-        pin = pin or await self._pin(document)
+        pin = await self._pin(document, None if refresh else declared.get(name))
         entry = self._ledger_cache.by_key.get(key := key_of(name))
         has_replicas = bool(entry and entry.holders) or key in self._registry.pools
         await self._change(
@@ -118,12 +117,14 @@ class Declarations:
 
         await self._ledger_cache.change(free_its_ids)
 
-    async def _pin(self, document: Document) -> Pin | None:
+    async def _pin(self, document: Document, earlier: Declaration | None) -> Pin | None:
         if (reference := document.reference) is None:
             return None
+        if isinstance(target := pinned_as_before(earlier, reference) if earlier else reference, Pin):
+            return target
         from hostler_master.declarations.pinning import pin_weights  # httpx2, which most masters never need
 
-        return await pin_weights(reference, self._nodes_for(document), self._config.limits)
+        return await pin_weights(target, self._nodes_for(document), self._config.limits)
 
     def _nodes_for(self, document: Document) -> list[NodeConnection]:
         nodes = self._registry.nodes.values()

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from hostler_master.store.heartbeats import MasterHeartbeat
-from hostler_master.store.public_ids import Ledger, ModelKey
+from hostler_master.store.ledger import Ledger, ModelKey
 
 BEAT_SECONDS = 2
 DEAD_MASTER_SECONDS = 8

@@ -1,5 +1,6 @@
 """Chooses among the replicas of one model, and counts leases on them. No I/O."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from hostler_master.fleet.replicas import Replica
 SPILL_AFTER_SECONDS = 2
 SAMPLE = 8  # replicas compared per request, so that a choice costs the same in any cluster
 MAX_CONVERSATIONS = 10_000
+MAX_AFFINITY_GAP = 32  # A conversation leaves a replica that has this many more requests than another.
 
 
 class Lease:
@@ -47,7 +49,7 @@ class Pool:
 
     def changed(self) -> None:
         self._warm = None
-        for cached in ("has_mcp", "toolsets", "load_failed_after_eviction"):
+        for cached in ("has_mcp", "toolsets", "load_failed_after_eviction", "odd_copies"):
             vars(self).pop(cached, None)
 
     @cached_property
@@ -64,6 +66,24 @@ class Pool:
     def load_failed_after_eviction(self) -> bool:
         """Whether some replica has lately evicted a model, and then failed to load."""
         return any(replica.report.load_failed_after_eviction for replica in self.replicas.values())
+
+    @cached_property
+    def odd_copies(self) -> set[Replica]:
+        """The replicas of a declared model whose files or flags are not known to equal most others'.
+
+        They take no inference. Among as many, a node's ID decides, so that all masters agree.
+        """
+        versions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for node_id, replica in self.replicas.items():
+            if not (report := replica.report).version:
+                return set()  # The ledger has told these apart.
+            versions[report.version][report.contents or node_id].append(node_id)
+
+        def precedence(nodes: list[str]) -> tuple[bool, int, str]:
+            return self.replicas[nodes[0]].report.is_hashing, -len(nodes), min(nodes)
+
+        odd = (nodes for copies in versions.values() for nodes in sorted(copies.values(), key=precedence)[1:])
+        return {self.replicas[node_id] for nodes in odd for node_id in nodes}
 
     def count_busy(self, replica: Replica, change: int) -> None:
         was_warm = replica.is_warm
@@ -84,15 +104,25 @@ class Pool:
         4. One that is updating, or whose circuit breaker is open, when there is nothing else.
         """
 
+        odd_copies = self.odd_copies
+
+        def may_serve(replica: Replica) -> bool:
+            return is_allowed(replica) and replica not in odd_copies
+
         def is_fit(replica: Replica) -> bool:
-            return is_allowed(replica) and not (replica.is_updating or replica.breaker.is_open(now))
+            return may_serve(replica) and not (replica.is_updating or replica.breaker.is_open(now))
 
         best = self._least_busy_warm(is_fit)
         if best is None:
-            chosen = self.cheapest(is_fit) or self.cheapest(is_allowed)
+            chosen = self.cheapest(is_fit) or self.cheapest(may_serve)
         else:
             last = None if conversation is None else self.replicas.get(self._conversations.get(conversation))
-            if last and last.is_warm and is_fit(last) and last.busy < best.busy + 2 * last.slots:
+            if (
+                last
+                and last.is_warm
+                and is_fit(last)
+                and last.busy < best.busy + min(2 * last.slots, MAX_AFFINITY_GAP)
+            ):
                 best = last
             chosen = self._spill(best, now, is_fit) or best
         if chosen is not None and conversation is not None:
@@ -136,8 +166,13 @@ class Pool:
         self._saturated_since = now
         if not all(replica.is_loaded for replica in self._warm or ()):
             return None  # one load at a time
-        # Extra capacity is not worth interrupting another model's work.
-        spare = self.cheapest(lambda r: is_fit(r) and not r.is_warm and (r.report.fits or not r.node.leases))
+
+        def is_spare(replica: Replica) -> bool:
+            # Extra capacity is not worth interrupting another model's work, nor is a guess worth an eviction.
+            may_evict = bool(best.report.slots) and not replica.node.leases
+            return is_fit(replica) and not replica.is_warm and (replica.report.fits or may_evict)
+
+        spare = self.cheapest(is_spare)
         return spare if spare and (best.report.too_large or not spare.report.too_large) else None
 
 

@@ -1,6 +1,7 @@
 """Which nodes are here and what they offer, rebuilt from their snapshots. No I/O."""
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 
 from hostler_common.config.timings import Timings
 from hostler_common.rpc import route_pb2
@@ -10,7 +11,8 @@ from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
-from hostler_master.store.public_ids import ClusterView, ModelKey, Offer
+from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, ModelKey, Offer
+from hostler_master.store.matching import routing_identity
 
 
 class Registry:
@@ -31,7 +33,8 @@ class Registry:
         self.offers_version = 0  # rises whenever public IDs may have to be assigned again
         self.reports = 0  # rises with each snapshot and each departure
         self._offers: dict[str, dict[str, Offer]] = {}
-        self._drained: Collection[str] = ()
+        self._drained: Collection[str] = set()
+        self._namesakes: dict[str, list[LedgerEntry]] = {}  # the ledger's entries, by local ID
         self._groups: dict[ModelKey, ToolsetGroup] | None = None
 
     @property
@@ -50,6 +53,7 @@ class Registry:
         self.update(node, node.snapshot)
 
     def update(self, node: NodeConnection, snapshot: route_pb2.Snapshot) -> None:
+        has_begun_to_stop = snapshot.stopping and not node.stopping
         node.snapshot, node.stopping = snapshot, snapshot.stopping
         if self.nodes.get(node.node_id) is not node or node.departed_at is not None:
             return
@@ -58,8 +62,9 @@ class Registry:
         node.downloads = {download.local_id: download for download in snapshot.downloads}
         reports = {report.local_id: report for report in snapshot.models}
         for name, replica in list(node.replicas.items()):
-            if name not in reports or reports[name].identity != replica.key[1]:
+            if name not in reports or reports[name].identity != replica.report.identity:
                 self._withdraw(node.replicas.pop(name))
+        offers = {}
         for name, report in reports.items():
             earlier = node.replicas[name].report if name in node.replicas else route_pb2.Model()
             if report.toolsets != earlier.toolsets or (report.toolsets and report.mcp != earlier.mcp):
@@ -68,13 +73,9 @@ class Registry:
                 node.replicas[name].update(report)
             else:
                 node.replicas[name] = Replica(node, report)
-            replica = node.replicas[name]
-            if replica.key not in self.pools:
-                self.pools[replica.key] = Pool()
-            self.pools[replica.key].replicas[node.node_id] = replica
-            self.pools[replica.key].changed()
-        offers = {name: Offer(report.identity, report.weights) for name, report in reports.items()}
-        if offers != self._offers.get(node.node_id):
+            offers[name] = node.replicas[name].offer
+            self._place(node.replicas[name], offers[name])
+        if offers != self._offers.get(node.node_id) or has_begun_to_stop:
             self._offers[node.node_id] = offers
             self.offers_version += 1
         self.changes.notify()
@@ -91,10 +92,25 @@ class Registry:
             self.offers_version += 1
         self.changes.notify()
 
-    def set_drained(self, node_ids: Collection[str]) -> None:
-        self._drained = set(node_ids)
+    def follow(self, ledger: Ledger) -> None:
+        """Takes a new copy of the ledger, which says who is drained, and which pool each replica is in."""
+        if self._drained != set(ledger.drained):
+            self._drained = set(ledger.drained)
+            self.offers_version += 1  # A replica that is still hashing may have to stand in.
         for node in self.nodes.values():
             node.drained = node.node_id in self._drained
+        earlier, self._namesakes = self._namesakes, defaultdict(list)
+        for entry in ledger.entries:
+            self._namesakes[entry.local_id].append(entry)
+        changed = {
+            name
+            for name in earlier.keys() | self._namesakes.keys()
+            if _routing_facts(earlier.get(name, ())) != _routing_facts(self._namesakes.get(name, ()))
+        }
+        for pool in [pool for (name, _), pool in self.pools.items() if name in changed]:
+            for replica in list(pool.replicas.values()):
+                self._place(replica, replica.offer)
+        self.reports += bool(changed)
 
     def drop_long_gone(self) -> list[str]:
         cutoff = self.clock() - LONG_GONE_SECONDS
@@ -141,6 +157,18 @@ class Registry:
             },
         )
 
+    def _place(self, replica: Replica, offer: Offer) -> None:
+        """Puts a replica in the pool that it belongs to now."""
+        name, node_id = replica.key[0], replica.node.node_id
+        key = name, routing_identity(node_id, offer, self._namesakes.get(name, ()))
+        if key != replica.key and replica.key in self.pools and node_id in self.pools[replica.key].replicas:
+            self._withdraw(replica)
+        replica.key = key
+        if key not in self.pools:
+            self.pools[key] = Pool()
+        self.pools[key].replicas[node_id] = replica
+        self.pools[key].changed()
+
     def _withdraw(self, replica: Replica) -> None:
         pool = self.pools[replica.key]
         del pool.replicas[replica.node.node_id]
@@ -149,3 +177,7 @@ class Registry:
             self._groups = None
         if not pool.replicas:
             del self.pools[replica.key]
+
+
+def _routing_facts(entries: Iterable[LedgerEntry]) -> list[tuple[str | None, ...]]:
+    return [(entry.identity, entry.settings, entry.contents, entry.provisional) for entry in entries]

@@ -6,7 +6,9 @@ from typing import Literal
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.link import Link
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
-from hostler_master.store.public_ids import ModelKey
+from hostler_master.store.ledger import ModelKey, Offer
+
+GUESSED_SLOTS = 4  # where an engine does not tell its own
 
 
 @dataclass(eq=False)
@@ -53,7 +55,7 @@ class Replica:
     tool_breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
     def __post_init__(self) -> None:
-        self.key: ModelKey = (self.report.local_id, self.report.identity)
+        self.key: ModelKey = (self.report.local_id, self.report.identity)  # The registry keeps it current.
         self.update(self.report)
 
     def update(self, report: route_pb2.Model) -> None:
@@ -62,9 +64,18 @@ class Replica:
         self.is_hung = report.state == "unresponsive"
         self.is_resident = self.is_loaded or report.state == "loading"
         self.is_updating = report.updating
-        self.slots = max(report.slots, 1)
+        self.slots = report.slots or GUESSED_SLOTS
         self.mcp = report.mcp
         self.tools_need_backend = report.tool_host == "backend"
+
+    @property
+    def offer(self) -> Offer:
+        report = self.report
+        if report.version:  # Every version of a declaration is one model, and its pool compares the copies.
+            return Offer(report.identity, report.weights)
+        return Offer(
+            report.identity, report.weights, report.settings, None if report.is_hashing else report.contents
+        )
 
     @property
     def is_warm(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hostler_master.fleet.pool import Pool
-from hostler_master.store.public_ids import ModelKey
+from hostler_master.store.ledger import ModelKey
 
 
 @dataclass(eq=False)

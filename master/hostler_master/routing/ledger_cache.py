@@ -14,7 +14,7 @@ from hostler_master.fleet.registry import Registry
 from hostler_master.store import public_ids
 from hostler_master.store.client import StoreClient
 from hostler_master.store.heartbeats import MasterHeartbeat
-from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
+from hostler_master.store.ledger import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 
 log = logging.getLogger("hostler.master")
@@ -132,7 +132,7 @@ class LedgerCache:
         self.readings += 1
         self.by_key = {entry.key: entry for entry in ledger.entries if entry.ids}
         self.by_id = {public_id: entry for entry in self.by_key.values() for public_id in entry.ids}
-        self._registry.set_drained(ledger.drained)
+        self._registry.follow(ledger)
         self._registry.peers.follow(ledger, self._registry.clock())
         self.changes.notify()
 

@@ -29,7 +29,12 @@ class NodeRequest:
         self.replica = lease.replica
         link = self.replica.node.link
         assert link is not None
-        request.local_id, request.identity = self.replica.key
+        report = self.replica.report
+        request.local_id, request.identity, request.contents = (
+            report.local_id,
+            report.identity,
+            report.contents,
+        )
         request.knows_of_update = self.replica.is_updating
         self._mux = link.mux
         self._changed = Wakeup()

@@ -9,7 +9,7 @@ from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
 from hostler_master.routing.resolver import Resolver
 from hostler_master.routing.tool_homes import ToolHomes
-from hostler_master.store.public_ids import LedgerEntry
+from hostler_master.store.ledger import LedgerEntry
 
 
 class ReplicaPicker:
@@ -31,6 +31,7 @@ class ReplicaPicker:
         if _starts_tools(job, entry, pool):
             job.starts_tools = tools = True
         if job.node_id:
+            self._require_verified(job, entry, pool)
             replica = _named_replica(job, pool)
         elif not tools:
             replica = pool.choose(self._registry.clock(), job.may_go_to, job.conversation)
@@ -41,6 +42,13 @@ class ReplicaPicker:
         if replica is None:
             raise _no_replica(job, pool)
         return pool, replica
+
+    def _require_verified(self, job: Job, entry: LedgerEntry, pool: Pool) -> None:
+        node = self._registry.nodes.get(job.node_id)
+        is_waiting = job.node_id in entry.holders and job.node_id not in pool.replicas
+        if is_waiting and node and node.departed_at is None and entry.local_id in node.replicas:
+            cause = "its files are broken, or are still being hashed"
+            raise Unavailable(f"node {job.node_id} does not serve {job.model} now, as {cause}")
 
     def _has_enough_nodes(self, job: Job, entry: LedgerEntry, pool: Pool) -> bool:
         """Returns whether the job can be placed without waiting for nodes that have yet to rejoin."""

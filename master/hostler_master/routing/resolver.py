@@ -12,7 +12,7 @@ from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.node_request import ask
 from hostler_master.store import public_ids
-from hostler_master.store.public_ids import LedgerEntry
+from hostler_master.store.ledger import LedgerEntry
 
 MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 2, 60  # OpenAI's clients ignore a longer Retry-After
 SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
@@ -177,7 +177,8 @@ class Resolver:
             if self._had_tools(node_id, entry):
                 return Unavailable(f"{public_id} has its tools on node {node_id}, which is down")
         return NotFound(
-            f'MCP model "{public_id}" was not found: its mcp_enabled or its node\'s mcp.enabled is off'
+            f'MCP model "{public_id}" was not found: it has no toolsets and no mcp_enabled, '
+            "or its node's mcp.enabled is off"
         )
 
     def _had_tools(self, node_id: str, entry: LedgerEntry) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hostler_master.fleet.toolset_groups import ToolsetGroup
-from hostler_master.store.public_ids import ModelKey
+from hostler_master.store.ledger import ModelKey
 
 
 def plan_homes(asked: ModelKey, group: ToolsetGroup, homes: Mapping[ModelKey, str]) -> dict[ModelKey, str]:

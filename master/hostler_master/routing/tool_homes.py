@@ -16,7 +16,7 @@ from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.shared_homes import nodes_with_all, plan_homes
-from hostler_master.store.public_ids import Ledger, LedgerEntry, ModelKey
+from hostler_master.store.ledger import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS
 
 log = logging.getLogger("hostler.master")

@@ -22,7 +22,7 @@ from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.rows import DownloadRow, ReplicaRow
-from hostler_master.store.public_ids import LedgerEntry, ModelKey
+from hostler_master.store.ledger import LedgerEntry, ModelKey
 
 Differences = dict[str, list[str]]  # by same-named model, the fields that differ
 
@@ -45,6 +45,7 @@ class ReplicaFacts(msgspec.Struct, frozen=True, gc=False):
     differs: Differences | None = None
     is_hidden_by_alias: bool = False
     has_stopped_rollout: bool = False
+    is_unmatched: bool = False  # its files are not known to equal those of the replicas that take requests
     odd_copy_of: str = ""  # the node whose copy of a toolset is another
 
     @property
@@ -106,6 +107,8 @@ class ReplicaLister:
             if entry is None and not is_up:
                 continue
             report, ids = replica.report, entry.ids if entry else ()
+            pool = self._registry.pools.get(replica.key)
+            is_odd = pool is not None and replica in pool.odd_copies
             observed, declaration = node.observed_states.get(name), declarations.get(name)
             found.append(
                 ReplicaFacts(
@@ -115,7 +118,10 @@ class ReplicaLister:
                     entry is not None and entry.disabled,
                     report,
                     is_up,
-                    available=accepts and named is not None and not named.disabled,
+                    available=accepts and named is not None and not (named.disabled or is_odd),
+                    is_unmatched=is_up
+                    and bool(report.settings)
+                    and (is_odd or (entry is not None and not named)),
                     resting=replica.breaker.is_open(now),
                     leases=replica.leases,
                     queued=queued.get(name, 0),
@@ -248,6 +254,11 @@ def download_row(node: NodeConnection, local_id: str) -> DownloadRow | None:
 def _warnings(facts: ReplicaFacts) -> Iterator[str]:
     if facts.is_hidden_by_alias:
         yield f"models.aliases gives the name {facts.name} to another model, so no request reaches this one"
+    if facts.is_unmatched and facts.report:
+        if facts.report.version and not facts.report.is_hashing:
+            yield "takes no inference, as its files or its node's extra_args differ from the other nodes'"
+        else:
+            yield "takes requests once the nodes have hashed its files, and found them to be the same"
     if facts.has_stopped_rollout:
         yield "its last rollout has stopped; `hostler model list` says why"
 
@@ -261,4 +272,6 @@ def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     for replaces_all in ("declaration", "router_identity"):
         if replaces_all in ours or replaces_all in theirs:
             return [replaces_all]
-    return sorted(field for field in ours | theirs if ours.get(field) != theirs.get(field))
+    return sorted(field for field in ours | theirs if ours.get(field) != theirs.get(field)) or [
+        "file_contents"
+    ]

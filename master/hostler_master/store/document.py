@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from hostler_master.store.public_ids import Ledger
+from hostler_master.store.ledger import Ledger
 
 T = TypeVar("T")
 

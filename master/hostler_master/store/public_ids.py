@@ -8,76 +8,14 @@ A model is a local ID together with an identity. An ID leaves its model in three
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from itertools import chain, count
-from typing import NamedTuple
 
-import msgspec
-
-from hostler_common.errors import Conflict, NotFound
-
-ModelKey = tuple[str, str]  # local ID, identity
+from hostler_common.errors import Conflict
+from hostler_master.store import matching
+from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, Offer
 
 MAX_REMEMBERED = 100  # former identities of one name
-
-
-class Offer(NamedTuple):
-    identity: str  # empty while the node's file is broken, which changes nothing here
-    weights: str
-
-
-class LedgerEntry(msgspec.Struct):
-    """One model in the stored document, whose fields are fixed: see `document.FORMAT`."""
-
-    local_id: str
-    identity: str
-    weights: str
-    ids: list[str] = []  # the public ID, then its aliases; none for a model that lost them
-    holders: list[str] = []  # nodes that offered it when last seen
-    leavers: list[str] = []  # nodes that offered it, and no longer do
-    disabled: bool = False
-    home: str = ""  # the node that takes its tool calls
-
-    @property
-    def key(self) -> ModelKey:
-        return self.local_id, self.identity
-
-    def rank(self, public_id: str | None = None) -> float:
-        """Returns 1 for the bare name, 2 for `name-2`, and so on."""
-        if public_id is None and not self.ids:
-            return float("inf")
-        suffix = (public_id or self.ids[0]).removeprefix(self.local_id)
-        return int(suffix[1:]) if suffix else 1
-
-
-class Ledger(msgspec.Struct):
-    entries: list[LedgerEntry] = msgspec.field(default_factory=list, name="records")
-    drained: list[str] = []
-
-    def find(self, public_id: str) -> LedgerEntry:
-        for entry in self.entries:
-            if public_id in entry.ids:
-                return entry
-        raise NotFound(f'model "{public_id[:200]}" was not found')
-
-
-@dataclass(frozen=True)
-class ClusterView:
-    """The cluster as one master sees it."""
-
-    offers: Mapping[str, Mapping[str, Offer]]  # by connected node, then by local ID
-    settled: bool = True  # the master has been up long enough for running nodes to have joined
-    is_long_gone: Callable[[str], bool] = lambda node_id: False  # no master has had it for long
-    elsewhere: Collection[str] = ()  # nodes that are connected to other masters
-    stopping: Collection[str] = ()
-    departed: Collection[str] = ()  # nodes that this master has seen leave
-
-    def is_up(self, node_id: str) -> bool:
-        return node_id in self.offers or node_id in self.elsewhere
-
-    def is_live(self, entry: LedgerEntry) -> bool:
-        return any(map(self.is_up, entry.holders))
 
 
 def reconcile(ledger: Ledger, view: ClusterView) -> None:
@@ -93,6 +31,11 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
     names = sorted(namesakes.keys() | offers.keys())
     for name in names:
         entries = namesakes[name]
+        held = matching.match(name, entries, offers[name], view, out_of_service)
+        offers[name] = {
+            node: offer._replace(identity=held[node].identity if node in held else "")
+            for node, offer in offers[name].items()
+        }
         last_edits, undecided = [], set()
         for entry in entries:
             if edited := _edited_last(entry, offers[name], view, out_of_service):
@@ -101,7 +44,7 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
                     last_edits.append((entry, edited))
                 else:
                     undecided |= edited  # another replica may be running, and not have had time to join
-        newcomers = _track_holders(name, entries, offers[name], view, undecided)
+        newcomers = _track_holders(entries, held, view, undecided | offers[name].keys() - held.keys())
         for entry, edited in last_edits:
             _follow_last_edit(entry, edited, entries)
         _follow_edits(entries)
@@ -140,7 +83,7 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
     """Frees an ID, and returns the model that it was handed to, if any."""
     owner = ledger.find(public_id)
     if public_id == owner.ids[0] and view.is_live(owner):
-        raise Conflict(f"{public_id} still has replicas on connected nodes; remove its .kcpps there first")
+        raise Conflict(f"{public_id} still has replicas on connected nodes; remove its file there first")
     successor = find_successor(ledger, public_id, view)
     if public_id == owner.ids[0]:
         _strip(owner)
@@ -152,23 +95,22 @@ def forget(ledger: Ledger, public_id: str, view: ClusterView) -> LedgerEntry | N
 
 
 def _track_holders(
-    name: str, entries: list[LedgerEntry], offers: Mapping[str, Offer], view: ClusterView, undecided: set[str]
+    entries: list[LedgerEntry], held: Mapping[str, LedgerEntry], view: ClusterView, unchanged: set[str]
 ) -> list[LedgerEntry]:
-    """Notes what each connected node holds, unless that is undecided, and returns the new models."""
-    known = {entry.identity: entry for entry in entries}
+    """Notes what each connected node holds, unless it is in `unchanged`, and returns the new models."""
+    known = {entry.identity for entry in entries}
     newcomers = []
-    unchanged = {node for node, offer in offers.items() if not offer.identity} | undecided
     present: dict[str, set[str]] = defaultdict(set)
-    for node, offer in offers.items():
+    for node, model in sorted(held.items()):
         if node in unchanged:
             continue
-        if offer.identity not in known:
-            if not view.settled and any(_may_yet_return(entry, offer, view) for entry in entries):
+        if model.identity not in known:
+            if not view.settled and any(_may_yet_return(entry, model, held, view) for entry in entries):
                 unchanged.add(node)  # whether it inherits depends on nodes that have not had time to join
                 continue
-            known[offer.identity] = LedgerEntry(name, offer.identity, offer.weights)
-            newcomers.append(known[offer.identity])
-        present[offer.identity].add(node)
+            known.add(model.identity)
+            newcomers.append(model)
+        present[model.identity].add(node)
     entries += newcomers
     for entry in entries:
         here = present[entry.identity]
@@ -182,13 +124,16 @@ def _track_holders(
     return newcomers
 
 
-def _may_yet_return(entry: LedgerEntry, offer: Offer, view: ClusterView) -> bool:
+def _may_yet_return(
+    entry: LedgerEntry, newcomer: LedgerEntry, held: Mapping[str, LedgerEntry], view: ClusterView
+) -> bool:
     absent = any(node not in view.offers for node in entry.holders)
-    served = any(
-        view.offers.get(node, {}).get(entry.local_id) == (entry.identity, entry.weights)
-        for node in entry.holders
-    )
-    return bool(entry.ids) and entry.weights == offer.weights and absent and not served
+    served = any(held.get(node) is entry for node in entry.holders)
+    return bool(entry.ids) and _have_same_weights(entry, newcomer) and absent and not served
+
+
+def _have_same_weights(one: LedgerEntry, other: LedgerEntry) -> bool:
+    return one.weights == other.weights and not matching.differ_in_bytes_alone(one, other)
 
 
 def _edited_last(
@@ -219,7 +164,7 @@ def _follow_edits(entries: list[LedgerEntry]) -> None:
 
 def _inherit(entries: list[LedgerEntry], newcomers: list[LedgerEntry], view: ClusterView) -> None:
     for newcomer in newcomers:
-        gone = [r for r in entries if r.ids and r.weights == newcomer.weights and not view.is_live(r)]
+        gone = [r for r in entries if r.ids and _have_same_weights(r, newcomer) and not view.is_live(r)]
         if gone and not newcomer.ids:
             _hand_over(min(gone, key=LedgerEntry.rank), newcomer)
 

@@ -17,9 +17,9 @@ from hostler_master.store import declarations
 from hostler_master.store.data_keys import DataKeys
 from hostler_master.store.document import FORMAT, edited
 from hostler_master.store.heartbeats import MasterHeartbeat, exchange
+from hostler_master.store.ledger import Ledger
 from hostler_master.store.migrations import carry_over_ledger, migrate
 from hostler_master.store.postgres_url import connection_parameters
-from hostler_master.store.public_ids import Ledger
 
 log = logging.getLogger("hostler.master")
 

@@ -110,12 +110,16 @@ def _vulkan_indexes(devices: Devices, listed: Listed) -> dict[int, int]:
     """Maps GPUs to Vulkan's indexes. Vulkan tells only names, so cards of one name are matched in order."""
     sensor = devices.sensor or listed
     if isinstance(sensor, Amd):  # whose files seldom have a name
-        names = [reading.name for reading in listed.readings if _is_amd(reading)]
+        order, names = (
+            sensor.in_pci_order(),
+            [reading.name for reading in listed.readings if _is_amd(reading)],
+        )
     else:
-        readings = listed.readings if sensor is listed else sensor.read(sensor.cards(), ())
+        order = sensor.cards()
+        readings = listed.readings if sensor is listed else sensor.read(order, ())
         names = [reading.name for reading in readings]
     raw = {key: index for index, key in enumerate(_numbered(listed.raw_vulkan_names()))}
-    by_card = {str(card): raw[key] for card, key in enumerate(_numbered(names)) if key in raw}
+    by_card = {card: raw[key] for card, key in zip(order, _numbered(names), strict=False) if key in raw}
     cards = {gpu: devices.visibility.card(gpu) for gpu in devices.indexes}
     return {gpu: by_card[card] for gpu, card in cards.items() if card in by_card}
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Config
-from hostler_common.errors import RequestError
+from hostler_common.errors import OverLimit, RequestError
 from hostler_common.sizes import format_size
 from hostler_common.spec.hub import DownloadTarget, Pin, Reference
 from hostler_common.tasks import Tasks, in_daemon_thread, start_daemon_thread, wait_for_event
@@ -89,6 +89,7 @@ class Downloads:
         """Downloads, and retries after failures. It is cancelled once a scan has found the files whole."""
         for failures in count(1):
             progress.retry.clear()
+            asked_wait = 0.0
             try:
                 async with self._transfers:
                     if isinstance(want, Reference):
@@ -98,11 +99,12 @@ class Downloads:
                 self._on_done()
             except Exception as error:
                 is_ours = isinstance(error, RequestError)
+                asked_wait = error.retry_after if isinstance(error, OverLimit) else 0
                 progress.error = str(error) if is_ours else "it failed; the node's log has the cause"
                 log.error("cannot download %s: %s", want.repository, progress.error, exc_info=not is_ours)
                 self._on_progress()
             backoff = WASTEFUL_BACKOFF if progress.is_wasteful else RETRY_BACKOFF
-            await wait_for_event(progress.retry, backoff.delay(failures))
+            await wait_for_event(progress.retry, asked_wait or backoff.delay(failures))
 
     async def _download(self, pin: Pin, progress: DownloadState) -> None:
         log.info("downloading %s at %s (%s)", pin.repository, pin.commit[:12], format_size(pin.size))

@@ -24,6 +24,12 @@ class OwnPins:
         self._used: set[Reference] = set()
 
     def want(self, reference: Reference) -> DownloadTarget:
+        if reference not in self._pins:
+            # A flag has asked for further files, which must come from the commit that the weights have.
+            same = (known for known in self._pins.copy() if known.weights == reference.weights)
+            if earlier := next(same, None):
+                self._used.add(earlier)
+                reference = msgspec.structs.replace(reference, revision=self._pins[earlier].commit)
         self._used.add(reference)
         return self._pins.get(reference, reference)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from filelock import Timeout
 
 from hostler_common.backoff import Backoff
-from hostler_common.errors import Unavailable
+from hostler_common.errors import OverLimit, Unavailable
 from hostler_common.sizes import MB
 from hostler_common.spec.hub import HubFile, Pin
 from hostler_node.downloads.cache import Cache, size_of
@@ -24,6 +24,7 @@ MAX_TRIES = 6  # in a row that bring a file no further
 MAX_CORRUPT_COPIES = 3
 TRIES_FOR_ROOM = 5
 BACKOFF = Backoff(0.25, 8)
+MAX_WAIT_SECONDS = 300  # for a rate limit, with the file's lock held. The hub's windows are that long.
 OTHER_WRITER_SECONDS = 600  # how long another process may hold a file without adding to it
 LOCK_POLL_SECONDS = 0.2
 
@@ -146,13 +147,14 @@ class Transfer:
                             break  # and the hash will not match
                 if size < file.size:
                     raise Unavailable(f"the hub sent less of {file.path} than it lists")
-            except Unavailable:
+            except (Unavailable, OverLimit) as error:
                 partial.flush()
                 tries = 0 if size > furthest else tries + 1
                 furthest = max(furthest, size)
-                if tries >= MAX_TRIES:
+                asked_wait = error.retry_after if isinstance(error, OverLimit) else 0
+                if tries >= MAX_TRIES or asked_wait > MAX_WAIT_SECONDS:
                     raise
-                self._pause(BACKOFF.delay(tries + 1))
+                self._pause(asked_wait or BACKOFF.delay(tries + 1))
         return hasher.hexdigest()
 
     def _note(self, size: int) -> None:
@@ -166,6 +168,6 @@ class Transfer:
 
 
 def _new_hasher(file: HubFile) -> "hashlib._Hash":
-    if len(file.hash) == hashlib.sha256().digest_size * 2:
+    if file.has_sha256:
         return hashlib.sha256()
     return hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)

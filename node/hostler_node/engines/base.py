@@ -15,10 +15,12 @@ from hostler_common.apis import anthropic, openai, responses
 from hostler_common.apis.base import Api, ApiRoute
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Problem, RequestError, UnknownTool
+from hostler_common.spec.flags import Flag
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
 from hostler_common.tasks import race
 from hostler_node.devices.listed import DeviceLister
+from hostler_node.engines import answers
 from hostler_node.engines.backend_process import BackendProcess
 from hostler_node.engines.dialect import Dialect
 from hostler_node.engines.endpoint import Endpoint
@@ -68,6 +70,7 @@ class Backend(ABC):
     tool_hosting: ClassVar[ToolHosting] = ToolHosting()
     callers_mistakes: ClassVar[re.Pattern[bytes]]  # It matches the body of a 500 that the request caused.
     streams_usage_unasked: ClassVar[bool] = False  # It needs no `stream_options.include_usage`.
+    reports_running_usage: ClassVar[bool] = False  # It has `stream_options.continuous_usage_stats`.
     needs_model_name: ClassVar[bool] = False  # Every request's body must name the model.
     can_cancel_tools: ClassVar[bool] = False
     is_external: ClassVar[bool] = False  # Someone else runs it, so a start is only a probe.
@@ -79,11 +82,25 @@ class Backend(ABC):
         self.processes: list[BackendProcess] = []
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
-        self.reported_max_running: int | None = None  # `start` sets it, if the engine tells its slots.
+        self.reported_slots: int | None = None  # `start` sets it, if the engine tells its slots.
         self.reported_card: ModelCard | None = None  # `start` sets it, if the server describes its model.
 
+    @property
+    def reported_max_running(self) -> int | None:
+        return None if self.reported_slots is None else self.reported_slots + SLOT_ALLOWANCE
+
     @classmethod
-    def problems(cls, spec: ModelSpec) -> Iterator[Problem]:
+    def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
+        """Returns the flags in the engine's own config file, if `args` names one. Raises ConfigError."""
+        return ()
+
+    @classmethod
+    def answer_flags(cls, spec: EngineSpec, config: Config) -> list[Flag]:
+        """Returns the flags that can change the model's answers, however they reach the engine."""
+        return answers.of_known_engine(spec.flags)
+
+    @classmethod
+    def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
         """Yields each setting that this engine cannot run with."""
         yield from ()
 
@@ -182,6 +199,10 @@ class Backend(ABC):
 
     async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
         """Returns an embedding request that fits, if `error` says that this one was too long."""
+        return None
+
+    def longest_reply(self, error: bytes) -> int | None:
+        """Returns how many tokens it would generate, if `error` says that more were asked for."""
         return None
 
     def own_fault(self, status: int, body: bytes) -> RequestError | None:

@@ -1,21 +1,30 @@
 """Any OpenAI-compatible server, started by the command in the model's file."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_address
 from pathlib import Path
+
+import psutil
 
 from hostler_common.apis.base import Task
 from hostler_common.config.settings import Config
-from hostler_common.errors import Problem
+from hostler_common.errors import BackendFailed, Problem
+from hostler_common.spec import exposure
 from hostler_common.spec.document import PLACEHOLDER
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.flags import Flag, Flags, Meaning
+from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_mcp.definition import EntryError
+from hostler_node.engines import answers
 from hostler_node.engines.base import FillVariables
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.gguf.card import read_card
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.unknown_server import UnknownServer
 from hostler_node.models.card import ModelCard
-from hostler_node.models.gguf import header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.models.programs import program_fault
 
@@ -41,7 +50,31 @@ class Command(UnknownServer):
 
         env = {name: fill(value) for name, value in spec.env.items()}
         await self._start_process(process, list(map(fill, spec.args)), env, spec.options.health)
+        has_key = spec.options.api_key or "key" in PLACEHOLDER.findall(
+            " ".join((*spec.args, *spec.env.values()))
+        )
+        if not has_key and (address := await asyncio.to_thread(self._open_address, process.port)):
+            raise BackendFailed(f"the command listens on {address} with no key; {exposure.REMEDY}")
         await self._recognise()
+
+    def _open_address(self, port: int) -> str:
+        """Finds a listener beyond loopback, which may be a server's default and in no flag. It blocks."""
+        for pid in self.pids():
+            with suppress(psutil.Error):
+                for each in psutil.Process(pid).net_connections("tcp"):
+                    is_ours = each.status == psutil.CONN_LISTEN and each.laddr.port == port
+                    if is_ours and not ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback:
+                        return str(each.laddr.ip)
+        return ""
+
+    @classmethod
+    def model_name(cls, spec: EngineSpec) -> str:
+        """A name in the command stands for `upstream_model`."""
+        if not spec.options.upstream_model:
+            for flag in spec.flags.meaning(Meaning.NAME):
+                if flag.value and not PLACEHOLDER.search(flag.value):
+                    return flag.value.partition(",")[0]
+        return super().model_name(spec)
 
     @classmethod
     def missing_command(cls, model: EngineModel, config: Config) -> Problem | None:
@@ -52,9 +85,10 @@ class Command(UnknownServer):
     @classmethod
     def locate(cls, spec: ModelSpec) -> str:
         """Finds the weights for the identity and the estimate: `weights`, or a GGUF in the command."""
+        words = [flag.value for flag in spec.flags.meaning(Meaning.MODEL) if flag.words] or spec.args
         named = (
             spec.origin.file.parent / word.rpartition("=")[2]
-            for word in spec.args
+            for word in words
             if word.lower().endswith(".gguf")
         )
         return super().locate(spec) or next((str(path) for path in named if path.is_file()), "")
@@ -68,6 +102,10 @@ class Command(UnknownServer):
         return super().prepare(replace(spec, args=args), fill)
 
     @classmethod
+    def answer_flags(cls, spec: EngineSpec, config: Config) -> list[Flag]:
+        return answers.of_command(spec.flags)
+
+    @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """Reads the card from the GGUF.
 
@@ -76,17 +114,29 @@ class Command(UnknownServer):
         header, serves = header_of(spec.weights.model), {Task.COMPLETION: True}
         if header is not None and header.cannot_generate:
             serves = {Task.COMPLETION: False, Task(header.purpose): True}
-        card = read_card(header, spec, spec.args, config.models.config_dir)
-        return replace(card, takes_tools=card.takes_tools or None, thinks=card.thinks or None, serves=serves)
+        card = read_card(header, spec, _as_llamas(spec), config.models.config_dir)
+        return replace(
+            card,
+            format="safetensors" if spec.weights.model and Path(spec.weights.model).is_dir() else card.format,
+            takes_tools=card.takes_tools or None,
+            thinks=card.thinks or None,
+            serves=serves,
+        )
 
     @classmethod
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
         spec = model.backend
         if Path(spec.weights.model).suffix.lower() != ".gguf":
             return Estimate(int(model.size * UNREAD_WEIGHTS_FACTOR))
-        # What loads a GGUF is nearly always built on llama.cpp, and often takes its flags.
-        flags = ["-c", str(spec.context), *spec.args, "--model", spec.weights.model]
+        known = LLAMA_CPP.parse(["-c", str(spec.context), "--model", spec.weights.model])
+        flags = Flags([*_as_llamas(spec), *known])
         return estimate_ggufs([flags], config.models.config_dir, on_gpu=on_gpu, has_all_logits=True)
+
+
+def _as_llamas(spec: EngineSpec) -> Flags:
+    """Reads a command as llama-server would. What loads a GGUF is nearly always built on llama.cpp."""
+    flags = [*LLAMA_CPP.from_variables(spec.env), *LLAMA_CPP.parse(spec.args)]
+    return Flags(flag for flag in flags if flag.meaning is not Meaning.CONTEXT)  # The spec has that.
 
 
 ENGINE = Command

@@ -15,7 +15,6 @@ LLAMA_SAMPLING = {
     "num_keep": "n_keep",
 }
 ANY_OBJECT = {"type": "object"}
-NO_VISION = b"image input is not supported"  # llama-server says so, also as a `command` or `external`
 
 
 def schema_format(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +29,9 @@ class Dialect:
     # The `response_format` for any object.
     json_mode: Mapping[str, Any] = field(default_factory=lambda: {"type": "json_object"})
     cuts_prompts: bool = False  # that are too long, where the others refuse them
+    is_timed_by_streaming: bool = (
+        False  # It reports no times, so only a stream shows when the prompt was read.
+    )
     takes_own_fields: bool = False  # in an Ollama request, beside Ollama's
     # The fields of an embedding request, by Ollama's `truncate`.
     truncation: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)

@@ -33,6 +33,7 @@ class Launch:
     allocations: Sequence[Allocation] = ()  # one for each card, unless the size of any is unknown
     is_reserved_in_bytes: bool = False  # and so has all that it is thought to need
     spills: bool = False
+    has_gpu: bool = True  # False if it was given none, or the host has none
 
     @property
     def needs(self) -> EngineNeeds:

@@ -34,7 +34,7 @@ class OpenAiServer(Backend):
     needs_model_name = True
     dialect = Dialect(LLAMA_SAMPLING)  # most such servers are built on llama.cpp
     callers_mistakes: ClassVar[re.Pattern[bytes]] = re.compile(
-        rb'"type": ?"(invalid_request_error|BadRequestError)"'
+        rb'"type": ?"(invalid_request_error|BadRequestError)"|input is not supported'
     )
 
     @classmethod
@@ -88,8 +88,14 @@ class OpenAiServer(Backend):
         name = self.model_name(self.launch.spec)
         if status == 401:  # relayed, it would tell the client that its own key is wrong
             cause = "refuses the node's key; correct api_key"
-        elif status == 404 and name.encode() in body and re.search(rb"(?i)not found|not exist", body):
+        elif status == 404 and _lacks_model(body, name):
             cause = f"has no model named {name}; correct upstream_model"
         else:
             return None
         return BackendFailed(f"{self.program} {cause} in the model's file", phase=Phase.RUNNING)
+
+
+def _lacks_model(error: bytes, name: str) -> bool:
+    """A 404 may be about something else that the request names, such as an earlier response."""
+    model = rb"(?i)\bmodel\W{1,4}%s(:latest)?\W.{0,20}not (found|exist)" % re.escape(name.encode())
+    return re.search(model, error) is not None

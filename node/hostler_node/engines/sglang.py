@@ -1,39 +1,42 @@
 """SGLang, with the flags of version 0.5."""
 
 import asyncio
+import re
 from pathlib import Path
 
 import yaml
 
 from hostler_common.config.private_files import write_private
-from hostler_common.errors import BackendFailed
-from hostler_node.engines.pytorch_server import PyTorchServer, fraction
-
-STATIC_SHARE = 0.88  # of its room, for weights and cache; activations and captured graphs take the rest
+from hostler_common.spec.engine_flags import SGLANG
+from hostler_common.spec.flags import Meaning, words_of
+from hostler_node.engines.pytorch.server import PyTorchServer, config_file, fraction
 
 
 class Sglang(PyTorchServer):
     """SGLang's own Ollama routes drop tools, images and `format`, so that API is translated for it too."""
 
     program = "sglang"
+    context_refusal = re.compile(
+        rb"supports at most (\d{1,9}) completion tokens"
+        rb"|maximum context length of (\d{1,9}) tokens\. You requested a total of \d+ tokens: (\d{1,9}) "
+    )
 
     async def start(self) -> None:
-        launch, spec = self.launch, self.launch.spec
+        spec = self.launch.spec
         process = await self._new_process()
-        # Its fraction is of what is free as it starts, and not of the card.
-        parts = [each.reserved / max(each.free, each.reserved, 1) for each in launch.allocations]
         flags = self._flags(
             {
                 "--model-path": spec.weights.model,
                 "--host": "127.0.0.1",
                 "--port": process.port,
                 "--served-model-name": self.model_name(spec),
-                "--tensor-parallel-size": launch.card_count,
-                "--mem-fraction-static": fraction(STATIC_SHARE * min(parts or [self._share()])),
-                "--context-length": spec.context,
+                "--tensor-parallel-size": self._tensor_parallel_size(),
+                "--mem-fraction-static": self._memory_fraction(),
+                "--context-length": max(spec.context, 0),
                 "--max-running-requests": spec.slots,
             }
         )
+        flags.append("--sleep-on-idle")  # Its scheduler otherwise spins a whole core while it has no work.
         flags = await asyncio.to_thread(self._with_key_in_file, flags, process.key, process.folder)
         # Its workers otherwise meet at a port that PyTorch opens on every address.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (process.folder / "rendezvous").as_uri()}
@@ -41,23 +44,31 @@ class Sglang(PyTorchServer):
         # Its /health generates a token.
         await self._start_process(process, [self.program, "serve", *flags], env, "/ready")
 
-    def _with_key_in_file(self, flags: list[str], key: str, folder: Path) -> list[str]:
+    def _memory_fraction(self) -> str:
+        """Its fraction is of what is free as it starts, and not of the card."""
+        asked = self.launch.spec.placement.fraction
+        parts = [each.reserved / max(each.free, each.reserved, 1) for each in self._allocations()]
+        if not parts and asked:
+            return fraction(asked)
+        return fraction(max(SGLANG.fraction_of_use, asked) * min(parts or [self._share()]))
+
+    def _with_key_in_file(self, words: list[str], key: str, folder: Path) -> list[str]:
         """Passes the key in a private file, as every user can read a command line.
 
         SGLang takes one `--config` only, so the model's own is merged into ours. It blocks.
         """
-        settings = {}
-        if "--config" in flags[:-1]:
-            position = flags.index("--config")
-            own_file = self.launch.config.models.config_dir / flags[position + 1]
-            flags = flags[:position] + flags[position + 2 :]
-            try:
-                settings = {**(yaml.safe_load(own_file.read_bytes()) or {})}
-            except (yaml.YAMLError, TypeError):
-                raise BackendFailed(f"args: {own_file} must hold `flag: value` lines of YAML") from None
-            settings.pop("api_key", None)
+        flags = SGLANG.parse(words)
+        settings: dict[str, object] = {}
+        for flag in flags.meaning(Meaning.CONFIG):
+            settings = (
+                yaml.safe_load(config_file(flag, self.launch.config.models.config_dir).read_bytes()) or {}
+            )
         write_private(file := folder / "sglang.yaml", yaml.safe_dump(settings | {"api-key": key}).encode())
-        return ["--config", str(file), *flags]
+        return [
+            "--config",
+            str(file),
+            *words_of(flag for flag in flags if flag.meaning is not Meaning.CONFIG),
+        ]
 
 
 ENGINE = Sglang

@@ -13,11 +13,13 @@ from hostler_common.errors import RequestError
 from hostler_node.engines.base import Backend
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.engines.slots import ask_for_slots
 from hostler_node.models.card import ModelCard
 
 
 class _Details(msgspec.Struct):
     family: str = ""
+    format: str = ""
     parameter_size: str = ""
     quantization_level: str = ""
 
@@ -43,6 +45,8 @@ class UnknownServer(OpenAiServer):
         self.reported_card = await _ask_ollama(self.endpoints[0], self.model_name(self.launch.spec))
         if self.reported_card is not None:
             self.apis = (*self.apis, ollama.API)
+        elif not self.launch.spec.slots:
+            self.reported_slots = await ask_for_slots(self.endpoints[0])
 
 
 async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:
@@ -62,6 +66,8 @@ async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:
         shown = msgspec.json.decode(body, type=_Shown)
         card = ModelCard(
             family=shown.details.family[:100],
+            format=shown.details.format[:100],
+            takes_images="vision" in shown.capabilities if shown.capabilities else None,
             parameter_size=shown.details.parameter_size[:100],
             quantization=shown.details.quantization_level[:100],
             info=shown.model_info or {},

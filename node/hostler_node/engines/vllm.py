@@ -1,31 +1,36 @@
-"""vLLM, with the flags of version 0.33."""
+"""vLLM, with the flags of version 0.32."""
 
+import asyncio
+import re
 from dataclasses import replace
 
-from hostler_common.sizes import MB
-from hostler_node.engines.pytorch_server import PyTorchServer, fraction
+from hostler_common.sizes import GB, MB
+from hostler_common.spec.engine_flags import VLLM
+from hostler_common.spec.flags import Meaning
+from hostler_node.engines.pytorch.server import CPU_RUNTIME_BYTES, PyTorchServer, fraction
 
-MOST = 0.92  # its own default
 CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fraction is free
+CPU_BLOCK_ROOM = 1.25  # On the CPU, a context is rounded up to blocks of 128 tokens, and one more is kept.
+UNKNOWN_CPU_CACHE_BYTES = 4 * GB  # for weights that it has yet to fetch
 
 
 class Vllm(PyTorchServer):
     program = "vllm"
     dialect = replace(PyTorchServer.dialect, truncation={True: {"truncate_prompt_tokens": -1}})
+    context_refusal = re.compile(rb"tokens=\d+ cannot be greater than max_model_len=(?:\w+=)?(\d{1,9})")
 
     async def start(self) -> None:
-        launch, spec = self.launch, self.launch.spec
+        spec = self.launch.spec
         process = await self._new_process(takes_socket=True)
-        # One fraction, of each card's total, serves for all its cards.
-        parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in launch.allocations]
         flags = self._flags(
             {
                 "--host": "127.0.0.1",
                 "--port": None if process.socket else process.port,
                 "--uds": process.socket,
                 "--served-model-name": self.model_name(spec),
-                "--tensor-parallel-size": launch.card_count,
-                "--gpu-memory-utilization": fraction(min(*parts or [self._share() * MOST], MOST)),
+                "--tensor-parallel-size": self._tensor_parallel_size(),
+                "--gpu-memory-utilization": self._memory_fraction(),
+                "--kv-cache-memory-bytes": await asyncio.to_thread(self._cache_in_ram),
                 "--max-model-len": spec.context,
                 "--max-num-seqs": spec.slots,
             }
@@ -40,6 +45,30 @@ class Vllm(PyTorchServer):
         await self._start_process(
             process, [self.program, "serve", spec.weights.model, *flags], env, "/health"
         )
+
+    def _memory_fraction(self) -> str:
+        """One fraction, of each card's total, serves for all its cards."""
+        most = self.launch.spec.placement.fraction
+        parts = [min(each.reserved, each.free - CONTEXT_BYTES) / each.total for each in self._allocations()]
+        if most:
+            return fraction(min([*parts, most]))
+        return fraction(min(*parts or [self._share() * VLLM.usual_fraction], VLLM.usual_fraction))
+
+    def _cache_in_ram(self) -> int | None:
+        """Sizes the cache where there is no GPU. Its fraction would be of all RAM, and count one process."""
+        launch, spec = self.launch, self.launch.spec
+        is_sized = spec.flags.has("--kv-cache-memory-bytes") or "VLLM_CPU_KVCACHE_SPACE" in spec.env
+        if (
+            launch.has_gpu
+            or is_sized
+            or spec.placement.fraction
+            or spec.flags.meaning(Meaning.MEMORY_FRACTION)
+        ):
+            return None
+        weights, cache = self.parts(spec, launch.config)
+        reserved = sum(each.reserved for each in launch.allocations) if launch.is_reserved_in_bytes else 0
+        least = int(cache * CPU_BLOCK_ROOM) + 32 * MB if cache else UNKNOWN_CPU_CACHE_BYTES
+        return max(reserved - weights - CPU_RUNTIME_BYTES, least)
 
 
 ENGINE = Vllm

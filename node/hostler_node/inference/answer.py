@@ -1,6 +1,7 @@
 """Relays a backend's reply to the master: a stream as it comes, a body whole, and an error reshaped."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +17,11 @@ from hostler_node.scheduling.lease import BackendLease
 from hostler_node.wire.exchange import Exchange
 
 _STREAM_TYPES = (SSE, NDJSON)
+_RETRY_HEADERS = ("retry-after", "retry-after-ms")
+# How servers word a 404 for a path. Any other that is JSON is about something that the request names.
+_NO_SUCH_ROUTE = re.compile(
+    rb'(?i)"(detail|message|error)": ?"(404:? )?(page |file )?not found\.?"|\A\s*(?!\s*\{)'
+)
 
 
 class Rewriter(Protocol):
@@ -48,6 +54,7 @@ class Answer:
         self._response = response
         self._limit = limit
         self._content_type = response.headers.get("Content-Type", JSON)
+        self._body: bytes | None = None
 
     def __enter__(self) -> "Answer":
         return self
@@ -56,7 +63,10 @@ class Answer:
         self._response.release()
 
     async def read(self) -> bytes:
-        return await self._endpoint.read_all(self._response, self._limit)
+        """Returns the whole body. Once it has been read, it can be had again, also after the block."""
+        if self._body is None:
+            self._body = await self._endpoint.read_all(self._response, self._limit)
+        return self._body
 
     async def relay(self, rewriter: Rewriter) -> None:
         if self.status == 200 and self._content_type.startswith(_STREAM_TYPES):
@@ -65,7 +75,7 @@ class Answer:
             await self.relay_body(rewriter.body)
 
     async def relay_body(self, rewrite: Callable[[bytes], bytes]) -> None:
-        data = await self.read()
+        data = await self._endpoint.read_all(self._response, self._limit)
         self._lease.stay()
         data = await in_thread_if_large(partial(rewrite, data), len(data))
         await self._exchange.send(data, self._head(self._content_type), end=True)
@@ -75,12 +85,13 @@ class Answer:
         self._lease.stay()
         if fault := backend.own_fault(self.status, data):
             raise fault
-        if self.status == 404:
+        if self.status == 405 or (self.status == 404 and _NO_SUCH_ROUTE.search(data)):
             lacking = f"{self._endpoint.program}, which does not serve {request.infer.path}"
             raise UnsupportedRoute(f"{request.public_id} runs on {lacking}")
         is_mistake = backend.callers_mistakes.search(data) is not None
         status = 400 if is_translated and is_mistake and self.status == 500 else self.status
         reply = Reply(status=status, content_type=JSON, callers_mistake=is_mistake)
+        self._copy_headers(reply, _RETRY_HEADERS)
         await self._exchange.send(self._error_body(data), reply, end=True)
 
     async def _relay_stream(self, rewriter: Rewriter) -> None:
@@ -104,10 +115,16 @@ class Answer:
 
     def _head(self, content_type: str) -> Reply:
         reply = Reply(status=self.status, content_type=content_type)
-        for name in self._api.reply_headers:
+        reply.has_running_usage = (
+            self._exchange.request.infer.may_add_running_usage and self._lease.backend.reports_running_usage
+        )
+        self._copy_headers(reply, self._api.reply_headers)
+        return reply
+
+    def _copy_headers(self, reply: Reply, names: Iterable[str]) -> None:
+        for name in names:
             if (value := self._response.headers.get(name)) and value.isascii() and value.isprintable():
                 reply.headers[name] = value
-        return reply
 
     def _error_body(self, data: bytes) -> bytes:
         """Returns a backend's error without secrets, in the shape that the route's clients read."""

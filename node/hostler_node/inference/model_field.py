@@ -42,15 +42,15 @@ def rewrite_request(
     template_kwargs: Mapping[str, Any],
     client_wins: bool,
     *,
-    ask_for_usage: bool = False,
+    stream_options: Mapping[str, bool] = {},
     own_fields: Mapping[str, Any] = {},
 ) -> bytes:
-    """Names `local_id` if it is given, merges the model's template arguments, and asks for a stream's usage.
+    """Names `local_id` if it is given, merges the model's template arguments, and adds `stream_options`.
 
     `own_fields` are those that the engine needs set. With `local_id`, the body names no other model: servers
     differ in which of a repeated key they take, and those in Go read a key in any letter case.
     """
-    if local_id is None and not template_kwargs and not ask_for_usage and not own_fields:
+    if local_id is None and not template_kwargs and not stream_options and not own_fields:
         return body
     fields = own_fields if local_id is None else {**own_fields, "model": local_id}
     changes = {key: msgspec.json.encode(value) for key, value in fields.items()}
@@ -61,8 +61,8 @@ def rewrite_request(
             theirs = _inner_object(members, "chat_template_kwargs")
             merged = {**template_kwargs, **theirs} if client_wins else {**theirs, **template_kwargs}
             changes["chat_template_kwargs"] = msgspec.json.encode(merged)
-        if ask_for_usage:
-            options = {**_inner_object(members, "stream_options"), "include_usage": True}
+        if stream_options:
+            options = {**_inner_object(members, "stream_options"), **stream_options}
             changes["stream_options"] = msgspec.json.encode(options)
     except ValueError as error:
         raise BadRequest("the body, and any chat_template_kwargs in it, must be a JSON object") from error

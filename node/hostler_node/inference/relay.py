@@ -1,20 +1,25 @@
 """Relays one inference request to a model's backend: as it is, or through its API's translator."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 from hostler_common.apis import openai
 from hostler_common.apis.base import Api, ApiRoute, Task
 from hostler_common.apis.registry import ROUTES
 from hostler_common.errors import BackendUnreachable, BadRequest, Phase, UnsupportedRoute
+from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import BackendRequest
 from hostler_node.engines.registry import ENGINES
 from hostler_node.inference.answer import Answer
+from hostler_node.inference.images import has_images
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.models.model import EngineModel
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
 from hostler_node.wire.exchange import Exchange
+
+MAX_LOWERINGS = 2  # SGLang tells its context first, and the prompt's length only then.
 
 Translator = Callable[["Relay"], Awaitable[None]]
 
@@ -37,6 +42,7 @@ class Relay:
     async def answer(self, translators: Mapping[Api, Translator]) -> None:
         if self.api in self.engine.apis:
             self.check_task()
+            await self.check_images()
             request = self.clients_request()
             lease = await self.acquire()
             with lease:
@@ -57,9 +63,19 @@ class Relay:
             routes = " or ".join(
                 openai.ROUTE_FOR[each].path for each, is_served in serves.items() if is_served
             )
-            remedy = " or set embeddingsmodel in its file" if task is Task.EMBEDDING else ""
+            remedy = f", or {remedies[task]}" if task in (remedies := self.model.card.remedies) else ""
             cause = f"{self.request.public_id} serves {routes}, and not {self.route.path}"
             raise BadRequest(f"{cause}; name another model{remedy}")
+
+    async def check_images(self) -> None:
+        """Raises BadRequest for an image that the model cannot see, which some engines drop in silence."""
+        is_blind = (
+            self.route.task is Task.COMPLETION and self.runner.card_of(self.model).takes_images is False
+        )
+        if is_blind and await in_thread_if_large(partial(has_images, self.exchange.body), self.size):
+            raise BadRequest(
+                f"{self.request.public_id} takes no images; leave them out, or name a model with vision"
+            )
 
     def clients_request(self) -> BackendRequest:
         """Returns the client's own route and body, made ready for the backend."""
@@ -79,12 +95,16 @@ class Relay:
             return BackendRequest(route, body, {})
         engine, policy = self.engine, self.model.policy
         own_fields = engine.own_fields(route, body)
+        options = {"include_usage": True} if wants_usage and not engine.streams_usage_unasked else {}
+        # With the counts in every event, a stream that is cut short is still counted exactly.
+        if route is self.route and self.infer.may_add_running_usage and engine.reports_running_usage:
+            options |= {"include_usage": True, "continuous_usage_stats": True}
         body = rewrite_request(
             body,
             engine.model_name(self.model.backend) if must_name else None,
             policy.template_kwargs if route.takes_template_kwargs else {},
             policy.client_kwargs_win,
-            ask_for_usage=wants_usage and not engine.streams_usage_unasked,
+            stream_options=options,
             own_fields=own_fields,
         )
         return BackendRequest(route, body, own_fields)
@@ -109,6 +129,19 @@ class Relay:
                 await answer.relay(ReplyRewriter(self.request.public_id, self.limit, self.api.model_envelope))
 
     async def send(self, lease: BackendLease, request: BackendRequest) -> Answer:
+        """Where the client's API takes `max_tokens` as a cap, it is lowered to what the engine allows."""
+        for _ in range(MAX_LOWERINGS if self.route.max_tokens_is_a_cap else 0):
+            answer = await self._send_once(lease, request)
+            if answer.status != 400:
+                return answer
+            with answer:
+                if (longest := lease.backend.longest_reply(await answer.read())) is None:
+                    return answer
+            body = rewrite_request(request.body, None, {}, False, own_fields={"max_tokens": longest})
+            request = request._replace(body=body)
+        return await self._send_once(lease, request)
+
+    async def _send_once(self, lease: BackendLease, request: BackendRequest) -> Answer:
         backend = lease.backend
         headers = {**self.infer.headers, "X-Request-Id": self.request.request_id}
         if request.route is not self.route:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from hostler_common.apis.base import Task
 from hostler_common.errors import Problem
+from hostler_common.spec.flags import Flag
 from hostler_common.spec.model_spec import EngineSpec, Policy
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import Finding, ServerConfig
@@ -21,6 +22,7 @@ class BackendSpec(EngineSpec):
     """All that a backend is started with. Two that are equal can use the same running backend."""
 
     fingerprints: Mapping[str, list[str]]  # With these, replacing a file counts as an edit.
+    edition: str = ""  # With this, so does a change to any byte that the fingerprints leave out.
     servers: Mapping[str, ServerConfig]  # These are the MCP servers that the backend hosts itself.
 
     def __hash__(self) -> int:
@@ -34,6 +36,15 @@ class BackendSpec(EngineSpec):
         """Returns the files and folders on this host that the model is made of."""
         named = chain(*self.weights.locations().values())
         return [shard for each in named if os.path.isabs(each) for shard in shards(Path(each))]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that decides a model's answers and that its identity leaves out."""
+
+    settings: Mapping[str, str]  # It has a digest for each flag or group of files.
+    digest: str | None  # It covers those and every byte. It is None while a file is being hashed.
+    edition: str  # It changes when any of the files does, and not when one has been hashed.
 
 
 @dataclass(frozen=True)
@@ -58,13 +69,20 @@ class Model:
     identity: str
     redactor: Redactor
     created: int = 0
+    version: str = ""  # of its declaration
+    contents: Contents | None = None  # It is None for a model that only has tools.
     env_files: frozenset[Path] = frozenset()  # Its MCP servers take variables from these.
+    keys: Mapping[str, str] = field(default_factory=dict)  # As in Origin, for remedies that name a key.
     warnings: tuple[Problem, ...] = ()  # They name the settings that do nothing.
 
     @property
     def other_files(self) -> frozenset[Path]:
         """The files whose contents count, apart from its own file and its weights."""
         return self.env_files
+
+    @property
+    def contents_digest(self) -> str:
+        return (self.contents and self.contents.digest) or ""
 
     @property
     def capabilities(self) -> list[str]:
@@ -80,6 +98,7 @@ class EngineModel(Model):
     weights_digest: str
     size: int
     card: ModelCard
+    answer_flags: tuple[Flag, ...]  # These are the flags that can change its answers.
 
     @property
     def other_files(self) -> frozenset[Path]:

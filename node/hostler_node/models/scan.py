@@ -72,4 +72,4 @@ def missing_toolsets(model: Model, models: Mapping[str, Model]) -> Iterator[Find
             message = (
                 f"this node has no usable {name}{TOOLSET_SUFFIX}; add or fix it (names are case-sensitive)"
             )
-            yield Finding(f"toolset {name}", "router_toolsets", message)
+            yield Finding(f"toolset {name}", model.keys.get("toolsets", "toolsets"), message)

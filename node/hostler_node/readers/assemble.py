@@ -1,15 +1,20 @@
 """Checks a ModelSpec against this node, and makes the Model that the node serves. It blocks."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.spec.engines import ENGINE_INFO, SET_BY_HOSTLER
+from hostler_common.spec.flag_reading import read_flags
+from hostler_common.spec.flags import Flag
+from hostler_common.spec.hub_names import as_hub_name
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec, is_url
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import EntryError, Finding, Severity
@@ -27,6 +32,8 @@ from hostler_node.readers.kcpps_servers import as_written, parse_servers
 from hostler_node.readers.server_setup import for_backend, for_sandbox, node_secrets, node_variables
 from hostler_node.system.digest import digest
 
+_SET_BY_FLAGS = ("context", "embedder", "projector", "chat_template")
+
 
 class Measured(NamedTuple):
     fingerprints: dict[str, list[str]]  # By field of Weights. A URL or a hub name stands for itself.
@@ -41,11 +48,9 @@ def rule_problems(spec: ModelSpec, config: Config) -> Iterator[Problem]:
             yield spec.origin.problem(f"env.{name}", SET_BY_HOSTLER)
     if not spec.engine:
         return
-    engine, gpus, units = ENGINES[spec.engine], spec.placement.gpus, len(config.backend.gpus) or 1
-    if gpus != "auto" and gpus > units:
-        message = f"needs {gpus:g} GPUs and can never fit, as this node hands out {units}"
-        yield spec.origin.problem("gpus", f"{message}; lower it, or list more devices in backend.gpus")
-    yield from engine.problems(spec)
+    engine = ENGINES[spec.engine]
+    yield from _device_problems(spec, len(config.backend.gpus))
+    yield from engine.problems(spec, config)
     if spec.tools.enabled and spec.tools.host == "backend" and not engine.tool_hosting.takes_urls:
         for server in parse_servers(spec.tools.servers).usable.values():
             if server.url:
@@ -53,13 +58,37 @@ def rule_problems(spec: ModelSpec, config: Config) -> Iterator[Problem]:
                 yield spec.origin.problem(f"{server.place}.url", message)
 
 
+def _device_problems(spec: ModelSpec, listed: int) -> Iterator[Problem]:
+    """`listed` is the length of `backend.gpus`. Without that list, a backend sees all the host's cards."""
+    gpus, devices, units = spec.placement.gpus, spec.placement.devices if listed else 0, listed or 1
+    for field, count in (("gpus", gpus), ("devices", devices if gpus else 0)):
+        if isinstance(count, float | int) and count > units:
+            message = f"needs {count:g} GPUs and can never fit, as this node hands out {units}"
+            yield spec.origin.problem(field, f"{message}; lower it, or list more devices in backend.gpus")
+    if gpus != "auto" and 0 < ceil(gpus) < devices:
+        message = f"needs {devices} GPUs, but {spec.origin.key('gpus')} is {gpus:g}; remove one of the two"
+        yield spec.origin.problem("devices", message)
+
+
+def with_config_flags(spec: ModelSpec) -> ModelSpec:
+    """Reads the engine's own config file, if `args` names one. Raises ConfigError."""
+    flags = ENGINES[spec.engine].config_flags(spec) if spec.engine and spec.args else ()
+    return read_flags(replace(spec, config_flags=flags)) if flags else spec
+
+
 def locate(spec: ModelSpec) -> ModelSpec:
-    """Returns the spec with an absolute path to its weights. Raises ConfigError."""
+    """Returns the spec with an absolute path to its weights, and `~` filled in. Raises ConfigError."""
+    if (args := tuple(map(_with_home, spec.args))) != spec.args:
+        spec = replace(spec, args=args)
     try:
         model = ENGINES[spec.engine].locate(spec) if spec.engine else ""
     except ValueError as error:
         raise ConfigError([spec.origin.problem("model", str(error))]) from None
     return spec if model == spec.weights.model else replace(spec, weights=replace(spec.weights, model=model))
+
+
+def _with_home(word: str) -> str:
+    return re.sub(r"(?:^|(?<=[=,]))~(?=/)", lambda _: os.path.expanduser("~"), word)
 
 
 def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
@@ -74,13 +103,21 @@ def measure(spec: ModelSpec, cache: Fingerprints) -> Measured:
                 found[name] += map(cache.of, files_at(Path(location))) if is_here else [(location, 0)]
             except OSError as error:
                 cause = f"cannot read {error.filename or location} ({error.strerror})"
-                problems.append(spec.origin.problem(name, f"{cause}; put it there or correct the path"))
+                problems.append(spec.origin.problem(name, f"{cause}; {_remedy(spec, location)}"))
             except ValueError as error:
                 problems.append(spec.origin.problem(name, str(error)))
     if problems:
         raise ConfigError(problems)
     fingerprints = {name: [fingerprint for fingerprint, _ in files] for name, files in found.items()}
     return Measured(fingerprints, sum(size for files in found.values() for _, size in files))
+
+
+def _remedy(spec: ModelSpec, location: str) -> str:
+    typed = location.removeprefix(f"{spec.origin.file.parent}{os.sep}")
+    name = as_hub_name(typed, may_be_path=False)
+    return "put it there or correct the path" + (
+        f", or write {name} if it is on the hub" if name != typed else ""
+    )
 
 
 def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
@@ -96,9 +133,12 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         spec = engine.prepare(spec, fill) if engine else spec
     except EntryError as error:
         raise ConfigError([spec.origin.problem(error.key, str(error))]) from None
+    # Stored identities were made from the file's keys alone, so what flags add counts among the contents.
+    from_flags = [name for name in _SET_BY_FLAGS if name in spec.origin.before_flags]
+    fingerprints = {name: each for name, each in measured.fingerprints.items() if name not in from_flags}
     tools = _tool_spec(spec, config, variables)
-    weights_digest = engine.weights_digest(spec, measured.fingerprints) if engine else ""
-    identity_parts = identity.identity_parts(spec, weights_digest, measured.fingerprints)
+    weights_digest = engine.weights_digest(spec, fingerprints) if engine else ""
+    identity_parts = identity.identity_parts(spec, weights_digest, fingerprints)
     secrets = [*secrets_in_variables(spec.env), *secrets_in_variables(filled_in)]
     secrets += [secret for server in tools.servers.values() for secret in server.secrets()]
     model = Model(
@@ -109,6 +149,7 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         identity=digest(identity_parts),
         redactor=Redactor([*secrets_in_spec(spec, config), *secrets]),
         env_files=frozenset(variables.files_read),
+        keys=spec.origin.keys,
         warnings=tuple(spec.origin.warnings),
     )
     if engine is None:
@@ -119,6 +160,7 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         servers=tools.servers if spec.tools.host == "backend" else {},
     )
     card = engine.card(spec, config)
+    added = (Flag(name, (str(getattr(spec.weights, name, spec.context)),)) for name in from_flags)
     return EngineModel(
         **vars(model),
         backend=backend,
@@ -126,6 +168,7 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         weights_digest=weights_digest,
         size=measured.size,
         card=card,
+        answer_flags=(*added, *engine.answer_flags(spec, config)),
     )
 
 
@@ -164,7 +207,7 @@ def _ignored(spec: ModelSpec, config: Config) -> Iterator[tuple[str, str]]:
     if spec.tools.servers and spec.tools.enabled is None:
         yield "mcp_servers", 'are not served; add "mcp_enabled": true, or false if that is meant'
     if spec.tools.toolsets and not config.mcp.enabled:
-        yield spec.origin.keys.get("toolsets", "toolsets"), "are not served; set mcp.enabled in the YAML"
+        yield spec.origin.key("toolsets"), "are not served; set mcp.enabled in the YAML"
 
 
 def _limits_devices(config: Config) -> bool:

@@ -16,6 +16,7 @@ from hostler_node.models.model import Model
 from hostler_node.models.scan import Outcome, Scan
 from hostler_node.readers.builder import DECLARATION, Builder
 from hostler_node.readers.fingerprints import Fingerprints
+from hostler_node.readers.hashes import FileHashes
 
 
 class Declared(NamedTuple):
@@ -24,9 +25,9 @@ class Declared(NamedTuple):
 
 
 class DeclaredModels:
-    def __init__(self, config: Config, fingerprints: Fingerprints) -> None:
+    def __init__(self, config: Config, fingerprints: Fingerprints, hashes: FileHashes) -> None:
         self._config = config
-        self._builder = Builder(config, fingerprints)
+        self._builder = Builder(config, fingerprints, hashes)
         self._parsed: dict[tuple[str, str], ModelSpec] = {}
 
     def add_to(self, scan: Scan, declared: Mapping[str, Declared]) -> None:

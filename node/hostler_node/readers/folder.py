@@ -20,6 +20,7 @@ from hostler_node.models.model import Model
 from hostler_node.models.scan import TOOLSET_SUFFIX, Outcome, Scan
 from hostler_node.readers.builder import Builder
 from hostler_node.readers.fingerprints import Fingerprints
+from hostler_node.readers.hashes import FileHashes
 from hostler_node.readers.kcpps import MAX_FILE_BYTES, SUFFIXES, read_kcpps
 from hostler_node.readers.server_setup import missing_programs
 from hostler_node.readers.toolsets import Toolset, parse_toolset
@@ -40,8 +41,9 @@ class ModelFolder:
         self._config = config
         self._sleep = sleep
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
+        self.hashes = FileHashes(config)
         self.pins = OwnPins(config)
-        self._builder = Builder(config, self.fingerprints)
+        self._builder = Builder(config, self.fingerprints, self.hashes)
         self._usable: set[str] = set()
         self._parsed: dict[Path, tuple[bytes, ModelSpec | Toolset | list[Problem]]] = {}
 

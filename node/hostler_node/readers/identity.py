@@ -29,7 +29,7 @@ def identity_parts(
     return {
         "weights": digest(weights_digest),
         "backend_mode": digest(ENGINE_INFO[spec.engine].backend_mode if spec.engine else None),
-        "contextsize": digest(max(spec.context, 0)),
+        "contextsize": digest(max(spec.origin.before_flags.get("context", spec.context), 0)),
         "chat_template": digest([fingerprints.get("chat_template"), spec.chat_format]),
         "jinja_kwargs": digest(spec.policy.template_kwargs),
         "router_mcp_host": digest(spec.tools.host if servers else None),

@@ -23,7 +23,9 @@ from hostler_common.config.values import Duration, ExtraArgs, Size
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.spec.document import BESIDE_A_SHARE, NO_TTL, Environment, Gpus
 from hostler_common.spec.engines import find_engine
-from hostler_common.spec.hub import Layout, names_hub, parse_reference
+from hostler_common.spec.flag_reading import read_flags
+from hostler_common.spec.hub import Layout, parse_reference
+from hostler_common.spec.hub_names import as_hub_name, names_hub
 from hostler_common.spec.model_spec import (
     ModelSpec,
     Origin,
@@ -49,6 +51,7 @@ HUB_KEYS = ("model_param", "embeddingsmodel")
 
 def _absolute(location: str, info: ValidationInfo) -> str:
     assert info.context is not None
+    location = as_hub_name(location, keeps_file_urls=True)  # KoboldCpp's own templates have such addresses.
     if is_url(location):
         return location
     if names_hub(location):
@@ -125,6 +128,10 @@ _KEYS_OF_FIELDS = {
     "draft": "draftmodel",
     "chat_template": "jinjatemplate",
     "adapters": "lora",
+    "context": "contextsize",
+    "slots": "parallelrequests",
+    "args": "router_extra_args",
+    "memory": "router_memory",
     "gpus": "router_gpus",
     "toolsets": "router_toolsets",
     "env": "router_env",
@@ -167,7 +174,7 @@ def read_kcpps(
         problems += [Problem(str(file), *each) for each in _broken_rules(spec)]
     if problems:
         raise ConfigError(problems)
-    return spec
+    return read_flags(spec)
 
 
 def _spec(

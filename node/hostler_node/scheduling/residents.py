@@ -29,6 +29,7 @@ class Needs:
     per_further_device: int = 0  # what each device after the first adds to `memory`
     can_spill: bool = False  # to RAM; it can then be split unevenly too
     attention_heads: int | None = None  # if the number of its devices must divide them; 0 where unknown
+    most_of_each: float = 1  # the share that it takes of each of several devices
 
     @property
     def devices(self) -> int:
@@ -37,7 +38,7 @@ class Needs:
     @property
     def share(self) -> int:
         """How much it takes of each of its devices, where bytes are not counted."""
-        return WHOLE_GPU if self.memory else int(min(self.gpus, 1) * WHOLE_GPU)
+        return WHOLE_GPU if self.memory else int(min(self.gpus, self.most_of_each) * WHOLE_GPU)
 
 
 @dataclass(eq=False)

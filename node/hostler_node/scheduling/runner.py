@@ -193,10 +193,16 @@ class Runner:
         self._scheduler.restarts.forget(spec)
 
     def card_of(self, model: EngineModel) -> ModelCard:
+        return ((backend := self._last_backend_of(model)) and backend.reported_card) or model.card
+
+    def slots_of(self, model: EngineModel) -> int | None:
+        """Returns how many requests it runs at once, as its engine last said, or else as its settings do."""
+        reported = (backend := self._last_backend_of(model)) and backend.reported_slots
+        return reported or ENGINES[model.backend.engine].slots(model.backend, self._config)
+
+    def _last_backend_of(self, model: EngineModel) -> Backend | None:
         backend = self.last_backend.get(model.name)
-        if backend is not None and backend.reported_card is not None and backend.launch.spec == model.backend:
-            return backend.reported_card
-        return model.card
+        return backend if backend is not None and backend.launch.spec == model.backend else None
 
     async def next_loaded(self) -> Backend:
         """Gives each backend once, when it becomes ready."""
@@ -253,6 +259,7 @@ class Runner:
                 allocations=self._monitor.allocations(resident, list(self._scheduler.residents.values())),
                 is_reserved_in_bytes=resident.is_reserved_in_bytes and not resident.spills,
                 spills=resident.spills,
+                has_gpu=self.has_gpu and bool(resident.devices),
             )
         return ENGINES[spec.engine](launch)
 

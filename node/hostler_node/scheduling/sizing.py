@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import ceil
 
 from pydantic import TypeAdapter
 
@@ -70,11 +71,14 @@ class Sizing:
 
     def needs_of(self, model: EngineModel) -> Needs:
         spec, policy, engine = model.backend, model.policy, ENGINES[model.backend.engine]
-        gpus = spec.placement.gpus
+        placement, gpus = spec.placement, spec.placement.gpus
+        if gpus != 0 and (placement.devices > 1 or placement.share or (placement.devices and gpus == "auto")):
+            count = placement.devices or (1 if gpus == "auto" else ceil(gpus))
+            gpus = count if self._config.backend.gpus else 1  # Without that list, all cards are one device.
         max_running = engine.max_running(spec, self._config)
         needs = Needs(model.name, 1 if gpus == "auto" else gpus, policy.ttl, policy.pinned, max_running)
         if (known := self._find(spec)) is None:
-            return needs
+            return replace(needs, most_of_each=placement.share or 1)
         if spec.placement.cpu_only and not self._devices.is_ram:
             return replace(needs, gpus=0)
         memory, source = self._memory(known)

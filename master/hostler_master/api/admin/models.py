@@ -28,7 +28,7 @@ from hostler_master.routing.node_request import ask
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.resolver import Resolver
 from hostler_master.store import public_ids
-from hostler_master.store.public_ids import Ledger
+from hostler_master.store.ledger import Ledger
 
 
 class ModelName(Body):

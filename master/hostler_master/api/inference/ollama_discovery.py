@@ -115,7 +115,7 @@ class OllamaDiscovery:
             "digest": report.weights,
             "details": {
                 "parent_model": "",
-                "format": "gguf",
+                "format": card.format or "gguf",
                 "family": card.family,
                 "families": [card.family] if card.family else [],
                 "parameter_size": card.parameter_size,

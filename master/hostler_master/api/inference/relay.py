@@ -15,7 +15,7 @@ from hostler_common.rpc import route_pb2
 from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.accounts.rate_limiter import Admission
-from hostler_master.accounts.token_meter import BodyMeter, StreamMeter
+from hostler_master.accounts.token_meter import BodyMeter, RunningUsageMeter, StreamMeter
 from hostler_master.api.inference.loads import send_load
 from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.routing.aliases import Aliases
@@ -28,7 +28,7 @@ from hostler_master.status.cluster_status import ClusterStatus
 # They are forwarded on every route, as a server may take one API's headers on another's routes.
 _FORWARDED_HEADERS = [b"accept", b"accept-language", b"user-agent"]
 _FORWARDED_HEADERS += [name.encode() for api in APIS for name in api.request_headers]
-_ERROR_TYPE = re.compile(rb'"type": ?"([a-z_]{1,64})"')
+_ERROR_TYPE = re.compile(rb'"type": ?"([A-Za-z_ ]{1,64})"')
 
 
 @dataclass
@@ -83,7 +83,8 @@ class InferenceRoutes:
             if name in http.headers and (value := _header(http, name)):
                 infer.headers[name.decode()] = value
         if fields.stream and route.has_usage_option:
-            infer.may_ask_for_usage = not fields.asks_for_usage()
+            at_end, in_each_event = fields.asks_for_usage()
+            infer.may_ask_for_usage, infer.may_add_running_usage = not at_end, not in_each_event
         model = self.aliases.untagged(public_id)
         job = Job(http.record, request, body, http.caller, self.aliases.models_of(model, http.caller), model)
         if route.task is not Task.EMBEDDING and self.resolver.has_several_replicas(job.model):
@@ -129,11 +130,10 @@ async def _relay(
     """Relays and meters the reply that the client gets, so that a retry never counts twice."""
     content_type = reply.content_type
     is_stream = content_type.startswith((SSE, NDJSON))
-    meter = (
-        StreamMeter(route.usage, hides_usage=job.request.infer.may_ask_for_usage)
-        if is_stream and route.usage
-        else BodyMeter(route.usage)
-    )
+    meter: BodyMeter | StreamMeter = BodyMeter(route.usage)
+    if is_stream and route.usage:
+        kind = RunningUsageMeter if reply.has_running_usage else StreamMeter
+        meter = kind(route.usage, hides_usage=job.request.infer.may_ask_for_usage)
     try:
         while True:
             data = await node_request.read()

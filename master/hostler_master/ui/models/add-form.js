@@ -7,14 +7,10 @@ import { element } from "../parts/dom.js";
 
 const ENGINES = { "llama.cpp": "llama.cpp", koboldcpp: "KoboldCpp", vllm: "vLLM", sglang: "SGLang" };
 
-/** What people copy from the hub is a repository's name or address, which lacks the prefix. */
-function referenceIn(typed) {
-  const named = typed.replace(/^(https?:\/\/)?(hf|huggingface)\.co\//i, "").replace(/\/$/, "");
-  return /^[\w.-]+\/[\w.-]+([:@][^/]+)?$/.test(named) ? `hf:${named}` : typed;
-}
-
+/** People type an `hf:` name, or copy a repository's name or address from the hub. The master takes each. */
 function suggestedName(reference) {
-  const repository = reference.match(/^hf:[^/]+\/([^/:@]+)/i)?.[1];
+  const named = reference.replace(/^(hf:(\/\/)?|(https?:\/\/)?(www\.)?(hf|huggingface)\.co\/)/i, "");
+  const repository = named.match(/^[\w.-]+\/([\w.-]+)/)?.[1];
   return (repository ?? "").toLowerCase().replace(/[-_.]gguf$/, "");
 }
 
@@ -26,10 +22,10 @@ export function addForm(rights, onAdded) {
   const context = input({ type: "number", min: 1, placeholder: "the engine's own" });
   const engine = select(ENGINES);
   const submit = element("button.primary", "Add");
-  weights.oninput = () => (name.placeholder = suggestedName(referenceIn(weights.value.trim())));
+  weights.oninput = () => (name.placeholder = suggestedName(weights.value.trim()));
 
   async function add() {
-    const reference = referenceIn(weights.value.trim());
+    const reference = weights.value.trim();
     const chosen = name.value.trim() || suggestedName(reference);
     if (/^\.*$/.test(chosen)) throw new Error("Give the weights as hf:ORG/REPO:QUANT, and the model a name.");
     if (cluster.model(chosen) || (await isDeclared(chosen))) {

@@ -2,28 +2,31 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
 
+from hostler_common.apis.base import Task
 from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
+from hostler_common.spec.engine_flags import find_syntax
+from hostler_common.spec.flag_reading import unusable_flags
+from hostler_common.spec.flags import Flags, Meaning
+from hostler_common.spec.gguf import Header, Purpose, header_of
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec, is_url
 from hostler_common.text import well_formed
+from hostler_mcp.definition import EntryError
 from hostler_node.engines.base import Backend, FillVariables
+from hostler_node.engines.gguf.card import read_card
 from hostler_node.engines.gguf.options import GgufOptions, with_options
 from hostler_node.engines.gguf.renumbering import renumbered
 from hostler_node.engines.launch import Launch
-from hostler_node.models.arguments import flag_value
-from hostler_node.models.gguf import Purpose, header_of
+from hostler_node.models.card import ModelCard
 from hostler_node.system.digest import digest
-
-EMBEDS = {"--embedding", "--embeddings", "LLAMA_ARG_EMBEDDINGS"}
-RERANKS = {"--rerank", "--reranking", "LLAMA_ARG_RERANKING", "rank"}  # the last is a value of --pooling
 
 
 class GgufBackend(Backend):
@@ -47,9 +50,31 @@ class GgufBackend(Backend):
         return options
 
     @classmethod
-    def arguments(cls, spec: EngineSpec, config: Config) -> list[str]:
-        """Returns the model's extra arguments, and then the node's."""
-        return [*spec.args, *cls.node_options(config).extra_args]
+    def all_flags(cls, spec: EngineSpec, config: Config) -> Flags:
+        """Returns the model's own flags, and then the node's extra arguments."""
+        return Flags([*spec.flags, *cls.node_flags(spec, config)])
+
+    @classmethod
+    def node_flags(cls, spec: EngineSpec, config: Config) -> Flags:
+        return find_syntax(spec.engine, ())[0].parse(cls.node_options(config).extra_args)
+
+    @classmethod
+    def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
+        for message in unusable_flags(cls.node_flags(spec, config)):
+            yield Problem(str(config.file), f"{cls.section}.extra_args", message)
+
+    @classmethod
+    def _card(cls, header: Header | None, spec: EngineSpec, config: Config) -> ModelCard:
+        flags = cls.all_flags(spec, config)
+        if spec.weights.is_any_kind:
+            remedy = "give an embedding model a file of its own"
+        else:
+            remedy = "set embeddingsmodel in its file"
+        return replace(
+            read_card(header, spec, flags, config.models.config_dir),
+            takes_images=bool(spec.weights.projector or flags.meaning(Meaning.PROJECTOR)),
+            remedies={Task.EMBEDDING: remedy},
+        )
 
     @classmethod
     def missing_program(cls, spec: ModelSpec, config: Config) -> Problem | None:
@@ -69,7 +94,11 @@ class GgufBackend(Backend):
     def prepare(cls, spec: ModelSpec, fill: FillVariables) -> ModelSpec:
         if not isinstance(spec.options, GgufOptions):
             spec = replace(spec, options=GgufOptions())
-        if not _names_an_embedder(spec):
+        header = header_of(spec.weights.model)
+        if header and header.purpose in (Purpose.PROJECTOR, Purpose.DRAFT):
+            cause = f"{Path(spec.weights.model).name} is {header.purpose.description}"
+            raise EntryError("model", f"{cause}; name the model's own file")
+        if not _names_an_embedder(spec, header):
             return spec
         weights = replace(spec.weights, model="", embedder=spec.weights.model)
         passthrough = {**spec.options.passthrough, "embeddingsgpu": True}
@@ -90,7 +119,7 @@ class GgufBackend(Backend):
 
     def _last_arguments(self, arguments: Sequence[str]) -> list[str]:
         """Returns the extra arguments, overriding a number of layers that would prevent a spill."""
-        is_fixed = flag_value(arguments, "--n-gpu-layers", "--gpu-layers", "--gpulayers", "-ngl")
+        is_fixed = find_syntax(self.launch.spec.engine, ())[0].parse(arguments).has("--n-gpu-layers")
         return [*arguments, "--gpu-layers", "-1"] if self.launch.spills and is_fixed else list(arguments)
 
     async def _fetch_tools_json(
@@ -112,21 +141,29 @@ class GgufBackend(Backend):
 
 def device_changes(launch: Launch) -> dict[str, Any]:
     """Returns the options to change, and perhaps `args`, to run the model on the devices it was given."""
-    changes = {} if launch.devices is None else renumbered(launch.spec, launch.devices)
+    is_split_by_room = launch.is_reserved_in_bytes and len(launch.devices or ()) > 1 and launch.allocations
+    keeps_split = not (launch.spills or is_split_by_room)
+    changes = (
+        {} if launch.devices is None else renumbered(launch.spec, launch.devices, keeps_split=keeps_split)
+    )
     if launch.spills:  # The engines fit a model to their devices only where these are unset.
         return changes | {"gpulayers": -1, "tensor_split": None}
-    if launch.is_reserved_in_bytes and len(launch.devices or ()) > 1 and launch.allocations:
+    if is_split_by_room:
         whole = sum(allocation.reserved for allocation in launch.allocations)
         changes["tensor_split"] = [round(each.reserved / whole, 4) for each in launch.allocations]
     return changes
 
 
-def _names_an_embedder(spec: ModelSpec) -> bool:
+def is_told_to_rerank(flags: Flags) -> bool:
+    return flags.has("--reranking") or flags.value("--pooling") == "rank"
+
+
+def _names_an_embedder(spec: ModelSpec, header: Header | None) -> bool:
     """Returns whether `weights.model` is an embedder or a reranker.
 
     A file that says which it means is overruled only where generating could never have worked.
     """
-    header = None if spec.weights.embedder else header_of(spec.weights.model)
-    if header is None or header.purpose not in (Purpose.EMBEDDING, Purpose.RERANK):
+    if spec.weights.embedder or header is None or header.purpose not in (Purpose.EMBEDDING, Purpose.RERANK):
         return False
-    return spec.weights.is_any_kind or (header.is_encoder and (EMBEDS | RERANKS).isdisjoint(spec.args))
+    is_told = spec.flags.has("--embeddings") or is_told_to_rerank(spec.flags)
+    return spec.weights.is_any_kind or (header.is_encoder and not is_told)

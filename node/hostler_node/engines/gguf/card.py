@@ -1,16 +1,15 @@
 """What a model's header and chat template say of it, for clients that ask before they send. It blocks."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from hostler_common.spec.flags import Flags, Meaning, parse_count
+from hostler_common.spec.gguf import MAX_TEMPLATE_BYTES, TEMPLATE_KEY, Header
 from hostler_common.spec.model_spec import EngineSpec
-from hostler_node.models.arguments import flag_number, flag_value
 from hostler_node.models.card import ModelCard
-from hostler_node.models.gguf import MAX_TEMPLATE_BYTES, TEMPLATE_KEY, Header
 
 MAX_INFO_KEYS = 256
 
@@ -26,17 +25,18 @@ _USES_TOOLS = re.compile(r"\{[{%][^{}]{0,300}?(\b|_)tools\b")  # in Jinja, and n
 _THINKS = re.compile(r"think|reasoning", re.IGNORECASE)
 
 
-def read_card(header: Header | None, spec: EngineSpec, arguments: Sequence[str], folder: Path) -> ModelCard:
-    """`arguments` has the names of the engine's variables too. The backend starts in `folder`."""
+def read_card(header: Header | None, spec: EngineSpec, flags: Flags, folder: Path) -> ModelCard:
+    """`flags` has the node's extra arguments too. The backend starts in `folder`."""
     header = header or Header()
-    named = flag_value(arguments, "--chat-template-file", "--jinjatemplate") or spec.weights.chat_template
+    named = _last_argument(flags, Meaning.CHAT_TEMPLATE) or spec.weights.chat_template
     template_file = folder / named if named else None
-    template = _template(header, template_file, arguments)
-    context = flag_number(arguments, "--ctx-size", "-c", "--contextsize")
+    template = _template(header, template_file, flags)
+    context = parse_count(_last_argument(flags, Meaning.CONTEXT))
     file_type = header.values.get("general.file_type")
     quantization = _QUANTIZATIONS.get(file_type, "unknown") if isinstance(file_type, int) else "unknown"
     return ModelCard(
         family=header.architecture[:100],
+        format="gguf" if header.values else "",
         parameter_size=_rounded(header.parameters) if header.parameters else "",
         quantization=quantization if header.values else "",
         info=_info(header),
@@ -49,15 +49,20 @@ def read_card(header: Header | None, spec: EngineSpec, arguments: Sequence[str],
     )
 
 
-def _template(header: Header, file: Path | None, arguments: Sequence[str]) -> str:
+def _last_argument(flags: Flags, meaning: Meaning) -> str:
+    """Leaves out variables, which the spec has taken in where they count."""
+    return next((flag.value for flag in flags.meaning(meaning) if flag.words), "")
+
+
+def _template(header: Header, file: Path | None, flags: Flags) -> str:
     if file is not None:
         with suppress(OSError, ValueError):
             if file.is_file() and file.stat().st_size <= MAX_TEMPLATE_BYTES:
                 return file.read_text("utf-8", "replace")
         return ""
-    if given := flag_value(arguments, "--chat-template"):
+    if given := flags.value("--chat-template"):
         return given if "{" in given else ""  # or it names one of llama.cpp's own
-    if any(word.startswith("LLAMA_ARG_CHAT_TEMPLATE") for word in arguments):
+    if flags.has("--chat-template-file"):  # A command has it in a variable.
         return ""
     template = header.values.get(f"{TEMPLATE_KEY}.tool_use") or header.values.get(TEMPLATE_KEY)
     return template if isinstance(template, str) else ""

@@ -19,24 +19,26 @@ from hostler_common.apis.base import ApiRoute, Task
 from hostler_common.config.paths import ON_WINDOWS
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Phase, UnknownTool
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.flags import Flag
+from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_common.tasks import wait_for_event
 from hostler_mcp.definition import ServerConfig
+from hostler_node.engines import answers
 from hostler_node.engines.base import Backend, BackendRequest, KeepLoaded
 from hostler_node.engines.dialect import ANY_OBJECT, COMMON_SAMPLING, Dialect, schema_format
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.gguf.backend import GgufBackend, device_changes
-from hostler_node.engines.gguf.card import read_card
 from hostler_node.engines.koboldcpp import generations
+from hostler_node.engines.koboldcpp.flags import answer_keys_as_flags, with_flags
 from hostler_node.engines.koboldcpp.launch_file import download_dir, fitted, write_launch_file
 from hostler_node.engines.koboldcpp.tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import server_flags
 from hostler_node.engines.tool_hosting import ToolHosting
-from hostler_node.models.arguments import flag_number
 from hostler_node.models.card import ModelCard
-from hostler_node.models.gguf import header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.child import is_running
@@ -137,12 +139,14 @@ class KoboldCpp(GgufBackend):
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         """Offers tools whatever the template, as KoboldCpp has a prompt of its own for them."""
-        weights, arguments = spec.weights, [*cls.arguments(spec, config), *spec.env]
-        card = read_card(
-            header_of(weights.model or weights.embedder), spec, arguments, config.models.config_dir
-        )
+        weights = spec.weights
+        card = cls._card(header_of(weights.model or weights.embedder), spec, config)
         serves = {Task.COMPLETION: bool(weights.model), Task.EMBEDDING: bool(weights.embedder)}
         return replace(card, context=card.context or DEFAULT_CONTEXT, takes_tools=True, serves=serves)
+
+    @classmethod
+    def answer_flags(cls, spec: EngineSpec, config: Config) -> list[Flag]:
+        return answers.of_known_engine([*answer_keys_as_flags(spec.options), *cls.all_flags(spec, config)])
 
     def sandbox_needs(self) -> EngineNeeds:
         settings = [
@@ -163,22 +167,23 @@ class KoboldCpp(GgufBackend):
     @classmethod
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
         """Estimates as for llama.cpp, on which KoboldCpp is built, and whose main flags it takes."""
-        spec = model.backend
-        if spec.weights.model and spec.context <= 0:
-            spec = replace(spec, context=DEFAULT_CONTEXT)
-        commands = server_flags(spec, "", header_of(spec.weights.embedder))
-        commands[0] += cls.arguments(spec, config)
+        spec, flags = model.backend, cls.all_flags(model.backend, config)
+        context = flags.number("--contextsize") or spec.context
+        if spec.weights.model and context <= 0:
+            context = DEFAULT_CONTEXT
+        spec = replace(spec, context=context, options=with_flags(spec.options, flags))
+        commands = list(map(LLAMA_CPP.parse, server_flags(spec, "", header_of(spec.weights.embedder))))
         return estimate_ggufs(commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits=True)
 
     @classmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int:
-        given = flag_number(cls.arguments(spec, config), "--parallelrequests")
+        given = cls.node_flags(spec, config).number("--parallelrequests")
         return max(spec.slots if given is None else given, 1)
 
     @classmethod
     def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
         """Allows no waiting request when `multiuser` is 0, as KoboldCpp then has no queue."""
-        given = flag_number(cls.arguments(spec, config), "--multiuser")
+        given = cls.all_flags(spec, config).number("--multiuser")
         multiuser = (
             config.kobold.multiuser or spec.options.passthrough.get("multiuser") if given is None else given
         )

@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -14,24 +14,25 @@ from hostler_common import exact_json
 from hostler_common.apis import openai
 from hostler_common.apis.base import ApiRoute, Task
 from hostler_common.config.settings import Config
-from hostler_common.errors import BackendFailed, ConfigError, Problem, RequestError, UnknownTool
+from hostler_common.errors import BackendFailed, ConfigError, Problem, UnknownTool
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.flags import Flag, Flags, Meaning
+from hostler_common.spec.gguf import Header, Purpose, header_of
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec, Weights, is_url
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.listed import DeviceLister
-from hostler_node.engines.base import SLOT_ALLOWANCE
+from hostler_node.engines import answers
 from hostler_node.engines.dialect import ANY_OBJECT, LLAMA_SAMPLING, Dialect
-from hostler_node.engines.endpoint import PROBE_SECONDS, Endpoint
+from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
-from hostler_node.engines.gguf.backend import EMBEDS, RERANKS, GgufBackend, device_changes
-from hostler_node.engines.gguf.card import read_card
+from hostler_node.engines.gguf.backend import GgufBackend, device_changes, is_told_to_rerank
 from hostler_node.engines.gguf.options import with_options
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
-from hostler_node.engines.llama_cpp.flags import server_flags
+from hostler_node.engines.llama_cpp.flags import chat_flags, draft_type_flags, server_flags
 from hostler_node.engines.llama_cpp.truncation import cut_to_fit
+from hostler_node.engines.slots import ask_for_slots
 from hostler_node.engines.tool_hosting import USE_NODE, ToolHosting
-from hostler_node.models.arguments import flag_number
 from hostler_node.models.card import ModelCard
-from hostler_node.models.gguf import Header, Purpose, header_of
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import output_of
@@ -46,10 +47,6 @@ _USE_NODE = f"{USE_NODE} in the model's .kcpps"
 class _ToolReply(msgspec.Struct):
     plain_text_response: str | None = None
     error: Any = None
-
-
-class _Properties(msgspec.Struct):
-    total_slots: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class _Reserved(msgspec.Struct):
@@ -94,6 +91,9 @@ class LlamaServer(GgufBackend):
         help_text = await in_daemon_thread(lambda: self._help_text(program, launch.config))
         embedder = await asyncio.to_thread(header_of, spec.weights.embedder)
         commands = server_flags(spec, help_text, embedder)
+        if spec.weights.model and spec.weights.draft:
+            draft = await asyncio.to_thread(header_of, spec.weights.draft)
+            commands[0] += draft_type_flags(draft, self.all_flags(spec, launch.config), help_text)
         if launch.is_reserved_in_bytes and "--fit" in help_text:
             # It would keep 1 GB free by moving layers to the CPU in silence, and we would learn a false peak.
             commands = [[*flags, "--fit", "off"] for flags in commands]
@@ -104,28 +104,22 @@ class LlamaServer(GgufBackend):
         for flags in commands:
             await self._start_server(program, spec, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
-            await self._ask_for_slots()
-
-    async def _ask_for_slots(self) -> None:
-        """Asks for the number of slots, so that requests wait in our queue, where keys take turns."""
-        with suppress(RequestError, TimeoutError, ValueError):
-            async with asyncio.timeout(PROBE_SECONDS):
-                _, body = await self.endpoints[0].fetch("GET", "/props", None, 1024 * 1024)
-            slots = msgspec.json.decode(body, type=_Properties).total_slots
-            self.reported_max_running = slots + SLOT_ALLOWANCE
+            self.reported_slots = await ask_for_slots(self.endpoints[0])
 
     async def _start_server(
         self, program: Path, spec: EngineSpec, flags: list[str], *, takes_socket: bool
     ) -> None:
         options = self.launch.config.llama
-        own_args = () if self.processes else spec.args
+        arguments = (*(() if self.processes else self.launch.spec.args), *options.extra_args)
+        with_arguments = replace(self.launch, spec=replace(self.launch.spec, args=arguments))
+        arguments = device_changes(with_arguments).get("args", arguments)
         process = await self._new_process(takes_socket=takes_socket)
         address = [str(process.socket)] if process.socket else ["127.0.0.1", "--port", str(process.port)]
         listener = ["--host", *address, "--alias", spec.name]
         env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
             env["LLAMA_CACHE"] = str(options.data_dir)
-        command = [str(program), *listener, *flags, *self._last_arguments([*own_args, *options.extra_args])]
+        command = [str(program), *listener, *flags, *self._last_arguments(arguments)]
         try:
             await self._start_process(process, command, env, "/health")
         except BackendFailed as error:
@@ -142,7 +136,8 @@ class LlamaServer(GgufBackend):
         return cls._help_texts[key]
 
     @classmethod
-    def problems(cls, spec: ModelSpec) -> Iterator[Problem]:
+    def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
+        yield from super().problems(spec, config)
         for name, locations in spec.weights.locations().items():
             if name in ("draft", "adapters", "chat_template") and any(map(is_url, locations)):
                 yield spec.origin.problem(
@@ -160,23 +155,34 @@ class LlamaServer(GgufBackend):
         spec, help_text = model.backend, ""
         with suppress(ConfigError, OSError):
             help_text = cls._help_text(cls.find_program(config), config)
-        commands = server_flags(spec, help_text, header_of(spec.weights.embedder))
-        commands[0] += spec.args
-        commands = [[*flags, *config.llama.extra_args] for flags in commands]
+        generated = server_flags(spec, help_text, header_of(spec.weights.embedder))
+        generated[0] += spec.args
+        variables = LLAMA_CPP.from_variables(spec.env)
+        commands = [
+            Flags([*variables, *LLAMA_CPP.parse([*words, *config.llama.extra_args])]) for words in generated
+        ]
         # No flag shows how a build sizes its logits. Builds with this one were seen to need less.
         return estimate_ggufs(
             commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits="--load-mode" not in help_text
         )
 
     @classmethod
+    def answer_flags(cls, spec: EngineSpec, config: Config) -> list[Flag]:
+        # The files and the context that the keys give are in the identity.
+        chat = LLAMA_CPP.parse(chat_flags(spec, "") if spec.weights.model else [])
+        from_keys = [flag for flag in chat if flag.meaning is Meaning.OTHER and "lora" not in flag.name]
+        if spec.options.embeddingsmaxctx > 0 and spec.weights.embedder:
+            from_keys.append(Flag("--embeddingsmaxctx", (str(spec.options.embeddingsmaxctx),)))
+        return answers.of_known_engine([*from_keys, *cls.all_flags(spec, config)])
+
+    @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         header = header_of(spec.weights.model or spec.weights.embedder)
-        arguments = [*cls.arguments(spec, config), *spec.env]
-        card = read_card(header, spec, arguments, config.models.config_dir)
+        card = cls._card(header, spec, config)
         return replace(
             card,
             context=card.context or card.trained_context,
-            serves=_serves(spec.weights, header, arguments),
+            serves=_serves(spec.weights, header, cls.all_flags(spec, config)),
         )
 
     async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
@@ -189,7 +195,7 @@ class LlamaServer(GgufBackend):
     @classmethod
     def slots(cls, spec: EngineSpec, config: Config) -> int | None:
         """Builds differ in their default."""
-        given = flag_number(cls.arguments(spec, config), "--parallel", "-np")
+        given = cls.node_flags(spec, config).number("--parallel")
         slots = spec.slots if given is None else given
         return slots if slots > 0 and spec.weights.model else None
 
@@ -261,11 +267,11 @@ def _as_mcp(name: Any, function: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _serves(weights: Weights, header: Header | None, arguments: Sequence[str]) -> dict[Task, bool]:
-    """`header` is that of its first process's weights, and `arguments` has its variables' names too."""
+def _serves(weights: Weights, header: Header | None, flags: Flags) -> dict[Task, bool]:
+    """`header` is that of its first process's weights."""
     purpose = header.purpose if header else None
-    reranks = not RERANKS.isdisjoint(arguments) or (purpose is Purpose.RERANK and not weights.model)
-    embeds = not EMBEDS.isdisjoint(arguments)
+    reranks = is_told_to_rerank(flags) or (purpose is Purpose.RERANK and not weights.model)
+    embeds = flags.has("--embeddings")
     embeds |= bool(weights.embedder) and (bool(weights.model) or purpose is not Purpose.RERANK)
     serves = {Task.EMBEDDING: embeds}
     if weights.model or purpose is not Purpose.COMPLETION:  # A chat model that embeds can chat too.

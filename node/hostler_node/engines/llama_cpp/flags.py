@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from hostler_common.spec import engine_flags
+from hostler_common.spec.flags import Flags
+from hostler_common.spec.gguf import Header, Purpose
 from hostler_common.spec.model_spec import EngineSpec, is_url
 from hostler_node.engines.gguf.options import GgufOptions
-from hostler_node.models.gguf import Header, Purpose
 
 MAX_EMBEDDING_CONTEXT = 8192  # unless the model's file sets one, as memory grows with its square
 
@@ -23,6 +25,13 @@ def chat_flags(spec: EngineSpec, help_text: str) -> list[str]:
     """`help_text` is the server's `--help`, as builds disagree on some spellings."""
     groups = (_weights(spec), _compute(spec), _gpu(spec.options), _memory(spec.options, help_text))
     return [str(part) for group in groups for flag in group for part in flag]
+
+
+def draft_type_flags(draft: Header | None, given: Flags, help_text: str) -> list[str]:
+    """Names the draft model's type, without which newer builds load it and never use it."""
+    kind = f"draft-{(draft and draft.draft_type) or 'simple'}"
+    is_chosen = engine_flags.draft_type(given) or given.value("--spec-type") == "none"
+    return ["--spec-type", kind] if kind in help_text and not is_chosen else []
 
 
 def embedding_flags(spec: EngineSpec, header: Header | None) -> list[str]:
@@ -47,7 +56,7 @@ def embedding_flags(spec: EngineSpec, header: Header | None) -> list[str]:
     return flags + [str(part) for flag in _gpu(on_cpu) for part in flag]
 
 
-Flags = Iterator[tuple[object, ...]]
+_Pairs = Iterator[tuple[object, ...]]
 
 
 def _source(flag: str, location: str) -> tuple[str, str]:
@@ -58,11 +67,11 @@ def _source(flag: str, location: str) -> tuple[str, str]:
     return f"{flag}-url", location.replace("/blob/", "/resolve/", 1) if is_page else location
 
 
-def _positive(values: dict[str, int]) -> Flags:
+def _positive(values: dict[str, int]) -> _Pairs:
     return ((flag, value) for flag, value in values.items() if value > 0)
 
 
-def _weights(spec: EngineSpec) -> Flags:
+def _weights(spec: EngineSpec) -> _Pairs:
     options: GgufOptions = spec.options
     yield _source("--model", spec.weights.model)
     if spec.weights.projector:
@@ -88,7 +97,7 @@ def _weights(spec: EngineSpec) -> Flags:
         yield "--chat-template-file", spec.weights.chat_template
 
 
-def _compute(spec: EngineSpec) -> Flags:
+def _compute(spec: EngineSpec) -> _Pairs:
     options: GgufOptions = spec.options
     yield from _positive(
         {
@@ -115,7 +124,7 @@ def _compute(spec: EngineSpec) -> Flags:
         yield "--override-tensor", options.overridetensors
 
 
-def _gpu(options: GgufOptions) -> Flags:
+def _gpu(options: GgufOptions) -> _Pairs:
     if options.usecpu:
         yield "--device", "none", "--n-gpu-layers", 0
         return
@@ -134,7 +143,7 @@ def _gpu(options: GgufOptions) -> Flags:
         yield ("--no-kv-offload",)
 
 
-def _memory(options: GgufOptions, help_text: str) -> Flags:
+def _memory(options: GgufOptions, help_text: str) -> _Pairs:
     if "--load-mode" in help_text:
         modes = [mode for mode, on in (("mmap", options.usemmap), ("mlock", options.usemlock)) if on]
         if options.usedirectio:

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from hostler_common import exact_json
 from hostler_common.errors import BadRequest
 
 MAX_OPEN_CALLS = 256  # that a result is matched against
@@ -87,16 +86,6 @@ def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str,
         return text
     parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
     return [*parts, {"type": "text", "text": text}]
-
-
-def without_images(body: bytes) -> bytes:
-    """Removes the images from a translated chat."""
-    fields = exact_json.members(body)
-    messages = msgspec.json.decode(fields["messages"])
-    for message in messages:
-        if isinstance(message["content"], list):
-            message["content"] = message["content"][-1]["text"]
-    return msgspec.json.encode({**fields, "messages": messages})
 
 
 def _openai_call(call: _ToolCall, number: int) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from hostler_node.models.card import ModelCard
 # Ollama's defaults. Some clients send every option, and one that is left as it was asks for nothing.
 _SAMPLING_DEFAULTS = {"num_keep": 4, "typical_p": 1, "repeat_last_n": 64, "frequency_penalty": 0}
 _LOADING_DEFAULTS = {"num_batch": 512, "num_gpu": -1, "main_gpu": 0, "num_thread": 0, "use_mmap": True}
+# Ollama takes a zero for these, and engines refuse one. It means the likeliest token alone, and no penalty.
+_IN_PLACE_OF_ZERO = {"top_p": 1e-6, "repeat_penalty": 1}
 _WHOLE_NUMBERS = ("num_predict", "num_keep", "seed", "top_k", "repeat_last_n")
 
 
@@ -51,6 +53,7 @@ def sampling_fields(options: Options, names: Mapping[str, str], card: ModelCard)
         del given["seed"]
     if given.get("repeat_last_n", 0) < 0 and card.context:  # the whole context, which not all engines know
         given["repeat_last_n"] = card.context
+    given |= {name: same for name, same in _IN_PLACE_OF_ZERO.items() if given.get(name) == 0}
     return {names[name]: value for name, value in given.items()}
 
 

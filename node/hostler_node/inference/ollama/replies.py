@@ -145,7 +145,8 @@ class Replies:
             eval_seconds = timings.predicted_ms / 1000 or eval_seconds
         figures = {
             "prompt_eval_count": usage.prompt_tokens,
-            "prompt_eval_duration": nanoseconds(prompt_seconds),
+            # A whole reply without timings does not show it, and any figure would make a false rate.
+            "prompt_eval_duration": nanoseconds(prompt_seconds) if timings or self._first_token_at else None,
             "eval_count": usage.completion_tokens,
             "eval_duration": nanoseconds(eval_seconds),
         }

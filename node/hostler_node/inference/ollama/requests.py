@@ -74,6 +74,7 @@ class Translation:
     route: ApiRoute
     body: bytes = field(default=b"", repr=False)  # encoded at once, as it may wait long in a queue
     stream: bool = False
+    engine_streams: bool = False
     top_logprobs: int = 0
     history: list[dict[str, Any]] | None = field(default=None, repr=False)  # if the reply has a `context`
     inputs: int = 0
@@ -114,7 +115,10 @@ def _generation(
     asked = _decode(body, _Chat) if route == ollama.CHAT else _decode(body, _Generate)
     translation, fields = _chat(route, asked, card) if isinstance(asked, _Chat) else _generate(route, asked)
     _check(asked, dialect, card)
-    fields["stream"] = translation.stream = asked.stream is not False
+    translation.stream = asked.stream is not False
+    # Engines parse tool calls better from a whole reply, which is worth more than its times.
+    is_timed = dialect.is_timed_by_streaming and "tools" not in fields
+    fields["stream"] = translation.engine_streams = translation.stream or is_timed
     fields |= sampling_fields(asked.options or Options(), dialect.sampling, card)
     fields |= _format_fields(asked, dialect, is_raw=translation.route == openai.COMPLETIONS)
     if translation.route == openai.CHAT:

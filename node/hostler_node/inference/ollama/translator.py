@@ -7,9 +7,7 @@ from hostler_common.apis import ollama, openai
 from hostler_common.errors import Forbidden
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import Backend, BackendRequest
-from hostler_node.engines.dialect import NO_VISION
 from hostler_node.inference.ollama.embeddings import translate_embeddings
-from hostler_node.inference.ollama.messages import without_images
 from hostler_node.inference.ollama.replies import Replies, empty_reply
 from hostler_node.inference.ollama.requests import Translation, read_fields, translate
 from hostler_node.inference.ollama.stopwatch import Stopwatch
@@ -39,6 +37,7 @@ class _Translator:
         keep_alive, only_loads = ollama.keep_alive_seconds(fields), ollama.API.only_loads(route, fields)
         del fields  # They would keep the body in memory after it has been replaced.
         relay.check_task()
+        await relay.check_images()
         # Unless it may be passed on, it is translated first, so that a refused request loads nothing.
         translation = (
             None if only_loads or ollama.API in relay.engine.possible_apis else await self._translate()
@@ -49,6 +48,7 @@ class _Translator:
             if keep_alive is not None and relay.infer.is_from_admin and not backend.is_external:
                 lease.keep_alive(keep_alive)
             if ollama.API in backend.apis:
+                await relay.check_images()  # Only now may a real Ollama have said what its model takes.
                 await relay.pass_on(lease, relay.clients_request())
             elif only_loads:
                 await self._send_empty("load")
@@ -108,16 +108,14 @@ class _Translator:
 
     def _request_for(self, translation: Translation) -> BackendRequest:
         request = self._relay.prepared(
-            translation.route, translation.body, must_name=True, wants_usage=translation.stream
+            translation.route, translation.body, must_name=True, wants_usage=translation.engine_streams
         )
         translation.body = request.body  # so that it is held once
         return request
 
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
-        """Changes a refused request as Ollama would, by dropping images or cutting long inputs."""
+        """Changes a refused request as Ollama would, by cutting long inputs."""
         body = translation.body
-        if translation.route == openai.CHAT and NO_VISION in error:
-            translation.body = await in_thread_if_large(partial(without_images, body), len(body))
-        elif translation.truncates:
+        if translation.truncates:
             translation.body = await backend.with_shorter_inputs(body, error) or body
         return translation.body is not body

@@ -28,6 +28,8 @@ _STRING, _ARRAY = 8, 9
 _LAST_POOLING, _RANK_POOLING = 3, 4
 _CHUNK_BYTES = 1024 * 1024
 _ENCODERS = re.compile(r".*bert.*|t5encoder|.*-embed.*")
+_MTP_HEADS = re.compile(r".*[-_](assistant|mtp)")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _NOT_FOR_TEXT = re.compile(
     r"flux\d?|sd\d|sdxl|aura|wan|ltxv|hyvid|hidream|cosmos|lumina\d|qwen_image|whisper|wavtokenizer-dec"
 )
@@ -40,7 +42,23 @@ class Purpose(StrEnum):
     EMBEDDING = "embedding"
     RERANK = "rerank"
     PROJECTOR = "projector"
+    DRAFT = "draft"  # It predicts tokens from another model's hidden state, and cannot run alone.
     OTHER = "other"
+
+    @property
+    def is_model(self) -> bool:
+        return self in (Purpose.COMPLETION, Purpose.EMBEDDING, Purpose.RERANK)
+
+    @property
+    def description(self) -> str:
+        """What a file is, for one that is no model."""
+        kinds = {Purpose.PROJECTOR: "a projector", Purpose.DRAFT: "a draft model"}
+        return f"{kinds[self]}, which only works beside a model" if self in kinds else "not a text model"
+
+
+class CutShort(ValueError):
+    def __init__(self) -> None:
+        super().__init__("it is cut short")
 
 
 @dataclass
@@ -94,6 +112,32 @@ class Header:
         return self.purpose in (Purpose.EMBEDDING, Purpose.RERANK) and self.is_encoder
 
     @property
+    def mtp_layers(self) -> int:
+        """How many of its last layers are for multi-token prediction, and so run only to draft."""
+        return min(self.number("nextn_predict_layers"), self.layers)
+
+    @property
+    def has_mtp_tensors(self) -> bool:
+        return any("nextn." in name for name in self.tensor_bytes)
+
+    @property
+    def draft_type(self) -> str:
+        """How llama.cpp drafts with it, or "" for a model that can run alone."""
+        if self.architecture in ("eagle3", "dflash"):
+            return self.architecture
+        blocks = (int(found[1]) for name in self.tensor_bytes if (found := _BLOCK.match(name)))
+        has_trunk = min(blocks, default=MAX_LAYERS) < self.layers - max(self.mtp_layers, 1)
+        is_head = _MTP_HEADS.fullmatch(self.architecture) or (self.has_mtp_tensors and not has_trunk)
+        return "mtp" if is_head else ""
+
+    def may_project_into(self, model: "Header") -> bool:
+        """Returns whether a projector's output has the model's width, as far as their headers say."""
+        widths = {self.number(f"{kind}.projection_dim") for kind in ("vision", "audio")} - {0}
+        # In older conversions, which have no type, that key is about something else.
+        is_known = self.values.get("general.type") == "mmproj" and widths and model.number("embedding_length")
+        return not is_known or model.number("embedding_length") in widths
+
+    @property
     def purpose(self) -> Purpose:
         kind = self.values.get("general.type")
         if kind == "mmproj" or self.architecture == "clip":
@@ -104,6 +148,8 @@ class Header:
             or _NOT_FOR_TEXT.fullmatch(self.architecture)
         ):
             return Purpose.OTHER
+        if self.draft_type:
+            return Purpose.DRAFT
         # Older conversions of a cross-encoder name no pooling, and have only its scoring head to show.
         has_head = self.is_encoder and not self.declares_pooling and "cls.weight" in self.tensor_bytes
         if self.number("pooling_type") == _RANK_POOLING or has_head:
@@ -117,12 +163,18 @@ def read_header(path: Path) -> Header:
     header = Header()
     for shard in shards(path):
         with shard.open("rb") as file:
-            reader = _Reader(file)
-            values, tensor_bytes = reader.read()
-        header.parameters += reader.parameters
-        header.values = values | header.values
-        header.tensor_bytes.update(tensor_bytes)
+            part = parse_header(file, os.fstat(file.fileno()).st_size)
+        header.parameters += part.parameters
+        header.values = part.values | header.values
+        header.tensor_bytes.update(part.tensor_bytes)
     return header
+
+
+def parse_header(start: BinaryIO, size: int) -> Header:
+    """Parses the start of one file of `size` bytes. Raises ValueError, which is CutShort if it ends early."""
+    reader = _Reader(start, size)
+    values, tensor_bytes = reader.read()
+    return Header(values, Counter(tensor_bytes), reader.parameters)
 
 
 def header_of(location: str) -> Header | None:
@@ -134,9 +186,9 @@ def header_of(location: str) -> Header | None:
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file
-        self._size = os.fstat(file.fileno()).st_size
+        self._size = size
         self._strings_left = MAX_STRINGS
         self.parameters = 0
 
@@ -153,7 +205,7 @@ class _Reader:
         # The gaps between offsets give the sizes, with no table of the many quantisation types.
         data_bytes = self._size - self._file.tell()
         if offsets and offsets[-1][0] > data_bytes:
-            raise ValueError("it is cut short")
+            raise CutShort
         ends = [offset for offset, _ in offsets[1:]] + [data_bytes]
         sizes = {name: end - offset for (offset, name), end in zip(offsets, ends, strict=False)}
         return values, sizes or {"": data_bytes}
@@ -194,7 +246,7 @@ class _Reader:
         while count:
             chunk, position = self._file.read(_CHUNK_BYTES), 0
             if (last := len(chunk) - 8) < 0:
-                raise ValueError("it is cut short")
+                raise CutShort
             while count and position <= last:
                 position += 8 + length_at(chunk, position)[0]
                 count -= 1
@@ -211,9 +263,9 @@ class _Reader:
         try:
             return struct.unpack(f"<{layout}", self._file.read(struct.calcsize(f"<{layout}")))
         except struct.error:
-            raise ValueError("it is cut short") from None
+            raise CutShort from None
 
     def _skip(self, length: int) -> None:
         if self._file.tell() + length > self._size:
-            raise ValueError("it is cut short")
+            raise CutShort
         self._file.seek(length, os.SEEK_CUR)

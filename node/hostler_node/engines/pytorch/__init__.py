@@ -1,0 +1,1 @@
+"""What vLLM and SGLang share: weights as a folder of safetensors, and a cache that fills its room."""
