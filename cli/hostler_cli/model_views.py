@@ -12,7 +12,7 @@ from hostler_cli.options import say
 from hostler_cli.views import Row, download_text, plain, print_table, with_load_progress
 from hostler_common.errors import RequestError, Unavailable
 from hostler_common.logs import escape_controls
-from hostler_common.sizes import format_size
+from hostler_common.sizes import MB, format_size
 
 POLL_SECONDS = 0.25
 MASTER_AWAY_SECONDS = 30
@@ -32,7 +32,7 @@ def show_summary(row: Row) -> None:
     pinned = f": {files}, at commit {row['commit'][:12]}" if row["commit"] else ""
     say(f"declared {row['name']}, version {row['version']}{pinned}")
     for file in row["files"]:
-        say(f"  {file['path']} ({format_size(file['size'])})")
+        say(f"  {file['path']}" + (f" ({format_size(file['size'])})" if file["size"] >= MB else ""))
 
 
 def show_declarations(rows: list[Row]) -> None:

@@ -90,11 +90,15 @@ def test_an_engines_error_keeps_its_message_and_its_retry_after_in_the_documente
     assert "--sleep-on-idle" in sglang["argv"]
 
 
-def test_ollamas_cap_on_tokens_is_lowered_to_what_sglang_has_room_for(both_loaded, shared_fleet):
+def test_a_cap_on_tokens_is_lowered_to_what_sglang_has_room_for(both_loaded, shared_fleet):
     master, *_ = both_loaded
     body = chat_body("S:1", stream=False, options={"num_predict": 32000})
     assert master.post("/api/chat", body).json()["prompt_eval_duration"] > 1000
     assert json.loads(shared_fleet.events("request")[-1]["raw"])["max_tokens"] == 4096 - 7
+    for cap in (32000, 4090):
+        assert (
+            "message_stop" in master.post("/v1/messages", chat_body("S:1", stream=True, max_tokens=cap)).text
+        )
 
 
 @pytest.mark.processes

@@ -125,7 +125,7 @@ def test_a_flag_that_asks_for_a_drafter_gets_one_from_the_commit_that_the_weight
     )
     router.start(models={"from_master": "any"})
     status, printed = router.command("model", "apply", "a/b:Q8_0", "--name", "declared")
-    assert status == 0 and "\n  m-Q8_0.gguf (" in printed
+    assert status == 0 and "\n  m-Q8_0.gguf\n" in printed
     router.row(public_id="own", available=True)
     hub.publish("a/b", {"m-Q8_0.gguf": b"newer"})
     drafting = {"weights": "hf:a/b:Q8_0", "args": "--spec-type draft-mtp"}

@@ -7,11 +7,12 @@ import os
 import sys
 from pathlib import Path
 
-from backend import PROMPT_TOKENS, Handler, announce, flag, listen, load_weights
+from backend import PROMPT_TOKENS, Handler, announce, event, flag, listen, load_weights
 
 # SGLang reads flags from this file too.
 CONFIG = dict(line.split(": ") for line in Path(flag("--config") or os.devnull).read_text().splitlines())
 KEY = flag("--api-key") or CONFIG.get("api-key") or os.environ.get("VLLM_API_KEY")
+CONTEXT = int(flag("--context-length") or 0)
 PREFIX = flag("--root-path") or ""
 
 
@@ -25,9 +26,14 @@ class Server(Handler):
         if KEY and self.headers.get("Authorization") != f"Bearer {KEY}":
             return self.reply(401, {"error": f"Unauthorized: {self.headers.get('Authorization')}"})
         if path == "/v1/models":
-            return self.reply(200, {"object": "list", "data": [{"id": self.model}]})
+            return self.reply(200, {"object": "list", "data": [{"id": self.model, "max_model_len": CONTEXT}]})
         if path == "/v1/responses/input_tokens":  # It matches the route of a response's ID, which takes GET.
             return self.reply(405, {"detail": "Method Not Allowed"})
+        if path == "/v1/messages/count_tokens":
+            return self.reply(200, {"input_tokens": PROMPT_TOKENS})
+        if path == "/v1/messages":  # SGLang finds a request too long only once its stream has begun.
+            last = "error" if self.too_long_for_sglang() else "message_stop"
+            return self.stream(event({"type": kind}, kind) for kind in ("message_start", last))
         if path == "/v1/responses":
             message = f"Response with id '{self.body['previous_response_id']}' not found."
             return self.reply(404, {"error": {"message": message, "type": "invalid_request_error"}})
@@ -47,7 +53,7 @@ class Server(Handler):
         return self.complete()
 
     def too_long_for_sglang(self):
-        context, asked = int(flag("--context-length") or 0), self.body.get("max_tokens") or 0
+        context, asked = CONTEXT, self.body.get("max_tokens") or 0
         if 0 < context < asked:
             most = f"This model supports at most {context} completion tokens."
             return f"max_completion_tokens is too large: {asked}.{most}"

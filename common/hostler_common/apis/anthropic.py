@@ -10,11 +10,12 @@ _USAGE = UsageFormat(
     b'"content_block_delta"',
 )
 MESSAGES = ApiRoute("/v1/messages", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
+COUNT_TOKENS = ApiRoute("/v1/messages/count_tokens", None, None)
 
 
 class Anthropic(Api):
     title = "Anthropic"
-    routes = (MESSAGES, ApiRoute("/v1/messages/count_tokens", None, None))
+    routes = (MESSAGES, COUNT_TOKENS)
     request_headers = ("anthropic-version", "anthropic-beta")
     last_event = re.compile(rb'"type": ?"message_stop"|' + Api.last_event.pattern, re.MULTILINE)
     model_envelope = "message"

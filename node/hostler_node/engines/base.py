@@ -201,6 +201,10 @@ class Backend(ABC):
         """Returns an embedding request that fits, if `error` says that this one was too long."""
         return None
 
+    async def lower_max_tokens(self, request: BackendRequest) -> int | None:
+        """Returns a `max_tokens` that fits, for a request that it would refuse too late to be sent again."""
+        return None
+
     def longest_reply(self, error: bytes) -> int | None:
         """Returns how many tokens it would generate, if `error` says that more were asked for."""
         return None

@@ -130,16 +130,17 @@ class Relay:
 
     async def send(self, lease: BackendLease, request: BackendRequest) -> Answer:
         """Where the client's API takes `max_tokens` as a cap, it is lowered to what the engine allows."""
-        for _ in range(MAX_LOWERINGS if self.route.max_tokens_is_a_cap else 0):
-            answer = await self._send_once(lease, request)
+        if not self.route.max_tokens_is_a_cap:
+            return await self._send_once(lease, request)
+        longest = await lease.backend.lower_max_tokens(request)
+        for _ in range(MAX_LOWERINGS):
+            answer = await self._send_once(lease, _with_max_tokens(request, longest))
             if answer.status != 400:
                 return answer
             with answer:
                 if (longest := lease.backend.longest_reply(await answer.read())) is None:
                     return answer
-            body = rewrite_request(request.body, None, {}, False, own_fields={"max_tokens": longest})
-            request = request._replace(body=body)
-        return await self._send_once(lease, request)
+        return await self._send_once(lease, _with_max_tokens(request, longest))
 
     async def _send_once(self, lease: BackendLease, request: BackendRequest) -> Answer:
         backend = lease.backend
@@ -156,3 +157,8 @@ class Relay:
         return Answer(
             self.exchange, self.api, lease, backend.endpoint_for(request.route), response, self.limit
         )
+
+
+def _with_max_tokens(request: BackendRequest, count: int | None) -> BackendRequest:
+    fields = {} if count is None else {"max_tokens": count}
+    return request._replace(body=rewrite_request(request.body, None, {}, False, own_fields=fields))
