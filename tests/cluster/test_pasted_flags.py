@@ -108,6 +108,20 @@ def test_llama_servers_devices_are_those_that_it_is_given_also_in_the_nodes_argu
     )
 
 
+def test_a_pasted_flag_does_no_more_than_it_did_where_its_key_would(fleet):
+    embedder = write_gguf(fleet.home / "e.gguf", "qwen3", {"pooling_type": 3})
+    models = {
+        "chat.model.yaml": {"weights": fleet.weights("w"), "args": "-c 8192 -np 4"},
+        "embedder.model.yaml": {"weights": str(embedder), "args": "-c 32768"},
+    }
+    router = fleet.standalone(models)
+    for name in ("chat", "embedder"):
+        router.admin("load", model=name).raise_for_status()
+    chat, embedding = fleet.events("start")
+    assert flag(chat, "--parallel") == "4" and "--kv-unified" not in chat["argv"]
+    assert (flag(embedding, "--ctx-size"), flag(embedding, "--ubatch-size")) == ("32768", None)
+
+
 def test_a_draft_model_is_counted_however_it_is_named(fleet):
     weights = str(write_gguf(fleet.home / "m.gguf", tensors={"a": GB}))
     arguments = {"none": "", "short": f"-md {weights}", "long": f"--spec-draft-model {weights}"}

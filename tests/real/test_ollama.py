@@ -239,6 +239,16 @@ def requests_to_compare():
     yield "/api/show", {"model": "absent"}
 
 
+def test_an_image_for_a_text_model_is_refused_although_a_real_ollama_would_drop_it(
+    shared_fleet, master, real
+):
+    external = {"engine": "external", "url": f"{real.url}/v1", "upstream_model": "smol"}
+    shared_fleet.node("beside-ollama", {"real.model.yaml": external})
+    for model in ("smol", "real"):
+        reply = master.post("/api/chat", {"model": model, "messages": [{**STORY[0], "images": [PIXEL]}]})
+        assert reply.status_code == 400 and "takes no images" in reply.json()["error"]
+
+
 def test_replies_have_the_fields_and_types_of_a_real_ollamas(master, real):
     def outline(reply):
         lines = [json.loads(line) for line in reply.text.splitlines()]

@@ -133,6 +133,9 @@ def test_speed_placement_and_spelling_do_not_count(on_a_node, model, change):
 
 def test_the_hubs_hash_is_taken_until_the_file_is_written_to(tmp_path):
     config, file = config_in(tmp_path), write_gguf(tmp_path / "w.gguf", tensors={"a": SMALL_FILE_BYTES})
+    os.utime(file, (2**33, 2**33))
+    assert FileHashes(config).of(file, "v1", "f" * 64).sha256 is None
+    os.utime(file, (2, 2))
     hashes = FileHashes(config)
     assert hashes.of(file, "v1", "f" * 64).sha256 == "f" * 64
     hashes.save(may_forget=True)

@@ -53,7 +53,14 @@ def test_what_people_copy_from_the_hub_is_an_hf_name(typed, name):
 
 
 @pytest.mark.parametrize(
-    "path", ["models/m.gguf", "blobs/sha256-1f", "models/llama3:8b", "https://example.com/a/b"]
+    "path",
+    [
+        "models/m.gguf",
+        "blobs/sha256-1f",
+        "models/llama3:8b",
+        "https://example.com/a/b",
+        "https://hf.co/a/b/resolve/main/m.bin",
+    ],
 )
 def test_what_may_be_a_path_or_another_host_stays_in_a_nodes_file(path):
     assert read_document(f"weights: {path}".encode(), "m").weights == path

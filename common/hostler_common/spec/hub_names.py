@@ -8,7 +8,9 @@ QUANT = r"(?:UD-)?(?:[IT]?Q|B?FP?|MXFP|NVFP)(\d{1,2})(?:_[A-Z0-9]{1,3})*"
 
 _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
-_PAGE = re.compile(rf"({_REPOSITORY})/(?:tree|blob|resolve)/((?:refs/\w+/)?[^/]+)(?:/(.*))?")
+_PAGE = re.compile(rf"({_REPOSITORY})/(tree|blob|resolve)/((?:refs/\w+/)?[^/]+)(?:/(.*))?")
+# A GGUF means itself, and any of the others means its repository.
+_KNOWN_FILE = re.compile(r".*\.gguf|[^/]*\.(safetensors|json|md)", re.IGNORECASE)
 _WITH_QUANT = re.compile(rf"{_REPOSITORY}(?:@[^:]+)?:{QUANT}(?:@.+)?", re.IGNORECASE)
 _ALONE = re.compile(rf"{_REPOSITORY}(?<!\.gguf)(?:[:@].+)?", re.IGNORECASE)
 
@@ -21,7 +23,7 @@ def as_hub_name(typed: str, *, may_be_path: bool = True, keeps_file_urls: bool =
     """Returns the `hf:` name for an address or a name that was copied from the hub, and else the text.
 
     A bare `ORG/REPO` counts only where it cannot be a path. `keeps_file_urls` is for a file whose engine
-    takes the address of a GGUF as it is.
+    takes the address of a file as it is.
     """
     text = typed.strip()
     if _WITH_QUANT.fullmatch(text) or (not may_be_path and not _HOST.match(text) and _ALONE.fullmatch(text)):
@@ -30,11 +32,11 @@ def as_hub_name(typed: str, *, may_be_path: bool = True, keeps_file_urls: bool =
         return typed
     address = urlsplit("//hub/" + text[host.end() :])
     path = unquote(address.path).strip("/")
-    if keeps_file_urls and "://" in host[0] and path.lower().endswith(".gguf"):
-        return typed
     page = _PAGE.fullmatch(path)
-    repository, revision, inside = page.groups("") if page else (path, "main", "")
+    repository, view, revision, inside = page.groups("") if page else (path, "tree", "main", "")
+    if view != "tree" and "://" in host[0] and (keeps_file_urls or not _KNOWN_FILE.fullmatch(inside)):
+        return typed
     inside = parse_qs(address.query).get("show_file_info", [inside])[0]
     name = f"hf:{repository}" if revision == "main" else f"hf:{repository}@{revision}"
-    is_choice = inside.lower().endswith(".gguf") or re.fullmatch(QUANT, inside, re.IGNORECASE)
+    is_choice = inside and (view == "tree" or inside.lower().endswith(".gguf"))
     return f"{name}:{inside}" if is_choice else name

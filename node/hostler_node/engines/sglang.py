@@ -15,7 +15,7 @@ from hostler_common.spec.engine_flags import SGLANG
 from hostler_common.spec.flags import Meaning, words_of
 from hostler_node.engines.base import BackendRequest
 from hostler_node.engines.endpoint import HEALTH_BYTES
-from hostler_node.engines.pytorch.server import PyTorchServer, config_file, fraction
+from hostler_node.engines.pytorch.server import PyTorchServer, fraction, read_config_file
 
 FEWEST_BYTES_PER_TOKEN = 2  # of a request's body, in nearly any text
 
@@ -107,9 +107,7 @@ class Sglang(PyTorchServer):
         flags = SGLANG.parse(words)
         settings: dict[str, object] = {}
         for flag in flags.meaning(Meaning.CONFIG):
-            settings = (
-                yaml.safe_load(config_file(flag, self.launch.config.models.config_dir).read_bytes()) or {}
-            )
+            settings = read_config_file(flag, self.launch.config.models.config_dir)
         write_private(file := folder / "sglang.yaml", yaml.safe_dump(settings | {"api-key": key}).encode())
         return [
             "--config",

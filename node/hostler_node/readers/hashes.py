@@ -63,7 +63,8 @@ class FileHashes:
         stamp = self._seen[name] = _stamp_of(name)
         record = self._records.get(name)
         # A new link to a download changes its last time only, and must not cost a reading of the whole.
-        if from_hub and (record is None or (record.is_from_hub and record.stamp[:2] == stamp[:2])):
+        is_as_checked = record.is_from_hub and record.stamp[:2] == stamp[:2] if record else None
+        if from_hub and (_is_as_it_arrived(name, stamp) if is_as_checked is None else is_as_checked):
             record = self._records[name] = _Record(stamp, from_hub, is_from_hub=True)
         elif (record is None or record.stamp != stamp) and stamp.size <= SMALL_FILE_BYTES:
             record = self._records[name] = _Record(stamp, hashlib.sha256(path.read_bytes()).hexdigest())
@@ -141,6 +142,11 @@ class FileHashes:
         self._retry_at.pop(name, None)
         log.info("hashed %s (%s) in %.1f s", name, format_size(stamp.size), time.monotonic() - began)
         return True
+
+
+def _is_as_it_arrived(name: str, stamp: _Stamp) -> bool:
+    """A download is moved into its folder after its last write, so any later write is someone's edit."""
+    return stamp.modified <= Path(name).parent.stat().st_mtime_ns
 
 
 def _stamp_of(name: str) -> _Stamp:

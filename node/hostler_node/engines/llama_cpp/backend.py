@@ -22,6 +22,7 @@ from hostler_common.spec.model_spec import EngineSpec, ModelSpec, Weights, is_ur
 from hostler_common.tasks import in_daemon_thread
 from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines import answers
+from hostler_node.engines.base import FillVariables
 from hostler_node.engines.dialect import ANY_OBJECT, LLAMA_SAMPLING, Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
@@ -143,6 +144,18 @@ class LlamaServer(GgufBackend):
                 yield spec.origin.problem(
                     name, "llama-server cannot fetch this from a URL; download it and give its path"
                 )
+
+    @classmethod
+    def prepare(cls, spec: ModelSpec, fill: FillVariables) -> ModelSpec:
+        """Gives back two flags that do less than their keys, so that a pasted line runs as it did."""
+        spec, before = super().prepare(spec, fill), spec.origin.before_flags
+        if before.get("slots") == 0 and spec.slots > 1:  # The key also makes the slots share the context.
+            spec = replace(spec, args=("--parallel", str(spec.slots), *spec.args))
+        if "context" in before and not spec.weights.model:  # The key also sizes an embedder's batch.
+            spec = replace(
+                spec, context=before["context"], args=("--ctx-size", str(spec.context), *spec.args)
+            )
+        return spec
 
     @classmethod
     def device_lister(cls, config: Config) -> DeviceLister | None:

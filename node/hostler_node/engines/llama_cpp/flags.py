@@ -1,6 +1,7 @@
 """Translates a model's settings to llama-server's flags. No I/O."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hostler_common.spec import engine_flags
 from hostler_common.spec.flags import Flags
@@ -13,6 +14,8 @@ MAX_EMBEDDING_CONTEXT = 8192  # unless the model's file sets one, as memory grow
 
 def server_flags(spec: EngineSpec, help_text: str, embedder: Header | None) -> list[list[str]]:
     """Returns the flags of each of a model's processes. `embedder` is the embedder's header, if known."""
+    if "--parallel" in spec.args:
+        spec = replace(spec, slots=0)
     commands = [chat_flags(spec, help_text)] if spec.weights.model else []
     if spec.weights.embedder:
         commands.append(embedding_flags(spec, embedder))

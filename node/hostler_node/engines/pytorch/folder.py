@@ -57,12 +57,17 @@ def tasks_of(weights: str, config: Config, flags: Flags) -> dict[Task, bool]:
     """Returns what the model serves, by the rules that vLLM picks its runner with."""
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
-    runner, convert = flags.value("--runner"), flags.value("--convert")
+    runner, convert = (
+        flags.value("--runner"),
+        flags.value("--convert") or flags.value("--task"),
+    )  # its older name
     if runner == "generate":
         return {Task.COMPLETION: True, Task.EMBEDDING: False}
-    if convert == "classify" or "ForSequenceClassification" in architecture + flags.value("--hf-overrides"):
+    if convert in ("classify", "score") or "ForSequenceClassification" in architecture + flags.value(
+        "--hf-overrides"
+    ):
         return {Task.COMPLETION: False, Task.RERANK: True}
-    is_told = runner == "pooling" or convert == "embed" or flags.has("--is-embedding")
+    is_told = runner == "pooling" or convert.startswith("embed") or flags.has("--is-embedding")
     if is_told or _has_pooling_module(weights) or _EMBEDS.fullmatch(architecture):
         return {Task.COMPLETION: False, Task.EMBEDDING: True, Task.RERANK: True}
     return {Task.COMPLETION: True} | ({Task.EMBEDDING: False} if _GENERATES.fullmatch(architecture) else {})

@@ -12,6 +12,7 @@ import yaml
 
 from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config
+from hostler_common.config.yaml_file import MAX_FILE_BYTES
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import GB
 from hostler_common.spec.engine_flags import find_syntax
@@ -59,7 +60,7 @@ class PyTorchServer(OpenAiServer):
             return ()
         syntax, _ = find_syntax(spec.engine, ())
         try:
-            settings = {**(yaml.safe_load(config_file(named[0], spec.origin.file.parent).read_bytes()) or {})}
+            settings = read_config_file(named[0], spec.origin.file.parent)
         except OSError as error:
             cause = f"cannot read {error.filename} ({error.strerror}); correct the path"
         except (yaml.YAMLError, TypeError, ValueError, RecursionError):
@@ -170,8 +171,12 @@ class PyTorchServer(OpenAiServer):
         return 1 if gpus == "auto" else min(gpus, 1)
 
 
-def config_file(flag: Flag, folder: Path) -> Path:
-    return resolve_path(flag.value, folder)
+def read_config_file(flag: Flag, folder: Path) -> dict[str, object]:
+    """Raises OSError, or another error if the file is no YAML mapping. It blocks."""
+    file = resolve_path(flag.value, folder)
+    if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
+        raise OSError(0, "Not a small regular file", str(file))
+    return {**(yaml.safe_load(file.read_bytes()) or {})}
 
 
 def fraction(value: float) -> str:
