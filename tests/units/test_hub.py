@@ -9,8 +9,10 @@ from hostler_common.spec.file_choice import choose_files
 from hostler_common.spec.hub import HubFile, Layout, Pin, parse_reference
 from hostler_common.spec.hub_client import resolve
 from hostler_master.declarations.applying import checked_document
+from hostler_node.downloads.own_pins import OwnPins
 from tests.fakes.hub import EXPIRED_TOKEN
 from tests.support.processes import free_port
+from tests.units.test_documents import config  # noqa: F401
 
 COMMIT = "c" * 40
 
@@ -138,3 +140,15 @@ def test_a_short_rate_limit_is_waited_out_and_a_long_one_says_how_long(hub, monk
     with pytest.raises(OverLimit, match="asks to wait 55 s") as caught:
         resolve(reference, 5)
     assert caught.value.retry_after == 55 and len(hub.rate_limits) == 1
+
+
+@pytest.mark.parametrize(
+    ("pinned", "is_kept"), [("x/M-Q8_0-00001-of-00001.gguf", True), ("draft-m-Q8_0.gguf", False)]
+)
+def test_a_saved_pin_of_a_file_with_only_a_similar_name_is_resolved_again(config, pinned, is_kept):  # noqa: F811
+    reference = parse_reference("hf:a/b/m-Q8_0.gguf", Layout.GGUF)
+    (pins := OwnPins(config)).add(
+        reference, pin := Pin("a/b", COMMIT, (HubFile(pinned, 1, "a" * 64),), pinned)
+    )
+    pins.save(may_forget=False)
+    assert OwnPins(config).want(reference) == (pin if is_kept else reference)

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 import msgspec
 
+from hostler_common.spec.shards import without_shard_number
+
 MAX_FILES = 1000  # of one model
 MAX_FILE_BYTES = 2**53  # so that a model's sum fits the node route's 64 bits
 
@@ -79,6 +81,15 @@ class Pin(msgspec.Struct, frozen=True):
                 raise ValueError(f"{self.repository} lists the unsafe path {file.path[:200]!r}")
             if not (is_hash(file.hash) and 0 <= file.size <= MAX_FILE_BYTES):
                 raise ValueError(f"{self.repository} lists {file.path} with no usable hash or size")
+
+    def is_for(self, reference: Reference) -> bool:
+        """Returns whether it has what was named. A stored pin's file may only have a similar name."""
+        wanted, chosen = (
+            f"/{without_shard_number(name).lower()}" for name in (reference.quant, self.weights)
+        )
+        return self.repository == reference.repository and (
+            not wanted.endswith(".gguf") or chosen.endswith(wanted)
+        )
 
     @property
     def size(self) -> int:

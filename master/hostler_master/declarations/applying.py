@@ -42,7 +42,12 @@ def pinned_as_before(row: Declaration, reference: Reference) -> DownloadTarget:
     for version in filter(None, (row.wanted, row.stable)):
         with suppress(ConfigError):  # a later release may have stored it
             stored = document_of(version.document, "").reference
-            if version.pin and stored and stored.weights == reference.weights:
+            if (
+                version.pin
+                and version.pin.is_for(reference)
+                and stored
+                and stored.weights == reference.weights
+            ):
                 return version.pin if stored == reference else replace(reference, revision=version.pin.commit)
     return reference
 

@@ -48,7 +48,7 @@ async def _ask(node: NodeConnection, reference: Reference, limits: Limits) -> Pi
     try:
         async with asyncio.timeout((LISTING_IN_TIMEOUTS + 2) * limits.hub_timeout):
             body = await ask_node(node, request, limits.control_bytes, msgspec.json.encode(reference))
-        if (pin := msgspec.json.decode(body, type=Pin)).repository == reference.repository:
+        if (pin := msgspec.json.decode(body, type=Pin)).is_for(reference):
             return pin
     except RequestError as error:
         return error

@@ -21,6 +21,7 @@ class OwnPins:
         except (OSError, ValueError):
             self._pins = {}
         self._saved = dict(self._pins)
+        self._pins = {reference: pin for reference, pin in self._pins.items() if pin.is_for(reference)}
         self._used: set[Reference] = set()
 
     def want(self, reference: Reference) -> DownloadTarget:

@@ -80,6 +80,8 @@ class ContentsReader:
             name = Path(text).name if os.path.isabs(text) else text
             return (self._identify(text) or name) if looks_like_path else text
 
+        if not re.search(r"[^-\d.,]", value):  # Most values are numbers, and each scan comes this way.
+            return value
         return self._identify(value) or _POSSIBLE_PATH.sub(replacement, value)
 
     def _identify(self, text: str) -> str:
