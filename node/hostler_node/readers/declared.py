@@ -68,7 +68,7 @@ class DeclaredModels:
         if (name, version.id) not in self._parsed:
             document = document_of(version.document, DECLARATION)
             reference, pin = document.reference, version.pin
-            if not (pin.is_for(reference) if pin and reference else pin is reference):
+            if (pin or reference) and not (pin and reference and pin.is_for(reference)):
                 raise ConfigError([Problem("", "weights", "are not those that were pinned; apply it again")])
             self._parsed[name, version.id] = document.to_spec(name, file)
         return self._parsed[name, version.id]
