@@ -4,6 +4,7 @@ import os
 
 from hostler_common.sizes import MB
 from tests.support.processes import until
+from tests.support.relay import Relay
 from tests.support.router import content
 
 UNSAMPLED = 1_768_622  # where SmolLM2 has its chat template
@@ -68,6 +69,17 @@ def test_a_flag_on_one_node_is_named_as_the_difference(fleet):
     fleet.node("a", {"M": {}})
     fleet.node("b", {"M": {"router_extra_args": ["--pooling", "cls", "-t", "2"]}})
     assert master.row(public_id="M-2")["differs"] == {"M": ["--pooling"]}
+
+
+def test_an_edited_replica_answers_nothing_under_its_old_id_while_its_report_is_delayed(fleet):
+    master, other = fleet.master(), {"router_extra_args": ["--chat-template", "chatml"]}
+    with Relay(master.settings["cluster"]["bind"]) as relay:
+        node = fleet.node("a", {"M": {}}, cluster={"master": relay.address})
+        content(master.chat("M"))
+        with relay.stalled(0):  # Reports use a node's first connection.
+            node.write_model("M", other)
+            until(lambda: not fleet.survivors())
+            assert master.chat("M").status_code == 503 and fleet.loads() == ["M"]
 
 
 def test_a_declared_model_is_not_served_by_a_node_whose_copy_differs(fleet):
