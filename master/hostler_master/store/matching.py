@@ -29,12 +29,11 @@ def match(
     entries: list[LedgerEntry],
     offers: Mapping[str, Offer],
     view: ClusterView,
-    resting: Collection[str],
+    out_of_service: Collection[str],
 ) -> dict[str, LedgerEntry]:
     """Returns the entry that each node holds, as far as is known. It is a new one for a never-seen model.
 
-    A node whose file is broken, or that must wait for others to rejoin, is left out. `resting` are the nodes
-    that take no requests.
+    A node whose file is broken, or that must wait for others to rejoin, is left out.
     """
 
     def precedence(node: str) -> tuple[bool, bool, bool, str]:
@@ -54,12 +53,14 @@ def match(
         held[node] = entry
         if offer.settings:
             entry.settings = offer.settings
-            if entry.contents is None and not _is_served_unverified(entry, node, offers, view, resting):
+            if entry.contents is None and not _is_served_unverified(
+                entry, node, offers, view, out_of_service
+            ):
                 entry.contents = offer.contents
     for entry in known:
         if entry.settings is not None:
             _note_verification(entry, held, offers)
-            _choose_provisional(entry, held, offers, view, resting)
+            _choose_provisional(entry, held, offers, view, out_of_service)
     return held
 
 
@@ -110,20 +111,22 @@ def _must_wait(node: str, entry: LedgerEntry, view: ClusterView) -> bool:
 
 
 def _is_served_unverified(
-    entry: LedgerEntry, asking: str, offers: Mapping[str, Offer], view: ClusterView, resting: Collection[str]
+    entry: LedgerEntry,
+    asking: str,
+    offers: Mapping[str, Offer],
+    view: ClusterView,
+    out_of_service: Collection[str],
 ) -> bool:
     """Returns whether another node serves the model while it hashes, so that its bytes will decide."""
     node = entry.provisional
-    if node in ("", asking) or node in resting:
+    if node in ("", asking) or node in out_of_service:
         return False
     if node not in view.offers:
         return view.is_up(node) or view.may_yet_join(node)
     offer = offers.get(node)
-    return (
-        offer is not None
-        and offer[:3] == (entry.sampled_identity, entry.weights, entry.settings)
-        and offer.contents is None
-    )
+    if offer is None or offer.contents is not None:
+        return False
+    return (offer.identity, offer.settings) == (entry.sampled_identity, entry.settings)
 
 
 def _note_verification(
@@ -148,17 +151,17 @@ def _choose_provisional(
     held: Mapping[str, LedgerEntry],
     offers: Mapping[str, Offer],
     view: ClusterView,
-    resting: Collection[str],
+    out_of_service: Collection[str],
 ) -> None:
     here, current = [node for node, its_entry in held.items() if its_entry is entry], entry.provisional
     verified = [node for node in here if _is_verified(offers[node], entry)]
     if entry.contents is not None:
         unsure = {current, *entry.unverified, *view.offers}
         verified += [node for node in entry.holders if node in view.elsewhere and node not in unsure]
-    if any(node not in resting for node in verified):
+    if any(node not in out_of_service for node in verified):
         entry.provisional = ""
-    elif current in view.offers or not _is_served_unverified(entry, "", offers, view, resting):
+    elif current in view.offers or not _is_served_unverified(entry, "", offers, view, out_of_service):
         hashing = (node for node in here if offers[node].contents is None)
         entry.provisional = min(
-            hashing, key=lambda node: (node in resting, node != current, node), default=""
+            hashing, key=lambda node: (node in out_of_service, node != current, node), default=""
         )

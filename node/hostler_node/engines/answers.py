@@ -5,19 +5,26 @@ from collections.abc import Iterable
 
 from hostler_common.spec.flags import Flag, Meaning
 
-# These are about speed, memory, devices, logs and the server. Drafting keeps a model's answers as they are.
-_NEUTRAL = re.compile(
-    r"thread|cpu|gpu|cuda|vulkan|device|numa|prio|poll|batch|flash|offload|repack|no-host|rpc|mmap|mlock|lazy"
-    r"|direct-?io|load-mode|split|tensor|lowvram|mmq|avx|failsafe|fit\b|autofit|warmup|parallel|swa-full|noswa"
-    r"|useswa|multiuser|draft|spec(ulative)?\b|lookup|checkpoint|kv-unified|slot|cache(?!-d?type)|caching"
-    r"|\blog(s|ging)?\b|verbos|debug|quiet|perf|metrics|stats|trac(es|ing)|profil|props|tags|offline|timeout"
-    r"|sleep|cors|allow|ui\b|--path$|media-path|hf-token|download|(?<!sampling-)backend|eager|graph"
-    r"|compil|optimization|schedul|prefill(?!-assistant)|chunk|block|page|all-?reduce|all2all|nccl|distributed"
-    r"|worker|nnodes|node-rank|master|\b(dp|dbo|dcp|ep|eplb)\b|swap|max-num|max-total|stream-interval|http|h11"
-    r"|sse-|server|docs|request-id|usage|tokens-details|trust-remote-code|use-tqdm|safetensors|api-key|--tools$"
-    r"|defrag|memory|-mem\b|-port\b|bucket|disaggregation|dist-init|-(tp|cp)\b|max-(loaded-)?loras|max-queued|agent"
-    r"|kv-(events|transfer)|expert-(placement|distribution)|shared-experts|deepep|fault-tolerance|eviction|\bgc\b"
-)
+# Each pattern finds a part of a flag's name, in any of the engines.
+_NEUTRAL_KINDS = {
+    "processors": r"thread|cpu|gpu|cuda|vulkan|device|numa|prio|poll|mmq|avx|failsafe|rpc",
+    "placement": r"offload|split|tensor|lowvram|no-host|fit\b|autofit|memory|-mem\b|swap|sleep",
+    "loading": r"mmap|mlock|lazy|direct-?io|load-mode|repack|warmup|download|offline|hf-token|safetensors"
+    r"|trust-remote-code|use-tqdm",
+    "kernels": r"flash|(?<!sampling-)backend|eager|graph|compil|optimization|\bgc\b",
+    "batching": r"batch|slot|multiuser|schedul|prefill(?!-assistant)|chunk|max-num|max-total|max-queued"
+    r"|max-(loaded-)?loras|stream-interval",
+    "caching": r"cache(?!-d?type)|caching|checkpoint|kv-unified|swa-full|noswa|useswa|block|page|defrag"
+    r"|eviction|kv-(events|transfer)",
+    "drafting": r"draft|spec(ulative)?\b|lookup",
+    "parallelism": r"parallel|distributed|dist-init|worker|nnodes|node-rank|master|all-?reduce|all2all|nccl"
+    r"|\b(dp|dbo|dcp|ep|eplb)\b|-(tp|cp)\b|expert-(placement|distribution)|shared-experts|deepep"
+    r"|disaggregation|fault-tolerance",
+    "logs": r"\blog(s|ging)?\b|verbos|debug|quiet|perf|metrics|stats|bucket|trac(es|ing)|profil",
+    "the server": r"server|http|h11|sse-|-port\b|timeout|cors|allow|api-key|ui\b|docs|props|tags|--path$"
+    r"|media-path|request-id|usage|tokens-details|--tools$|agent",
+}
+_NEUTRAL = re.compile("|".join(_NEUTRAL_KINDS.values()))
 _SEEMS_NEUTRAL = re.compile(r"--dry-|truncate|per-slot|accept-threshold|spec-synth|checkpoint-restore")
 # For a program that we do not know, an unknown flag is as likely to be about its host.
 _CHANGES_ANSWERS = re.compile(
