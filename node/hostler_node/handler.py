@@ -175,7 +175,7 @@ class Handler:
         await self._watcher.rescan()
         if (name := exchange.request.local_id) in self._watcher.scan.broken:
             raise BackendFailed(self._watcher.scan.error(name))
-        await exchange.send_json(b"{}")
+        await exchange.send_json(msgspec.json.encode(name in self._watcher.scan.models))
 
     async def _reload(self, exchange: Exchange) -> None:
         try:

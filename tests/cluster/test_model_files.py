@@ -39,6 +39,13 @@ def test_a_half_written_file_affects_only_itself_and_shows_its_error(fleet):
     assert content(master.chat("M")) == "a"
 
 
+def test_a_file_that_was_just_saved_can_be_loaded_before_the_next_scan(fleet):
+    fleet.shorten(folder_scan=3600)
+    master, node = fleet.cluster({})
+    node.write_model("M")
+    assert [master.admin("load", model=name).status_code for name in ("M", "typo")] == [200, 404]
+
+
 def test_servers_json_is_private_keeps_its_case_and_has_the_backends_shape(fleet):
     definition = {"command": "/bin/true", "args": [], "env": {"A": "b"}, "unknown": 1}
     model = fleet.with_tools({"name": "CaseSensitive", "definition": definition}, host="kobold")

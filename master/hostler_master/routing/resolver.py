@@ -1,6 +1,8 @@
 """Turns a public ID into a model and its replicas, or into the reason why it has none."""
 
+import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from hostler_common.errors import Downloading, NotFound, RequestError, Unavailable
 from hostler_common.rpc import route_pb2
@@ -10,11 +12,12 @@ from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.ledger_cache import LedgerCache
-from hostler_master.routing.node_request import ask
+from hostler_master.routing.node_request import ask, ask_node
 from hostler_master.store import public_ids
 from hostler_master.store.ledger import LedgerEntry
 
 MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 2, 60  # OpenAI's clients ignore a longer Retry-After
+RESCAN_SECONDS = 3
 SNAPSHOT_SECONDS = 1  # a node's snapshot travels apart from its replies, and may trail them
 
 
@@ -70,6 +73,23 @@ class Resolver:
         if not will_do(pool):
             raise self._no_tools(public_id, entry)
         return entry, pool
+
+    async def look_for_new_file(self, public_id: str) -> None:
+        """Has the nodes read their folders now if no model has this ID, as its file may be new."""
+
+        async def has_it(node: NodeConnection) -> bool:
+            request = route_pb2.Request(local_id=public_id, rescan=route_pb2.Rescan())
+            with suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(RESCAN_SECONDS):
+                    return await ask_node(node, request, 1024) == b"true"
+            return False
+
+        def is_known() -> bool:
+            return public_id in self._ledger_cache.by_id
+
+        nodes = (node for node in self._registry.nodes.values() if node.departed_at is None)
+        if not is_known() and any(await asyncio.gather(*map(has_it, nodes))):
+            await self._registry.changes.wait_until(is_known, RESCAN_SECONDS)
 
     def known_id(self, public_id: str, caller: Caller) -> str:
         """Returns a model's own ID, or "" if there is no such model.

@@ -141,6 +141,7 @@ class Admin:
 
     async def _load(self, wanted: Load, caller: Caller, record: RequestRecord) -> Done:
         model = self._public_id(wanted.model, caller)
+        await self.resolver.look_for_new_file(model)
         request = route_pb2.Request(load=route_pb2.Load(), public_id=model)
         job = Job(record, request, caller=caller, node_id=wanted.node_id or "")
         node_request, _ = await self.dispatcher.send(job)
