@@ -48,6 +48,8 @@ class SimulatedNode:
             "identity_parts": identity_parts,
             "state": "ready",
             "slots": 4,
+            "settings": "0" * 32,
+            "contents": "0" * 32,
             "capabilities": ["completion"],
             "size": 9 * GB,
         }
