@@ -5,13 +5,15 @@ import signal
 import pytest
 
 from tests.support.load import steady
-from tests.support.processes import free_port, until
+from tests.support.processes import Forked, free_port, until
 from tests.support.router import bearer, content
 
 
 @pytest.fixture
 def masters(postgres, fleet):
-    masters = [fleet.router(name, "master", cluster={"store_url": postgres.url}) for name in ("m1", "m2")]
+    """They start at once, so each has a process: FastAPI changes the warning filters as it builds an app."""
+    store = {"store_url": postgres.url}
+    masters = [fleet.router(name, "master", launch=Forked, cluster=store) for name in ("m1", "m2")]
     for started in [fleet.later(master.start) for master in masters]:
         started.result()
     return masters
