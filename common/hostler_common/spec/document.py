@@ -1,7 +1,7 @@
 """The keys of a `NAME.model.yaml`, and their rules. A declaration is the same document. No I/O."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -106,6 +106,10 @@ Gpus = Annotated[float | Literal["auto"], PlainValidator(parse_gpus)]
 Environment = Annotated[dict[str, str], AfterValidator(_variable_names)]
 
 
+def placeholders_in(words: Sequence[str], env: Mapping[str, str]) -> set[str]:
+    return set(PLACEHOLDER.findall(" ".join((*words, *env.values()))))
+
+
 class Document(BaseModel):
     """Sizes and durations stay as they were typed, so that a listing can show them so."""
 
@@ -161,7 +165,7 @@ class Document(BaseModel):
 
     @property
     def placeholders(self) -> set[str]:
-        return set(PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values()))))
+        return placeholders_in((*self.command, *self.args), self.env)
 
     @property
     def has_key(self) -> bool:

@@ -131,12 +131,17 @@ def is_started_by_hostler(engine: str) -> bool:
     return engine in _BY_ENGINE
 
 
+def syntax_of(engine: str) -> Syntax:
+    """Returns the syntax of an engine that Hostler starts."""
+    return _BY_ENGINE[engine]
+
+
 def find_syntax(engine: str, args: Sequence[str]) -> tuple[Syntax, int]:
     """Returns the syntax of a model's arguments, and the place after the program's name, if they have one."""
     if engine in _BY_ENGINE:
         syntax = _BY_ENGINE[engine]
         # A pasted line may begin with `llama-server`, or with `python -m vllm.entrypoints...`.
-        place = 2 if args[1:2] in (["-m"], ("-m",)) and "python" in args[0] else 0
+        place = 2 if "-m" in args[1:2] and "python" in args[0] else 0
         return syntax, place + 1 if any(map(syntax.is_program, args[place : place + 1])) else 0
     found = (
         (syntax, place + 1)

@@ -73,7 +73,7 @@ class _Reader:
         return flag.meaning in _REMOVED or is_reserved or flag == self._positional_model()
 
     def _problem(self, flag: Flag, message: str) -> Problem:
-        return self._spec.origin.problem(self._place(flag), f"{flag.name or 'its first word'} {message}")
+        return self._spec.origin.problem(self._place(flag), f"{flag.name} {message}")
 
     def _place(self, flag: Flag) -> str:
         return "args" if flag.words or flag in self._spec.config_flags else "env"

@@ -22,6 +22,7 @@ MAX_LAYERS = 1024
 MAX_DIMENSIONS = 8
 MAX_TEMPLATE_BYTES = 256 * 1024
 TEMPLATE_KEY = "tokenizer.chat_template"
+BLOCK_NAME = re.compile(r"blk\.(\d{1,9})\.")  # A layer's tensors begin with its number.
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -29,7 +30,6 @@ _LAST_POOLING, _RANK_POOLING = 3, 4
 _CHUNK_BYTES = 1024 * 1024
 _ENCODERS = re.compile(r".*bert.*|t5encoder|.*-embed.*")
 _MTP_HEADS = re.compile(r".*[-_](assistant|mtp)")
-_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _NOT_FOR_TEXT = re.compile(
     r"flux\d?|sd\d|sdxl|aura|wan|ltxv|hyvid|hidream|cosmos|lumina\d|qwen_image|whisper|wavtokenizer-dec"
 )
@@ -125,10 +125,12 @@ class Header:
         """How llama.cpp drafts with it, or "" for a model that can run alone."""
         if self.architecture in ("eagle3", "dflash"):
             return self.architecture
-        blocks = (int(found[1]) for name in self.tensor_bytes if (found := _BLOCK.match(name)))
-        has_trunk = min(blocks, default=MAX_LAYERS) < self.layers - max(self.mtp_layers, 1)
-        is_head = _MTP_HEADS.fullmatch(self.architecture) or (self.has_mtp_tensors and not has_trunk)
+        is_head = _MTP_HEADS.fullmatch(self.architecture) or (self.has_mtp_tensors and not self._has_trunk())
         return "mtp" if is_head else ""
+
+    def _has_trunk(self) -> bool:
+        blocks = (int(found[1]) for name in self.tensor_bytes if (found := BLOCK_NAME.match(name)))
+        return min(blocks, default=MAX_LAYERS) < self.layers - max(self.mtp_layers, 1)
 
     def may_project_into(self, model: "Header") -> bool:
         """Returns whether a projector's output has the model's width, as far as their headers say."""

@@ -30,12 +30,8 @@ DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_LISTING_BYTES = 32 * MB
 MAX_LISTING_PAGES = 100
 LISTING_IN_TIMEOUTS = 4  # a whole listing may take this many times the timeout of one read
-HEADER_STEPS = (
-    MB // 4,
-    4 * MB,
-    16 * MB,
-    64 * MB,
-)  # A header does not state its size, so it is read in steps.
+# A header does not state its size, so it is read in steps.
+HEADER_STEPS = (MB // 4, 4 * MB, 16 * MB, 64 * MB)
 MAX_RETRY_SECONDS = 3600  # after a 429
 
 

@@ -99,9 +99,8 @@ class Origin:
     keys: Mapping[str, str] = field(default_factory=dict)  # The file's names for fields, where they differ.
     warnings: Sequence[Problem] = ()  # They name the settings that do nothing.
     secrets: Sequence[str] = field(default=(), repr=False)  # The file has these under keys of its own.
-    before_flags: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # The keys' values, for fields that flags set.
+    # These are the keys' own values, for the fields that flags have set.
+    before_flags: Mapping[str, Any] = field(default_factory=dict)
 
     def key(self, name: str) -> str:
         return self.keys.get(name, name)
@@ -154,9 +153,8 @@ class ModelSpec(EngineSpec):
             parse_reference(name, layout),
             with_code=layout is not Layout.GGUF and engine_flags.trusts_remote_code(flags),
             mistral_format=engine_flags.loads_mistral_format(flags),
-            draft=""
-            if draft == "simple"
-            else draft,  # That kind is a whole model, which its owner must name.
+            # A simple drafter is a whole model, which its owner must name.
+            draft="" if draft == "simple" else draft,
         )
 
     def with_downloaded(self, pin: Pin, folder: Path) -> "ModelSpec":

@@ -1,6 +1,5 @@
 """Which nodes are here and what they offer, rebuilt from their snapshots. No I/O."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from hostler_common.config.timings import Timings
@@ -11,7 +10,7 @@ from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes
 from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
-from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, ModelKey, Offer
+from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, ModelKey, Offer, by_local_id
 from hostler_master.store.matching import routing_identity
 
 
@@ -99,9 +98,7 @@ class Registry:
             self.offers_version += 1  # A replica that is still hashing may have to stand in.
         for node in self.nodes.values():
             node.drained = node.node_id in self._drained
-        earlier, self._namesakes = self._namesakes, defaultdict(list)
-        for entry in ledger.entries:
-            self._namesakes[entry.local_id].append(entry)
+        earlier, self._namesakes = self._namesakes, by_local_id(ledger.entries)
         changed = {
             name
             for name in earlier.keys() | self._namesakes.keys()

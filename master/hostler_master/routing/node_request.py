@@ -30,11 +30,9 @@ class NodeRequest:
         link = self.replica.node.link
         assert link is not None
         report = self.replica.report
-        request.local_id, request.identity, request.contents = (
-            report.local_id,
-            report.identity,
-            report.contents,
-        )
+        request.local_id = report.local_id
+        request.identity = report.identity
+        request.contents = report.contents
         request.knows_of_update = self.replica.is_updating
         self._mux = link.mux
         self._changed = Wakeup()

@@ -4,7 +4,6 @@ A row is made from its facts and nothing else. Facts are cheap to gather and to 
 feed gathers them all every second, and makes only the rows whose facts have changed.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.status.rows import DownloadRow, ReplicaRow
-from hostler_master.store.ledger import LedgerEntry, ModelKey
+from hostler_master.store.ledger import LedgerEntry, ModelKey, by_local_id
 
 Differences = dict[str, list[str]]  # by same-named model, the fields that differ
 
@@ -159,9 +158,8 @@ class ReplicaLister:
 
     def _follow_ledger(self) -> None:
         if self._ledger_reading != self._ledger_cache.readings:
-            self._ledger_reading, self._namesakes = self._ledger_cache.readings, defaultdict(list)
-            for entry in self._ledger_cache.by_key.values():
-                self._namesakes[entry.local_id].append(entry)
+            self._ledger_reading = self._ledger_cache.readings
+            self._namesakes = by_local_id(self._ledger_cache.by_key.values())
 
     def _differences(self) -> dict[ModelKey, Differences]:
         found = {}

@@ -1,6 +1,7 @@
 """The stored list of models and their public IDs, and the cluster that it is held against. No I/O."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +62,13 @@ class Ledger(msgspec.Struct):
             if public_id in entry.ids:
                 return entry
         raise NotFound(f'model "{public_id[:200]}" was not found')
+
+
+def by_local_id(entries: Iterable[LedgerEntry]) -> defaultdict[str, list[LedgerEntry]]:
+    grouped = defaultdict(list)
+    for entry in entries:
+        grouped[entry.local_id].append(entry)
+    return grouped
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,14 @@ from itertools import chain, count
 
 from hostler_common.errors import Conflict
 from hostler_master.store import matching
-from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, Offer
+from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, Offer, by_local_id
 
 MAX_REMEMBERED = 100  # former identities of one name
 
 
 def reconcile(ledger: Ledger, view: ClusterView) -> None:
-    namesakes: dict[str, list[LedgerEntry]] = defaultdict(list)
+    namesakes = by_local_id(ledger.entries)
     offers: dict[str, dict[str, Offer]] = defaultdict(dict)
-    for entry in ledger.entries:
-        namesakes[entry.local_id].append(entry)
     for node in sorted(view.offers):
         for name, offer in view.offers[node].items():
             offers[name][node] = offer

@@ -44,11 +44,8 @@ class Amd:
     def _in_kfd_order(self) -> list[Path]:
         """Returns the GPUs that ROCm finds. It skips one whose device file a container has not been given."""
         nodes = (self._root / "sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
-        by_address, devices, found = (
-            {each.name: each for each in self._by_address},
-            self._root / "dev/dri",
-            [],
-        )
+        by_address = {each.name: each for each in self._by_address}
+        devices, found = self._root / "dev/dri", []
         for node in sorted(nodes, key=lambda folder: (len(folder.name), folder.name)):
             pairs = re.findall(r"^(\w+) (\d+)$", _text(node / "properties"), re.MULTILINE)
             facts = Counter({name: int(value) for name, value in pairs})

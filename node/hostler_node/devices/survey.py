@@ -110,10 +110,8 @@ def _vulkan_indexes(devices: Devices, listed: Listed) -> dict[int, int]:
     """Maps GPUs to Vulkan's indexes. Vulkan tells only names, so cards of one name are matched in order."""
     sensor = devices.sensor or listed
     if isinstance(sensor, Amd):  # whose files seldom have a name
-        order, names = (
-            sensor.in_pci_order(),
-            [reading.name for reading in listed.readings if _is_amd(reading)],
-        )
+        order = sensor.in_pci_order()
+        names = [reading.name for reading in listed.readings if _is_amd(reading)]
     else:
         order = sensor.cards()
         readings = listed.readings if sensor is listed else sensor.read(order, ())

@@ -12,7 +12,7 @@ from hostler_common.apis.base import Task
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Problem
 from hostler_common.spec import exposure
-from hostler_common.spec.document import PLACEHOLDER
+from hostler_common.spec.document import PLACEHOLDER, placeholders_in
 from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.gguf import header_of
@@ -50,9 +50,7 @@ class Command(UnknownServer):
 
         env = {name: fill(value) for name, value in spec.env.items()}
         await self._start_process(process, list(map(fill, spec.args)), env, spec.options.health)
-        has_key = spec.options.api_key or "key" in PLACEHOLDER.findall(
-            " ".join((*spec.args, *spec.env.values()))
-        )
+        has_key = spec.options.api_key or "key" in placeholders_in(spec.args, spec.env)
         if not has_key and (address := await asyncio.to_thread(self._open_address, process.port)):
             raise BackendFailed(f"the command listens on {address} with no key; {exposure.REMEDY}")
         await self._recognise()

@@ -29,9 +29,8 @@ class Dialect:
     # The `response_format` for any object.
     json_mode: Mapping[str, Any] = field(default_factory=lambda: {"type": "json_object"})
     cuts_prompts: bool = False  # that are too long, where the others refuse them
-    is_timed_by_streaming: bool = (
-        False  # It reports no times, so only a stream shows when the prompt was read.
-    )
+    # It reports no times, so only a stream shows when the prompt was read.
+    is_timed_by_streaming: bool = False
     takes_own_fields: bool = False  # in an Ollama request, beside Ollama's
     # The fields of an embedding request, by Ollama's `truncate`.
     truncation: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)

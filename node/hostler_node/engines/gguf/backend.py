@@ -13,7 +13,7 @@ from hostler_common.apis.base import Task
 from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config, Program
 from hostler_common.errors import BackendFailed, ConfigError, Problem
-from hostler_common.spec.engine_flags import find_syntax
+from hostler_common.spec.engine_flags import syntax_of
 from hostler_common.spec.flag_reading import unusable_flags
 from hostler_common.spec.flags import Flags, Meaning
 from hostler_common.spec.gguf import Header, Purpose, header_of
@@ -56,7 +56,7 @@ class GgufBackend(Backend):
 
     @classmethod
     def node_flags(cls, spec: EngineSpec, config: Config) -> Flags:
-        return find_syntax(spec.engine, ())[0].parse(cls.node_options(config).extra_args)
+        return syntax_of(spec.engine).parse(cls.node_options(config).extra_args)
 
     @classmethod
     def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
@@ -119,7 +119,7 @@ class GgufBackend(Backend):
 
     def _last_arguments(self, arguments: Sequence[str]) -> list[str]:
         """Returns the extra arguments, overriding a number of layers that would prevent a spill."""
-        is_fixed = find_syntax(self.launch.spec.engine, ())[0].parse(arguments).has("--n-gpu-layers")
+        is_fixed = syntax_of(self.launch.spec.engine).parse(arguments).has("--n-gpu-layers")
         return [*arguments, "--gpu-layers", "-1"] if self.launch.spills and is_fixed else list(arguments)
 
     async def _fetch_tools_json(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hostler_common.spec.engine_flags import find_syntax
+from hostler_common.spec.engine_flags import syntax_of
 from hostler_common.spec.flags import Flag, Flags, words_of
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_node.engines.gguf.options import GgufOptions
@@ -62,7 +62,7 @@ def without_cuda_digit(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _arguments(spec: EngineSpec) -> Flags:
-    return find_syntax(spec.engine, ())[0].parse(spec.args)
+    return syntax_of(spec.engine).parse(spec.args)
 
 
 def _changed_args(spec: EngineSpec, words: Sequence[str]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _changed_args(spec: EngineSpec, words: Sequence[str]) -> dict[str, Any]:
 def _without_cuda_digit(flags: Flags) -> Flags:
     return Flags(
         flag._replace(words=tuple(word for word in flag.words if not word.isdecimal()))
-        if flag.name in ("--usecuda", "--usecublas", "--usehipblas")
+        if flag.name == "--usecuda"
         else flag
         for flag in flags
     )

@@ -103,20 +103,18 @@ class LlamaServer(GgufBackend):
                 raise self._too_old(program)
             commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
         for flags in commands:
-            await self._start_server(program, spec, flags, takes_socket=".sock" in help_text)
+            await self._start_server(program, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
             self.reported_slots = await ask_for_slots(self.endpoints[0])
 
-    async def _start_server(
-        self, program: Path, spec: EngineSpec, flags: list[str], *, takes_socket: bool
-    ) -> None:
+    async def _start_server(self, program: Path, flags: list[str], *, takes_socket: bool) -> None:
         options = self.launch.config.llama
         arguments = (*(() if self.processes else self.launch.spec.args), *options.extra_args)
         with_arguments = replace(self.launch, spec=replace(self.launch.spec, args=arguments))
         arguments = device_changes(with_arguments).get("args", arguments)
         process = await self._new_process(takes_socket=takes_socket)
         address = [str(process.socket)] if process.socket else ["127.0.0.1", "--port", str(process.port)]
-        listener = ["--host", *address, "--alias", spec.name]
+        listener = ["--host", *address, "--alias", self.launch.spec.name]
         env = {"LLAMA_API_KEY": process.key}
         if options.data_dir:
             env["LLAMA_CACHE"] = str(options.data_dir)

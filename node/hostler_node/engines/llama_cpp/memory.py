@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hostler_common.spec.engine_flags import draft_type
 from hostler_common.spec.flags import Flags
-from hostler_common.spec.gguf import Header
+from hostler_common.spec.gguf import BLOCK_NAME, Header
 
 CELL_PADDING = 256
 AUTO_SLOTS = 4
@@ -84,7 +84,7 @@ def _offloaded_weights(header: Header, flags: Flags, first_layer: int) -> int:
                 kept_off.append(re.compile(override[:-4]))
     total = 0
     for name, size in header.tensor_bytes.items():
-        block = re.match(r"blk\.(\d{1,9})\.", name)
+        block = BLOCK_NAME.match(name)
         layer = int(block[1]) if block else header.layers
         is_on_cpu = layer < first_layer or ("_exps" in name and layer < cpu_experts)
         if not is_on_cpu and not any(pattern.search(name) for pattern in kept_off):

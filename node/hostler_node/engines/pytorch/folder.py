@@ -57,10 +57,8 @@ def tasks_of(weights: str, config: Config, flags: Flags) -> dict[Task, bool]:
     """Returns what the model serves, by the rules that vLLM picks its runner with."""
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
-    runner, convert = (
-        flags.value("--runner"),
-        flags.value("--convert") or flags.value("--task"),
-    )  # its older name
+    runner = flags.value("--runner")
+    convert = flags.value("--convert") or flags.value("--task")  # The second is its older name.
     if runner == "generate":
         return {Task.COMPLETION: True, Task.EMBEDDING: False}
     if convert in ("classify", "score") or "ForSequenceClassification" in architecture + flags.value(

@@ -15,7 +15,7 @@ from hostler_common.config.settings import Config
 from hostler_common.config.yaml_file import MAX_FILE_BYTES
 from hostler_common.errors import ConfigError, Problem
 from hostler_common.sizes import GB
-from hostler_common.spec.engine_flags import find_syntax
+from hostler_common.spec.engine_flags import syntax_of
 from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_node.engines.dialect import COMMON_SAMPLING, Dialect
@@ -58,7 +58,7 @@ class PyTorchServer(OpenAiServer):
     def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
         if not (named := spec.flags.meaning(Meaning.CONFIG)):
             return ()
-        syntax, _ = find_syntax(spec.engine, ())
+        syntax = syntax_of(spec.engine)
         try:
             settings = read_config_file(named[0], spec.origin.file.parent)
         except OSError as error:
