@@ -117,6 +117,12 @@ def test_a_file_counts_by_its_bytes_and_not_by_its_path(on_a_node, model, file):
     assert on_a_node(model) == on_a_node(model) != on_a_node(model, {file: "two"})
 
 
+def test_it_counts_which_of_a_folders_files_has_which_bytes(on_a_node):
+    assert on_a_node(VLLM, {"hf/tokenizer.json": "two"}) != on_a_node(
+        VLLM, {"hf/1_Pooling/config.json": "two"}
+    )
+
+
 @pytest.mark.parametrize(
     ("model", "change"),
     [
