@@ -12,6 +12,21 @@ from hostler_common.errors import BadRequest
 
 app = typer.Typer(no_args_is_help=True, help="Add, list, rotate and revoke named keys.")
 
+# Its commands, and the words that people try for them.
+LIKELY_VERBS = {
+    "add",
+    "list",
+    "rotate",
+    "revoke",
+    "create",
+    "new",
+    "ls",
+    "show",
+    "edit",
+    "remove",
+    "rm",
+    "delete",
+}
 Name = Annotated[str, typer.Argument(help="The key's name, such as its owner's.")]
 Expires = Annotated[
     str | None, typer.Option(callback=needs_unit, help="How long it lasts from now, such as 90d.")
@@ -101,7 +116,7 @@ def rotate(
 @app.command()
 @with_target
 def revoke(target: Target, name: Name) -> None:
-    """End a key, on every master within 5 s. Its running requests finish."""
+    """End a key, on every master within 5 s. Its running requests end too."""
     say(f"revoked {target.connect().request('DELETE', f'/router/v1/{_path(name)}')['name']}")
 
 

@@ -220,14 +220,17 @@ def health(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 
 @app.command()
-def keys(files: list[Path]) -> None:
+def keys(files: list[str]) -> None:
     """Write a fresh random key into each of these files that does not exist yet."""
     from hostler_cli import starter
 
-    if str(files[0]) in ("add", "list", "rotate", "revoke"):
-        _say(f"warning: this writes key files; did you mean `hostler key {files[0]}`?")
+    if (word := files[0]).lower() in key_commands.LIKELY_VERBS:
+        raise BadRequest(
+            "`hostler keys` writes key files, and has done nothing; for named keys, "
+            f"see `hostler key --help`, and for a file named {word}, write ./{word}"
+        )
     for file in files:
-        print(starter.write_key(file))
+        print(starter.write_key(Path(file)))
 
 
 app.add_typer(verbs.app)

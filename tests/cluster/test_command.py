@@ -59,6 +59,13 @@ def test_the_demo_refuses_a_port_that_is_taken(tmp_path):
     assert status == 1 and f"--port: cannot listen on {port} (Address already in use)" in output
 
 
+@pytest.mark.parametrize("verb", ["revoke", "List", "rm"])
+def test_keys_in_place_of_key_writes_nothing_and_fails(tmp_path, verb):
+    result = hostler("keys", verb, "ann", cwd=tmp_path)
+    assert result.returncode == 1 and "hostler key --help" in result.stderr and not list(tmp_path.iterdir())
+    assert hostler("keys", f"./{verb}", cwd=tmp_path).returncode == 0 and (tmp_path / verb).exists()
+
+
 def test_init_writes_keys_gpus_and_a_file_for_each_model_and_overwrites_nothing(tmp_path, driver):
     folder, bert = tmp_path / "gguf", {"context_length": 32768, "attention.causal": False}
     for name in (
