@@ -20,5 +20,5 @@ async def test_a_connection_stops_at_whichever_point_of_its_handshake_it_is_canc
         loop.call_later(seconds, task.cancel)
         await asyncio.wait([task], timeout=seconds + 10)
         assert task.cancelled(), f"still running after a cancel at {seconds:.4f} s"
-        handshakes_done += connection.tools is not None
+        handshakes_done += "tools" in connection.capabilities
         seconds = seconds * 1.02 + 0.0001

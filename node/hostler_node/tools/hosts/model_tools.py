@@ -1,6 +1,7 @@
 """All that one model serves over MCP: what its own servers offer, and what its toolsets' do."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hostler_common.apis.mcp import CAPABILITIES
@@ -42,6 +43,8 @@ class ModelTools:
         self._limits = limits
         self._changes = changes
         self._merged: tuple[list[ToolList | None], ToolList] = [], ToolList({})
+        # A bound method would make a cycle, and keep a replaced view's tools until a full collection.
+        self._connections = partial(_connections_of, self._node_hosts)
         self.catalog = Catalog(self._connections, limits, on_change)
 
     @property
@@ -160,13 +163,6 @@ class ModelTools:
     def _starting(self) -> list[str]:
         return [label for label, server in self._connections().items() if server.is_starting]
 
-    def _connections(self) -> "dict[str, ServerConnection]":
-        return {
-            _labelled(label, name): connection
-            for label, host in self._node_hosts.items()
-            for name, connection in host.connections.items()
-        }
-
     def _host_of(self, tool: str) -> ToolHost | None:
         for host in self.hosts.values():
             if host.known_tools is not None and tool in host.known_tools.tools:
@@ -189,6 +185,14 @@ class ModelTools:
             }
             self._merged = lists, filled.popitem()[1] if len(filled) == 1 else ToolList(sources)
         return self._merged[1]
+
+
+def _connections_of(hosts: Mapping[str, NodeHost]) -> "dict[str, ServerConnection]":
+    return {
+        _labelled(label, name): connection
+        for label, host in hosts.items()
+        for name, connection in host.connections.items()
+    }
 
 
 def _labelled(toolset: str, server: str) -> str:
