@@ -59,8 +59,8 @@ def requests_of_a_day(seed):
 def needs_of(name, by_memory):
     gigabytes = MODELS[name][0]
     if by_memory:
-        return Needs(name, 0, max_running=SLOTS, memory=int(gigabytes * GB), can_spill=True)
-    return Needs(name, ceil(gigabytes / CARD_GB), max_running=SLOTS)
+        return Needs(name, 0, slots=SLOTS, memory=int(gigabytes * GB), can_spill=True)
+    return Needs(name, ceil(gigabytes / CARD_GB), slots=SLOTS)
 
 
 class Day:

@@ -142,6 +142,14 @@ def forget(target: Target, model: Model) -> None:
 
 @app.command()
 @with_target
+def move_tools(target: Target, model: Model, node: str) -> None:
+    """Send a model's tool calls to this node from now on, even if its copy differs. No data moves."""
+    target.connect().post("move-tools", model=model, node_id=node)
+    say(f"the tool home of {model} is now {node}")
+
+
+@app.command()
+@with_target
 def drain(
     target: Target,
     node: str,
@@ -154,7 +162,11 @@ def drain(
     for home in (row["public_id"] for row in replicas if row["node_id"] == node and row["tool_home"]):
         others = (row for row in replicas if row["public_id"] == home and row["node_id"] != node)
         can_move = any(row["available"] and row["mcp_enabled"] for row in others)
-        fate = "move to another node" if can_move else "have no other node, and will fail"
+        fate = (
+            "move to a node with the same copy, if there is one"
+            if can_move
+            else "have no other node, and will fail"
+        )
         say(f"{node} is the tool home of {home}: its calls {fate}; its servers' state will be left behind")
     master.post("drain", node_id=node)
     if not (wait or unload):

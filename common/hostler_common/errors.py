@@ -4,6 +4,7 @@ HostlerError
 ├── ConfigError         a file needs editing
 ├── StartupError        a port, folder or program is not usable
 ├── StoreError          the database did not answer
+│   └── CommitInDoubt   it had been told to commit
 ├── ServerError         an MCP server failed a request; its branch is in `hostler_mcp.errors`
 ├── LinkDown            a stream between master and node ended
 │   ├── ProtocolError   the peer broke the rules of the node route
@@ -11,7 +12,7 @@ HostlerError
 │   └── WrongToken      the master does not accept this cluster token
 └── RequestError             one request cannot be served
     ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
-    ├── UnsupportedEncoding
+    ├── UnsupportedEncoding, IdempotencyMismatch, Cancelled
     ├── Unauthorized
     │   └── KeyRevoked, KeyExpired
     ├── NotFound
@@ -22,7 +23,7 @@ HostlerError
     │   ├── BackendUnreachable
     │   └── NodeLost
     ├── Unavailable
-    │   ├── QueueFull, Downloading, BlockedByPinnedModels
+    │   ├── QueueFull, Downloading, BlockedByPinnedModels, Unconfirmed
     │   └── StaleModel
     └── DeadlineExceeded
 """
@@ -61,6 +62,10 @@ class StartupError(HostlerError):
 
 
 class StoreError(HostlerError):
+    pass
+
+
+class CommitInDoubt(StoreError):
     pass
 
 
@@ -181,6 +186,17 @@ class UnsupportedEncoding(RequestError):
     status, code = 415, "unsupported_encoding"
 
 
+class IdempotencyMismatch(RequestError):
+    status, code = 422, "idempotency_key_reused"
+
+
+class Cancelled(RequestError):
+    """Its client has asked for it to be stopped, and may still be listening."""
+
+    status, code = 499, "cancelled"
+    phase = Phase.RUNNING
+
+
 class OverLimit(RequestError):
     status, code = 429, "rate_limit_exceeded"
 
@@ -197,6 +213,7 @@ class RpcError(RequestError):
     UNKNOWN_METHOD = -32601
     INVALID_PARAMS = -32602
     RESOURCE_NOT_FOUND = -32002  # before 2026-07-28, which uses INVALID_PARAMS
+    CANCELLED = -32800
     HEADER_MISMATCH = -32020
     MISSING_CAPABILITY = -32021
     UNSUPPORTED_VERSION = -32022
@@ -239,6 +256,12 @@ class Unavailable(RequestError):
 
 class QueueFull(Unavailable):
     code = "queue_full"
+
+
+class Unconfirmed(Unavailable):
+    """The store fell silent while it saved a change, which may therefore take effect."""
+
+    code = "change_unconfirmed"
 
 
 class Downloading(Unavailable):

@@ -5,9 +5,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from hostler_common.backoff import Backoff
 
@@ -18,6 +19,8 @@ T = TypeVar("T")
 IN_THREAD_BYTES = 512 * 1024
 SERVICE_BACKOFF = Backoff(0.1, 5)
 SERVICE_STABLE_SECONDS = 60
+# Work on a body holds the GIL, so more threads would only multiply the copies that it makes.
+_BODY_THREAD = ThreadPoolExecutor(1, thread_name_prefix="bodies")
 
 
 async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
@@ -97,6 +100,17 @@ class Wakeup:
             self._future.set_result(None)
 
 
+class KeyedSemaphore:
+    """A semaphore for each key. Ahead of a shared resource, it keeps one key from filling the whole line."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._in_use: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    def of(self, key: str) -> asyncio.Semaphore:
+        return self._in_use.setdefault(key, asyncio.Semaphore(self._count))
+
+
 class Tasks:
     """Background tasks that live no longer than their owner, and fail independently."""
 
@@ -145,4 +159,4 @@ async def _restart_on_error(service: Callable[[], Coroutine[Any, Any, None]]) ->
 
 async def in_thread_if_large(work: Callable[[], T], size: int) -> T:
     """Runs work in a thread if `size` is so large that it would hold up other requests."""
-    return work() if size < IN_THREAD_BYTES else await asyncio.to_thread(work)
+    return work() if size < IN_THREAD_BYTES else await asyncio.wrap_future(_BODY_THREAD.submit(work))

@@ -25,6 +25,7 @@ from hostler_master.status.history import History
 from hostler_master.status.metrics import Metrics
 from hostler_master.status.reporter import Reporter
 from hostler_master.status.traffic import Traffic
+from hostler_master.store.carry_over import carry_over_sqlite
 from hostler_master.store.store import Store
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Master:
         self.ledger_cache = LedgerCache(store, self.registry)
         self.resolver = Resolver(self.registry, self.ledger_cache)
         self.aliases = Aliases(config.models, self.ledger_cache)
-        self.homes = ToolHomes(self.registry, self.ledger_cache)
+        self.homes = ToolHomes(config, store, self.registry, self.ledger_cache)
         self.picker = ReplicaPicker(self.registry, self.resolver, self.homes)
         self.dispatcher = Dispatcher(self.resolver, self.picker, clock)
         self.declarations = Declarations(config, store, self.registry, self.ledger_cache, self.sessions)
@@ -80,7 +81,7 @@ class Master:
             self._port = port.NodePort(live, self.sessions)
         self._tasks = Tasks()
         live.listeners += [
-            lambda: self.accounts.keyring.follow(config.auth),
+            self.accounts.follow_reload,
             self.sessions.reauthenticate_all,
         ]
 
@@ -89,6 +90,7 @@ class Master:
         return self.ledger_cache.store_error or self.accounts.store_error or in_caches
 
     async def start(self) -> None:
+        await asyncio.to_thread(carry_over_sqlite, self.config, self._store)
         await self.ledger_cache.load()
         await self.accounts.start()
         await self.declarations.start()
@@ -110,6 +112,7 @@ class Master:
         await self.learning.close()
         self.ledger_cache.close()
         self.known_nodes.close()
+        self.homes.affinities.close()
         self.sessions.close()
         if self._port is not None:
             await self._port.stop()
@@ -123,3 +126,4 @@ class Master:
             for node_id in self.registry.drop_long_gone():
                 self.metrics.drop_node(node_id)
             self.feed.drop_idle()
+            self.homes.rules.review()

@@ -57,6 +57,7 @@ class ServerConfig:
     include_tools: list[str] | None = None
     exclude_tools: list[str] = field(default_factory=list)
     prefix: str = ""
+    is_stateless: bool | None = None  # whether it keeps nothing on the node's host, if its entry says
     unused: dict[str, Any] = field(default_factory=dict, repr=False)  # the keys that were not read
     place: str = field(default="", compare=False)  # the entry's path in its file
     variables: dict[str, str] = field(default_factory=dict, compare=False, repr=False)  # those filled in

@@ -28,6 +28,7 @@ _SPELLINGS = {
     "includeTools": ["includetools", "enabledtools", "allowedtools", "tools"],
     "excludeTools": ["excludetools", "disabledtools", "disallowedtools", "blockedtools"],
     "prefix": ["prefix"],
+    "stateless": ["stateless"],
     "sandboxEnabled": ["sandboxenabled"],
 }
 _MEANINGS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings}
@@ -126,6 +127,7 @@ class _EntryReader:
             include_tools=self._included(),
             exclude_tools=[name for given in self._given.get("excludeTools", []) for name in _tools(*given)],
             prefix=self._prefix(),
+            is_stateless=self._switch("stateless"),
             unused=self._unused,
             place=place,
         )

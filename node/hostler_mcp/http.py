@@ -17,6 +17,7 @@ from hostler_common.lines import LineBuffer
 from hostler_common.text import well_formed
 from hostler_mcp.definition import ServerConfig
 from hostler_mcp.errors import Answered, HttpFailure, ServerError, UnusableReply
+from hostler_mcp.raw_arguments import CallBody, fill_in
 
 CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 2
@@ -88,6 +89,7 @@ async def http_streams(
             on_end(cause)
 
     async def on_request(request: httpx2.Request) -> None:
+        fill_in(request)
         if request.method == "DELETE":  # it ends the session, and a hung server would never answer it
             request.extensions["timeout"] = httpx2.Timeout(GOODBYE_SECONDS).as_dict()
 
@@ -101,7 +103,7 @@ async def http_streams(
         if transport == "sse":
             end(str(HttpFailure(response.status_code)))
             raise ErrorStatus(HttpFailure(response.status_code))
-        if method == "POST" and {"id", "method"} <= json.loads(await response.request.aread()).keys():
+        if method == "POST" and await _asks_for_reply(response.request):
             raise ErrorStatus(await _failure(response))
 
     client = httpx2.AsyncClient(
@@ -148,6 +150,12 @@ async def _sse(url: str, client: httpx2.AsyncClient, limit: int) -> AsyncIterato
         if not deadline.expired():
             raise
         raise UnusableReply("its event stream names no endpoint; check its url and type") from None
+
+
+async def _asks_for_reply(request: httpx2.Request) -> bool:
+    return (
+        isinstance(request.stream, CallBody) or {"id", "method"} <= json.loads(await request.aread()).keys()
+    )
 
 
 async def _failure(response: httpx2.Response) -> ServerError:

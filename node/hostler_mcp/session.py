@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import httpx2
 import mcp_types
+import msgspec
 from mcp import ClientSession
 from mcp.client.subscriptions import listen
 from mcp.shared.dispatcher import CallOptions, ProgressFnT
@@ -15,6 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.inbound import NAME_BEARING_METHODS, encode_header_value, mcp_param_headers, x_mcp_header_map
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
+from hostler_common import exact_json
 from hostler_mcp.errors import (
     Answered,
     ConnectionLost,
@@ -24,6 +26,7 @@ from hostler_mcp.errors import (
     unreachable,
 )
 from hostler_mcp.http import ErrorStatus
+from hostler_mcp.raw_arguments import placeholder_for
 
 MAX_ITEMS = 50_000
 MAX_PAGES = 5_000
@@ -54,6 +57,7 @@ class McpSession:
         self.shortcut: Shortcut | None = None  # its owner may set one
         self.is_modern = client.discover_result is not None
         self.is_dead = False  # the server has forgotten it, so its owner must open another
+        self._is_stdio = transport == "stdio"
         self._can_be_forgotten = transport == "http" and not self.is_modern
         offered = client.server_capabilities
         self.capabilities = frozenset(offered.model_dump(exclude_none=True) if offered else ())
@@ -97,13 +101,17 @@ class McpSession:
     ) -> dict[str, Any]:
         """`input_schema` is that of a tool that is called, as it may ask for arguments in headers."""
         options, params = self._addressed(method, params, client_capabilities)
-        if self.is_modern and input_schema and isinstance(arguments := params.get("arguments"), dict):
-            options["headers"] |= mcp_param_headers(x_mcp_header_map(input_schema), arguments)
+        arguments = params.get("arguments")
+        if self.is_modern and input_schema and not self._is_stdio:
+            options["headers"] |= _mirrored_headers(input_schema, arguments)
         if on_progress is not None:
             options["on_progress"] = on_progress
         try:
             if method == "tools/call" and on_progress is None and self.shortcut and self.shortcut.is_open:
                 return await self._take_shortcut(self.shortcut, method, params)
+            if isinstance(arguments, msgspec.Raw) and not self._is_stdio:
+                with placeholder_for(arguments) as placeholder:
+                    return await self._send(method, {**params, "arguments": placeholder}, options)
             return await self._send(method, params, options)
         except (NotReceived, ConnectionLost):
             self.is_dead = True
@@ -171,6 +179,17 @@ class McpSession:
             return await self._dispatcher.send_raw_request(method, params, options)
         except MCPError as error:
             raise translated(error) from None
+
+
+def _mirrored_headers(input_schema: Mapping[str, Any], arguments: Any) -> dict[str, str]:
+    names = x_mcp_header_map(input_schema)
+    if not isinstance(arguments, msgspec.Raw):
+        return mcp_param_headers(names, arguments or {})
+    values = {}
+    for path, name in names.items():
+        with suppress(ValueError):  # The server refuses what cannot be read.
+            values[name] = msgspec.json.decode(exact_json.scalar_at(arguments, path))
+    return mcp_param_headers({(name,): name for name in values}, values)
 
 
 def modern_meta(version: str, client_capabilities: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import msgspec
@@ -15,6 +16,7 @@ from hostler_common.errors import (
     BackendFailed,
     BadRequest,
     Blame,
+    Cancelled,
     ConfigError,
     Forbidden,
     Phase,
@@ -29,23 +31,26 @@ from hostler_common.rpc import route_pb2
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.multiplexer import Stream
-from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
+from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of, tool_client
 from hostler_common.rpc.selection import MAX_LEARNED_BYTES
 from hostler_common.spec.hub import Reference
 from hostler_common.tasks import Tasks, in_thread_if_large
 from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.downloads.downloads import resolve
+from hostler_node.inference.batch.runner import answer_in_parts
 from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.relay import Relay
 from hostler_node.inference.translators import TRANSLATORS
 from hostler_node.models.model import EngineModel, Model
 from hostler_node.scheduling.runner import Runner
+from hostler_node.tools.cancellation import Cancellable
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.learner import Learner
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.toolbox import Toolbox
 from hostler_node.watcher import Watcher
 from hostler_node.wire.exchange import Exchange
+from hostler_node.wire.master_exchange import MasterExchange
 
 log = logging.getLogger("hostler.node")
 
@@ -71,10 +76,12 @@ class Handler:
         self._learner = Learner()
         self._toolbox = Toolbox(limits, hosts, ranker, self._learner)
         self._requests = Tasks()
+        self._cancellable = Cancellable()
         self._budget = BodyBudget(limits, "node")
         self._operations: dict[str, Callable[[Exchange], Awaitable[None]]] = {
             "infer": self._infer,
             **dict.fromkeys(TOOL_OPERATIONS, self._use_tools),
+            "cancel": self._cancel,
             "load": self._load,
             "unload": self._unload,
             "read_log": self._read_log,
@@ -92,7 +99,7 @@ class Handler:
     def accept(self, link: Link, stream: Stream) -> None:
         if stream.cancelled:
             return
-        exchange = Exchange(link, stream, self._budget)
+        exchange = MasterExchange(link, stream, self._budget)
         task = self._requests.spawn(self._answer(exchange))
 
         def on_change() -> None:
@@ -115,7 +122,7 @@ class Handler:
     async def close(self) -> None:
         await self._requests.close()
 
-    async def _answer(self, exchange: Exchange) -> None:
+    async def _answer(self, exchange: MasterExchange) -> None:
         request, began = exchange.request, time.monotonic()
         operation = operation_of(request)
         try:
@@ -139,11 +146,24 @@ class Handler:
             }
             log_request(log, request.infer.path or operation, fields)
 
-    async def _perform(self, exchange: Exchange, operation: str) -> None:
+    async def _perform(self, exchange: MasterExchange, operation: str) -> None:
         if (answer := self._operations.get(operation)) is None:
             raise BadRequest("this node does not know the operation")
-        await exchange.read_body(self._body_limit(operation))
-        await answer(exchange)
+        with self._cancellation_of(exchange, operation):
+            await exchange.read_body(self._body_limit(operation))
+            await answer(exchange)
+
+    def _cancellation_of(self, exchange: MasterExchange, operation: str) -> AbstractContextManager[None]:
+        if operation not in TOOL_OPERATIONS or not (cancel_id := tool_client(exchange.request).cancel_id):
+            return nullcontext()
+        task = asyncio.current_task()
+        assert task is not None
+
+        def cancel() -> None:
+            exchange.fail(Cancelled("the client has cancelled the request"))
+            task.cancel()
+
+        return self._cancellable.running(cancel_id, cancel)
 
     def _body_limit(self, operation: str) -> int:
         if operation == "infer":
@@ -152,6 +172,10 @@ class Handler:
 
     async def _use_tools(self, exchange: Exchange) -> None:
         await self._toolbox.answer(exchange, self._model_for(exchange.request))
+
+    async def _cancel(self, exchange: Exchange) -> None:
+        self._cancellable.cancel(exchange.request.cancel.cancel_id)
+        await exchange.send_json(b"{}")
 
     async def _load(self, exchange: Exchange) -> None:
         await self.load(self._model_for(exchange.request), exchange.trailer)
@@ -202,7 +226,8 @@ class Handler:
             hosts = self._live.config.models.media_hosts
             await in_thread_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
         try:
-            await relay.answer(TRANSLATORS)
+            if not (request.infer.may_be_batch and await answer_in_parts(relay, TRANSLATORS)):
+                await relay.answer(TRANSLATORS)
         except RequestError as error:
             is_about_the_model = error.blame is not Blame.REQUEST and not isinstance(error, QueueFull)
             has_run = error.phase is Phase.RUNNING

@@ -21,6 +21,7 @@ from hostler_node.models.scan import Scan
 from hostler_node.scheduling.residents import Resident
 from hostler_node.scheduling.runner import Runner
 from hostler_node.system.digest import digest
+from hostler_node.tools.copies import are_stateless, tools_digest
 from hostler_node.tools.hosts.base import errors_by_place
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.watcher import Watcher
@@ -126,6 +127,8 @@ def _describe_model(
         tool_errors={name[:200]: error[:500] for name, error in islice(tool_errors.items(), MAX_TOOL_ERRORS)},
         toolsets=[model.name] if model.tools.toolset_digest else model.tools.toolsets,
         toolset_digest=model.tools.toolset_digest,
+        tools_digest=tools_digest(model, scan.models) if model.tools.enabled else "",
+        tools_are_stateless=are_stateless(model, scan.models),
         mcp_capabilities=tools.capabilities if tools else [],
         capabilities=model.capabilities,
         created=model.created,

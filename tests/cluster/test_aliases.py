@@ -74,15 +74,15 @@ def test_a_list_falls_back_from_a_full_queue_and_from_no_replica_but_tools_never
     node = fleet.node("a", {"big": fleet.with_tools(parallelrequests=1)}, limits={"max_queue": 1})
     fleet.node("b", {"small": fleet.with_tools()})
     assert content(master.chat("big")) == "a" and master.chat("big", status=400).status_code == 400
-    waiting = [fleet.later(master.chat, "big", {"gate": "go"}, "a", tag="held") for _ in range(2)]
-    fleet.wait_for("request", 2, tag="held")
+    waiting = [fleet.later(master.chat, "big", {"gate": "go"}, "a", tag="held")]
+    fleet.wait_for("request", tag="held")
     waiting += [fleet.later(master.chat, "big") for _ in range(2)]
     overflow = until(lambda: next((each.result() for each in waiting if each.done()), None))
     assert (content(overflow), overflow.json()["model"]) == ("b", "big")
     record = master.record_of(overflow)
     assert record["model"] == "small" and master.used("inference")[0] == 3
     fleet.open("go")
-    assert sorted(content(each.result()) for each in waiting) == ["a", "a", "a", "b"]
+    assert sorted(content(each.result()) for each in waiting) == ["a", "a", "b"]
 
     node.stop()
     assert content(master.chat("big")) == "b" and master.try_call("big", "echo").status_code == 503

@@ -4,12 +4,14 @@ import json
 import os
 import signal
 import time
+from contextlib import ExitStack
 
 import pytest
 
 from tests.support import wire
+from tests.support.fleet import tool, toolset
 from tests.support.processes import Forked, until
-from tests.support.router import bearer, chat_body, content
+from tests.support.router import bearer, chat_body, content, rpc_request
 
 ONE_SLOT = {"parallelrequests": 1}
 MB = 2**20
@@ -20,12 +22,12 @@ def test_requests_beyond_the_slots_wait_on_the_node_within_its_limits(fleet, mod
     router = fleet.standalone({"M": model}, limits={"max_queue": 2})
     content(router.chat("M"))
     replies = [fleet.later(router.chat, "M", {"gate": "end"}) for _ in range(40)]
-    until(lambda: sum(reply.done() for reply in replies) == 36)
+    until(lambda: sum(reply.done() for reply in replies) == 37)
     router.row(queued=2)
-    fleet.wait_for("request", 3)
-    assert len(fleet.events("request")) == 1 + 2
+    fleet.wait_for("request", 2)
+    assert len(fleet.events("request")) == 1 + 1
     fleet.open("end")
-    assert sorted(reply.result().status_code for reply in replies) == [200] * 4 + [503] * 36
+    assert sorted(reply.result().status_code for reply in replies) == [200] * 3 + [503] * 37
 
 
 def test_koboldcpp_is_never_sent_more_than_it_can_queue(fleet):
@@ -49,7 +51,7 @@ def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node
     model = fleet.with_tools(host="llama", **ONE_SLOT)
     master, first = fleet.cluster({"M": model})
     replies = [fleet.later(master.chat, "M", {"gate": "end"}, "done") for _ in range(5)]
-    master.row(queued=3)
+    master.row(queued=4)
     assert master.call_json("M", "S_whoami")["node"] == "a"
     assert master.post("/v1/messages/count_tokens", {"model": "M"}).is_success
     fleet.node("b", {"M": model})
@@ -62,7 +64,7 @@ def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node
 @pytest.mark.parametrize("refusal", ["queue full", "cannot load", "cannot fit", "hung up"])
 def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
     models = {
-        "M": {**ONE_SLOT, "router_pinned": True},
+        "M": {"parallelrequests": 2, "router_pinned": True},
         "bad": {"router_extra_args": ["--no-flash-attn"], "router_gpus": 0},
         "big": {},
     }
@@ -113,6 +115,71 @@ def test_real_growth_stays_within_one_and_a_half_budgets(fleet, role, size):
         connection.close()
     growth = [router.memory()[1] - earlier for router, earlier in zip(routers, before, strict=True)]
     assert max(growth) <= 1.5 * budget
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    "arguments", [[0.5] * (6 * MB // 5), [{"a": 1}] * (6 * MB // 10)], ids=["numbers", "objects"]
+)
+def test_calls_to_an_http_server_stay_within_the_budget_whatever_their_shape(fleet, arguments):
+    router = fleet.standalone({"M": fleet.with_tools(fleet.http_server())}, limits={"memory_budget_mb": 64})
+    router.call("M", "echo")
+    before, _ = router.memory()
+    call = rpc_request("tools/call", {"name": "wait", "arguments": {"gate": "never", "data": arguments}})[0]
+    with ExitStack() as calls:
+        for _ in range(3):
+            calls.enter_context(wire.send(router, call, "/router/mcp?model=M", "admin"))
+        fleet.wait_for("tool", 3, name="wait")
+    assert router.memory()[1] - before <= 1.5 * 64
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("path", "text", "count", "status"),
+    [
+        ("/api/chat", "🐴" + "word\n" * (14 * MB // 6), 1, 200),
+        ("/v1/chat/completions", "🐴" + "word\n" * (14 * MB // 6), 1, 200),
+        ("/api/chat", "word " * 200, 14_000, 200),
+        ("/api/chat", "a", 300_000, 413),
+    ],
+    ids=["one message", "passed on", "many messages", "too many values"],
+)
+def test_a_large_chat_stays_within_the_budget_whatever_its_shape(fleet, path, text, count, status):
+    router = fleet.standalone({"M": {"mmproj": fleet.weights("eyes")}}, limits={"memory_budget_mb": 64})
+    content(router.chat("M"))
+    before, _ = router.memory()
+    messages = [{"role": "user", "content": text}] * count + [{"role": "user", "images": ["AAAA"]}]
+    assert router.post(path, {"model": "M", "messages": messages}).status_code == status
+    assert router.memory()[1] - before <= 1.5 * 64
+
+
+def test_json_that_would_be_built_is_refused_past_half_a_million_values(fleet):
+    router, many = fleet.standalone({"M": fleet.with_tools()}), [0] * 600_000
+    for reply in (
+        router.mcp("M", "tools/call", {"name": "echo", "_meta": {"a": many}}),
+        router.mcp("M", "prompts/get", {"name": "a", "arguments": {"a": many}}),
+        router.post("/router/mcp?model=M", many, headers=bearer("admin")),
+        router.admin("tools/select", model="M", query="a", history=many),
+        router.http.request("GET", "/ping", json=many),
+    ):
+        assert reply.status_code == 413
+    assert (
+        router.call("M", "whoami", {"a": many})
+        and router.post("/v1/completions", {"model": "M", "prompt": many}).is_success
+    )
+
+
+@pytest.mark.processes
+def test_an_edit_frees_the_server_that_it_replaces(fleet):
+    tools = [tool(f"tool{number}", "words " * 100) for number in range(4000)]
+    server, router = fleet.server(tools=[*tools, tool("environment")]), fleet.standalone()
+    sizes = []
+    for edit in map(str, range(12)):
+        server["definition"]["env"] = {"EDIT": edit}
+        router.write_model("dev.mcp.json", toolset(server))
+        until(lambda edit=edit: f'EDIT\\": \\"{edit}\\"' in router.try_call("dev", "environment").text)
+        sizes.append(router.memory()[0])
+    assert min(sizes[-3:]) - max(sizes[2:4]) < 15, sizes
 
 
 def test_a_node_keeps_to_its_own_budget(fleet):

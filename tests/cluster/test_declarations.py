@@ -220,14 +220,14 @@ def test_a_rollout_under_load_fails_no_request_and_one_that_cannot_load_changes_
         return content(master.chat("M", WEIGHTS, {"pause": 0.03}, prompt=str(number)))
 
     master, *_ = start(names)
-    master.apply("M", weights=ONE, replicas=replicas, parallel=1)
+    master.apply("M", weights=ONE, replicas=replicas, parallel=2)
     with steady(*[chat] * 4) as outcomes:
         with master.stream("M", "the old backend outlasts the trial", {"gate": "never"}):
-            stopped = master.apply("M", weights=BROKEN, replicas=replicas, parallel=1)
+            stopped = master.apply("M", weights=BROKEN, replicas=replicas, parallel=2)
             assert "the rollout has stopped" in stopped["error"] and "error loading model" in stopped["error"]
             outcomes.await_more(10)
         assert set(outcomes) == {"one-Q1_0.gguf"}
-        row = master.apply("M", weights=TWO, replicas=replicas, parallel=1)
+        row = master.apply("M", weights=TWO, replicas=replicas, parallel=2)
     assert set(outcomes) == {"one-Q1_0.gguf", "two-Q2_0.gguf"} and outcomes[-1] == "two-Q2_0.gguf"
     assert {node["version"] for node in row["nodes"]} == {row["version"]}
     assert {(each["public_id"], *each["aliases"]) for each in master.rows()} == {("M",)}

@@ -226,13 +226,12 @@ def test_an_image_for_a_text_model_is_refused_and_loads_nothing(router, model, p
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_kobold_takes_a_list_of_one_prompt_and_what_makes_it_throw_is_a_400(router, stream):
+def test_kobold_takes_a_list_of_prompts_and_what_makes_it_throw_is_a_400(router, stream):
     def complete(**fields):
         return router.post("/v1/completions", {"model": "K", "stream": stream, **fields})
 
-    assert "solo" in complete(prompt=["hi"]).text
+    assert "solo" in complete(prompt=["hi"]).text and complete(prompt=["a", "b"]).text.count("solo") == 2
     for fields in (
-        {"prompt": ["a", "b"]},
         {"prompt": [1]},
         {"prompt": None},
         {"prompt": "hi", "negative_prompt": 1},
@@ -241,13 +240,14 @@ def test_kobold_takes_a_list_of_one_prompt_and_what_makes_it_throw_is_a_400(rout
     assert router.row(public_id="K", leases=0, resting=False)["loads"] == 1
 
 
-def test_a_hang_up_on_kobold_aborts_that_request_and_no_other(router, shared_fleet):
-    staying = shared_fleet.later(router.chat, "K", {"gate": "end"}, "done", tag="stays")
-    shared_fleet.wait_for("request", tag="stays")
+def test_a_hang_up_on_kobold_aborts_that_request_and_no_other(fleet):
+    router = fleet.standalone({"K": {"backend_mode": "kobold", "parallelrequests": 2}})
+    staying = fleet.later(router.chat, "K", {"gate": "end"}, "done", tag="stays")
+    fleet.wait_for("request", tag="stays")
     with wire.send(router, chat_body("K", {"gate": "never"}, tag="leaves")):
-        shared_fleet.wait_for("request", tag="leaves")
-    shared_fleet.wait_for("hang_up", tag="leaves")
-    shared_fleet.open("end")
+        fleet.wait_for("request", tag="leaves")
+    fleet.wait_for("hang_up", tag="leaves")
+    fleet.open("end")
     assert content(staying.result()) == "done"
 
 

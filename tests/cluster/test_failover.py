@@ -18,7 +18,7 @@ SILENCE = 3  # In most tests, a node is down after this many seconds.
 
 def three_nodes(fleet):
     master = fleet.master()
-    nodes = [fleet.node(name, {"M": fleet.with_tools()}) for name in "abc"]
+    nodes = [fleet.node(name, {"M": fleet.with_tools(fleet.server(stateless=True))}) for name in "abc"]
     for node in nodes:
         master.admin("load", model="M", node_id=node.name)
     return master, nodes
@@ -193,20 +193,23 @@ def test_the_connections_of_a_node_that_fell_silent_are_closed_once_it_is_back(f
 
 
 @pytest.mark.processes
-def test_a_tool_call_moves_when_its_node_dies_before_all_of_it_was_sent(fleet):
-    master, home = fleet.cluster({"M": fleet.with_tools()})
+@pytest.mark.parametrize("is_stateless", [True, False])
+def test_a_tool_call_whose_node_dies_before_all_of_it_was_sent_moves_or_gets_503(fleet, is_stateless):
+    models = {"M": fleet.with_tools(fleet.server(stateless=is_stateless))}
+    master, home = fleet.cluster(models)
     master.call("M", "echo")
-    fleet.node("b", {"M": fleet.with_tools()})
+    fleet.node("b", models)
     suspend(home.process.pid)
     # Larger than a stream's credit, so its end cannot leave the master while the node is paused.
-    call = fleet.later(master.call_json, "M", "whoami", {"tag": "unsent", "padding": "x" * 2 * WINDOW})
+    call = fleet.later(master.try_call, "M", "whoami", {"tag": "unsent", "padding": "x" * 2 * WINDOW})
     until(lambda: master.rows(node_id="a", leases=1) or call.done())
     home.stop(signal.SIGKILL)
-    assert call.result()["node"] == "b" and len(fleet.events("tool", tag="unsent")) == 1
+    assert call.result().status_code == (200 if is_stateless else 503)
+    assert [event["node"] for event in fleet.events("tool", tag="unsent")] == ["b"] * is_stateless
 
 
 def test_a_tool_call_moves_when_the_backend_at_its_home_cannot_start(fleet):
-    model = fleet.with_tools(host="llama")
+    model = fleet.with_tools(fleet.server(stateless=True), host="llama")
     master, home = fleet.cluster({"M": model})
     master.call("M", "S_echo")
     fleet.node("b", {"M": model})

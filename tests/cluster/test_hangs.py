@@ -66,7 +66,8 @@ def test_a_slow_prompt_is_no_hang_and_nor_is_a_pause_of_the_node(fleet):
 
 
 def test_a_tool_call_on_a_frozen_backend_runs_once_and_later_calls_move(fleet):
-    master, _ = fleet.replicas("ab", {"M": fleet.with_tools(host="llama")}, load="M", limits=QUICK)
+    model = fleet.with_tools(fleet.server(stateless=True), host="llama")
+    master, _ = fleet.replicas("ab", {"M": model}, load="M", limits=QUICK)
     call = fleet.later(master.call_json, "M", "S_wait", {"gate": "end"})
     home = fleet.wait_for("tool")["node"]
     frozen = freeze(fleet.wait_for("start", node=home))
@@ -87,9 +88,8 @@ def test_a_server_that_stops_reading_gets_a_bounded_buffer_is_reported_and_is_re
     # The report lasts only until the restart, which may come before the last of these calls.
     reported = fleet.later(until, lambda: master.rows()[0]["tool_errors"])
     replies = [master.try_call("M", "echo", {"padding": "x" * 1_900_000}) for _ in range(40)]
-    assert [reply.status_code for reply in replies[:5]] == [504] * 4 + [503] and "yet to read" in replies[
-        4
-    ].text
+    assert [reply.status_code for reply in replies[:4]] == [504] * 3 + [503]
+    assert "yet to read" in replies[3].text
     assert node.memory()[1] - before < 30
     assert "stopped answering" in reported.result()["S"]
     until(lambda: master.try_call("M", "echo").is_success)

@@ -126,7 +126,7 @@ def test_a_reset_takes_effect_at_once_and_mends_a_damaged_store(master):
 
 @pytest.mark.processes
 def test_it_waits_for_its_step_and_outlives_the_node_and_the_master(fleet):
-    models = {"M": fleet.with_tools(fleet.server(tools=TOOLS))}
+    models = {"M": fleet.with_tools(fleet.server(tools=TOOLS, stateless=True))}
     master = fleet.master(ranking={"publish_every": "100ms"})
     first = fleet.node("a", models, ranking={"learn": True})
     for dish in ("pie", "tart", "cider", "sauce", "crumble"):

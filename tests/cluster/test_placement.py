@@ -32,9 +32,11 @@ def test_lasting_saturation_spills_to_a_further_replica(fleet):
         fleet.node(name, {"M": {"parallelrequests": 1}})
     fleet.later(master.chat, "M", {"gate": "end"})
     first = fleet.wait_for("request")["node"]
-    assert content(master.chat("M")) == first  # a brief queue is cheaper than a load
-    until(lambda: content(master.chat("M", prompt=str(time.time()))) != first)
+    queued = fleet.later(master.chat, "M")
+    master.row(node_id=first, leases=2)  # a brief queue is cheaper than a load
+    until(lambda: fleet.later(master.chat, "M", prompt=str(time.time())) and len(fleet.loads()) == 2)
     fleet.open("end")
+    assert content(queued.result()) == first
 
 
 def test_turns_of_a_conversation_return_to_their_replica(fleet):
@@ -53,7 +55,7 @@ def test_turns_of_a_conversation_return_to_their_replica(fleet):
 def test_tool_calls_stay_at_home_while_it_is_up_and_only_go_where_mcp_is_on(fleet):
     master, model = fleet.master(), fleet.with_tools()
     fleet.node("off", {"M": {**model, "mcp_enabled": False}})
-    home = fleet.node("m", {"M": model})
+    fleet.node("m", {"M": model})
     assert master.call_json("M", "whoami")["node"] == "m"
     for name in "az":
         fleet.node(name, {"M": model})
@@ -62,9 +64,9 @@ def test_tool_calls_stay_at_home_while_it_is_up_and_only_go_where_mcp_is_on(flee
     assert [master.call_json("M", "whoami")["calls"] for _ in range(5)] == [2, 3, 4, 5, 6]
     until(lambda: len(master.ids()) == 4)
     assert set(master.ids().values()) == {"M"}
-    home.stop()
+    master.admin("drain", node_id="m")
     moved = master.call_json("M", "whoami")["node"]
-    home.start()
+    master.admin("resume", node_id="m")
     assert moved in "az" and {master.call_json("M", "whoami")["node"] for _ in range(5)} == {moved}
 
 

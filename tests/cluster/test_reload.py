@@ -25,12 +25,13 @@ def hang_up(router):
 
 
 @pytest.mark.processes
-def test_sighup_applies_keys_limits_and_origins_and_drops_nothing(fleet):
+def test_sighup_applies_keys_limits_and_origins_and_drops_only_a_removed_keys_requests(fleet):
     secret = fleet.home / "inference.key"
     secret.write_text(KEYS["inference"])
     router = fleet.standalone({"M": fleet.with_tools()}, env={"HOSTLER_INFERENCE_TOKEN_FILE": str(secret)})
-    running = fleet.later(router.chat, "M", {"gate": "end"}, "done")
-    fleet.wait_for("request")
+    running = fleet.later(router.chat, "M", {"gate": "end"}, "done", key=router.add_key("ann"))
+    of_the_old_key = fleet.later(router.chat, "M", {"gate": "end"})
+    fleet.wait_for("request", 2)
     assert router.call_json("M", "whoami")["calls"] == 1
     secret.write_text("new-inference-key\r\n")
     origin = {"Origin": "https://app.example"}
@@ -45,6 +46,7 @@ def test_sighup_applies_keys_limits_and_origins_and_drops_nothing(fleet):
     assert router.chat("M").status_code == 401 and router.chat("M", key="new-inference-key").is_success
     assert router.chat("M", key="new-inference-key", padding="x" * 20_000).status_code == 413
     assert router.mcp("M", "ping", headers=origin).headers["access-control-allow-origin"] == origin["Origin"]
+    assert of_the_old_key.result().json()["error"]["code"] == "key_revoked"
     fleet.open("end")
     assert content(running.result()) == "done" and fleet.loads() == ["M"]
     assert router.call_json("M", "whoami")["calls"] == 2

@@ -46,6 +46,7 @@ ROUTES = {
         (ADMIN, True, "POST /router/v1/load, POST /router/v1/unload, POST /router/v1/forget"),
         (ADMIN, True, "POST /router/v1/disable, POST /router/v1/enable, POST /router/v1/reload"),
         (ADMIN, True, "POST /router/v1/drain, POST /router/v1/resume, DELETE /router/v1/learning/{name}"),
+        (ADMIN, True, "POST /router/v1/move-tools"),
         (ADMIN, False, "GET /router/v1/keys, POST /router/v1/keys"),
         (ADMIN, False, "DELETE /router/v1/keys/{name}, POST /router/v1/keys/{name}/rotate"),
         (ADMIN, False, "GET /router/v1/declarations, GET /router/v1/declarations/{name}"),

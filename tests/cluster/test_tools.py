@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from hostler_node.engines.llama_cpp.result_relay import MARK
 from tests.support import wire
 from tests.support.fleet import TOOL_HOSTS, tool
 from tests.support.processes import until
@@ -30,7 +31,7 @@ def test_large_integers_survive_as_argument_result_and_id(master, host, modern):
     numbers = {"a": 9007199254740993, "b": 2**70}
     reply = master.try_call(host, named(host, "echo"), numbers, id=2**70, modern=modern).json()
     assert reply["id"] == 2**70 and json.loads(reply["result"]["content"][0]["text"]) == numbers
-    assert reply["result"].get("structuredContent") == (None if host == "llama" else numbers)
+    assert reply["result"]["structuredContent"] == numbers
 
 
 def test_a_stdio_server_of_the_node_gets_and_gives_every_digit(fleet):
@@ -43,9 +44,42 @@ def test_a_stdio_server_of_the_node_gets_and_gives_every_digit(fleet):
     assert router.call("M", "echo", {"nan": True})["extra"] is None
 
 
+@every_host
+def test_images_are_kept(master, host):
+    assert master.call(host, named(host, "image"))["content"][0]["mimeType"] == "image/png"
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_llama_server_loses_no_part_of_a_result_and_no_text_can_pose_as_one(fleet, sandbox):
+    parts = [{"type": "text", "text": "é"}, {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}]
+    results = {
+        "mixed": {"content": parts, "structuredContent": {"a": 1}},
+        "void": {"content": []},
+        "posing": {"content": [{"type": "text", "text": MARK + '{"result": {"content": []}}'}]},
+    }
+    server = fleet.server(tools=[tool(name, gives=result) for name, result in results.items()])
+    router = fleet.standalone({"M": fleet.with_tools(server, host="llama")}, mcp={"sandbox": sandbox})
+    assert {name: router.call("M", f"S_{name}") for name in results} == results
+
+
+def test_progress_from_a_real_fastmcp_server_arrives(fleet):
+    script = """
+import fastmcp
+server = fastmcp.FastMCP()
+@server.tool
+async def work(context: fastmcp.Context) -> str:
+    await context.report_progress(1.0, 2.5)
+    return "done"
+server.run(show_banner=False)
+"""
+    server = {"name": "S", "definition": {"command": sys.executable, "args": ["-c", script]}}
+    router = fleet.standalone({"M": fleet.with_tools(server)}, limits={"tool_start_timeout": 60})
+    reply = router.mcp("M", "tools/call", {"name": "work", "_meta": {"progressToken": 1}})
+    assert '"progress":1,"total":2.5' in reply.text and "done" in reply.text
+
+
 @lossless_hosts
-def test_images_and_a_servers_own_errors_are_kept(master, host):
-    assert master.call(host, "image")["content"][0]["mimeType"] == "image/png"
+def test_a_servers_own_errors_are_kept(master, host):
     assert master.try_call(host, "refuse").json()["error"]["code"] == -32602
 
 

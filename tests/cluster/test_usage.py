@@ -64,6 +64,61 @@ def test_a_cancelled_stream_is_estimated(master):
     assert master.used("bob") == (1, record["prompt_tokens"], record["completion_tokens"], 0)
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/api/chat"])
+def test_a_cut_stream_is_counted_by_the_engines_running_counts(fleet, path):
+    router = fleet.router("solo", "standalone", {"M": {}})
+    router.behave(total_slots=2)
+    messages = [{"role": "user", "content": json.dumps([*"abc", {"gate": "never"}])}]
+    body = {"model": "M", "messages": messages, "stream": True, "padding": "word " * 400}
+    with router.start().http.stream("POST", path, json=body, headers=bearer("inference")) as reply:
+        assert "timings" not in next(line for line in reply.iter_lines() if '"c"' in line)
+    assert not router.record_of(reply)["tokens_estimated"] and router.used("inference") == (1, 7, 3, 0)
+
+
+def test_a_client_that_leaves_before_the_reply_pays_for_its_prompt_unless_it_was_still_waiting(fleet):
+    router = fleet.standalone({"M": {"parallelrequests": 1}})
+    ann, bob = (router.add_key(name, tokens_per_day=100) for name in ("ann", "bob"))
+    body = chat_body("M", {"gate": "never"}, padding="漢" * 20_000)
+    with wire.send(router, body, role=ann):
+        fleet.wait_for("request")
+        with wire.send(router, body, role=bob):
+            router.row(queued=1)
+        assert_used(router, "bob", (1, 0, 0, 0))
+    assert until(lambda: router.used("ann")[1]) == pytest.approx(20_000, rel=0.1)
+    assert [router.chat("M", key=key).status_code for key in (ann, bob)] == [429, 200]
+
+
+def test_removing_a_key_from_the_yaml_moves_no_usage(fleet):
+    router = fleet.standalone({"M": {}}, auth={"inference_keys": ["first-key", "second-key"]})
+    for keys, is_restart in (
+        (["second-key"], False),
+        (["third-key", "second-key"], False),
+        (["third-key"], True),
+    ):
+        router.edit(auth={"inference_keys": keys})
+        if is_restart:
+            router.stop()
+            router.start()
+        router.admin("reload").raise_for_status()
+        assert all(router.chat("M", key=key).is_success for key in keys)
+    assert {row["key"]: row["requests"] for row in router.listed("usage")} == {
+        "inference-2": 2,
+        "inference-3": 2,
+    }
+
+
+@pytest.mark.parametrize("deleted", ["router-store/hostler.db", "router-store"])
+def test_a_store_that_is_deleted_under_a_running_master_loses_nothing(fleet, deleted):
+    router = fleet.standalone({"M": {}})
+    router.chat("M", key=router.add_key("ann"))
+    router.stop()
+    path = router.start().folder / deleted
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    router.stop()
+    assert router.start().used("ann") == (1, 7, 1, 0)
+    assert (router.folder / "router-store/hostler.db").stat().st_mode & 0o777 == 0o600
+
+
 def test_each_tool_call_counts_and_a_refused_request_spends_nothing(master):
     key = master.add_key("cy")
     calls = [rpc_request("tools/call", {"name": name})[0] for name in ("echo", "echo", "fail", "missing")]

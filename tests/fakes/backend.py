@@ -3,6 +3,7 @@
 A request's `script` lists the steps of its reply: a string is a token, {"gate": NAME} waits,
 {"pause": SECONDS} sleeps, {"flood": N} sends N tokens of 64 kB, {"weights": true} names the weights' file,
 {"log": TEXT} prints a line, {"print": SECONDS} floods the output, and {"die": true} ends the process.
+{"context_is_full": true} fails it as llama-server does.
 {"try": PAIRS} answers with those of these attempts that its sandbox allows.
 In a stream, {"call": NAME, "arguments": TEXT} calls a tool; a number for NAME picks one of the request's.
 A client that cannot send `script` may give it as its last message. Tools' results are repeated back.
@@ -29,6 +30,9 @@ from stage import Stage
 
 stage = Stage(sys.argv.pop(1))
 PROMPT_TOKENS = 7
+CONTEXT_IS_FULL = {
+    "error": {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}
+}
 STUBBORN = "import signal, time; signal.signal(15, signal.SIG_IGN); print(flush=True); time.sleep(600)"
 
 
@@ -211,6 +215,8 @@ class Handler(BaseHTTPRequestHandler):
                 print(step["log"], flush=True)
             elif "print" in step:
                 stage.flood(b"retry\n", step["print"], sys.stderr.buffer)
+            elif "context_is_full" in step:
+                yield CONTEXT_IS_FULL
             elif "die" in step:
                 os._exit(9)
 
@@ -238,12 +244,15 @@ class Handler(BaseHTTPRequestHandler):
             for number, token in enumerate(self.tokens(), 1):
                 if number == 1:
                     yield chunk({"role": "assistant", "content": None})
-                yield chunk({"content": token})
+                if token is CONTEXT_IS_FULL:
+                    yield event(token)
+                    return
+                running = {"timings": timings(number)} if self.body.get("timings_per_token") else {}
+                yield chunk({"content": token}, **running)
             calls = list(self.call_deltas())
             yield from map(chunk, calls)
             finish = "tool_calls" if calls else "stop"
-            timings = {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": number}
-            last = {"timings": timings} if self.sends_timings else {}
+            last = {"timings": timings(number)} if self.sends_timings else {}
             if self.body.get("stream_options", {}).get("include_usage"):
                 yield chunk({}, finish)
                 yield event(
@@ -255,6 +264,9 @@ class Handler(BaseHTTPRequestHandler):
             if gate := self.body.get("gate_after_done"):  # a real server's gap here is a moment long
                 stage.wait(gate, self.hung_up)
 
+        def timings(number):
+            return {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": number}
+
         def usage(number):
             counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": number}
             return {"usage": {**counts, "total_tokens": PROMPT_TOKENS + number}}
@@ -263,7 +275,9 @@ class Handler(BaseHTTPRequestHandler):
         head = {"id": "chatcmpl-1", "created": 1, "model": self.model}
         if self.body.get("stream"):
             return self.stream(chunks())
-        content = "".join(pieces := list(self.tokens()))
+        if CONTEXT_IS_FULL in (pieces := list(self.tokens())):
+            return self.reply(500, CONTEXT_IS_FULL)
+        content = "".join(pieces)
         message = {"role": "assistant", "content": content, **message_extras}
         said = {"message": message} if is_chat else {"text": content}
         choice = {"index": 0, **said, "finish_reason": "stop"}

@@ -1,6 +1,7 @@
 """llama-server as it was seen to behave, quirks included, with no model behind it."""
 
 import json
+import math
 import os
 import sys
 import threading
@@ -27,10 +28,11 @@ if "--list-devices" in sys.argv:
         print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
-from backend import Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
+from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
 
 ready = threading.Event()
 tools = {}
+prompts = {}  # the tokens of each running request
 
 
 def error(code, message, kind):
@@ -70,7 +72,8 @@ class Llama(Handler):
         if self.path == "/health":
             return self.reply(200, {"status": "ok"})
         if self.path == "/props":
-            return self.reply(200, {"total_slots": stage.behaviour.get("total_slots")})
+            slots, settings = stage.behaviour.get("total_slots"), {"n_ctx": stage.behaviour.get("n_ctx", 0)}
+            return self.reply(200, {"total_slots": slots, "default_generation_settings": settings})
         if self.path == "/tools":
             return self.reply(*(self.call_tool() if self.command == "POST" else self.list_tools()))
         self.record_request()
@@ -85,11 +88,14 @@ class Llama(Handler):
     def infer(self):
         match self.path, self.body.get("stream"):
             case "/v1/chat/completions" | "/v1/completions", _:
-                self.complete()
+                self.complete_within_context()
             case "/v1/embeddings", _ if "--embeddings" not in sys.argv:
                 self.reply(*error(501, "This server does not support embeddings", "not_supported_error"))
             case "/v1/embeddings", _:
-                data = [{"object": "embedding", "index": 0, "embedding": [0.25, -0.5]}]
+                inputs = self.body["input"] if isinstance(self.body.get("input"), list) else [""]
+                data = [
+                    {"object": "embedding", "index": n, "embedding": [0.25, -0.5]} for n in range(len(inputs))
+                ]
                 self.reply(200, {"model": self.body.get("model"), "object": "list", "data": data})
             case "/v1/responses" | "/v1/messages", True:
                 key = "response" if self.path == "/v1/responses" else "message"
@@ -101,6 +107,21 @@ class Llama(Handler):
                 self.reply(200, {"model": self.model, "path": path})
             case _:
                 self.reply(*NOT_FOUND)
+
+    def complete_within_context(self):
+        """The real server fails every running request when its context is full, and not only the last."""
+        prompts[self] = len(self.raw) // 4
+        try:
+            if sum(prompts.copy().values()) > stage.behaviour.get("n_ctx", math.inf):
+                stage.record("context_is_full")
+                return self.reply(500, CONTEXT_IS_FULL)
+            return self.complete()
+        finally:
+            prompts.pop(self, None)
+
+    def tokens(self):
+        yield from super().tokens()
+        prompts.pop(self, None)  # It is free before the reply has ended.
 
     def list_tools(self):
         stage.record("listing")

@@ -96,8 +96,13 @@ def call(request_id, params, headers):
         {tool["name"]: tool for tool in json.loads(Path(options.tools).read_text())} if options.tools else {}
     )
     steps = arguments.get("steps") or scripted.get(name, {}).get("steps", 0)
+    # FastMCP writes its progress as 1.0, and not as 1.
     for step in range(steps if "progressToken" in params.get("_meta", {}) else 0):
-        progress = {"progressToken": params["_meta"]["progressToken"], "progress": step, "total": steps}
+        progress = {
+            "progressToken": params["_meta"]["progressToken"],
+            "progress": float(step),
+            "total": float(steps),
+        }
         send(
             {"method": "notifications/progress", "params": {**progress, "message": arguments.get("tag", "")}}
         )
@@ -136,6 +141,11 @@ def call(request_id, params, headers):
                 stage.record("tool_cancelled")
         case "try":
             return text(allowed(arguments["attempts"]))
+        case "save_note" | "read_notes":
+            with (stage.shared / f"{stage.node}.notes").open("a+") as notes:
+                notes.write(f"{arguments['note']}\n" if name == "save_note" else "")
+                notes.seek(0)
+                return text(notes.read().split())
         case "whoami":
             return text({"node": stage.node, "pid": os.getpid(), "calls": next(calls)})
     time.sleep(arguments.get("seconds", 0))

@@ -13,6 +13,7 @@ import msgspec
 
 from hostler_common.apis import mcp, ollama
 from hostler_common.apis.mcp import NULL_ID
+from hostler_common.apis.token_meter import StreamMeter
 from hostler_common.config.file import read_config
 from hostler_common.errors import RequestError, RpcError
 from hostler_common.json_depth import is_too_deep
@@ -20,7 +21,6 @@ from hostler_common.rpc import route_pb2
 from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec, Weights
-from hostler_master.accounts.token_meter import StreamMeter
 from hostler_master.api.mcp import envelope as mcp_envelope
 from hostler_master.api.mcp import results as mcp_results
 from hostler_node.engines.gguf.card import read_card
@@ -195,7 +195,7 @@ def config(variant, data):
             warnings=map(str, texts), toolsets=model.tools.toolsets, identity_parts=model.identity_parts
         )
     if model := scan.engine_models.get("m"):
-        ENGINES[model.backend.engine].max_running(model.backend, _node_config())
+        ENGINES[model.backend.engine].slots(model.backend, _node_config())
         if isinstance(model.backend.options, GgufOptions):
             server_flags(model.backend, "", None)
 

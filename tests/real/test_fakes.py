@@ -25,6 +25,10 @@ REQUESTS = {
         "/v1/chat/completions",
         CHAT | {"stream": True, "stream_options": {"include_usage": True}},
     ),
+    "a stream with running counts": (
+        "/v1/chat/completions",
+        CHAT | {"stream": True, "timings_per_token": True},
+    ),
     "an image without a projector": (
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": [IMAGE]}]},

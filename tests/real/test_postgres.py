@@ -1,6 +1,7 @@
 """Several masters on one real PostgreSQL server."""
 
 import signal
+from concurrent.futures import wait
 
 import pytest
 
@@ -110,6 +111,65 @@ def test_masters_share_declarations_and_keep_replicas_without_undoing_each_other
     one.stop(signal.SIGKILL)
     next(router for router in fleet.routers if router.name == kept[0]).stop(signal.SIGKILL)
     until(lambda: two.loaded_on("M") == sorted(set("abc") - {kept[0]}), 40)
+
+
+def test_a_sqlite_store_is_carried_over_whole_and_never_silently_left(fleet, postgres):
+    master = fleet.master()
+    fleet.router("a", "node", {"chat": {}, "off": {}}).start(models={"from_master": "any"})
+    master.row(public_id="off")
+    key, url = master.add_key("ann"), {"store_url": postgres.url}
+    master.apply("declared", weights=fleet.weights("d"), env={"TOKEN": "secret-of-a-model"})
+    master.admin("disable", model="off").raise_for_status()
+    fleet.node("b", {"chat": {"model_param": fleet.weights("other")}})
+    master.record_of(master.chat("chat", key=key))
+    ids, store = master.ids(), master.folder / "router-store"
+    master.stop()
+    master.start(cluster=url)
+    until(lambda: master.ids() == ids)
+    assert master.chat("off", key=key).status_code == 404 and master.used("ann") == (1, 7, 1, 0)
+    assert master.declaration("declared") and not (store / "hostler.db").exists()
+    master.stop()
+
+    assert master.launch(cluster={"store_url": ""}).wait() == 1 and "has moved to PostgreSQL" in master.log
+    (store / "hostler.db.moved").rename(store / "hostler.db")
+    assert master.launch(cluster=url).wait() == 1 and "both " in master.log.splitlines()[-1]
+
+
+def test_a_change_that_a_frozen_database_did_not_confirm_never_takes_effect_unseen(fleet, postgres):
+    master = fleet.master(cluster={"store_url": postgres.url})
+    fleet.node("a", {"M": {}})
+    with postgres.frozen():
+        replies = [
+            fleet.later(master.admin, "disable", model="M"),
+            fleet.later(master.admin, "keys", name="ann", allow="tools"),
+        ]
+        wait(replies)
+    until(
+        lambda: (
+            master.admin("resume", node_id="a").is_success
+            and master.admin("keys", name="bob", allow="tools").is_success
+        )
+    )
+    took_effect = [
+        master.row(public_id="M")["disabled"],
+        "ann" in [row["name"] for row in master.listed("keys")],
+    ]
+    until(lambda: "key=bob" in master.log)
+    for reply, action, is_saved in zip(
+        replies, ("disable", "key_add caller=admin key=ann"), took_effect, strict=True
+    ):
+        is_unconfirmed = reply.result().json()["error"]["code"] == "change_unconfirmed"
+        assert (f"action={action}" in master.log) == is_unconfirmed and (is_unconfirmed or not is_saved)
+
+
+def test_a_master_works_through_pgbouncer(fleet, postgres, provided):
+    with postgres.pooled(provided("PGBOUNCER", "PgBouncer's program")) as url:
+        master = fleet.master(cluster={"store_url": url})
+        fleet.node("a", {"M": {}})
+        for number in range(12):  # The driver would prepare a statement at its fifth use.
+            master.record_of(master.chat("M", key=master.add_key(f"key{number}")))
+        assert master.used("key11") == (1, 7, 1, 0) and " ERROR " not in master.log
+        master.stop()
 
 
 def test_the_url_may_name_several_hosts_and_options(fleet, postgres):

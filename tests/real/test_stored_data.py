@@ -96,8 +96,10 @@ def test_a_store_keeps_its_usage(master_on):
     (master := master_on("six-steps")).write_config()
     query = usage.UsageQuery(["model"], 0, "ann", "")
     with closing(Store(read_config(master.config).require_config())) as store:
-        rows = store.transact(lambda connection: usage.summarize(connection, query, 10))
-    assert sorted(tuple(row.values()) for row in rows) == [("dev", 1, 0, 0, 1), ("twin", 1, 7, 2, 0)]
+        totals = {}
+        store.transact(lambda connection: usage.add_to_totals(connection, usage.HOURS >= 0, query, totals))
+        assert "ann" in store.transact(lambda connection: usage.read_activity(connection, 0, 0)).last_uses
+    assert totals == {("dev",): (1, 0, 0, 1), ("twin",): (1, 7, 2, 0)}
 
 
 def test_a_ledger_is_found_although_its_release_ignored_the_schema_in_the_url(fleet, postgres):

@@ -133,6 +133,10 @@ class Fleet:
         arguments += [] if offers is None else ["--offers", self.write_tools(f"{name}-offers", offers)]
         return {"name": name, "definition": {"command": sys.executable, "args": arguments, **definition}}
 
+    def notes_server(self, **definition):
+        """It keeps its notes in a file, of which each node has its own."""
+        return self.server("notes", tools=[tool("save_note"), tool("read_notes")], **definition)
+
     def npx_server(self, name, package, **options):
         """A fake server whose one tool has its name, behind a fake `npx`."""
         if not (npx := self.home / "npx").exists():

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from tests.support.processes import free_port
+from tests.support.processes import free_port, until
 
 
 class Postgres:
@@ -37,6 +37,28 @@ class Postgres:
             yield
         finally:
             _each(family, psutil.Process.resume)
+
+    @contextmanager
+    def pooled(self, pgbouncer):
+        """Yields the URL of a PgBouncer that lends a connection for one transaction at a time."""
+        port, config = free_port(), Path(self._folder, "pgbouncer.ini")
+        config.write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={self.port} user=hostler\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\n"
+        )
+        with subprocess.Popen([pgbouncer, "--quiet", config], user=self._user) as process:
+            try:
+                until(
+                    lambda: any(
+                        each.laddr.port == port
+                        for each in psutil.net_connections("tcp")
+                        if each.status == "LISTEN"
+                    )
+                )
+                yield self.url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                process.kill()
 
     def query(self, statement):
         with psycopg.connect(self.url, client_encoding="utf8") as connection:

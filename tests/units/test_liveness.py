@@ -35,7 +35,15 @@ def test_only_a_call_from_before_the_probe_puts_off_the_restart():
 def test_an_answer_frees_the_room_of_all_earlier_calls():
     limits = Limits()
     liveness = Liveness(limits)
-    positions = [liveness.sending(limits.control_bytes) for _ in range(4)]
+    positions = [liveness.sending(limits.control_bytes, owner) for owner in "aaab"]
     assert not liveness.has_room_for(1)
     liveness.answered(positions[2])
-    assert liveness.has_room_for(3 * limits.control_bytes)
+    assert liveness.has_room_for(3 * limits.control_bytes, "a")
+
+
+def test_one_owners_unread_calls_leave_room_for_anothers():
+    limits = Limits()
+    liveness = Liveness(limits)
+    while liveness.has_room_for(1000, "greedy"):
+        liveness.sending(1000, "greedy")
+    assert liveness.has_room_for(limits.control_bytes - 1024, "ann")

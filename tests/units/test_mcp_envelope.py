@@ -70,7 +70,7 @@ def test_ids_arguments_and_results_pass_through_exactly(request_id, arguments, e
     message = check(
         *rpc_request("tools/call", {"name": "t", "arguments": arguments}, id=request_id, modern=modern)
     )
-    result = {**extras, "content": [], "structuredContent": arguments}
+    result = {**extras, "content": [{"type": "text", "text": ""}], "structuredContent": arguments}
     reply = json.loads(mcp_results.call_result(message, json.dumps(result).encode()))
     assert json.loads(bytes(message.params))["arguments"] == arguments and reply["id"] == request_id
     assert reply["result"].items() >= result.items() and ("resultType" in reply["result"]) == modern
@@ -93,3 +93,23 @@ def test_any_damage_gives_a_message_or_a_json_rpc_error(method, modern, outer, i
         assert error.status in (200, 400, 404) and error.rpc_code < -32000
     else:
         assert message is None or json.loads(mcp_results.handshake_result(message))["id"] == body["id"]
+
+
+@pytest.mark.parametrize(
+    ("structured", "texts", "expected"),
+    [
+        ([1, {"a": 2}], [], ['[1,{"a":2}]']),
+        ([1, 2], ["Found two"], ["Found two", "[1,2]"]),
+        ([1, 2], ["[\n  1,\n  2\n]"], ["[\n  1,\n  2\n]"]),
+        (7, [], ["7"]),
+        ({"a": 1}, [], ['{"a":1}']),
+        ({"a": 1}, ["Found one"], ["Found one"]),
+        (None, [], []),
+    ],
+)
+def test_a_legacy_client_gets_as_text_what_it_cannot_get_as_structure(structured, texts, expected):
+    result = {"content": [{"type": "text", "text": text} for text in texts], "structuredContent": structured}
+    message = check(*rpc_request("tools/call", {"name": "t"}))
+    reply = json.loads(mcp_results.call_result(message, json.dumps(result).encode()))["result"]
+    assert [part["text"] for part in reply["content"]] == expected
+    assert ("structuredContent" in reply) == isinstance(structured, dict)

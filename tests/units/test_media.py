@@ -44,6 +44,22 @@ def test_a_location_is_refused_wherever_an_engine_would_look_and_content_is_not(
     check(shape, f"data:image/jpeg;base64,{JPEG}")
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_long_string_is_judged_as_a_short_one(shape):
+    for location in LOCATIONS:
+        with pytest.raises(BadRequest):
+            check(shape, location + "/." * 1000)
+    check(shape, f"data:image/jpeg;base64,{JPEG * 1000}")
+
+
+def test_a_long_url_and_long_bare_base64_are_judged_whole():
+    check(SHAPES[0], "https://cdn.example.com/a.png?signature=" + "a" * 5000, ["cdn.example.com"])
+    require_inline_media(json.dumps({"images": [f"{JPEG}\n" * 1000]}).replace("/", "\\/").encode(), ())
+    for path in ("/srv/" + "a" * 5000, "a" * 5000 + "/../photo.png"):
+        with pytest.raises(BadRequest):
+            check('{"image": %s}', path)
+
+
 def test_bare_base64_passes_only_where_it_cannot_be_a_path():
     check('{"messages": [{"images": [%s]}]}', JPEG)
     check('{"messages": [{"content": [{"input_audio": {"data": %s}}]}]}', "//uQxAAA")

@@ -1,7 +1,7 @@
 import pytest
 
 from hostler_common.errors import StoreError
-from hostler_master.store.postgres_url import connection_parameters
+from hostler_master.store.postgres_url import connection_parameters, time_limits
 
 
 def read(url, **environment):
@@ -23,13 +23,15 @@ def test_a_url_is_read_as_libpq_reads_it(url, expected):
     assert expected.items() <= read(url).items()
 
 
-def test_the_users_options_come_after_ours_and_so_win():
+def test_only_the_users_options_are_sent_and_they_win_over_our_limits():
+    assert "options" not in read("postgresql://h/d")
+    assert "statement_timeout = '3s'" in time_limits(read("postgresql://h/d"), 3)
     for parameters in (
         read("postgresql://h/d?options=-c%20statement_timeout%3D0", PGOPTIONS="-c a=b"),
         read("postgresql://h/d", PGOPTIONS="-c statement_timeout=0"),
     ):
-        assert parameters["options"].startswith("-c statement_timeout=3s ")
-        assert parameters["options"].endswith("=10s -c statement_timeout=0")
+        assert parameters["options"] == "-c statement_timeout=0"
+        assert time_limits(parameters, 3) == "SET LOCAL idle_in_transaction_session_timeout = '10s'"
 
 
 @pytest.mark.parametrize(

@@ -65,23 +65,23 @@ def turns(bench, tickets):
 
 def test_one_request_passes_a_batch_of_500():
     bench = Bench()
-    batch = [bench.ask("A", key="batch", max_running=2) for _ in range(502)]
+    batch = [bench.ask("A", key="batch", slots=2) for _ in range(502)]
     bench.settle()
-    assert turns(bench, [*batch, bench.ask("A", key="ann", max_running=2)])[0] == "ann"
+    assert turns(bench, [*batch, bench.ask("A", key="ann", slots=2)])[0] == "ann"
 
 
 def test_keys_of_one_priority_take_turns_and_a_lower_one_gets_every_eleventh():
     bench = Bench()
     senders = [("low", -1)] * 3 + [("a", 0)] * 12 + [("b", 0)] * 12 + [("high", 1)] * 2
-    order = turns(bench, [bench.ask("A", key=key, priority=rank, max_running=1) for key, rank in senders])
+    order = turns(bench, [bench.ask("A", key=key, priority=rank, slots=1) for key, rank in senders])
     assert order[:6] == ["high", "high", "a", "b", "a", "b"]
     assert [place for place, key in enumerate(order) if key == "low"][:2] == [MAX_PASSED_OVER, 21]
 
 
 def test_long_requests_earn_no_larger_share_of_the_slots():
     bench = Bench()
-    slow = [bench.ask("A", key="slow", max_running=4) for _ in range(20)]
-    quick = [bench.ask("A", key="quick", max_running=4) for _ in range(20)]
+    slow = [bench.ask("A", key="slow", slots=4) for _ in range(20)]
+    quick = [bench.ask("A", key="quick", slots=4) for _ in range(20)]
     bench.serve(*quick[:-2])
     assert sum(ticket.resident is not None for ticket in slow) == 2
 
@@ -91,6 +91,43 @@ def test_a_full_queue_refuses_the_batch_and_not_the_colleague():
     batch = [bench.ask("A", key="batch") for _ in range(5)]
     colleague = bench.ask("A", key="ann")
     assert colleague.error is None and isinstance(batch[-1].error, QueueFull)
+
+
+def test_a_full_queue_refuses_the_key_with_the_most_over_all_models():
+    bench = Bench(max_queue=20)
+    greedy = [bench.ask(name, key="greedy", takes_slot=name != "A") for name in "ABCDEF" * 3]
+    colleagues = [bench.ask("A", key="ann") for _ in range(6)]
+    assert not any(ticket.error for ticket in colleagues)
+    assert sum(isinstance(ticket.error, QueueFull) for ticket in greedy) == 4
+
+
+def test_a_swap_that_a_long_request_holds_up_keeps_out_only_that_requests_key():
+    bench = Bench()
+    stream = bench.ask("m", key="greedy", priority=-1, gpus=0.5)
+    bench.settle()
+    swap = bench.ask("n", key="greedy", priority=-1)
+    for _ in range(60):
+        bench.wait(10)
+        bench.serve(bench.ask("m", key="ann", gpus=0.5), bench.ask("beside", key="bob", gpus=0.5))
+    assert (
+        not bench.ask("m", key="greedy", gpus=0.5).resident
+        and not bench.ask("m", key="greedy", takes_slot=False).resident
+    )
+    bench.serve(stream, swap)
+
+
+def test_many_keys_long_requests_hold_off_a_swap_for_three_of_their_lengths_at_most():
+    bench, running, swap = Bench(), {}, None
+    while not (swap and swap.resident):
+        running[bench.ask("m", key=str(len(running) % 40))] = 30
+        swap = swap or (bench.now > 60 and bench.ask("n", key="ann"))
+        bench.settle()
+        for ticket in [ticket for ticket in running if ticket.resident]:
+            running[ticket] -= 1
+            if not running[ticket]:
+                bench.scheduler.finish(ticket)
+        bench.wait(1)
+        assert bench.now < 60 + 3 * 30 + 5
 
 
 def test_priority_is_a_head_start_for_a_gpu_and_no_more():
@@ -215,9 +252,9 @@ def test_a_load_that_keeps_failing_waits_longer_each_time_and_gives_its_cause():
 
 def test_waiters_get_slots_in_order_and_a_tool_call_needs_none():
     bench = Bench()
-    tickets = [bench.ask("A", max_running=2) for _ in range(4)]
+    tickets = [bench.ask("A", slots=2) for _ in range(4)]
     bench.settle()
-    assert bench.ask("A", takes_slot=False, max_running=2).resident
+    assert bench.ask("A", takes_slot=False, slots=2).resident
     bench.scheduler.finish(tickets[1])
     assert [bool(ticket.resident) for ticket in tickets] == [True, False, True, False]
 
@@ -232,7 +269,7 @@ def test_one_models_backlog_does_not_shut_another_out_of_the_queue():
 
 def test_two_long_queues_take_turns_that_are_worth_their_loads():
     bench, served = Bench(swap_patience="1s"), []
-    tickets = [bench.ask(name, max_running=1) for name in "AB" * 50]
+    tickets = [bench.ask(name, slots=1) for name in "AB" * 50]
     while tickets:
         if bench.in_state(State.LOADING):
             bench.wait(5)
@@ -249,15 +286,15 @@ def test_two_long_queues_take_turns_that_are_worth_their_loads():
 
 
 NEEDS = {
-    "whole": {"max_running": 1},
+    "whole": {"slots": 1},
     "other": {"ttl": 5},
-    "half": {"gpus": 0.5, "max_running": 2},
+    "half": {"gpus": 0.5, "slots": 2},
     "third": {"gpus": 0.3},
     "double": {"gpus": 2},
     "cpu": {"gpus": 0},
     "pinned": {"gpus": 0.5, "pinned": True},
     "tiny": {"gpus": 0, "memory": 1 * GB},
-    "small": {"gpus": 0, "memory": 7 * GB, "max_running": 1},
+    "small": {"gpus": 0, "memory": 7 * GB, "slots": 1},
     "large": {"gpus": 0, "memory": 20 * GB},
     "split": {"gpus": 0, "memory": 30 * GB, "can_spill": True, "per_further_device": GB},
     "even": {"gpus": 2, "memory": 10 * GB},
@@ -344,7 +381,7 @@ class Scheduling(RuleBasedStateMachine):
     def no_backend_runs_more_than_its_slots(self):
         for resident in self.scheduler.residents.values():
             running = sum(ticket.resident is resident and ticket.takes_slot for ticket in self.tickets)
-            assert running == resident.running <= (resident.needs.max_running or running)
+            assert running == resident.running <= (resident.needs.slots or running)
 
     def teardown(self):
         """Every waiter is answered, long before its deadline."""

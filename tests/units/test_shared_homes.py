@@ -34,7 +34,9 @@ def plan(asked, nodes, homes=None, faulty=()):
     for node_id, names in nodes.items():
         registry.join(node(node_id, names, is_faulty=node_id in faulty))
     group = registry.toolset_groups[asked, "i"]
-    moves = plan_homes((asked, "i"), group, {key: (homes or {}).get(key[0], "") for key in group.members})
+    homes = {key: (homes or {}).get(key[0], "") for key in group.members}
+    anywhere = {key: set(pool.replicas) for key, pool in group.members.items()}
+    moves = plan_homes((asked, "i"), group, homes, anywhere)
     return {name: node_id for (name, _), node_id in moves.items()}
 
 

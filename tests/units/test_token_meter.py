@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_master.accounts.token_meter import BodyMeter, RunningUsageMeter, StreamMeter
+from hostler_common.apis.token_estimate import estimate_tokens
+from hostler_common.apis.token_meter import BodyMeter, RunningTimingsMeter, RunningUsageMeter, StreamMeter
 from tests.support.apis import route_at
 
 CHAT = "/v1/chat/completions"
@@ -125,11 +126,34 @@ def test_a_whole_reply_is_counted_at_either_end(path, before, after, expected, p
 
 
 def test_an_image_is_not_estimated_as_text():
-    request = b"some words " * 20_000 + base64.b64encode(bytes(range(256)) * 4000)
-    prompt, _, _ = metered(StreamMeter(route_at(CHAT).usage, hides_usage=False), sse(WORD), request=request)[
-        1
-    ]
-    assert 50_000 < prompt < 60_000
+    text, image = "some words " * 20_000, base64.b64encode(bytes(range(256)) * 2000).decode()
+    for media in (
+        {"image_url": {"url": f"data:image/png;base64,{image}"}},
+        {"source": {"data": image}},
+        {"images": [image, image]},
+    ):
+        assert 50_000 < estimate_tokens(json.dumps([{"text": text}, media]).encode()) < 60_000
+        assert 50_000 < estimate_tokens(json.dumps([media, {"text": text}]).encode()) < 60_000
+
+
+@pytest.mark.parametrize("count", [100, 20_000])
+@pytest.mark.parametrize("is_escaped", [True, False])
+@pytest.mark.parametrize(
+    ("unit", "tokens"), [("漢", 1), ("я", 1), ("🐴", 1), ("abcd", 1), ("QUJDRA==", 2), ('"url":"ab', 3)]
+)
+def test_text_is_estimated_alike_however_it_is_written(unit, tokens, is_escaped, count):
+    body = json.dumps({"prompt": unit * count}, ensure_ascii=is_escaped).encode()
+    assert estimate_tokens(body) == pytest.approx(tokens * count, rel=0.2)
+
+
+@given(st.lists(st.integers(0, 2000), max_size=6))
+def test_running_timings_are_taken_out_again_and_count_a_stream_that_is_cut(cuts):
+    def meter():
+        return RunningTimingsMeter(route_at(CHAT).usage, hides_usage=True)
+
+    first, last = {**WORD, "timings": {**TIMINGS, "predicted_n": 1}}, {**STOP, "timings": TIMINGS}
+    assert metered(meter(), sse(first, last), cuts) == (sse(WORD, last), (31, 2, False))
+    assert metered(meter(), sse(WORD, first), cuts) == (sse(WORD, WORD), (31, 1, False))
 
 
 def of_choice(index, finish=None, **fields):

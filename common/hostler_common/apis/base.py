@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from hostler_common.errors import BadRequest, RequestError
+from hostler_common.exact_json import first_byte
 
 JSON = "application/json"
 SSE = "text/event-stream"
@@ -44,6 +45,17 @@ class UsageFormat:
 
 
 @dataclass(frozen=True, eq=False)
+class BatchFormat:
+    """How a request holds several pieces of work, which the node gives to the engine in parts."""
+
+    inputs: tuple[str, ...]  # The first of these members that a request has may be a list.
+    results: str  # This member of the reply lists what came of each.
+    per_part: int = 1
+    has_choices: bool = False  # It takes `n`.
+    is_ranked: bool = False  # Its results are sorted by their score, and cut at `top_n`.
+
+
+@dataclass(frozen=True, eq=False)
 class ApiRoute:
     """One POST route that is relayed to a model."""
 
@@ -57,6 +69,7 @@ class ApiRoute:
     takes_template_kwargs: bool = False
     max_tokens_is_a_cap: bool = False  # One that is longer than the context is no error.
     has_usage_option: bool = False  # A stream reports usage only if `stream_options` asks for it.
+    batch: BatchFormat | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -91,6 +104,13 @@ class RequestFields(msgspec.Struct):
     input: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     keep_alive: msgspec.Raw = msgspec.Raw()
+    timings_per_token: msgspec.Raw = msgspec.Raw()
+    n: msgspec.Raw = msgspec.Raw()
+    documents: msgspec.Raw = msgspec.Raw()
+    # llama-server also takes these, for `n`, `documents` and `input`.
+    n_cmpl: msgspec.Raw = msgspec.Raw()
+    texts: msgspec.Raw = msgspec.Raw()
+    content: msgspec.Raw = msgspec.Raw()
     # OpenRouter and LiteLLM take further models to try in these.
     models: msgspec.Raw = msgspec.Raw()
     fallbacks: msgspec.Raw = msgspec.Raw()
@@ -104,7 +124,14 @@ class RequestFields(msgspec.Struct):
             options = _decode_options(self.stream_options or b"null")
         except ValueError:
             return True, True
-        return bool(options and options.include_usage), bool(options and options.continuous_usage_stats)
+        in_each_event = bool(options and options.continuous_usage_stats)
+        return bool(options and options.include_usage), in_each_event or first_byte(
+            self.timings_per_token
+        ) == b"t"
+
+    def may_be_batch(self, batch: BatchFormat) -> bool:
+        has_list = any(first_byte(getattr(self, name)) == b"[" for name in batch.inputs)
+        return has_list or (batch.has_choices and bool(self.n or self.n_cmpl))
 
     def conversation_key(self) -> int | None:
         """Hashes the messages up to the user's first, which stay the same through a conversation."""
@@ -137,6 +164,12 @@ class Api:
     stream_type: ClassVar[str] = SSE
     # Some engines' streams have no framing, so only the last event tells an end from a crash.
     last_event: ClassVar[re.Pattern[bytes]] = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+    # An engine ends a stream that has failed with a line like this, and the status stays 200.
+    failure_event: ClassVar[re.Pattern[bytes]] = re.compile(
+        rb"^(event: ?(error|response\.failed)\b|error:"
+        rb'|(data: ?| *)\{ ?"(error": ?(?! |null)|object": ?"error"))',
+        re.MULTILINE,
+    )
     model_envelope: ClassVar[str] = ""  # An event's member that has a `model` of its own.
     names_events: ClassVar[bool] = False  # Its streams have `event:` lines, and its errors a `type`.
 

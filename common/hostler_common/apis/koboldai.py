@@ -24,7 +24,13 @@ class KoboldAi(Api):
         GENERATE,
         STREAM,
         ApiRoute("/api/extra/tokencount", None, None, model_is_optional=True),
-        ApiRoute("/api/extra/embeddings", Task.EMBEDDING, openai.PROMPT_USAGE, model_is_optional=True),
+        ApiRoute(
+            "/api/extra/embeddings",
+            Task.EMBEDDING,
+            openai.PROMPT_USAGE,
+            model_is_optional=True,
+            batch=openai.EMBEDDING_BATCH,
+        ),
     )
     last_event = re.compile(rb'"finish_reason": ?"(?!null)|' + Api.last_event.pattern, re.MULTILINE)
 

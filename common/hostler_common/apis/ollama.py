@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from hostler_common import exact_json
-from hostler_common.apis.base import NDJSON, Api, ApiRoute, RequestFields, Task, UsageFormat
+from hostler_common.apis.base import NDJSON, Api, ApiRoute, BatchFormat, RequestFields, Task, UsageFormat
 from hostler_common.errors import BadRequest, RequestError
 
 BASE = "/api"
@@ -22,8 +22,14 @@ _USAGE = replace(_PROMPT_USAGE, completion=b"eval_count", token_event=b'"done"')
 
 CHAT = ApiRoute("/api/chat", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
 GENERATE = ApiRoute("/api/generate", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
-EMBED = ApiRoute("/api/embed", Task.EMBEDDING, _PROMPT_USAGE, model_is_optional=True)
-EMBEDDINGS = replace(EMBED, path="/api/embeddings")
+EMBED = ApiRoute(
+    "/api/embed",
+    Task.EMBEDDING,
+    _PROMPT_USAGE,
+    model_is_optional=True,
+    batch=BatchFormat(("input",), "embeddings", per_part=16),
+)
+EMBEDDINGS = replace(EMBED, path="/api/embeddings", batch=None)
 
 _NOTHING = re.compile(rb'(null|""|\[\s*\])?')
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}  # Go's

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from hostler_common.apis.base import Api, ApiRoute, Task, UsageFormat
+from hostler_common.apis.base import Api, ApiRoute, BatchFormat, Task, UsageFormat
 
 BASE = "/v1"
 MODELS = "/v1/models"
@@ -18,18 +18,29 @@ _USAGE_OR_TIMINGS = replace(
     usage_event=re.compile(rb'"choices": ?\[\]'),
 )
 
+EMBEDDING_BATCH = BatchFormat(("input", "content"), "data", per_part=16)
+_RERANK_BATCH = BatchFormat(("documents", "texts"), "results", per_part=16, is_ranked=True)
+
 CHAT = ApiRoute(
     "/v1/chat/completions",
     Task.COMPLETION,
     _USAGE_OR_TIMINGS,
     takes_template_kwargs=True,
     has_usage_option=True,
+    batch=BatchFormat((), "choices", has_choices=True),
 )
 COMPLETIONS = ApiRoute(
-    "/v1/completions", Task.COMPLETION, _USAGE_OR_TIMINGS, takes_prompt=True, has_usage_option=True
+    "/v1/completions",
+    Task.COMPLETION,
+    _USAGE_OR_TIMINGS,
+    takes_prompt=True,
+    has_usage_option=True,
+    batch=BatchFormat(("prompt",), "choices", has_choices=True),
 )
-EMBEDDINGS = ApiRoute("/v1/embeddings", Task.EMBEDDING, PROMPT_USAGE, model_is_optional=True)
-RERANK = ApiRoute("/v1/rerank", Task.RERANK, PROMPT_USAGE)
+EMBEDDINGS = ApiRoute(
+    "/v1/embeddings", Task.EMBEDDING, PROMPT_USAGE, model_is_optional=True, batch=EMBEDDING_BATCH
+)
+RERANK = ApiRoute("/v1/rerank", Task.RERANK, PROMPT_USAGE, batch=_RERANK_BATCH)
 ROUTE_FOR = {route.task: route for route in (CHAT, EMBEDDINGS, RERANK)}
 
 

@@ -212,6 +212,7 @@ class Limits(Section):
     hang_timeout: Duration = 60
     tool_start_timeout: Duration = 10
     tool_timeout: Duration = 180
+    tool_home_timeout: Duration = 600
     drain_timeout: Duration = 900
     hub_timeout: Duration = 15
 

@@ -13,14 +13,14 @@ from itertools import count
 from typing import Any, TypeVar
 
 from hostler_common.errors import ProtocolError
-from hostler_common.rpc.route_pb2 import Batch, Failure, Frame, Reply, Request, Trailer
+from hostler_common.rpc.route_pb2 import Batch, Failure, Frame, Reply, Request, Spent, Trailer
 
 WINDOW = 256 * 1024
 # A message is read only once it is whole, so a large one would hold up every stream.
 BATCH_BYTES = 1024 * 1024
 BATCH_FRAMES = 1024
 
-M = TypeVar("M", Request, Reply, Failure, Trailer)
+M = TypeVar("M", Request, Reply, Failure, Trailer, Spent)
 
 
 def _detached(part: M) -> M:
@@ -41,6 +41,7 @@ class Stream:
         self.ended = False
         self.failure: Failure | None = None
         self.trailer: Trailer | None = None
+        self.spent: Spent | None = None
         self.cancelled = False
         self.uncredited = 0  # bytes read for which the peer has had no credit yet
 
@@ -90,6 +91,11 @@ class Multiplexer:
         if end:
             stream.ending = {"end": True, "trailer": trailer}
         self._queue(stream)
+
+    def send_spent(self, stream: Stream, spent: Spent) -> None:
+        if not (stream.cancelled or stream.written):
+            stream.extras["spent"] = spent
+            self._queue(stream)
 
     def fail(self, stream: Stream, failure: Failure, trailer: Trailer | None = None) -> None:
         """Ends a stream with an error, after the data already sent on it."""
@@ -184,6 +190,8 @@ class Multiplexer:
                 self._queue(stream)
         if stream.reply is None and frame.HasField("reply"):
             stream.reply = _detached(frame.reply)
+        if frame.HasField("spent"):
+            stream.spent = _detached(frame.spent)
         data = frame.data
         if data or frame.end:
             if stream.ended:

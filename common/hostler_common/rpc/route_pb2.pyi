@@ -133,7 +133,7 @@ class ObservedState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version")
+    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version", "tools_digest", "tools_are_stateless")
     class IdentityPartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +183,8 @@ class Model(_message.Message):
     CONTENTS_FIELD_NUMBER: _ClassVar[int]
     IS_HASHING_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_ARE_STATELESS_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -218,7 +220,9 @@ class Model(_message.Message):
     contents: str
     is_hashing: bool
     version: str
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ...) -> None: ...
+    tools_digest: str
+    tools_are_stateless: bool
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ..., tools_digest: _Optional[str] = ..., tools_are_stateless: _Optional[bool] = ...) -> None: ...
 
 class ModelCard(_message.Message):
     __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities", "format")
@@ -349,7 +353,7 @@ class Batch(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("stream", "request", "reply", "data", "end", "failure", "credit", "cancel", "trailer")
+    __slots__ = ("stream", "request", "reply", "data", "end", "failure", "credit", "cancel", "trailer", "spent")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
@@ -359,6 +363,7 @@ class Frame(_message.Message):
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     TRAILER_FIELD_NUMBER: _ClassVar[int]
+    SPENT_FIELD_NUMBER: _ClassVar[int]
     stream: int
     request: Request
     reply: Reply
@@ -368,10 +373,23 @@ class Frame(_message.Message):
     credit: int
     cancel: bool
     trailer: Trailer
-    def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ...) -> None: ...
+    spent: Spent
+    def __init__(self, stream: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., credit: _Optional[int] = ..., cancel: _Optional[bool] = ..., trailer: _Optional[_Union[Trailer, _Mapping]] = ..., spent: _Optional[_Union[Spent, _Mapping]] = ...) -> None: ...
+
+class Spent(_message.Message):
+    __slots__ = ("is_known", "prompt_tokens", "completion_tokens", "is_estimate")
+    IS_KNOWN_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_ESTIMATE_FIELD_NUMBER: _ClassVar[int]
+    is_known: bool
+    prompt_tokens: int
+    completion_tokens: int
+    is_estimate: bool
+    def __init__(self, is_known: _Optional[bool] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., is_estimate: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "contents", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned")
+    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "contents", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned", "cancel")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -394,6 +412,7 @@ class Request(_message.Message):
     RESOLVE_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     SET_LEARNED_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     local_id: str
     identity: str
@@ -416,10 +435,11 @@ class Request(_message.Message):
     resolve: Resolve
     describe: Describe
     set_learned: SetLearned
-    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ...) -> None: ...
+    cancel: Cancel
+    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Infer(_message.Message):
-    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage")
+    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage", "may_be_batch", "concurrency")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +454,8 @@ class Infer(_message.Message):
     MAY_ASK_FOR_USAGE_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_ADMIN_FIELD_NUMBER: _ClassVar[int]
     MAY_ADD_RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_BATCH_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     path: str
     headers: _containers.ScalarMap[str, str]
     content_type: str
@@ -441,10 +463,12 @@ class Infer(_message.Message):
     may_ask_for_usage: bool
     is_from_admin: bool
     may_add_running_usage: bool
-    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ...) -> None: ...
+    may_be_batch: bool
+    concurrency: int
+    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ..., may_be_batch: _Optional[bool] = ..., concurrency: _Optional[int] = ...) -> None: ...
 
 class ToolClient(_message.Message):
-    __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns")
+    __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns", "cancel_id")
     TOOL_PATTERNS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     MODERN_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +476,7 @@ class ToolClient(_message.Message):
     ALWAYS_VISIBLE_FIELD_NUMBER: _ClassVar[int]
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_ID_FIELD_NUMBER: _ClassVar[int]
     tool_patterns: _containers.RepeatedScalarFieldContainer[str]
     owner: str
     modern: bool
@@ -459,7 +484,8 @@ class ToolClient(_message.Message):
     always_visible: _containers.RepeatedScalarFieldContainer[str]
     wants_progress: bool
     learns: bool
-    def __init__(self, tool_patterns: _Optional[_Iterable[str]] = ..., owner: _Optional[str] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., wants_progress: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
+    cancel_id: bytes
+    def __init__(self, tool_patterns: _Optional[_Iterable[str]] = ..., owner: _Optional[str] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., wants_progress: _Optional[bool] = ..., learns: _Optional[bool] = ..., cancel_id: _Optional[bytes] = ...) -> None: ...
 
 class ListTools(_message.Message):
     __slots__ = ("client",)
@@ -496,6 +522,12 @@ class McpMethod(_message.Message):
     method: str
     def __init__(self, client: _Optional[_Union[ToolClient, _Mapping]] = ..., method: _Optional[str] = ...) -> None: ...
 
+class Cancel(_message.Message):
+    __slots__ = ("cancel_id",)
+    CANCEL_ID_FIELD_NUMBER: _ClassVar[int]
+    cancel_id: bytes
+    def __init__(self, cancel_id: _Optional[bytes] = ...) -> None: ...
+
 class Load(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -531,7 +563,7 @@ class SetLearned(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds", "has_running_usage")
+    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds", "running_counts")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -546,7 +578,7 @@ class Reply(_message.Message):
     CALLERS_MISTAKE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    HAS_RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_COUNTS_FIELD_NUMBER: _ClassVar[int]
     status: int
     content_type: str
     rpc_error: str
@@ -554,8 +586,8 @@ class Reply(_message.Message):
     callers_mistake: bool
     queue_seconds: float
     load_seconds: float
-    has_running_usage: bool
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., has_running_usage: _Optional[bool] = ...) -> None: ...
+    running_counts: str
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., running_counts: _Optional[str] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")

@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
 from hostler_common.tasks import Tasks
 from hostler_master.accounts.caller import Caller
+from hostler_master.accounts.idempotency import Idempotency
 from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.accounts.rate_limiter import UNLIMITED, Admission, RateLimiter, require_tokens_left
 from hostler_master.accounts.usage_recorder import UsageRecorder
+from hostler_master.store import affinities, call_ranks, idempotency, retention, usage
 from hostler_master.store.store import Store
 
 FIRST_TIDY_SECONDS = 5
@@ -27,6 +30,8 @@ class Accounts:
         self.keys = KeyManager(store, self.keyring)
         self.usage = UsageRecorder(store, config.cluster.store_dir)
         self._rate_limiter = RateLimiter()
+        self.idempotency = Idempotency(store, lambda: self.store_error)
+        self._auth = config.auth
         self._clock = clock
         self._tasks = Tasks()
 
@@ -45,6 +50,7 @@ class Accounts:
         await self._tasks.close()
         await self.usage.close()
         await self.keys.close()
+        self.idempotency.close()
 
     def admit(self, caller: Caller, *, spends_tokens: bool) -> Admission:
         """Counts a request against its key's limits. Raises OverLimit."""
@@ -55,11 +61,29 @@ class Accounts:
             require_tokens_left(caller, self.usage.buffer.tokens_today(caller.name, now), now)
         return self._rate_limiter.admit(caller, self._clock())
 
+    async def drop_old_rows(self, clock_time: float, seconds_run: float) -> None:
+        """Deletes and compacts all in the store that has an age limit. Raises StoreError."""
+        store = self.usage.store
+        now = await store.run(partial(retention.advance, now=clock_time, seconds_run=seconds_run))
+        await self.keys.tidy(now)
+        for table in (affinities, call_ranks, idempotency):
+            await store.run(partial(table.drop_old, now=now))
+        while await store.run(partial(usage.tidy, now=now)):
+            pass
+
+    def follow_reload(self) -> None:
+        self.keyring.follow(self._auth)
+        self._tasks.spawn(self._name_new_keys())
+
+    async def _name_new_keys(self) -> None:
+        with suppress(StoreError):  # The poll tries again.
+            await self.keys.refresh()
+
     async def _tidy(self) -> None:
-        await asyncio.sleep(FIRST_TIDY_SECONDS)
+        seconds = FIRST_TIDY_SECONDS
         while True:
+            await asyncio.sleep(seconds)
             self._rate_limiter.forget_idle(self._clock())
             with suppress(StoreError):  # the other tasks report an outage
-                await self.keys.tidy()
-                await self.usage.tidy()
-            await asyncio.sleep(TIDY_SECONDS)
+                await self.drop_old_rows(time.time(), seconds)
+            seconds = TIDY_SECONDS

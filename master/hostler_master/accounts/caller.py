@@ -9,16 +9,21 @@ PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
 class Caller:
-    __slots__ = ("_last_seen", "is_limited", "is_named", "name", "owner", "permissions", "priority", "rights")
-
     def __init__(
-        self, name: str, permissions: Permissions, *, is_named: bool = False, origin: str = ""
+        self,
+        name: str,
+        permissions: Permissions,
+        *,
+        is_named: bool = False,
+        origin: str = "",
+        digest: str = "",
     ) -> None:
         """`is_named` is for a key from the store, and not from the YAML.
 
         A name may pass to someone else. `origin` tells its holders apart, and stays through a rotation.
         """
         self.name = name
+        self.digest = digest  # of the secret that was sent
         self.owner = hashlib.sha256(f"{name if is_named else ''} {origin}".encode()).hexdigest()[:16]
         self.permissions = permissions
         self.is_named = is_named

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 
 from hostler_common.config.credentials import new_key
-from hostler_common.errors import StoreError, Unavailable
+from hostler_common.errors import StoreError
 from hostler_master.accounts import key_changes
 from hostler_master.accounts.keyring import Keyring, digest_of
-from hostler_master.store import keys
-from hostler_master.store.client import StoreClient
+from hostler_master.store import key_names, keys
+from hostler_master.store.client import StoreClient, not_saved
 from hostler_master.store.keys import Permissions, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
@@ -39,7 +39,10 @@ class KeyManager:
         elif revision > self._revision:  # or else a later reading has overtaken this one
             self._revision = revision
             self._keyring.has_issued_keys = True
-            self._keyring.update(changed)
+            self._keyring.update(changed, time.time())
+        if self._keyring.has_provisional_names:
+            named = await self.store.run(partial(key_names.claim, keys=self._keyring.yaml_keys))
+            self._keyring.take_names(*named)
 
     async def add(self, name: str, permissions: Permissions, lifetime: float | None) -> tuple[StoredKey, str]:
         """Returns the secret too, which nothing keeps."""
@@ -60,9 +63,9 @@ class KeyManager:
     async def revoke(self, name: str) -> StoredKey:
         return await self._change(name, partial(key_changes.revoke, name=name, now=time.time()))
 
-    async def tidy(self) -> None:
-        """Deletes the keys that ended more than ENDED_DAYS ago. Raises StoreError."""
-        before = time.time() - ENDED_DAYS * DAY
+    async def tidy(self, now: float) -> None:
+        """Deletes the keys that ended more than ENDED_DAYS before `now`. Raises StoreError."""
+        before = now - ENDED_DAYS * DAY
         await self.store.run(partial(keys.drop_ended, before=before))
         self._keyring.drop_ended(before)
 
@@ -77,9 +80,9 @@ class KeyManager:
             await self.refresh()
             changed = await self.store.run(partial(keys.change, name=name, edit=edit))
         except StoreError as error:
-            raise Unavailable(f"the change may not have been saved: {error}") from error
+            raise not_saved(error) from error
         try:
             await self.refresh()
         except StoreError:
-            self._keyring.update(changed)  # it is saved, so it must hold here too
+            self._keyring.update(changed, time.time())  # it is saved, so it must hold here too
         return changed[-1]

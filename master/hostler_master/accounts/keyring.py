@@ -1,12 +1,13 @@
 """Every key that a master knows, found by the hash of its secret. No I/O."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import UTC, datetime
 
 from hostler_common.config.settings import Auth
 from hostler_common.errors import KeyExpired, KeyRevoked, Unauthorized
 from hostler_master.accounts.caller import Caller
+from hostler_master.store.key_names import YamlKey, with_new_names
 from hostler_master.store.keys import Permissions, StoredKey
 
 
@@ -39,22 +40,36 @@ class Keyring:
         self.built_in: dict[str, Caller] = {}
         self._callers: dict[str, Caller] = {}  # for the named keys that have been used
         self.has_issued_keys = False  # it stays true once they have all ended, and been dropped
+        self.on_revoked: Callable[[str, Unauthorized], None] = lambda digest, refusal: None
+        self.yaml_keys: list[YamlKey] = []
+        self._stored_names: Mapping[YamlKey, str] = {}
+        self._taken_names: Collection[str] = ()
         self.follow(auth)
 
     def follow(self, auth: Auth) -> None:
-        self.built_in = {
-            digest_of(secret.encode()): Caller(
-                right if number == 1 else f"{right}-{number}", Permissions((right,)), origin=secret
-            )
-            for right, secrets in (("inference", auth.inference_keys), ("admin", auth.admin_keys))
-            for number, secret in enumerate(secrets, 1)
-        }
+        """Takes the YAML's keys. A new one has a provisional name until `take_names`."""
+        earlier = self.built_in
+        self.yaml_keys = [("inference", secret) for secret in auth.inference_keys]
+        self.yaml_keys += [("admin", secret) for secret in auth.admin_keys]
+        self._name_yaml_keys()
+        for digest in earlier.keys() - self.built_in.keys():
+            self.on_revoked(digest, KeyRevoked(f"the key {earlier[digest].name} was removed from the YAML"))
 
-    def update(self, keys: Iterable[StoredKey]) -> None:
+    @property
+    def has_provisional_names(self) -> bool:
+        return any(key not in self._stored_names for key in self.yaml_keys)
+
+    def take_names(self, names: Mapping[YamlKey, str], taken: Collection[str]) -> None:
+        self._stored_names, self._taken_names = names, taken
+        self._name_yaml_keys()
+
+    def update(self, keys: Iterable[StoredKey], now: float) -> None:
         for key in keys:
             self.named[key.digest] = key
             self.has_issued_keys = True
             self._callers.pop(key.digest, None)
+            if isinstance(refusal := why_ended(key, now), KeyRevoked):
+                self.on_revoked(key.digest, refusal)
 
     def drop_ended(self, before: float) -> None:
         self.named = {digest: key for digest, key in self.named.items() if (key.ends_at or before) >= before}
@@ -72,7 +87,7 @@ class Keyring:
             raise refusal
         if digest not in self._callers:
             self._callers[digest] = Caller(
-                key.name, key.permissions, is_named=True, origin=repr(key.created_at)
+                key.name, key.permissions, is_named=True, origin=repr(key.created_at), digest=digest
             )
         return self._callers[digest]
 
@@ -81,6 +96,12 @@ class Keyring:
         digest = digest_of(secret)
         known = self.named.get(digest) or self.built_in.get(digest)
         return known.name if known else ""
+
+    def _name_yaml_keys(self) -> None:
+        names, self.built_in = with_new_names(self.yaml_keys, self._stored_names, self._taken_names), {}
+        for (right, secret), name in names.items():
+            digest = digest_of(secret.encode())
+            self.built_in[digest] = Caller(name, Permissions((right,)), origin=secret, digest=digest)
 
 
 def _date(seconds: float) -> str:

@@ -1,13 +1,11 @@
 """The usage that this master has counted and not yet saved, and each key's tokens today. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from hostler_master.store.usage import DAY, HOUR, Activity, Batch, UsageRow
 
 MAX_UNSAVED_ROWS = 200_000  # one for each hour, key and model, while the store is down
-
-_UNUSED = Activity()
 
 
 class UsageBuffer:
@@ -20,7 +18,8 @@ class UsageBuffer:
         self._sealed = 0
         self._rows: dict[tuple[int, str, str], UsageRow] = {}
         self._last_uses: dict[str, float] = {}
-        self._stored: dict[str, Activity] = {}
+        self._stored_uses: dict[str, float] = {}
+        self._stored_tokens: dict[int, dict[str, int]] = {}  # by day, then by key
         self._unsaved_tokens: Counter[tuple[str, int]] = Counter()  # by key and day
 
     def note_use(self, key: str, now: float) -> None:
@@ -44,12 +43,12 @@ class UsageBuffer:
 
     def tokens_today(self, key: str, now: float) -> int:
         """Returns a key's tokens today on all masters, as far as this one knows."""
-        today, stored = int(now // DAY), self._stored.get(key, _UNUSED)
-        return (stored.tokens if stored.day == today else 0) + self._unsaved_tokens.get((key, today), 0)
+        today = int(now // DAY)
+        return self._stored_tokens.get(today, {}).get(key, 0) + self._unsaved_tokens.get((key, today), 0)
 
     def last_used(self, key: str) -> float:
-        unsaved = (uses.get(key, 0) for uses in (self._last_uses, *(b.last_uses for b in self.batches)))
-        return max(self._stored.get(key, _UNUSED).last_used, *unsaved)
+        unsaved = (batch.last_uses for batch in self.batches)
+        return max(uses.get(key, 0) for uses in (self._stored_uses, self._last_uses, *unsaved))
 
     def seal(self, now: float) -> None:
         if self._rows or self._last_uses:
@@ -65,9 +64,13 @@ class UsageBuffer:
             self.batches.append(batch)
             self._unsaved_tokens += _tokens_in(batch)
 
-    def apply_stored_totals(self, activity: Mapping[str, Activity], saved: Batch | None) -> None:
+    def apply_stored_totals(self, activity: Activity, saved: Batch | None) -> None:
         """`activity` is from the store, and includes the batch that was saved with its reading."""
-        self._stored.update(activity)
+        self._stored_uses.update(activity.last_uses)
+        tokens = self._stored_tokens.pop(activity.day, {})
+        tokens.update(activity.tokens)
+        # The day that was read before stays too, as a clock that has jumped may jump back.
+        self._stored_tokens = dict([*self._stored_tokens.items()][-1:]) | {activity.day: tokens}
         if saved is not None:
             self.batches.remove(saved)
             self._unsaved_tokens -= _tokens_in(saved)

@@ -5,28 +5,30 @@ import logging
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import sqlalchemy as sql
 
 from hostler_common.errors import BadRequest, StoreError, Unavailable
-from hostler_common.patterns import Patterns, matches
+from hostler_common.tasks import KeyedSemaphore
 from hostler_master.accounts.usage_buffer import UsageBuffer
 from hostler_master.store import usage
-from hostler_master.store.client import StoreClient
+from hostler_master.store.client import MAX_SECONDS, StoreClient
+from hostler_master.store.spans import read_in_spans
 from hostler_master.store.store import Store
-from hostler_master.store.usage import Activity, Batch, UsageQuery
+from hostler_master.store.usage import DAY, HOUR, MAX_TOTALS, Activity, Batch, UsageQuery
 
 log = logging.getLogger("hostler.master")
 
 SHARED_SAVE_SECONDS = 2  # other masters need it for their daily limits
-ANSWER_SECONDS = 10
-MAX_ANSWER_ROWS = 100_000
+ANSWER_SECONDS = 60
 _UNSAVED_FILES = "unsaved-usage-*.json"
+
+
+def _today() -> int:
+    return int(time.time() // DAY)
 
 
 class UsageRecorder:
@@ -39,7 +41,9 @@ class UsageRecorder:
         self.store = StoreClient(store, "usage is counted in memory until it can be saved")
         self._file = folder / _UNSAVED_FILES.replace("*", writer)
         self._inherited_files: list[Path] = []
-        self._revision = 0
+        self._reports = StoreClient(store, "")  # They have threads of their own, and so delay no save.
+        self._report_turns = KeyedSemaphore(1)
+        self._last_read = Activity(0, 0)
         self._saving = asyncio.Lock()
 
     async def load(self) -> None:
@@ -59,7 +63,7 @@ class UsageRecorder:
             # Older batches first, so that during an outage new counts merge, and do not pile up.
             await self._save_batches()
             self.buffer.seal(time.time())
-            if self.store.is_shared and not self.buffer.batches:
+            if (self.store.is_shared or self._last_read.day != _today()) and not self.buffer.batches:
                 await self._exchange(None)
             await self._save_batches()
             while self._inherited_files:
@@ -69,27 +73,23 @@ class UsageRecorder:
             log.error("%d requests were not counted while the store was down", self.buffer.dropped)
             self.buffer.dropped = 0
 
-    async def summarize(self, query: UsageQuery, models: Patterns) -> list[dict[str, Any]]:
-        def read(connection: sql.Connection) -> list[dict[str, Any]]:
-            used = usage.models_since(connection, query.since) if models else []
-            among = [model for model in used if matches(models, model)] if models else None
-            return usage.summarize(connection, replace(query, among=among), MAX_ANSWER_ROWS + 1)
-
+    async def summarize(self, query: UsageQuery, asked_by: str) -> usage.Totals:
+        """Sums the usage of all masters. Each key's reports run one at a time."""
+        totals: usage.Totals = {}
+        read = partial(usage.add_to_totals, query=query, totals=totals)
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
-                await self.save()
-                rows = await self.store.run(read)
+            async with asyncio.timeout(ANSWER_SECONDS), self._report_turns.of(asked_by):
+                async with asyncio.timeout(MAX_SECONDS):
+                    await self.save()
+                async for _ in read_in_spans(self._reports, usage.HOURS, int(query.since // HOUR), read):
+                    if len(totals) > MAX_TOTALS:
+                        raise BadRequest(
+                            f"the answer has over {MAX_TOTALS} rows; shorten `since`, or group by less"
+                        )
         except (StoreError, TimeoutError) as error:
-            cause = str(error) or "the store did not answer"
+            cause = str(error) or "the store did not answer in time"
             raise Unavailable(f"usage is still counted, but cannot be read now: {cause}") from error
-        if len(rows) > MAX_ANSWER_ROWS:
-            raise BadRequest(f"the answer has over {MAX_ANSWER_ROWS} rows; shorten `since`, or group by less")
-        return rows
-
-    async def tidy(self) -> None:
-        """Compacts old usage in the store. Raises StoreError."""
-        while await self.store.run(partial(usage.tidy, now=time.time())):
-            pass
+        return totals
 
     async def close(self) -> None:
         self.buffer.seal(time.time())
@@ -98,19 +98,23 @@ class UsageRecorder:
         except StoreError:
             await asyncio.to_thread(self._write_unsaved)
         self.store.close()
+        self._reports.close()
 
     async def _save_batches(self) -> None:
         while self.buffer.batches:
             await self._exchange(self.buffer.batches[0])
 
     async def _exchange(self, batch: Batch | None) -> None:
-        def work(connection: sql.Connection, seen: int = self._revision) -> tuple[int, dict[str, Activity]]:
+        today = _today()
+        seen = self._last_read.revision if self._last_read.day == today else 0
+
+        def work(connection: sql.Connection) -> Activity:
             if batch is not None:
                 usage.save(connection, batch)
-            return usage.read_activity(connection, seen)
+            return usage.read_activity(connection, seen, today)
 
-        self._revision, activity = await self.store.run(work)
-        self.buffer.apply_stored_totals(activity, batch)
+        self._last_read = await self.store.run(work)
+        self.buffer.apply_stored_totals(self._last_read, batch)
 
     def _read_unsaved(self) -> list[Batch]:
         batches: dict[tuple[str, int], Batch] = {}  # one may be in several files

@@ -66,7 +66,7 @@ def route_table(master: Master) -> RouteTable:
     _add_forwarded_routes(table, master)
     routers = [*_client_routers(master), *_operator_routers(master)]
     schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)
-    add_routers(table, [*routers, (schema, Right.MONITOR)], master.config.limits)
+    add_routers(table, [*routers, (schema, Right.MONITOR)], master.config.limits, master.accounts.idempotency)
     return table
 
 
@@ -102,7 +102,14 @@ def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
     registry, ledger_cache, reporter = master.registry, master.ledger_cache, master.reporter
     trust = trust_steps(config.ca_file.read_text()) if config.ca_file else []  # A change needs a restart.
     admin = Admin(
-        config, master.stopping, registry, ledger_cache, master.aliases, master.resolver, master.dispatcher
+        config,
+        master.stopping,
+        registry,
+        ledger_cache,
+        master.aliases,
+        master.resolver,
+        master.dispatcher,
+        master.homes,
     )
     keys = Keys(config, accounts.keys, accounts.keyring, accounts.usage.buffer, ledger_cache, status, trust)
     dashboard = DashboardRoutes(

@@ -1,8 +1,10 @@
 """Keeps this master's copy of the declarations in step with the store, and makes every change to one."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
+from hostler_common.errors import StoreError
 from hostler_master.store import declarations
 from hostler_master.store.client import StoreClient
 from hostler_master.store.declarations import Declaration, Edit
@@ -47,7 +49,8 @@ class DeclarationCache:
         await self.refresh()
         row = await self.store.run(partial(declarations.change, keys=self._keys, name=name, edit=edit))
         self._take([row])
-        await self.refresh()
+        with suppress(StoreError):  # The change is saved, whatever the store does next.
+            await self.refresh()
         return row
 
     def _take(self, rows: Iterable[Declaration]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable
+from hostler_common.errors import BadRequest, Conflict, NotFound, StoreError, Unavailable, Unconfirmed
 from hostler_common.spec.document import Document
 from hostler_common.spec.hub import Pin
 from hostler_common.spec.versions import MAX_DECLARATIONS, NAME, NAME_RULE, Stage
@@ -20,6 +20,7 @@ from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.store import public_ids
+from hostler_master.store.client import not_saved
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.ledger import Ledger
 from hostler_master.store.store import Store
@@ -115,7 +116,11 @@ class Declarations:
                 for public_id in entry.ids[::-1]:
                     public_ids.forget(ledger, public_id, view)
 
-        await self._ledger_cache.change(free_its_ids)
+        try:
+            await self._ledger_cache.change(free_its_ids)
+        except Unavailable as error:
+            remedy = f"once the store is back, run `hostler forget {name}`"
+            raise Unconfirmed(f"{name} is removed, but its ID may not be free; {remedy}") from error
 
     async def _pin(self, document: Document, earlier: Declaration | None) -> Pin | None:
         if (reference := document.reference) is None:
@@ -134,4 +139,4 @@ class Declarations:
         try:
             await self.cache.change(name, edit)
         except StoreError as error:
-            raise Unavailable(f"the change may not have been saved: {error}") from error
+            raise not_saved(error) from error

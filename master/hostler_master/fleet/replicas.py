@@ -72,10 +72,9 @@ class Replica:
     def offer(self) -> Offer:
         report = self.report
         if report.version:  # Every version of a declaration is one model, and its pool compares the copies.
-            return Offer(report.identity, report.weights)
-        return Offer(
-            report.identity, report.weights, report.settings, None if report.is_hashing else report.contents
-        )
+            return Offer(report.identity, report.weights, tools_digest=report.tools_digest)
+        contents = None if report.is_hashing else report.contents
+        return Offer(report.identity, report.weights, report.settings, contents, report.tools_digest)
 
     @property
     def is_warm(self) -> bool:

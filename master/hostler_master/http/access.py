@@ -39,6 +39,7 @@ KEY_RIGHTS = {
 }
 
 
+ADMIN_RIGHTS = (Right.ADMIN, Right.ADMIN_KEY)
 _NONE_WAIVED = frozenset({Right.OPEN})
 _INFERENCE_WAIVED = _NONE_WAIVED | {Right.INFERENCE}
 _MOST_WAIVED = _INFERENCE_WAIVED | {Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
@@ -81,10 +82,10 @@ class Access:
         if b"origin" in headers:
             self._check_origin(headers, keyless)
         if not keyless:
-            return self._check_key(right, _key_in(headers))
+            return self._check_key(right, key_in(headers))
         self._check_not_a_page(headers)
         try:
-            return self._keyring.identify(_key_in(headers), time.time())
+            return self._keyring.identify(key_in(headers), time.time())
         except (KeyRevoked, KeyExpired):
             raise
         except Unauthorized:
@@ -92,10 +93,10 @@ class Access:
 
     def name_behind(self, headers: Mapping[bytes, bytes]) -> str:
         """Returns the name of the key in a refused request, for its record."""
-        return self._keyring.name_of(_key_in(headers))
+        return self._keyring.name_of(key_in(headers))
 
     def _check_any_key(self, headers: Mapping[bytes, bytes]) -> Caller:
-        key = _key_in(headers)
+        key = key_in(headers)
         # Without a key, it shows only what the open routes do.
         is_keyless = not key and keyless_rights(self._config, self._keyring) != _NONE_WAIVED
         if b"origin" in headers:
@@ -146,7 +147,7 @@ class Access:
         raise Forbidden(f"the key of {caller.name} lacks the right `{needed}`, which this route needs")
 
 
-def _key_in(headers: Mapping[bytes, bytes]) -> bytes:
+def key_in(headers: Mapping[bytes, bytes]) -> bytes:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     return key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
 

@@ -2,22 +2,25 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.types import Message
+from starlette.types import Message, Send
 
 from hostler_common.apis.base import JSON
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BadRequest, NotFound
+from hostler_common.errors import BadRequest, NotFound, StoreError
 from hostler_common.text import require_whole_characters
 from hostler_master.accounts.caller import Caller
-from hostler_master.http.access import Right
+from hostler_master.accounts.idempotency import Idempotency
+from hostler_master.http import idempotency_key
+from hostler_master.http.access import ADMIN_RIGHTS, Right
 from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.routing.record import RequestRecord
@@ -37,7 +40,12 @@ CallerOf = Annotated[Caller, Depends(_caller)]
 RecordOf = Annotated[RequestRecord, Depends(_record)]
 
 
-def add_routers(table: RouteTable, routers: Iterable[tuple[APIRouter, Right]], limits: Limits) -> None:
+def add_routers(
+    table: RouteTable,
+    routers: Iterable[tuple[APIRouter, Right]],
+    limits: Limits,
+    idempotency: Idempotency | None = None,
+) -> None:
     """Serves the routers from one FastAPI app, each behind the right that is paired with it.
 
     A route takes a CallerOf or a RecordOf parameter to have those, and refuses by raising a RequestError.
@@ -50,7 +58,10 @@ def add_routers(table: RouteTable, routers: Iterable[tuple[APIRouter, Right]], l
         for route in router.routes:
             assert isinstance(route, APIRoute) and route.methods
             for method in sorted(route.methods):
-                table.add(Route(method, route.path, right, partial(_serve, app, limits, route.endpoint)))
+                once = idempotency if right in ADMIN_RIGHTS and method != "GET" else None
+                table.add(
+                    Route(method, route.path, right, partial(_serve, app, limits, once, route.endpoint))
+                )
 
 
 async def _require_checked_route(request: Request) -> None:
@@ -59,8 +70,11 @@ async def _require_checked_route(request: Request) -> None:
         raise NotFound("there is no such route")
 
 
-async def _serve(app: FastAPI, limits: Limits, endpoint: object, http: HttpRequest) -> None:
+async def _serve(
+    app: FastAPI, limits: Limits, once: Idempotency | None, endpoint: object, http: HttpRequest
+) -> None:
     body = await http.parse(await http.read_body(limits.control_bytes, "max_control_body_mb"), _checked)
+    http.outlives_key = True  # It may be the very request that revokes its key.
     # After the body, `receive` waits for ever: a hang-up cancels this task instead.
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
@@ -73,7 +87,38 @@ async def _serve(app: FastAPI, limits: Limits, endpoint: object, http: HttpReque
         "headers": headers,
         "state": {"http": http, "endpoint": endpoint},
     }
-    await app(scope, incoming.get, partial(_send, http))
+    run = partial(app, scope, incoming.get)
+    if once is not None and idempotency_key.HEADER in http.headers:
+        await _run_once(once, http, body, run)
+    else:
+        await run(partial(_send, http))
+
+
+async def _run_once(
+    once: Idempotency, http: HttpRequest, body: bytes, run: Callable[[Send], Awaitable[None]]
+) -> None:
+    request = [http.record.method.encode(), http.scope["raw_path"], http.scope["query_string"], body]
+    claim = await idempotency_key.claim_for(http, request)
+    try:
+        await once.begin(claim)
+    except StoreError:
+        # A change that does harm if it is made twice needs the store too. The others must not wait for it.
+        return await run(partial(_send, http))
+    if claim.earlier_reply is not None:
+        for message in msgspec.msgpack.decode(claim.earlier_reply):
+            await _send(http, message)
+        return None
+    messages: list[Message] = []
+
+    async def save_then_send(message: Message) -> None:
+        messages.append(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            await once.save(claim, msgspec.msgpack.encode(messages))
+            for each in messages:
+                await _send(http, each)
+
+    async with once.running(claim):
+        return await run(save_then_send)
 
 
 def _checked(body: bytes) -> bytes:

@@ -3,14 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from hostler_common.config.reloading import LiveConfig
-from hostler_common.errors import MethodNotAllowed, NotFound, RequestError, Unavailable, drop_frames
+from hostler_common.errors import (
+    MethodNotAllowed,
+    NotFound,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+    drop_frames,
+)
 from hostler_common.rpc.body_budget import BodyBudget
 from hostler_master.accounts.keyring import Keyring
-from hostler_master.http.access import Access, Right
+from hostler_master.http.access import ADMIN_RIGHTS, Access, Right
 from hostler_master.http.request import HttpRequest
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.http.slow_requests import SlowRequests
@@ -31,6 +39,8 @@ class Gate:
         self._limits = config.limits
         # A node in this process keeps a copy of its own.
         self._budget = BodyBudget(config.limits, "master", copies=2 if config.hosts_models else 1)
+        self._admin_budget = BodyBudget(config.limits, "master")  # so that no client can keep an admin out
+        self._running: dict[HttpRequest, asyncio.Task[Any] | None] = {}
         self._slow_requests = SlowRequests()
         self._report = report
 
@@ -38,11 +48,17 @@ class Gate:
             self._access = Access(config, keyring)
 
         live.listeners.append(follow_reload)
+        keyring.on_revoked = self._end_requests_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive, send, self._limits, self._budget, self._slow_requests)
         try:
-            await self._admit(http).serve(http)
+            route = self._admit(http)
+            self._running[http] = asyncio.current_task()
+            try:
+                await route.serve(http)
+            finally:
+                del self._running[http]
         except RequestError as error:
             drop_frames(error)
             http.record.caller = http.record.caller or self._access.name_behind(http.headers)
@@ -58,11 +74,18 @@ class Gate:
             http.close()
             self._report(http.record)
 
+    def _end_requests_of(self, digest: str, refusal: Unauthorized) -> None:
+        for http, task in self._running.items():
+            if task and http.caller.digest == digest and not (http.outlives_key or http.interruption):
+                http.interruption = refusal
+                task.cancel()
+
     def _admit(self, http: HttpRequest) -> Route:
         peer = http.scope["client"][0] if http.scope.get("client") else ""
         raw_path = http.scope["raw_path"]
         if route := self._routes.find(http.record.method, http.path, raw_path):
-            http.caller = self._access.check(route.right, peer, http.headers)
+            budget = self._admin_budget if route.right in ADMIN_RIGHTS else self._budget
+            http.admit(self._access.check(route.right, peer, http.headers), budget)
             http.record.caller = "" if route.right is Right.OPEN else http.caller.name
             return route
         others = self._routes.at(http.path, raw_path)

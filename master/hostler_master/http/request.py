@@ -29,10 +29,10 @@ from hostler_common.errors import (
     TooLarge,
     UnsupportedEncoding,
 )
-from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep
-from hostler_common.rpc.body_budget import BodyBudget
+from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep, require_few_values
+from hostler_common.rpc.body_budget import BodyBudget, HeldBody
 from hostler_common.tasks import in_thread_if_large
-from hostler_master.accounts.caller import ANONYMOUS
+from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.http.error_headers import error_headers
 from hostler_master.http.slow_requests import SlowRequests
 from hostler_master.routing.record import CLIENT_LEFT, RequestRecord, message_of
@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 MAX_RECORDED_PATH = 200
 MIN_UPLOAD_BYTES_PER_SECOND = 50_000
+WRITE_BYTES = 256 * 1024
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
 _UNCOMPRESSED = (b"", b"identity", b"utf-8", b"utf8")  # Some clients name their character set there.
@@ -83,14 +84,20 @@ class HttpRequest:
         self.interruption: RequestError | None = None
         self.hung_up = False
         self.has_sent_last_event = False  # a client may leave at that, ahead of the body's end
+        self.failed_status = 0  # of an error that came after the reply's own status had been sent
+        self.outlives_client = False
+        self.outlives_key = False
         self._receive = receive
         self._send = send
         self._limits = limits
         self._budget = budget
         self._slow_requests = slow_requests
-        self._held = 0
+        self._held = HeldBody()
         self._tail = b"\n\n"
         self._watcher: asyncio.Task[None] | None = None
+
+    def admit(self, caller: Caller, budget: BodyBudget) -> None:
+        self.caller, self._budget, self._held.key = caller, budget, caller.name
 
     def query(self) -> Sequence[tuple[str, str]]:
         return _parse_query(self.scope["query_string"])
@@ -135,17 +142,20 @@ class HttpRequest:
                 while size <= limit:
                     message = await self._next_piece()
                     body.write(message["body"])
-                    size = max(declared, self._held)
+                    size = max(declared, self._held.size)
                     if not message.get("more_body") and size <= limit:
                         return body.getvalue()
                     silence = asyncio.get_running_loop().time() + self._limits.read_timeout
-                    deadline.reschedule(min(silence, start + self._held / MIN_UPLOAD_BYTES_PER_SECOND))
+                    deadline.reschedule(min(silence, start + self._held.size / MIN_UPLOAD_BYTES_PER_SECOND))
         except TimeoutError:
             raise SlowRequest("the body arrived too slowly (limits.read_timeout)") from None
         raise _too_large(limit, setting)
 
-    async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
-        return await in_thread_if_large(partial(_parse, body, parser), len(body))
+    async def parse(
+        self, body: bytes, parser: Callable[[bytes], T], bound: Callable[[bytes], None] = require_few_values
+    ) -> T:
+        """Parses JSON within the limits. `bound` refuses a body that would take too much memory to build."""
+        return await in_thread_if_large(partial(_parse, body, parser, bound), len(body))
 
     def watch(self, seconds: float | None = None) -> None:
         """Cancels the current task if the client leaves from now on, or the request runs past `seconds`."""
@@ -160,8 +170,8 @@ class HttpRequest:
     def close(self) -> None:
         self._stop_watching()
         self._budget.give_back(self._held)
-        self._held = 0
-        self.record.status = CLIENT_LEFT if self.hung_up and not self.has_sent_last_event else self.status
+        has_left = self.hung_up and not self.has_sent_last_event
+        self.record.status = self.failed_status or (CLIENT_LEFT if has_left else self.status)
         self.record.seconds = time.monotonic() - self.record.began
         self.record.ended_at = time.time()
 
@@ -172,8 +182,16 @@ class HttpRequest:
         content_type: str = JSON,
         headers: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
+        if len(body) > WRITE_BYTES:
+            self._budget.take_for_reply(self._held, len(body))
         await self.start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
-        await self.write(body, end=True)
+        await self._write_to_end(body)
+
+    async def end_stream(self, last_event: bytes) -> None:
+        if len(last_event) > WRITE_BYTES:
+            self._budget.take_for_reply(self._held, len(last_event))
+        self.has_sent_last_event = True
+        await self._write_to_end(last_event)
 
     async def start(
         self, status: int, content_type: str, headers: Iterable[tuple[bytes, bytes]] = UNBUFFERED
@@ -200,13 +218,15 @@ class HttpRequest:
     async def refuse(self, error: RequestError) -> None:
         self.record.error, self.record.message, self.stream_type = error.code, message_of(error), None
         body = self.error_body(error)
+        self._budget.give_back(self._held)  # The client may be slow to read the refusal.
         if self.status:
-            await self.end_with_error(body)
+            await self.end_with_error(error.status, body)
         else:
             await self.respond(error.status, body, headers=error_headers(error))
 
-    async def end_with_error(self, body: bytes) -> None:
+    async def end_with_error(self, status: int, body: bytes) -> None:
         """Ends a stream with an error event. Any other reply is left unfinished, so its connection drops."""
+        self.failed_status = status
         is_sse = self.content_type.startswith(SSE)
         if is_sse or self.content_type.startswith(NDJSON):
             at_boundary = self._tail.endswith((b"\n\n", b"\r\n\r\n") if is_sse else (b"\n", b" "))
@@ -221,15 +241,22 @@ class HttpRequest:
         self._hold(len(message["body"]))
         return message
 
+    async def _write_to_end(self, body: bytes) -> None:
+        """Writes in pieces, so that the request holds its reply until the client has taken it."""
+        self._stop_watching()
+        for start in range(0, len(body) or 1, WRITE_BYTES):
+            await self.write(body[start : start + WRITE_BYTES], end=start + WRITE_BYTES >= len(body))
+
     def _hold(self, size: int) -> None:
-        self._budget.take(size, self._held)
-        self._held += size
+        self._budget.take(self._held, size)
 
     async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
         limits = self._limits
-        while not self.hung_up and self.interruption is None:
+        while (self.outlives_client or not self.hung_up) and self.interruption is None:
             try:
                 async with asyncio.timeout(min(limits.keepalive, seconds or limits.keepalive)):
+                    if self.hung_up:
+                        await asyncio.Event().wait()  # Only the deadline is left to watch.
                     self.hung_up = (await self._receive())["type"] == "http.disconnect"
             except TimeoutError:
                 now = time.monotonic()
@@ -267,9 +294,10 @@ def _header_value(node_id: str) -> bytes:
     return quote(node_id, safe="@:").encode()  # a node ID may have letters outside ASCII
 
 
-def _parse(body: bytes, parser: Callable[[bytes], T]) -> T:
+def _parse(body: bytes, parser: Callable[[bytes], T], bound: Callable[[bytes], None]) -> T:
     if is_too_deep(body):
         raise BadRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+    bound(body)
     return parser(body)
 
 

@@ -60,7 +60,8 @@ class LessonCache:
         async with self._changing:
             await self._save()
             await self.store.run(partial(learning.reset, name=name, now=time.time()))
-            await self._read()
+            with suppress(StoreError):  # The reset is saved, whatever the store does next.
+                await self._read()
 
     async def close(self) -> None:
         if not self.store.error:
@@ -94,7 +95,7 @@ def _save(connection: sql.Connection, batch: Inbox, longest_wait: float) -> None
         subject = steps.with_lessons(known.get(name, Subject(name)), len(lines), now, longest_wait)
         learning.write_subject(connection, subject)
     learning.append(connection, revision, batch.lines)
-    call_ranks.add(connection, batch.ranks, now)
+    call_ranks.add(connection, batch.ranks)
 
 
 def _publish(connection: sql.Connection, now: float) -> None:

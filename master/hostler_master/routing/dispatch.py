@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 
-from hostler_common.errors import BlockedByPinnedModels, NotFound, RequestError, Unavailable
+from hostler_common.errors import BlockedByPinnedModels, NodeLost, NotFound, RequestError, Unavailable
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import TOOL_OPERATIONS, tool_client
 from hostler_master.fleet.pool import Lease, Pool
@@ -60,7 +60,10 @@ class Dispatcher:
             try:
                 pool, replica = await self._picker.place(job)
             except Unavailable as error:
-                raise failure or error from None
+                # A tool call that gets here has not run, which the error of a lost node would leave in doubt.
+                raise (
+                    error if job.is_for_tools and isinstance(failure, NodeLost) else failure or error
+                ) from None
             report = replica.report
             # A request that joins a load shares the eviction that began it.
             evicts = not (replica.is_loaded or report.fits) and job.needs_backend_of(replica)

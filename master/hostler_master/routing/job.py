@@ -8,6 +8,7 @@ from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
+from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.retry import (
@@ -32,6 +33,7 @@ class Job:
     affinity: str = ""
     node_id: str = ""  # only this node will do
     may_evict: bool = True
+    chosen_home: str = ""  # the tool home that it has itself just made, where nothing is kept yet
     starts_tools: bool = False  # a load of a model that has nothing else
     prepare: Callable[[route_pb2.Request, Replica], Awaitable[None]] | None = None  # before each attempt
     operation: str = field(init=False)
@@ -68,6 +70,11 @@ class Job:
             and not (replica.is_hung and self.needs_backend_of(replica))
             and (replica.mcp or not self.is_for_tools)
         )
+
+    def usable(self, pool: Pool, node_id: str) -> Replica | None:
+        """Returns the pool's replica on a node, if it takes this job."""
+        replica = pool.replicas.get(node_id)
+        return replica if replica is not None and self.is_taken_by(replica) else None
 
     def may_go_to(self, replica: Replica) -> bool:
         if not self.is_taken_by(replica):

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from hostler_common.errors import StoreError, Unavailable
+from hostler_common.errors import StoreError
 from hostler_master.fleet.peer_masters import BEAT_SECONDS
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.store import public_ids
-from hostler_master.store.client import StoreClient
+from hostler_master.store.client import MAX_SECONDS, StoreClient, not_saved
 from hostler_master.store.heartbeats import MasterHeartbeat
 from hostler_master.store.ledger import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
@@ -84,23 +84,29 @@ class LedgerCache:
         return bool(self.store_error) or self._offers_version == self._registry.offers_version
 
     async def caught_up(self) -> None:
-        await self.changes.wait_until(self.is_caught_up, TIMEOUT_SECONDS)
+        """Waits for `is_caught_up`, but not for a store that has already been silent for long."""
+        await self.changes.wait_until(
+            self.is_caught_up, max(TIMEOUT_SECONDS - self._client.silent_seconds, 0)
+        )
 
-    async def change(self, edit: Callable[[Ledger], T], seconds: float = 3 * TIMEOUT_SECONDS) -> T:
+    async def change(self, edit: Callable[[Ledger], T], seconds: float = MAX_SECONDS) -> T:
         """Stores an edit, or raises Unavailable. `edit` runs in a thread, perhaps more than once."""
         try:
-            async with asyncio.timeout(seconds), self._writing:
+            async with asyncio.timeout(seconds) as wait_for_turn, self._writing:
+                wait_for_turn.reschedule(None)  # From here on, only the call knows whether it has committed.
                 seen = self._revision
-                revision, ledger, outcome = await self._client.call(partial(self._store.update, edit))
+                revision, ledger, outcome = await self._client.call(
+                    partial(self._store.update, edit), seconds
+                )
                 self._has_foreign_changes |= self._store.is_shared and revision != seen
                 self._publish(revision, ledger)
                 return outcome
         except StoreError as error:
             self._client.note(error)
             self.changes.notify()
-            raise Unavailable(f"the change was not saved: {error}") from error
+            raise not_saved(error) from error
         except TimeoutError:
-            raise Unavailable("the change was not saved: the store did not answer") from None
+            raise not_saved(StoreError("the store did not answer")) from None
 
     def _is_behind(self) -> bool:
         return self._has_foreign_changes or self._offers_version != self._registry.offers_version

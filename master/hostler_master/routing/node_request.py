@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from hostler_common.apis.token_meter import Tokens
 from hostler_common.errors import (
     BackendFailed,
     Blame,
@@ -17,6 +18,8 @@ from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.record import Attempt
+
+MAX_TOKENS = 10**10  # A larger count from a faulty node could overflow the sums in the store.
 
 
 class NodeRequest:
@@ -51,6 +54,13 @@ class NodeRequest:
         self._mux.close(self._stream)
         self._lease.release()
         self.attempt.seconds = time.monotonic() - self._began
+        self.attempt.was_sent = self._stream.written
+        if (spent := self._stream.spent) is not None and spent.is_known:
+            prompt, completion = (
+                min(spent.prompt_tokens, MAX_TOKENS),
+                min(spent.completion_tokens, MAX_TOKENS),
+            )
+            self.attempt.spent = Tokens(prompt, completion, spent.is_estimate)
         if self._stream.trailer is not None:
             self.attempt.add_trailer(self._stream.trailer)
 

@@ -36,7 +36,7 @@ class ReplicaPicker:
         elif not tools:
             replica = pool.choose(self._registry.clock(), job.may_go_to, job.conversation)
         elif job.affinity:
-            replica = self._homes.for_affinity_key(job, entry, pool)
+            replica = await self._homes.affinities.replica_for(job, entry, pool)
         else:
             replica = await self._homes.for_model(job, entry, pool)
         if replica is None:
@@ -58,7 +58,7 @@ class ReplicaPicker:
         if not (job.is_for_tools or _starts_tools(job, entry, pool)):
             return has_replica
         if job.affinity:
-            return False  # its home is a hash over all the nodes
+            return False  # its home may be any of the nodes
         home = self._homes.node_of(entry)
         if pool.toolsets and not self._homes.is_with_its_toolsets(entry, pool):
             return False

@@ -6,6 +6,7 @@ It never holds a prompt, an argument or a result. No I/O.
 import re
 from dataclasses import dataclass, field
 
+from hostler_common.apis.token_meter import Tokens
 from hostler_common.config.credentials import without_keys
 from hostler_common.errors import RequestError
 from hostler_common.rpc.route_pb2 import Reply, Trailer
@@ -30,6 +31,8 @@ class Attempt:
     load_seconds: float = 0
     ranking_seconds: float | None = None
     tool: str = ""
+    was_sent: bool = False  # The node has had all of the request.
+    spent: Tokens | None = None  # what it cost, if the node has said
 
     def add_waits(self, report: Reply | Trailer) -> None:
         self.queue_seconds = _duration(report.queue_seconds)

@@ -1,6 +1,6 @@
 """Decides what a failed attempt leads to. Nothing else in Hostler sends a request again. No I/O.
 
-A tool request that is retried on another replica moves the tool home there, and loses the tools' state.
+A tool request goes to another replica only where `home_rules` allows that.
 """
 
 from enum import Enum, auto

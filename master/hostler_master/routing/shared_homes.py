@@ -8,16 +8,19 @@ from hostler_master.fleet.toolset_groups import ToolsetGroup
 from hostler_master.store.ledger import ModelKey
 
 
-def plan_homes(asked: ModelKey, group: ToolsetGroup, homes: Mapping[ModelKey, str]) -> dict[ModelKey, str]:
+def plan_homes(
+    asked: ModelKey, group: ToolsetGroup, homes: Mapping[ModelKey, str], allowed: Mapping[ModelKey, set[str]]
+) -> dict[ModelKey, str]:
     """Returns the homes that must change before `asked` is served. `homes` has each enabled member's, or "".
 
-    1. If some node has every member, they all go there.
+    `allowed` has the nodes that each may be on, which for one that keeps state is only its home.
+
+    1. If some node will do for every member, they all go there.
     2. If not, only `asked` moves, to where its toolsets are, and takes along those that have no home.
 
     Among equals, the node that keeps the most state wins, then the one with the fewest errors, then a hash.
     """
-    nodes = {key: _serving_nodes(group, key) for key in homes}
-    nodes = {key: serving for key, serving in nodes.items() if serving}  # one that is down holds nobody back
+    nodes = {key: allowed[key] for key in homes if allowed[key]}  # one that is down holds nobody back
     if asked not in nodes:
         return {}
     own_toolsets = [

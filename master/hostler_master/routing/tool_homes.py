@@ -1,47 +1,49 @@
 """Chooses the replica that takes a model's tool calls, and keeps that choice."""
 
 import asyncio
-import hashlib
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from hostler_common.errors import Unavailable
+from hostler_common.config.settings import Config
+from hostler_common.errors import NotFound, Unavailable
 from hostler_master.fleet.pool import Pool
-from hostler_master.fleet.recent_nodes import RecentNodes
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import Replica
+from hostler_master.routing.affinity_homes import AffinityHomes
+from hostler_master.routing.home_rules import HomeRules
 from hostler_master.routing.job import Job
 from hostler_master.routing.ledger_cache import LedgerCache
-from hostler_master.routing.shared_homes import nodes_with_all, plan_homes
+from hostler_master.routing.rendezvous import choose_node, hash_of
+from hostler_master.routing.shared_homes import plan_homes
 from hostler_master.store.ledger import Ledger, LedgerEntry, ModelKey
-from hostler_master.store.store import TIMEOUT_SECONDS
+from hostler_master.store.store import TIMEOUT_SECONDS, Store
+from hostler_master.store.usage import DAY
 
 log = logging.getLogger("hostler.master")
-
-MAX_AFFINITY_KEYS = 100_000
 
 
 class _Move(NamedTuple):
     old: str
     new: str
+    leaves_state: bool
 
 
 class ToolHomes:
     """The one owner of where tool calls go. The picker asks it, and status reads it.
 
-    Tool servers hold state, so a home stays for as long as it can take calls. A model's home is
-    stored, so that masters agree on it. An affinity key's home is computed, and cached in memory.
+    A model's home is stored, so that masters agree on it. It moves only as HomeRules allow.
     """
 
-    def __init__(self, registry: Registry, ledger_cache: LedgerCache) -> None:
+    def __init__(self, config: Config, store: Store, registry: Registry, ledger_cache: LedgerCache) -> None:
+        self.rules = HomeRules(config, registry, ledger_cache)
+        self.affinities = AffinityHomes(store, registry, ledger_cache, self.rules)
         self._registry = registry
         self._ledger_cache = ledger_cache
         self._moving = asyncio.Lock()
         self._unsaved: dict[ModelKey, _Move] = {}  # made while the store did not answer
-        self._affinities: WeakKeyDictionary[Pool, RecentNodes[bytes]] = WeakKeyDictionary()
 
     def node_of(self, entry: LedgerEntry) -> str:
         """Returns the model's tool home, or "" if its tools have never been used."""
@@ -49,55 +51,56 @@ class ToolHomes:
         return move.new if move and move.old == entry.home else entry.home
 
     async def for_model(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """Returns the model's home, moved first if it cannot take calls.
-
-        Only a new home must suit the job.
-        """
-        if pool.toolsets:
-            return await self._for_toolset_user(job, entry, pool)
-        if home := _usable(pool, self.node_of(entry), job):
+        """Returns the model's home, moved first if it cannot take calls and may move. Raises Unavailable."""
+        home = job.usable(pool, self.node_of(entry))
+        if home is not None and (not pool.toolsets or self.is_with_its_toolsets(entry, pool)):
             return home
-        async with self._moving:
-            for _ in range(2):  # another master's choice may be a node that we have just lost
-                entry = self._ledger_cache.by_key.get(entry.key, entry)
-                if home := _usable(pool, self.node_of(entry), job):
-                    return home
-                old, new = self.node_of(entry), pool.cheapest(job.may_go_to, tools=True)
-                if new is not None and not self._ledger_cache.store_error:
-                    await self._move({entry.key: _Move(entry.home, new.node.node_id)})
-                # Without the store, which that may just have shown, masters agree only by computing the same.
-                if self._ledger_cache.store_error and (
-                    new := _rendezvous(pool.replicas, _hash(entry.identity), job)
-                ):
-                    await self._move({entry.key: _Move(entry.home, new.node.node_id)})
-                if new is None:
-                    return None
-                _log_move(f"the tools of {entry.ids[0]}", old, new.node.node_id)
+        await (self._move_group(entry.key) if pool.toolsets else self._move_alone(job, entry.key, pool))
         entry = self._ledger_cache.by_key.get(entry.key, entry)
-        return _usable(pool, self.node_of(entry), job) or pool.cheapest(job.may_go_to, tools=True)
+        if home := job.usable(pool, self.node_of(entry)):
+            return home
+        for held, its_pool in [(entry, pool), *self._held_toolsets(entry, pool)]:
+            if reason := self.rules.why_held(held, its_pool, self.node_of(held)):
+                raise Unavailable(
+                    reason if job.caller.sees(held.ids[0]) else f"a toolset of {job.model} is away"
+                )
+        # One request's failure moves no shared home, but stateless servers can answer it elsewhere.
+        stand_ins = self.rules.destinations(entry, pool, self.node_of(entry))
+        return _by_hash(entry, filter(job.may_go_to, stand_ins))
 
     def is_with_its_toolsets(self, entry: LedgerEntry, pool: Pool) -> bool:
-        home, group = self.node_of(entry), self._registry.toolset_groups[entry.key]
-        keys = (group.toolsets[name] for name in pool.toolsets if name in group.toolsets)
-        toolsets = filter(None, map(self._ledger_cache.by_key.get, keys))
-        return bool(home) and all(self.node_of(toolset) == home for toolset in toolsets)
+        home = self.node_of(entry)
+        return bool(home) and all(self.node_of(toolset) == home for toolset, _ in self._toolsets(entry, pool))
 
-    def for_affinity_key(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """Rendezvous hashing gives every master the same choice. The cache keeps it when a node joins."""
-        cached_with, candidates = pool, pool.replicas
-        group = self._registry.toolset_groups[entry.key] if pool.toolsets else None
-        if group and group.toolsets and (complete := nodes_with_all(group) & candidates.keys()):
-            cached_with = group.members[group.toolsets[min(group.toolsets)]]
-            candidates = {node_id: candidates[node_id] for node_id in complete}
-        if cached_with not in self._affinities:
-            self._affinities[cached_with] = RecentNodes(MAX_AFFINITY_KEYS)
-        cache, hashed = self._affinities[cached_with], _hash(job.affinity)
-        home = _usable(pool, cache.get(hashed), job) or _rendezvous(candidates, hashed, job)
-        if home is None:
-            return _rendezvous(pool.replicas, hashed, job)
-        _log_move(f"an affinity key's tools of {job.record.model}", cache.get(hashed), home.node.node_id)
-        cache.put(hashed, home.node.node_id)
-        return home
+    async def in_use(self, entry: LedgerEntry, pool: Pool, affinity: str) -> list[Replica]:
+        """Returns the replicas on which a tool call to this model may be running."""
+        home = await self.affinities.node_of(entry, pool, affinity) if affinity else self.node_of(entry)
+        return [
+            each for node_id, each in pool.replicas.items() if node_id == home or (each.mcp and each.leases)
+        ]
+
+    def notice(self, entry: LedgerEntry, pool: Pool) -> str:
+        """Returns what status should say of a home that holds calls up, or has lately left data behind."""
+        if reason := self.rules.why_held(entry, pool, home := self.node_of(entry)):
+            return reason
+        if entry.former_home and time.time() - entry.moved_at < DAY:
+            return f"its tools moved from node {entry.former_home} to {home}, without any data kept there"
+        return ""
+
+    async def move_by_hand(self, public_id: str, node_id: str) -> None:
+        """Moves a home against any rule, with those of the models that share it and its toolsets."""
+        entry = self._ledger_cache.ledger.find(public_id)
+        group, pool = self._registry.toolset_groups.get(entry.key), self._registry.pools.get(entry.key)
+        pools = group.members if group else {entry.key: pool or Pool()}
+        there = {
+            key for key, each in pools.items() if node_id in each.replicas and each.replicas[node_id].mcp
+        }
+        if entry.key not in there:
+            raise NotFound(f'node "{node_id[:200]}" does not serve the tools of {public_id}')
+        async with self._moving:
+            entries = filter(None, map(self._ledger_cache.by_key.get, there))
+            sharing = [each.key for each in entries if self.node_of(each) == self.node_of(entry)]
+            await self._save(self._moves(dict.fromkeys(sharing, node_id)))
 
     async def save_after_outages(self) -> None:
         while True:
@@ -108,39 +111,84 @@ class ToolHomes:
                 with suppress(Unavailable):
                     await self._save(dict(self._unsaved))
 
-    async def _for_toolset_user(self, job: Job, entry: LedgerEntry, pool: Pool) -> Replica | None:
-        """Returns the home of a model that shares toolsets.
+    async def _move_alone(self, job: Job, key: ModelKey, pool: Pool) -> None:
+        async with self._moving:
+            for _ in range(2):  # another master's choice may be a node that we have just lost
+                entry = self._ledger_cache.by_key.get(key)
+                if entry is None or job.usable(pool, old := self.node_of(entry)):
+                    return
+                allowed = self.rules.destinations(entry, pool, old, is_unused=job.chosen_home == old)
+                if (
+                    new := pool.cheapest(set(filter(job.may_go_to, allowed)).__contains__, tools=True)
+                ) is None:
+                    return
+                if not self._ledger_cache.store_error:
+                    await self._move({key: new.node.node_id})
+                # Without the store, which that may just have shown, masters agree only by computing the same.
+                if self._ledger_cache.store_error:
+                    new = _by_hash(entry, filter(job.may_go_to, allowed)) or new
+                    await self._move({key: new.node.node_id})
+                job.chosen_home = new.node.node_id
 
-        One model's failure moves no home, as the other models would lose their state.
-        """
-        home = _usable(pool, self.node_of(entry), job)
-        if home is not None and self.is_with_its_toolsets(entry, pool):
-            return home
-        if self._plan(entry.key):
+    async def _move_group(self, asked: ModelKey) -> None:
+        if self._plan(asked):
             async with self._moving:
-                plan = self._plan(entry.key)
-                entries = [self._ledger_cache.by_key[key] for key in plan]
-                for moved in entries:
-                    _log_move(f"the tools of {moved.ids[0]}", self.node_of(moved), plan[moved.key])
-                if plan:
-                    await self._move({moved.key: _Move(moved.home, plan[moved.key]) for moved in entries})
-        entry = self._ledger_cache.by_key.get(entry.key, entry)
-        group = self._registry.toolset_groups.get(entry.key)
-        stand_in = _hash(group.name if group else entry.identity)
-        return _usable(pool, self.node_of(entry), job) or _rendezvous(pool.replicas, stand_in, job)
+                if plan := self._plan(asked):
+                    await self._move(plan)
 
     def _plan(self, asked: ModelKey) -> dict[ModelKey, str]:
         if (group := self._registry.toolset_groups.get(asked)) is None:
             return {}
         entries = filter(None, map(self._ledger_cache.by_key.get, group.members))
-        homes = {entry.key: self.node_of(entry) for entry in entries if not entry.disabled}
-        plan = plan_homes(asked, group, homes)
+        homes, allowed = {}, {}
+        for entry in (entry for entry in entries if not entry.disabled):
+            pool, homes[entry.key] = group.members[entry.key], self.node_of(entry)
+            serving = {replica.node.node_id for replica in self.rules.destinations(entry, pool, "")}
+            movable = {
+                replica.node.node_id for replica in self.rules.destinations(entry, pool, homes[entry.key])
+            }
+            allowed[entry.key] = movable | (serving & {homes[entry.key]})
+            if entry.key == asked and not homes[asked] and self._held_toolsets(entry, pool):
+                return {}
+        plan = plan_homes(asked, group, homes, allowed)
         if self._registry.is_settled:
             return plan
-        heard_from = {"", *self._registry.nodes}  # another member's home may yet rejoin, with its state
+        heard_from = {"", *self._registry.nodes}  # another member's home may yet rejoin
         return {key: home for key, home in plan.items() if key == asked or homes[key] in heard_from}
 
-    async def _move(self, moves: Mapping[ModelKey, _Move]) -> None:
+    def _toolsets(self, entry: LedgerEntry, pool: Pool) -> list[tuple[LedgerEntry, Pool]]:
+        if (group := self._registry.toolset_groups.get(entry.key)) is None:
+            return []
+        keys = (group.toolsets[name] for name in pool.toolsets if name in group.toolsets)
+        return [
+            (each, group.members[each.key]) for each in filter(None, map(self._ledger_cache.by_key.get, keys))
+        ]
+
+    def _held_toolsets(self, entry: LedgerEntry, pool: Pool) -> list[tuple[LedgerEntry, Pool]]:
+        """Returns the model's toolsets that wait for a node which has the model too."""
+        return [
+            (toolset, its_pool)
+            for toolset, its_pool in self._toolsets(entry, pool)
+            if (home := self.node_of(toolset)) in entry.holders
+            and self.rules.why_held(toolset, its_pool, home)
+        ]
+
+    def _moves(self, new_homes: Mapping[ModelKey, str]) -> dict[ModelKey, _Move]:
+        moves = {}
+        for key, new in new_homes.items():
+            entry, pool = self._ledger_cache.by_key[key], self._registry.pools.get(key, Pool())
+            old, replica = self.node_of(entry), pool.replicas.get(new)
+            leaves_state = old not in ("", new) and not (
+                replica and self.rules.loses_no_data(entry, pool, old, replica)
+            )
+            moves[key] = _Move(entry.home, new, leaves_state)
+            if old not in ("", new):
+                loss = "; their servers' state is left behind" if leaves_state else ""
+                log.warning("the tools of %s moved from node %s to node %s%s", entry.ids[0], old, new, loss)
+        return moves
+
+    async def _move(self, new_homes: Mapping[ModelKey, str]) -> None:
+        moves = self._moves(new_homes)
         if not self._ledger_cache.store_error:
             with suppress(Unavailable):
                 await self._save(moves)
@@ -153,32 +201,15 @@ class ToolHomes:
 
         def edit(ledger: Ledger) -> None:
             for entry in ledger.entries:
-                if entry.key in moves and entry.home == moves[entry.key].old:
-                    entry.home = moves[entry.key].new
+                if (move := moves.get(entry.key)) and entry.home == move.old != move.new:
+                    entry.home, entry.former_home = move.new, move.old if move.leaves_state else ""
+                    entry.moved_at = time.time()
 
         await self._ledger_cache.change(edit, TIMEOUT_SECONDS)
         for key in moves:
             self._unsaved.pop(key, None)
 
 
-def _log_move(tools: str, old: str, new: str) -> None:
-    if old not in ("", new):
-        log.warning("%s moved from node %s to node %s; their servers' state is left behind", tools, old, new)
-
-
-def _usable(pool: Pool, node_id: str, job: Job) -> Replica | None:
-    replica = pool.replicas.get(node_id)
-    return replica if replica is not None and job.is_taken_by(replica) else None
-
-
-def _hash(key: str) -> bytes:
-    return hashlib.blake2b(key.encode(errors="replace"), digest_size=16).digest()
-
-
-def _rendezvous(replicas: Mapping[str, Replica], hashed_key: bytes, job: Job) -> Replica | None:
-    """Chooses a replica by rendezvous hashing, so that all masters agree without the store."""
-    return max(
-        filter(job.may_go_to, replicas.values()),
-        key=lambda replica: hashlib.blake2b(hashed_key + replica.node.node_id.encode()).digest(),
-        default=None,
-    )
+def _by_hash(entry: LedgerEntry, replicas: Iterable[Replica]) -> Replica | None:
+    by_node = {replica.node.node_id: replica for replica in replicas}
+    return by_node.get(choose_node(hash_of(entry.identity), by_node))

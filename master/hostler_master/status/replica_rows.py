@@ -16,6 +16,7 @@ from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.declarations.node_status import key_of
 from hostler_master.fleet.known_nodes import KnownNodes
+from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.registry import Registry
 from hostler_master.fleet.replicas import NodeConnection, Replica
 from hostler_master.routing.ledger_cache import LedgerCache
@@ -40,6 +41,7 @@ class ReplicaFacts(msgspec.Struct, frozen=True, gc=False):
     declared: bool = False  # only for a download with no model yet
     kept: bool = False
     tool_home: bool = False
+    home_notice: str = ""  # Only one replica of each model has it.
     download: DownloadRow | None = None
     differs: Differences | None = None
     is_hidden_by_alias: bool = False
@@ -126,6 +128,7 @@ class ReplicaLister:
                     queued=queued.get(name, 0),
                     kept=is_up and observed is not None and observed.assignment.keep_loaded,
                     tool_home=entry is not None and self._homes.node_of(entry) == node_id,
+                    home_notice=self._home_notice(named, pool, node_id),
                     download=download_row(node, name) if name in downloads else None,
                     differs=differences.get(entry.key) if differences and entry else None,
                     is_hidden_by_alias=bool(ids and ids[0] in aliases and ids[0] not in aliases[ids[0]]),
@@ -142,6 +145,11 @@ class ReplicaLister:
         entry = self._ledger_cache.by_key.get(key_of(name)) if is_declared else None
         ids, download = entry.ids[:1] if entry else (), download_row(node, name)
         return ReplicaFacts(node.node_id, name, ids, is_up=True, declared=is_declared, download=download)
+
+    def _home_notice(self, entry: LedgerEntry | None, pool: Pool | None, node_id: str) -> str:
+        if entry is None or pool is None or not entry.home or node_id != next(iter(pool.replicas), None):
+            return ""
+        return self._homes.notice(entry, pool)
 
     def _last_held(self, name: str, node_id: str) -> LedgerEntry | None:
         """Returns what the node had under this name before its file broke."""
@@ -257,6 +265,8 @@ def _warnings(facts: ReplicaFacts) -> Iterator[str]:
             yield "takes no inference, as its files or its node's extra_args differ from the other nodes'"
         else:
             yield "takes requests once the nodes have hashed its files, and found them to be the same"
+    if facts.home_notice:
+        yield facts.home_notice
     if facts.has_stopped_rollout:
         yield "its last rollout has stopped; `hostler model list` says why"
 

@@ -20,27 +20,29 @@ _table = sql.table(
     *(sql.column(name, sql.Double) for name in _SUMS),
 )
 
+HOURS = _table.c.hour
 # Calls, by their rank with learning and without; 0 is not found.
 RankCounts = Counter[tuple[int, int]]
 
 
-def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], RankCounts], now: float) -> None:
+def add(connection: sql.Connection, ranks: Mapping[tuple[int, str], RankCounts]) -> None:
     """`ranks` goes by the hour since 1970 and the subject."""
-    if not ranks:
-        return
     rows = [{"hour": hour, "subject": subject, **_sums(calls)} for (hour, subject), calls in ranks.items()]
     upsert(connection, _table, ["hour", "subject"], rows, adds=True)
+
+
+def drop_old(connection: sql.Connection, now: float) -> None:
     connection.execute(_table.delete().where(_table.c.hour < int((now - KEPT_DAYS * DAY) // HOUR)))
 
 
 def summarize(
-    connection: sql.Connection, since: float, hours: int, subject: str, limit: int
+    connection: sql.Connection, span: sql.ColumnElement[bool], hours: int, subject: str, limit: int
 ) -> list[tuple[str, float, dict[str, float]]]:
     """Returns, for each subject and each period of `hours`, its start in Unix time and its sums."""
     period = (_table.c.hour - _table.c.hour % sql.literal_column(str(hours))).label("period")
     query = (
         sql.select(_table.c.subject, period, *(sql.func.sum(_table.c[name]) for name in _SUMS))
-        .where(_table.c.hour >= int(since // HOUR), _table.c.subject == subject if subject else sql.true())
+        .where(span, _table.c.subject == subject if subject else sql.true())
         .group_by(_table.c.subject, period)
         .order_by(period)
         .limit(limit)

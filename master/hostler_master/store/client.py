@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
 import sqlalchemy as sql
 
-from hostler_common.errors import StoreError
+from hostler_common.errors import CommitInDoubt, StoreError, Unavailable, Unconfirmed
+from hostler_master.store.commit_gate import CommitGate, current_gate
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 
 log = logging.getLogger("hostler.master")
@@ -17,6 +20,13 @@ log = logging.getLogger("hostler.master")
 T = TypeVar("T")
 
 MAX_SECONDS = 3 * TIMEOUT_SECONDS
+
+
+def not_saved(error: StoreError) -> Unavailable:
+    """Returns the error for an admin whose change the store did not confirm."""
+    if isinstance(error, CommitInDoubt):
+        return Unconfirmed(f"the change may have been saved; check once the store is back: {error}")
+    return Unavailable(f"the change was not saved: {error}")
 
 
 class StoreClient:
@@ -29,18 +39,31 @@ class StoreClient:
         self._store = store
         self._subject = subject
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="store")
+        self._began: dict[CommitGate, float] = {}  # when each running call began, the oldest first
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the oldest call has waited for its answer."""
+        return next((time.monotonic() - began for began in self._began.values()), 0)
 
     async def run(self, work: Callable[[sql.Connection], T]) -> T:
-        """Runs a transaction. Raises StoreError. After a timeout, the transaction may yet take effect."""
+        """Runs a transaction. Raises StoreError, and then nothing is saved unless that is a CommitInDoubt."""
         return await self.call(partial(self._store.transact, work))
 
-    async def call(self, work: Callable[[], T]) -> T:
+    async def call(self, work: Callable[[], T], seconds: float = MAX_SECONDS) -> T:
         """Runs any blocking call of the store within the time limit. Raises StoreError."""
+        gate, context = CommitGate(), Context()
+        context.run(current_gate.set, gate)
+        self._began[gate] = time.monotonic()
         try:
-            async with asyncio.timeout(MAX_SECONDS):
-                return await asyncio.wrap_future(self._threads.submit(work))
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(self._threads.submit(context.run, work))
         except TimeoutError:
-            raise StoreError(f"the store did not answer within {MAX_SECONDS} s") from None
+            kind = CommitInDoubt if gate.close() else StoreError
+            raise kind(f"the store did not answer within {seconds:.0f} s") from None
+        finally:
+            gate.close()
+            del self._began[gate]
 
     async def poll(
         self,

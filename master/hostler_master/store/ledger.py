@@ -19,6 +19,7 @@ class Offer(NamedTuple):
     weights: str
     settings: str = ""  # This and the next are empty for a model that is known by a name: see matching.py.
     contents: str | None = ""  # It is None while the node hashes the model's files.
+    tools_digest: str = ""  # It is empty if MCP is off.
 
 
 class LedgerEntry(msgspec.Struct):
@@ -32,6 +33,9 @@ class LedgerEntry(msgspec.Struct):
     leavers: list[str] = []  # nodes that offered it, and no longer do
     disabled: bool = False
     home: str = ""  # the node that takes its tool calls
+    tools_digests: dict[str, str] = {}  # by node, as last reported by the home and by each holder with tools
+    former_home: str = ""  # where its servers' state was left by the last move, at the next time
+    moved_at: float = 0
     settings: str | None = None  # This and the next are None until a holder has reported them.
     contents: str | None = None
     provisional: str = ""  # the holder that takes its requests, although its files are still being hashed

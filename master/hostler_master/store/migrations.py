@@ -3,6 +3,7 @@
 To add a step, append a function to STEPS. Never edit, remove or reorder a step that has been released.
 """
 
+import time
 from collections.abc import Callable, Sequence
 
 import sqlalchemy as sql
@@ -155,6 +156,65 @@ def create_data_keys(connection: sql.Connection) -> None:
     ).create(connection)
 
 
+def create_key_uses(connection: sql.Connection) -> None:
+    """Replaces the table of keys' activity. A day's tokens are now summed from the usage itself."""
+    sql.Table(
+        "hostler_key_uses",
+        sql.MetaData(),
+        sql.Column("name", sql.Text, primary_key=True),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("last_used", sql.Double, nullable=False),
+    ).create(connection)
+    connection.exec_driver_sql(
+        "INSERT INTO hostler_key_uses SELECT name, revision, last_used FROM hostler_key_activity"
+    )
+    connection.exec_driver_sql("DROP TABLE hostler_key_activity")
+
+
+def create_key_names(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_key_names",
+        sql.MetaData(),
+        sql.Column("digest", sql.Text, primary_key=True),
+        sql.Column("name", sql.Text, nullable=False),
+    ).create(connection)
+    connection.exec_driver_sql("INSERT INTO hostler_counters VALUES ('key_names', 0)")
+
+
+def create_idempotency(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_idempotency",
+        sql.MetaData(),
+        sql.Column("id", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("caller", "fingerprint")),
+        sql.Column("created_at", sql.Double, nullable=False),
+        *(sql.Column(name, sql.BigInteger, nullable=False) for name in ("beat", "size")),
+        sql.Column("reply", sql.Text),
+        sql.Index("ix_hostler_idempotency_caller", "caller", "created_at", "size"),
+    ).create(connection)
+
+
+def create_affinities(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_affinities",
+        sql.MetaData(),
+        sql.Column("id", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("caller", "node")),
+        sql.Column("used_at", sql.Double, nullable=False),
+        sql.Index("ix_hostler_affinities_caller", "caller", "used_at"),
+    ).create(connection)
+
+
+def add_history_counters(connection: sql.Connection) -> None:
+    """Notes the time for retention.py, and for carry_over.py whether the store has been in use before."""
+    last_saved = connection.exec_driver_sql("SELECT max(sealed_at) FROM hostler_usage_writers").scalar()
+    revision = connection.exec_driver_sql("SELECT revision FROM hostler_ledger").scalar_one()
+    now = time.time()
+    values = {"retention_time": int(min(last_saved or now, now)), "was_upgraded": int(revision > 0)}
+    counters = sql.table("hostler_counters", sql.column("name"), sql.column("value"))
+    connection.execute(counters.insert(), [{"name": name, "value": value} for name, value in values.items()])
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
@@ -163,6 +223,11 @@ STEPS: Sequence[Step] = (
     create_learning,
     create_roster,
     create_data_keys,
+    create_key_uses,
+    create_key_names,
+    create_idempotency,
+    create_affinities,
+    add_history_counters,
 )
 
 
@@ -175,7 +240,7 @@ def migrate(engine: sql.Engine, steps: Sequence[Step] = STEPS) -> None:
     if done == len(steps):
         return  # the usual start takes no lock and writes nothing
     with engine.begin() as connection:
-        _lock(connection)
+        lock(connection)
         _applied.create(connection, checkfirst=True)
         done = _last_step(connection)  # again, as another master may have held the lock first
         for number, step in enumerate(steps[done:], done + 1):
@@ -207,7 +272,7 @@ def _last_step(connection: sql.Connection) -> int:
     return connection.execute(sql.select(sql.func.max(_applied.c.step))).scalar() or 0
 
 
-def _lock(connection: sql.Connection) -> None:
+def lock(connection: sql.Connection) -> None:
     """Keeps other masters out until the transaction ends."""
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql(f"SET LOCAL statement_timeout = '{MIGRATION_SECONDS}s'")

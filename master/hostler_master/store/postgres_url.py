@@ -14,14 +14,24 @@ def connection_parameters(address: str, environment: Mapping[str, str], timeout:
     """Returns our defaults, overridden by the URL and by libpq's variables. Raises StoreError."""
     given = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
     given |= _read(address.partition("://")[2])
-    limits = f"-c statement_timeout={timeout}s -c idle_in_transaction_session_timeout=10s"
     return {
         "client_encoding": "utf8",  # or a database made under the C locale would give bytes
         "connect_timeout": str(timeout),
         "tcp_user_timeout": str(timeout * 1000),
         **given,
-        "options": f"{limits} {given.get('options', '')}",  # the server takes a setting's last value
     }
+
+
+def time_limits(parameters: Mapping[str, str], timeout: int) -> str:
+    """Returns the SQL that sets our limits for one transaction, but for those that the user has set.
+
+    They are not sent as `options`, which PgBouncer refuses.
+    """
+    given = parameters.get("options", "").lower().replace("-", "_")
+    limits = {"statement_timeout": timeout, "idle_in_transaction_session_timeout": 10}
+    return "; ".join(
+        f"SET LOCAL {name} = '{seconds}s'" for name, seconds in limits.items() if name not in given
+    )
 
 
 def _read(after_scheme: str) -> dict[str, str]:

@@ -47,6 +47,8 @@ def reconcile(ledger: Ledger, view: ClusterView) -> None:
             _follow_last_edit(entry, edited, entries)
         _follow_edits(entries)
         _inherit(entries, newcomers, view)
+        for entry in entries:
+            _note_tools(entry, offers[name])
 
     taken = {public_id for entries in namesakes.values() for entry in entries for public_id in entry.ids}
     stems = {name for name in names if offers[name] or any(entry.ids for entry in namesakes[name])}
@@ -122,6 +124,19 @@ def _track_holders(
     return newcomers
 
 
+def _note_tools(entry: LedgerEntry, offers: Mapping[str, Offer]) -> None:
+    """Remembers each node's copy of the tools, which a move is compared with once that node is away."""
+    digests, holders = dict(entry.tools_digests), set(entry.holders)
+    for node, offer in offers.items():
+        if offer.identity == entry.identity and (offer.tools_digest or node != entry.home):
+            digests[node] = offer.tools_digest
+    entry.tools_digests = {
+        node: digest
+        for node, digest in sorted(digests.items())
+        if digest and (node in holders or node == entry.home)
+    }
+
+
 def _may_yet_return(
     entry: LedgerEntry, newcomer: LedgerEntry, held: Mapping[str, LedgerEntry], view: ClusterView
 ) -> bool:
@@ -170,7 +185,9 @@ def _inherit(entries: list[LedgerEntry], newcomers: list[LedgerEntry], view: Clu
 def _hand_over(source: LedgerEntry, target: LedgerEntry) -> None:
     if source.rank() < target.rank():
         target.disabled = source.disabled  # it belongs to the ID that clients use
-        target.home = target.home or source.home
+        # The tools' state is where the ID's clients have left it.
+        target.home = source.home or target.home
+        target.tools_digests = source.tools_digests | target.tools_digests
     target.ids = sorted(target.ids + source.ids, key=target.rank)
     _strip(source)
 

@@ -12,6 +12,10 @@ def last_revision(connection: sql.Connection, counter: str) -> int:
     return int(connection.execute(query).scalar_one())
 
 
+def set_counter(connection: sql.Connection, counter: str, value: int) -> None:
+    connection.execute(_counters.update().where(_counters.c.name == counter).values(value=value))
+
+
 def next_revision(connection: sql.Connection, counter: str, *, above: int = 0) -> int:
     """Raises a counter, and returns it.
 

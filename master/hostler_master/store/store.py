@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sqlite3
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,14 +13,16 @@ import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import StoreError
+from hostler_common.errors import CommitInDoubt, StoreError
 from hostler_master.store import declarations
+from hostler_master.store.commit_gate import current_gate
 from hostler_master.store.data_keys import DataKeys
 from hostler_master.store.document import FORMAT, edited
 from hostler_master.store.heartbeats import MasterHeartbeat, exchange
 from hostler_master.store.ledger import Ledger
 from hostler_master.store.migrations import carry_over_ledger, migrate
-from hostler_master.store.postgres_url import connection_parameters
+from hostler_master.store.postgres_url import connection_parameters, time_limits
+from hostler_master.store.sqlite_file import SqliteFile
 
 log = logging.getLogger("hostler.master")
 
@@ -41,7 +44,7 @@ class _Version(NamedTuple):
 class Store:
     """Owns the database connections. Any thread may call it, and every failure is a StoreError.
 
-    If the database is deleted or emptied under it, it writes the last ledger that it saw there again.
+    If the database is emptied under it, it writes the last ledger that it saw there again.
     """
 
     def __init__(self, config: Config) -> None:
@@ -49,8 +52,8 @@ class Store:
         self.data_keys = DataKeys(config)
         self.is_shared = bool(cluster.store_url)
         self.lone_poll_seconds = config.timings.lone_store_poll
-        self._file = cluster.store_dir / "hostler.db"
-        self._name = "the PostgreSQL store" if self.is_shared else str(self._file)
+        self._file = SqliteFile(cluster.store_dir)
+        self._name = "the PostgreSQL store" if self.is_shared else str(self._file.path)
         self._password = ""
         self._chooses_schema = False
         self._last_seen = _Version(0, "{}")
@@ -63,7 +66,7 @@ class Store:
     def has_changed(self, revision: int) -> bool:
         """Returns whether another master has written since `revision`, or the SQLite file has gone."""
         if not self.is_shared:
-            return not os.path.exists(self._file)
+            return not self._file.is_unchanged()
         with self._transaction() as connection:
             return int(connection.execute(sql.select(_table.c.revision)).scalar_one()) != revision
 
@@ -97,21 +100,27 @@ class Store:
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._setting_up.acquire(timeout=TIMEOUT_SECONDS):  # A thread that is stuck may hold it.
+            self._file.close()
+            self._setting_up.release()
 
     @contextmanager
     def _transaction(self) -> Iterator[sql.Connection]:
         with self._translated():
             with self._setting_up:
-                if self._has_failed or not (self.is_shared or self._file.exists()):
+                if self._has_failed or not (self.is_shared or self._file.is_unchanged()):
                     self._set_up()
-            with self._engine.begin() as connection:
+            with self._engine.connect() as connection:
                 yield connection
+                if gate := current_gate.get():
+                    gate.pass_through()
+                # SQLite's commit has either worked or failed. PostgreSQL's answer may have been lost.
+                with self._translated(CommitInDoubt if self.is_shared else StoreError):
+                    connection.commit()
 
     def _set_up(self) -> None:
         if not self.is_shared:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            if not self._file.exists():
-                self._file.touch(0o600)  # it holds usage, and traces of users' questions
+            self._file.open()
         migrate(self._engine)
         if self._chooses_schema:
             with self._engine.begin() as connection:
@@ -143,22 +152,29 @@ class Store:
 
     def _sqlite(self) -> sql.Engine:
         # No pool: a connection keeps the file, and the right to write, that it found when it was opened.
-        return sql.create_engine(sql.URL.create("sqlite", database=str(self._file)), poolclass=sql.NullPool)
+        return sql.create_engine(
+            sql.URL.create("sqlite", database=str(self._file.path)), poolclass=sql.NullPool
+        )
 
     def _postgres(self, address: str) -> sql.Engine:
         parameters = connection_parameters(address, os.environ, TIMEOUT_SECONDS)
         self._password = parameters.get("password", "")
-        self._chooses_schema = "search_path" in parameters["options"].lower().replace("-", "_")
-        return sql.create_engine(
-            "postgresql+psycopg://", pool_pre_ping=True, connect_args=parameters, hide_parameters=True
+        self._chooses_schema = "search_path" in parameters.get("options", "").lower().replace("-", "_")
+        # Nothing may outlast a transaction, as a pooler such as PgBouncer lends a connection for only one.
+        arguments = {**parameters, "prepare_threshold": None}
+        engine = sql.create_engine(
+            "postgresql+psycopg://", pool_pre_ping=True, connect_args=arguments, hide_parameters=True
         )
+        if limits := time_limits(parameters, TIMEOUT_SECONDS):
+            sql.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(limits))
+        return engine
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translated(self, kind: type[StoreError] = StoreError) -> Iterator[None]:
         try:
             yield
-        except (SQLAlchemyError, OSError, msgspec.DecodeError) as error:
+        except (SQLAlchemyError, sqlite3.Error, OSError, msgspec.DecodeError) as error:
             self._has_failed = True
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             cause = cause.replace(self._password, "[redacted]") if self._password else cause
-            raise StoreError(f"cannot use {self._name}: {cause}") from None
+            raise kind(f"cannot use {self._name}: {cause}") from None

@@ -1,21 +1,24 @@
-"""The tables of usage: counts by hour, key and model, and each key's last use and tokens today. Blocking.
+"""The tables of usage: counts by hour, key and model, and each key's last use. Blocking.
 
 Hours and days are counted from 1970, in UTC.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sql
 
+from hostler_common.patterns import Patterns, matches
 from hostler_master.store.revisions import last_revision, next_revision
 from hostler_master.store.upsert import insert_for, upsert
 
 HOUR, DAY = 3600, 86_400
 HOURLY_DAYS = 35  # after these, a day's rows are merged into that of its first hour
 KEPT_DAYS = 400
+MAX_TOTALS = 100_000
 COUNTS = ("requests", "prompt_tokens", "completion_tokens", "tool_calls")
 
 _COUNTER = "usage"
@@ -26,11 +29,9 @@ def _numbers(*names: str) -> list[sql.ColumnClause[int]]:
 
 
 _usage = sql.table("hostler_usage", sql.column("key"), sql.column("model"), *_numbers("hour", *COUNTS))
-_activity = sql.table(
-    "hostler_key_activity",
-    sql.column("name"),
-    sql.column("last_used", sql.Double),
-    *_numbers("revision", "day", "tokens"),
+HOURS = _usage.c.hour
+_uses = sql.table(
+    "hostler_key_uses", sql.column("name"), sql.column("last_used", sql.Double), *_numbers("revision")
 )
 _writers = sql.table(
     "hostler_usage_writers", sql.column("writer"), sql.column("sealed_at", sql.Double), *_numbers("batch")
@@ -58,9 +59,10 @@ class Batch(msgspec.Struct):
 
 
 class Activity(NamedTuple):
-    last_used: float = 0
-    day: int = 0
-    tokens: int = 0  # on that day
+    revision: int
+    day: int
+    last_uses: Mapping[str, float] = {}
+    tokens: Mapping[str, int] = {}  # by key, on that day
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,10 @@ class UsageQuery:
     since: float
     key: str | None = None
     model: str | None = None
-    among: Sequence[str] | None = None  # only these models
+    patterns: Patterns = ()  # only the models that match
+
+
+Totals = dict[tuple[Any, ...], tuple[int, ...]]  # COUNTS, by the values of a query's `by`
 
 
 def save(connection: sql.Connection, batch: Batch) -> None:
@@ -82,37 +87,46 @@ def save(connection: sql.Connection, batch: Batch) -> None:
         _writers.insert().values(writer=batch.writer, batch=batch.number, sealed_at=batch.sealed_at)
     )
     _add_counts(connection, list(map(msgspec.structs.asdict, batch.rows)))
-    _add_activity(connection, batch, revision)
+    _note_uses(connection, batch, revision)
 
 
-def read_activity(connection: sql.Connection, seen: int) -> tuple[int, dict[str, Activity]]:
-    """Returns the table's revision, and what has changed after `seen`."""
+def read_activity(connection: sql.Connection, seen: int, day: int) -> Activity:
+    """Returns the last use, and the tokens on `day`, of each key that has been used after revision `seen`."""
     revision = last_revision(connection, _COUNTER)
     if revision == seen:
-        return revision, {}
-    since = seen if revision > seen else 0  # a lower revision means that the store was emptied
-    rows = connection.execute(sql.select(_activity).where(_activity.c.revision > since))
-    return revision, {row.name: Activity(row.last_used, row.day, row.tokens) for row in rows}
+        return Activity(revision, day)
+    is_new = _uses.c.revision > (seen if revision > seen else 0)  # a lower one means that it was emptied
+    uses = connection.execute(sql.select(_uses.c.name, _uses.c.last_used).where(is_new))
+    spent = sql.func.sum(_usage.c.prompt_tokens + _usage.c.completion_tokens)
+    # The hours are listed, and not given as a range, so that the index finds each key's rows.
+    today = (
+        HOURS.in_(range(day * 24, day * 24 + 24)),
+        _usage.c.key.in_(sql.select(_uses.c.name).where(is_new)),
+    )
+    tokens = connection.execute(sql.select(_usage.c.key, spent).where(*today).group_by(_usage.c.key))
+    return Activity(
+        revision, day, {row.name: row.last_used for row in uses}, {key: int(n) for key, n in tokens}
+    )
 
 
-def models_since(connection: sql.Connection, since: float) -> list[str]:
-    query = sql.select(_usage.c.model).where(_usage.c.hour >= int(since // HOUR)).distinct()
-    return list(connection.execute(query).scalars())
-
-
-def summarize(connection: sql.Connection, query: UsageQuery, limit: int) -> list[dict[str, Any]]:
-    """Sums usage into at most `limit` rows. An `hour` or a `day` in them is its first hour."""
-    hour = _usage.c.hour
+def add_to_totals(
+    connection: sql.Connection, span: sql.ColumnElement[bool], query: UsageQuery, totals: Totals
+) -> None:
+    """Adds the usage in a span of hours to `totals`, in which an `hour` or a `day` is its first hour."""
     groups = [
-        (hour - hour % sql.literal_column("24")).label(name) if name == "day" else _usage.c[name]
+        (HOURS - HOURS % sql.literal_column("24")).label(name) if name == "day" else _usage.c[name]
         for name in query.by
     ]
-    conditions = [hour >= int(query.since // HOUR)]
+    conditions = [span]
     conditions += [_usage.c.key == query.key] if query.key else []
     conditions += [_usage.c.model == query.model] if query.model else []
-    conditions += [] if query.among is None else [_usage.c.model.in_(query.among)]
-    select = sql.select(*groups, *_sums()).where(*conditions).group_by(*groups).order_by(*groups)
-    return [dict(row) for row in connection.execute(select.limit(limit)).mappings()]
+    if query.patterns:
+        used = connection.execute(sql.select(_usage.c.model).where(span).distinct()).scalars()
+        conditions.append(_usage.c.model.in_([model for model in used if matches(query.patterns, model)]))
+    select = sql.select(*groups, *_sums()).where(*conditions).group_by(*groups)
+    for row in connection.execute(select.limit(MAX_TOTALS + 1)):
+        group, counts = row[: len(groups)], row[len(groups) :]
+        totals[group] = tuple(map(add, totals[group], counts)) if group in totals else counts
 
 
 def tidy(connection: sql.Connection, now: float) -> bool:
@@ -129,7 +143,7 @@ def tidy(connection: sql.Connection, now: float) -> bool:
         return True
     first_day = today - KEPT_DAYS
     connection.execute(_usage.delete().where(hour < first_day * 24))
-    connection.execute(_activity.delete().where(_activity.c.last_used < first_day * DAY))
+    connection.execute(_uses.delete().where(_uses.c.last_used < first_day * DAY))
     connection.execute(_writers.delete().where(_writers.c.sealed_at < first_day * DAY))
     return False
 
@@ -145,25 +159,14 @@ def _add_counts(connection: sql.Connection, rows: list[dict[str, Any]]) -> None:
     upsert(connection, _usage, ["hour", "key", "model"], rows, adds=True)
 
 
-def _add_activity(connection: sql.Connection, batch: Batch, revision: int) -> None:
-    rows: dict[str, dict[str, Any]] = {
-        name: {"name": name, "revision": revision, "last_used": used, "day": 0, "tokens": 0}
-        for name, used in ({row.key: 0.0 for row in batch.rows} | batch.last_uses).items()
-    }
-    for counted in sorted(batch.rows, key=lambda counted: counted.hour):
-        row, day = rows[counted.key], counted.hour // 24
-        earlier = row["tokens"] if row["day"] == day else 0
-        row.update(day=day, tokens=earlier + counted.prompt_tokens + counted.completion_tokens)
-    if not rows:
+def _note_uses(connection: sql.Connection, batch: Batch, revision: int) -> None:
+    uses = {row.key: 0.0 for row in batch.rows} | batch.last_uses
+    if not uses:
         return
-    insert = insert_for(connection, _activity)
-    old, new = _activity.c, insert.excluded
-    changes = {
-        "revision": new.revision,
-        "last_used": sql.case((new.last_used > old.last_used, new.last_used), else_=old.last_used),
-        "day": sql.case((new.day > old.day, new.day), else_=old.day),
-        "tokens": sql.case(
-            (new.day > old.day, new.tokens), (new.day == old.day, old.tokens + new.tokens), else_=old.tokens
-        ),
-    }
-    connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=changes), [*rows.values()])
+    insert = insert_for(connection, _uses)
+    old, new = _uses.c.last_used, insert.excluded.last_used
+    # A use that lies in the future was noted under a wrong clock, and must not hide the later ones.
+    is_later = sql.or_(new > old, sql.and_(new > 0, old > batch.sealed_at + HOUR))
+    changes = {"revision": revision, "last_used": sql.case((is_later, new), else_=old)}
+    rows = [{"name": name, "revision": revision, "last_used": used} for name, used in uses.items()]
+    connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=changes), rows)

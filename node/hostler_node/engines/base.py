@@ -26,6 +26,7 @@ from hostler_node.engines.dialect import Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
+from hostler_node.engines.slots import SlotLayout
 from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
@@ -34,7 +35,6 @@ from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.wire.results import ToolResult
 
 HEALTH_POLL_SECONDS = 0.05  # no engine announces that it is ready
-SLOT_ALLOWANCE = 1  # waits inside the backend, so that a slot that frees is never idle
 
 # As llama.cpp and its GPU runtimes, PyTorch, vLLM and SGLang say it.
 _OUT_OF_MEMORY = re.compile(
@@ -54,6 +54,7 @@ class BackendRequest(NamedTuple):
     route: ApiRoute
     body: bytes
     own_fields: Mapping[str, Any]  # The engine has had these set in the body.
+    wants_running_counts: bool = False
 
 
 class Backend(ABC):
@@ -82,12 +83,12 @@ class Backend(ABC):
         self.processes: list[BackendProcess] = []
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
-        self.reported_slots: int | None = None  # `start` sets it, if the engine tells its slots.
+        self.slot_layout: SlotLayout | None = None  # `start` sets it, if the engine tells its slots.
         self.reported_card: ModelCard | None = None  # `start` sets it, if the server describes its model.
 
     @property
-    def reported_max_running(self) -> int | None:
-        return None if self.reported_slots is None else self.reported_slots + SLOT_ALLOWANCE
+    def reported_slots(self) -> int | None:
+        return self.slot_layout.slots if self.slot_layout else None
 
     @classmethod
     def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
@@ -156,11 +157,6 @@ class Backend(ABC):
     def slots(cls, spec: EngineSpec, config: Config) -> int | None:
         """Returns how many requests it runs at once, or None if its settings do not say."""
         return spec.slots or None
-
-    @classmethod
-    def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
-        slots = cls.slots(spec, config)
-        return None if slots is None else slots + SLOT_ALLOWANCE
 
     @classmethod
     def takes_slot(cls, spec: EngineSpec, route: ApiRoute) -> bool:

@@ -10,6 +10,8 @@ import msgspec
 from hostler_common.apis import koboldai, ollama
 from hostler_common.apis.base import Api
 from hostler_common.errors import RequestError
+from hostler_common.spec.engine_flags import LLAMA_CPP
+from hostler_common.spec.flags import Flags
 from hostler_node.engines.base import Backend
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.engines.openai_server import OpenAiServer
@@ -37,6 +39,11 @@ class UnknownServer(OpenAiServer):
     apis: Collection[Api] = (*Backend.apis, koboldai.API)
     possible_apis = (ollama.API,)
 
+    @property
+    def reported_slots(self) -> int | None:
+        """A number in the model's file stands, as the server may have other users."""
+        return self.launch.spec.slots or super().reported_slots
+
     def without_admin_fields(self, body: bytes) -> bytes:
         return ollama.without_keep_alive(body) if ollama.API in self.apis else body
 
@@ -45,8 +52,10 @@ class UnknownServer(OpenAiServer):
         self.reported_card = await _ask_ollama(self.endpoints[0], self.model_name(self.launch.spec))
         if self.reported_card is not None:
             self.apis = (*self.apis, ollama.API)
-        elif not self.launch.spec.slots:
-            self.reported_slots = await ask_for_slots(self.endpoints[0])
+        else:
+            spec = self.launch.spec
+            flags = Flags([*LLAMA_CPP.from_variables(spec.env), *LLAMA_CPP.parse(spec.args)])
+            self.slot_layout = await ask_for_slots(self.endpoints[0], flags)
 
 
 async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:

@@ -1,7 +1,7 @@
 """Relays a backend's reply to the master: a stream as it comes, a body whole, and an error reshaped."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from hostler_common.errors import UnsupportedRoute
 from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.endpoint import Endpoint
+from hostler_node.inference.continuation import Continuation
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.wire.exchange import Exchange
 
@@ -22,6 +23,8 @@ _RETRY_HEADERS = ("retry-after", "retry-after-ms")
 _NO_SUCH_ROUTE = re.compile(
     rb'(?i)"(detail|message|error)": ?"(404:? )?(page |file )?not found\.?"|\A\s*(?!\s*\{)'
 )
+
+Resend = Callable[[], Awaitable["Answer"]]
 
 
 class Rewriter(Protocol):
@@ -45,7 +48,9 @@ class Answer:
         endpoint: Endpoint,
         response: aiohttp.ClientResponse,
         limit: int,
+        running_counts: str,
     ) -> None:
+        """`running_counts` is the member in which the engine was asked for its counts so far, if any."""
         self.status = response.status
         self._exchange = exchange
         self._api = api
@@ -54,7 +59,9 @@ class Answer:
         self._response = response
         self._limit = limit
         self._content_type = response.headers.get("Content-Type", JSON)
+        self._running_counts = running_counts
         self._body: bytes | None = None
+        self._continuation: tuple[Continuation, Resend] | None = None
 
     def __enter__(self) -> "Answer":
         return self
@@ -68,8 +75,15 @@ class Answer:
             self._body = await self._endpoint.read_all(self._response, self._limit)
         return self._body
 
+    @property
+    def is_stream(self) -> bool:
+        return self.status == 200 and self._content_type.startswith(_STREAM_TYPES)
+
+    def continue_if_cut(self, continuation: Continuation, resend: Resend) -> None:
+        self._continuation = continuation, resend
+
     async def relay(self, rewriter: Rewriter) -> None:
-        if self.status == 200 and self._content_type.startswith(_STREAM_TYPES):
+        if self.is_stream:
             await self._relay_stream(rewriter)
         else:
             await self.relay_body(rewriter.body)
@@ -100,7 +114,7 @@ class Answer:
         complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
         # The head waits for the first line. Until then the master may still move the request.
         head: Reply | None = self._head(rewriter.stream_type or self._content_type)
-        while chunk := await endpoint.read_some(response):
+        while chunk := await self._read_some():
             if lines := rewriter.feed(chunk):
                 complete = complete or last_event.search(lines) is not None
                 if head is not None:
@@ -113,11 +127,25 @@ class Answer:
         self._lease.stay()
         await exchange.send(rest, head, end=True)
 
+    async def _read_some(self) -> bytes:
+        if self._continuation is None:
+            return await self._endpoint.read_some(self._response)
+        continuation, resend = self._continuation
+        while True:
+            if continuation.is_cut:
+                self._response.release()
+                self._response = (await resend())._response
+                if (status := self._response.status) != 200:
+                    raise self._endpoint.unexpected(status, await self.read())
+            chunk = await self._endpoint.read_some(self._response)
+            lines = continuation.feed(chunk)
+            if not (chunk or continuation.is_cut):
+                self._continuation = None
+            if lines or self._continuation is None:
+                return lines
+
     def _head(self, content_type: str) -> Reply:
-        reply = Reply(status=self.status, content_type=content_type)
-        reply.has_running_usage = (
-            self._exchange.request.infer.may_add_running_usage and self._lease.backend.reports_running_usage
-        )
+        reply = Reply(status=self.status, content_type=content_type, running_counts=self._running_counts)
         self._copy_headers(reply, self._api.reply_headers)
         return reply
 

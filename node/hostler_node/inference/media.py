@@ -22,6 +22,12 @@ _DATA |= {"guided_json", "structured_outputs", "output_config", "output_format",
 # The end of any key above. It begins with the quote, as a search for one byte is fast.
 _ENDINGS = (b"image", b"audio", b"video", b"url", b"images", b"audios", b"videos", b"_data")
 _POSSIBLE_KEY = re.compile(rb'"(?=\s*:)(?i:%s)' % b"|".join(b'(?<=%s")' % ending for ending in _ENDINGS))
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_LONG_BYTES, _MAX_URL_BYTES = 1024, 64 * 1024
+# It finds the first few characters of a data URL, or of a string that is all base64.
+_CONTENT_OPENING = re.compile(
+    rb'"(data:|(?=(?:[A-Za-z0-9+/= ]++|\\[/nrt]|\\u00(?:2[BbFf]|3[Dd]))*+")(?:\\u....|\\?.){4})'
+)
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]*")
 # Narrower than a URL may be, so that no parser could find another host in it.
@@ -39,13 +45,18 @@ class _Seen(NamedTuple):
     tool_input: list[tuple[str, str]]  # what was found in the arguments of Anthropic's tool_use
 
 
+_NOTHING = _Seen([], [], [], False, [])  # Most objects share this one.
+
+
 def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
     """Raises BadRequest if the body names media by a path, or by a URL on a host that is not allowed."""
     if not (_POSSIBLE_KEY.search(body) or _ESCAPED_LETTER.search(body)):
         return
     try:
         # Every pair is seen, as engines differ in which of a repeated key they take.
-        seen = json.loads(body, object_pairs_hook=_look_at, parse_int=len, parse_float=len)
+        seen = json.loads(
+            _without_long_strings(body), object_pairs_hook=_look_at, parse_int=len, parse_float=len
+        )
     except (ValueError, RecursionError) as error:
         raise BadRequest("the body must be a JSON object") from error
     for key, location in (*seen.found, *seen.tool_input):
@@ -55,6 +66,19 @@ def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
                 f"{key}: engines here open no file and fetch no URL; send the content as a data: URL, "
                 "or ask an admin to add the URL's host to models.media_hosts on the nodes"
             )
+
+
+def _without_long_strings(body: bytes) -> bytes:
+    """Gives each long string a short stand-in that is judged alike, as decoding can quadruple its size."""
+    pieces, kept = [], 0
+    for string in _STRING.finditer(body):
+        start, end = string.span()
+        is_url = body.startswith(b"http", start + 1) and end - start < _MAX_URL_BYTES
+        if end - start > _LONG_BYTES and not is_url:
+            opening = _CONTENT_OPENING.match(body, start, end)
+            pieces += [body[kept:start], b'"%s"' % opening[1] if opening else b'"?"']
+            kept = end
+    return b"".join([*pieces, body[kept:]])
 
 
 def _look_at(pairs: list[tuple[str, Any]]) -> _Seen:
@@ -73,7 +97,7 @@ def _look_at(pairs: list[tuple[str, Any]]) -> _Seen:
                 found.append((key, item))
             elif key in ("url", "data") and not _is_content(key, item):
                 (seen.urls if key == "url" else seen.data).append(item)
-    return seen
+    return _NOTHING if seen == _NOTHING else seen
 
 
 def _is_content(key: str, text: str) -> bool:

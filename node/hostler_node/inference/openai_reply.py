@@ -23,7 +23,7 @@ class _CallDelta(msgspec.Struct):
     function: _Function | None = None
 
 
-class _Delta(msgspec.Struct):
+class Delta(msgspec.Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
@@ -41,10 +41,10 @@ class _Logprobs(msgspec.Struct):
     content: list[Logprob] | None = None
 
 
-class _Choice(msgspec.Struct):
+class Choice(msgspec.Struct):
     index: int = 0
-    delta: _Delta | None = None
-    message: _Delta | None = None
+    delta: Delta | None = None
+    message: Delta | None = None
     text: str | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
@@ -66,7 +66,7 @@ class EngineTimings(msgspec.Struct):
 
 
 class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
+    choices: list[Choice] | None = None
     usage: Usage | None = None
     timings: EngineTimings | None = None
     error: Any = None
@@ -160,7 +160,7 @@ class ReplyParser:
         self.finish_reason = choice.finish_reason or self.finish_reason
         if choice.finish_reason in ("error", "abort"):
             self._fault = b"its finish_reason is " + self.finish_reason.encode()
-        delta = choice.delta or choice.message or _Delta(choice.text)
+        delta = choice.delta or choice.message or Delta(choice.text)
         for position, part in enumerate(delta.tool_calls or ()):
             self._add_to_call(part, position)
         text, thinking = delta.content or "", delta.reasoning_content or delta.reasoning or ""

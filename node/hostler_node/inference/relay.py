@@ -1,22 +1,28 @@
 """Relays one inference request to a model's backend: as it is, or through its API's translator."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from hostler_common.apis import openai
 from hostler_common.apis.base import Api, ApiRoute, Task
 from hostler_common.apis.registry import ROUTES
+from hostler_common.apis.token_meter import RUNNING_TIMINGS, RUNNING_USAGE
 from hostler_common.errors import BackendUnreachable, BadRequest, Phase, UnsupportedRoute
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import BackendRequest
 from hostler_node.engines.registry import ENGINES
+from hostler_node.engines.slots import CONTEXT_IS_FULL
 from hostler_node.inference.answer import Answer
+from hostler_node.inference.continuation import Continuation
 from hostler_node.inference.images import has_images
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
+from hostler_node.inference.token_claims import claim_for
 from hostler_node.models.model import EngineModel
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
+from hostler_node.scheduling.shared_context import TokenClaim
 from hostler_node.wire.exchange import Exchange
 
 MAX_LOWERINGS = 2  # SGLang tells its context first, and the prompt's length only then.
@@ -84,12 +90,18 @@ class Relay:
         # A server that goes by the name may have other models, so it is always given ours, and ours alone.
         must_name = engine.needs_model_name or (is_renamed and self.infer.names_model)
         request = self.prepared(
-            self.route, exchange.body, must_name=must_name, wants_usage=self.infer.may_ask_for_usage
+            self.route,
+            exchange.body,
+            must_name=must_name,
+            wants_usage=self.infer.may_ask_for_usage,
+            wants_running_counts=self.infer.may_add_running_usage,
         )
         exchange.body = request.body
         return request
 
-    def prepared(self, route: ApiRoute, body: bytes, *, must_name: bool, wants_usage: bool) -> BackendRequest:
+    def prepared(
+        self, route: ApiRoute, body: bytes, *, must_name: bool, wants_usage: bool, wants_running_counts: bool
+    ) -> BackendRequest:
         """Sets the fields that the engine and the model's policy need in a body."""
         if not route.is_json:
             return BackendRequest(route, body, {})
@@ -97,7 +109,7 @@ class Relay:
         own_fields = engine.own_fields(route, body)
         options = {"include_usage": True} if wants_usage and not engine.streams_usage_unasked else {}
         # With the counts in every event, a stream that is cut short is still counted exactly.
-        if route is self.route and self.infer.may_add_running_usage and engine.reports_running_usage:
+        if wants_running_counts and engine.reports_running_usage:
             options |= {"include_usage": True, "continuous_usage_stats": True}
         body = rewrite_request(
             body,
@@ -107,7 +119,7 @@ class Relay:
             stream_options=options,
             own_fields=own_fields,
         )
-        return BackendRequest(route, body, own_fields)
+        return BackendRequest(route, body, own_fields, wants_running_counts)
 
     async def acquire(self, *, takes_slot: bool = True) -> BackendLease:
         request, spec = self.request, self.model.backend
@@ -117,6 +129,7 @@ class Relay:
             self.size,
             takes_slot=takes_slot and self.engine.takes_slot(spec, self.route),
             sender=Sender(request.caller, request.priority),
+            while_waiting=self.exchange.waiting,
         )
 
     async def pass_on(self, lease: BackendLease, request: BackendRequest) -> None:
@@ -129,6 +142,41 @@ class Relay:
                 await answer.relay(ReplyRewriter(self.request.public_id, self.limit, self.api.model_envelope))
 
     async def send(self, lease: BackendLease, request: BackendRequest) -> Answer:
+        """Sends a request once its tokens fit. One that others crowd out of the context is sent again."""
+        if lease.context is None:
+            return await self._send_capped(lease, request)
+        if (claim := lease.tokens) is None:
+            assert lease.backend.slot_layout is not None
+            takes_images = self.runner.card_of(self.model).takes_images is not False
+            work = partial(claim_for, request, lease.backend.slot_layout, takes_images=takes_images)
+            claim = await in_thread_if_large(work, self.size)
+            if not (admitted := lease.claim_tokens(claim)).done():
+                with self.exchange.waiting():
+                    await self._wait_in_queue(admitted)
+        answer = await self._send_capped(lease, request)
+        if answer.status == 500:
+            with answer:
+                is_crowded_out = CONTEXT_IS_FULL.search(await answer.read())
+            if is_crowded_out:
+                return await self._send_again(lease, claim, lambda: request)
+        elif answer.is_stream and claim.can_resume:
+            continuation = Continuation(claim, partial(lease.context.reserve_most, claim), self.limit)
+            resend = partial(self._send_again, lease, claim, partial(continuation.next_request, request))
+            answer.continue_if_cut(continuation, resend)
+        return answer
+
+    async def _send_again(
+        self, lease: BackendLease, claim: TokenClaim, next_request: Callable[[], BackendRequest]
+    ) -> Answer:
+        await self._wait_in_queue(lease.claim_tokens(claim))
+        return await self._send_capped(lease, await in_thread_if_large(next_request, self.size))
+
+    async def _wait_in_queue(self, admitted: Awaitable[None]) -> None:
+        began = time.monotonic()
+        await admitted
+        self.exchange.trailer.queue_seconds += time.monotonic() - began
+
+    async def _send_capped(self, lease: BackendLease, request: BackendRequest) -> Answer:
         """Where the client's API takes `max_tokens` as a cap, it is lowered to what the engine allows."""
         if not self.route.max_tokens_is_a_cap:
             return await self._send_once(lease, request)
@@ -149,16 +197,27 @@ class Relay:
             headers.pop("accept", None)  # It is for the API that the client spoke.
         elif not self.route.is_json:
             headers["Content-Type"] = self.infer.content_type
+        if backend.slot_layout is not None and request.route.task is Task.COMPLETION:
+            # llama-server may close a connection after a stream unannounced, just as it is used again.
+            headers["Connection"] = "close"
+        running_counts = (
+            RUNNING_USAGE if request.wants_running_counts and backend.reports_running_usage else ""
+        )
+        if request.wants_running_counts and backend.slot_layout is not None:
+            running_counts, request = RUNNING_TIMINGS, _with_fields(request, timings_per_token=True)
         lease.phase = Phase.RUNNING
         try:
             response = await backend.send(request, headers, lambda: lease.share().release)
         except BackendUnreachable as error:
             raise self.runner.report_dead(backend) from error
-        return Answer(
-            self.exchange, self.api, lease, backend.endpoint_for(request.route), response, self.limit
-        )
+        endpoint, is_translated = backend.endpoint_for(request.route), request.route is not self.route
+        running_counts = "" if is_translated else running_counts
+        return Answer(self.exchange, self.api, lease, endpoint, response, self.limit, running_counts)
 
 
 def _with_max_tokens(request: BackendRequest, count: int | None) -> BackendRequest:
-    fields = {} if count is None else {"max_tokens": count}
+    return request if count is None else _with_fields(request, max_tokens=count)
+
+
+def _with_fields(request: BackendRequest, **fields: object) -> BackendRequest:
     return request._replace(body=rewrite_request(request.body, None, {}, False, own_fields=fields))

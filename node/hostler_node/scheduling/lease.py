@@ -3,10 +3,12 @@
 import asyncio
 
 from hostler_common.errors import BackendFailed, Blame, Phase
+from hostler_common.tasks import Wakeup
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.scheduler import Scheduler
+from hostler_node.scheduling.shared_context import SharedContext, TokenClaim
 
 
 class BackendLease:
@@ -56,6 +58,23 @@ class BackendLease:
     def release(self) -> None:
         self.stay()
         self._scheduler.finish(self._ticket)
+
+    @property
+    def context(self) -> SharedContext | None:
+        """The context that the request shares with others, if it does."""
+        ticket = self._ticket
+        return ticket.resident.context if ticket.resident and ticket.takes_slot else None
+
+    @property
+    def tokens(self) -> TokenClaim | None:
+        return self._ticket.tokens
+
+    def claim_tokens(self, claim: TokenClaim) -> asyncio.Future[None]:
+        """Returns a future that is done once the claim is admitted, which it may be at once."""
+        admitted = Wakeup()
+        claim.on_admitted, waiting = admitted.fire, admitted.wait()
+        self._scheduler.claim_tokens(self._ticket, claim)
+        return waiting
 
     def keep_alive(self, seconds: float) -> None:
         """Sets the TTL of this run of the backend, unless it is pinned."""

@@ -1,14 +1,16 @@
 """The requests that wait on a node, in a queue for each model. No I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from hostler_common.config.settings import Limits
 from hostler_common.errors import RequestError
 from hostler_common.sizes import MB
 from hostler_node.scheduling.residents import Needs, Resident
+from hostler_node.scheduling.shared_context import TokenClaim
 
 M = TypeVar("M", bound=Hashable)
 
@@ -41,6 +43,7 @@ class Ticket(Generic[M]):
     on_answer: Callable[[], object] = lambda: None
     loading_since: float | None = None  # set while it waits for its model to load
     load_seconds: float = 0
+    tokens: TokenClaim | None = None
 
     def waits(self, now: float) -> tuple[float, float]:
         """Returns the seconds that it has spent waiting for room or a slot, and for its model to load."""
@@ -95,9 +98,6 @@ class Queue(Fifo[M]):
         """Its place in the line for a GPU. Priority is only a head start, so no model starves."""
         return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
 
-    def lines(self) -> list[Fifo[M]]:
-        return [*(line for lines in self._lines.values() for line in lines.values()), self.without_slot]
-
     def line_of(self, ticket: Ticket[M]) -> Fifo[M]:
         name, priority = ticket.sender
         return self._lines[priority][name] if ticket.takes_slot else self.without_slot
@@ -117,22 +117,27 @@ class Queue(Fifo[M]):
             if not self._lines[priority]:
                 del self._lines[priority], self._passed_over[priority]
 
-    def take_turn(self, running: Mapping[str, int]) -> Ticket[M] | None:
-        """Says who gets a free slot. `running` has the slots that each key holds.
+    def take_turn(self, resident: Resident[M], barred: Collection[str] = ()) -> Ticket[M] | None:
+        """Says who gets a free slot. The `barred` keys get none.
 
         1. The highest priority, unless a lower one has been passed over too often.
         2. Within it, the key that holds the fewest slots, so that long requests earn no larger share.
-        3. Among those, the key that has waited longest for a turn.
+        3. Among those, the key whose last turn was longest ago.
         """
-        if not self._lines:
+        priorities = [
+            each for each, lines in self._lines.items() if any(name not in barred for name in lines)
+        ]
+        if not priorities:
             return None
-        starved = [priority for priority in self._lines if self._passed_over[priority] >= MAX_PASSED_OVER]
-        chosen = min(starved) if starved else max(self._lines)
+        starved = [priority for priority in priorities if self._passed_over[priority] >= MAX_PASSED_OVER]
+        chosen = min(starved) if starved else max(priorities)
         self._passed_over[chosen] = 0
-        self._passed_over.update(priority for priority in self._lines if priority < chosen)
+        self._passed_over.update(priority for priority in priorities if priority < chosen)
         lines = self._lines[chosen]
-        name = next((name for name in lines if name not in running), None)
-        name = min(lines, key=running.__getitem__) if name is None else name
+        name = min(
+            (name for name in lines if name not in barred),
+            key=lambda name: (resident.running_by_key.get(name, 0), resident.users.get(name, -inf)),
+        )
         lines[name] = lines.pop(name)
         return lines[name].oldest
 
@@ -143,6 +148,7 @@ class Queues(dict[M, Queue[M]]):
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self._limits = limits
+        self._by_key: dict[str, dict[M, Fifo[M]]] = {}
 
     def has(self, ticket: Ticket[M]) -> bool:
         return ticket.model in self and ticket in self[ticket.model].tickets
@@ -151,15 +157,23 @@ class Queues(dict[M, Queue[M]]):
         if ticket.model not in self:
             self[ticket.model] = Queue()
         self[ticket.model].add(ticket)
+        self._by_key.setdefault(ticket.sender.name, {}).setdefault(ticket.model, Fifo()).add(ticket)
 
     def remove(self, ticket: Ticket[M]) -> None:
         self[ticket.model].remove(ticket)
         if not self[ticket.model]:
             del self[ticket.model]
+        of_key = self._by_key[ticket.sender.name]
+        of_key[ticket.model].remove(ticket)
+        if not of_key[ticket.model]:
+            del of_key[ticket.model]
+        if not of_key:
+            del self._by_key[ticket.sender.name]
 
     def surplus(self, newcomer: Ticket[M]) -> Ticket[M] | None:
-        """Returns the request to refuse once a limit is passed: the last of the longest queue, so that no
-        model or key can shut out another.
+        """Returns the request to refuse once a limit is passed, so that no key or model shuts out another.
+
+        It is from the key that has the most waiting, and is the last in that key's longest line.
         """
         if not self.has(newcomer):
             return None
@@ -169,7 +183,12 @@ class Queues(dict[M, Queue[M]]):
         ]
         for measure, limit in measures:
             if sum(map(measure, self.values())) > limit:
-                lines = (line for queue in self.values() for line in queue.lines())
-                longest = max(self[newcomer.model].line_of(newcomer), *lines, key=measure)  # its own on a tie
-                return next(reversed(longest.tickets))
+                return self._last_of_the_longest(newcomer, measure)
         return None
+
+    def _last_of_the_longest(self, newcomer: Ticket[M], measure: Callable[[Fifo[M]], int]) -> Ticket[M]:
+        """On a tie, the newcomer's own key and line come first."""
+        own = self._by_key[newcomer.sender.name]
+        lines = max(own, *self._by_key.values(), key=lambda lines: sum(map(measure, lines.values())))
+        longest = max([*([own[newcomer.model]] if lines is own else []), *lines.values()], key=measure)
+        return next(reversed(longest.tickets))

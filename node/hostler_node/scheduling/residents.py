@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import takewhile
 from math import ceil, inf
 from typing import Generic, TypeVar
+
+from hostler_node.scheduling.shared_context import SharedContext
 
 M = TypeVar("M")
 
@@ -23,7 +26,7 @@ class Needs:
     gpus: float = 1  # beside `memory`, the number of devices, or 0 for the fewest that can hold it
     ttl: float | None = None
     pinned: bool = False
-    max_running: int | None = None  # requests that take a slot; None where the slots are unknown
+    slots: int | None = None  # None where they are unknown
     memory: int = 0  # in bytes, if it is placed by memory
     memory_source: str = ""
     per_further_device: int = 0  # what each device after the first adds to `memory`
@@ -50,12 +53,14 @@ class Resident(Generic[M]):
     reserved: dict[int, int]  # by device; in bytes if `is_reserved_in_bytes`, and else its share counts
     since: float
     state: State = State.LOADING
-    leases: int = 0
+    grants: dict[object, tuple[str, float]] = field(default_factory=dict)  # each lease's key and start
     running: int = 0  # the leases that take a slot
     running_by_key: dict[str, int] = field(default_factory=dict)  # with no zeros
-    users: set[str] = field(default_factory=set)  # every key that has held it; "" is the node or an admin
+    # When each key that has held it last got a lease. "" is the node or an admin.
+    users: dict[str, float] = field(default_factory=dict)
     keep_alive: float | None = None  # an admin's, in place of the model's TTL
-    reported_max_running: int | None = None  # from the backend itself, where its settings do not say
+    reported_slots: int | None = None  # from the backend itself, where its settings do not say
+    context: SharedContext | None = None
     load_seconds: float = 0
     has_evicted: bool = False  # another model had to leave for it
     last_granted: float = 0
@@ -73,12 +78,20 @@ class Resident(Generic[M]):
         return sorted(self.reserved)
 
     @property
+    def leases(self) -> int:
+        return len(self.grants)
+
+    def keys_running_since(self, moment: float) -> set[str]:
+        """Returns the keys with a lease that is at least that old. The grants are in order of their start."""
+        return {key for key, _ in takewhile(lambda grant: grant[1] <= moment, self.grants.values())}
+
+    @property
     def takes_requests(self) -> bool:
         return self.state is State.READY and not self.leaving
 
     @property
     def free_slots(self) -> int | None:
-        most = self.needs.max_running or self.reported_max_running
+        most = self.needs.slots or self.reported_slots
         return None if most is None else most - self.running
 
     def seconds_left(self, now: float) -> float:

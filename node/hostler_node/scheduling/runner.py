@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -90,6 +90,7 @@ class Runner:
         self.last_error: dict[str, str] = {}
         self.loads: Counter[str] = Counter()
         self.evictions: Counter[str] = Counter()
+        self.backlog: Counter[str] = Counter()  # the parts of batches that have yet to join the queue
 
     def follow(self, models: Mapping[str, EngineModel]) -> None:
         """Takes the node's models after a change, and retires the backends that no longer match."""
@@ -125,6 +126,7 @@ class Runner:
         *,
         takes_slot: bool = False,
         sender: Sender = NOBODY,
+        while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> BackendLease:
         """Waits until the backend is loaded and has room. The wait goes in `trailer`, however it ends."""
         model = self.models.get(spec.name)
@@ -137,7 +139,8 @@ class Runner:
         self._scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
-                await answered.wait()
+                with while_waiting():
+                    await answered.wait()
                 queued, loading = ticket.waits(time.monotonic())
                 trailer.queue_seconds += queued
                 trailer.load_seconds += loading
@@ -174,7 +177,13 @@ class Runner:
         return is_too_large(needs, self._scheduler.capacity)
 
     def queue_lengths(self) -> dict[str, int]:
-        return {spec.name: len(queue) for spec, queue in self._scheduler.waiting.items()}
+        lengths = +self.backlog
+        for spec, queue in self._scheduler.waiting.items():
+            lengths[spec.name] += len(queue)
+        for spec, resident in self._scheduler.residents.items():
+            if resident.context is not None and resident.context.waiting:
+                lengths[spec.name] += len(resident.context.waiting)
+        return lengths
 
     def describe_devices(self) -> list[Device]:
         return self._monitor.describe(list(self.residents.values()))
@@ -372,7 +381,8 @@ class Runner:
             await self._monitor.read()  # while all that has grown is still known to be this load's
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
-        self._scheduler.loaded(resident, backend.reported_max_running)
+        layout = backend.slot_layout
+        self._scheduler.loaded(resident, backend.reported_slots, layout.shared_context if layout else 0)
         self._memory.loaded(resident)
         self._newly_loaded.put_nowait(backend)
         self._services.spawn(self._restart_if_outdated(resident, run))

@@ -4,8 +4,8 @@ Every event is a plain method and every consequence a call on Effects, so nothin
 locks or does I/O. Effects must not call back before they return.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 from hostler_common.config.settings import Limits
@@ -14,6 +14,7 @@ from hostler_node.scheduling.queues import Queue, Queues, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.restarts import RestartPolicy
 from hostler_node.scheduling.room import Capacity, plan_room, why_it_cannot_fit
+from hostler_node.scheduling.shared_context import SharedContext, TokenClaim
 
 M = TypeVar("M", bound=Hashable)
 
@@ -26,6 +27,15 @@ class Effects(Protocol[M]):
         """Launches a backend, and reports `loaded` if it comes up and `stopped` once it is gone."""
 
     def stop(self, resident: Resident[M], *, evicted: bool) -> None: ...
+
+
+@dataclass
+class _Claims(Generic[M]):
+    """What the models that wait for room keep from others, in one pass over the queues."""
+
+    devices: set[int] = field(default_factory=set)
+    closed: set[Resident[M]] = field(default_factory=set)
+    barred_keys: dict[Resident[M], set[str]] = field(default_factory=dict)
 
 
 class Scheduler(Generic[M]):
@@ -60,12 +70,16 @@ class Scheduler(Generic[M]):
     def finish(self, ticket: Ticket[M]) -> None:
         resident, ticket.resident = ticket.resident, None
         if resident is not None:
-            resident.leases -= 1
+            del resident.grants[ticket]
             if ticket.takes_slot:
                 resident.count_running(ticket.sender.name, -1)
             resident.last_used = self._clock()
             if self.waiting or resident.leaving:
                 self._advance()
+            if resident.context is not None:
+                if ticket.tokens is not None:
+                    resident.context.remove(ticket.tokens)
+                resident.context.admit(resident.running)
         elif self.waiting.has(ticket):
             self.waiting.remove(ticket)
             self._advance()
@@ -73,14 +87,27 @@ class Scheduler(Generic[M]):
     def share_lease(self, ticket: Ticket[M]) -> Ticket[M]:
         """Returns a second lease on the same backend, for work that may outlive the request."""
         assert ticket.resident is not None
-        ticket.resident.leases += 1
-        return Ticket(ticket.model, ticket.needs, resident=ticket.resident)
+        shared = Ticket(ticket.model, ticket.needs, resident=ticket.resident)
+        ticket.resident.grants[shared] = ticket.sender.name, self._clock()
+        return shared
 
-    def loaded(self, resident: Resident[M], max_running: int | None = None) -> None:
-        """`max_running` follows from the slots that the backend says it has."""
+    def claim_tokens(self, ticket: Ticket[M], claim: TokenClaim) -> None:
+        """Asks for part of a shared context, for a lease that has a slot. Asking again pauses the claim."""
+        resident = ticket.resident
+        assert resident is not None and resident.context is not None
+        if ticket.tokens is claim:
+            resident.context.pause(claim)
+        else:
+            ticket.tokens, (claim.key, claim.priority) = claim, ticket.sender
+            resident.context.add(claim)
+        resident.context.admit(resident.running)
+
+    def loaded(self, resident: Resident[M], slots: int | None = None, shared_context: int = 0) -> None:
+        """`slots` and `shared_context` are as the backend has told them."""
         if resident.state is not State.LOADING:
             return
-        resident.reported_max_running = max_running
+        resident.reported_slots = slots
+        resident.context = SharedContext(shared_context) if shared_context else None
         now = self._clock()
         resident.state, resident.load_seconds = State.READY, now - resident.since
         resident.since = resident.last_used = now
@@ -168,7 +195,7 @@ class Scheduler(Generic[M]):
         if (resident := self.residents.get(model)) is None:
             return True
         is_busy = resident.leases > 0 or model in self.waiting
-        return not (resident.needs.pinned or is_busy) and bool(key) and resident.users == {key}
+        return not (resident.needs.pinned or is_busy) and bool(key) and resident.users.keys() == {key}
 
     def _advance(self) -> None:
         """Serves each model's waiters as a group.
@@ -177,15 +204,14 @@ class Scheduler(Generic[M]):
         2. A ready model serves as many waiters as it has slots, unless a claim has closed it.
         3. An unresponsive model gives its waiters up. One that is loading or leaving keeps them.
         """
-        closed: set[Resident[M]] = set()
-        claimed: set[int] = set()
+        claims: _Claims[M] = _Claims()
         unplaced = [queue for model, queue in self.waiting.items() if model not in self.residents]
         for queue in sorted(unplaced, key=lambda queue: queue.place_in_line):
             if not self._backs_off(queue.oldest):
-                self._claim_room(queue, claimed, closed)
+                self._claim_room(queue, claims)
         for resident in self.residents.values():
-            if resident.takes_requests and resident not in closed:
-                self._grant_waiters(resident)
+            if resident.takes_requests and resident not in claims.closed:
+                self._grant_waiters(resident, claims.barred_keys.get(resident, ()))
             elif resident.state is State.UNRESPONSIVE and resident.model in self.waiting:
                 message = f"the backend of {resident.needs.name} has stopped answering"
                 self._reject_all(resident.model, Unavailable(message, blame=Blame.REPLICA))
@@ -199,10 +225,10 @@ class Scheduler(Generic[M]):
             return True
         return not self.restarts.may_restart(ticket.model, now)
 
-    def _claim_room(self, queue: Queue[M], claimed: set[int], closed: set[Resident[M]]) -> None:
+    def _claim_room(self, queue: Queue[M], claims: _Claims[M]) -> None:
         now, residents = self._clock(), self.residents.values()
         model, needs = queue.oldest.model, queue.oldest.needs
-        plan = plan_room(needs, self.capacity, residents, self.waiting, claimed)
+        plan = plan_room(needs, self.capacity, residents, self.waiting, claims.devices)
         if plan is None:
             if plan_room(needs, self.capacity, residents, self.waiting) is None:
                 self._reject_all(model, why_it_cannot_fit(needs, self.capacity, residents))
@@ -223,15 +249,30 @@ class Scheduler(Generic[M]):
                 ticket.loading_since = now
             self._effects.start(resident)
             return
-        claimed.update(plan.reserved)
-        if now - queue.in_line_since >= self._limits.swap_patience:
-            closed.update(victim for victim in plan.victims if not self._is_in_its_turn(victim))
-        if all(self._is_idle(victim, is_closed=victim in closed) for victim in plan.victims):
+        if (waited := now - queue.in_line_since) >= self._limits.swap_patience:
+            due = [victim for victim in plan.victims if not self._is_in_its_turn(victim)]
+            if self._bar_stragglers(due, waited, claims):
+                return
+            claims.closed.update(due)
+        claims.devices.update(plan.reserved)
+        if all(self._is_idle(victim, is_closed=victim in claims.closed) for victim in plan.victims):
             for victim in plan.victims:
                 queue.has_evicted |= not victim.is_departing
                 if victim.model in self.waiting:
                     self.waiting[victim.model].gave_way_at = now
                 self._stop(victim, evicted=not victim.leaving)
+
+    def _bar_stragglers(self, victims: list[Resident[M]], waited: float, claims: _Claims[M]) -> bool:
+        """Returns whether a long request holds up a swap. If so, only its own key is given nothing new.
+
+        Closing the model to other keys would not end that request any sooner. What counts as long grows with
+        the wait, so requests of ordinary length cannot put off the swap for ever.
+        """
+        long_ago = self._clock() - max(self._limits.swap_patience, waited / 2)
+        stragglers = {victim: victim.keys_running_since(long_ago) for victim in victims}
+        for victim, keys in stragglers.items():
+            claims.barred_keys.setdefault(victim, set()).update(keys)
+        return any(stragglers.values())
 
     def _is_in_its_turn(self, resident: Resident[M]) -> bool:
         """Requests that waited for a load get a while to use it, though they outnumber its slots."""
@@ -255,20 +296,19 @@ class Scheduler(Generic[M]):
             self._effects.stop(resident, evicted=evicted)
 
     def _grant(self, ticket: Ticket[M], resident: Resident[M]) -> None:
-        resident.leases += 1
         if ticket.takes_slot:
             resident.count_running(ticket.sender.name, 1)
-        resident.users.add(ticket.sender.name)
-        resident.last_granted = self._clock()
+        resident.users[ticket.sender.name] = resident.last_granted = self._clock()
+        resident.grants[ticket] = ticket.sender.name, resident.last_granted
         ticket.resident = resident
         ticket.on_answer()
 
-    def _grant_waiters(self, resident: Resident[M]) -> None:
+    def _grant_waiters(self, resident: Resident[M], barred: Collection[str] = ()) -> None:
         if queue := self.waiting.get(resident.model):
-            while resident.free_slots != 0 and (next_up := queue.take_turn(resident.running_by_key)):
+            while resident.free_slots != 0 and (next_up := queue.take_turn(resident, barred)):
                 self.waiting.remove(next_up)
                 self._grant(next_up, resident)
-            for ticket in list(queue.without_slot):
+            for ticket in [each for each in queue.without_slot if each.sender.name not in barred]:
                 self.waiting.remove(ticket)
                 self._grant(ticket, resident)
 

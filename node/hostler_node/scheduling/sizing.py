@@ -75,8 +75,8 @@ class Sizing:
         if gpus != 0 and (placement.devices > 1 or placement.share or (placement.devices and gpus == "auto")):
             count = placement.devices or (1 if gpus == "auto" else ceil(gpus))
             gpus = count if self._config.backend.gpus else 1  # Without that list, all cards are one device.
-        max_running = engine.max_running(spec, self._config)
-        needs = Needs(model.name, 1 if gpus == "auto" else gpus, policy.ttl, policy.pinned, max_running)
+        slots = engine.slots(spec, self._config)
+        needs = Needs(model.name, 1 if gpus == "auto" else gpus, policy.ttl, policy.pinned, slots)
         if (known := self._find(spec)) is None:
             return replace(needs, most_of_each=placement.share or 1)
         if spec.placement.cpu_only and not self._devices.is_ram:

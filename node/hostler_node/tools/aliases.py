@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from hostler_common.json_depth import MAX_JSON_VALUES, count_values
+
 MAX_LENGTH = 64
 
 _HASHED = re.compile(r"_[0-9a-f]{8}\Z")
@@ -38,6 +40,8 @@ def argument_alias(name: str) -> str:
 
 def with_real_names(arguments: msgspec.Raw, names: Iterable[str]) -> msgspec.Raw:
     """`names` are the arguments that the tool's schema has."""
+    if len(arguments) > MAX_JSON_VALUES and count_values(arguments, with_numbers=False) > MAX_JSON_VALUES:
+        return arguments  # No language model wrote these, and building their keys would take much memory.
     real = {argument_alias(name): name for name in names}
     try:
         given = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])

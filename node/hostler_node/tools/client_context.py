@@ -8,6 +8,7 @@ import msgspec
 from hostler_common.apis.mcp import CLIENT_CAPABILITIES_KEY
 from hostler_common.errors import RpcError
 from hostler_mcp.errors import cannot_relay
+from hostler_node.scheduling.queues import NOBODY, Sender
 
 # These are asked for inside a result. Sampling is left out, as it would spend the client's own tokens.
 _RELAYED_CAPABILITIES = ("elicitation", "roots")
@@ -24,6 +25,7 @@ class ClientContext(NamedTuple):
     capabilities: Mapping[str, Any] = {}
     answers: Mapping[str, Any] = {}  # to an earlier result that asked for input
     on_progress: OnProgress | None = None
+    sender: Sender = NOBODY
 
     def prepare_result(self, result: dict[str, Any]) -> str:
         """Readies a server's result for the master. Returns why the client cannot have it, if so."""
@@ -44,10 +46,10 @@ _decode_params = msgspec.json.Decoder(_Params).decode
 
 
 def client_context_of(
-    owner: str, params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None
+    owner: str, sender: Sender, params: bytes, *, takes_input_requests: bool, on_progress: OnProgress | None
 ) -> ClientContext:
     if not takes_input_requests:
-        return ClientContext(owner, on_progress=on_progress)
+        return ClientContext(owner, on_progress=on_progress, sender=sender)
     try:
         sent = _decode_params(params or b"{}")
     except ValueError as error:
@@ -59,4 +61,5 @@ def client_context_of(
         {name: declared[name] for name in _RELAYED_CAPABILITIES if name in declared},
         {name: value for name in _ANSWERS if (value := getattr(sent, name)) is not None},
         on_progress,
+        sender,
     )

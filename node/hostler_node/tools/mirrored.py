@@ -28,11 +28,8 @@ def find_header_arguments(schema: Any, path: tuple[str, ...] = ()) -> HeaderArgu
 def check_mirrored(
     header_arguments: HeaderArguments, arguments: msgspec.Raw, headers: Mapping[str, str]
 ) -> None:
-    decoded = exact_json.decode(arguments)
     for path, header in header_arguments.items():
-        value = decoded
-        for name in path:
-            value = value.get(name) if isinstance(value, dict) else None
+        value = exact_json.decode(exact_json.scalar_at(arguments, path))
         if not _agrees(value, headers.get(header)):
             raise RpcError(
                 RpcError.HEADER_MISMATCH, f"the {header} header must match the argument {'.'.join(path)}"
@@ -41,7 +38,7 @@ def check_mirrored(
 
 def _agrees(value: Any, header: str | None) -> bool:
     if header is None:
-        return value is None or isinstance(value, dict | list)
+        return value is None
     text = decode_header(header)
     if isinstance(value, bool):
         return text == str(value).lower()

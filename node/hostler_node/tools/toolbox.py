@@ -12,6 +12,7 @@ from hostler_common.patterns import matches
 from hostler_common.rpc.operations import operation_of, tool_client
 from hostler_common.rpc.route_pb2 import Request, ToolClient, Trailer
 from hostler_node.models.model import Model
+from hostler_node.scheduling.queues import Sender
 from hostler_node.tools.aliases import may_be_alias, may_hold_alias, with_real_names
 from hostler_node.tools.client_context import ClientContext, OnProgress, client_context_of
 from hostler_node.tools.hosts.model_tools import ModelTools
@@ -50,8 +51,13 @@ class Toolbox:
         try:
             with self._hosts.use(model.name) as tools:
                 if operation in ("call_tool", "mcp"):
+                    sender = Sender(request.caller, request.priority)
                     context = client_context_of(
-                        client.owner, body, takes_input_requests=client.modern, on_progress=on_progress
+                        client.owner,
+                        sender,
+                        body,
+                        takes_input_requests=client.modern,
+                        on_progress=on_progress,
                     )
                     answer = self._call if operation == "call_tool" else _other_method
                     result = await answer(tools, request, body, context, trailer)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from fastapi import Body as WholeBody
 from pydantic import Field
 
-from hostler_common.logs import audit
+from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.bodies import Body, Done, Listing
 from hostler_master.declarations.service import Declarations, not_declared
 from hostler_master.http.fastapi_bridge import CallerOf
@@ -61,12 +61,13 @@ class DeclarationRoutes:
         caller: CallerOf,
     ) -> DeclarationRow:
         """Store a declaration, and begin to roll it out. It answers before the nodes have downloaded."""
-        row = await self.declarations.apply(name, document, refresh=options.refresh)
-        audit(caller.name, "apply", model=name, version=row.wanted.id if row.wanted else "")
+        with audited(caller, "apply", model=name) as details:
+            row = await self.declarations.apply(name, document, refresh=options.refresh)
+            details["version"] = row.wanted.id if row.wanted else ""
         return await self.get_declaration(name)
 
     async def remove_declaration(self, name: str, caller: CallerOf) -> Done:
         """Take the model off its nodes once its running requests end, and free its ID."""
-        await self.declarations.remove(name)
-        audit(caller.name, "remove", model=name)
+        with audited(caller, "remove", model=name):
+            await self.declarations.remove(name)
         return Done()

@@ -16,12 +16,12 @@ from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_val
 from hostler_common.config.credentials import without_keys
 from hostler_common.config.settings import Config
 from hostler_common.errors import StoreError
-from hostler_common.logs import audit
 from hostler_common.patterns import matches
 from hostler_master.accounts.caller import Caller
 from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring, why_ended
 from hostler_master.accounts.usage_buffer import UsageBuffer
+from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.bodies import AS_TEXT, AnyCase, Body, CommaList, Duration, Listing, seconds_in
 from hostler_master.api.admin.client_setup import SetupStep, client_settings
 from hostler_master.http.fastapi_bridge import CallerOf
@@ -155,18 +155,20 @@ class Keys:
 
     async def add(self, wanted: NewKey, caller: CallerOf, url: ClientUrl, response: Response) -> IssuedKey:
         """Make a key. Only its hash is stored."""
-        key, secret = await self.manager.add(wanted.name, wanted.permissions(), wanted.expires)
         granted = wanted.model_dump(exclude_none=True, exclude={"name", "expires"})
         details = {
             name: ",".join(value) if isinstance(value, list) else value for name, value in granted.items()
         }
-        audit(caller.name, "key_add", key=key.name, **details, expires=_expiry(key))
+        with audited(caller, "key_add", key=wanted.name, **details) as details:
+            key, secret = await self.manager.add(wanted.name, wanted.permissions(), wanted.expires)
+            details["expires"] = _expiry(key)
         return self._issued(key, secret, None, url, response)
 
     async def list_keys(self) -> Response:
         """List every key, with the YAML's, and those that ended in the last 90 days."""
-        with suppress(StoreError, TimeoutError):  # what is known will do
-            await asyncio.wait_for(self.manager.refresh(), FRESH_LIST_SECONDS)
+        if self.manager.store.is_shared and not self.manager.store.error:
+            with suppress(StoreError, TimeoutError):  # what is known will do
+                await asyncio.wait_for(self.manager.refresh(), FRESH_LIST_SECONDS)
         built_in = [
             StoredKey("", caller.name, caller.permissions, 0) for caller in self.keyring.built_in.values()
         ]
@@ -178,17 +180,16 @@ class Keys:
     ) -> IssuedKey:
         """Give a key a new secret. Its rights, limits and usage stay."""
         wanted = wanted or Rotation()
-        key, secret = await self.manager.rotate(name, wanted.overlap, wanted.expires)
-        audit(
-            caller.name, "key_rotate", key=name, overlap_seconds=round(wanted.overlap), expires=_expiry(key)
-        )
+        with audited(caller, "key_rotate", key=name, overlap_seconds=round(wanted.overlap)) as details:
+            key, secret = await self.manager.rotate(name, wanted.overlap, wanted.expires)
+            details["expires"] = _expiry(key)
         namesakes = [other for other in self.keyring.named.values() if other.name == name]
         return self._issued(key, secret, _overlaps(namesakes).get(name), url, response)
 
     async def revoke(self, name: Name, caller: CallerOf) -> KeyRow:
-        """End every secret of a key. Its requests that were already admitted finish."""
-        key = await self.manager.revoke(name)
-        audit(caller.name, "key_revoke", key=name)
+        """End every secret of a key. The requests that it has running end too."""
+        with audited(caller, "key_revoke", key=name):
+            key = await self.manager.revoke(name)
         return KeyRow(**self._row(key, None))
 
     def _listing(self, keys: list[StoredKey]) -> bytes:

@@ -1,6 +1,7 @@
 """The routes that change the cluster while it serves: draining a node, and reloading configs."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import msgspec
@@ -17,9 +18,9 @@ from hostler_common.errors import (
     RequestError,
     Unavailable,
 )
-from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
+from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.bodies import Body, Done
 from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
@@ -78,11 +79,10 @@ class Maintenance:
         node_id = wanted.node_id
         self._require_known(node_id)
         was_drained = node_id in self.ledger_cache.ledger.drained
-        await self.ledger_cache.change(
-            lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained, node_id}))
-        )
-        if not was_drained:
-            audit(caller.name, "drain", node=node_id)
+        with nullcontext() if was_drained else audited(caller, "drain", node=node_id):
+            await self.ledger_cache.change(
+                lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained, node_id}))
+            )
         if wanted.wait:
             await self._await_idle(node_id)
         return Done()
@@ -91,10 +91,10 @@ class Maintenance:
         """Give a drained node requests again."""
         if wanted.node_id not in self.ledger_cache.ledger.drained:
             self._require_known(wanted.node_id)
-        await self.ledger_cache.change(
-            lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained} - {wanted.node_id}))
-        )
-        audit(caller.name, "resume", node=wanted.node_id)
+        with audited(caller, "resume", node=wanted.node_id):
+            await self.ledger_cache.change(
+                lambda ledger: setattr(ledger, "drained", sorted({*ledger.drained} - {wanted.node_id}))
+            )
         return Done()
 
     async def reload(self, caller: CallerOf, wanted: Reload | None = None) -> ReloadOutcome:

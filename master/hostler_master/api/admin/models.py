@@ -14,6 +14,7 @@ from hostler_common.errors import BackendFailed, BadRequest, DeadlineExceeded, N
 from hostler_common.logs import audit
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
+from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.background import BackgroundWorkOf
 from hostler_master.api.admin.bodies import Body, Done, Listing
 from hostler_master.api.mcp.capabilities import start_servers
@@ -27,6 +28,7 @@ from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.node_request import ask
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.resolver import Resolver
+from hostler_master.routing.tool_homes import ToolHomes
 from hostler_master.store import public_ids
 from hostler_master.store.ledger import Ledger
 
@@ -41,6 +43,10 @@ Wait = Annotated[bool, Field(description="If false, what takes more than a momen
 class Load(ModelName):
     wait: Wait = True
     node_id: str | None = Field(default=None, description="Left out, the master chooses a replica")
+
+
+class NewHome(ModelName):
+    node_id: str
 
 
 class Unload(Body):
@@ -66,11 +72,14 @@ class Admin:
     aliases: Aliases
     resolver: Resolver
     dispatcher: Dispatcher
+    homes: ToolHomes
 
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
-        for verb in (self.load, self.unload, self.disable, self.enable, self.forget):
-            routes.post(f"/router/v1/{verb.__name__}", response_model_exclude_none=True)(verb)
+        for verb in (self.load, self.unload, self.disable, self.enable, self.forget, self.move_tools):
+            routes.post(f"/router/v1/{verb.__name__.replace('_', '-')}", response_model_exclude_none=True)(
+                verb
+            )
         return routes
 
     def keyed_routes(self) -> APIRouter:
@@ -97,14 +106,18 @@ class Admin:
 
     async def disable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Make a model answer 404 until it is enabled, across restarts."""
-        await self.ledger_cache.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", True))
-        audit(caller.name, "disable", model=wanted.model)
+        with audited(caller, "disable", model=wanted.model):
+            await self.ledger_cache.change(
+                lambda ledger: setattr(ledger.find(wanted.model), "disabled", True)
+            )
         return Done()
 
     async def enable(self, wanted: ModelName, caller: CallerOf) -> Done:
         """Serve a disabled model again."""
-        await self.ledger_cache.change(lambda ledger: setattr(ledger.find(wanted.model), "disabled", False))
-        audit(caller.name, "enable", model=wanted.model)
+        with audited(caller, "enable", model=wanted.model):
+            await self.ledger_cache.change(
+                lambda ledger: setattr(ledger.find(wanted.model), "disabled", False)
+            )
         return Done()
 
     async def forget(self, wanted: ModelName, caller: CallerOf) -> Done:
@@ -116,9 +129,14 @@ class Admin:
             successor = public_ids.forget(ledger, wanted.model, view)
             return next(name for name in successor.ids if name != wanted.model) if successor else None
 
-        successor = await self.ledger_cache.change(edit)
-        audit(caller.name, "forget", model=wanted.model)
-        return Done(handed_to=successor)
+        with audited(caller, "forget", model=wanted.model):
+            return Done(handed_to=await self.ledger_cache.change(edit))
+
+    async def move_tools(self, wanted: NewHome, caller: CallerOf) -> Done:
+        """Make a node the model's tool home now, even if its copy differs. No data moves with it."""
+        with audited(caller, "move_tools", model=wanted.model, node=wanted.node_id):
+            await self.homes.move_by_hand(self._public_id(wanted.model, caller), wanted.node_id)
+        return Done(node_id=wanted.node_id)
 
     async def logs(
         self, caller: CallerOf, record: RecordOf, model: str, node_id: str | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -26,7 +26,7 @@ from hostler_master.status.history import History, RequestRow, row_of
 from hostler_master.status.metrics import Metrics
 from hostler_master.status.reporter import Reporter
 from hostler_master.status.rows import AliasRow, NodeRow, RefusedRow, ReplicaRow
-from hostler_master.store.usage import DAY, HOUR, UsageQuery
+from hostler_master.store.usage import COUNTS, DAY, HOUR, Totals, UsageQuery
 
 MAX_REQUESTS_LISTED = 1000
 
@@ -142,9 +142,10 @@ class Monitoring:
             if key not in ("", caller.name):
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name
-        query = UsageQuery(list(dict.fromkeys(wanted.by)), time.time() - wanted.since, key, wanted.model)
-        rows = await self.accounts.usage.summarize(query, caller.permissions.models)
-        return Response(await asyncio.to_thread(_usage_json, rows), media_type="application/json")
+        by = list(dict.fromkeys(wanted.by))
+        query = UsageQuery(by, time.time() - wanted.since, key, wanted.model, caller.permissions.models)
+        totals = await self.accounts.usage.summarize(query, caller.name)
+        return Response(await asyncio.to_thread(_usage_json, by, totals), media_type="application/json")
 
 
 async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:
@@ -163,7 +164,8 @@ def _encodable(value: Any) -> object:
     return list(map(_encodable, value))
 
 
-def _usage_json(rows: list[dict[str, Any]]) -> bytes:
+def _usage_json(by: Sequence[str], totals: Totals) -> bytes:
+    rows = [dict(zip((*by, *COUNTS), (*group, *totals[group]), strict=True)) for group in sorted(totals)]
     for row in rows:
         for period in row.keys() & {"hour", "day"}:
             row[period] = datetime.fromtimestamp(row[period] * HOUR, UTC)

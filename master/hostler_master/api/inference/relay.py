@@ -1,5 +1,6 @@
 """Finds the model in an inference request, and relays the reply as it comes."""
 
+import asyncio
 import re
 import time
 from codecs import BOM_UTF8
@@ -9,13 +10,15 @@ from functools import partial
 from hostler_common.apis import openai
 from hostler_common.apis.base import JSON, NDJSON, SSE, Api, ApiRoute, RequestFields, Task
 from hostler_common.apis.registry import APIS
+from hostler_common.apis.token_estimate import estimate_tokens
+from hostler_common.apis.token_meter import BodyMeter, Tokens, meter_for
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BadRequest
+from hostler_common.errors import BackendFailed, BadRequest
+from hostler_common.json_depth import require_few_values
 from hostler_common.rpc import route_pb2
 from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.accounts.rate_limiter import Admission
-from hostler_master.accounts.token_meter import BodyMeter, RunningUsageMeter, StreamMeter
 from hostler_master.api.inference.loads import send_load
 from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.routing.aliases import Aliases
@@ -28,6 +31,8 @@ from hostler_master.status.cluster_status import ClusterStatus
 # They are forwarded on every route, as a server may take one API's headers on another's routes.
 _FORWARDED_HEADERS = [b"accept", b"accept-language", b"user-agent"]
 _FORWARDED_HEADERS += [name.encode() for api in APIS for name in api.request_headers]
+# A prompt may be a list of tokens, whose numbers are not built.
+_bound_values = partial(require_few_values, with_numbers=False)
 _ERROR_TYPE = re.compile(rb'"type": ?"([A-Za-z_ ]{1,64})"')
 
 
@@ -44,21 +49,46 @@ class InferenceRoutes:
         with self.accounts.admit(http.caller, spends_tokens=True) as admission:
             job, fields = await self._read_job(api, route, http)
             http.watch(self.limits.inference_timeout)
-            if api.only_loads(route, fields):
-                sending = send_load(self.dispatcher, self.resolver, job, unloads=api.unloads(route, fields))
+            try:
+                await self._answer(api, route, http, job, fields, admission)
+            finally:
+                if http.record.attempts and (spent := http.record.attempts[-1].spent) is not None:
+                    _note_tokens(job, spent)
+
+    async def _answer(
+        self,
+        api: Api,
+        route: ApiRoute,
+        http: HttpRequest,
+        job: Job,
+        fields: RequestFields,
+        admission: Admission,
+    ) -> None:
+        if api.only_loads(route, fields):
+            sending = send_load(self.dispatcher, self.resolver, job, unloads=api.unloads(route, fields))
+        else:
+            sending = self._send(route, job)
+        node_request, reply = await sending
+        with node_request:
+            if http.stream_type is not None and reply.status == 200:
+                http.record.first_token_seconds = time.monotonic() - http.record.began
+            http.stream_type = None
+            # Keepalives may have promised a stream, and the backend have answered with something else.
+            is_unpromised = http.status and not reply.content_type.startswith(http.content_type)
+            if reply.status >= 400 or is_unpromised:
+                await self._relay_error(http, route, job, node_request, reply)
             else:
-                sending = self.dispatcher.send(job)
-            node_request, reply = await sending
-            with node_request:
-                if http.stream_type is not None and reply.status == 200:
-                    http.record.first_token_seconds = time.monotonic() - http.record.began
-                http.stream_type = None
-                # Keepalives may have promised a stream, and the backend have answered with something else.
-                is_unpromised = http.status and not reply.content_type.startswith(http.content_type)
-                if reply.status >= 400 or is_unpromised:
-                    await self._relay_error(http, route, job, node_request, reply)
-                else:
-                    await _relay(http, route, job, node_request, reply, admission)
+                await _relay(http, api, route, job, node_request, reply, admission)
+
+    async def _send(self, route: ApiRoute, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
+        """Counts the prompt of a request that is given up while the engine works on it."""
+        try:
+            return await self.dispatcher.send(job)
+        except asyncio.CancelledError:
+            attempts = job.record.attempts
+            if route.usage and attempts and attempts[-1].was_sent and not attempts[-1].error:
+                _note_tokens(job, Tokens(estimate_tokens(bytes(job.body)), is_estimate=True))
+            raise
 
     async def _read_job(self, api: Api, route: ApiRoute, http: HttpRequest) -> tuple[Job, RequestFields]:
         body = await http.read_body(self.limits.inference_bytes, "max_inference_body_mb")
@@ -67,7 +97,7 @@ class InferenceRoutes:
         infer.path = route.path
         if route.is_json:  # Its Content-Type is ignored, so that a plain `curl -d` works.
             body = body.removeprefix(BOM_UTF8)
-            fields = await http.parse(body, lambda body: api.read_request(route, body, JSON))
+            fields = await http.parse(body, lambda body: api.read_request(route, body, JSON), _bound_values)
         else:
             infer.content_type = _header(http, b"content-type") or "application/octet-stream"
             fields = await in_thread_if_large(
@@ -85,6 +115,8 @@ class InferenceRoutes:
         if fields.stream and route.has_usage_option:
             at_end, in_each_event = fields.asks_for_usage()
             infer.may_ask_for_usage, infer.may_add_running_usage = not at_end, not in_each_event
+        if route.batch is not None and fields.may_be_batch(route.batch):
+            infer.may_be_batch, infer.concurrency = True, min(http.caller.permissions.concurrency or 0, 2**31)
         model = self.aliases.untagged(public_id)
         job = Job(http.record, request, body, http.caller, self.aliases.models_of(model, http.caller), model)
         if route.task is not Task.EMBEDDING and self.resolver.has_several_replicas(job.model):
@@ -97,13 +129,14 @@ class InferenceRoutes:
     ) -> None:
         body = await node_request.read_all(self.limits.inference_bytes)
         if reply.status >= 400:
-            http.record.error, http.record.message = BACKEND_STATUS, _backend_error(reply.status, body)
+            http.record.error = BACKEND_STATUS
+            http.record.message = f"the backend answered {reply.status}{_error_type(body)}"
         else:  # such as the one object that answers a slow load, which becomes the stream's only line
             meter = BodyMeter(route.usage)
             meter.feed(body, end=True)
-            _note_tokens(job, meter)
+            _note_tokens(job, meter.tokens(bytes(job.body)))
         if http.status:
-            await http.end_with_error(body)
+            await http.end_with_error(reply.status, body)
         else:
             await http.respond(reply.status, body, reply.content_type, _reply_headers(reply))
 
@@ -121,6 +154,7 @@ class InferenceRoutes:
 
 async def _relay(
     http: HttpRequest,
+    api: Api,
     route: ApiRoute,
     job: Job,
     node_request: NodeRequest,
@@ -130,15 +164,16 @@ async def _relay(
     """Relays and meters the reply that the client gets, so that a retry never counts twice."""
     content_type = reply.content_type
     is_stream = content_type.startswith((SSE, NDJSON))
-    meter: BodyMeter | StreamMeter = BodyMeter(route.usage)
-    if is_stream and route.usage:
-        kind = RunningUsageMeter if reply.has_running_usage else StreamMeter
-        meter = kind(route.usage, hides_usage=job.request.infer.may_ask_for_usage)
+    hides_usage = job.request.infer.may_ask_for_usage
+    meter = meter_for(route.usage, content_type, reply.running_counts, hides_usage=hides_usage)
+    before_last = last = b""  # An error is the last event, or has only the stream's end after it.
     try:
         while True:
             data = await node_request.read()
             is_last = node_request.is_complete
             data = meter.feed(data, end=is_last)
+            if is_stream and data:
+                before_last, last = last, data
             if data.endswith(openai.STREAM_END):
                 http.has_sent_last_event = True
             if is_last or http.has_sent_last_event:
@@ -152,7 +187,10 @@ async def _relay(
             if is_last:
                 return
     finally:
-        _note_tokens(job, meter)
+        _note_tokens(job, meter.tokens(bytes(job.body)))
+        if api.failure_event.search(ending := before_last + last):
+            http.failed_status, http.record.error = BackendFailed.status, BACKEND_STATUS
+            http.record.message = f"the backend ended its stream with an error{_error_type(ending)}"
 
 
 def _header(http: HttpRequest, name: bytes) -> str:
@@ -164,12 +202,12 @@ def _reply_headers(reply: route_pb2.Reply) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in reply.headers.items()] if reply.headers else []
 
 
-def _note_tokens(job: Job, meter: BodyMeter | StreamMeter) -> None:
-    record, tokens = job.record, meter.tokens(bytes(job.body))
+def _note_tokens(job: Job, tokens: Tokens) -> None:
+    record = job.record
     record.prompt_tokens, record.completion_tokens, record.tokens_are_estimated = tokens
 
 
-def _backend_error(status: int, body: bytes) -> str:
-    """Describes an error by its status and type alone, as a backend's message may quote the prompt."""
-    kind = _ERROR_TYPE.search(body, max(len(body) - 4096, 0))
-    return f"the backend answered {status}" + (f" ({kind[1].decode()})" if kind else "")
+def _error_type(body: bytes) -> str:
+    """Describes an error by its type alone, as a backend's message may quote the prompt."""
+    kinds = _ERROR_TYPE.findall(body, max(len(body) - 4096, 0))
+    return f" ({kinds[-1].decode()})" if kinds else ""

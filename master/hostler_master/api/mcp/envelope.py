@@ -5,13 +5,16 @@ Ids and parameters stay raw bytes throughout.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from hostler_common.apis.mcp import CLIENT_CAPABILITIES_KEY, METHODS, decode_header
 from hostler_common.errors import RpcError
+from hostler_common.exact_json import first_byte
+from hostler_common.json_depth import MAX_JSON_VALUES, count_values, require_few_values
 
 MODERN = "2026-07-28"
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
@@ -48,6 +51,24 @@ class _Params(msgspec.Struct):
     meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
 
 
+class CallParams(msgspec.Struct):
+    """All that says what a tool call does."""
+
+    name: Raw = Raw()
+    arguments: Raw = Raw()
+    inputResponses: Raw = Raw()
+    requestState: Raw = Raw()
+
+
+class _Call(msgspec.Struct):
+    method: Literal["tools/call"]
+    params: CallParams
+
+
+class _Cancellation(msgspec.Struct):
+    requestId: str | int
+
+
 @dataclass(slots=True)
 class RpcMessage:
     id: Raw
@@ -63,6 +84,18 @@ _decode_body = msgspec.json.Decoder(Envelope | list[Raw]).decode
 _decode_params = msgspec.json.Decoder(_Params | None).decode
 _decode_id = msgspec.json.Decoder(str | int).decode
 decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def bound_values(body: bytes) -> None:
+    """Raises TooLarge for too many values. A tool call's arguments are never built, so they do not count."""
+    if len(body) <= MAX_JSON_VALUES:
+        return
+    try:
+        arguments = msgspec.json.decode(body, type=_Call).params.arguments
+    except ValueError:
+        arguments = Raw()
+    if len(body) - len(arguments) > MAX_JSON_VALUES:
+        require_few_values(body, exempt=count_values(arguments))
 
 
 def decode(body: bytes) -> Envelope | list[Raw]:
@@ -88,6 +121,14 @@ def usable_id(envelope: Envelope) -> Raw | None:
     except ValueError:
         return None
     return envelope.id
+
+
+def cancelled_id(envelope: Envelope) -> str | int | None:
+    """Returns the id of the request that a message cancels, if it is such a message."""
+    if envelope.method == "notifications/cancelled":
+        with suppress(ValueError):
+            return msgspec.json.decode(envelope.params, type=_Cancellation).requestId
+    return None
 
 
 def check(envelope: Envelope, headers: Headers) -> RpcMessage | None:
@@ -172,7 +213,7 @@ def _params_fault(method: str, params: _Params, raw: Raw) -> str:
 
 
 def is_object(value: Raw | None) -> bool:
-    return value is not None and bytes(memoryview(value)[:1]) == b"{"
+    return value is not None and first_byte(value) == b"{"
 
 
 def _header(headers: Headers, name: bytes) -> str | None:

@@ -9,6 +9,7 @@ from msgspec import Raw
 from hostler_common import __version__
 from hostler_common.apis.mcp import METHODS
 from hostler_common.errors import BackendFailed, Phase, RpcError, UnknownTool
+from hostler_common.exact_json import first_byte
 from hostler_master.api.mcp.envelope import LEGACY, MODERN, RpcMessage, decode_members, is_object
 
 _SERVER_KEY = "io.modelcontextprotocol/serverInfo"
@@ -22,7 +23,12 @@ _MODERN_STATUSES = {
 # What a server offers may change at any moment, and is for key holders only.
 _CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
 
+_NO_SPACES = str.maketrans("", "", " \t\r\n")
 _encode = msgspec.json.encode
+
+
+class _Part(msgspec.Struct):
+    text: str = ""
 
 
 class _Code(msgspec.Struct):
@@ -54,9 +60,26 @@ def call_result(message: RpcMessage, body: bytes) -> bytes:
     result.setdefault("content", [])
     if message.modern:
         return _answer(message, _modern(result))
-    if not is_object(result.get("structuredContent")):  # legacy clients accept nothing else there
+    structured = result.get("structuredContent", Raw())
+    if not is_object(structured):  # legacy clients accept nothing else there
         result.pop("structuredContent", None)
+    if first_byte(structured) not in b"n":
+        result["content"] = _with_as_text(result["content"], structured)
     return _answer(message, result)
+
+
+def _with_as_text(content: Raw | list[Any], structured: Raw) -> Raw | list[Any]:
+    """Adds a structured result to the content, if a legacy client would otherwise not see it."""
+    if is_object(structured) and len(content) > len("[  ]"):
+        return content  # as most results do
+    try:
+        parts = msgspec.json.decode(_encode(content), type=list[Raw] | None) or []
+        text = msgspec.json.format(structured, indent=-1).decode()
+        texts = (msgspec.json.decode(part, type=_Part).text for part in parts)
+        is_there = any(each.translate(_NO_SPACES) == text.translate(_NO_SPACES) for each in texts)
+    except ValueError as error:
+        raise BackendFailed("the server's result is malformed", phase=Phase.RUNNING) from error
+    return content if is_there else [*parts, {"type": "text", "text": text}]
 
 
 def method_result(message: RpcMessage, body: bytes) -> bytes:

@@ -3,6 +3,7 @@
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -11,14 +12,24 @@ from hostler_common.apis import mcp
 from hostler_common.apis.base import NDJSON
 from hostler_common.apis.mcp import METHODS, NULL_ID
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, BadRequest, Phase, QueueFull, RequestError, RpcError
+from hostler_common.errors import (
+    BackendFailed,
+    BadRequest,
+    Cancelled,
+    Phase,
+    QueueFull,
+    RequestError,
+    RpcError,
+)
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import tool_client
 from hostler_common.rpc.selection import SEARCH_TOOL, Feedback, Selection
 from hostler_master.accounts.accounts import Accounts
-from hostler_master.api.mcp import envelope, progress, results
+from hostler_master.api.mcp import cancelling, envelope, progress, results
 from hostler_master.api.mcp.capabilities import capabilities_of, serves_only_tools
 from hostler_master.api.mcp.envelope import Envelope, RpcMessage
+from hostler_master.api.mcp.once import call_once
+from hostler_master.http import idempotency_key
 from hostler_master.http.request import HttpRequest
 from hostler_master.learning.learning import Learning
 from hostler_master.routing.aliases import Aliases
@@ -34,6 +45,7 @@ SELECT_PATH = "/router/v1/tools/select"
 FEEDBACK_PATH = "/router/v1/tools/feedback"
 
 _FORWARDED_METHODS = {"tools/list", "tools/call", *METHODS}
+_CANCELLED = msgspec.json.encode(RpcError(RpcError.CANCELLED, "Request cancelled").as_object())
 
 
 @dataclass(slots=True)
@@ -100,7 +112,7 @@ class ToolRoutes:
         target = _target(http)
         if not target.model:
             raise BadRequest(f"name a model in the URL: {mcp.PATH}?model=ID")
-        decoded = await http.parse(await self._read(http), envelope.decode)
+        decoded = await http.parse(await self._read(http), envelope.decode, envelope.bound_values)
         http.watch(self._deadline)
         if not isinstance(decoded, list):
             http.rpc_id = envelope.usable_id(decoded) or NULL_ID
@@ -108,10 +120,9 @@ class ToolRoutes:
         if isinstance(decoded, list):
             status, body = await self._answer_batch(http, target, decoded)
         else:
-            status, body = await self._answer(http, target, decoded, may_stream=True)
+            status, body = await self._answer(http, target, decoded)
         if http.status:  # progress has begun the reply
-            http.has_sent_last_event = True
-            await http.write(progress.event(body), end=True)
+            await http.end_stream(progress.event(body))
         else:
             await http.respond(status, body)
 
@@ -139,27 +150,35 @@ class ToolRoutes:
         return (await http.read_body(self.limits.control_bytes, "max_control_body_mb")).removeprefix(BOM_UTF8)
 
     async def _answer(
-        self, http: HttpRequest, target: _Target, sent: Envelope, *, may_stream: bool = False
+        self, http: HttpRequest, target: _Target, sent: Envelope, position: int = 0
     ) -> tuple[int, bytes]:
+        """`position` is the message's place in its batch, from 1."""
         http.rpc_id = envelope.usable_id(sent) or NULL_ID
         message = envelope.check(sent, http.headers)
+        if message is None and (request_id := envelope.cancelled_id(sent)) is not None:
+            entry, pool = await self.resolver.resolve(target.model, http.caller, tools=True)
+            await cancelling.cancel(http, request_id, await self.homes.in_use(entry, pool, target.affinity))
         if message is None or message.method not in _FORWARDED_METHODS:
             return await self._answer_here(http, target, message)
         job = self._job(http, target, message)
         if message.method in METHODS and serves_only_tools(http.caller):
             await self.resolver.resolve(target.model, http.caller, tools=True)
             raise envelope.unknown_method(message.method, message.modern)
-        if may_stream and message.progress_token is not None:
+        if not position and message.progress_token is not None:
             tool_client(job.request).wants_progress = progress.accepts_events(http)
+        tool_client(job.request).cancel_id = cancelling.cancel_id(http, msgspec.json.decode(message.id))
+        forward = partial(self._forward, http, job, message.progress_token)
+        if message.method == "tools/call" and idempotency_key.HEADER in http.headers:
+            forward = partial(call_once, self.accounts.idempotency, http, message, position, forward)
         try:
-            error_kind, result = await self._forward(http, job, message.progress_token)
+            error_kind, result = await forward()
         except BaseException:
             _note_tool(http, message)
             raise
         if error_kind:
             http.record.error, http.record.message = RpcError.code, results.describe_error(error_kind, result)
             return results.relayed_error(message, result)
-        if not http.record.attempts[-1].tool:
+        if not (http.record.attempts and http.record.attempts[-1].tool):
             _note_tool(http, message)
         if message.method == "tools/call":
             return 200, results.call_result(message, result)
@@ -185,13 +204,13 @@ class ToolRoutes:
         await self.resolver.resolve(target.model, http.caller, tools=True)
         answers = []
         room = self.limits.control_bytes
-        for item in batch:
+        for position, item in enumerate(batch, 1):
             http.rpc_id = NULL_ID
             try:
                 sent = envelope.decode(bytes(item))
                 if isinstance(sent, list):
                     raise RpcError(RpcError.INVALID_REQUEST, "a batch cannot hold a batch")
-                _, answer = await self._answer(http, target, sent)
+                _, answer = await self._answer(http, target, sent, position)
                 if len(answer) > room:
                     raise BackendFailed("the batch's replies are over limits.max_control_body_mb")
             except RequestError as error:
@@ -240,6 +259,9 @@ class ToolRoutes:
                 self.learning.take(job.caller.name, node_request.replica, node_request.lessons)
                 may_have_run = not error_kind or bool(node_request.attempt.tool)
                 return error_kind, result
+            except Cancelled:
+                # It is a JSON-RPC error, as some clients take an HTTP error for the end of the connection.
+                return RpcError.__name__, _CANCELLED
             except RequestError as error:
                 may_have_run = error.phase is Phase.RUNNING
                 raise

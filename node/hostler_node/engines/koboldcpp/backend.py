@@ -180,15 +180,6 @@ class KoboldCpp(GgufBackend):
         given = cls.node_flags(spec, config).number("--parallelrequests")
         return max(spec.slots if given is None else given, 1)
 
-    @classmethod
-    def max_running(cls, spec: EngineSpec, config: Config) -> int | None:
-        """Allows no waiting request when `multiuser` is 0, as KoboldCpp then has no queue."""
-        given = cls.all_flags(spec, config).number("--multiuser")
-        multiuser = (
-            config.kobold.multiuser or spec.options.passthrough.get("multiuser") if given is None else given
-        )
-        return cls.slots(spec, config) if multiuser == 0 else super().max_running(spec, config)
-
     async def list_tools(self) -> tuple[list[Any], dict[str, str]]:
         if self._server_errors is None:
             await self._await_its_servers()

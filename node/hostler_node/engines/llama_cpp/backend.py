@@ -20,6 +20,8 @@ from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.gguf import Header, Purpose, header_of
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec, Weights, is_url
 from hostler_common.tasks import in_daemon_thread
+from hostler_common.text import well_formed
+from hostler_mcp.definition import ServerConfig
 from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines import answers
 from hostler_node.engines.base import FillVariables
@@ -28,6 +30,7 @@ from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.gguf.backend import GgufBackend, device_changes, is_told_to_rerank
 from hostler_node.engines.gguf.options import with_options
+from hostler_node.engines.llama_cpp import result_relay
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import chat_flags, draft_type_flags, server_flags
 from hostler_node.engines.llama_cpp.truncation import cut_to_fit
@@ -37,7 +40,7 @@ from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import output_of
-from hostler_node.wire.results import ToolResult, text_result
+from hostler_node.wire.results import ToolResult, relayed_result, text_result
 
 HELP_SECONDS = 60  # without its help, a build would be given the wrong flags
 
@@ -48,6 +51,10 @@ _USE_NODE = f"{USE_NODE} in the model's .kcpps"
 class _ToolReply(msgspec.Struct):
     plain_text_response: str | None = None
     error: Any = None
+
+
+class _PackedReply(msgspec.Struct):
+    result: msgspec.Raw
 
 
 class _Reserved(msgspec.Struct):
@@ -64,6 +71,9 @@ class _Hosting(ToolHosting):
     def defaults(self, config: Config) -> dict[str, Any]:
         # llama-server would give up at 30 s. With one second more, our timeout fires first.
         return {"timeout_ms": round(config.limits.tool_timeout * 1000) + 1000}
+
+    def command(self, server: ServerConfig) -> list[str]:
+        return result_relay.relayed_command(super().command(server))
 
 
 class LlamaServer(GgufBackend):
@@ -105,7 +115,8 @@ class LlamaServer(GgufBackend):
         for flags in commands:
             await self._start_server(program, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
-            self.reported_slots = await ask_for_slots(self.endpoints[0])
+            given = Flags([*LLAMA_CPP.parse(commands[0]), *self.all_flags(spec, launch.config)])
+            self.slot_layout = await ask_for_slots(self.endpoints[0], given)
 
     async def _start_server(self, program: Path, flags: list[str], *, takes_socket: bool) -> None:
         options = self.launch.config.llama
@@ -267,7 +278,16 @@ class LlamaServer(GgufBackend):
             cause = reply.error if isinstance(reply.error, str) else body.decode(errors="replace")
             return text_result(endpoint.redactor.text(cause), is_error=True)
         text = reply.plain_text_response
+        if text and text.startswith(result_relay.MARK):
+            return self._unpacked(text.removeprefix(result_relay.MARK))
+        if text == "":
+            lost = "llama-server gave no text, and drops images, sounds, resources and structured results"
+            return text_result(f"{name} has run, but {lost}; {_USE_NODE}", is_error=True)
         return text_result(body.decode(errors="replace") if text is None else text)
+
+    def _unpacked(self, text: str) -> ToolResult:
+        reply: _PackedReply = self._decode(200, well_formed(text.encode()), _PackedReply)
+        return relayed_result(bytes(reply.result), self.endpoints[0].redactor)
 
 
 def _as_mcp(name: Any, function: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 
 from hostler_common.errors import BadRequest
+from hostler_common.exact_json import first_byte
 
+Text = str | msgspec.Raw
 MAX_OPEN_CALLS = 256  # that a result is matched against
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
@@ -27,8 +29,9 @@ class _ToolCall(msgspec.Struct):
 
 class Message(msgspec.Struct):
     role: str
-    content: str | None = None
-    thinking: str | None = None
+    # These stay as they were sent. One emoji would make a long text four times as large.
+    content: msgspec.Raw = msgspec.Raw()
+    thinking: msgspec.Raw = msgspec.Raw()
     images: list[str] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_name: str | None = None
@@ -62,10 +65,10 @@ def openai_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     for message in messages:
         new: dict[str, Any] = {
             "role": message.role.lower(),
-            "content": with_images(message.content or "", message.images),
+            "content": with_images(text_in(message.content, "content"), message.images),
         }
-        if message.thinking:
-            new["reasoning_content"] = message.thinking
+        if thinking := text_in(message.thinking, "thinking"):
+            new["reasoning_content"] = thinking
         if message.tool_calls:
             new["tool_calls"] = [
                 _openai_call(call, n) for n, call in enumerate(message.tool_calls, calls_so_far)
@@ -81,7 +84,14 @@ def openai_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return translated
 
 
-def with_images(text: str, images: Sequence[str] | None) -> str | list[dict[str, Any]]:
+def text_in(value: msgspec.Raw, name: str) -> Text:
+    """Returns a JSON string undecoded, or "" for an empty one, for null, and for none."""
+    if first_byte(value) not in (b'"', b"n", b""):
+        raise BadRequest(f"the request does not fit Ollama's API: {name} must be a string")
+    return value if first_byte(value) == b'"' and len(value) > len('""') else ""
+
+
+def with_images(text: Text, images: Sequence[str] | None) -> Text | list[dict[str, Any]]:
     if not images:
         return text
     parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]

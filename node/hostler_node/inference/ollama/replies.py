@@ -8,6 +8,7 @@ import msgspec
 from hostler_common import exact_json
 from hostler_common.apis import ollama
 from hostler_common.apis.base import JSON, NDJSON, ApiRoute
+from hostler_common.apis.token_meter import Tokens
 from hostler_common.errors import RequestError
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import made_up_id
@@ -47,13 +48,18 @@ class Replies:
         stopwatch: Stopwatch,
         limit: int,
         unexpected: Callable[[bytes], RequestError],
+        on_counts: Callable[[Tokens], None] = lambda tokens: None,
     ) -> None:
-        """`limit` is for a line, and for all that is held. `unexpected` makes the error for a bad reply."""
+        """`limit` is for a line, and for all that is held. `unexpected` makes the error for a bad reply.
+
+        `on_counts` is given the engine's counts so far, for which Ollama's stream has no place.
+        """
         self.stream_type: str | None = NDJSON if translation.stream else JSON
         self._asked = translation
         self._model = model
         self._stopwatch = stopwatch
         self._unexpected = unexpected
+        self._on_counts = on_counts
         self._parser = ReplyParser(limit, unexpected)
         self._is_streamed = translation.stream
         self._text: list[str] = []  # this and the next two are kept only if the last object needs them
@@ -69,7 +75,11 @@ class Replies:
         return self.finish()
 
     def feed(self, chunk: bytes) -> bytes:
-        return self._translated(self._parser.feed(chunk))
+        lines = self._translated(self._parser.feed(chunk))
+        usage = self._usage()
+        if usage.prompt_tokens is not None and usage.completion_tokens is not None:
+            self._on_counts(Tokens(max(usage.prompt_tokens, 0), max(usage.completion_tokens, 0)))
+        return lines
 
     def finish(self) -> bytes:
         lines = self._translated(self._parser.finish())
@@ -126,6 +136,11 @@ class Replies:
             calls.append({"id": call.id or made_up_id(len(calls)), "function": function})
         return calls
 
+    def _usage(self) -> Usage:
+        timings = self._parser.timings
+        counted = Usage(timings.cache_n + timings.prompt_n, timings.predicted_n) if timings else Usage()
+        return self._parser.usage or counted
+
     def _ending(self) -> dict[str, Any]:
         """Returns the fields of the last object. The counts come last, where the master looks for them."""
         ending: dict[str, Any] = {
@@ -136,11 +151,10 @@ class Replies:
             ending["context"] = context.pack(
                 [*history, {"role": "assistant", "content": "".join(self._text)}]
             )
-        stopwatch, usage = self._stopwatch, self._parser.usage or Usage()
+        stopwatch, usage = self._stopwatch, self._usage()
         first_token_at = self._first_token_at or stopwatch.sent_at
         prompt_seconds, eval_seconds = first_token_at - stopwatch.sent_at, stopwatch.clock() - first_token_at
         if timings := self._parser.timings:
-            usage = self._parser.usage or Usage(timings.cache_n + timings.prompt_n, timings.predicted_n)
             prompt_seconds = timings.prompt_ms / 1000 or prompt_seconds
             eval_seconds = timings.predicted_ms / 1000 or eval_seconds
         figures = {

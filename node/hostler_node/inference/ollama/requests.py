@@ -10,7 +10,14 @@ from hostler_common.apis.base import ApiRoute, RequestFields
 from hostler_common.errors import BadRequest, TooLarge
 from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
 from hostler_node.inference.ollama import context
-from hostler_node.inference.ollama.messages import Message, Tool, openai_messages, openai_tool, with_images
+from hostler_node.inference.ollama.messages import (
+    Message,
+    Tool,
+    openai_messages,
+    openai_tool,
+    text_in,
+    with_images,
+)
 from hostler_node.inference.ollama.options import Options, check_loading_options, sampling_fields
 from hostler_node.models.card import ModelCard
 
@@ -41,7 +48,7 @@ class _Chat(_Generation):
 
 
 class _Generate(_Generation):
-    prompt: str = ""
+    prompt: msgspec.Raw = msgspec.Raw()
     system: str | None = None
     images: list[str] | None = None
     context: list[int] | None = None
@@ -156,18 +163,19 @@ def _generate(route: ApiRoute, asked: _Generate) -> tuple[Translation, Fields]:
         )
     if asked.template:
         raise BadRequest("template is not supported, as engines do not read Go's; send a raw prompt")
+    prompt = text_in(asked.prompt, "prompt")
     if asked.raw:
         for name in ("system", "context", "images", "logprobs"):
             if getattr(asked, name):
                 raise BadRequest(f"raw mode does not support {name}; leave one of the two out")
         # Left out, OpenAI's limit for a completion is 16 tokens.
-        return Translation(route, openai.COMPLETIONS), {"prompt": asked.prompt, "max_tokens": None}
+        return Translation(route, openai.COMPLETIONS), {"prompt": prompt, "max_tokens": None}
     earlier = context.unpack(asked.context or [])
     if asked.system:  # many templates take only one, at the start
         rest = [message for message in earlier if message["role"] != "system"]
         earlier = [{"role": "system", "content": asked.system}, *rest]
-    messages = [*earlier, {"role": "user", "content": with_images(asked.prompt, asked.images)}]
-    history = [*earlier, {"role": "user", "content": asked.prompt}]
+    messages = [*earlier, {"role": "user", "content": with_images(prompt, asked.images)}]
+    history = [*earlier, {"role": "user", "content": prompt}]
     return Translation(route, openai.CHAT, history=context.bounded(history)), {"messages": messages}
 
 

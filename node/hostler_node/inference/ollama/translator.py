@@ -99,7 +99,14 @@ class _Translator:
                     whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
                     return await answer.relay_body(whole)
                 if answer.status < 400:
-                    replies = Replies(translation, model, self._stopwatch, relay.limit, unexpected)
+                    replies = Replies(
+                        translation,
+                        model,
+                        self._stopwatch,
+                        relay.limit,
+                        unexpected,
+                        self._exchange.report_spent,
+                    )
                     return await answer.relay(replies)
                 error = await answer.read()
                 if amendments == MAX_AMENDMENTS or not await self._amend(lease.backend, translation, error):
@@ -108,7 +115,11 @@ class _Translator:
 
     def _request_for(self, translation: Translation) -> BackendRequest:
         request = self._relay.prepared(
-            translation.route, translation.body, must_name=True, wants_usage=translation.engine_streams
+            translation.route,
+            translation.body,
+            must_name=True,
+            wants_usage=translation.engine_streams,
+            wants_running_counts=translation.engine_streams,
         )
         translation.body = request.body  # so that it is held once
         return request

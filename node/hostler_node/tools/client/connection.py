@@ -82,6 +82,8 @@ class ServerConnection(Supervisor):
         try:
             await super().run()
         finally:
+            # Callbacks tie this object into cycles, so its tools would otherwise wait for a full collection.
+            self.tools = None
             await self._owner_sessions.close()
 
     async def request(
@@ -121,10 +123,10 @@ class ServerConnection(Supervisor):
     async def _send_as(
         self, owner: str, work: Callable[[McpSession], Awaitable[T]], size: int, session: McpSession
     ) -> T:
-        if not self._liveness.has_room_for(size):
+        if not self._liveness.has_room_for(size, owner):
             raise QueueFull(f"{self._label} has yet to read the calls before this one; retry shortly")
         self.output.is_private = True
-        with self._liveness.request(size, is_call=True):
+        with self._liveness.request(size, owner, is_call=True):
             async with (
                 self._owner_sessions.use(owner) if self.definition.url else nullcontext(session) as used
             ):

@@ -4,6 +4,7 @@ A server with one thread answers nothing during a long call, just as a hung one 
 restarted while someone waits for a call that it may have begun.
 """
 
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -14,6 +15,7 @@ from hostler_node.system.silence import Silence
 
 PROBE_AFTER_SECONDS = 2
 UNREAD_BODIES = 4  # of the largest size
+UNREAD_BODIES_OF_ONE_OWNER = 3
 MESSAGE_BYTES = 1024  # the least that a request counts for
 
 
@@ -29,20 +31,23 @@ class Liveness:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._max_unread = UNREAD_BODIES * limits.control_bytes
+        self._unread: deque[tuple[int, str, int]] = deque()  # each request's position, owner and size
+        self._unread_by_owner: Counter[str] = Counter()
         self._silence = Silence()
         self._sent = 0
         self._read = 0  # an answer shows that all before its request has been read
         self._sent_before_probe = 0
         self.awaited_calls: set[int] = set()
 
-    def has_room_for(self, size: int) -> bool:
-        return self._sent - self._read + size <= self._max_unread
+    def has_room_for(self, size: int, owner: str = "") -> bool:
+        body = self._limits.control_bytes
+        is_within_share = self._unread_by_owner[owner] + size <= UNREAD_BODIES_OF_ONE_OWNER * body
+        return is_within_share and self._sent - self._read + size <= UNREAD_BODIES * body
 
     @contextmanager
-    def request(self, size: int = 0, *, is_call: bool = False) -> Iterator[None]:
+    def request(self, size: int = 0, owner: str = "", *, is_call: bool = False) -> Iterator[None]:
         """Tracks a request for the length of a `with` block. An error from the server is an answer too."""
-        position = self.sending(size)
+        position = self.sending(size, owner)
         if is_call:
             self.awaited_calls.add(position)
         try:
@@ -54,12 +59,19 @@ class Liveness:
         finally:
             self.awaited_calls.discard(position)
 
-    def sending(self, size: int = 0) -> int:
-        self._sent += max(size, MESSAGE_BYTES)
+    def sending(self, size: int = 0, owner: str = "") -> int:
+        size = max(size, MESSAGE_BYTES)
+        self._sent += size
+        self._unread.append((self._sent, owner, size))
+        self._unread_by_owner[owner] += size
         return self._sent
 
     def answered(self, position: int) -> None:
         self._read = max(self._read, position)
+        while self._unread and self._unread[0][0] <= self._read:
+            _, owner, size = self._unread.popleft()
+            if left := self._unread_by_owner.pop(owner) - size:
+                self._unread_by_owner[owner] = left
         self._silence.was_broken = True
 
     def tick(self) -> Health:

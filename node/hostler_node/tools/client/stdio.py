@@ -47,7 +47,9 @@ def _from_line(line: bytes) -> mcp_types.JSONRPCMessage:
     if not is_too_deep(line):
         with suppress(ValueError):
             message = exact_json.decode(well_formed(line))
-            return mcp_types.jsonrpc_message_adapter.validate_python(message, by_name=False)
+            # The SDK reads a server's own requests and notifications, and takes no Decimal for a number.
+            if not (isinstance(message, dict) and "method" in message):
+                return mcp_types.jsonrpc_message_adapter.validate_python(message, by_name=False)
     # This parser rounds, but it bounds the depth and accepts the NaN that Python servers write.
     return mcp_types.jsonrpc_message_adapter.validate_json(well_formed(line), by_name=False)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendUnreachable, DeadlineExceeded, RequestError, StaleModel
 from hostler_common.rpc.route_pb2 import Trailer
-from hostler_common.tasks import Tasks
+from hostler_common.tasks import KeyedSemaphore, Tasks
 from hostler_node.engines.base import Backend
 from hostler_node.models.model import EngineModel, Model, backend_hosts_tools
 from hostler_node.scheduling.lease import BackendLease
@@ -44,6 +44,8 @@ class BackendHost:
         self._first_timeout: tuple[Backend, float] | None = None  # since a call was last answered
         self._refreshing = asyncio.Lock()
         self._turn = asyncio.Lock()
+        # A backend runs one call at a time on each server, in order of arrival, so no key may send it more.
+        self._key_turns = KeyedSemaphore(len(self._spec.servers))
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         backend = self._runner.ready_backend(self._spec)
@@ -66,13 +68,18 @@ class BackendHost:
         is_unloaded = self._runner.ready_backend(self._spec) is None
         if self._tool_list is not None and is_unloaded and not self._is_in_doubt:
             self._tool_list.check(call)  # a call that cannot work loads nothing
-        lease = await self._runner.acquire(self._spec, trailer, len(call.arguments))
+        lease = await self._runner.acquire(
+            self._spec, trailer, len(call.arguments), sender=call.context.sender
+        )
         began = time.monotonic()
         with lease as backend:
             try:
                 (await self._trusted_list_of(backend)).check(call)
                 trailer.tool = call.name
-                async with asyncio.timeout(self._limits.tool_timeout):
+                async with (
+                    asyncio.timeout(self._limits.tool_timeout),
+                    self._key_turns.of(call.context.sender.name),
+                ):
                     result = await self._send(call, lease)
             except TimeoutError:
                 error = tool_timed_out(call.name, self._limits.tool_timeout)

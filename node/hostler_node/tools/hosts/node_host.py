@@ -8,11 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from hostler_common import exact_json
 from hostler_common.config.settings import Limits
-from hostler_common.errors import RpcError, Unavailable
+from hostler_common.errors import Unavailable
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.definition import ServerConfig, Severity
@@ -81,11 +79,7 @@ class NodeHost:
             return _cannot_be_called(call.name, "it runs only as a task, which needs a session")
         connection = self._servers[self.known_tools.owners[call.name]].connection
         definition = connection.definition
-        try:  # stdio takes the client's own bytes, but the SDK's HTTP needs values
-            arguments = msgspec.json.decode(call.arguments) if definition.url else call.arguments
-        except ValueError as error:
-            raise RpcError(RpcError.INVALID_PARAMS, f"the arguments cannot be read: {error}") from error
-        params = {"name": call.name.removeprefix(definition.prefix), "arguments": arguments}
+        params = {"name": call.name.removeprefix(definition.prefix), "arguments": call.arguments}
         trailer.tool = call.name
         try:
             async with asyncio.timeout(self._limits.tool_timeout):
@@ -189,6 +183,7 @@ class NodeHost:
         # The old process may hold a port or a lock. But a long call on it must not keep the new one waiting.
         if replaces is not None and replaces.connection.is_idle:
             await asyncio.wait([replaces.task], timeout=self._limits.tool_start_timeout)
+        del replaces  # It would otherwise stay in memory, with its tools, for as long as this server runs.
         await connection.run()
 
     async def _stop_when_idle(self, server: _Server) -> None:

@@ -49,7 +49,7 @@ class CallParams(msgspec.Struct):
     arguments: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
     def argument_object(self) -> msgspec.Raw:
-        first = bytes(memoryview(self.arguments)[:1])
+        first = exact_json.first_byte(self.arguments)
         if first not in (b"{", b"n", b""):
             raise msgspec.ValidationError("`arguments` must be an object")
         return self.arguments if first == b"{" else msgspec.Raw(b"{}")

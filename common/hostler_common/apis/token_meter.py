@@ -8,13 +8,13 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from hostler_common.apis.base import UsageFormat
+from hostler_common.apis.base import NDJSON, SSE, UsageFormat
+from hostler_common.apis.token_estimate import BYTES_PER_TOKEN, estimate_tokens
 from hostler_common.lines import LineBuffer
 
-BYTES_PER_TOKEN = 4
 EDGE_BYTES = 4096  # engines put the counts near one end of a long reply
-_BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]+")
-_SAMPLES, _SAMPLE_BYTES = 256, 200
+RUNNING_USAGE, RUNNING_TIMINGS = "usage", "timings"  # the members in which engines give their counts so far
+_RUNNING_TIMINGS = re.compile(rb'("finish_reason": ?null[^\n]*), ?"timings": ?(\{[^{}]*\})')
 _RUNNING_USAGE = re.compile(rb', ?"usage": ?(\{(?:[^{}]|\{[^{}]*\})*\})')
 _CHOICE_INDEX = re.compile(rb'"choices": ?\[\{"index": ?(\d+)')
 _FINGERPRINT = re.compile(rb', ?"system_fingerprint": ?"(?:[^"\\]|\\.)*"')
@@ -78,11 +78,7 @@ class StreamMeter:
 
     def feed(self, data: bytes, *, end: bool) -> bytes:
         """Returns what the client is to get."""
-        data = self._lines.feed(data) + self._lines.finish() if end else self._lines.feed(data)
-        if self._skips_blank_line or self._may_have_counts(data):
-            return b"".join([line for line in data.splitlines(keepends=True) if self._read_line(line)])
-        self._events_since_count += data.count(self._usage.token_event)
-        return data
+        return self._read_lines(self._whole_lines(data, end))
 
     def tokens(self, request: bytes) -> Tokens:
         tokens = _settle(self._usage, self._counts, request, self._events_since_count)
@@ -91,6 +87,15 @@ class StreamMeter:
         if self._events_since_count and not tokens.is_estimate:  # It was cut short after an early count.
             return Tokens(tokens.prompt, tokens.completion + self._events_since_count, is_estimate=True)
         return tokens
+
+    def _whole_lines(self, data: bytes, end: bool) -> bytes:
+        return self._lines.feed(data) + self._lines.finish() if end else self._lines.feed(data)
+
+    def _read_lines(self, data: bytes) -> bytes:
+        if self._skips_blank_line or self._may_have_counts(data):
+            return b"".join([line for line in data.splitlines(keepends=True) if self._read_line(line)])
+        self._events_since_count += data.count(self._usage.token_event)
+        return data
 
     def _may_have_counts(self, data: bytes) -> bool:
         """Tests for a count more cheaply than the pattern does.
@@ -136,8 +141,7 @@ class RunningUsageMeter(StreamMeter):
         self._held = b""
 
     def feed(self, data: bytes, *, end: bool) -> bytes:
-        data = self._lines.feed(data) + self._lines.finish() if end else self._lines.feed(data)
-        sent = b"".join(map(self._for_client, data.splitlines(keepends=True)))
+        sent = b"".join(map(self._for_client, self._whole_lines(data, end).splitlines(keepends=True)))
         return sent + self._held if end else sent
 
     def tokens(self, request: bytes) -> Tokens:
@@ -170,6 +174,38 @@ class RunningUsageMeter(StreamMeter):
         return sent
 
 
+class RunningTimingsMeter(StreamMeter):
+    """Meters a stream in which the node has had `timings` put in every event, and leaves only the last."""
+
+    _latest = b""
+
+    def feed(self, data: bytes, *, end: bool) -> bytes:
+        return self._read_lines(_RUNNING_TIMINGS.sub(self._take_out, self._whole_lines(data, end)))
+
+    def tokens(self, request: bytes) -> Tokens:
+        if self._counts or not self._latest:
+            return super().tokens(request)
+        last_event = StreamMeter(self._usage, hides_usage=False)
+        last_event.feed(self._latest, end=True)
+        return last_event.tokens(request)
+
+    def _take_out(self, found: re.Match[bytes]) -> bytes:
+        self._latest = found[2]
+        return found[1]
+
+
+Meter = BodyMeter | StreamMeter
+
+
+def meter_for(
+    usage: UsageFormat | None, content_type: str, running_counts: str, *, hides_usage: bool
+) -> Meter:
+    if usage is None or not content_type.startswith((SSE, NDJSON)):
+        return BodyMeter(usage)
+    kinds = {RUNNING_USAGE: RunningUsageMeter, RUNNING_TIMINGS: RunningTimingsMeter}
+    return kinds.get(running_counts, StreamMeter)(usage, hides_usage=hides_usage)
+
+
 @cache
 def _patterns(usage: UsageFormat) -> tuple[re.Pattern[bytes], set[bytes]]:
     """Returns the pattern of a count, and the endings of which a line with totals has at least one."""
@@ -180,18 +216,9 @@ def _patterns(usage: UsageFormat) -> tuple[re.Pattern[bytes], set[bytes]]:
 
 def _settle(usage: UsageFormat, counts: Counts, request: bytes, guessed_completion: int) -> Tokens:
     parts = [counts[name] for name in usage.prompt if name in counts]
-    prompt = sum(parts) if parts else _text_bytes(request) // BYTES_PER_TOKEN
+    prompt = sum(parts) if parts else estimate_tokens(request)
     if usage.completion is None:
         return Tokens(prompt, 0, not parts)
     if usage.completion in counts:
         return Tokens(prompt, counts[usage.completion], not parts)
     return Tokens(prompt, guessed_completion, is_estimate=True)
-
-
-def _text_bytes(body: bytes) -> int:
-    """Estimates a body's size without its images, by sampling, as a body may be very large."""
-    if len(body) < 10 * _SAMPLE_BYTES:
-        return len(body)
-    starts = range(0, len(body) - _SAMPLE_BYTES, max(len(body) // _SAMPLES, _SAMPLE_BYTES))
-    text = sum(_BASE64.fullmatch(body, start, start + _SAMPLE_BYTES) is None for start in starts)
-    return len(body) * text // len(starts)

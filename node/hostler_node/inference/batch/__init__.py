@@ -1,0 +1,1 @@
+"""Requests with several prompts, inputs or choices, which take their turns a part at a time."""
