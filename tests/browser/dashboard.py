@@ -66,6 +66,11 @@ class Dashboard:
             with self.page.expect_response(lambda response: route in response.url):
                 pass
 
+    def set_event_time(self, seconds):
+        """Fixes the time on each later event, by which the page tells a double press from two presses."""
+        getter = f"{{get: () => {seconds * 1000}, configurable: true}}"
+        self.page.evaluate(f"void Object.defineProperty(Event.prototype, 'timeStamp', {getter})")
+
     def rank(self, question, model=None):
         if model:
             self.field("Model").select_option(model)

@@ -9,6 +9,7 @@ from tests.browser.dashboard import HTML
 from tests.real.test_llama import DESK, SMALL, worked_example
 from tests.support.fleet import tool
 from tests.support.processes import until
+from tests.support.relay import Relay
 
 pytestmark = pytest.mark.browser
 
@@ -81,6 +82,35 @@ def test_a_double_click_or_a_held_key_calls_once(fleet, busy_cluster, visit):
     keyboard.up("Enter")
     page.await_updates()
     assert len(fleet.events("tool")) == 3
+
+
+def test_a_double_enter_calls_once_even_if_the_answer_comes_in_between(fleet, busy_cluster, visit):
+    page = visit(
+        busy_cluster({"M": with_tools(fleet, tool("whoami"), tool("other"))})[0].url, view="Playground"
+    )
+    page.rank("whoami", "M")
+    item = page.select_tool("whoami")
+    for seconds, calls in ((0, 1), (0.2, 1), (5, 2)):
+        page.set_event_time(seconds)
+        call_button(item).press("Enter")
+        page.await_updates()
+        expect(item).to_contain_text(f'"calls": {calls}')
+
+
+def test_a_call_that_the_browser_sends_again_after_a_cut_runs_once(fleet, busy_cluster, visit):
+    master, _ = busy_cluster({"M": with_tools(fleet, tool("wait"), tool("other"))})
+    with Relay(master.settings["server"]["bind"]) as relay:
+        page = visit(f"http://{relay.address}", view="Playground")
+        page.rank("wait", "M")
+        item = page.select_tool("wait")
+        item.get_by_role("textbox").fill('{"gate": "end"}')
+        call_button(item).click()
+        fleet.wait_for("tool")
+        relay.cut()
+        until(lambda: relay.carried.count(b"Idempotency-Key: ") == 2)
+        fleet.open("end")
+        expect(item.get_by_role("status")).to_contain_text('"gate": "end"')
+    assert len(fleet.events("tool")) == 1
 
 
 def test_slow_results_stay_under_their_own_tools_and_updates_go_on(fleet, busy_cluster, visit):

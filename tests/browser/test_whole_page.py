@@ -43,6 +43,7 @@ def test_every_view_works_by_keyboard_alone_with_html_in_its_names(fleet, busy_c
     sees("1 of 1 node up")
     page.press("Drain a")
     sees("drained")
+    page.set_event_time(3600)
     keyboard.press("Enter")
     sees("1 of 1 node up")
 

@@ -33,11 +33,18 @@ export function keyIn(typed) {
   throw new ApiError("This is not a key: it has a space, or a character that no key has. Copy it again.");
 }
 
-/** Gives the Response if it is a success. `body` is JSON text. */
-export async function send(method, path, { query = {}, body, key = storedKey(), signal } = {}) {
+/** crypto.randomUUID is missing on plain HTTP. */
+const newIdempotencyKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+/**
+ * Gives the Response if it is a success. `body` is JSON text.
+ * A browser sends a request again by itself if its connection is cut. With `once`, the repeat does not run.
+ */
+export async function send(method, path, { query = {}, body, key = storedKey(), signal, once } = {}) {
   const url = new URL(path, BASE);
   url.search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== ""));
   const headers = { ...(key && { Authorization: `Bearer ${key}` }), "Content-Type": "application/json" };
+  if (once) headers["Idempotency-Key"] = newIdempotencyKey();
   const response = await translated(fetch(url, { method, headers, body, signal, cache: "no-store" }));
   if (response.ok) return response;
   const message = errorIn(await jsonOf(response).catch(() => null));
@@ -80,7 +87,8 @@ export async function get(route, query, key) {
 }
 
 export async function change(method, route, body, query) {
-  return jsonOf(await send(method, `router/v1/${route}`, { body: body && JSON.stringify(body), query }));
+  const options = { body: body && JSON.stringify(body), query, once: true };
+  return jsonOf(await send(method, `router/v1/${route}`, options));
 }
 
 /** Runs work that may hold a connection for long. Past MAX_SLOW at once, it waits for its turn. */

@@ -64,7 +64,8 @@ async function steer({ subject, what, request: [method, route, body], isDone, tr
     if (failure) notify(subject, `Could not ${what}. ${failure}`, isOver);
   };
   try {
-    const response = await send(method, `router/v1/${route}`, { body: body && JSON.stringify(body) });
+    const options = { body: body && JSON.stringify(body), once: true };
+    const response = await send(method, `router/v1/${route}`, options);
     if (response.status === 202) awaitRecord(response.headers.get("x-request-id"), watcher.signal, end);
     else end(null);
   } catch (error) {

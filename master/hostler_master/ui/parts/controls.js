@@ -2,6 +2,7 @@
 
 import { element, elementWith, setText } from "./dom.js";
 
+const DOUBLE_PRESS_MILLISECONDS = 500;
 let lastId = 0;
 
 /** By aria-disabled, as the `disabled` attribute would throw the focus back to the top of the page. */
@@ -19,7 +20,7 @@ export function button(text, onPress, selector = "button") {
 
 /**
  * A button whose work runs once for each press that was meant. The work may be over before the second half of
- * a double click arrives, so being busy is not enough.
+ * a double click or a double Enter arrives, so being busy is not enough.
  */
 export function action(text, work, selector = "button") {
   const made = button(
@@ -51,7 +52,7 @@ export function bindForm(node, submit, fault, work) {
       }
     },
   );
-  ignoreRepeats(submit);
+  ignoreRepeats(submit, node);
   node.onsubmit = (event) => {
     event.preventDefault();
     if (!submit.ariaDisabled) run();
@@ -71,12 +72,20 @@ function whileIdle(nodeOf, work) {
   };
 }
 
-function ignoreRepeats(node) {
+/** A press of a key counts as a repeat unless something was typed in `fields` since the last. */
+function ignoreRepeats(node, fields = node) {
   const swallow = (event) => {
     event.preventDefault();
     event.stopImmediatePropagation();
   };
-  node.addEventListener("click", (event) => event.detail > 1 && swallow(event), { capture: true });
+  let lastKeyPress = -Infinity;
+  const onClick = (event) => {
+    const isByKey = event.detail === 0;
+    if (isByKey ? event.timeStamp - lastKeyPress < DOUBLE_PRESS_MILLISECONDS : event.detail > 1) swallow(event);
+    if (isByKey) lastKeyPress = event.timeStamp;
+  };
+  fields.addEventListener("input", () => (lastKeyPress = -Infinity));
+  node.addEventListener("click", onClick, { capture: true });
   node.addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && swallow(event));
 }
 

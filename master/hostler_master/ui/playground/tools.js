@@ -9,7 +9,8 @@ const CHARACTERS_IN_A_TOKEN = 4;
 
 async function mcp(model, method, params, signal) {
   const message = { jsonrpc: "2.0", id: 1, method, params };
-  return (await postExactly("router/mcp", message, { query: { model }, signal })).result;
+  const once = method === "tools/call";
+  return (await postExactly("router/mcp", message, { query: { model }, signal, once })).result;
 }
 
 /** Gives the tools that fit, best first, and the whole `catalog`. `wanted` is a body for tools/select. */
@@ -19,7 +20,7 @@ export async function chooseTools(wanted, signal) {
   return { tools, catalog: (await mcp(wanted.model, "tools/list", {}, signal)).tools };
 }
 
-/** Never sent twice. If the answer is lost, only the user can know whether that is safe. */
+/** It runs at most once. If the answer is lost, only the user can know whether that is safe. */
 export async function callTool(model, name, args, signal) {
   try {
     return await mcp(model, "tools/call", { name, arguments: args }, signal);
