@@ -1,4 +1,4 @@
-"""Mixed traffic on two masters and three nodes, under seeded faults. Exits with 1 if a promise is broken.
+"""Mixed traffic on two masters and four nodes, under seeded faults. Exits with 1 if a promise is broken.
 
     python -m benchmarks.soak --seed 1 --minutes 10 --postgres /usr/lib/postgresql/15/bin
 
@@ -27,8 +27,10 @@ from benchmarks.soak import network
 from benchmarks.soak.changes import Changes
 from benchmarks.soak.cluster import DECLARED, MEANINGS, TOOL_MODELS, UNLOADABLE, Cluster
 from benchmarks.soak.faults import Faults
+from benchmarks.soak.greedy import Greedy
 from benchmarks.soak.memory import MemoryWatch
 from benchmarks.soak.model_faults import ModelFaults
+from benchmarks.soak.notes import NoteWatch
 from benchmarks.soak.traffic import FORBIDDEN, Traffic
 from benchmarks.soak.watches import DeviceWatch, SecretWatch, repeating
 from benchmarks.soak.wire import WireWatch
@@ -159,7 +161,8 @@ def soak(fleet, store, seed, seconds):
     faults, changes = Faults(cluster, traffic, rng), Changes(cluster, traffic, secrets, rng)
     harsh = [*faults.kinds(), changes.begin_rollout, changes.begin_rollout]
     model_faults, wire = ModelFaults(cluster, traffic, secrets, rng), WireWatch(cluster)
-    mild = [*model_faults.kinds(), *changes.kinds()]
+    greedy, notes = Greedy(cluster, rng), NoteWatch(cluster, random.Random(seed))
+    mild = [*model_faults.kinds(), *changes.kinds(), *greedy.kinds()]
     of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
     before, memory = observed_states(cluster), MemoryWatch(cluster.routers)
@@ -167,11 +170,14 @@ def soak(fleet, store, seed, seconds):
         repeating(memory.look, 1),
         repeating(devices.look, 0.5),
         repeating(secrets.look, 10),
+        repeating(notes.look, 0.1),
         wire.listening(),
         traffic.running(),
     ):
         with traffic.blaming():
             faults.kill_master()
+            until(lambda: notes.reads > 10, 60)
+            faults.restart_tool_home()
             # The masters then live through the rest, so that their memory tells.
             strike(rounds([*harsh, faults.kill_master, faults.kill_master], rng), rng, seconds * 0.2, struck)
             await_recovery(cluster)
@@ -198,6 +204,8 @@ def soak(fleet, store, seed, seconds):
         "answered tool calls that never ran": [tag for tag in traffic.answered_tools if tag not in runs],
         "requests that passed a key's patterns": runs[FORBIDDEN]
         + len(fleet.events("request", tag=FORBIDDEN)),
+        "one key against another": greedy.violations,
+        "saved notes that a read lacked": sorted(notes.missing),
         "usage": wrong_usage,
         "over-reserved devices": devices.excesses,
         "loads of a partial download": partial_loads(cluster),
@@ -211,12 +219,14 @@ def soak(fleet, store, seed, seconds):
     }
     figures = {
         "seed": seed,
-        "faults": struck.total() + 1,
+        "faults": struck.total() + 2,
         **{
             kind: f"{outcomes[kind]:,}"
             for kind in ("right", "refused", "clear error", "hung up", "master was down", "wrong")
         },
         "right beside another model's fault": f"{traffic.spared:,}",
+        "served beside the greedy key": greedy.served_beside,
+        "reads of notes": f"{notes.reads:,}",
         "versions, and loads of them": f"{len(cluster.versions)}, {fleet.loads().count(DECLARED)}",
         "tokens counted exactly": traffic.tokens_received["late"],
         "fullest device": f"{devices.fullest:.0%}",

@@ -42,7 +42,7 @@ class Changes:
         """Each gets a new spare token, and another limit."""
         self._cluster.secrets.append(spare := new_key("cluster"))
         for router in self._cluster.routers:
-            limits = {"max_queue": self._rng.randint(1000, 2000)}
+            limits = {"max_queue_mb": self._rng.randint(100, 200)}
             router.edit(cluster={"token": [KEYS["cluster"], spare]}, limits=limits)
         first, second = self._rng.sample(self._cluster.masters, 2)
         outcome = first.admin("reload").raise_for_status().json()

@@ -1,4 +1,4 @@
-"""The cluster under soak: two masters on PostgreSQL, and three nodes with too few GPUs for their models."""
+"""The cluster under soak: two masters on PostgreSQL, and nodes with too few GPUs for their models."""
 
 import hashlib
 import subprocess
@@ -24,6 +24,7 @@ LIMITS = {
     "stall_timeout": 4,
     "hang_timeout": 8,
     "hub_timeout": 3,
+    "memory_budget_mb": 8,
 }
 # The weights that each public ID must mean throughout. Node c has another model named duplicate.
 MEANINGS = {"chat": "weights.gguf", "twin": "first.gguf", "twin-2": "second.gguf"}
@@ -31,6 +32,9 @@ MEANINGS = {"chat": "weights.gguf", "twin": "first.gguf", "twin-2": "second.gguf
 TOOL_MODELS = {"tools": "", "chat": "S_", "kobold": "", "dev": "", "agent": ""}
 SHARING = ("dev", "agent")  # a toolset and its user
 UNLOADABLE, DECLARED = "unloadable", "declared"
+NOTES = "notes"  # a toolset that keeps data on disk, on the nodes that are restarted
+# The greedy key has a node of its own, which no fault strikes, so that it alone can be to blame there.
+CROWDED, QUEUED_MODELS, MAX_QUEUE, CONTEXT = "d", [f"q{number}" for number in range(6)], 20, 1000
 DECLARED_SHARE = 0.25  # of a GPU
 PLANTED = {"server": "planted-in-a-server-81c3", "hub": "hf_plantedForTheHub5d20", "store": "db-secret"}
 # One key puts these in prompts and arguments. Only it may see them, and an admin in a child's output.
@@ -67,6 +71,7 @@ class Cluster:
         self.nodes, self.links, self.models = {}, {}, {}
         for name in "abc":
             self._add_node(name)
+        self._add_crowded_node()
         self.routers = [*self.masters, *self.nodes.values()]
         for master in self.masters:  # each loads its client for the hub, before its memory is measured
             self.publish()
@@ -118,9 +123,19 @@ class Cluster:
         }
         node = self._router(name, models, env=self._hub_env, backend={"gpus": [0, 1], "gpu_memory": "8GB"})
         node.write_model("dev.mcp.json", toolset(fleet.server(env={"TOKEN": PLANTED["server"]})))
+        if name != "a":
+            node.write_model(f"{NOTES}.mcp.json", toolset(fleet.notes_server()))
         node.behave(hashes_weights=True)
         node.start(limits=LIMITS, models={"from_master": "hub"}, mcp={"directory": str(self.mcp_disk / name)})
         until(lambda: all(f"{name}/twin" in master.ids() for master in self.masters))
+
+    def _add_crowded_node(self):
+        models = {name: {} for name in ("m", "n", *QUEUED_MODELS)}
+        models |= {"one-slot": {"parallelrequests": 1}, "slow": self.fleet.with_tools(model_param="")}
+        node = self._router(CROWDED, models, backend={"gpus": [0], "gpu_memory": "8GB"})
+        node.behave(total_slots=4, n_ctx=CONTEXT)
+        node.start(limits=LIMITS | {"max_queue": MAX_QUEUE})
+        until(lambda: all(f"{CROWDED}/m" in master.ids() for master in self.masters))
 
     def _router(self, name, models, **settings):
         link = self.links[name] = Link(name, len(self.links))

@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.rig import process_of
+from benchmarks.soak.cluster import NOTES
 
 
 class Faults:
@@ -21,7 +22,7 @@ class Faults:
         return [
             *(self.kill_backend, self.kill_tool_server, self.kill_node, self.stop_node),
             *(self.pause_child, self.pause_node, self.pause_master, self.cut_link, self.blackhole_link),
-            *(self.edit_threads, self.edit_identity, self.break_file),
+            *(self.edit_threads, self.edit_identity, self.break_file, self.restart_tool_home),
         ]
 
     def kill_backend(self):
@@ -30,14 +31,18 @@ class Faults:
     def kill_tool_server(self):
         self._signal_child(("mcp_server.py",), signal.SIGKILL)
 
-    def kill_node(self, number=signal.SIGKILL):
-        node = self._cluster.nodes[self._rng.choice("bc")]
+    def kill_node(self, number=signal.SIGKILL, name=None):
+        node = self._cluster.nodes[name or self._rng.choice("bc")]
         node.stop(number)
         self._linger(3)
         node.start()
 
     def stop_node(self):
         self.kill_node(signal.SIGTERM)
+
+    def restart_tool_home(self):
+        homes = [row["node_id"] for row in self._cluster.master.rows(public_id=NOTES, tool_home=True)]
+        self.kill_node(self._rng.choice([signal.SIGTERM, signal.SIGKILL]), next(iter(homes), None))
 
     def kill_master(self):
         master = self._rng.choice(self._cluster.masters)
