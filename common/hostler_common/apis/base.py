@@ -124,10 +124,9 @@ class RequestFields(msgspec.Struct):
             options = _decode_options(self.stream_options or b"null")
         except ValueError:
             return True, True
-        in_each_event = bool(options and options.continuous_usage_stats)
-        return bool(options and options.include_usage), in_each_event or first_byte(
-            self.timings_per_token
-        ) == b"t"
+        has_timings = first_byte(self.timings_per_token) == b"t"
+        in_each_event = bool(options and options.continuous_usage_stats) or has_timings
+        return bool(options and options.include_usage), in_each_event
 
     def may_be_batch(self, batch: BatchFormat) -> bool:
         has_list = any(first_byte(getattr(self, name)) == b"[" for name in batch.inputs)

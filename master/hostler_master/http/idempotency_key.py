@@ -16,9 +16,8 @@ _VALID = re.compile(rb"[ -~]{1,255}")
 
 async def claim_for(http: HttpRequest, parts: Sequence[bytes | memoryview], position: int = 0) -> Claim:
     """`parts` are what a repeat of the request must repeat. `position` is a message's place in its batch."""
-    key = (
-        http.headers[HEADER].strip().strip(b'"')
-    )  # The IETF's draft puts it in quotes, and most clients do not.
+    # The IETF's draft puts it in quotes, and most clients do not.
+    key = http.headers[HEADER].strip().strip(b'"')
     if not _VALID.fullmatch(key):
         raise BadRequest("Idempotency-Key must be 1 to 255 printable ASCII characters, such as a UUID")
     make = partial(Claim, http.caller, key_in(http.headers), b"%d %s" % (position, key), parts)

@@ -59,11 +59,11 @@ class Dispatcher:
         while True:
             try:
                 pool, replica = await self._picker.place(job)
-            except Unavailable as error:
+            except Unavailable:
                 # A tool call that gets here has not run, which the error of a lost node would leave in doubt.
-                raise (
-                    error if job.is_for_tools and isinstance(failure, NodeLost) else failure or error
-                ) from None
+                if failure is None or (job.is_for_tools and isinstance(failure, NodeLost)):
+                    raise
+                raise failure from None
             report = replica.report
             # A request that joins a load shares the eviction that began it.
             evicts = not (replica.is_loaded or report.fits) and job.needs_backend_of(replica)

@@ -69,9 +69,8 @@ class HomeRules:
     def why_held(self, entry: LedgerEntry, pool: Pool, home: str) -> str:
         """Returns why calls wait for a home that takes none, although another node could. Otherwise ""."""
         replica, name = pool.replicas.get(home), entry.ids[0]
-        if (replica and replica.mcp and replica.node.accepts_requests) or self.destinations(
-            entry, pool, home
-        ):
+        takes_calls = replica is not None and replica.mcp and replica.node.accepts_requests
+        if takes_calls or self.destinations(entry, pool, home):
             return ""
         if not (others := self.destinations(entry, pool, "")):
             return ""

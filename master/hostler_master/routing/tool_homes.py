@@ -118,15 +118,14 @@ class ToolHomes:
                 if entry is None or job.usable(pool, old := self.node_of(entry)):
                     return
                 allowed = self.rules.destinations(entry, pool, old, is_unused=job.chosen_home == old)
-                if (
-                    new := pool.cheapest(set(filter(job.may_go_to, allowed)).__contains__, tools=True)
-                ) is None:
+                candidates = set(filter(job.may_go_to, allowed))
+                if (new := pool.cheapest(candidates.__contains__, tools=True)) is None:
                     return
                 if not self._ledger_cache.store_error:
                     await self._move({key: new.node.node_id})
                 # Without the store, which that may just have shown, masters agree only by computing the same.
                 if self._ledger_cache.store_error:
-                    new = _by_hash(entry, filter(job.may_go_to, allowed)) or new
+                    new = _by_hash(entry, candidates) or new
                     await self._move({key: new.node.node_id})
                 job.chosen_home = new.node.node_id
 

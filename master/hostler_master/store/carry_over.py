@@ -17,7 +17,7 @@ log = logging.getLogger("hostler.master")
 
 ROWS_AT_ONCE = 5000
 _WAS_UPGRADED = "was_upgraded"
-_NOT_COPIED = ("hostler_migrations", "hostler_sightings")
+_NOT_COPIED = {"hostler_migrations", "hostler_sightings"}
 _SIGNS_OF_USE = (
     "hostler_ledger WHERE revision > 0",
     *("hostler_keys", "hostler_usage", "hostler_declarations", "hostler_subjects"),
@@ -52,17 +52,19 @@ def _copy(source: sql.Connection, file: SqliteFile, target: sql.Connection) -> b
         # An earlier release has already served from it, and left the file behind.
         log.warning("%s is not used, as cluster.store_url is set; %s", file.path, remedy)
         return False
-    for name in set(sql.inspect(source).get_table_names()).intersection(
-        sql.inspect(target).get_table_names()
-    ):
-        if name not in _NOT_COPIED:
-            rows = source.execute(sql.select(sql.text("*")).select_from(sql.table(name))).mappings()
-            table = sql.table(name, *map(sql.column, rows.keys()))
-            target.execute(table.delete())
-            for some in rows.partitions(ROWS_AT_ONCE):
-                target.execute(table.insert(), list(map(dict, some)))
+    log.info("copying %s to the PostgreSQL store; this master serves once that is done", file.path)
+    for name in (_tables_of(source) & _tables_of(target)) - _NOT_COPIED:
+        rows = source.execute(sql.select(sql.text("*")).select_from(sql.table(name))).mappings()
+        table = sql.table(name, *map(sql.column, rows.keys()))
+        target.execute(table.delete())
+        for some in rows.partitions(ROWS_AT_ONCE):
+            target.execute(table.insert(), list(map(dict, some)))
     set_counter(target, _WAS_UPGRADED, 0)
     return True
+
+
+def _tables_of(connection: sql.Connection) -> set[str]:
+    return set(sql.inspect(connection).get_table_names())
 
 
 def _has_data(connection: sql.Connection) -> bool:

@@ -52,9 +52,8 @@ def finish(connection: sql.Connection, request: str, caller: str, reply: str) ->
     """Stores a reply, and drops the caller's oldest ones if they no longer fit."""
     connection.execute(_table.update().where(_table.c.id == request).values(reply=reply, size=len(reply)))
     with_reply = _table.c.caller == caller, _table.c.size > 0
-    if (
-        connection.execute(sql.select(sql.func.sum(_table.c.size)).where(*with_reply)).scalar() or 0
-    ) > MAX_REPLY_BYTES:
+    stored_bytes = connection.execute(sql.select(sql.func.sum(_table.c.size)).where(*with_reply)).scalar()
+    if (stored_bytes or 0) > MAX_REPLY_BYTES:
         with_newer = sql.func.sum(_table.c.size).over(order_by=_table.c.created_at.desc()).label("total")
         sizes = sql.select(_table.c.id, with_newer).where(*with_reply).subquery()
         surplus = sql.select(sizes.c.id).where(sizes.c.total > MAX_REPLY_BYTES)

@@ -77,9 +77,8 @@ class Admin:
     def routes(self) -> APIRouter:
         routes = APIRouter(tags=["admin"])
         for verb in (self.load, self.unload, self.disable, self.enable, self.forget, self.move_tools):
-            routes.post(f"/router/v1/{verb.__name__.replace('_', '-')}", response_model_exclude_none=True)(
-                verb
-            )
+            path = "/router/v1/" + verb.__name__.replace("_", "-")
+            routes.post(path, response_model_exclude_none=True)(verb)
         return routes
 
     def keyed_routes(self) -> APIRouter:
