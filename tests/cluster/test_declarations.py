@@ -166,6 +166,8 @@ def test_a_node_resolves_for_a_master_without_the_hub_or_the_token_and_outlasts_
     master.start()
     until(lambda: master.chat("M").is_success)
     assert "store lacks this declaration" in master.nodes(node_id="a")[0]["declaration_errors"]["M"]
+    # A node that rejoins after the removal reports its failed download until the removal reaches it.
+    until(lambda: any("M" in each["declaration_errors"] for each in master.nodes(node_id="b")))
     assert master.command("model", "remove", "M")[0] == 0 and master.chat("M").status_code == 404
     assert "planted" not in master.log + node.log
 
