@@ -282,7 +282,7 @@ def test_colleagues_pass_a_batch_job(fleet, slots):
         replies += [fleet.later(router.post, path, body, headers=headers) for _ in range(count)]
         router.row(leases=len(replies))
     fleet.open("loaded")
-    assert all(reply.result().is_success for reply in replies)
+    assert [reply.result().text for reply in replies if not reply.result().is_success] == []
     order = [event["tag"] for event in fleet.events("request")]
     # Two run at once, so one may reach the backend late. In order of arrival, these would be last.
     assert max(order.index("boss"), order.index("ann")) < 20, order

@@ -48,6 +48,17 @@ def _address(base: URL, path: str) -> URL:
     return base.with_path(prefix.removesuffix(openai.BASE) + path)
 
 
+def _new_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding",),
+        auto_decompress=False,
+        read_bufsize=32 * 1024,  # held, twice over, for each reader that stalls
+    )
+
+
 class Endpoint:
     """Owns a pool of connections until `close`, and turns every transport error into a RequestError."""
 
@@ -68,17 +79,13 @@ class Endpoint:
         self._url = cache(partial(_address, URL(url)))
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         connector: Any = partial(aiohttp.UnixConnector, str(socket)) if socket else aiohttp.TCPConnector
-        self._session = aiohttp.ClientSession(
-            connector=connector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept-Encoding",),
-            auto_decompress=False,
-            read_bufsize=32 * 1024,  # held, twice over, for each reader that stalls
-        )
+        self._session = _new_session(connector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS))
+        # aiohttp would reuse a connection after our own `Connection: close`, unless the reply repeated that.
+        self._closing_session = _new_session(connector(limit=0, force_close=True))
 
     async def close(self) -> None:
         await self._session.close()
+        await self._closing_session.close()
 
     async def check_health(self) -> None:
         """Asks for the server's health.
@@ -115,8 +122,9 @@ class Endpoint:
         headers = {"Content-Type": JSON, **headers, **self._headers}
         if body is not None and len(body) > _JOINED_BYTES:
             data, headers["Content-Length"] = _uncopied(body), str(len(body))
+        session = self._closing_session if headers.get("Connection") == "close" else self._session
         try:
-            response = await self._session.request(
+            response = await session.request(
                 method, self._url(path), data=data, headers=headers, allow_redirects=False
             )
         except aiohttp.ClientConnectorError as error:
