@@ -11,7 +11,6 @@ services:
       HOSTLER_MASTER: ${HOSTLER_MASTER:?give the address of the master}
       HOSTLER_CLUSTER_TOKEN: ${HOSTLER_CLUSTER_TOKEN:?give the cluster token}
       HOSTLER_CLUSTER_TOKEN_FILE: ""
-      HOSTLER_NODE_ID:
 
 volumes:
   cluster-key:

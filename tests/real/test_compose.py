@@ -97,6 +97,19 @@ def test_it_scales_under_load_and_keeps_its_ids_and_keys():
         assert until(lambda: replicas(client)) == ["demo"] and add(client, 1) is True
 
 
+def test_tools_that_may_keep_data_answer_at_once_from_a_new_container_with_the_same_id(tmp_path, monkeypatch):
+    (tmp_path / "demo.kcpps").write_text(
+        (DEPLOY / "kcpps/demo.kcpps").read_text().replace('less": true', 'less": false')
+    )
+    tmp_path.chmod(0o755)
+    monkeypatch.setenv("HOSTLER_KCPPS", str(tmp_path))
+    monkeypatch.setenv("HOSTLER_NODE_ID", "gpu-1")
+    with deployed("docker-compose.yml") as deployment, deployment.client() as client:
+        assert until(lambda: replicas(client)) and add(client, 1) is True
+        deployment.run("up", "--detach", "--wait", "--force-recreate", "--no-deps", "node")
+        assert until(lambda: replicas(client)) and add(client, 1) is True
+
+
 def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_containers(
     tmp_path, monkeypatch
 ):
