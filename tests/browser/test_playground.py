@@ -107,7 +107,8 @@ def test_a_call_that_the_browser_sends_again_after_a_cut_runs_once(fleet, busy_c
         call_button(item).click()
         fleet.wait_for("tool")
         relay.cut()
-        until(lambda: relay.carried.count(b"Idempotency-Key: ") == 2)
+        # A repeat may take an idle connection that is about to be cut, and so be sent a third time.
+        until(lambda: relay.carried.count(b"Idempotency-Key: ") >= 2)
         fleet.open("end")
         expect(item.get_by_role("status")).to_contain_text('"gate": "end"')
     assert len(fleet.events("tool")) == 1
