@@ -76,8 +76,9 @@ def test_a_chat_is_answered_beside_a_stream_that_may_fill_the_context(router, cl
     ) as long:
         events = (json.loads(line[6:]) for line in long.iter_lines() if line.startswith("data: {"))
         assert not any("timings" in next(events) for _ in range(3))
-        assert list(client.chat.completions.create(model="M", messages=ask("dog"), stream=True, stop=["."]))
-        assert router.rows(leases=1) or router.rows(leases=2)
+        short = {"model": "M", "messages": ask("dog"), "stream": True, "stop": ["."], "temperature": 0}
+        assert list(client.chat.completions.create(**short))
+        router.row(leases=1)  # The short chat has ended, and the long one runs on.
     record = router.record_of(long)
     assert (record["status"], record["tokens_estimated"]) == (499, False) and record["prompt_tokens"] < 50
 
