@@ -189,10 +189,10 @@ def test_another_keys_call_passes_many_on_a_backend_that_runs_one_at_a_time(flee
     calls = [
         fleet.later(router.call, "M", name, {"gate": "end", "tag": "greedy"}, key=key) for _ in range(20)
     ]
-    until(lambda: router.nodes(active=20) or router.nodes(active=21))
-    active = router.nodes()[0]["active"]
+    leases = 20 + (host == "kobold")  # The running call has a second lease where it cannot be cancelled.
+    until(lambda: router.nodes(active=leases))
     calls.append(fleet.later(router.call, "M", name, {"gate": "end", "tag": "ann"}))
-    until(lambda: router.nodes()[0]["active"] > active)
+    until(lambda: router.nodes(active=leases + 1))
     fleet.open("end")
     assert all(call.result() for call in calls)
     assert [event["tag"] for event in fleet.events("tool")].index("ann") <= 2
