@@ -77,6 +77,10 @@ class Replica:
         return Offer(report.identity, report.weights, report.settings, contents, report.tools_digest)
 
     @property
+    def takes_tool_calls(self) -> bool:
+        return self.mcp and self.node.accepts_requests
+
+    @property
     def is_warm(self) -> bool:
         """Whether it has the model or is about to.
 

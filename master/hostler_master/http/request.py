@@ -182,14 +182,12 @@ class HttpRequest:
         content_type: str = JSON,
         headers: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
-        if len(body) > WRITE_BYTES:
-            self._budget.take_for_reply(self._held, len(body))
+        self._hold_reply(body)
         await self.start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
         await self._write_to_end(body)
 
     async def end_stream(self, last_event: bytes) -> None:
-        if len(last_event) > WRITE_BYTES:
-            self._budget.take_for_reply(self._held, len(last_event))
+        self._hold_reply(last_event)
         self.has_sent_last_event = True
         await self._write_to_end(last_event)
 
@@ -249,6 +247,10 @@ class HttpRequest:
 
     def _hold(self, size: int) -> None:
         self._budget.take(self._held, size)
+
+    def _hold_reply(self, body: bytes) -> None:
+        if len(body) > WRITE_BYTES:
+            self._budget.take_for_reply(self._held, len(body))
 
     async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
         limits = self._limits

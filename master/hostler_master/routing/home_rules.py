@@ -49,9 +49,7 @@ class HomeRules:
         self, entry: LedgerEntry, pool: Pool, home: str, *, is_unused: bool = False
     ) -> list[Replica]:
         """Returns the replicas that calls may move to. `is_unused` says that the home has run none."""
-        replicas = [
-            replica for replica in pool.replicas.values() if replica.mcp and replica.node.accepts_requests
-        ]
+        replicas = [replica for replica in pool.replicas.values() if replica.takes_tool_calls]
         is_released, digest = is_unused or self.is_released(entry, home), self._digest_on(entry, pool, home)
         if not home or (is_released and (not digest or self._config.cluster.role == "standalone")):
             return replicas
@@ -69,8 +67,7 @@ class HomeRules:
     def why_held(self, entry: LedgerEntry, pool: Pool, home: str) -> str:
         """Returns why calls wait for a home that takes none, although another node could. Otherwise ""."""
         replica, name = pool.replicas.get(home), entry.ids[0]
-        takes_calls = replica is not None and replica.mcp and replica.node.accepts_requests
-        if takes_calls or self.destinations(entry, pool, home):
+        if (replica is not None and replica.takes_tool_calls) or self.destinations(entry, pool, home):
             return ""
         if not (others := self.destinations(entry, pool, "")):
             return ""

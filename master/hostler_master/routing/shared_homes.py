@@ -50,10 +50,10 @@ def plan_homes(
 
 
 def nodes_with_all(group: ToolsetGroup) -> set[str]:
-    served = [nodes for key in group.members if (nodes := _serving_nodes(group, key))]
+    served = [nodes for key in group.members if (nodes := serving_nodes(group, key))]
     return set.intersection(*served) if served else set()
 
 
-def _serving_nodes(group: ToolsetGroup, key: ModelKey) -> set[str]:
+def serving_nodes(group: ToolsetGroup, key: ModelKey) -> set[str]:
     replicas = group.members[key].replicas.items()
-    return {node_id for node_id, replica in replicas if replica.mcp and replica.node.accepts_requests}
+    return {node_id for node_id, replica in replicas if replica.takes_tool_calls}

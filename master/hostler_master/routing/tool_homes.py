@@ -17,7 +17,7 @@ from hostler_master.routing.home_rules import HomeRules
 from hostler_master.routing.job import Job
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.routing.rendezvous import choose_node, hash_of
-from hostler_master.routing.shared_homes import plan_homes
+from hostler_master.routing.shared_homes import plan_homes, serving_nodes
 from hostler_master.store.ledger import Ledger, LedgerEntry, ModelKey
 from hostler_master.store.store import TIMEOUT_SECONDS, Store
 from hostler_master.store.usage import DAY
@@ -142,11 +142,10 @@ class ToolHomes:
         homes, allowed = {}, {}
         for entry in (entry for entry in entries if not entry.disabled):
             pool, homes[entry.key] = group.members[entry.key], self.node_of(entry)
-            serving = {replica.node.node_id for replica in self.rules.destinations(entry, pool, "")}
             movable = {
                 replica.node.node_id for replica in self.rules.destinations(entry, pool, homes[entry.key])
             }
-            allowed[entry.key] = movable | (serving & {homes[entry.key]})
+            allowed[entry.key] = movable | (serving_nodes(group, entry.key) & {homes[entry.key]})
             if entry.key == asked and not homes[asked] and self._held_toolsets(entry, pool):
                 return {}
         plan = plan_homes(asked, group, homes, allowed)

@@ -27,11 +27,17 @@ def time_limits(parameters: Mapping[str, str], timeout: int) -> str:
 
     They are not sent as `options`, which PgBouncer refuses.
     """
-    given = parameters.get("options", "").lower().replace("-", "_")
     limits = {"statement_timeout": timeout, "idle_in_transaction_session_timeout": 10}
     return "; ".join(
-        f"SET LOCAL {name} = '{seconds}s'" for name, seconds in limits.items() if name not in given
+        f"SET LOCAL {name} = '{seconds}s'"
+        for name, seconds in limits.items()
+        if not sets_option(parameters, name)
     )
+
+
+def sets_option(parameters: Mapping[str, str], name: str) -> bool:
+    """Returns whether the user's `options` name one of the server's settings, however it is spelled."""
+    return name in parameters.get("options", "").lower().replace("-", "_")
 
 
 def _read(after_scheme: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ from hostler_master.store.document import FORMAT, edited
 from hostler_master.store.heartbeats import MasterHeartbeat, exchange
 from hostler_master.store.ledger import Ledger
 from hostler_master.store.migrations import carry_over_ledger, migrate
-from hostler_master.store.postgres_url import connection_parameters, time_limits
+from hostler_master.store.postgres_url import connection_parameters, sets_option, time_limits
 from hostler_master.store.sqlite_file import SqliteFile
 
 log = logging.getLogger("hostler.master")
@@ -159,7 +159,7 @@ class Store:
     def _postgres(self, address: str) -> sql.Engine:
         parameters = connection_parameters(address, os.environ, TIMEOUT_SECONDS)
         self._password = parameters.get("password", "")
-        self._chooses_schema = "search_path" in parameters.get("options", "").lower().replace("-", "_")
+        self._chooses_schema = sets_option(parameters, "search_path")
         # Nothing may outlast a transaction, as a pooler such as PgBouncer lends a connection for only one.
         arguments = {**parameters, "prepare_threshold": None}
         engine = sql.create_engine(
