@@ -17,7 +17,7 @@ from tests.support.postgres import Postgres
 from tests.support.processes import Forked
 from tests.support.router import FAKES
 
-REAL_PROGRAMS = {"browser", "clients", "engines", "model", "gpu"}
+REAL_PROGRAMS = {"agents", "browser", "clients", "engines", "model", "gpu"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

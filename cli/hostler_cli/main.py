@@ -89,7 +89,8 @@ def serve(config: ConfigFile = DEFAULT_CONFIG, security_profile: Profile = None)
 @app.command()
 def init(
     models: Annotated[
-        Path | None, typer.Argument(exists=True, file_okay=False, help="A folder of GGUF files.")
+        Path | None,
+        typer.Argument(exists=True, file_okay=False, help="A folder of GGUF files, or an Ollama store."),
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
     master: Annotated[
@@ -102,12 +103,12 @@ def init(
     """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
     from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
-    from hostler_cli.starter_models import write_models
+    from hostler_cli.starter_models import aliases_for, write_models
     from hostler_common.config import router_files
 
     if plain_http and not master:
         raise BadRequest("--plain-http goes with --master; without that, the router listens on loopback")
-    print(write_config(config, is_master=master, plain_http=plain_http))
+    print(write_config(config, is_master=master, plain_http=plain_http, aliases=aliases_for(models)))
     settings = _load(config).require_config()
     router_files.record(settings)
     if master and settings.cluster.role != "master":

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ _FOR_MODELS = """\
 models:
   config_dir: "./kcpps"  # NAME.kcpps or NAME.model.yaml is a model, and NAME.mcp.json a set of tools
   from_master: "hub"  # fetches and runs what `hostler model apply hf:...` declares; or none, or any
-
+{aliases}
 backend:
   mode: "{mode}"  # llama_sdcpp runs llama-server, and kobold runs koboldcpp
   gpus: {gpus}  # devices to hand out; with none, the machine is one device
@@ -87,7 +87,9 @@ def find_gpus(file: Path) -> list[int]:
     return list(map(int, cards)) if all(map(str.isdecimal, cards)) else list(range(len(cards)))
 
 
-def write_config(file: Path, *, is_master: bool = False, plain_http: bool = False) -> str:
+def write_config(
+    file: Path, *, is_master: bool = False, plain_http: bool = False, aliases: Mapping[str, str] = {}
+) -> str:
     keys = {role: new_key(role) for role in ("inference", "admin")}
     for_clients = (
         _ON_THE_NETWORK.format(networks=json.dumps(networks_to_admit()), tls="" if plain_http else _HTTPS)
@@ -96,7 +98,7 @@ def write_config(file: Path, *, is_master: bool = False, plain_http: bool = Fals
     )
     for_clients += _KEYS.format(**keys)
     cluster = _cluster_section({"role": "master" if is_master else "standalone", "token": new_key("cluster")})
-    for_models = _for_models(find_gpus(file.absolute()))
+    for_models = _for_models(find_gpus(file.absolute()), aliases)
     return create_file(file, _HEADER + for_clients + for_models + ("" if is_master else _TO_GROW) + cluster)
 
 
@@ -110,9 +112,10 @@ def write_node_config(file: Path, cluster: dict[str, Any]) -> Iterator[str]:
         yield "llama-server is not on PATH; GGUF models need it, or llama.binary_path in that file"
 
 
-def _for_models(gpus: list[int]) -> str:
+def _for_models(gpus: list[int], aliases: Mapping[str, str] = {}) -> str:
+    named = f"  aliases: {json.dumps(aliases, ensure_ascii=False)}\n" if aliases else ""
     only_kobold = shutil.which("koboldcpp") and not shutil.which("llama-server")
-    return _FOR_MODELS.format(mode="kobold" if only_kobold else "llama_sdcpp", gpus=gpus)
+    return _FOR_MODELS.format(mode="kobold" if only_kobold else "llama_sdcpp", gpus=gpus, aliases=named)
 
 
 def _cluster_section(cluster: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""`hostler init`'s models: a `.kcpps` for each GGUF in a folder, from what its header says."""
+"""`hostler init`'s models: a `.kcpps` for each GGUF in a folder or an Ollama store, from its header."""
 
 import json
 import os
@@ -9,12 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from hostler_cli.starter import create_file
+from hostler_cli.starter_context import ContextChooser
+from hostler_cli.starter_ollama import OllamaModel, find_store, read_store
 from hostler_common.config.settings import Config
 from hostler_common.spec.file_choice import MAX_CHOICES, closeness, quant_of
 from hostler_common.spec.gguf import Header, Purpose, read_header
 from hostler_common.spec.shards import all_shards, shards, without_shard_number
 
-CONTEXT = 8192
+EMBEDDING_CONTEXT = 8192
+
+
+def aliases_for(weights_dir: Path | None) -> dict[str, str]:
+    """Returns the model for each name in an Ollama store that no file can have."""
+    store = weights_dir and find_store(weights_dir.absolute())
+    models = read_store(store, []) if store else []
+    return {model.name: model.model_id for model in models if model.name != model.model_id}
 
 
 def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
@@ -23,6 +32,10 @@ def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
     if weights_dir is None:
         return
     left_out: list[str] = []
+    contexts = ContextChooser(config)
+    if store := find_store(weights_dir.absolute()):
+        for model in (from_ollama := read_store(store, left_out)):
+            yield from _write_from_ollama(config, model, contexts)
     headers = dict(_read_headers(_find_ggufs(weights_dir.absolute(), left_out), left_out))
     projectors = [file for file, header in headers.items() if header.purpose is Purpose.PROJECTOR]
     models = {}
@@ -38,18 +51,37 @@ def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
     fitting = {projector: _models_for(projector, headers[projector], models) for projector in projectors}
     owners = {projector: files for projector, files in fitting.items() if _are_one_model(files, models)}
     for file, name in _names(list(models)).items():
-        settings = _settings(file, models[file])
+        settings = _settings(file, models[file], contexts)
         if its_own := [str(projector) for projector, files in owners.items() if file in files]:
             settings["mmproj"] = min(its_own, key=partial(closeness, str(file)))
-        settings |= {"router_gpus": "auto", "mcp_enabled": True, "mcp_servers": []}
-        yield create_file(config.models.config_dir / f"{name}.kcpps", json.dumps(settings, indent=2) + "\n")
+        yield _write(config, name, settings)
     for projector in (projector for projector in projectors if projector not in owners):
         choices = " or ".join(file.name for file in fitting[projector][:MAX_CHOICES])
         remedy = "name it as mmproj in the .kcpps of its model"
         left_out.append(f"{projector}: {remedy}" + (f", which may be {choices}" if choices else ""))
     yield from (f"left out {reason}" for reason in left_out)
-    if not headers and not left_out:
-        yield f"found no GGUF file in {weights_dir}"
+    if not (headers or left_out or (store and from_ollama)):
+        yield f"found no GGUF file and no model of Ollama's in {weights_dir}"
+
+
+def _write(config: Config, name: str, settings: dict[str, Any]) -> str:
+    text = json.dumps(settings | {"router_gpus": "auto", "mcp_enabled": True, "mcp_servers": []}, indent=2)
+    return create_file(config.models.config_dir / f"{name}.kcpps", text + "\n")
+
+
+def _write_from_ollama(config: Config, model: OllamaModel, contexts: ContextChooser) -> Iterator[str]:
+    if not model.header.purpose.is_model:
+        yield f"left out {model.name}: it is {model.header.purpose.description}"
+        return
+    own, left = model.settings(on_kobold=config.backend.mode == "kobold")
+    if model.header.purpose is not Purpose.COMPLETION:  # Its context is its batch, and it samples nothing.
+        own, left = {}, [f"PARAMETER {name}" for name in model.parameters]
+    yield _write(config, model.model_id, _settings(model.weights, model.header, contexts) | own)
+    if left:
+        yield f"  {model.name} goes without its {', '.join(left)}"
+    yield from (f"  {model.name}: {warning}" for warning in model.warnings())
+    if model.model_id != model.name and model.name not in config.models.aliases:
+        yield f'  to keep its name, add "{model.name}": "{model.model_id}" to models.aliases on the master'
 
 
 def _models_for(projector: Path, header: Header, models: dict[Path, Header]) -> list[Path]:
@@ -74,10 +106,10 @@ def _are_one_model(files: list[Path], models: dict[Path, Header]) -> bool:
     )
 
 
-def _settings(file: Path, header: Header) -> dict[str, Any]:
-    context = min(header.number("context_length") or CONTEXT, CONTEXT)
+def _settings(file: Path, header: Header, contexts: ContextChooser) -> dict[str, Any]:
     if header.purpose is Purpose.COMPLETION:
-        return {"model_param": str(file), "contextsize": context, "gpulayers": -1}
+        return {"model_param": str(file), "contextsize": contexts.choose(header), "gpulayers": -1}
+    context = min(header.number("context_length") or EMBEDDING_CONTEXT, EMBEDDING_CONTEXT)
     return {"embeddingsmodel": str(file), "embeddingsmaxctx": context, "embeddingsgpu": True}
 
 

@@ -11,7 +11,11 @@ HostlerError
 │   ├── AddressRefused  the master does not accept nodes from this address
 │   └── WrongToken      the master does not accept this cluster token
 └── RequestError             one request cannot be served
-    ├── BadRequest, Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge, OverLimit
+    ├── BadRequest
+    │   └── WrongKindOfModel, PromptTooLong, PreviousResponseNotFound
+    ├── OverLimit
+    │   └── QuotaSpent
+    ├── Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge
     ├── UnsupportedEncoding, IdempotencyMismatch, Cancelled
     ├── Unauthorized
     │   └── KeyRevoked, KeyExpired
@@ -138,6 +142,18 @@ class BadRequest(RequestError):
     status, code = 400, "invalid_request"
 
 
+class WrongKindOfModel(BadRequest):
+    """The model cannot do what the route is for, though another might."""
+
+
+class PromptTooLong(BadRequest):
+    code = "context_length_exceeded"  # Agents know this code, and shorten their history.
+
+
+class PreviousResponseNotFound(BadRequest):
+    code = "previous_response_not_found"
+
+
 class Unauthorized(RequestError):
     status, code = 401, "unauthorized"
 
@@ -203,6 +219,12 @@ class OverLimit(RequestError):
     def __init__(self, message: str, *, retry_after: float = 1) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class QuotaSpent(OverLimit):
+    """A limit that lasts for hours, so that a client should stop and not wait."""
+
+    code = "insufficient_quota"
 
 
 class RpcError(RequestError):

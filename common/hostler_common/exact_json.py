@@ -12,9 +12,9 @@ encode = msgspec.json.Encoder(decimal_format="number").encode
 members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # an object, one level deep
 
 
-def first_byte(value: msgspec.Raw) -> bytes:
+def first_byte(value: msgspec.Raw | None) -> bytes:
     """Returns the byte that tells a value's type, or nothing for a value that was left out."""
-    return bytes(memoryview(value)[:1])
+    return bytes(memoryview(value or b"")[:1])
 
 
 def scalar_at(value: msgspec.Raw, path: tuple[str, ...]) -> msgspec.Raw:

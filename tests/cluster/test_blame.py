@@ -55,18 +55,18 @@ def test_a_request_that_crashes_its_backend_is_replayed_once_and_marks_no_replic
     assert not master.rows(resting=True)
 
 
-@pytest.mark.parametrize("mistake", [{"messages": SOUND}, {"status": 500}], ids=["known", "unknown"])
-def test_a_callers_mistake_that_the_engine_answers_with_500_marks_nothing(fleet, mistake):
+@pytest.mark.parametrize(("mistake", "status"), [({"messages": SOUND}, 400), ({"status": 500}, 500)])
+def test_a_callers_mistake_that_the_engine_answers_with_500_marks_nothing(fleet, mistake, status):
     master, _ = fleet.replicas("ab", {"text": {}, "other": {}}, load="other")
     home = content(master.chat("text"))
-    assert [master.chat("text", **mistake).status_code for _ in range(4)] == [500] * 4
+    assert [master.chat("text", **mistake).status_code for _ in range(4)] == [status] * 4
     assert not master.rows(resting=True) and content(master.chat("text")) == home
     assert fleet.loads() == ["other", "other", "text"]
 
 
 def test_a_500_counts_against_a_replica_once_another_serves_the_same_request(fleet):
     master, (bad, _) = fleet.replicas("ab", {"M": {}}, load="M")
-    assert master.chat("M", messages=SOUND).status_code == 500 and len(fleet.events("request")) == 1
+    assert master.chat("M", messages=SOUND).status_code == 400 and len(fleet.events("request")) == 1
     bad.behave(status=500)
     assert {content(master.chat("M", prompt=str(number))) for number in range(8)} == {"b"}
     assert [row["node_id"] for row in master.rows(resting=True)] == ["a"]

@@ -53,7 +53,7 @@ def test_tool_calls_and_token_counts_take_no_slot_and_waiters_follow_a_lost_node
     replies = [fleet.later(master.chat, "M", {"gate": "end"}, "done") for _ in range(5)]
     master.row(queued=4)
     assert master.call_json("M", "S_whoami")["node"] == "a"
-    assert master.post("/v1/messages/count_tokens", {"model": "M"}).is_success
+    assert master.post("/v1/messages/count_tokens", chat_body("M")).is_success
     fleet.node("b", {"M": model})
     first.stop(signal.SIGKILL)
     fleet.open("end")

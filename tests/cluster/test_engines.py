@@ -74,28 +74,23 @@ def test_vllm_and_sglang_get_their_devices_and_their_fraction(both_loaded):
 
 def test_an_engines_error_keeps_its_message_and_its_retry_after_in_the_documented_shape(both_loaded):
     master, _, sglang = both_loaded
-    unknown = master.post("/v1/responses", {"model": "V", "previous_response_id": "V"})
-    assert (unknown.status_code, unknown.json()["error"]["message"]) == (
-        404,
-        "Response with id 'V' not found.",
-    )
-    for path in ("/v1/responses/input_tokens", "/v1/completions"):
-        missing = master.post(path, {"model": "V"})
-        assert missing.status_code == 404 and f"does not serve {path}" in missing.text
-    flat = master.chat("S:1", max_tokens=5000)
+    missing = master.post("/v1/completions", {"model": "V"})
+    assert missing.status_code == 404 and "does not serve /v1/completions" in missing.text
+    flat = master.chat("S:1", temperature=-1)
     assert flat.json()["error"]["type"] == "BadRequestError" and "(BadRequestError)" in str(
         master.record_of(flat)
     )
     assert [master.chat("V", status=status).headers["retry-after"] for status in (429, 503)] == ["7", "7"]
-    assert "--sleep-on-idle" in sglang["argv"]
+    assert {"--sleep-on-idle", "--enable-cache-report"} <= set(sglang["argv"])
 
 
-def test_a_cap_on_tokens_is_lowered_to_what_sglang_has_room_for(both_loaded, shared_fleet):
+def test_a_cap_on_tokens_is_lifted_if_sglang_has_no_room_for_it(both_loaded, shared_fleet):
     master, *_ = both_loaded
     body = chat_body("S:1", stream=False, options={"num_predict": 32000})
     assert master.post("/api/chat", body).json()["prompt_eval_duration"] > 1000
-    assert json.loads(shared_fleet.events("request")[-1]["raw"])["max_tokens"] == 4096 - 7
+    assert json.loads(shared_fleet.events("request")[-1]["raw"])["max_tokens"] is None
     for cap in (32000, 4090):
+        assert master.chat("S:1", max_tokens=cap).is_success
         assert (
             "message_stop" in master.post("/v1/messages", chat_body("S:1", stream=True, max_tokens=cap)).text
         )

@@ -60,19 +60,10 @@ def test_embeddings_come_from_a_process_of_their_own(client, shared_fleet):
     assert ["--embeddings" in e["argv"] for e in shared_fleet.events("start", model="M")] == [False, True]
 
 
-@pytest.mark.parametrize(
-    "path",
-    ["responses", "responses/input_tokens", "messages", "messages/count_tokens", "rerank", "reranking"],
-)
+@pytest.mark.parametrize("path", ["rerank", "reranking"])
 def test_the_other_text_routes_are_relayed(master, path):
     reply = master.post(f"/v1/{path}", {"model": "M-2"}, headers={"x-api-key": KEYS["inference"]})
     assert reply.json() == {"model": "M-2", "path": f"/v1/{path}"}
-
-
-@pytest.mark.parametrize(("path", "key"), [("/v1/responses", "response"), ("/v1/messages", "message")])
-def test_the_model_inside_a_stream_event_is_rewritten(master, path, key):
-    lines = master.post(path, {"model": "M-2", "stream": True}).text.splitlines()
-    assert [json.loads(line[6:])[key]["model"] for line in lines if line.startswith("data:")] == ["M-2"] * 2
 
 
 def test_kobold_paths_are_relayed(master):

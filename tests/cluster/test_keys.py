@@ -43,7 +43,7 @@ def test_the_command_prints_a_key_once_with_settings_that_work(master):
     pasted = json.loads(re.search(r"\{.*\}", printed)[0])["mcpServers"]["hostler"]
     listing = master.http.post(pasted["url"], json=rpc_request("tools/list")[0], headers=pasted["headers"])
     assert len(listing.json()["result"]["tools"]) == 2 and content(master.chat("node", key=key)) == "a"
-    assert "no model matches typo" in printed and "open" not in printed
+    assert "no model matches typo" in printed and "stay open" not in printed
     assert "give a unit" in hostler("key", "add", "odd", "--expires", "90", "--config", master.config).stderr
     listed = key_command("list")
     assert re.search(r"ann +active +inference, tools +n\*, typo +read_\* +2 at once +2\d+-\S+ \S+ +2", listed)

@@ -187,7 +187,11 @@ def test_tokens_a_day_stop_inference_and_not_tools(master):
     key = master.add_key("eve", tokens_per_day=16)
     replies = [master.chat("llama", key=key) for _ in range(3)]
     assert [reply.status_code for reply in replies] == [200, 200, 429] and "tokens_per_day" in replies[2].text
-    assert 1 <= int(replies[2].headers["retry-after"]) <= 86_400 and master.call("llama", "echo", key=key)
+    headers, error = replies[2].headers, replies[2].json()["error"]
+    assert "retry-after" not in headers and headers["x-should-retry"] == "false"
+    assert error["code"] == error["type"] == "insufficient_quota"
+    assert 1 <= int(headers["x-ratelimit-reset-tokens"].removesuffix("s")) <= 86_400
+    assert master.call("llama", "echo", key=key)
 
 
 def test_concurrency_is_given_back_however_a_request_ends(master, shared_fleet):

@@ -28,7 +28,7 @@ if "--list-devices" in sys.argv:
         print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
-from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
+from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, flag, listen, load_weights, stage  # noqa: E402
 
 ready = threading.Event()
 tools = {}
@@ -97,12 +97,6 @@ class Llama(Handler):
                     {"object": "embedding", "index": n, "embedding": [0.25, -0.5]} for n in range(len(inputs))
                 ]
                 self.reply(200, {"model": self.body.get("model"), "object": "list", "data": data})
-            case "/v1/responses" | "/v1/messages", True:
-                key = "response" if self.path == "/v1/responses" else "message"
-                names = {"response": ("response.created", "response.completed")}.get(
-                    key, ("message_start", "message_stop")
-                )
-                self.stream(event({"type": name, key: {"model": self.model}}, name) for name in names)
             case path, _ if path.startswith("/v1/"):
                 self.reply(200, {"model": self.model, "path": path})
             case _:

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from backend import PROMPT_TOKENS, Handler, announce, event, flag, listen, load_weights
+from backend import PROMPT_TOKENS, Handler, announce, flag, listen, load_weights
 
 # SGLang reads flags from this file too.
 CONFIG = dict(line.split(": ") for line in Path(flag("--config") or os.devnull).read_text().splitlines())
@@ -27,16 +27,8 @@ class Server(Handler):
             return self.reply(401, {"error": f"Unauthorized: {self.headers.get('Authorization')}"})
         if path == "/v1/models":
             return self.reply(200, {"object": "list", "data": [{"id": self.model, "max_model_len": CONTEXT}]})
-        if path == "/v1/responses/input_tokens":  # It matches the route of a response's ID, which takes GET.
-            return self.reply(405, {"detail": "Method Not Allowed"})
-        if path == "/v1/messages/count_tokens":
-            return self.reply(200, {"input_tokens": PROMPT_TOKENS})
-        if path == "/v1/messages":  # SGLang finds a request too long only once its stream has begun.
-            last = "error" if self.too_long_for_sglang() else "message_stop"
-            return self.stream(event({"type": kind}, kind) for kind in ("message_start", last))
-        if path == "/v1/responses":
-            message = f"Response with id '{self.body['previous_response_id']}' not found."
-            return self.reply(404, {"error": {"message": message, "type": "invalid_request_error"}})
+        if path == "/tokenize":
+            return self.reply(200, {"count": PROMPT_TOKENS})
         if path != "/v1/chat/completions":
             return self.reply(404, {"detail": "Not Found"})
         self.record_request()
@@ -46,13 +38,15 @@ class Server(Handler):
         if status := self.body.get("status"):
             error = {"error": {"message": f"refused {self.headers['Authorization']}"}}
             return self.reply(status, error, {"Retry-After": "7"} if status in (429, 503) else {})
-        if refusal := self.too_long_for_sglang():
+        if refusal := self.sglangs_refusal():
             return self.reply(
                 400, {"object": "error", "message": refusal, "type": "BadRequestError", "code": 400}
             )
         return self.complete()
 
-    def too_long_for_sglang(self):
+    def sglangs_refusal(self):
+        if self.body.get("temperature", 0) < 0:
+            return "temperature must be non-negative, got -1."
         context, asked = CONTEXT, self.body.get("max_tokens") or 0
         if 0 < context < asked:
             most = f"This model supports at most {context} completion tokens."

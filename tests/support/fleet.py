@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -154,6 +155,18 @@ class Fleet:
     def server_command(self, *arguments):
         """For the fake OpenAI-compatible server."""
         return [sys.executable, "-S", str(FAKES / "server.py"), str(self.home), *map(str, arguments)]
+
+    def chat_only(self, *arguments, **settings):
+        """The document of a model on the fake server that only chats."""
+        program = [sys.executable, "-S", str(FAKES / "chat_only.py"), str(self.home)]
+        command = [*program, "--port", "{port}", *map(str, arguments)]
+        return {"engine": "command", "command": command, "health": "/health", "gpus": 0, **settings}
+
+    def chats(self):
+        """The body of each request that such a server has been sent."""
+        return [
+            json.loads(Path(each["file"]).read_bytes()) for each in self.events("request") if "file" in each
+        ]
 
     def helper(self, command, **options):
         """A process that ends with the fleet."""

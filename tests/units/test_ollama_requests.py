@@ -92,11 +92,6 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
         ({"options": {"temperature": "hot"}}, "options.temperature"),
         ({"options": {"stop": "x"}}, "options.stop"),
         ({"options": {"num_gpu": 0}}, "options.num_gpu"),
-        (
-            {"options": {"num_ctx": 4096}, "card": ModelCard(context=2048, trained_context=8192)},
-            "num_ctx .* 2048",
-        ),
-        ({"options": {"num_ctx": 9000}, "card": ModelCard(context=2048)}, "num_ctx"),
         ({"options": {"typical_p": 0.5}, "engine": "vllm"}, "options.typical_p"),
         ({"options": {"frequency_penalty": 1}, "engine": "koboldcpp"}, "options.frequency_penalty"),
         ({"truncate": False, "engine": "koboldcpp"}, "truncate"),
@@ -112,7 +107,7 @@ def test_each_engine_gets_the_options_under_its_own_names(engine, own, expected)
             {"messages": [{"role": "a", "tool_calls": [{"function": {"name": "n", "arguments": "{}"}}]}]},
             "arguments",
         ),
-        ({"path": "/api/generate", "suffix": "x"}, "suffix"),
+        ({"path": "/api/generate", "suffix": "x", "images": ["AAAA"]}, "suffix"),
         ({"path": "/api/generate", "template": "{{ .Prompt }}"}, "template"),
         ({"path": "/api/generate", "context": [1, 4093, 198]}, "context"),
         ({"path": "/api/generate", "context": [128000]}, "context"),
@@ -129,9 +124,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(asked, named):
 
 @pytest.mark.parametrize(
     ("wanted", "served", "trained"),
-    [(2048, 2048, 8192), (8192, 2048, 8192), (99999, 8192, 8192), (99999, 0, 0)],
+    [(2048, 2048, 8192), (8200, 2048, 32768), (99999, 8192, 8192), (99999, 0, 0)],
 )
-def test_a_num_ctx_that_the_model_has_or_that_means_all_of_it_is_taken(wanted, served, trained):
+def test_a_num_ctx_changes_nothing(wanted, served, trained):
     assert (
         sent(options={"num_ctx": wanted}, card=ModelCard(context=served, trained_context=trained)) == sent()
     )

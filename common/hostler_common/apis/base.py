@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from hostler_common.errors import BadRequest, RequestError
+from hostler_common.errors import BadRequest, QuotaSpent, RequestError
 from hostler_common.exact_json import first_byte
 
 JSON = "application/json"
@@ -68,6 +68,8 @@ class ApiRoute:
     takes_prompt: bool = False  # It has a bare `prompt`, and no messages.
     takes_template_kwargs: bool = False
     max_tokens_is_a_cap: bool = False  # One that is longer than the context is no error.
+    takes_history: bool = False  # A request may go on from a stored reply.
+    is_stored: bool = False  # Its replies are stored, unless the request says otherwise.
     has_usage_option: bool = False  # A stream reports usage only if `stream_options` asks for it.
     batch: BatchFormat | None = None
 
@@ -114,6 +116,8 @@ class RequestFields(msgspec.Struct):
     # OpenRouter and LiteLLM take further models to try in these.
     models: msgspec.Raw = msgspec.Raw()
     fallbacks: msgspec.Raw = msgspec.Raw()
+    store: msgspec.Raw = msgspec.Raw()
+    previous_response_id: msgspec.Raw = msgspec.Raw()
 
     def asks_for_usage(self) -> tuple[bool, bool]:
         """Returns whether the client wants usage at the end of its stream, and whether in each event.
@@ -170,7 +174,7 @@ class Api:
         re.MULTILINE,
     )
     model_envelope: ClassVar[str] = ""  # An event's member that has a `model` of its own.
-    names_events: ClassVar[bool] = False  # Its streams have `event:` lines, and its errors a `type`.
+    request_id_headers: ClassVar[Sequence[bytes]] = (b"x-request-id",)
 
     def owns(self, path: str) -> bool:
         """Returns whether errors on this path have its shape, even if the path is no route."""
@@ -198,8 +202,8 @@ class Api:
         kind = _ERROR_TYPES.get(
             error.status, "invalid_request_error" if error.status < 500 else "backend_error"
         )
-        body: dict[str, Any] = {"error": {"message": error.for_caller, "type": kind, "code": error.code}}
-        return {**body, "type": "error"} if self.names_events else body
+        kind = error.code if isinstance(error, QuotaSpent) else kind
+        return {"error": {"message": error.for_caller, "type": kind, "code": error.code}}
 
     def engine_error(self, error: Any, status: int, program: str) -> Any:
         """Returns an engine's decoded error in the shape that this API's clients read."""
@@ -211,9 +215,23 @@ class Api:
         kind = detail.get("type", "backend_error")
         return {"error": {"message": detail.get("msg"), "type": kind, "code": status}}
 
-    def error_event(self, body: bytes, *, is_sse: bool) -> bytes:
-        """Frames an error body as the last event of a stream whose status has already been sent."""
+    def error_event(self, body: bytes, *, is_sse: bool, sent: bytes = b"") -> bytes:
+        """Frames an error body as the end of a stream whose status has already been sent.
+
+        `sent` has the first and the last bytes of the stream so far.
+        """
         line = body.replace(b"\n", b"").replace(b"\r", b"")
-        if not is_sse:
-            return line + b"\n"
-        return (b"event: error\n" if self.names_events else b"") + b"data: " + line + b"\n\n"
+        return b"data: " + line + b"\n\n" if is_sse else line + b"\n"
+
+
+def named_event(event: Mapping[str, Any]) -> bytes:
+    """Frames an event for a stream in which each has its `type` as its name."""
+    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+
+def message_in(error: Any, status: int, program: str) -> str:
+    """Returns the message of an engine's decoded error. Engines nest it in different ways."""
+    while isinstance(error, dict):
+        error = next((error[key] for key in ("message", "msg", "error", "detail") if error.get(key)), "")
+    message = error if isinstance(error, str) else msgspec.json.encode(error).decode()
+    return message or f"{program} answered {status}"

@@ -16,6 +16,7 @@ STREAM = replace(
     usage=replace(openai.USAGE, token_event=b'"token"'),
     always_streams=True,
 )
+COUNT_TOKENS = ApiRoute("/api/extra/tokencount", None, None, model_is_optional=True)
 
 
 class KoboldAi(Api):
@@ -23,7 +24,7 @@ class KoboldAi(Api):
     routes = (
         GENERATE,
         STREAM,
-        ApiRoute("/api/extra/tokencount", None, None, model_is_optional=True),
+        COUNT_TOKENS,
         ApiRoute(
             "/api/extra/embeddings",
             Task.EMBEDDING,

@@ -8,7 +8,16 @@ from typing import Any
 import msgspec
 
 from hostler_common import exact_json
-from hostler_common.apis.base import NDJSON, Api, ApiRoute, BatchFormat, RequestFields, Task, UsageFormat
+from hostler_common.apis.base import (
+    NDJSON,
+    Api,
+    ApiRoute,
+    BatchFormat,
+    RequestFields,
+    Task,
+    UsageFormat,
+    message_in,
+)
 from hostler_common.errors import BadRequest, RequestError
 
 BASE = "/api"
@@ -70,10 +79,7 @@ class Ollama(Api):
         return dict.fromkeys(("error", "status") if error.status == 401 else ("error",), error.for_caller)
 
     def engine_error(self, error: Any, status: int, program: str) -> Any:
-        while isinstance(error, dict):  # Engines nest the message in different ways.
-            error = next((error[key] for key in ("message", "msg", "error", "detail") if error.get(key)), "")
-        message = error if isinstance(error, str) else msgspec.json.encode(error).decode()
-        return {"error": message or f"{program} answered {status}"}
+        return {"error": message_in(error, status, program)}
 
 
 API = Ollama()

@@ -26,6 +26,7 @@ CHAT = ApiRoute(
     Task.COMPLETION,
     _USAGE_OR_TIMINGS,
     takes_template_kwargs=True,
+    max_tokens_is_a_cap=True,
     has_usage_option=True,
     batch=BatchFormat((), "choices", has_choices=True),
 )

@@ -1,6 +1,8 @@
 """Every client API. Only the paths that these list ever reach a backend."""
 
-from hostler_common.apis import anthropic, koboldai, mcp, ollama, openai, responses
+from collections.abc import Container
+
+from hostler_common.apis import anthropic, infill, koboldai, mcp, ollama, openai, responses
 from hostler_common.apis.base import Api
 
 APIS: list[Api] = [
@@ -9,11 +11,15 @@ APIS: list[Api] = [
     anthropic.API,
     ollama.API,
     koboldai.API,
+    infill.API,
     mcp.API,
 ]
 ROUTES = {route.path: (api, route) for api in APIS for route in api.routes}
 
 
-def api_at(path: str) -> Api:
+def api_at(path: str, headers: Container[bytes] = ()) -> Api:
     """Returns the API whose clients would ask for this path. Our own routes share OpenAI's errors."""
-    return next((api for api in APIS if api.owns(path)), openai.API)
+    if known := ROUTES.get(path):
+        return known[0]
+    usual = anthropic.API if anthropic.VERSION_HEADER.encode() in headers else openai.API
+    return next((api for api in APIS if api.owns(path)), usual)

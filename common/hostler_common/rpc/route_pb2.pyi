@@ -563,7 +563,7 @@ class SetLearned(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "headers", "callers_mistake", "queue_seconds", "load_seconds", "running_counts")
+    __slots__ = ("status", "content_type", "rpc_error", "headers", "queue_seconds", "load_seconds", "running_counts")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -575,7 +575,6 @@ class Reply(_message.Message):
     CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     RPC_ERROR_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
-    CALLERS_MISTAKE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -583,11 +582,10 @@ class Reply(_message.Message):
     content_type: str
     rpc_error: str
     headers: _containers.ScalarMap[str, str]
-    callers_mistake: bool
     queue_seconds: float
     load_seconds: float
     running_counts: str
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., callers_mistake: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., running_counts: _Optional[str] = ...) -> None: ...
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., running_counts: _Optional[str] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from hostler_common.apis import openai
+from hostler_common.config.settings import Word
 from hostler_common.config.shell_words import split_words
 from hostler_common.config.validation import problems_from, unknown_key
 from hostler_common.config.values import NODE_ID, no_listener_flags, parse_duration, parse_labels
@@ -131,6 +132,10 @@ class Document(BaseModel):
     url: Text = ""
     api_key: Text = ""
     upstream_model: Text = ""
+    native_apis: Annotated[
+        list[Annotated[Literal["messages", "responses"], Word]], BeforeValidator(_names)
+    ] = []
+    system_prompt: Text = ""
     nodes: Annotated[Selector, PlainValidator(_selector)] = []
     replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 0
 
@@ -191,7 +196,9 @@ class Document(BaseModel):
             options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command"}),
             origin=Origin(file, keys, [Problem(str(file), *each) for each in self._unused_keys()]),
             policy=Policy(
-                None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl), self.pinned
+                None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl),
+                self.pinned,
+                system_prompt=self.system_prompt,
             ),
             tools=Tools(toolsets=toolset_names(self.toolsets)),
         )
@@ -219,6 +226,7 @@ _MEANT = {
     "contextsize": "context",
     "parallelrequests": "parallel",
     "model": "weights",
+    "system": "system_prompt",
     "ctxsize": "context",
     "maxmodellen": "context",
     "cmd": "command",

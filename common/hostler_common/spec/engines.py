@@ -26,7 +26,7 @@ class EngineInfo:
         return self.mode or self.name
 
 
-_SERVER_KEYS = ("health", "api_key", "upstream_model")
+_SERVER_KEYS = ("health", "api_key", "upstream_model", "native_apis")
 _GGUF_KEY_VARIABLES = ("LLAMA_API_KEY", "KCPP_PASSWORD")
 _ALL = (
     EngineInfo(

@@ -72,6 +72,7 @@ class Policy:
     pinned: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     client_kwargs_win: bool = False
+    system_prompt: str = ""  # It is for a chat that has none of its own.
 
 
 class ServerEntry(NamedTuple):

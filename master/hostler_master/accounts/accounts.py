@@ -14,8 +14,9 @@ from hostler_master.accounts.idempotency import Idempotency
 from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring
 from hostler_master.accounts.rate_limiter import UNLIMITED, Admission, RateLimiter, require_tokens_left
+from hostler_master.accounts.stored_responses import StoredResponses
 from hostler_master.accounts.usage_recorder import UsageRecorder
-from hostler_master.store import affinities, call_ranks, idempotency, retention, usage
+from hostler_master.store import affinities, call_ranks, idempotency, responses, retention, usage
 from hostler_master.store.store import Store
 
 FIRST_TIDY_SECONDS = 5
@@ -31,6 +32,7 @@ class Accounts:
         self.usage = UsageRecorder(store, config.cluster.store_dir)
         self._rate_limiter = RateLimiter()
         self.idempotency = Idempotency(store, lambda: self.store_error)
+        self.responses = StoredResponses(store, lambda: self.store_error)
         self._auth = config.auth
         self._clock = clock
         self._tasks = Tasks()
@@ -51,15 +53,16 @@ class Accounts:
         await self.usage.close()
         await self.keys.close()
         self.idempotency.close()
+        self.responses.close()
 
-    def admit(self, caller: Caller, *, spends_tokens: bool) -> Admission:
+    def admit(self, caller: Caller, *, spends_tokens: bool, only_counts: bool = False) -> Admission:
         """Counts a request against its key's limits. Raises OverLimit."""
         if not caller.is_limited:
             return UNLIMITED
         if spends_tokens and caller.permissions.tokens_per_day:
             now = time.time()
             require_tokens_left(caller, self.usage.buffer.tokens_today(caller.name, now), now)
-        return self._rate_limiter.admit(caller, self._clock())
+        return self._rate_limiter.admit(caller, self._clock(), only_counts=only_counts)
 
     async def drop_old_rows(self, clock_time: float, seconds_run: float) -> None:
         """Deletes and compacts all in the store that has an age limit. Raises StoreError."""
@@ -68,8 +71,9 @@ class Accounts:
         await self.keys.tidy(now)
         for table in (affinities, call_ranks, idempotency):
             await store.run(partial(table.drop_old, now=now))
-        while await store.run(partial(usage.tidy, now=now)):
-            pass
+        for drop_some in (usage.tidy, responses.drop_old):
+            while await store.run(partial(drop_some, now=now)):
+                pass
 
     def follow_reload(self) -> None:
         self.keyring.follow(self._auth)

@@ -2,11 +2,14 @@
 
 from collections import deque
 
-from hostler_common.errors import OverLimit
+from hostler_common.errors import OverLimit, QuotaSpent
 from hostler_master.accounts.caller import Caller
 from hostler_master.store.usage import DAY
 
 MINUTE = 60
+# Token counts have these bounds of their own, unless the key's are higher. An agent sends dozens at once.
+COUNTS_PER_MINUTE = 600
+COUNTS_AT_ONCE = 64
 
 
 class _Use:
@@ -44,21 +47,26 @@ class RateLimiter:
     """Counts requests by the key's name, so that the two secrets of a key in rotation share its limits."""
 
     def __init__(self) -> None:
-        self._uses: dict[str, _Use] = {}
+        self._uses: dict[tuple[str, bool], _Use] = {}  # by name, and whether they are token counts
 
-    def admit(self, caller: Caller, now: float) -> Admission:
+    def admit(self, caller: Caller, now: float, *, only_counts: bool = False) -> Admission:
         """Raises OverLimit. A refused request uses up nothing."""
         name, permissions = caller.name, caller.permissions
-        if (use := self._uses.get(name)) is None:
-            use = self._uses[name] = _Use()
-        if rate := permissions.requests_per_minute:
+        rate, at_once = permissions.requests_per_minute or 0, permissions.concurrency or 0
+        rate_name, at_once_name = "requests_per_minute", "concurrency"
+        if only_counts:
+            rate, at_once = rate and max(rate, COUNTS_PER_MINUTE), at_once and max(at_once, COUNTS_AT_ONCE)
+            rate_name, at_once_name = "token counts a minute", "token counts at once"
+        if (use := self._uses.get((name, only_counts))) is None:
+            use = self._uses[name, only_counts] = _Use()
+        if rate:
             while use.starts and now - use.starts[0] >= MINUTE:
                 use.starts.popleft()
             if len(use.starts) >= rate:
-                message = f"the key of {name} has reached its requests_per_minute ({rate}); retry shortly"
+                message = f"the key of {name} has reached its {rate_name} ({rate}); retry shortly"
                 raise OverLimit(message, retry_after=use.starts[-rate] + MINUTE - now)
-        if permissions.concurrency and use.running >= permissions.concurrency:
-            reached = f"the key of {name} has reached its concurrency ({permissions.concurrency})"
+        if at_once and use.running >= at_once:
+            reached = f"the key of {name} has reached its {at_once_name} ({at_once})"
             raise OverLimit(f"{reached}; retry when one of its requests has ended")
         if rate:
             use.starts.append(now)
@@ -66,13 +74,14 @@ class RateLimiter:
         return Admission(use)
 
     def forget_idle(self, now: float) -> None:
-        for name, use in list(self._uses.items()):
+        for key, use in list(self._uses.items()):
             if not use.running and not (use.starts and now - use.starts[-1] < MINUTE):
-                del self._uses[name]
+                del self._uses[key]
 
 
 def require_tokens_left(caller: Caller, used_today: int, unix_time: float) -> None:
     limit = caller.permissions.tokens_per_day
     if limit and used_today >= limit:
-        message = f"the key of {caller.name} has used its tokens_per_day ({limit}); more come at 00:00 UTC"
-        raise OverLimit(message, retry_after=DAY - unix_time % DAY)
+        # It has no figure and no name, as OpenCode retries an error that has digits such as 500 in it.
+        message = "this key has used its tokens_per_day; more come at 00:00 UTC, or ask an admin to raise it"
+        raise QuotaSpent(message, retry_after=DAY - unix_time % DAY)

@@ -22,6 +22,7 @@ from hostler_master.api.health import health_routes
 from hostler_master.api.inference.ollama_discovery import OllamaDiscovery
 from hostler_master.api.inference.openai_discovery import discovery_routes
 from hostler_master.api.inference.relay import InferenceRoutes
+from hostler_master.api.inference.responses import stored_response_routes
 from hostler_master.api.mcp.routes import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.pages import page_routes
@@ -32,7 +33,7 @@ from hostler_master.http.routes import Route, RouteTable
 from hostler_master.master import Master
 from hostler_master.status.declaration_status import DeclarationStatus
 
-_HEADERS_FOR_PAGES = ("X-Request-Id", "X-Hostler-Node", "Server-Timing", "Retry-After")
+_HEADERS_FOR_PAGES = ("X-Request-Id", "Request-Id", "X-Hostler-Node", "Server-Timing", "Retry-After")
 
 
 def build_app(master: Master) -> ASGIApp:
@@ -94,6 +95,7 @@ def _client_routers(master: Master) -> list[tuple[APIRouter, Right]]:
         (page_routes(), Right.OPEN),
         (listings.routes(), Right.INFERENCE),
         (discovery_routes(master.status, master.ledger_cache), Right.INFERENCE),
+        (stored_response_routes(master.accounts.responses), Right.INFERENCE),
     ]
 
 

@@ -19,6 +19,7 @@ from starlette.types import Message, Receive, Scope, Send
 from hostler_common.apis.base import JSON, NDJSON, SSE
 from hostler_common.apis.mcp import NULL_ID
 from hostler_common.apis.registry import api_at
+from hostler_common.apis.responses import without_response_id
 from hostler_common.config.credentials import without_keys
 from hostler_common.config.settings import Limits
 from hostler_common.errors import (
@@ -30,6 +31,7 @@ from hostler_common.errors import (
     UnsupportedEncoding,
 )
 from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep, require_few_values
+from hostler_common.lines import EDGE_BYTES
 from hostler_common.rpc.body_budget import BodyBudget, HeldBody
 from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.caller import ANONYMOUS, Caller
@@ -46,6 +48,7 @@ WRITE_BYTES = 256 * 1024
 BODY_HAS_ARRIVED = "hostler.body_has_arrived"  # the listener puts this in a request's scope
 
 _UNCOMPRESSED = (b"", b"identity", b"utf-8", b"utf8")  # Some clients name their character set there.
+_SSE_KEEPALIVE = b": keepalive\n\n"
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,64}")
 _ID_PREFIX = secrets.token_hex(4)
 _ids = itertools.count(1)
@@ -70,11 +73,12 @@ class HttpRequest:
         self.scope = scope
         self.path: str = scope["path"]
         self.headers = _header_map(scope["headers"])
+        self.api = api_at(self.path, self.headers)
         given = self.headers.get(b"x-request-id")
         request_id = (
             given.decode() if given and _GIVEN_ID.fullmatch(given) else f"{_ID_PREFIX}-{next(_ids):x}"
         )
-        shown_path = without_keys(self.path)[:MAX_RECORDED_PATH]
+        shown_path = without_response_id(without_keys(self.path))[:MAX_RECORDED_PATH]
         self.record = RequestRecord(request_id, scope["method"], shown_path, time.monotonic())
         self.caller = ANONYMOUS
         self.rpc_id: msgspec.Raw = NULL_ID
@@ -89,15 +93,19 @@ class HttpRequest:
         self.outlives_key = False
         self._receive = receive
         self._send = send
-        self._limits = limits
+        self.limits = limits
         self._budget = budget
         self._slow_requests = slow_requests
         self._held = HeldBody()
-        self._tail = b"\n\n"
+        self._opening, self._tail = b"", b"\n\n"  # the first and the last bytes of the reply
         self._watcher: asyncio.Task[None] | None = None
 
     def admit(self, caller: Caller, budget: BodyBudget) -> None:
         self.caller, self._budget, self._held.key = caller, budget, caller.name
+
+    def hold(self, size: int) -> None:
+        """Counts bytes against the memory budget until the request ends."""
+        self._budget.take(self._held, size)
 
     def query(self) -> Sequence[tuple[str, str]]:
         return _parse_query(self.scope["query_string"])
@@ -117,7 +125,7 @@ class HttpRequest:
     async def _gunzip(self, packed: bytes, limit: int, setting: str) -> bytes:
         """Decompresses a body to at most the size that its gzip trailer declares, which it reserves."""
         size = min(int.from_bytes(packed[-4:], "little"), limit)
-        self._hold(size)
+        self.hold(size)
         inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
         with suppress(zlib.error):
             body = await asyncio.to_thread(inflater.decompress, packed, size + 1)
@@ -136,7 +144,7 @@ class HttpRequest:
         body = io.BytesIO()  # it grows in place, where joining chunks would hold the body twice
         length = self.headers.get(b"content-length", b"")
         size = declared = int(length) if length.isdigit() else 0
-        start = asyncio.get_running_loop().time() + self._limits.read_timeout
+        start = asyncio.get_running_loop().time() + self.limits.read_timeout
         try:
             async with asyncio.timeout_at(start) as deadline:
                 while size <= limit:
@@ -145,7 +153,7 @@ class HttpRequest:
                     size = max(declared, self._held.size)
                     if not message.get("more_body") and size <= limit:
                         return body.getvalue()
-                    silence = asyncio.get_running_loop().time() + self._limits.read_timeout
+                    silence = asyncio.get_running_loop().time() + self.limits.read_timeout
                     deadline.reschedule(min(silence, start + self._held.size / MIN_UPLOAD_BYTES_PER_SECOND))
         except TimeoutError:
             raise SlowRequest("the body arrived too slowly (limits.read_timeout)") from None
@@ -197,7 +205,7 @@ class HttpRequest:
         self.status, self.content_type = status, content_type
         sent = [
             (b"content-type", content_type.encode()),
-            (b"x-request-id", self.record.request_id.encode()),
+            *((name, self.record.request_id.encode()) for name in self.api.request_id_headers),
             *headers,
         ]
         if self.record.attempts and self.stream_type is None:  # after a keepalive, the request may yet move
@@ -205,13 +213,15 @@ class HttpRequest:
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
 
     async def write(self, data: bytes, *, end: bool = False) -> None:
-        self._tail = data[-4:] or self._tail
+        self._tail = data[-EDGE_BYTES:] or self._tail
+        if not self._opening and data != _SSE_KEEPALIVE:
+            self._opening = data[:EDGE_BYTES]
         await self._send({"type": "http.response.body", "body": data, "more_body": not end})
         if end:
             self._stop_watching()
 
     def error_body(self, error: RequestError) -> bytes:
-        return msgspec.json.encode(api_at(self.path).error(error, self.rpc_id))
+        return msgspec.json.encode(self.api.error(error, self.rpc_id))
 
     async def refuse(self, error: RequestError) -> None:
         self.record.error, self.record.message, self.stream_type = error.code, message_of(error), None
@@ -229,14 +239,15 @@ class HttpRequest:
         if is_sse or self.content_type.startswith(NDJSON):
             at_boundary = self._tail.endswith((b"\n\n", b"\r\n\r\n") if is_sse else (b"\n", b" "))
             gap = b"" if at_boundary else b"\n\n" if is_sse else b"\n"
-            await self.write(gap + api_at(self.path).error_event(body, is_sse=is_sse), end=True)
+            event = self.api.error_event(body, is_sse=is_sse, sent=self._opening + self._tail)
+            await self.write(gap + event, end=True)
 
     async def _next_piece(self) -> Message:
         message = await self._receive()
         if message["type"] == "http.disconnect":
             self.hung_up = True
             raise asyncio.CancelledError
-        self._hold(len(message["body"]))
+        self.hold(len(message["body"]))
         return message
 
     async def _write_to_end(self, body: bytes) -> None:
@@ -245,15 +256,12 @@ class HttpRequest:
         for start in range(0, len(body) or 1, WRITE_BYTES):
             await self.write(body[start : start + WRITE_BYTES], end=start + WRITE_BYTES >= len(body))
 
-    def _hold(self, size: int) -> None:
-        self._budget.take(self._held, size)
-
     def _hold_reply(self, body: bytes) -> None:
         if len(body) > WRITE_BYTES:
             self._budget.take_for_reply(self._held, len(body))
 
     async def _watch(self, task: asyncio.Task[Any], seconds: float | None) -> None:
-        limits = self._limits
+        limits = self.limits
         while (self.outlives_client or not self.hung_up) and self.interruption is None:
             try:
                 async with asyncio.timeout(min(limits.keepalive, seconds or limits.keepalive)):
@@ -272,7 +280,7 @@ class HttpRequest:
         if not self.status:
             await self.start(200, stream_type)
         # A blank line would be a parse error in NDJSON, but a space before the first object is not.
-        await self.write(b": keepalive\n\n" if stream_type == SSE else b" ")
+        await self.write(_SSE_KEEPALIVE if stream_type == SSE else b" ")
 
     def _stop_watching(self) -> None:
         self._slow_requests.discard(self)

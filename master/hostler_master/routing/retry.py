@@ -6,7 +6,7 @@ A tool request goes to another replica only where `home_rules` allows that.
 from enum import Enum, auto
 from typing import NamedTuple
 
-from hostler_common.errors import Blame, NotFound, Phase, RequestError
+from hostler_common.errors import Blame, NotFound, Phase, RequestError, WrongKindOfModel
 from hostler_common.rpc.operations import TOOL_OPERATIONS
 from hostler_common.rpc.route_pb2 import Reply
 
@@ -75,7 +75,7 @@ def verdict_for(operation: str, phase: Phase, blame: Blame) -> Verdict:
 
 def falls_back(error: RequestError) -> bool:
     """Returns whether an alias's next model gets a request that no replica of this one has served."""
-    if type(error) is NotFound:
+    if isinstance(error, NotFound | WrongKindOfModel):
         return True
     return error.blame is not Blame.REQUEST and (
         error.phase is not Phase.RUNNING or error.blame is Blame.REPLICA
@@ -86,4 +86,4 @@ def fault_of(reply: Reply) -> tuple[Phase, Blame]:
     """Returns the phase and the blame of a backend's reply with a status of 500 or more."""
     if reply.status in (502, 503, 504):
         return Phase.QUEUED, Blame.REPLICA
-    return Phase.ANSWERED, Blame.REQUEST if reply.callers_mistake or reply.status == 501 else Blame.UNKNOWN
+    return Phase.ANSWERED, Blame.REQUEST if reply.status == 501 else Blame.UNKNOWN

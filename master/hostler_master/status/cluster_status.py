@@ -21,6 +21,8 @@ from hostler_master.status.node_rows import NodeLister, node_row
 from hostler_master.status.replica_rows import ReplicaLister, replica_row
 from hostler_master.status.rows import AliasRow, NodeRow, ReplicaRow
 
+AGENT_CONTEXT = 32768  # A coding agent's first request takes up to 20,000 tokens.
+
 
 class Served(NamedTuple):
     described_by: Replica
@@ -29,6 +31,12 @@ class Served(NamedTuple):
     @property
     def report(self) -> route_pb2.Model:
         return self.described_by.report
+
+    @property
+    def context(self) -> int:
+        """The tokens that a request may take, or 0 if unknown. A running server may have told its own."""
+        told = [replica.report.card.context for replica in self.loaded if replica.report.card.context]
+        return min(told, default=self.report.card.context)
 
 
 class Choice(msgspec.Struct):
@@ -63,7 +71,7 @@ class ClusterStatus:
     def callable_names(self, caller: Caller) -> dict[str, Served]:
         """Returns each model that is served, and each alias of one."""
         names = sorted(
-            {*(entry.ids[0] for entry in self._ledger_cache.by_key.values()), *self._config.models.aliases}
+            {*(entry.ids[0] for entry in self._ledger_cache.by_key.values()), *self._aliases.names()}
         )
         return {name: model for name in names if (model := self._behind(name, caller))}
 
@@ -97,6 +105,18 @@ class ClusterStatus:
         ]
         return min(((bool(entry.weights), entry.ids[0]) for entry in entries), default=(False, None))[1]
 
+    def a_model_for_agents(self, caller: Caller) -> tuple[str, int] | None:
+        """Returns a chat model's ID and context. It prefers tools, then room for an agent, then size."""
+
+        def merit(name: str) -> tuple[bool, int, int]:
+            report = served[name].report
+            return "tools" in report.card.capabilities, min(report.card.context, AGENT_CONTEXT), report.size
+
+        served = self.served(caller)
+        chatting = [name for name, model in served.items() if "completion" in model.report.capabilities]
+        best = max(chatting, key=merit, default=None)
+        return None if best is None else (best, served[best].context)
+
     def choices(self, caller: Caller) -> list[Choice]:
         """Returns each enabled model with a replica, and each alias of one."""
         own = {
@@ -107,7 +127,8 @@ class ClusterStatus:
             and caller.sees(entry.ids[0])
         }
         aliases = {}
-        for name, ids in self._config.models.aliases.items():
+        for name in self._aliases.names():
+            ids = self._config.models.aliases[name]
             targets = [own.get(self._ledger_cache.own_id(public_id)) for public_id in ids]
             has_tools = bool(targets[0] and targets[0].has_tools)  # an alias's tools never fall back
             aliases[name] = Choice(name, any(target and target.chats for target in targets), has_tools)
@@ -123,7 +144,7 @@ class ClusterStatus:
         return map(node_row, sorted(self.node_lister.facts(caller), key=lambda facts: facts.node_id))
 
     def _behind(self, name: str, caller: Caller) -> Served | None:
-        ids = self._config.models.aliases.get(name, [name])
+        ids = self._aliases.look_up(name, caller) or [name]
         return next(filter(None, (self._served(public_id, caller) for public_id in ids)), None)
 
     def _served(self, public_id: str, caller: Caller) -> Served | None:

@@ -215,6 +215,19 @@ def add_history_counters(connection: sql.Connection) -> None:
     connection.execute(counters.insert(), [{"name": name, "value": value} for name, value in values.items()])
 
 
+def create_responses(connection: sql.Connection) -> None:
+    sql.Table(
+        "hostler_responses",
+        sql.MetaData(),
+        sql.Column("id", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("owner", "conversation", "previous")),
+        sql.Column("created_at", sql.Double, nullable=False),
+        *(sql.Column(name, sql.BigInteger, nullable=False) for name in ("size", "history_size")),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("turn", "response")),
+        sql.Index("ix_hostler_responses_owner", "owner", "conversation", "created_at", "size"),
+    ).create(connection)
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
@@ -228,6 +241,7 @@ STEPS: Sequence[Step] = (
     create_idempotency,
     create_affinities,
     add_history_counters,
+    create_responses,
 )
 
 

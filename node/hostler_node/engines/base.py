@@ -5,13 +5,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import aiohttp
 import msgspec
 
-from hostler_common.apis import anthropic, openai, responses
+from hostler_common.apis import openai
 from hostler_common.apis.base import Api, ApiRoute
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Problem, RequestError, UnknownTool
@@ -22,11 +24,12 @@ from hostler_common.tasks import race
 from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines import answers
 from hostler_node.engines.backend_process import BackendProcess
-from hostler_node.engines.dialect import Dialect
+from hostler_node.engines.dialect import LLAMA_SERVER, Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.slots import SlotLayout
+from hostler_node.engines.tokenizers import LlamaTokenizer, Tokenizer
 from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
@@ -55,6 +58,8 @@ class BackendRequest(NamedTuple):
     body: bytes
     own_fields: Mapping[str, Any]  # The engine has had these set in the body.
     wants_running_counts: bool = False
+    hints: tuple[str, ...] = ()  # These members of the body are left out if the engine refuses them.
+    may_be_cut: bool = True  # The client's API allows an engine to cut a prompt that is too long.
 
 
 class Backend(ABC):
@@ -65,9 +70,10 @@ class Backend(ABC):
     """
 
     program: ClassVar[str]  # Messages name it so.
-    apis: Collection[Api] = (openai.API, responses.API, anthropic.API)  # The relay passes these on.
+    apis: Collection[Api] = (openai.API,)  # The relay passes these on.
     possible_apis: ClassVar[Collection[Api]] = ()  # `start` adds these to `apis`, if the server has them.
-    dialect: ClassVar[Dialect]
+    dialect: Dialect  # `start` replaces it, if it recognises the server.
+    tokenizer_type: type[Tokenizer] = Tokenizer
     tool_hosting: ClassVar[ToolHosting] = ToolHosting()
     callers_mistakes: ClassVar[re.Pattern[bytes]]  # It matches the body of a 500 that the request caused.
     streams_usage_unasked: ClassVar[bool] = False  # It needs no `stream_options.include_usage`.
@@ -85,10 +91,28 @@ class Backend(ABC):
         self.needs_restart = False
         self.slot_layout: SlotLayout | None = None  # `start` sets it, if the engine tells its slots.
         self.reported_card: ModelCard | None = None  # `start` sets it, if the server describes its model.
+        self.reported_context = 0  # `start` sets it, if the server tells how many tokens a request may take.
 
     @property
     def reported_slots(self) -> int | None:
         return self.slot_layout.slots if self.slot_layout else None
+
+    def adopt_slots(self, layout: SlotLayout | None) -> None:
+        """Takes in what a llama-server has told of itself."""
+        if layout is not None:
+            self.slot_layout, self.reported_context = layout, layout.slot_context
+            self.dialect = replace(LLAMA_SERVER, prefill={} if layout.continues_replies else None)
+            self.tokenizer_type = LlamaTokenizer
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        name, limit = self.model_name(self.launch.spec), self.launch.config.limits.inference_bytes
+        return self.tokenizer_type(self.endpoints[0], name, limit)
+
+    @classmethod
+    def native_apis(cls, spec: EngineSpec) -> Collection[Api]:
+        """Returns the APIs that this model's server is known to serve whole, which are not translated."""
+        return ()
 
     @classmethod
     def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
@@ -197,13 +221,9 @@ class Backend(ABC):
         """Returns an embedding request that fits, if `error` says that this one was too long."""
         return None
 
-    async def lower_max_tokens(self, request: BackendRequest) -> int | None:
-        """Returns a `max_tokens` that fits, for a request that it would refuse too late to be sent again."""
-        return None
-
-    def longest_reply(self, error: bytes) -> int | None:
-        """Returns how many tokens it would generate, if `error` says that more were asked for."""
-        return None
+    async def context_to_cut_at(self) -> int:
+        """Returns the context of an engine that cuts prompts, or 0 if that is unknown."""
+        return 0
 
     def own_fault(self, status: int, body: bytes) -> RequestError | None:
         """Returns our own error for a status that is about the model's file, and not about the request."""

@@ -1,11 +1,16 @@
 """What the engines share that are known only by OpenAI's API."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+import msgspec
+
+from hostler_common.apis import openai
 from hostler_common.apis.base import Task
 from hostler_common.config.paths import resolve_path
 from hostler_common.config.settings import Config
@@ -14,7 +19,7 @@ from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import EntryError
 from hostler_node.engines.base import Backend, FillVariables
-from hostler_node.engines.dialect import LLAMA_SAMPLING, Dialect
+from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS
 from hostler_node.models.card import ModelCard
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.digest import digest
@@ -28,11 +33,20 @@ class ServerOptions:
     health: str = ""
     api_key: str = field(default="", repr=False)
     upstream_model: str = ""
+    native_apis: Sequence[str] = ()
+
+
+class _Listed(msgspec.Struct):
+    id: str = ""
+    max_model_len: int | None = None
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Listed]
 
 
 class OpenAiServer(Backend):
     needs_model_name = True
-    dialect = Dialect(LLAMA_SAMPLING)  # most such servers are built on llama.cpp
     callers_mistakes: ClassVar[re.Pattern[bytes]] = re.compile(
         rb'"type": ?"(invalid_request_error|BadRequestError)"|input is not supported'
     )
@@ -93,6 +107,15 @@ class OpenAiServer(Backend):
         else:
             return None
         return BackendFailed(f"{self.program} {cause} in the model's file", phase=Phase.RUNNING)
+
+    async def _ask_for_context(self) -> None:
+        """Reads the context from the list of models, where vLLM and SGLang give it."""
+        name = self.model_name(self.launch.spec)
+        with suppress(RequestError, TimeoutError, ValueError, RecursionError):
+            async with asyncio.timeout(PROBE_SECONDS):
+                _, listing = await self.endpoints[0].fetch("GET", openai.MODELS, None, HEALTH_BYTES)
+            listed = msgspec.json.decode(listing, type=_Listing).data
+            self.reported_context = max([0, *(each.max_model_len or 0 for each in listed if each.id == name)])
 
 
 def _lacks_model(error: bytes, name: str) -> bool:

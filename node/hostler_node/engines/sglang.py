@@ -1,52 +1,20 @@
 """SGLang, with the flags of version 0.5."""
 
 import asyncio
-import re
-from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import yaml
 
-from hostler_common.apis import anthropic, openai
 from hostler_common.config.private_files import write_private
-from hostler_common.errors import RequestError
 from hostler_common.spec.engine_flags import SGLANG
 from hostler_common.spec.flags import Meaning, words_of
-from hostler_node.engines.base import BackendRequest
-from hostler_node.engines.endpoint import HEALTH_BYTES
 from hostler_node.engines.pytorch.server import PyTorchServer, fraction, read_config_file
-
-FEWEST_BYTES_PER_TOKEN = 2  # of a request's body, in nearly any text
-
-
-class _Asked(msgspec.Struct):
-    stream: bool | None = None
-    max_tokens: int = 0
-
-
-class _Counted(msgspec.Struct):
-    input_tokens: int
-
-
-class _Listed(msgspec.Struct):
-    max_model_len: int
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Listed]
 
 
 class Sglang(PyTorchServer):
     """SGLang's own Ollama routes drop tools, images and `format`, so that API is translated for it too."""
 
     program = "sglang"
-    context_refusal = re.compile(
-        rb"supports at most (\d{1,9}) completion tokens"
-        rb"|maximum context length of (\d{1,9}) tokens\. You requested a total of \d+ tokens: (\d{1,9}) "
-    )
-
-    _context = 0  # `start` sets it, if the server tells it.
 
     async def start(self) -> None:
         spec = self.launch.spec
@@ -64,32 +32,14 @@ class Sglang(PyTorchServer):
             }
         )
         flags.append("--sleep-on-idle")  # Its scheduler otherwise spins a whole core while it has no work.
+        flags.append("--enable-cache-report")  # Its usage otherwise leaves out cached tokens.
         flags = await asyncio.to_thread(self._with_key_in_file, flags, process.key, process.folder)
         # Its workers otherwise meet at a port that PyTorch opens on every address.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (process.folder / "rendezvous").as_uri()}
         env = self._environment(meeting)
         # Its /health generates a token.
         await self._start_process(process, [self.program, "serve", *flags], env, "/ready")
-        with suppress(RequestError, ValueError, IndexError):
-            _, listing = await self.endpoints[0].fetch("GET", openai.MODELS, None, HEALTH_BYTES)
-            self._context = msgspec.json.decode(listing, type=_Listing).data[0].max_model_len
-
-    async def lower_max_tokens(self, request: BackendRequest) -> int | None:
-        """It refuses a stream of Anthropic's only after the first event, so the prompt is counted first."""
-        if request.route is not anthropic.MESSAGES or not self._context:
-            return None
-        with suppress(RequestError, ValueError, RecursionError):  # The request itself will show the fault.
-            asked = msgspec.json.decode(request.body, type=_Asked)
-            if (
-                asked.stream
-                and asked.max_tokens + len(request.body) // FEWEST_BYTES_PER_TOKEN > self._context
-            ):
-                _, reply = await self.endpoints[0].fetch(
-                    "POST", anthropic.COUNT_TOKENS.path, request.body, HEALTH_BYTES
-                )
-                room = self._context - msgspec.json.decode(reply, type=_Counted).input_tokens
-                return room if 0 < room < asked.max_tokens else None
-        return None
+        await self._ask_for_context()
 
     def _memory_fraction(self) -> str:
         """Its fraction is of what is free as it starts, and not of the card."""

@@ -19,6 +19,7 @@ class SlotLayout(NamedTuple):
     slots: int
     shared_context: int = 0  # in tokens; 0 if each slot has its own
     continues_replies: bool = True  # It goes on from a last message that is the assistant's.
+    slot_context: int = 0  # The tokens that one request may take.
 
 
 class _Settings(msgspec.Struct):
@@ -39,8 +40,9 @@ async def ask_for_slots(endpoint: Endpoint, flags: Flags) -> SlotLayout | None:
         async with asyncio.timeout(PROBE_SECONDS):
             _, body = await endpoint.fetch("GET", "/props", None, HEALTH_BYTES)
         told = msgspec.json.decode(body, type=_Properties)
-        shared = shared_context(told.total_slots, told.default_generation_settings.n_ctx, flags)
-        return SlotLayout(told.total_slots, shared, not flags.has("--no-prefill-assistant"))
+        of_one_slot = max(told.default_generation_settings.n_ctx, 0)
+        shared = shared_context(told.total_slots, of_one_slot, flags)
+        return SlotLayout(told.total_slots, shared, not flags.has("--no-prefill-assistant"), of_one_slot)
     return None
 
 
@@ -51,4 +53,4 @@ def shared_context(slots: int, of_one_slot: int, flags: Flags) -> int:
         return 0
     if flags.has("--kv-unified-per-slot"):
         return flags.number("--ctx-size") or 0
-    return max(of_one_slot, 0)
+    return of_one_slot

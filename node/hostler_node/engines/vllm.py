@@ -1,7 +1,6 @@
 """vLLM, with the flags of version 0.32."""
 
 import asyncio
-import re
 from dataclasses import replace
 
 from hostler_common.sizes import GB, MB
@@ -17,7 +16,6 @@ UNKNOWN_CPU_CACHE_BYTES = 4 * GB  # for weights that it has yet to fetch
 class Vllm(PyTorchServer):
     program = "vllm"
     dialect = replace(PyTorchServer.dialect, truncation={True: {"truncate_prompt_tokens": -1}})
-    context_refusal = re.compile(rb"tokens=\d+ cannot be greater than max_model_len=(?:\w+=)?(\d{1,9})")
 
     async def start(self) -> None:
         spec = self.launch.spec
@@ -35,6 +33,7 @@ class Vllm(PyTorchServer):
                 "--max-num-seqs": spec.slots,
             }
         )
+        flags.insert(0, "--enable-prompt-tokens-details")  # Its usage otherwise leaves out cached tokens.
         # Its workers otherwise meet on the host's outward address.
         env = {
             **self._environment({}),
@@ -45,6 +44,7 @@ class Vllm(PyTorchServer):
         await self._start_process(
             process, [self.program, "serve", spec.weights.model, *flags], env, "/health"
         )
+        await self._ask_for_context()
 
     def _memory_fraction(self) -> str:
         """One fraction, of each card's total, serves for all its cards."""

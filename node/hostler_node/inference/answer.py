@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import aiohttp
 import msgspec
 
-from hostler_common.apis.base import JSON, NDJSON, SSE, Api
+from hostler_common.apis.base import JSON, NDJSON, SSE, Api, ApiRoute, Task
+from hostler_common.apis.registry import ROUTES
 from hostler_common.errors import UnsupportedRoute
 from hostler_common.rpc.route_pb2 import Reply
 from hostler_common.tasks import in_thread_if_large
-from hostler_node.engines.endpoint import Endpoint
+from hostler_node.engines.refusals import overflow_in
+from hostler_node.inference.context_limit import too_long
 from hostler_node.inference.continuation import Continuation
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.wire.exchange import Exchange
@@ -28,7 +30,10 @@ Resend = Callable[[], Awaitable["Answer"]]
 
 
 class Rewriter(Protocol):
-    stream_type: str | None  # if it is not the backend's
+    # These are the content types of what it makes of a stream and of a body, if they are not the backend's.
+    stream_type: str | None
+    body_type: str | None
+    is_done: bool  # It needs no more of the stream.
 
     def body(self, data: bytes) -> bytes: ...
 
@@ -45,17 +50,18 @@ class Answer:
         exchange: Exchange,
         api: Api,
         lease: BackendLease,
-        endpoint: Endpoint,
+        route: ApiRoute,
         response: aiohttp.ClientResponse,
         limit: int,
         running_counts: str,
     ) -> None:
-        """`running_counts` is the member in which the engine was asked for its counts so far, if any."""
+        """`route` is the engine's. `running_counts` is the member with its counts so far, if any."""
         self.status = response.status
         self._exchange = exchange
         self._api = api
         self._lease = lease
-        self._endpoint = endpoint
+        self.route = route
+        self._endpoint = lease.backend.endpoint_for(route)
         self._response = response
         self._limit = limit
         self._content_type = response.headers.get("Content-Type", JSON)
@@ -83,30 +89,39 @@ class Answer:
         self._continuation = continuation, resend
 
     async def relay(self, rewriter: Rewriter) -> None:
-        if self.is_stream:
+        if self.status >= 400:
+            await self.relay_error()
+        elif self.is_stream:
             await self._relay_stream(rewriter)
         else:
-            await self.relay_body(rewriter.body)
+            await self.relay_body(rewriter.body, rewriter.body_type)
 
-    async def relay_body(self, rewrite: Callable[[bytes], bytes]) -> None:
+    async def relay_body(self, rewrite: Callable[[bytes], bytes], content_type: str | None = None) -> None:
         data = await self._endpoint.read_all(self._response, self._limit)
         self._lease.stay()
         data = await in_thread_if_large(partial(rewrite, data), len(data))
-        await self._exchange.send(data, self._head(self._content_type), end=True)
+        await self._exchange.send(data, self._head(content_type or self._content_type), end=True)
 
-    async def relay_error(self, data: bytes, *, is_translated: bool = False) -> None:
-        request, backend = self._exchange.request, self._lease.backend
+    async def lacks_route(self) -> bool:
+        return self.status == 405 or (self.status == 404 and bool(_NO_SUCH_ROUTE.search(await self.read())))
+
+    async def relay_error(self) -> None:
+        request, backend, data = self._exchange.request, self._lease.backend, await self.read()
+        _, asked = ROUTES[request.infer.path]
         self._lease.stay()
         if fault := backend.own_fault(self.status, data):
             raise fault
-        if self.status == 405 or (self.status == 404 and _NO_SUCH_ROUTE.search(data)):
-            lacking = f"{self._endpoint.program}, which does not serve {request.infer.path}"
+        if await self.lacks_route():
+            lacking = f"{self._endpoint.program}, which does not serve {self.route.path}"
             raise UnsupportedRoute(f"{request.public_id} runs on {lacking}")
-        is_mistake = backend.callers_mistakes.search(data) is not None
-        status = 400 if is_translated and is_mistake and self.status == 500 else self.status
-        reply = Reply(status=status, content_type=JSON, callers_mistake=is_mistake)
+        # OpenAI's clients know each engine's own wording of this for a chat.
+        is_prompt = asked.task in (Task.COMPLETION, None)
+        if (asked is not self.route or not is_prompt) and (overflow := overflow_in(data)):
+            raise too_long(overflow, is_prompt=is_prompt)
+        is_mistake = self.status == 500 and backend.callers_mistakes.search(data)
+        reply = Reply(status=400 if is_mistake else self.status, content_type=JSON)
         self._copy_headers(reply, _RETRY_HEADERS)
-        await self._exchange.send(self._error_body(data), reply, end=True)
+        await self._exchange.send(self._error_body(data, reply.status), reply, end=True)
 
     async def _relay_stream(self, rewriter: Rewriter) -> None:
         exchange, endpoint, response = self._exchange, self._endpoint, self._response
@@ -114,7 +129,7 @@ class Answer:
         complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
         # The head waits for the first line. Until then the master may still move the request.
         head: Reply | None = self._head(rewriter.stream_type or self._content_type)
-        while chunk := await self._read_some():
+        while not rewriter.is_done and (chunk := await self._read_some()):
             if lines := rewriter.feed(chunk):
                 complete = complete or last_event.search(lines) is not None
                 if head is not None:
@@ -122,7 +137,8 @@ class Answer:
                 await exchange.send(lines, head)
                 head = None
         rest = rewriter.finish()
-        if not complete and not last_event.search(rest):
+        # A translator has made sure that the model had finished.
+        if not (complete or rewriter.stream_type or last_event.search(rest)):
             raise endpoint.lost()
         self._lease.stay()
         await exchange.send(rest, head, end=True)
@@ -154,7 +170,7 @@ class Answer:
             if (value := self._response.headers.get(name)) and value.isascii() and value.isprintable():
                 reply.headers[name] = value
 
-    def _error_body(self, data: bytes) -> bytes:
+    def _error_body(self, data: bytes, status: int) -> bytes:
         """Returns a backend's error without secrets, in the shape that the route's clients read."""
         redactor, request = self._endpoint.redactor, self._exchange.request
         error: Any
@@ -162,7 +178,7 @@ class Answer:
             error = redactor.json(msgspec.json.decode(data))
         except (ValueError, RecursionError):
             error = {"detail": redactor.text(data.decode(errors="replace"))[:1000]}
-        error = self._api.engine_error(error, self.status, self._endpoint.program)
+        error = self._api.engine_error(error, status, self._endpoint.program)
         if isinstance(error, dict) and "model" in error:
             error["model"] = request.public_id
         return msgspec.json.encode(error)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -73,6 +74,17 @@ def rewrite_request(
     return _replace(body, members, changes, is_whole=len(members) == count)
 
 
+def with_system_prompt(body: bytes, prompt: str) -> bytes:
+    """Gives a chat a system message, unless it opens with one. A malformed chat is left for the engine."""
+    with suppress(ValueError, LookupError):
+        members = exact_json.members(body)
+        messages = msgspec.json.decode(members["messages"], type=list[msgspec.Raw])
+        if bytes(exact_json.scalar_at(messages[0], ("role",))) not in (b'"system"', b'"developer"'):
+            changed = msgspec.json.encode([{"role": "system", "content": prompt}, *messages])
+            return _replace(body, members, {"messages": changed})
+    return body
+
+
 def _inner_object(members: Mapping[str, msgspec.Raw], key: str) -> dict[str, msgspec.Raw]:
     inner: dict[str, msgspec.Raw] | None = msgspec.json.decode(
         members.get(key, b"null"), type=dict[str, msgspec.Raw] | None
@@ -84,6 +96,8 @@ class ReplyRewriter:
     """Puts the public ID in a reply: a whole body, or an SSE or NDJSON stream cut anywhere."""
 
     stream_type: str | None = None
+    body_type: str | None = None
+    is_done = False
 
     def __init__(self, public_id: str, max_line: int, envelope: str = "") -> None:
         """`envelope` is the member of a stream's events that has a `model` of its own."""

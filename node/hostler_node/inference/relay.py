@@ -8,15 +8,24 @@ from hostler_common.apis import openai
 from hostler_common.apis.base import Api, ApiRoute, Task
 from hostler_common.apis.registry import ROUTES
 from hostler_common.apis.token_meter import RUNNING_TIMINGS, RUNNING_USAGE
-from hostler_common.errors import BackendUnreachable, BadRequest, Phase, UnsupportedRoute
+from hostler_common.errors import (
+    BackendUnreachable,
+    BadRequest,
+    Phase,
+    RequestError,
+    UnsupportedRoute,
+    WrongKindOfModel,
+)
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import BackendRequest
 from hostler_node.engines.registry import ENGINES
 from hostler_node.engines.slots import CONTEXT_IS_FULL
+from hostler_node.inference.amendments import MAX_AMENDMENTS, amended
 from hostler_node.inference.answer import Answer
+from hostler_node.inference.context_limit import caps_that_fit
 from hostler_node.inference.continuation import Continuation
 from hostler_node.inference.images import has_images
-from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
+from hostler_node.inference.model_field import ReplyRewriter, rewrite_request, with_system_prompt
 from hostler_node.inference.token_claims import claim_for
 from hostler_node.models.model import EngineModel
 from hostler_node.scheduling.lease import BackendLease
@@ -24,8 +33,6 @@ from hostler_node.scheduling.queues import Sender
 from hostler_node.scheduling.runner import Runner
 from hostler_node.scheduling.shared_context import TokenClaim
 from hostler_node.wire.exchange import Exchange
-
-MAX_LOWERINGS = 2  # SGLang tells its context first, and the prompt's length only then.
 
 Translator = Callable[["Relay"], Awaitable[None]]
 
@@ -46,15 +53,10 @@ class Relay:
         self.size = len(exchange.body)
 
     async def answer(self, translators: Mapping[Api, Translator]) -> None:
-        if self.api in self.engine.apis:
-            self.check_task()
-            await self.check_images()
-            request = self.clients_request()
-            lease = await self.acquire()
-            with lease:
-                await self.pass_on(lease, request)
-        elif translator := translators.get(self.api):
+        if translator := translators.get(self.api):
             await translator(self)
+        elif self.api in self.engine.apis:
+            await self.answer_untranslated()
         else:
             cause = f"{self.engine.program} has no {self.api.title} routes"
             remedy = f"use {openai.COMPLETIONS.path} or {openai.CHAT.path}"
@@ -62,16 +64,24 @@ class Relay:
                 f"{self.request.public_id} does not serve {self.route.path}: {cause}; {remedy}"
             )
 
-    def check_task(self) -> None:
-        """Raises BadRequest if the model is known to be of the wrong kind for the route."""
-        task, serves = self.route.task, self.model.card.serves
+    async def answer_untranslated(self) -> None:
+        self.check_task()
+        await self.check_images()
+        request = self.clients_request()
+        lease = await self.acquire()
+        with lease:
+            await self.pass_on(lease, request)
+
+    def check_task(self, task: Task | None = None) -> None:
+        """Raises WrongKindOfModel if the model is known to be of the wrong kind for the route."""
+        task, serves = task or self.route.task, self.model.card.serves
         if task and serves.get(task) is False:
             routes = " or ".join(
                 openai.ROUTE_FOR[each].path for each, is_served in serves.items() if is_served
             )
             remedy = f", or {remedies[task]}" if task in (remedies := self.model.card.remedies) else ""
             cause = f"{self.request.public_id} serves {routes}, and not {self.route.path}"
-            raise BadRequest(f"{cause}; name another model{remedy}")
+            raise WrongKindOfModel(f"{cause}; name another model{remedy}")
 
     async def check_images(self) -> None:
         """Raises BadRequest for an image that the model cannot see, which some engines drop in silence."""
@@ -79,19 +89,23 @@ class Relay:
             self.route.task is Task.COMPLETION and self.runner.card_of(self.model).takes_images is False
         )
         if is_blind and await in_thread_if_large(partial(has_images, self.exchange.body), self.size):
+            self.require_vision()
+
+    def require_vision(self) -> None:
+        if self.runner.card_of(self.model).takes_images is False:
             raise BadRequest(
                 f"{self.request.public_id} takes no images; leave them out, or name a model with vision"
             )
 
-    def clients_request(self) -> BackendRequest:
-        """Returns the client's own route and body, made ready for the backend."""
+    def clients_request(self, body: bytes | None = None) -> BackendRequest:
+        """Returns the client's own route, and its body or a changed one, made ready for the backend."""
         exchange, engine = self.exchange, self.engine
         is_renamed = engine.model_name(self.model.backend) != self.request.public_id
         # A server that goes by the name may have other models, so it is always given ours, and ours alone.
         must_name = engine.needs_model_name or (is_renamed and self.infer.names_model)
         request = self.prepared(
             self.route,
-            exchange.body,
+            body or exchange.body,
             must_name=must_name,
             wants_usage=self.infer.may_ask_for_usage,
             wants_running_counts=self.infer.may_add_running_usage,
@@ -111,6 +125,8 @@ class Relay:
         # With the counts in every event, a stream that is cut short is still counted exactly.
         if wants_running_counts and engine.reports_running_usage:
             options |= {"include_usage": True, "continuous_usage_stats": True}
+        if policy.system_prompt and route is openai.CHAT:
+            body = with_system_prompt(body, policy.system_prompt)
         body = rewrite_request(
             body,
             engine.model_name(self.model.backend) if must_name else None,
@@ -120,6 +136,14 @@ class Relay:
             own_fields=own_fields,
         )
         return BackendRequest(route, body, own_fields, wants_running_counts)
+
+    def translated_request(self, route: ApiRoute, body: bytes, *, streams: bool) -> BackendRequest:
+        """Returns a request that a translator has written, made ready for the backend."""
+        return self.prepared(route, body, must_name=True, wants_usage=streams, wants_running_counts=streams)
+
+    def unexpected(self, lease: BackendLease, route: ApiRoute) -> Callable[[bytes], RequestError]:
+        """Returns what makes the error for a reply that a translator cannot read."""
+        return partial(lease.backend.endpoint_for(route).unexpected, 200)
 
     async def acquire(self, *, takes_slot: bool = True) -> BackendLease:
         request, spec = self.request, self.model.backend
@@ -133,18 +157,18 @@ class Relay:
         )
 
     async def pass_on(self, lease: BackendLease, request: BackendRequest) -> None:
-        if self.route.is_json and not self.infer.is_from_admin:
-            request = request._replace(body=lease.backend.without_admin_fields(request.body))
         with await self.send(lease, request) as answer:
-            if answer.status >= 400:
-                await answer.relay_error(await answer.read())
-            else:
-                await answer.relay(ReplyRewriter(self.request.public_id, self.limit, self.api.model_envelope))
+            await answer.relay(self.renamer())
+
+    def renamer(self) -> ReplyRewriter:
+        return ReplyRewriter(self.request.public_id, self.limit, self.api.model_envelope)
 
     async def send(self, lease: BackendLease, request: BackendRequest) -> Answer:
         """Sends a request once its tokens fit. One that others crowd out of the context is sent again."""
+        if self.route.is_json and not self.infer.is_from_admin:
+            request = request._replace(body=lease.backend.without_admin_fields(request.body))
         if lease.context is None:
-            return await self._send_capped(lease, request)
+            return await self._send_amended(lease, request)
         if (claim := lease.tokens) is None:
             assert lease.backend.slot_layout is not None
             takes_images = self.runner.card_of(self.model).takes_images is not False
@@ -153,7 +177,7 @@ class Relay:
             if not (admitted := lease.claim_tokens(claim)).done():
                 with self.exchange.waiting():
                     await self._wait_in_queue(admitted)
-        answer = await self._send_capped(lease, request)
+        answer = await self._send_amended(lease, request)
         if answer.status == 500:
             with answer:
                 is_crowded_out = CONTEXT_IS_FULL.search(await answer.read())
@@ -169,32 +193,36 @@ class Relay:
         self, lease: BackendLease, claim: TokenClaim, next_request: Callable[[], BackendRequest]
     ) -> Answer:
         await self._wait_in_queue(lease.claim_tokens(claim))
-        return await self._send_capped(lease, await in_thread_if_large(next_request, self.size))
+        return await self._send_amended(lease, await in_thread_if_large(next_request, self.size))
 
     async def _wait_in_queue(self, admitted: Awaitable[None]) -> None:
         began = time.monotonic()
         await admitted
         self.exchange.trailer.queue_seconds += time.monotonic() - began
 
-    async def _send_capped(self, lease: BackendLease, request: BackendRequest) -> Answer:
-        """Where the client's API takes `max_tokens` as a cap, it is lowered to what the engine allows."""
-        if not self.route.max_tokens_is_a_cap:
+    async def _send_amended(self, lease: BackendLease, request: BackendRequest) -> Answer:
+        """Sends a request, and again with a change if the engine refuses it over something inessential."""
+        if not self.route.max_tokens_is_a_cap or self.route is request.route is not openai.CHAT:
             return await self._send_once(lease, request)
-        longest = await lease.backend.lower_max_tokens(request)
-        for _ in range(MAX_LOWERINGS):
-            answer = await self._send_once(lease, _with_max_tokens(request, longest))
-            if answer.status != 400:
+        if lease.backend.dialect.cuts_prompts and request.route is openai.CHAT:
+            request = _with_fields(request, **await caps_that_fit(lease.backend, request))
+        for _ in range(MAX_AMENDMENTS):
+            answer = await self._send_once(lease, request)
+            if answer.status not in (400, 422, 500):
                 return answer
             with answer:
-                if (longest := lease.backend.longest_reply(await answer.read())) is None:
-                    return answer
-        return await self._send_once(lease, _with_max_tokens(request, longest))
+                amend = partial(amended, request.body, await answer.read(), request.hints)
+            if (body := await in_thread_if_large(amend, self.size)) is None:
+                return answer
+            request = request._replace(body=body)
+        return await self._send_once(lease, request)
 
     async def _send_once(self, lease: BackendLease, request: BackendRequest) -> Answer:
         backend = lease.backend
         headers = {**self.infer.headers, "X-Request-Id": self.request.request_id}
         if request.route is not self.route:
-            headers.pop("accept", None)  # It is for the API that the client spoke.
+            for name in ("accept", *self.api.request_headers):  # These are for the API that the client spoke.
+                headers.pop(name, None)
         elif not self.route.is_json:
             headers["Content-Type"] = self.infer.content_type
         if backend.slot_layout is not None and request.route.task is Task.COMPLETION:
@@ -210,13 +238,8 @@ class Relay:
             response = await backend.send(request, headers, lambda: lease.share().release)
         except BackendUnreachable as error:
             raise self.runner.report_dead(backend) from error
-        endpoint, is_translated = backend.endpoint_for(request.route), request.route is not self.route
-        running_counts = "" if is_translated else running_counts
-        return Answer(self.exchange, self.api, lease, endpoint, response, self.limit, running_counts)
-
-
-def _with_max_tokens(request: BackendRequest, count: int | None) -> BackendRequest:
-    return request if count is None else _with_fields(request, max_tokens=count)
+        running_counts = running_counts if request.route is self.route else ""
+        return Answer(self.exchange, self.api, lease, request.route, response, self.limit, running_counts)
 
 
 def _with_fields(request: BackendRequest, **fields: object) -> BackendRequest:

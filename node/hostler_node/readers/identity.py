@@ -24,8 +24,8 @@ def identity_parts(
         servers[name] = {key: value for key, value in written.items() if value not in ([], {})}
         if isinstance(command := written.get("command"), str):
             servers[name]["command"] = PureWindowsPath(command).name  # splits on both slashes
-    # Stored identities were made without this part of the identity, so it is there only when it is used.
-    toolsets = {"router_toolsets": digest(spec.tools.toolsets)} if spec.tools.toolsets else {}
+    # Stored identities were made without these parts, so each is there only when it is used.
+    optional = {"router_toolsets": spec.tools.toolsets, "router_system_prompt": spec.policy.system_prompt}
     return {
         "weights": digest(weights_digest),
         "backend_mode": digest(ENGINE_INFO[spec.engine].backend_mode if spec.engine else None),
@@ -34,5 +34,5 @@ def identity_parts(
         "jinja_kwargs": digest(spec.policy.template_kwargs),
         "router_mcp_host": digest(spec.tools.host if servers else None),
         "mcp_servers": digest(servers),
-        **toolsets,
+        **{name: digest(value) for name, value in optional.items() if value},
     }

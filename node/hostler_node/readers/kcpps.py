@@ -100,6 +100,7 @@ class _Settings(BaseModel):
     router_ttl: Duration | None = None
     router_pinned: bool = False
     router_identity: str = ""
+    router_system_prompt: str = ""
     router_jinja_kwargs_precedence: Annotated[Literal["config", "client"], Word] = "config"
 
     @field_validator("router_memory")
@@ -220,6 +221,7 @@ def _spec(
             settings.router_pinned,
             settings.jinja_kwargs,
             client_kwargs_win=settings.router_jinja_kwargs_precedence == "client",
+            system_prompt=settings.router_system_prompt,
         ),
         tools=Tools(
             settings.mcp_enabled,

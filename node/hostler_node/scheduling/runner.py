@@ -202,7 +202,10 @@ class Runner:
         self._scheduler.restarts.forget(spec)
 
     def card_of(self, model: EngineModel) -> ModelCard:
-        return ((backend := self._last_backend_of(model)) and backend.reported_card) or model.card
+        if (backend := self._last_backend_of(model)) is None:
+            return model.card
+        card, context = backend.reported_card or model.card, backend.reported_context
+        return card if context in (0, card.context) else replace(card, context=context)
 
     def slots_of(self, model: EngineModel) -> int | None:
         """Returns how many requests it runs at once, as its engine last said, or else as its settings do."""

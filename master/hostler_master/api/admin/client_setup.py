@@ -1,13 +1,13 @@
 """Tells a key's owner how to set up each kind of client. The command and the dashboard show it. No I/O."""
 
 import json
-import shlex
 from collections.abc import Collection
 from urllib.parse import urlencode
 
 from pydantic import BaseModel
 
 from hostler_common.apis import mcp, openai
+from hostler_master.api.admin.agent_setup import AgentSetup, exports
 
 _CA, _BUNDLE = "~/hostler-ca.pem", "~/hostler-bundle.pem"
 # Where Debian, macOS and Red Hat keep the public authorities, which SSL_CERT_FILE would otherwise replace.
@@ -34,21 +34,37 @@ def trust_steps(ca_pem: str) -> list[SetupStep]:
     return [SetupStep(title=title, text=text) for title, text in steps.items()]
 
 
-def client_settings(url: str, secret: str, rights: Collection[str], model_with_tools: str) -> list[SetupStep]:
-    """Returns the settings for each kind of client that a key with these rights can be used in."""
+def client_settings(
+    url: str,
+    secret: str,
+    rights: Collection[str],
+    model_with_tools: str | None,
+    chat_model: tuple[str, int] | None,
+) -> list[SetupStep]:
+    """Returns the settings for each kind of client that a key with these rights can be used in.
 
-    def exports(**variables: str) -> str:
-        return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-
+    `chat_model` has the ID and the context of the model that coding agents are to use.
+    """
+    mcp_url = f"{url}{mcp.PATH}?{urlencode({'model': model_with_tools or 'MODEL'})}"
     settings = {}
     if "inference" in rights:
         settings["OpenAI clients"] = exports(OPENAI_BASE_URL=url + openai.BASE, OPENAI_API_KEY=secret)
         settings["Anthropic clients"] = exports(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=secret)
         settings["Ollama's Python client"] = exports(OLLAMA_HOST=url, OLLAMA_API_KEY=secret)
     if "tools" in rights:
-        address = f"{url}{mcp.PATH}?{urlencode({'model': model_with_tools})}"
-        server = {"type": "http", "url": address, "headers": {"Authorization": f"Bearer {secret}"}}
+        # Qwen Code and Gemini CLI take `url` for the older transport, and need `httpUrl`.
+        server = {
+            "type": "http",
+            "url": mcp_url,
+            "httpUrl": mcp_url,
+            "headers": {"Authorization": f"Bearer {secret}"},
+        }
         settings["MCP clients"] = json.dumps({"mcpServers": {"hostler": server}})
     if "monitor" in rights:
         settings["the hostler command"] = exports(HOSTLER_URL=url, HOSTLER_ADMIN_TOKEN=secret)
+    if "inference" in rights:
+        has_tools = "tools" in rights and model_with_tools
+        settings |= AgentSetup(
+            url, secret, *(chat_model or ("MODEL", 0)), mcp_url if has_tools else ""
+        ).by_agent()
     return [SetupStep(title=f"For {clients}", text=text) for clients, text in settings.items()]

@@ -14,12 +14,14 @@ from hostler_common.apis.token_estimate import estimate_tokens
 from hostler_common.apis.token_meter import BodyMeter, Tokens, meter_for
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, BadRequest
+from hostler_common.exact_json import first_byte
 from hostler_common.json_depth import require_few_values
 from hostler_common.rpc import route_pb2
 from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.accounts.rate_limiter import Admission
 from hostler_master.api.inference.loads import send_load
+from hostler_master.api.inference.responses import Turn
 from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.dispatch import BACKEND_STATUS, Dispatcher
@@ -46,11 +48,14 @@ class InferenceRoutes:
     status: ClusterStatus
 
     async def serve(self, api: Api, route: ApiRoute, http: HttpRequest) -> None:
-        with self.accounts.admit(http.caller, spends_tokens=True) as admission:
+        with self.accounts.admit(
+            http.caller, spends_tokens=True, only_counts=route.task is None
+        ) as admission:
             job, fields = await self._read_job(api, route, http)
+            turn = await self._begin_turn(api, route, http, job, fields) if route.takes_history else None
             http.watch(self.limits.inference_timeout)
             try:
-                await self._answer(api, route, http, job, fields, admission)
+                await self._answer(api, route, http, job, fields, admission, turn)
             finally:
                 if http.record.attempts and (spent := http.record.attempts[-1].spent) is not None:
                     _note_tokens(job, spent)
@@ -63,6 +68,7 @@ class InferenceRoutes:
         job: Job,
         fields: RequestFields,
         admission: Admission,
+        turn: Turn | None,
     ) -> None:
         if api.only_loads(route, fields):
             sending = send_load(self.dispatcher, self.resolver, job, unloads=api.unloads(route, fields))
@@ -78,7 +84,7 @@ class InferenceRoutes:
             if reply.status >= 400 or is_unpromised:
                 await self._relay_error(http, route, job, node_request, reply)
             else:
-                await _relay(http, api, route, job, node_request, reply, admission)
+                await _relay(http, api, route, job, node_request, reply, admission, turn)
 
     async def _send(self, route: ApiRoute, job: Job) -> tuple[NodeRequest, route_pb2.Reply]:
         """Counts the prompt of a request that is given up while the engine works on it."""
@@ -124,6 +130,17 @@ class InferenceRoutes:
         http.stream_type = api.stream_type if api.streams(route, fields) else None
         return job, fields
 
+    async def _begin_turn(
+        self, api: Api, route: ApiRoute, http: HttpRequest, job: Job, fields: RequestFields
+    ) -> Turn | None:
+        """Gives the job any history that it names. Returns what is to store its reply, if that is wanted."""
+        turn = await Turn.begin(self.accounts.responses, http.caller.owner, fields)
+        if turn.previous is not None:
+            job.body = body = await turn.with_history(http, bytes(job.body), self.limits.inference_bytes)
+            whole = await http.parse(body, lambda body: api.read_request(route, body, JSON), _bound_values)
+            job.conversation = whole.conversation_key()
+        return turn if route.is_stored and first_byte(fields.store) != b"f" else None
+
     async def _relay_error(
         self, http: HttpRequest, route: ApiRoute, job: Job, node_request: NodeRequest, reply: route_pb2.Reply
     ) -> None:
@@ -160,6 +177,7 @@ async def _relay(
     node_request: NodeRequest,
     reply: route_pb2.Reply,
     admission: Admission,
+    turn: Turn | None,
 ) -> None:
     """Relays and meters the reply that the client gets, so that a retry never counts twice."""
     content_type = reply.content_type
@@ -169,9 +187,15 @@ async def _relay(
     before_last = last = b""  # An error is the last event, or has only the stream's end after it.
     try:
         while True:
-            data = await node_request.read()
+            data = await (
+                node_request.read()
+                if is_stream or turn is None
+                else node_request.read_all(http.limits.inference_bytes)
+            )
             is_last = node_request.is_complete
             data = meter.feed(data, end=is_last)
+            if turn is not None:
+                await (turn.keep_if_last(data) if is_stream else turn.keep_body(data))
             if is_stream and data:
                 before_last, last = last, data
             if data.endswith(openai.STREAM_END):

@@ -37,6 +37,7 @@ from hostler_node.engines.koboldcpp.tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import server_flags
+from hostler_node.engines.tokenizers import KoboldTokenizer
 from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
@@ -90,6 +91,7 @@ class KoboldCpp(GgufBackend):
     section = "kobold"
     apis = (*Backend.apis, koboldai.API)
     tool_hosting = _Hosting()
+    tokenizer_type = KoboldTokenizer
     callers_mistakes = re.compile(rb'"type": ?"bad_input"')
     # It has two of Ollama's routes, but they answer only after generating, and without tools or most options.
     dialect = Dialect(
@@ -97,6 +99,8 @@ class KoboldCpp(GgufBackend):
         | {"repeat_penalty": "rep_pen", "repeat_last_n": "rep_pen_range", "typical_p": "typical"},
         json_mode=schema_format(ANY_OBJECT),  # its own demands an array
         cuts_prompts=True,
+        cuts_for_reply=True,
+        prefill={},
         takes_own_fields=True,
         truncation={False: {"truncate": False}},
     )
@@ -130,6 +134,11 @@ class KoboldCpp(GgufBackend):
         env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(process.folder))
         await self._start_process(process, command, env, "/api/extra/version")
         self._generations = generations.Generations(self.endpoints[0])
+
+    async def context_to_cut_at(self) -> int:
+        spec = self.launch.spec
+        given = self.all_flags(spec, self.launch.config).number("--contextsize") or spec.context
+        return given if given > 0 else DEFAULT_CONTEXT
 
     async def stop(self) -> None:
         if self._generations is not None:

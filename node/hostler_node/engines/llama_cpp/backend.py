@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from hostler_common import exact_json
-from hostler_common.apis import openai
+from hostler_common.apis import infill, openai
 from hostler_common.apis.base import ApiRoute, Task
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, ConfigError, Problem, UnknownTool
@@ -25,7 +25,7 @@ from hostler_mcp.definition import ServerConfig
 from hostler_node.devices.listed import DeviceLister
 from hostler_node.engines import answers
 from hostler_node.engines.base import FillVariables
-from hostler_node.engines.dialect import ANY_OBJECT, LLAMA_SAMPLING, Dialect
+from hostler_node.engines.dialect import LLAMA_SERVER
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.gguf.backend import GgufBackend, device_changes, is_told_to_rerank
@@ -35,6 +35,7 @@ from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import chat_flags, draft_type_flags, server_flags
 from hostler_node.engines.llama_cpp.truncation import cut_to_fit
 from hostler_node.engines.slots import ask_for_slots
+from hostler_node.engines.tokenizers import LlamaTokenizer
 from hostler_node.engines.tool_hosting import USE_NODE, ToolHosting
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
@@ -87,12 +88,9 @@ class LlamaServer(GgufBackend):
         rb"|Failed to (load image|parse (messages|tools|tool call arguments))"
         rb"|logits computation|elements must be a string"
     )
-
-    dialect = Dialect(
-        LLAMA_SAMPLING,
-        raw_format="json_schema",
-        json_mode={"type": "json_object", "schema": ANY_OBJECT},  # or older builds allow any value
-    )
+    apis = (*GgufBackend.apis, infill.API)
+    dialect = LLAMA_SERVER
+    tokenizer_type = LlamaTokenizer
 
     _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
 
@@ -116,7 +114,7 @@ class LlamaServer(GgufBackend):
             await self._start_server(program, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
             given = Flags([*LLAMA_CPP.parse(commands[0]), *self.all_flags(spec, launch.config)])
-            self.slot_layout = await ask_for_slots(self.endpoints[0], given)
+            self.adopt_slots(await ask_for_slots(self.endpoints[0], given))
 
     async def _start_server(self, program: Path, flags: list[str], *, takes_socket: bool) -> None:
         options = self.launch.config.llama
@@ -200,12 +198,11 @@ class LlamaServer(GgufBackend):
     @classmethod
     def card(cls, spec: EngineSpec, config: Config) -> ModelCard:
         header = header_of(spec.weights.model or spec.weights.embedder)
-        card = cls._card(header, spec, config)
-        return replace(
-            card,
-            context=card.context or card.trained_context,
-            serves=_serves(spec.weights, header, cls.all_flags(spec, config)),
-        )
+        card, flags = cls._card(header, spec, config), cls.all_flags(spec, config)
+        context, slots = card.context or card.trained_context, flags.number("--parallel") or 0
+        if slots > 1 and not flags.has("--kv-unified"):  # Each slot then has only its part.
+            context //= slots
+        return replace(card, context=context, serves=_serves(spec.weights, header, flags))
 
     async def with_shorter_inputs(self, body: bytes, error: bytes) -> bytes | None:
         limit = self.launch.config.limits.inference_bytes

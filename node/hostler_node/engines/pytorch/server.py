@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -18,7 +18,7 @@ from hostler_common.sizes import GB
 from hostler_common.spec.engine_flags import syntax_of
 from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
-from hostler_node.engines.dialect import COMMON_SAMPLING, Dialect
+from hostler_node.engines.dialect import COMMON_SAMPLING, CONTINUE_FINAL_MESSAGE, Dialect
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.launch import Allocation
 from hostler_node.engines.openai_server import OpenAiServer
@@ -51,8 +51,8 @@ class PyTorchServer(OpenAiServer):
         COMMON_SAMPLING | {"frequency_penalty": "frequency_penalty", "repeat_penalty": "repetition_penalty"},
         raw_format="response_format",
         is_timed_by_streaming=True,
+        prefill=CONTINUE_FINAL_MESSAGE,
     )
-    context_refusal: ClassVar[re.Pattern[bytes]]  # Its groups are the context and, if known, the prompt.
 
     @classmethod
     def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
@@ -80,8 +80,8 @@ class PyTorchServer(OpenAiServer):
         return ModelCard(
             family=str(shape.get("model_type", ""))[:100],
             format="gguf" if spec.weights.model.lower().endswith(".gguf") else "safetensors",
-            trained_context=number(shape, "max_position_embeddings"),
-            context=max(spec.context, 0),
+            trained_context=(trained := number(shape, "max_position_embeddings")),
+            context=max(spec.context or trained, 0),
             takes_tools=bool(flags.value("--tool-call-parser")) or None,
             thinks=bool(flags.value("--reasoning-parser")) or None,
             serves=tasks_of(spec.weights.model, shape, flags),
@@ -137,11 +137,6 @@ class PyTorchServer(OpenAiServer):
         with suppress(OSError, ValueError):  # The engine may have yet to fetch it.
             return sum(file.stat().st_size for file in cls.weight_files(resolve_path(location, folder)))
         return 0
-
-    def longest_reply(self, error: bytes) -> int | None:
-        found = self.context_refusal.search(error)
-        numbers = [int(group) for group in found.groups() if group] if found else [0]
-        return max(numbers[0] - sum(numbers[1:]), 0) or None
 
     def _allocations(self) -> list[Allocation]:
         """Returns its part of each card that it uses. Without `backend.gpus`, it may be shown more cards."""

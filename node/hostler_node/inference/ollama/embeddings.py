@@ -8,6 +8,7 @@ import msgspec
 
 from hostler_common.apis import ollama
 from hostler_common.errors import RequestError
+from hostler_node.inference.dimensions import unit_vector
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.inference.openai_reply import Usage
@@ -53,9 +54,8 @@ def _unit_vector(given: msgspec.Raw, dimensions: int) -> msgspec.Raw:
     """Cuts and normalizes a vector, and encodes it again at once, as Python's floats are large."""
     vector = _decode_vector(given)
     kept = vector[: dimensions or None]
-    length = hypot(*kept)
     if not kept:
         raise ValueError("an empty vector")
-    if len(kept) == len(vector) and isclose(length, 1, rel_tol=1e-4):
+    if len(kept) == len(vector) and isclose(hypot(*kept), 1, rel_tol=1e-4):
         return given
-    return msgspec.Raw(msgspec.json.encode([value / (length or 1) for value in kept]))
+    return msgspec.Raw(msgspec.json.encode(unit_vector(kept)))

@@ -57,15 +57,8 @@ def sampling_fields(options: Options, names: Mapping[str, str], card: ModelCard)
     return {names[name]: value for name, value in given.items()}
 
 
-def check_loading_options(options: Options, card: ModelCard) -> None:
+def check_loading_options(options: Options) -> None:
     """Refuses options for which Ollama would reload the model, as a shared model follows its file."""
     for name, default in _LOADING_DEFAULTS.items():
         if getattr(options, name) not in (None, default):
             raise BadRequest(f"options.{name} cannot change how a shared model is loaded; leave it out")
-    # Clients copy the trained length from `model_info`, to mean all that there is.
-    wanted = 0 if options.num_ctx == card.trained_context else options.num_ctx or 0
-    if 0 < card.context < min(wanted, card.trained_context or wanted):
-        raise BadRequest(
-            f"options.num_ctx is more than the {card.context} tokens that this model is served with; "
-            "lower it, or ask an admin to raise the model's context"
-        )

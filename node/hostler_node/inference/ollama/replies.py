@@ -1,6 +1,6 @@
 """Turns OpenAI's chat and completion replies into Ollama's, whole or as a stream cut anywhere. No I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import made_up_id
 from hostler_node.inference.ollama.requests import Translation
 from hostler_node.inference.ollama.stopwatch import Stopwatch, nanoseconds
-from hostler_node.inference.openai_reply import Logprob, Piece, ReplyParser, Usage
+from hostler_node.inference.openai_reply import Logprob, Piece, ReplyParser
 
 _encode = msgspec.json.Encoder().encode
 
@@ -55,6 +55,8 @@ class Replies:
         `on_counts` is given the engine's counts so far, for which Ollama's stream has no place.
         """
         self.stream_type: str | None = NDJSON if translation.stream else JSON
+        self.body_type: str | None = None
+        self.is_done = False
         self._asked = translation
         self._model = model
         self._stopwatch = stopwatch
@@ -76,9 +78,8 @@ class Replies:
 
     def feed(self, chunk: bytes) -> bytes:
         lines = self._translated(self._parser.feed(chunk))
-        usage = self._usage()
-        if usage.prompt_tokens is not None and usage.completion_tokens is not None:
-            self._on_counts(Tokens(max(usage.prompt_tokens, 0), max(usage.completion_tokens, 0)))
+        if counts := self._parser.counts():
+            self._on_counts(Tokens(counts.prompt, counts.completion))
         return lines
 
     def finish(self) -> bytes:
@@ -92,10 +93,10 @@ class Replies:
             reply = self._reply("", "", None)
         return lines + _encode(reply | self._ending()) + (b"\n" if self._is_streamed else b"")
 
-    def _translated(self, pieces: list[Piece]) -> bytes:
+    def _translated(self, pieces: Iterable[Piece]) -> bytes:
         """Returns the lines to send now, and keeps what the last object will need."""
         lines = b""
-        for text, thinking, logprobs, size in pieces:
+        for text, thinking, logprobs, size, _ in pieces:
             if self._first_token_at is None:
                 self._first_token_at = self._stopwatch.clock()
             for entry in logprobs:
@@ -122,7 +123,7 @@ class Replies:
 
     def _whole_calls(self) -> list[dict[str, Any]]:
         calls: list[dict[str, Any]] = []
-        for call in self._parser.calls.values() if self._asked.asked_route == ollama.CHAT else ():
+        for call in self._parser.calls if self._asked.asked_route == ollama.CHAT else ():
             text, is_cut_short = "".join(call.arguments).strip(), self._parser.finish_reason == "length"
             try:
                 arguments = exact_json.members(text or ("" if is_cut_short else "{}"))
@@ -136,11 +137,6 @@ class Replies:
             calls.append({"id": call.id or made_up_id(len(calls)), "function": function})
         return calls
 
-    def _usage(self) -> Usage:
-        timings = self._parser.timings
-        counted = Usage(timings.cache_n + timings.prompt_n, timings.predicted_n) if timings else Usage()
-        return self._parser.usage or counted
-
     def _ending(self) -> dict[str, Any]:
         """Returns the fields of the last object. The counts come last, where the master looks for them."""
         ending: dict[str, Any] = {
@@ -151,17 +147,17 @@ class Replies:
             ending["context"] = context.pack(
                 [*history, {"role": "assistant", "content": "".join(self._text)}]
             )
-        stopwatch, usage = self._stopwatch, self._usage()
+        stopwatch, counts = self._stopwatch, self._parser.counts()
         first_token_at = self._first_token_at or stopwatch.sent_at
         prompt_seconds, eval_seconds = first_token_at - stopwatch.sent_at, stopwatch.clock() - first_token_at
         if timings := self._parser.timings:
             prompt_seconds = timings.prompt_ms / 1000 or prompt_seconds
             eval_seconds = timings.predicted_ms / 1000 or eval_seconds
         figures = {
-            "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_count": counts.prompt if counts else None,
             # A whole reply without timings does not show it, and any figure would make a false rate.
             "prompt_eval_duration": nanoseconds(prompt_seconds) if timings or self._first_token_at else None,
-            "eval_count": usage.completion_tokens,
+            "eval_count": counts.completion if counts else None,
             "eval_duration": nanoseconds(eval_seconds),
         }
         return ending | stopwatch.durations() | {key: n for key, n in figures.items() if n is not None}

@@ -9,6 +9,7 @@ from hostler_common.apis import ollama, openai
 from hostler_common.apis.base import ApiRoute, RequestFields
 from hostler_common.errors import BadRequest, TooLarge
 from hostler_node.engines.dialect import ANY_OBJECT, Dialect, schema_format
+from hostler_node.inference.chat.request import thinking_switch
 from hostler_node.inference.ollama import context
 from hostler_node.inference.ollama.messages import (
     Message,
@@ -87,6 +88,8 @@ class Translation:
     inputs: int = 0
     dimensions: int = 0
     truncates: bool = False
+    has_suffix: bool = False
+    may_be_cut: bool = True  # It is False if the client counts on more context than the model has.
 
 
 def read_fields(body: bytes) -> RequestFields:
@@ -123,6 +126,7 @@ def _generation(
     translation, fields = _chat(route, asked, card) if isinstance(asked, _Chat) else _generate(route, asked)
     _check(asked, dialect, card)
     translation.stream = asked.stream is not False
+    translation.may_be_cut = not (asked.options and (asked.options.num_ctx or 0) > card.context)
     # Engines parse tool calls better from a whole reply, which is worth more than its times.
     is_timed = dialect.is_timed_by_streaming and "tools" not in fields
     fields["stream"] = translation.engine_streams = translation.stream or is_timed
@@ -157,19 +161,18 @@ def _chat(route: ApiRoute, asked: _Chat, card: ModelCard) -> tuple[Translation, 
 
 
 def _generate(route: ApiRoute, asked: _Generate) -> tuple[Translation, Fields]:
-    if asked.suffix:
-        raise BadRequest(
-            "this model does not support insert; in place of suffix, send a raw prompt with its tokens"
-        )
     if asked.template:
         raise BadRequest("template is not supported, as engines do not read Go's; send a raw prompt")
     prompt = text_in(asked.prompt, "prompt")
-    if asked.raw:
-        for name in ("system", "context", "images", "logprobs"):
+    if asked.raw or asked.suffix:
+        # Editors send a system prompt with a suffix too, and Ollama's templates leave it out.
+        for name in ("context", "images", "logprobs", *(["system"] if asked.raw else [])):
             if getattr(asked, name):
-                raise BadRequest(f"raw mode does not support {name}; leave one of the two out")
+                mode = "raw mode" if asked.raw else "suffix"
+                raise BadRequest(f"{mode} does not support {name}; leave one of the two out")
         # Left out, OpenAI's limit for a completion is 16 tokens.
-        return Translation(route, openai.COMPLETIONS), {"prompt": prompt, "max_tokens": None}
+        fields = {"prompt": prompt, "max_tokens": None} | ({"suffix": asked.suffix} if asked.suffix else {})
+        return Translation(route, openai.COMPLETIONS, has_suffix=bool(asked.suffix)), fields
     earlier = context.unpack(asked.context or [])
     if asked.system:  # many templates take only one, at the start
         rest = [message for message in earlier if message["role"] != "system"]
@@ -180,7 +183,7 @@ def _generate(route: ApiRoute, asked: _Generate) -> tuple[Translation, Fields]:
 
 
 def _embed(route: ApiRoute, asked: _Embed, dialect: Dialect) -> tuple[Translation, Fields]:
-    check_loading_options(asked.options or Options(), ModelCard())
+    check_loading_options(asked.options or Options())
     inputs = [asked.input] if isinstance(asked.input, str) else asked.input
     dimensions, truncates = max(asked.dimensions or 0, 0), asked.truncate is not False
     translation = Translation(
@@ -190,7 +193,7 @@ def _embed(route: ApiRoute, asked: _Embed, dialect: Dialect) -> tuple[Translatio
 
 
 def _check(asked: _Generation, dialect: Dialect, card: ModelCard) -> None:
-    check_loading_options(asked.options or Options(), card)
+    check_loading_options(asked.options or Options())
     if asked.think and card.thinks is False:
         raise BadRequest("this model does not support thinking; leave think out")
     if asked.render_only:
@@ -216,7 +219,7 @@ def _format_fields(asked: _Generation, dialect: Dialect, *, is_raw: bool) -> Fie
 def _thinking_fields(asked: _Generation, card: ModelCard) -> Fields:
     if asked.think is None or card.thinks is False:
         return {}
-    # Templates have two names for the switch, and older engines pass a level only to the template.
-    switch = dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
+    # Older engines pass a level only to the template.
+    switch = thinking_switch(bool(asked.think))
     level = {"reasoning_effort": _LEVELS[asked.think]} if isinstance(asked.think, str) else {}
     return {"chat_template_kwargs": {**switch, **level}, **level}

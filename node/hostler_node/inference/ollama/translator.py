@@ -3,10 +3,13 @@
 import time
 from functools import partial
 
+from hostler_common import exact_json
 from hostler_common.apis import ollama, openai
 from hostler_common.errors import Forbidden
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import Backend, BackendRequest
+from hostler_node.inference.answer import Answer
+from hostler_node.inference.infill.sending import send_infill
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.replies import Replies, empty_reply
 from hostler_node.inference.ollama.requests import Translation, read_fields, translate
@@ -90,11 +93,10 @@ class _Translator:
 
     async def _send_translated(self, lease: BackendLease, translation: Translation) -> None:
         relay, model = self._relay, self._request.public_id
-        unexpected = partial(lease.backend.endpoint_for(translation.route).unexpected, 200)
+        unexpected = relay.unexpected(lease, translation.route)
         amendments = 0
         while True:
-            request = await in_thread_if_large(partial(self._request_for, translation), relay.size)
-            with await relay.send(lease, request) as answer:
+            with await self._send(lease, translation) as answer:
                 if answer.status < 400 and translation.route == openai.EMBEDDINGS:
                     whole = partial(translate_embeddings, translation, model, self._stopwatch, unexpected)
                     return await answer.relay_body(whole)
@@ -110,19 +112,23 @@ class _Translator:
                     return await answer.relay(replies)
                 error = await answer.read()
                 if amendments == MAX_AMENDMENTS or not await self._amend(lease.backend, translation, error):
-                    return await answer.relay_error(error, is_translated=True)
+                    return await answer.relay_error()
             amendments += 1
 
-    def _request_for(self, translation: Translation) -> BackendRequest:
-        request = self._relay.prepared(
-            translation.route,
-            translation.body,
-            must_name=True,
-            wants_usage=translation.engine_streams,
-            wants_running_counts=translation.engine_streams,
+    async def _send(self, lease: BackendLease, translation: Translation) -> Answer:
+        relay = self._relay
+        if translation.has_suffix:
+            fields = exact_json.members(translation.body)
+            return await send_infill(relay, lease, fields.pop("prompt"), fields.pop("suffix"), fields)
+        return await relay.send(
+            lease, await in_thread_if_large(partial(self._request_for, translation), relay.size)
         )
+
+    def _request_for(self, translation: Translation) -> BackendRequest:
+        route, streams = translation.route, translation.engine_streams
+        request = self._relay.translated_request(route, translation.body, streams=streams)
         translation.body = request.body  # so that it is held once
-        return request
+        return request._replace(may_be_cut=translation.may_be_cut)
 
     async def _amend(self, backend: Backend, translation: Translation, error: bytes) -> bool:
         """Changes a refused request as Ollama would, by cutting long inputs."""

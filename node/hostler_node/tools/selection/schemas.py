@@ -4,7 +4,7 @@ A provider refuses a whole request over one tool's schema. So where a rule canno
 schema allows more than the first, and the tool's own server still checks each call.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
@@ -141,6 +141,24 @@ def standard(root: Schema) -> Schema:
         root = Inliner(root).flat_root()
     fixed: Schema = _fixed({**root, "properties": properties(root)})
     return fixed
+
+
+def with_patterns_described(schema: Any, keeps: Callable[[str], object] = lambda pattern: False) -> Any:
+    """Moves each `pattern` that `keeps` rejects into its description, where the model still reads it."""
+    if isinstance(schema, list):
+        return [with_patterns_described(part, keeps) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = dict(schema)
+    for key in moved.keys() & {*_ONE_SCHEMA, *_SCHEMA_LISTS}:
+        moved[key] = with_patterns_described(moved[key], keeps)
+    for key in moved.keys() & _SCHEMA_MAPS:
+        if isinstance(inner := moved[key], dict):
+            moved[key] = {name: with_patterns_described(part, keeps) for name, part in inner.items()}
+    if isinstance(pattern := moved.get("pattern"), str) and not keeps(pattern):
+        del moved["pattern"]
+        moved["description"] = f"{moved.get('description') or ''} It must match /{pattern}/.".lstrip()
+    return moved
 
 
 def _fixed(schema: Any) -> Any:

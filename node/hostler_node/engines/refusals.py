@@ -1,0 +1,52 @@
+"""Recognises the refusals that engines give no code for, by how each words them. No I/O."""
+
+import re
+from typing import NamedTuple
+
+_READ_BYTES = 4096  # An error may go on to quote the whole request.
+
+_OVERFLOWS = [
+    re.compile(wording.replace(b"TOKENS", rb"(?P<tokens>\d{1,9})").replace(b"LIMIT", rb"(?P<limit>\d{1,9})"))
+    for wording in (
+        # llama-server
+        rb"\(TOKENS tokens\) (?:exceeds the available|is larger than the max) context size \(LIMIT",
+        rb"\(TOKENS tokens\) (?:is|are) too large to process[^(]*\(current batch size: LIMIT",
+        # SGLang
+        rb"\(TOKENS tokens\) is longer than the model's context length \(LIMIT",
+        # vLLM and OpenAI
+        rb"Input length \(TOKENS\) exceeds model's maximum context length \(LIMIT",
+        rb"maximum context length is LIMIT tokens(?:\D{0,80}TOKENS (?:input )?tokens)?",
+    )
+]
+_CAP = re.compile(rb"max_(completion_|new_)?tokens|(completion|requested \d+ output) tokens|the completion")
+_NO_ROOM = re.compile(rb"(?i)context|max_model_len|too large|exceed")
+_GRAMMAR = re.compile(rb"(?i)JSON schema conversion failed|failed to parse grammar")
+_HINTS = re.compile(rb"(?i)reasoning|thinking|chat_template_kwargs")
+
+
+class Overflow(NamedTuple):
+    tokens: int
+    limit: int
+
+
+def overflow_in(error: bytes) -> Overflow | None:
+    """Returns the figures of an error that says that the input is longer than the model can take."""
+    for pattern in _OVERFLOWS:
+        if found := pattern.search(error, 0, _READ_BYTES):
+            limit = int(found["limit"])
+            return Overflow(max(int(found["tokens"] or 0), limit + 1), limit)
+    return None
+
+
+def is_about_max_tokens(error: bytes) -> bool:
+    """Returns whether an error says that the context has no room for as long a reply as was allowed."""
+    return all(pattern.search(error, 0, _READ_BYTES) for pattern in (_CAP, _NO_ROOM))
+
+
+def is_about_grammar(error: bytes) -> bool:
+    """Returns whether llama-server could not turn a schema into a grammar."""
+    return _GRAMMAR.search(error, 0, _READ_BYTES) is not None
+
+
+def is_about_thinking(error: bytes) -> bool:
+    return _HINTS.search(error, 0, _READ_BYTES) is not None

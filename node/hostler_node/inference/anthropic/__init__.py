@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, on any engine that can chat."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, on any engine that can chat."""
