@@ -40,12 +40,11 @@ def test_an_agent_finishes_a_task_with_the_printed_settings(master, run, agent):
 
 @pytest.mark.parametrize("agent", COMMANDS)
 def test_an_agent_stops_at_a_spent_daily_limit_and_says_why(master, run, agent):
+    """Aider shows the cause at once, and retries for a minute."""
     key = settings_of(master, f"spent {agent}", tokens_per_day=1)
     master.chat("coder", key=key["key"]).raise_for_status()
-    result, _ = run(agent, key["settings"], seconds=100)
-    assert "tokens_per_day" in " ".join(result.stdout.split()) or "Quota exceeded" in result.stdout, (
-        result.stdout
-    )
+    result, _ = run(agent, key["settings"], seconds=150 if agent == "Aider" else 45)
+    assert "tokens_per_day" in " ".join(result.stdout.split()), result.stdout
 
 
 @pytest.mark.parametrize("agent", ["Claude Code", "Qwen Code"])

@@ -82,6 +82,6 @@ class RateLimiter:
 def require_tokens_left(caller: Caller, used_today: int, unix_time: float) -> None:
     limit = caller.permissions.tokens_per_day
     if limit and used_today >= limit:
-        # It has no figure and no name, as OpenCode retries an error that has digits such as 500 in it.
+        # It has no figure and no name, as OpenCode retries any error with digits such as 500 in it.
         message = "this key has used its tokens_per_day; more come at 00:00 UTC, or ask an admin to raise it"
         raise QuotaSpent(message, retry_after=DAY - unix_time % DAY)

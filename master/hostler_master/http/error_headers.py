@@ -1,20 +1,28 @@
-"""The headers that go with each kind of error. The body is in the shape of the client's API."""
+"""The status and the headers that go with each kind of error. The body has the shape of the client's API."""
 
+import re
 from math import ceil
 
 from hostler_common.errors import Downloading, MethodNotAllowed, OverLimit, QuotaSpent, RequestError
 
 RETRY_AFTER_SECONDS = 2
+# These agents retry any 429 or hide its message, whatever its headers say. A 400 they show, and stop at.
+_HIDES_A_429 = re.compile(rb"(?i)codex|opencode|qwencode")
+
+
+def error_status(error: RequestError, user_agent: bytes) -> int:
+    return 400 if isinstance(error, QuotaSpent) and _HIDES_A_429.match(user_agent) else error.status
 
 
 def error_headers(error: RequestError) -> list[tuple[bytes, bytes]]:
     if isinstance(error, MethodNotAllowed):
         return [(b"allow", error.allow.encode())]
     if isinstance(error, QuotaSpent):
-        # Agents sleep through any Retry-After, and show no cause. The SDKs obey the first of these, and
-        # the second makes a client that retries every 429 use up its attempts at once.
-        reset = (b"x-ratelimit-reset-tokens", b"%ds" % ceil(error.retry_after))
-        return [(b"x-should-retry", b"false"), (b"retry-after-ms", b"500"), reset]
+        # Clients sleep through any Retry-After, however long, and show no cause.
+        return [
+            (b"x-should-retry", b"false"),
+            (b"x-ratelimit-reset-tokens", b"%ds" % ceil(error.retry_after)),
+        ]
     if isinstance(error, OverLimit | Downloading):
         return [(b"retry-after", b"%d" % max(ceil(error.retry_after), 1))]
     return {

@@ -35,7 +35,7 @@ from hostler_common.lines import EDGE_BYTES
 from hostler_common.rpc.body_budget import BodyBudget, HeldBody
 from hostler_common.tasks import in_thread_if_large
 from hostler_master.accounts.caller import ANONYMOUS, Caller
-from hostler_master.http.error_headers import error_headers
+from hostler_master.http.error_headers import error_headers, error_status
 from hostler_master.http.slow_requests import SlowRequests
 from hostler_master.routing.record import CLIENT_LEFT, RequestRecord, message_of
 
@@ -230,7 +230,8 @@ class HttpRequest:
         if self.status:
             await self.end_with_error(error.status, body)
         else:
-            await self.respond(error.status, body, headers=error_headers(error))
+            status = error_status(error, self.headers.get(b"user-agent", b""))
+            await self.respond(status, body, headers=error_headers(error))
 
     async def end_with_error(self, status: int, body: bytes) -> None:
         """Ends a stream with an error event. Any other reply is left unfinished, so its connection drops."""
