@@ -47,6 +47,56 @@ def ollama_stream(model):
     return Request("/api/chat", body, "inference", b"neigh", CHUNKS)
 
 
+def translated_stream(path, model):
+    """Each event has its own number, and Responses repeats the whole text in several."""
+    asked = {"messages": [{"role": "user", "content": "Say something."}], "max_tokens": CHUNKS}
+    if path == "/v1/responses":
+        asked = {"input": "Say something.", "max_output_tokens": CHUNKS, "store": False}
+    body = json.dumps({"model": model, "stream": True, **asked}).encode()
+    return Request(path, body, "inference", b'"neigh%d"' % (CHUNKS - 1))
+
+
+def agent_request(path, model, size, **extra):
+    """An agent's turn: 30 tools, and then calls whose results are this project's own source, up to `size`."""
+    source = "".join(file.read_text() for file in sorted(Path(__file__).parents[1].glob("node/**/*.py")))
+    pieces = (source[start : start + 1500] for start in range(0, len(source), 1500))
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in ("path", "url", "text")}}
+    functions = [{"name": f"tool_{number}", "description": next(pieces)} for number in range(30)]
+    turns, is_responses = [{"role": "user", "content": "Fix the bug."}], path == "/v1/responses"
+    if is_responses:
+        tools = [{"type": "function", **each, "parameters": schema} for each in functions]
+    elif path == "/v1/messages":
+        tools = [{**each, "input_schema": schema} for each in functions]
+    else:
+        tools = [{"type": "function", "function": {**each, "parameters": schema}} for each in functions]
+    cap = "max_output_tokens" if is_responses else "max_tokens"
+    asked = {"model": model, "stream": True, cap: 1, "pace": 0, "tools": tools, **extra}
+    asked["input" if is_responses else "messages"] = turns
+    while len(body := json.dumps(asked, ensure_ascii=False).encode()) < size:
+        turns += _tool_turn(path, f"call_{len(turns)}", {"path": "a/b.py"}, next(pieces))
+    return Request(path, body, "inference", b'"delta":"neigh0"' if is_responses else b'"neigh0"')
+
+
+def _tool_turn(path, call_id, arguments, output):
+    call = {"name": "tool_1", "arguments": json.dumps(arguments)}
+    if path == "/v1/responses":
+        result = {"type": "function_call_output", "call_id": call_id, "output": output}
+        return [{"type": "function_call", "call_id": call_id, **call}, result]
+    if path == "/v1/messages":
+        use = {"type": "tool_use", "id": call_id, "name": "tool_1", "input": arguments}
+        result = {
+            "type": "tool_result",
+            "tool_use_id": call_id,
+            "content": [{"type": "text", "text": output}],
+        }
+        return [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    calls = [{"id": call_id, "type": "function", "function": call}]
+    return [
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": call_id, "content": output},
+    ]
+
+
 def tool_call(path):
     body, _ = rpc_request("tools/call", {"name": "tool_3", "arguments": {"text": "neigh"}})
     return Request(path, json.dumps(body).encode(), "admin", b"neigh")

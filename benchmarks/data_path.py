@@ -21,8 +21,14 @@ SIZES = (5, 500)
 CLIENTS = (1, 32)
 CALL, CALL_500, LISTING = "tool call, 5 tools", "tool call, 500 tools", "listing of 500 tools"
 CHAT, LARGE_CHAT, CHUNK = "small chat", "70 kB chat", "streamed chunk"
+AGENT, AGENT_BYTES, AGENT_TARGET_SECONDS = "500 kB agent request", 500_000, 0.010
 DIRECT, HOSTLER = "the backend alone", "Hostler"
 TRANSLATING = "Hostler, translating to Ollama's API"
+AGENT_APIS = {
+    "/v1/messages": "Hostler, translating Messages",
+    "/v1/responses": "Hostler, translating Responses",
+}
+STORING = "Hostler, translating and storing Responses"
 # Hostler's three ways to a tool, by the prefix of the model that uses each.
 TOOL_ROUTERS = {
     "backend": "Hostler, backend's tools",
@@ -36,7 +42,9 @@ TARGETS = [
     (CHAT, HOSTLER, "nginx", (None, None)),
     (CHAT, HOSTLER, "LiteLLM", (None, 1 / 25)),
     (CHUNK, HOSTLER, "nginx", (None, None)),
-    (CHUNK, TRANSLATING, HOSTLER, (2, 2)),
+    (CHUNK, TRANSLATING, HOSTLER, (1.5, 1.5)),
+    *((CHUNK, router, HOSTLER, (1.5, 1.5)) for router in AGENT_APIS.values()),
+    *((AGENT, router, peer, (None, None)) for router in AGENT_APIS.values() for peer in (HOSTLER, "LiteLLM")),
 ]
 # Every pattern and limit of this key is checked, and none is reached.
 LIMITED = {
@@ -51,6 +59,7 @@ INFERENCE = {
     CHAT: clients.chat("chat"),
     LARGE_CHAT: clients.chat("chat", 70_000),
     CHUNK: clients.chat("chat", stream=True, max_tokens=clients.CHUNKS),
+    AGENT: clients.agent_request("/v1/chat/completions", "chat", AGENT_BYTES),
 }
 
 
@@ -100,6 +109,16 @@ def start_hostler(fleet, upstream):
     port, processes = master.url.rpartition(":")[2], (process_of(master), process_of(node))
     lanes = lanes_of(HOSTLER, port, INFERENCE, *processes)
     lanes += lanes_of(TRANSLATING, port, {CHUNK: clients.ollama_stream("chat")}, *processes)
+    for path, router in AGENT_APIS.items():
+        unstored = {"store": False} if "responses" in path else {}
+        works = {
+            CHUNK: clients.translated_stream(path, "chat"),
+            AGENT: clients.agent_request(path, "chat", AGENT_BYTES, **unstored),
+        }
+        lanes += lanes_of(router, port, works, *processes)
+    lanes += lanes_of(
+        STORING, port, {AGENT: clients.agent_request("/v1/responses", "chat", AGENT_BYTES)}, *processes
+    )
     for host, router in TOOL_ROUTERS.items():
         works = tool_work(lambda size, host=host: f"/router/mcp?model={host}-{size}")
         lanes += lanes_of(router, port, works, *processes)
@@ -177,6 +196,9 @@ def print_results(lanes, results):
             ratios = [results[CALL_500, router, n].cpu / results[CALL, router, n].cpu for n in CLIENTS]
             rows.append([CALL_500, router, "5 tools", *(f"{ratio:.2f}" for ratio in ratios)])
     print_table(["ratio of CPU", "router", "to", "1 client", "32 clients"], rows)
+    for router in (each for each in (*AGENT_APIS.values(), STORING) if (AGENT, each, 1) in results):
+        is_met = max(results[AGENT, router, count].cpu for count in CLIENTS) <= AGENT_TARGET_SECONDS
+        print(f"{router}: {AGENT} in {AGENT_TARGET_SECONDS * 1000:.0f} ms, {'met' if is_met else 'missed'}")
 
 
 def verdict(ratio, target):

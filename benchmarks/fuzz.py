@@ -1,6 +1,6 @@
 """Fuzzes one of Hostler's own parsers, guided by coverage. Exits with 1 at a fault, and saves its input.
 
-    python -m benchmarks.fuzz {gguf,envelope,rewriter,translator,config} --minutes 10
+    python -m benchmarks.fuzz {gguf,envelope,rewriter,translator,agent_translator,infill,config} --minutes 10
 
 Needs the `fuzz` extra. To keep a find, add it to tests/fuzz/test_finds.py.
 """

@@ -14,6 +14,8 @@ MAX_JSON_VALUES = 500_000  # Each takes about 100 bytes once it is built, howeve
 _EVERY_BYTE = bytes(range(256))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _STRING = re.compile(rb'"[^"]*"?')
+_ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
+_NOT_MARKS = _EVERY_BYTE.translate(None, b'"[{,')
 _SLICE = 64 * 1024  # no more is copied at once, and between slices a worker thread lets the loop run
 
 
@@ -37,11 +39,17 @@ def count_values(data: bytes | msgspec.Raw, *, with_numbers: bool = True) -> int
 
 def require_few_values(data: bytes | msgspec.Raw, *, with_numbers: bool = True, exempt: int = 0) -> None:
     """Raises TooLarge past MAX_JSON_VALUES. Of its values, `exempt` are never built."""
-    if (
-        len(data) > MAX_JSON_VALUES
-        and count_values(data, with_numbers=with_numbers) - exempt > MAX_JSON_VALUES
-    ):
+    # Each value has a mark of its own, and counting marks inside strings too is ten times as quick.
+    if len(data) <= MAX_JSON_VALUES or _count_marks(data) <= MAX_JSON_VALUES:
+        return
+    if count_values(data, with_numbers=with_numbers) - exempt > MAX_JSON_VALUES:
         raise TooLarge(f"the JSON has over {MAX_JSON_VALUES:,} values; send it in parts")
+
+
+def _count_marks(data: bytes | msgspec.Raw) -> int:
+    view = memoryview(data)
+    slices = (bytes(view[start : start + _SLICE]) for start in range(0, len(view), _SLICE))
+    return sum(len(each.translate(None, _NOT_MARKS)) for each in slices)
 
 
 def _outside_strings(data: bytes | msgspec.Raw, wanted: bytes) -> Iterator[tuple[bytes, int]]:
@@ -51,7 +59,7 @@ def _outside_strings(data: bytes | msgspec.Raw, wanted: bytes) -> Iterator[tuple
     for start in range(0, len(view), _SLICE):
         text = (b"\\" if in_escape else b"") + view[start : start + _SLICE]
         if b"\\" in text:
-            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+            text = _ESCAPED_QUOTE_OR_BACKSLASH.sub(b"", text)
         in_escape = text.endswith(b"\\")
         kept = text.translate(None, unwanted)
         piece = (b'"' if in_string else b"") + kept.replace(b'""', b"")

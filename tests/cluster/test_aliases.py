@@ -88,3 +88,36 @@ def test_a_list_falls_back_from_a_full_queue_and_from_no_replica_but_tools_never
     assert content(master.chat("big")) == "b" and master.try_call("big", "echo").status_code == 503
     master.admin("disable", model="small")
     assert "big has no replica that is up" in master.chat("big").text
+
+
+def test_a_pattern_takes_the_names_that_are_no_models_and_the_longest_wins(fleet):
+    aliases = {"claude-*": "big", "claude-*haiku*": "small", "claude-3": "small"}
+    models = {name: {"router_gpus": 0} for name in ("big", "small", "claude-local")}
+    router = fleet.router("solo", "standalone", models).start(models={"aliases": aliases})
+
+    def served_by(name, key="inference"):
+        reply = router.chat(name, key=key)
+        assert reply.json()["model"] == name
+        return router.record_of(reply)["model"]
+
+    asked = ("claude-opus-5-6", "claude-4-haiku-1", "claude-3", "claude-local")
+    assert list(map(served_by, asked)) == ["big", "small", "small", "claude-local"]
+    assert served_by("claude-local", router.add_key("ann", models=["big"])) == "big"
+    assert router.chat("Claude-opus").status_code == 404
+    assert ids(router) == ["big", "claude-3", "claude-local", "small"]
+    assert router.get("/v1/models/claude-opus", "inference").json()["id"] == "claude-opus"
+
+
+def test_the_next_model_is_tried_if_the_first_lacks_the_route_or_is_of_another_kind(fleet):
+    embedder = {"model_param": "", "embeddingsmodel": fleet.weights("embedder"), "router_gpus": 0}
+    models = {"chats.model.yaml": fleet.chat_only(), "embeds": embedder, "llama": {"router_gpus": 0}}
+    aliases = {"any": ["embeds", "chats", "llama"], "short": ["chats"]}
+    router = fleet.router("solo", "standalone", models).start(models={"aliases": aliases})
+    assert (
+        router.record_of(router.post("/v1/completions", {"model": "any", "prompt": "a"}))["model"] == "llama"
+    )
+    assert router.record_of(router.chat("any"))["model"] == "chats"
+    assert (
+        "does not serve /v1/completions"
+        in router.post("/v1/completions", {"model": "short", "prompt": "a"}).text
+    )

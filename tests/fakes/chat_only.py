@@ -8,6 +8,7 @@ command, finds and calls the MCP tool `whoami`, and reports what that gave. Each
 import json
 import os
 import re
+import sys
 import time
 from itertools import pairwise
 
@@ -29,7 +30,7 @@ def refusal(body):
     roles = [message["role"] for message in body["messages"]]
     if "system" in roles[1:] or not set(roles) <= {"system", "user", "assistant", "tool"}:
         return "System message must be at the beginning."
-    if flag("--alternate") and any(a == b != "tool" for a, b in pairwise(roles)):
+    if "--alternate" in sys.argv and any(a == b != "tool" for a, b in pairwise(roles)):
         return "Conversation roles must alternate user/assistant/user/assistant/..."
     if (asked := body.get("max_tokens") or 0) + PROMPT_TOKENS > CONTEXT:
         return (
@@ -62,7 +63,7 @@ class ChatOnly(Handler):
     def route(self):
         if self.path == "/health":
             return self.reply(200, {})
-        if self.path in ("/v1/messages", "/v1/responses") and flag("--native"):
+        if self.path in ("/v1/messages", "/v1/responses") and "--native" in sys.argv:
             return self.native()
         if self.path != "/v1/chat/completions":
             return self.reply(404, {"detail": "Not Found"})

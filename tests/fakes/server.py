@@ -55,7 +55,7 @@ class Server(Handler):
             return (
                 f"Requested token count exceeds the model's maximum context length of {context} tokens. "
                 f"You requested a total of {asked + PROMPT_TOKENS} tokens: "
-                f"{PROMPT_TOKENS} tokens from the input messages"
+                f"{PROMPT_TOKENS} tokens from the input messages and {asked} tokens for the completion."
             )
         return ""
 

@@ -59,6 +59,46 @@ _CHAT = {
     "logprobs": True,
 }
 _GENERATE = {"prompt": "hi", "system": "s", "context": [23899], "stream": False, "options": _OPTIONS}
+_IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBO"}}
+_FOUND = [_IMAGE, {"type": "tool_reference", "tool_name": "f"}]
+_MESSAGES = {
+    "system": [{"type": "text", "text": "x-anthropic-billing-header: a\nb"}],
+    "messages": [
+        {
+            "role": "user",
+            "content": [{"type": "document", "source": {"type": "text", "data": "d"}, "title": "t"}],
+        },
+        {"role": "system", "content": "s"},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": _FOUND}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}],
+        },
+    ],
+    "tools": [{"name": "f", "input_schema": {}, "defer_loading": True, "input_examples": [{}]}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 9},
+    "stop_sequences": ["ix"],
+}
+_RESPONSES = {
+    "instructions": "i",
+    "input": [
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "t"}]},
+        {"type": "function_call", "call_id": "c", "name": "f", "namespace": "n", "arguments": "{}"},
+        {"type": "custom_tool_call", "call_id": "d", "name": "f", "input": "x"},
+        {"type": "function_call_output", "call_id": "c", "output": "o"},
+        {"type": "tool_search_output", "call_id": "e", "tools": [{"type": "function", "name": "g"}]},
+    ],
+    "tools": [
+        {"type": "namespace", "name": "n", "description": "d", "tools": [{"type": "custom", "name": "f"}]}
+    ],
+    "reasoning": {"summary": "auto", "effort": "low"},
+    "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+    "include": ["message.output_text.logprobs"],
+}
+_FILLED = {"content": "a", "stop": True, "stop_type": "limit", "tokens_evaluated": 1, "tokens_predicted": 1}
 _VECTORS = _lines({"data": [{"embedding": [0.5, 2], "index": 0}], "usage": _USAGE})
 _RESULT = {"content": [], "structuredContent": {}, "_meta": {}, "resultType": "input_required"}
 _SERVERS = {
@@ -146,6 +186,13 @@ SEEDS = {
         (2, _lines({"input": ["a"], "dimensions": 1, "truncate": False}) + _VECTORS),
         (3, _lines({"prompt": "a"}) + _VECTORS),
     ],
+    "agent_translator": [
+        (variant, _lines(request | {"stream": stream}) + reply)
+        for variant, request in ((12, _MESSAGES), (29, _RESPONSES))
+        for stream in (False, True)
+        for reply in (_STREAM, _BODY)
+    ],
+    "infill": [(0, b"data: " + _lines(_FILLED)), (2, _lines(_FILLED)), (7, _STREAM)],
     "config": [
         (0, _lines(_ROUTER)),
         (0, b"server:\n  bind: 0.0.0.0:1\ncluster: &c\n  role: node\n  master: [a, 'b:2']\nlogging: *c\n"),

@@ -4,6 +4,7 @@ An input's first byte picks a variant, such as a route or where a stream is cut.
 """
 
 import json
+import re
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -28,6 +29,8 @@ from hostler_node.engines.gguf.options import GgufOptions
 from hostler_node.engines.llama_cpp.flags import server_flags
 from hostler_node.engines.llama_cpp.memory import buffers
 from hostler_node.engines.registry import ENGINES
+from hostler_node.inference.chat.request import for_engine
+from hostler_node.inference.infill.replies import CompletionShape, InfillShape, TextReply
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request
 from hostler_node.inference.ollama.embeddings import translate_embeddings
 from hostler_node.inference.ollama.replies import Replies
@@ -36,6 +39,7 @@ from hostler_node.inference.ollama.stopwatch import Stopwatch
 from hostler_node.models.card import ModelCard
 from hostler_node.readers.folder import ModelFolder
 from tests.support.apis import route_at
+from tests.support.chat import READERS, fed, reply_to
 
 LIMIT = 1 << 20
 OLLAMA_PATHS = ["/api/chat", "/api/generate", "/api/embed", "/api/embeddings"]
@@ -169,6 +173,39 @@ def translator(variant, data):
         _require_json(Replies(asked, "m", stopwatch, LIMIT, unexpected).body(reply))
 
 
+def agent_translator(variant, data):
+    """The first line is a request to Messages or Responses, and the rest an engine's reply to it."""
+    body, _, reply = data.partition(b"\n")
+    api, dialect = list(READERS)[variant % 2], list(ENGINES.values())[variant // 2 % len(ENGINES)].dialect
+
+    def translated(pieces):
+        with suppress(RequestError):
+            return fed(reply_to(api, body), pieces)
+
+    with suppress(RequestError):
+        if is_too_deep(body):
+            return
+        chat, _ = READERS[api](body, "m")
+        _require_json(for_engine(chat, dialect, ModelCard()).body)
+        whole = translated([reply])
+        assert translated(_pieces(reply, variant // 12 + 1)) == whole
+        for event in re.findall(rb"(?m)^data: (.*)", whole or b"") if chat.stream else filter(None, [whole]):
+            _require_json(event)
+        reply_to(api, body).body(reply)
+
+
+def infill(variant, data):
+    """An engine's reply becomes JSON in either shape."""
+    shape = InfillShape("m") if variant % 2 else CompletionShape({})
+    with suppress(RequestError):
+        reply = TextReply(shape, LIMIT, lambda text: RequestError(""))
+        stream = b"".join([*map(reply.feed, _pieces(data, variant // 2 + 1)), reply.finish()])
+        for event in re.findall(rb"(?m)^data: (\{.*)", stream):
+            _require_json(event)
+    with suppress(RequestError):
+        _require_json(TextReply(shape, LIMIT, lambda text: RequestError("")).body(data))
+
+
 @cache
 def _node_config():
     _file("weights.gguf", b"GGUF")
@@ -200,7 +237,10 @@ def config(variant, data):
             server_flags(model.backend, "", None)
 
 
-TARGETS = {target.__name__: target for target in (gguf, envelope, rewriter, translator, config)}
+TARGETS = {
+    target.__name__: target
+    for target in (gguf, envelope, rewriter, translator, agent_translator, infill, config)
+}
 
 
 def run(target, data):

@@ -4,10 +4,13 @@ import signal
 from concurrent.futures import wait
 
 import pytest
+import sqlalchemy as sql
 
+from hostler_master.store.migrations import create_responses
 from tests.support.load import steady
 from tests.support.processes import Forked, free_port, until
 from tests.support.router import bearer, content
+from tests.support.stored_responses import check_bounds
 
 
 @pytest.fixture
@@ -202,3 +205,29 @@ def test_masters_share_what_is_learned_and_keep_lessons_through_an_outage(fleet,
     assert row["lessons"] == sum(period["calls"] for period in row["periods"]) == 2
     masters[0].http.delete("/router/v1/learning/M", headers=bearer("admin")).raise_for_status()
     until(lambda: masters[1].search("M", "parrot") == [])
+
+
+def test_a_chain_of_responses_goes_on_at_either_master_and_is_refused_while_the_store_is_down(
+    fleet, postgres, masters
+):
+    def ask(master, previous):
+        return master.post("/v1/responses", {"model": "M", "input": "Hi", "previous_response_id": previous})
+
+    fleet.node("a", {"M.model.yaml": fleet.chat_only()})
+    previous = None
+    for master in masters * 5:
+        master.row(public_id="M")
+        previous = ask(master, previous).raise_for_status().json()["id"]
+    assert len(fleet.chats()[-1]["messages"]) == 19
+    postgres.stop()
+    assert (ask(masters[0], None).status_code, ask(masters[0], previous).status_code) == (200, 503)
+    postgres.start()
+
+
+def test_the_bounds_on_stored_responses_hold(postgres, monkeypatch):
+    engine = sql.create_engine(
+        postgres.url.replace("://", "+psycopg://", 1), poolclass=sql.NullPool, client_encoding="utf8"
+    )
+    with engine.begin() as connection:
+        create_responses(connection)
+        check_bounds(connection, monkeypatch)

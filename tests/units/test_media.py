@@ -26,6 +26,9 @@ SHAPES = [
     '{"messages": [{"type": "tool_use", "type": "message", "input": {"image_url": %s}}]}',
     '{"type": "tool_use", "input": [{"image": %s}]}',
     '{"messages": [{"content": [{"input_audio": {"type": "text", "data": %s}}]}]}',
+    '{"tools": [{"url": 1}], "messages": [{"images": [%s]}]}',
+    '{"messages": [{"images": [%s]}], "tools": [{"url": 1}]}',
+    '{"messages": [{"content": [{"source": {"type": "base64", "data": %s}}]}]}',
     '{"messages": [{"content": [{"Image_URL": {"URL": %s}}]}]}',
 ]
 LOCATIONS = ["/etc/a.conf", "file:///a.png", "a.png", "../a", "http://10.0.0.1/a", "HTTP://a"]
@@ -50,6 +53,11 @@ def test_a_long_string_is_judged_as_a_short_one(shape):
         with pytest.raises(BadRequest):
             check(shape, location + "/." * 1000)
     check(shape, f"data:image/jpeg;base64,{JPEG * 1000}")
+
+
+def test_a_copy_of_the_tools_hides_nothing():
+    with pytest.raises(BadRequest):
+        require_inline_media(b'{"messages": [{"image": "/a.png"}], "tools": [{"image": "/a.png"}]}', ())
 
 
 def test_a_long_url_and_long_bare_base64_are_judged_whole():

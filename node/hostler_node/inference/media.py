@@ -7,9 +7,13 @@ differ in where a request may name one, so every object in the body is looked at
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import msgspec
+
 from hostler_common.errors import BadRequest
+from hostler_common.exact_json import first_byte
 
 _LOCATIONS = {
     f"{kind}{ending}" for kind in ("image", "audio", "video") for ending in ("", "s", "_url", "_data")
@@ -20,7 +24,7 @@ _DATA = {"tools", "functions", "arguments", "metadata", "response_format", "json
 _DATA |= {"guided_json", "structured_outputs", "output_config", "output_format", "chat_template_kwargs"}
 
 # The end of any key above. It begins with the quote, as a search for one byte is fast.
-_ENDINGS = (b"image", b"audio", b"video", b"url", b"images", b"audios", b"videos", b"_data")
+_ENDINGS = (b"image", b"audio", b"video", b"url", b"images", b"audios", b"videos", b"_data", b"ource")
 _POSSIBLE_KEY = re.compile(rb'"(?=\s*:)(?i:%s)' % b"|".join(b'(?<=%s")' % ending for ending in _ENDINGS))
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _LONG_BYTES, _MAX_URL_BYTES = 1024, 64 * 1024
@@ -32,6 +36,10 @@ _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]*")
 # Narrower than a URL may be, so that no parser could find another host in it.
 _PLAIN_URL = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d+)?(?:/[!-\[\]-~]*)?")
+
+
+class _Tools(msgspec.Struct):
+    tools: msgspec.Raw = msgspec.Raw()
 
 
 class _Seen(NamedTuple):
@@ -50,7 +58,7 @@ _NOTHING = _Seen([], [], [], False, [])  # Most objects share this one.
 
 def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
     """Raises BadRequest if the body names media by a path, or by a URL on a host that is not allowed."""
-    if not (_POSSIBLE_KEY.search(body) or _ESCAPED_LETTER.search(body)):
+    if not _may_name_media(body):
         return
     try:
         # Every pair is seen, as engines differ in which of a repeated key they take.
@@ -66,6 +74,21 @@ def require_inline_media(body: bytes, allowed_hosts: Collection[str]) -> None:
                 f"{key}: engines here open no file and fetch no URL; send the content as a data: URL, "
                 "or ask an admin to add the URL's host to models.media_hosts on the nodes"
             )
+
+
+def _may_name_media(body: bytes) -> bool:
+    """Searches all but the schemas of the tools, in which every agent has an argument such as `url`."""
+    if _ESCAPED_LETTER.search(body):
+        return True
+    if (found := _POSSIBLE_KEY.search(body)) is None:
+        return False
+    with suppress(ValueError, RecursionError):
+        tools = msgspec.json.decode(body, type=_Tools).tools
+        # If this finds a copy of them, the search goes on through the real ones, and so finds the key again.
+        start = body.find(tools, 0, found.end() + len(tools)) if first_byte(tools) == b"[" else -1
+        if 0 <= start < found.start():
+            return _POSSIBLE_KEY.search(body, start + len(tools)) is not None
+    return True
 
 
 def _without_long_strings(body: bytes) -> bytes:

@@ -3,8 +3,9 @@
 Decoding a text would cost time, and one emoji would make all of it four times as large.
 """
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,14 +17,17 @@ Text = msgspec.Raw
 
 ABSENT = msgspec.Raw()
 _BLANK_LINE = rb"\n\n"
+# msgspec would work out a type such as `list[Block]` anew for each message.
+_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T], place: str) -> T:
     """Raises BadRequest, naming `place`."""
     try:
-        return msgspec.json.decode(data or b"null", type=kind)
+        decoded: T = _decoder(kind).decode(data or b"null")
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"{place} is malformed: {str(error)[-300:]}") from None
+    return decoded
 
 
 def unsupported(what: str, remedy: str = "leave it out") -> BadRequest:
