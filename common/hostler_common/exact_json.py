@@ -10,11 +10,12 @@ import msgspec
 decode = msgspec.json.Decoder(float_hook=Decimal).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
 members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # an object, one level deep
+_BYTES = [bytes([number]) for number in range(256)]  # A slice would cost three times as much.
 
 
 def first_byte(value: msgspec.Raw | None) -> bytes:
     """Returns the byte that tells a value's type, or nothing for a value that was left out."""
-    return bytes(memoryview(value or b"")[:1])
+    return _BYTES[memoryview(value)[0]] if value else b""
 
 
 def scalar_at(value: msgspec.Raw, path: tuple[str, ...]) -> msgspec.Raw:

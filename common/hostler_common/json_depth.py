@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
-from hostler_common.errors import TooLarge
+from hostler_common.errors import BadRequest, TooLarge
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 500_000  # Each takes about 100 bytes once it is built, however few it took as text.
@@ -31,6 +31,15 @@ def is_too_deep(data: bytes) -> bool:
     return False
 
 
+def require_shallow(data: bytes) -> None:
+    if is_too_deep(data):
+        raise too_deep()
+
+
+def too_deep() -> BadRequest:
+    return BadRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
 def count_values(data: bytes | msgspec.Raw, *, with_numbers: bool = True) -> int:
     """Counts strings, objects and arrays. With `with_numbers`, each comma counts too."""
     pieces = _outside_strings(data, b"[{," if with_numbers else b"[{")
@@ -39,8 +48,8 @@ def count_values(data: bytes | msgspec.Raw, *, with_numbers: bool = True) -> int
 
 def require_few_values(data: bytes | msgspec.Raw, *, with_numbers: bool = True, exempt: int = 0) -> None:
     """Raises TooLarge past MAX_JSON_VALUES. Of its values, `exempt` are never built."""
-    # Each value has a mark of its own, and counting marks inside strings too is ten times as quick.
-    if len(data) <= MAX_JSON_VALUES or _count_marks(data) <= MAX_JSON_VALUES:
+    # Two values take at least three bytes. And each has a mark, which is far quicker to count.
+    if len(data) <= MAX_JSON_VALUES * 3 // 2 or _count_marks(data) <= MAX_JSON_VALUES:
         return
     if count_values(data, with_numbers=with_numbers) - exempt > MAX_JSON_VALUES:
         raise TooLarge(f"the JSON has over {MAX_JSON_VALUES:,} values; send it in parts")

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
 import msgspec
 
@@ -34,11 +33,10 @@ from hostler_common.rpc.multiplexer import Stream
 from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of, tool_client
 from hostler_common.rpc.selection import MAX_LEARNED_BYTES
 from hostler_common.spec.hub import Reference
-from hostler_common.tasks import Tasks, in_thread_if_large
+from hostler_common.tasks import Tasks
 from hostler_node.declarations.reconciler import Reconciler
 from hostler_node.downloads.downloads import resolve
 from hostler_node.inference.batch.runner import answer_in_parts
-from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.relay import Relay
 from hostler_node.inference.translators import TRANSLATORS
 from hostler_node.models.model import EngineModel, Model
@@ -221,10 +219,10 @@ class Handler:
         model = self._engine_model_for(request)
         if declarations.is_updating(model.name) and not request.knows_of_update:
             raise _caught_by_rollout(request)
-        relay = Relay(exchange, model, self._runner, self._limits.inference_bytes)
-        if relay.route.is_json:
-            hosts = self._live.config.models.media_hosts
-            await in_thread_if_large(partial(require_inline_media, exchange.body, hosts), len(exchange.body))
+        hosts = self._live.config.models.media_hosts
+        relay = Relay(exchange, model, self._runner, self._limits.inference_bytes, hosts)
+        if relay.route.is_json and not relay.api.is_rewritten:
+            await relay.check_media(exchange.body)
         try:
             if not (request.infer.may_be_batch and await answer_in_parts(relay, TRANSLATORS)):
                 await relay.answer(TRANSLATORS)

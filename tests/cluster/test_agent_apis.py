@@ -213,6 +213,43 @@ def test_token_counts_grow_with_the_prompt_and_have_a_bound_of_their_own(
     assert [status("/v1/messages"), status("/v1/messages")] == [200, 429]
 
 
+@pytest.mark.parametrize("model", ["M", "native"])
+def test_an_image_reaches_the_model_only_as_its_content(master, shared_fleet, model):
+    def statuses(url):
+        block = {"type": "image", "source": {"type": "url", "url": url}}
+        result = {
+            "type": "function_call_output",
+            "call_id": "c",
+            "output": [{"type": "input_image", "image_url": url}],
+        }
+        asked = [
+            ("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}),
+            ("/v1/responses", {"input": [result]}),
+            ("/v1/responses", {"input": "Hi", "audio_url": url}),
+        ]
+        return {master.post(path, {"model": model, **body}).status_code for path, body in asked}
+
+    assert statuses("/etc/hosts") == statuses("http://127.0.0.1:1/a.png") == {400}
+    assert statuses("data:image/png;base64,AAAA") == {200} and "base64,AAAA" in str(shared_fleet.chats()[-2])
+
+
+@pytest.mark.parametrize("model", ["M", "native"])
+@pytest.mark.parametrize("depth", [200, 100_000])
+def test_json_that_is_too_deep_reaches_no_engine(master, model, depth):
+    use = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": "DEEP"}}],
+    }
+    for path, body in (
+        ("/v1/messages", {"messages": [use, *HI]}),
+        ("/v1/messages", {"messages": HI, "tools": [{"name": "f", "input_schema": "DEEP"}]}),
+        ("/v1/responses", {"input": "Hi", "metadata": "DEEP"}),
+    ):
+        text = json.dumps({"model": model, **body}).replace('"DEEP"', "[" * depth + "]" * depth)
+        refused = master.http.post(path, content=text, headers=bearer("inference"))
+        assert refused.status_code == 400 and "128 levels" in refused.text
+
+
 def test_a_models_system_prompt_is_for_chats_that_have_none(master, shared_fleet):
     def opening(path, **body):
         master.post(path, {"model": "pirate", "stream": False, **body}).raise_for_status()

@@ -29,7 +29,9 @@ def reply_to(api, body):
     writer.reply_id = "id_1"
     if api == "responses":
         writer._repeated["created_at"] = 1
-    return ChatReply(chat, writer, 11, LIMIT, lambda text: BackendFailed(text.decode(errors="replace")))
+    return ChatReply(
+        chat, writer, lambda: 11, LIMIT, lambda text: BackendFailed(text.decode(errors="replace"))
+    )
 
 
 def fed(reply, chunks):

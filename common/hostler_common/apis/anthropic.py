@@ -38,6 +38,7 @@ class Anthropic(Api):
     request_id_headers = (*Api.request_id_headers, b"request-id")
     last_event = re.compile(rb'"type": ?"message_stop"|' + Api.last_event.pattern, re.MULTILINE)
     model_envelope = "message"
+    is_rewritten = True
 
     def owns(self, path: str) -> bool:
         return path.startswith(MESSAGES.path)

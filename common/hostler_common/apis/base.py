@@ -10,6 +10,7 @@ import msgspec
 
 from hostler_common.errors import BadRequest, QuotaSpent, RequestError
 from hostler_common.exact_json import first_byte
+from hostler_common.json_depth import too_deep
 
 JSON = "application/json"
 SSE = "text/event-stream"
@@ -142,7 +143,7 @@ class RequestFields(msgspec.Struct):
             return hash(bytes(memoryview(self.prompt)[:_PROMPT_PREFIX_BYTES]))
         try:
             opening = _decode_opening(self.messages or self.input)
-        except ValueError:
+        except (ValueError, RecursionError):
             return None
         contents = []
         for message in (opening.first, opening.second, opening.third):
@@ -169,11 +170,13 @@ class Api:
     last_event: ClassVar[re.Pattern[bytes]] = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
     # An engine ends a stream that has failed with a line like this, and the status stays 200.
     failure_event: ClassVar[re.Pattern[bytes]] = re.compile(
-        rb"^(event: ?(error|response\.failed)\b|error:"
-        rb'|(data: ?| *)\{ ?"(error": ?(?! |null)|object": ?"error"))',
-        re.MULTILINE,
+        rb"(event: ?(error|response\.failed)\b|error:"
+        rb'|(data: ?| *)\{ ?"(error": ?(?! |null)|object": ?"error"))'
     )
     model_envelope: ClassVar[str] = ""  # An event's member that has a `model` of its own.
+    # The node writes each message anew. It checks depth and media in the few parts that it keeps, which is
+    # far quicker than a search of the whole body.
+    is_rewritten: ClassVar[bool] = False
     request_id_headers: ClassVar[Sequence[bytes]] = (b"x-request-id",)
 
     def owns(self, path: str) -> bool:
@@ -184,6 +187,8 @@ class Api:
         """Returns the fields of a request that routing needs. Raises BadRequest."""
         try:
             return _decode_fields(body) if route.is_json else RequestFields()
+        except RecursionError:
+            raise too_deep() from None
         except ValueError as error:
             raise BadRequest(f"the body must be a JSON object that names a model: {error}") from error
 
@@ -204,6 +209,9 @@ class Api:
         )
         kind = error.code if isinstance(error, QuotaSpent) else kind
         return {"error": {"message": error.for_caller, "type": kind, "code": error.code}}
+
+    def has_failure(self, lines: bytes) -> bool:
+        return any(map(self.failure_event.match, lines.split(b"\n")))
 
     def engine_error(self, error: Any, status: int, program: str) -> Any:
         """Returns an engine's decoded error in the shape that this API's clients read."""

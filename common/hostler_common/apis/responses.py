@@ -41,6 +41,7 @@ class Responses(Api):
         rb'"type": ?"response\.(completed|incomplete|failed)"|' + Api.last_event.pattern, re.MULTILINE
     )
     model_envelope = "response"
+    is_rewritten = True
 
     def owns(self, path: str) -> bool:
         return path.startswith(RESPONSES.path)

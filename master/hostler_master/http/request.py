@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
 
@@ -30,7 +30,7 @@ from hostler_common.errors import (
     TooLarge,
     UnsupportedEncoding,
 )
-from hostler_common.json_depth import MAX_JSON_DEPTH, is_too_deep, require_few_values
+from hostler_common.json_depth import require_few_values, require_shallow
 from hostler_common.lines import EDGE_BYTES
 from hostler_common.rpc.body_budget import BodyBudget, HeldBody
 from hostler_common.tasks import in_thread_if_large
@@ -160,10 +160,22 @@ class HttpRequest:
         raise _too_large(limit, setting)
 
     async def parse(
-        self, body: bytes, parser: Callable[[bytes], T], bound: Callable[[bytes], None] = require_few_values
+        self,
+        body: bytes,
+        parser: Callable[[bytes], T],
+        bound: Callable[[bytes], None] = require_few_values,
+        *,
+        checks_depth: bool = True,
     ) -> T:
         """Parses JSON within the limits. `bound` refuses a body that would take too much memory to build."""
-        return await in_thread_if_large(partial(_parse, body, parser, bound), len(body))
+
+        def parse() -> T:
+            if checks_depth:
+                require_shallow(body)
+            bound(body)
+            return parser(body)
+
+        return await in_thread_if_large(parse, len(body))
 
     def watch(self, seconds: float | None = None) -> None:
         """Cancels the current task if the client leaves from now on, or the request runs past `seconds`."""
@@ -303,13 +315,6 @@ def _timing_headers(record: RequestRecord) -> list[tuple[bytes, bytes]]:
 @lru_cache(4096)
 def _header_value(node_id: str) -> bytes:
     return quote(node_id, safe="@:").encode()  # a node ID may have letters outside ASCII
-
-
-def _parse(body: bytes, parser: Callable[[bytes], T], bound: Callable[[bytes], None]) -> T:
-    if is_too_deep(body):
-        raise BadRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
-    bound(body)
-    return parser(body)
 
 
 @lru_cache(64)  # an MCP client sends the same query with every call

@@ -1,7 +1,7 @@
 """Relays one inference request to a model's backend: as it is, or through its API's translator."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 
 from hostler_common.apis import openai
@@ -25,6 +25,7 @@ from hostler_node.inference.answer import Answer
 from hostler_node.inference.context_limit import caps_that_fit
 from hostler_node.inference.continuation import Continuation
 from hostler_node.inference.images import has_images
+from hostler_node.inference.media import require_inline_media
 from hostler_node.inference.model_field import ReplyRewriter, rewrite_request, with_system_prompt
 from hostler_node.inference.token_claims import claim_for
 from hostler_node.models.model import EngineModel
@@ -40,7 +41,9 @@ Translator = Callable[["Relay"], Awaitable[None]]
 class Relay:
     """The steps of one request. `answer` takes them in order, and a translator puts its own between."""
 
-    def __init__(self, exchange: Exchange, model: EngineModel, runner: Runner, limit: int) -> None:
+    def __init__(
+        self, exchange: Exchange, model: EngineModel, runner: Runner, limit: int, media_hosts: Collection[str]
+    ) -> None:
         """`limit` is for a reply's body, and for a line of its stream."""
         self.exchange = exchange
         self.request = exchange.request
@@ -49,6 +52,7 @@ class Relay:
         self.model = model
         self.runner = runner
         self.limit = limit
+        self.media_hosts = media_hosts
         self.engine = ENGINES[model.backend.engine]
         self.size = len(exchange.body)
 
@@ -82,6 +86,9 @@ class Relay:
             remedy = f", or {remedies[task]}" if task in (remedies := self.model.card.remedies) else ""
             cause = f"{self.request.public_id} serves {routes}, and not {self.route.path}"
             raise WrongKindOfModel(f"{cause}; name another model{remedy}")
+
+    async def check_media(self, body: bytes) -> None:
+        await in_thread_if_large(partial(require_inline_media, body, self.media_hosts), len(body))
 
     async def check_images(self) -> None:
         """Raises BadRequest for an image that the model cannot see, which some engines drop in silence."""

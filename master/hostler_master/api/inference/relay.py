@@ -103,7 +103,7 @@ class InferenceRoutes:
         infer.path = route.path
         if route.is_json:  # Its Content-Type is ignored, so that a plain `curl -d` works.
             body = body.removeprefix(BOM_UTF8)
-            fields = await http.parse(body, lambda body: api.read_request(route, body, JSON), _bound_values)
+            fields = await _parse(http, api, route, body)
         else:
             infer.content_type = _header(http, b"content-type") or "application/octet-stream"
             fields = await in_thread_if_large(
@@ -137,8 +137,7 @@ class InferenceRoutes:
         turn = await Turn.begin(self.accounts.responses, http.caller.owner, fields)
         if turn.previous is not None:
             job.body = body = await turn.with_history(http, bytes(job.body), self.limits.inference_bytes)
-            whole = await http.parse(body, lambda body: api.read_request(route, body, JSON), _bound_values)
-            job.conversation = whole.conversation_key()
+            job.conversation = (await _parse(http, api, route, body)).conversation_key()
         return turn if route.is_stored and first_byte(fields.store) != b"f" else None
 
     async def _relay_error(
@@ -212,9 +211,14 @@ async def _relay(
                 return
     finally:
         _note_tokens(job, meter.tokens(bytes(job.body)))
-        if api.failure_event.search(ending := before_last + last):
+        if api.has_failure(ending := before_last + last):
             http.failed_status, http.record.error = BackendFailed.status, BACKEND_STATUS
             http.record.message = f"the backend ended its stream with an error{_error_type(ending)}"
+
+
+async def _parse(http: HttpRequest, api: Api, route: ApiRoute, body: bytes) -> RequestFields:
+    read = partial(api.read_request, route, content_type=JSON)
+    return await http.parse(body, read, _bound_values, checks_depth=not api.is_rewritten)
 
 
 def _header(http: HttpRequest, name: bytes) -> str:

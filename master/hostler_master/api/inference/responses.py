@@ -94,7 +94,10 @@ class Turn:
         return msgspec.json.decode(self.own_input, type=list[msgspec.Raw]) if kind == b"[" else []
 
     def _joined(self, body: bytes, earlier: list[msgspec.Raw]) -> bytes:
-        return msgspec.json.encode({**exact_json.members(body), "input": earlier + self._own_items()})
+        try:
+            return msgspec.json.encode({**exact_json.members(body), "input": earlier + self._own_items()})
+        except (ValueError, RecursionError) as error:
+            raise BadRequest(f"the body must be a JSON object: {error}") from None
 
 
 def stored_response_routes(stored: StoredResponses) -> APIRouter:

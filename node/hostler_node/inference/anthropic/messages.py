@@ -8,6 +8,7 @@ import msgspec
 
 from hostler_common.errors import BadRequest
 from hostler_common.exact_json import first_byte, scalar_at
+from hostler_common.json_depth import require_shallow
 from hostler_node.inference.anthropic.tools import ToolChange, Tools
 from hostler_node.inference.chat.conversation import Conversation, Image, Part
 from hostler_node.inference.chat.text import (
@@ -15,7 +16,6 @@ from hostler_node.inference.chat.text import (
     as_text,
     concatenated,
     decode,
-    is_text,
     text_in,
     unsupported,
 )
@@ -32,7 +32,7 @@ class _Source(msgspec.Struct):
     content: msgspec.Raw = msgspec.Raw()
 
 
-class _Block(msgspec.Struct):
+class _Block(msgspec.Struct, gc=False):
     type: str
     text: msgspec.Raw = msgspec.Raw()
     thinking: msgspec.Raw = msgspec.Raw()
@@ -48,6 +48,9 @@ class _Block(msgspec.Struct):
     title: str | None = None
     context: str | None = None
     citations: msgspec.Raw = msgspec.Raw()
+
+
+_Blocks = list[_Block]
 
 
 class Message(msgspec.Struct):
@@ -69,9 +72,9 @@ def read_conversation(system: msgspec.Raw, messages: list[Message], tools: Tools
 
 
 def _blocks(content: msgspec.Raw, place: str) -> list[_Block]:
-    if first_byte(content) in b"n":
+    if (kind := first_byte(content)) in (b"", b"n"):
         return []
-    return [_Block("text", content)] if is_text(content) else decode(content, list[_Block], place)
+    return [_Block("text", content)] if kind == b'"' else decode(content, _Blocks, place)
 
 
 def _add_instruction(conversation: Conversation, block: _Block, tools: Tools, place: str) -> None:
@@ -104,7 +107,8 @@ def _add_from_assistant(conversation: Conversation, block: _Block, tools: Tools,
         if not (block.id and block.name and first_byte(block.input) == b"{"):
             raise BadRequest(f"a tool_use in {place} must have an id, a name, and an object as its input")
         tools.reveal(block.name)
-        conversation.add_call(block.id, block.name, str(memoryview(block.input), errors="replace"))
+        require_shallow(arguments := bytes(block.input))
+        conversation.add_call(block.id, block.name, arguments.decode(errors="replace"))
     elif block.type != "redacted_thinking":  # Only the model that wrote one can read it.
         raise _unsupported_block(block, place)
 

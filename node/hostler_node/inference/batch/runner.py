@@ -100,7 +100,7 @@ class _BatchRun:
     async def take(self, part: Part, reply: Reply, data: bytes, *, end: bool) -> None:
         """Takes a part's whole body, or some lines of its stream."""
         is_stream = reply.content_type.startswith(SSE)
-        if reply.status != 200 or (is_stream and self.relay.api.failure_event.search(data)):
+        if reply.status != 200 or (is_stream and self.relay.api.has_failure(data)):
             raise _Refused(reply, data)
         self._head = self._head or reply
         if is_stream:
@@ -122,7 +122,9 @@ class _BatchRun:
             exchange = _PartExchange(self, part)
             if part.first_index == 0:
                 exchange.trailer = self._exchange.trailer  # The first part's wait is the request's.
-            await Relay(exchange, relay.model, relay.runner, relay.limit).answer(self._translators)
+            await Relay(exchange, relay.model, relay.runner, relay.limit, relay.media_hosts).answer(
+                self._translators
+            )
 
     async def _finish(self) -> None:
         assert self._head is not None

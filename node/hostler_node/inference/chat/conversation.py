@@ -49,10 +49,9 @@ class Conversation:
         return not self._turns
 
     @property
-    def has_images(self) -> bool:
-        return any(
-            isinstance(part, Image) for turn in self._turns if turn.role == "user" for part in turn.parts
-        )
+    def image_urls(self) -> list[Text]:
+        parts = (part for turn in self._turns if turn.role == "user" for part in turn.parts)
+        return [part.url for part in parts if isinstance(part, Image)]
 
     @property
     def ends_with_assistant(self) -> bool:

@@ -72,7 +72,7 @@ class ChatReply:
         self,
         chat: Chat,
         writer: Writer,
-        estimated_prompt: int,
+        estimate_prompt: Callable[[], int],
         limit: int,
         unexpected: Callable[[bytes], RequestError],
         on_counts: Callable[[Tokens], None] = lambda tokens: None,
@@ -83,7 +83,7 @@ class ChatReply:
         self.is_done = False
         self._chat = chat
         self._writer = writer
-        self._estimated_prompt = estimated_prompt
+        self._estimate_prompt = estimate_prompt
         self._unexpected = unexpected
         self._on_counts = on_counts
         self._parser = ReplyParser(limit, unexpected)
@@ -233,7 +233,7 @@ class ChatReply:
         """Returns the counts so far, and reports them, in case the client leaves."""
         given = self._parser.counts()
         counts = given or Counts(
-            self._estimated_prompt, max(self._pieces, self._characters // BYTES_PER_TOKEN)
+            self._estimate_prompt(), max(self._pieces, self._characters // BYTES_PER_TOKEN)
         )
         self._on_counts(Tokens(counts.prompt, counts.completion, given is None))
         return counts

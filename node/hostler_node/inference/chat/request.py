@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from hostler_common.errors import BadRequest
+from hostler_common.json_depth import require_shallow
 from hostler_node.engines.dialect import Dialect
 from hostler_node.inference.chat.conversation import Conversation
 from hostler_node.inference.chat.text import ABSENT, is_given, unsupported
@@ -38,12 +39,12 @@ class Chat:
     thinking_budget: int = 0
     is_prefilled: bool = False  # The reply goes on from the last message.
     call_ids: Collection[str] = ()  # Earlier calls have these.
-    has_images: bool = False
+    image_urls: Collection[msgspec.Raw] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, conversation: Conversation, fields: dict[str, Any]) -> "Chat":
         messages = conversation.encoded()
-        return cls(messages, fields, call_ids=conversation.call_ids, has_images=conversation.has_images)
+        return cls(messages, fields, call_ids=conversation.call_ids, image_urls=conversation.image_urls)
 
     def offer(self, functions: Collection[Function], choice: ToolChoice, named: str = "") -> None:
         """Sets the tools. If one is named, it alone is sent, as some engines obey no name."""
@@ -53,6 +54,7 @@ class Chat:
             raise BadRequest(f"tool_choice demands {wanted}, which is not in tools; add it")
         if offered:
             encoded = msgspec.json.encode([{"type": "function", "function": each} for each in offered])
+            require_shallow(encoded)
             self.tools, self.tool_choice, self.named_tool = msgspec.Raw(encoded), choice, named
 
 
@@ -66,6 +68,8 @@ def passed_on(
     members: Mapping[str, msgspec.Raw], known: Collection[str], refused: Collection[str]
 ) -> dict[str, Any]:
     """Returns the members that the client's API lacks, which may be the engine's own. Raises BadRequest."""
+    for name in members.keys() - {"messages", "input", "system", "instructions", "tools"}:
+        require_shallow(bytes(members[name]))
     for name in refused:
         if is_given(members.get(name)):
             raise unsupported(name)

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Text = msgspec.Raw
 
 ABSENT = msgspec.Raw()
+_EMPTY = msgspec.Raw(b'""')
 _BLANK_LINE = rb"\n\n"
 # msgspec would work out a type such as `list[Block]` anew for each message.
 _decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
@@ -56,8 +57,8 @@ def as_text(text: str) -> Text:
 
 
 def joined(texts: Sequence[Text], separator: bytes = _BLANK_LINE) -> Text:
-    if len(texts) == 1:
-        return texts[0]
+    if len(texts) < 2:
+        return texts[0] if texts else _EMPTY
     inner = separator.join([memoryview(text)[1:-1] for text in texts if len(text) > 2])
     return msgspec.Raw(b'"%s"' % inner)
 

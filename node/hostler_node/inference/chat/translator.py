@@ -1,7 +1,7 @@
 """Answers a request to Messages or Responses with a chat, or counts the tokens of that chat."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 
@@ -10,6 +10,7 @@ from hostler_common.apis import openai
 from hostler_common.apis.base import Task
 from hostler_common.apis.token_estimate import estimate_tokens
 from hostler_common.errors import Phase
+from hostler_common.json_depth import require_shallow
 from hostler_common.tasks import in_thread_if_large
 from hostler_node.engines.base import BackendRequest
 from hostler_node.inference.chat.reply import ChatReply, Writer
@@ -24,6 +25,8 @@ Reader = Callable[[bytes, str], tuple[Chat, Writer]]
 async def answer(read: Reader, count_fields: dict[str, str], relay: Relay) -> None:
     """`count_fields` are those that the API's reply to a token count has beside the count."""
     if relay.api in relay.engine.native_apis(relay.model.backend):
+        await in_thread_if_large(partial(require_shallow, relay.exchange.body), relay.size)
+        await relay.check_media(relay.exchange.body)
         if relay.route.takes_history:
             relay.exchange.body = await in_thread_if_large(
                 partial(_without_link, relay.exchange.body), relay.size
@@ -36,8 +39,10 @@ async def answer(read: Reader, count_fields: dict[str, str], relay: Relay) -> No
     chat, writer = await in_thread_if_large(partial(read, exchange.body, relay.request.public_id), relay.size)
     exchange.body = b""
     check_for_model(chat, relay.runner.card_of(relay.model))
-    if chat.has_images:
+    await relay.check_media(msgspec.json.encode({"fields": chat.fields, "image_url": chat.image_urls}))
+    if chat.image_urls:
         relay.require_vision()
+    chat.image_urls = ()  # They may keep the client's body in memory.
     lease = await relay.acquire()
     with lease as backend:
         request = await in_thread_if_large(partial(_request_for, relay, lease, chat, only_counts), relay.size)
@@ -47,7 +52,8 @@ async def answer(read: Reader, count_fields: dict[str, str], relay: Relay) -> No
             await exchange.send_json(msgspec.json.encode({**count_fields, "input_tokens": count}))
             return
         with await relay.send(lease, request) as reply:
-            unexpected, estimate = relay.unexpected(lease, openai.CHAT), estimate_tokens(request.body)
+            unexpected = relay.unexpected(lease, openai.CHAT)
+            estimate = cache(partial(estimate_tokens, request.body))
             await reply.relay(
                 ChatReply(chat, writer, estimate, relay.limit, unexpected, exchange.report_spent)
             )
