@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 import threading
 from pathlib import Path
@@ -97,7 +98,7 @@ class Kobold(Handler):
             case "/api/v1/generate":
                 self.reply(200, {"results": [{"text": "".join(self.tokens())}]})
             case "/api/extra/tokencount":
-                self.reply(200, {"value": len(self.body["prompt"].split())})
+                self.reply(200, {"value": len(re.findall(r"\w+|[^\w\s]", self.body["prompt"]))})
             case "/api/extra/generate/stream":
                 ends = [*((token, None) for token in self.tokens()), ("", "stop")]
                 self.stream(event({"token": token, "finish_reason": end}, "message") for token, end in ends)

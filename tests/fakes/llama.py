@@ -28,7 +28,7 @@ if "--list-devices" in sys.argv:
         print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
-from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, flag, listen, load_weights, stage  # noqa: E402
+from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
 
 ready = threading.Event()
 tools = {}
@@ -97,6 +97,18 @@ class Llama(Handler):
                     {"object": "embedding", "index": n, "embedding": [0.25, -0.5]} for n in range(len(inputs))
                 ]
                 self.reply(200, {"model": self.body.get("model"), "object": "list", "data": data})
+            case "/infill", _ if "--spm-infill" not in sys.argv:
+                self.reply(*error(501, "Infill is not supported by this model", "not_supported_error"))
+            case "/infill", is_stream:
+                text = f"between {self.body['input_prefix']} and {self.body['input_suffix']}"
+                last = {"stop": True, "model": self.model, "tokens_predicted": 4, "tokens_evaluated": 7}
+                if is_stream:
+                    self.stream(map(event, ({"content": text, "stop": False}, {"content": "", **last})))
+                else:
+                    self.reply(200, {"content": text, **last})
+            case "/v1/rerank", _ if len(self.raw) > 4096:
+                cause = "is too large to process. increase the physical batch size (current batch size: 512)"
+                self.reply(*error(500, f"input (1502 tokens) {cause}", "server_error"))
             case path, _ if path.startswith("/v1/"):
                 self.reply(200, {"model": self.model, "path": path})
             case _:

@@ -1,6 +1,8 @@
 """Stock clients, through a master and a node, to real llama-server and to real vLLM."""
 
 import json
+import math
+import re
 import sys
 
 import openai
@@ -136,15 +138,58 @@ def test_a_cap_on_tokens_beyond_the_context_is_no_error_where_the_api_allows_it(
     assert json.loads(ollama.text.splitlines()[-1])["prompt_eval_duration"] > 100_000
 
 
-def test_a_404_is_about_the_route_only_if_the_route_is_missing(master, engine):
-    unknown = master.post(
-        "/v1/responses", {"model": "Smol", "input": "Hi", "previous_response_id": "resp_Smol"}
+def test_a_response_goes_on_from_the_last_and_its_prompt_is_read_from_the_cache(client):
+    asked = {"model": "Smol", "max_output_tokens": 3, "temperature": 0}
+    first = client.responses.create(input="word " * 300, **asked)
+    chained = {"input": "Go on.", "previous_response_id": first.id}
+    usage = client.responses.create(**chained, **asked).usage
+    assert usage.input_tokens > first.usage.input_tokens >= usage.input_tokens_details.cached_tokens - 3 > 250
+    assert client.responses.input_tokens.count(model="Smol", **chained).input_tokens == usage.input_tokens
+
+
+def test_messages_calls_a_tool_names_its_stop_sequence_and_goes_on_from_a_prefill(master):
+    def ask(*messages, **fields):
+        asked = {"model": "Smol", "max_tokens": 60, "temperature": 0, "messages": messages, **fields}
+        return master.post("/v1/messages", asked).raise_for_status().json()
+
+    def example(a, b):
+        call = {"type": "tool_use", "id": f"call{a}", "name": "add", "input": {"a": a, "b": b}}
+        question, _, _, answer = worked_example("add", a, b)
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": str(a + b)}
+        return [
+            question,
+            {"role": "assistant", "content": [call]},
+            {"role": "user", "content": [result]},
+            answer,
+        ]
+
+    numbers = {
+        "type": "object",
+        "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}},
+        "required": ["a", "b"],
+    }
+    tools = [{"name": "add", "description": "Adds two numbers.", "input_schema": numbers}]
+    reply = ask(*example(1, 2), *example(5, 9), example(17, 25)[0], tools=tools)
+    assert (reply["stop_reason"], reply["content"][-1]["input"]) == ("tool_use", {"a": 17, "b": 25})
+    reply = ask(*COUNT, {"role": "assistant", "content": "1, 2, 3, 4,"}, stop_sequences=["7"])
+    assert (reply["content"][0]["text"], reply["stop_sequence"]) == (" 5, 6, ", "7")
+
+
+def test_a_prompt_beyond_the_context_says_by_how_much_on_messages(master):
+    reply = master.post(
+        "/v1/messages", {"model": "Smol", "messages": [{"role": "user", "content": "word " * 3000}]}
     )
-    assert unknown.status_code in (400, 404) and "does not serve" not in unknown.text
-    if engine == "vllm":
-        assert "resp_Smol" in unknown.json()["error"]["message"]
-        missing = master.post("/v1/responses/input_tokens", {"model": "Smol", "input": "Hi"})
-        assert missing.status_code == 404 and "does not serve" in missing.text
+    assert reply.status_code == 400 and f"tokens > {CONTEXT} maximum" in reply.json()["error"]["message"]
+
+
+def test_a_model_that_cannot_fill_in_the_middle_says_so_on_every_api(master):
+    for path, body in (
+        ("/infill", {"input_prefix": "a", "input_suffix": "b"}),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}),
+        ("/api/generate", {"prompt": "a", "suffix": "b"}),
+    ):
+        reply = master.post(path, {"model": "Smol", **body})
+        assert reply.status_code == 400 and "does not support insert" in reply.text
 
 
 def test_an_embedding_model_is_listed_as_one_and_answers(master, client, engine):
@@ -156,6 +201,17 @@ def test_an_embedding_model_is_listed_as_one_and_answers(master, client, engine)
     horse, pony, invoice = (row["embedding"] for row in unnamed["data"])
     near, far = (sum(a * b for a, b in zip(horse, other, strict=True)) for other in (pony, invoice))
     assert len(horse) == 384 and near > far + 0.1
+    for encoding in ({}, {"encoding_format": "float"}):  # The SDK asks for base64.
+        short = (
+            client.embeddings.create(model="Mini", input="horse", dimensions=64, **encoding).data[0].embedding
+        )
+        assert short == pytest.approx([value / math.hypot(*horse[:64]) for value in horse[:64]], abs=0.01)
+    for path, body, figure in (
+        ("/v1/embeddings", {"input": "horse", "dimensions": 385}, "384"),
+        ("/v1/embeddings", {"input": "word " * 1500}, "(512|256) maximum"),
+    ):
+        refused = master.post(path, {"model": "Mini", **body})
+        assert refused.status_code == 400 and re.search(figure, refused.text), refused.text
     master.admin("unload", model="Mini").raise_for_status()
 
 

@@ -75,7 +75,7 @@ def test_a_real_server_is_blamed_for_a_freeze_and_not_for_a_sound_or_a_long_prom
         {"Smol": model}, llama=request.getfixturevalue(build), limits={"probe_timeout": 2}
     )
     sound = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]}]
-    assert [router.chat("Smol", messages=sound).status_code for _ in range(3)] == [500] * 3
+    assert [router.chat("Smol", messages=sound).status_code for _ in range(3)] == [400] * 3
     assert router.chat("Smol", messages=[{"role": "user", "content": "word " * 600}], max_tokens=1).is_success
     assert not router.rows(resting=True) and "stopped answering" not in router.log
     server = psutil.Process(router.process.pid).children(recursive=True)[-1]
@@ -163,3 +163,19 @@ def test_every_spelling_of_a_flag_that_is_read_has_one_meaning(build, request):
         assert len({flag.meaning for flag in flags}) == 1, line
         if not re.search("--(help|escape|hf-repo-v|hf-file-v|model-vocoder)", line):  # None bears on text.
             assert len({bool(of_known_engine([flag])) for flag in flags}) == 1, line
+
+
+@pytest.mark.parametrize("pattern", ["[a-z]+", "^a", r"^\p{L}+$"])
+def test_no_pattern_in_a_tool_makes_the_older_build_refuse_a_chat(
+    fleet, provided, weights, old_build, pattern
+):
+    schema = {"type": "object", "properties": {"word": {"type": "string", "pattern": pattern}}}
+    server = fleet.server(tools=[{"name": "spell", "description": "Spells", "inputSchema": schema}])
+    template = str(provided("TEMPLATE", "a chat template that gives SmolLM2 tools"))
+    model = fleet.with_tools(server, model_param=weights, jinjatemplate=template, **SMALL)
+    router = fleet.standalone({"M": model}, llama=old_build)
+    (selected,) = router.admin("tools/select", model="M", query="spell", format="openai").json()["tools"]
+    assert selected["function"]["parameters"]["properties"]["word"].keys() == {"type", "description"}
+    exact = {"type": "function", "function": {"name": "spell", "parameters": schema}}
+    for tool in (selected, exact):
+        assert router.chat("M", tools=[tool], max_tokens=1).status_code == 200

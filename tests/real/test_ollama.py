@@ -293,3 +293,32 @@ def test_a_real_ollama_is_relayed_to_and_guarded(master, real):
     admin = bearer(master.add_key("root", "admin,inference"))
     assert master.post("/api/generate", unload, headers=admin).json()["done_reason"] == "unload"
     until(lambda: "think:latest" not in real.loaded())
+
+
+def test_init_serves_a_real_store_under_its_names_with_its_system_prompt(fleet, provided, weights):
+    ollama = Ollama(fleet, provided("OLLAMA", "Ollama's program"))
+    ollama.create("smollm2:135m", weights[0], "SYSTEM " + "arr " * 100, "PARAMETER num_predict 3")
+    router = fleet.router(
+        "solo", "standalone", llama={"binary_path": str(provided("LLAMA_SERVER", "a llama-server"))}
+    )
+    router.write_config()
+    status, printed = router.command("init", fleet.home / "ollama/.ollama/models")
+    assert status == 0, printed
+    reply = (
+        router.start().post("/api/chat", {"model": "smollm2:135m", "messages": STORY, "stream": False}).json()
+    )
+    assert reply["prompt_eval_count"] > 100 and reply["eval_count"] == 3
+
+
+def test_messages_and_responses_on_a_real_ollama_keep_their_history_and_are_never_cut(fleet, real):
+    router = fleet.standalone({"smol.model.yaml": {"engine": "external", "url": f"{real.url}/v1"}})
+    asked = {"model": "smol", "max_output_tokens": 2, "reasoning": {"effort": "high"}}
+    first = router.post("/v1/responses", asked | {"input": "word " * 100}).json()
+    second = router.post(
+        "/v1/responses", asked | {"input": "Go on.", "previous_response_id": first["id"]}
+    ).json()
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"] > 100
+    refused = router.post(
+        "/v1/messages", {"model": "smol", "messages": [{"role": "user", "content": "word " * 2000}]}
+    )
+    assert refused.status_code == 400 and "1024 maximum" in refused.text

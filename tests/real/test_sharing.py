@@ -69,6 +69,15 @@ def test_streams_of_every_api_outlast_a_full_context(shared_fleet, router):
     assert [record["completion_tokens"] for record in records[:2]] == [280, 280]
 
 
+def test_a_chat_is_answered_beside_a_stream_of_messages_that_asks_for_32000_tokens(router, client):
+    request = {"model": "M", "messages": ask("cat"), "max_tokens": 32000, "stream": True, **ENDLESS}
+    with router.http.stream("POST", "/v1/messages", json=request, headers=bearer("inference")) as long:
+        next(lines := long.iter_lines())
+        assert client.chat.completions.create(model="M", messages=ask("dog"), max_tokens=2).choices
+        router.row(leases=1)
+        assert next(lines)
+
+
 def test_a_chat_is_answered_beside_a_stream_that_may_fill_the_context(router, client):
     request = {"model": "M", "messages": ask("cat"), "max_tokens": 100_000, "stream": True, **ENDLESS}
     with router.http.stream(

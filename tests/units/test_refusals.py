@@ -42,6 +42,14 @@ def test_a_cap_that_has_no_room_is_lifted_once(said):
     assert lifted == b'{"max_tokens":null,"a":1.10}' and amended(lifted, said.encode(), ()) is None
 
 
+def test_a_completion_on_sglang_gets_the_cap_that_there_is_room_for():
+    said = (
+        b"exceeds the model's maximum context length of 512 tokens. You requested a total of 520 tokens: 20 "
+    )
+    said += b"tokens from the input messages and 500 tokens for the completion."
+    assert json.loads(amended(b'{"prompt": "a", "max_tokens": 500}', said, ()))["max_tokens"] == 492
+
+
 def test_a_cap_that_is_wrong_in_another_way_stays():
     assert amended(b'{"max_tokens": 0}', b"max_tokens must be at least 1", ()) is None
 

@@ -291,6 +291,11 @@ def _broken_rules(document: Document) -> Iterator[tuple[str, str]]:
             yield key, f"is only for engine: {' or '.join(engines)}; remove it, or set that engine"
     for name in filter(document.env.__contains__, info.reserved_env):
         yield f"env.{name}", SET_BY_HOSTLER
+    if document.system_prompt and document.native_apis:
+        yield (
+            "system_prompt",
+            "would not reach the APIs in native_apis, which are relayed; remove one of the two",
+        )
     if document.memory and document.gpus != "auto" and document.gpus < 1:
         yield "memory", BESIDE_A_SHARE
     has_weights = True

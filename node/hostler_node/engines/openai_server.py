@@ -19,6 +19,7 @@ from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_common.spec.shards import shards
 from hostler_mcp.definition import EntryError
 from hostler_node.engines.base import Backend, FillVariables
+from hostler_node.engines.dialect import LLAMA_SAMPLING, Dialect
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS
 from hostler_node.models.card import ModelCard
 from hostler_node.sandbox.sandbox import EngineNeeds
@@ -47,6 +48,8 @@ class _Listing(msgspec.Struct):
 
 class OpenAiServer(Backend):
     needs_model_name = True
+    # Most such servers are built on llama.cpp.
+    dialect = Dialect(LLAMA_SAMPLING, takes_dimensions=True, takes_suffix=True)
     callers_mistakes: ClassVar[re.Pattern[bytes]] = re.compile(
         rb'"type": ?"(invalid_request_error|BadRequestError)"|input is not supported'
     )

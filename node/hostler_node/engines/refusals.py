@@ -20,6 +20,10 @@ _OVERFLOWS = [
 ]
 _CAP = re.compile(rb"max_(completion_|new_)?tokens|(completion|requested \d+ output) tokens|the completion")
 _NO_ROOM = re.compile(rb"(?i)context|max_model_len|too large|exceed")
+_SGLANGS_ROOM = re.compile(
+    rb"supports at most (\d{1,9}) completion tokens"
+    rb"|maximum context length of (\d{1,9}) tokens\. You requested a total of \d+ tokens: (\d{1,9}) "
+)
 _GRAMMAR = re.compile(rb"(?i)JSON schema conversion failed|failed to parse grammar")
 _HINTS = re.compile(rb"(?i)reasoning|thinking|chat_template_kwargs")
 
@@ -41,6 +45,13 @@ def overflow_in(error: bytes) -> Overflow | None:
 def is_about_max_tokens(error: bytes) -> bool:
     """Returns whether an error says that the context has no room for as long a reply as was allowed."""
     return all(pattern.search(error, 0, _READ_BYTES) for pattern in (_CAP, _NO_ROOM))
+
+
+def room_in(error: bytes) -> int | None:
+    """Returns the longest reply that such an error says there is room for, if it gives the figures."""
+    found = _SGLANGS_ROOM.search(error, 0, _READ_BYTES)
+    context, *prompt = [int(group) for group in found.groups() if group] if found else [0]
+    return max(context - sum(prompt), 0) or None
 
 
 def is_about_grammar(error: bytes) -> bool:

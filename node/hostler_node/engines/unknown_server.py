@@ -15,7 +15,7 @@ from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_common.spec.flags import Flags
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_node.engines.base import Backend
-from hostler_node.engines.dialect import CONTINUE_FINAL_MESSAGE, LLAMA_SAMPLING, OLLAMA, Dialect
+from hostler_node.engines.dialect import CONTINUE_FINAL_MESSAGE, OLLAMA
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.engines.openai_server import OpenAiServer
 from hostler_node.engines.slots import ask_for_slots
@@ -56,8 +56,6 @@ class UnknownServer(OpenAiServer):
 
     apis: Collection[Api] = (*Backend.apis, koboldai.API, infill.API)
     possible_apis = (ollama.API,)
-    # Most such servers are built on llama.cpp.
-    dialect = Dialect(LLAMA_SAMPLING, takes_dimensions=True, takes_suffix=True)
 
     @classmethod
     def native_apis(cls, spec: EngineSpec) -> Collection[Api]:

@@ -17,8 +17,10 @@ def amended(body: bytes, error: bytes, hints: tuple[str, ...]) -> bytes | None:
     members = exact_json.members(body)
     changes: dict[str, object] = {}
     if refusals.is_about_max_tokens(error):
-        # With no cap, the reply may fill the context, which the engine has just said is less.
-        changes = {key: None for key in CAP_KEYS if exact_json.first_byte(members.get(key)).isdigit()}
+        # With no cap, a chat may fill the context, which the engine has just said is less. A completion on
+        # SGLang must have one.
+        cap = refusals.room_in(error) if "prompt" in members else None
+        changes = {key: cap for key in CAP_KEYS if exact_json.first_byte(members.get(key)).isdigit()}
     if not changes and refusals.is_about_grammar(error):
         changes = _without_patterns(members)
     if changes:

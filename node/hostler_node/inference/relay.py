@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 
-from hostler_common.apis import openai
+from hostler_common.apis import ollama, openai
 from hostler_common.apis.base import Api, ApiRoute, Task
 from hostler_common.apis.registry import ROUTES
 from hostler_common.apis.token_meter import RUNNING_TIMINGS, RUNNING_USAGE
@@ -132,7 +132,7 @@ class Relay:
         # With the counts in every event, a stream that is cut short is still counted exactly.
         if wants_running_counts and engine.reports_running_usage:
             options |= {"include_usage": True, "continuous_usage_stats": True}
-        if policy.system_prompt and route is openai.CHAT:
+        if policy.system_prompt and route in (openai.CHAT, ollama.CHAT):
             body = with_system_prompt(body, policy.system_prompt)
         body = rewrite_request(
             body,
