@@ -225,7 +225,7 @@ def _show_access(url: str, keys: dict[str, str]) -> None:
     _heading("An MCP client's config (add &mode=search to list two tools in place of the catalog)")
     server = {
         "type": "http",
-        "url": f"{url}/router/mcp?model={MODEL}",
+        **dict.fromkeys(("url", "httpUrl"), f"{url}/router/mcp?model={MODEL}"),  # Qwen Code needs the second.
         "headers": {"Authorization": f"Bearer {keys['admin']}"},
     }
     console.print(json.dumps({"mcpServers": {"hostler": server}}, indent=2))

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.netns
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("guides", [["one-host", "agent-tools"], ["team"]], ids="+".join)
+@pytest.mark.parametrize("guides", [["one-host", "agent-tools", "coding-agent"], ["team"]], ids="+".join)
 def test_a_reader_can_follow_the_guide(guides, provided, node_program):
     provided("MODEL", "SmolLM2-135M-Instruct as a GGUF file")
     provided("EMBEDDING_MODEL", "all-MiniLM-L6-v2 as a GGUF file")

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from hostler_common.apis.base import Api, ApiRoute, Task, UsageFormat, message_in, named_event
+from hostler_common.errors import PreviousResponseNotFound, RequestError
 
 RESPONSES = ApiRoute(
     "/v1/responses",
@@ -45,6 +46,13 @@ class Responses(Api):
 
     def owns(self, path: str) -> bool:
         return path.startswith(RESPONSES.path)
+
+    def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
+        details = super().error(error, request_id)["error"]
+        param = "previous_response_id" if isinstance(error, PreviousResponseNotFound) else None
+        return {
+            "error": details | {"param": param} | ({"type": "server_error"} if error.status >= 500 else {})
+        }
 
     def engine_error(self, error: Any, status: int, program: str) -> Any:
         given = error.get("error") if isinstance(error, dict) else None

@@ -16,7 +16,18 @@ NAME_RULE = "a model's name has up to 128 letters, digits and . _ + -, and begin
 MAX_DECLARATIONS = 1000
 
 # A list of what is allowed, so that a key from a later release is refused until it has been considered.
-_HUB_KEYS = ("engine", "weights", "context", "parallel", "gpus", "memory", "ttl", "pinned", "toolsets")
+_HUB_KEYS = (
+    "engine",
+    "weights",
+    "context",
+    "parallel",
+    "gpus",
+    "memory",
+    "ttl",
+    "pinned",
+    "toolsets",
+    "system_prompt",
+)
 
 
 class Version(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ _OVERFLOWS = [
     )
 ]
 _CAP = re.compile(rb"max_(completion_|new_)?tokens|(completion|requested \d+ output) tokens|the completion")
-_NO_ROOM = re.compile(rb"(?i)context|max_model_len|too large|exceed")
+_NO_ROOM = re.compile(rb"(?i)context|max_model_len|too large|exceed(s|ed)")
 _SGLANGS_ROOM = re.compile(
     rb"supports at most (\d{1,9}) completion tokens"
     rb"|maximum context length of (\d{1,9}) tokens\. You requested a total of \d+ tokens: (\d{1,9}) "

@@ -218,8 +218,10 @@ class Keys:
     ) -> IssuedKey:
         response.headers["Cache-Control"] = "no-store"
         holder = Caller(key.name, key.permissions)
-        models = self.status.a_model_with_tools(holder), self.status.a_model_for_agents(holder)
-        settings = client_settings(url, secret, holder.rights, *models)
+        chat_model = self.status.a_model_for_agents(holder)
+        settings = client_settings(
+            url, secret, holder.rights, self.status.a_model_with_tools(holder), chat_model
+        )
         notes = list(self._notes(key.permissions))
         return IssuedKey(
             **self._row(key, overlap_end), key=secret, notes=notes, trust=self.trust, settings=settings
