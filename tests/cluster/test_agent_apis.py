@@ -1,6 +1,7 @@
 """Anthropic's Messages and OpenAI's Responses, with the stock SDKs, on a server that only chats."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -286,4 +287,4 @@ def test_each_agents_settings_name_a_model_that_the_key_may_use_and_its_context(
     settings = master.admin("keys", name="ann", allow=["inference"], models=["K"]).json()["settings"]
     for agent in ("Claude Code", "Codex", "OpenCode", "Qwen Code", "Aider"):
         text = json.dumps([step["text"] for step in settings if agent in step["title"]])
-        assert "2048" in text and "K" in text and "router/mcp" not in text, agent
+        assert "2048" in text and re.search(r"\bK\b", text) and "router/mcp" not in text, agent

@@ -209,6 +209,8 @@ def test_an_embedding_model_is_listed_as_one_and_answers(master, client, engine)
     for path, body, figure in (
         ("/v1/embeddings", {"input": "horse", "dimensions": 385}, "384"),
         ("/v1/embeddings", {"input": "word " * 1500}, "(512|256) maximum"),
+        *[("/v1/rerank", {"query": "a", "documents": ["word " * 1500]}, "(512|256) maximum")]
+        * (engine == "vllm"),
     ):
         refused = master.post(path, {"model": "Mini", **body})
         assert refused.status_code == 400 and re.search(figure, refused.text), refused.text

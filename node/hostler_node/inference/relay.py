@@ -209,7 +209,8 @@ class Relay:
 
     async def _send_amended(self, lease: BackendLease, request: BackendRequest) -> Answer:
         """Sends a request, and again with a change if the engine refuses it over something inessential."""
-        if not self.route.max_tokens_is_a_cap or self.route is request.route is not openai.CHAT:
+        is_chat_or_translated = request.route is openai.CHAT or request.route is not self.route
+        if not (is_chat_or_translated and self.route.max_tokens_is_a_cap):
             return await self._send_once(lease, request)
         if lease.backend.dialect.cuts_prompts and request.route is openai.CHAT:
             request = _with_fields(request, **await caps_that_fit(lease.backend, request))
