@@ -147,7 +147,7 @@ def test_the_python_client_gets_the_format_that_it_asks_for(client):
 def test_the_python_client_is_told_of_a_prompt_that_is_too_long(client):
     import ollama
 
-    with pytest.raises(ollama.ResponseError, match="exceeds the available context size") as refusal:
+    with pytest.raises(ollama.ResponseError, match="tokens > 1024 maximum") as refusal:
         client.generate("smol", "word " * 1100)
     assert refusal.value.status_code == 400
 
