@@ -35,7 +35,8 @@ def test_an_agent_finishes_a_task_with_the_printed_settings(master, run, agent):
     assert result.returncode == 0 and (work / "done.txt").read_text() == "neigh\n", result.stdout
     assert agent == "Aider" or "The tool ran on node a." in result.stdout, result.stdout
     failed = master.listed("requests", key=key["name"], failed=True)
-    assert [each for each in failed if each["path"].startswith("/v1")] == []
+    # An agent may exit while a request of its own, as for a title, still runs.
+    assert [each for each in failed if each["path"].startswith("/v1") and each["status"] != 499] == []
 
 
 @pytest.mark.parametrize("agent", COMMANDS)

@@ -7,7 +7,6 @@ import openai
 import pytest
 
 from tests.support.chat import events_in
-from tests.support.processes import until
 from tests.support.router import KEYS, bearer, chat_body
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -161,21 +160,34 @@ def test_both_sdks_read_the_list_of_models(claude, client):
     assert (listed["K"].display_name, listed["K"].max_input_tokens) == ("K", 2048)
 
 
-def test_a_stream_that_breaks_ends_with_each_apis_error_event(fleet):
+def broken_stream(fleet, path):
+    """The server dies once the client has its text."""
     router = fleet.standalone({"M.model.yaml": fleet.chat_only()})
-    asked = {"model": "M", "stream": True, "reply": {"text": "Hello", "die": True}}
-    created, *_, last_delta, error, failed = events_in(
-        router.post("/v1/responses", asked | {"input": "Hi"}).content
-    )
+    asked = {
+        "model": "M",
+        "stream": True,
+        "reply": {"text": "Hello", "gate": "die", "die": True},
+        **BODIES[path],
+    }
+    received = b""
+    with router.http.stream("POST", path, json=asked, headers=bearer("inference")) as reply:
+        for chunk in reply.iter_bytes():
+            received += chunk
+            if b"Hello" in received:
+                fleet.open("die")
+    return received
+
+
+def test_a_stream_of_responses_that_breaks_ends_with_an_error_and_a_failed_response(fleet):
+    created, *_, delta, error, failed = events_in(broken_stream(fleet, "/v1/responses"))
     assert (error["type"], error["code"]) == ("error", "backend_error") and error["message"]
-    assert [error["sequence_number"], failed["sequence_number"]] == [
-        last_delta["sequence_number"] + n for n in (1, 2)
-    ]
+    assert [each["sequence_number"] - delta["sequence_number"] for each in (error, failed)] == [1, 2]
     assert (failed["type"], failed["response"]["id"]) == ("response.failed", created["response"]["id"])
-    broken = until(
-        lambda: (reply := router.post("/v1/messages", asked | {"messages": HI})).is_success and reply
-    )
-    assert "event: error" in broken.text and events_in(broken.content)[-1]["error"]["type"] == "api_error"
+
+
+def test_a_stream_of_messages_that_breaks_ends_with_an_error_event(fleet):
+    stream = broken_stream(fleet, "/v1/messages")
+    assert b"event: error" in stream and events_in(stream)[-1]["error"]["type"] == "api_error"
 
 
 def test_a_client_that_leaves_stops_the_engine_and_pays_for_its_prompt(master, shared_fleet):
