@@ -103,12 +103,14 @@ def init(
     """Write a config with fresh keys, and a .kcpps for each GGUF. Overwrites nothing."""
     from hostler_cli.invitation import invitation
     from hostler_cli.starter import write_config
-    from hostler_cli.starter_models import aliases_for, write_models
+    from hostler_cli.starter_models import write_models
+    from hostler_cli.starter_ollama import read_store
     from hostler_common.config import router_files
 
     if plain_http and not master:
         raise BadRequest("--plain-http goes with --master; without that, the router listens on loopback")
-    print(write_config(config, is_master=master, plain_http=plain_http, aliases=aliases_for(models)))
+    ollama = read_store(models)
+    print(write_config(config, is_master=master, plain_http=plain_http, aliases=ollama.aliases))
     settings = _load(config).require_config()
     router_files.record(settings)
     if master and settings.cluster.role != "master":
@@ -120,7 +122,7 @@ def init(
         from hostler_common.config.private_ca import open_authority
 
         print(f"wrote {settings.ca_file}, an authority for {', '.join(open_authority(settings).names)}")
-    for line in write_models(settings, models) if settings.hosts_models or models else ():
+    for line in write_models(settings, models, ollama) if settings.hosts_models or models else ():
         print(escape_controls(line))
     if not master:
         print(f"Next: hostler check --config {config}, then hostler serve --config {config}")

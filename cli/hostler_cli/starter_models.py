@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler_cli.starter import create_file
 from hostler_cli.starter_context import ContextChooser
-from hostler_cli.starter_ollama import OllamaModel, find_store, read_store
+from hostler_cli.starter_ollama import OllamaModel, OllamaStore
 from hostler_common.config.settings import Config
 from hostler_common.spec.file_choice import MAX_CHOICES, closeness, quant_of
 from hostler_common.spec.gguf import Header, Purpose, read_header
@@ -19,23 +19,14 @@ from hostler_common.spec.shards import all_shards, shards, without_shard_number
 EMBEDDING_CONTEXT = 8192
 
 
-def aliases_for(weights_dir: Path | None) -> dict[str, str]:
-    """Returns the model for each name in an Ollama store that no file can have."""
-    store = weights_dir and find_store(weights_dir.absolute())
-    models = read_store(store, []) if store else []
-    return {model.name: model.model_id for model in models if model.name != model.model_id}
-
-
-def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
+def write_models(config: Config, weights_dir: Path | None, ollama: OllamaStore) -> Iterator[str]:
     """Yields a line for each file that is written, kept or left out."""
     config.models.config_dir.mkdir(parents=True, exist_ok=True)
     if weights_dir is None:
         return
-    left_out: list[str] = []
-    contexts = ContextChooser(config)
-    if store := find_store(weights_dir.absolute()):
-        for model in (from_ollama := read_store(store, left_out)):
-            yield from _write_from_ollama(config, model, contexts)
+    left_out, contexts = list(ollama.left_out), ContextChooser(config)
+    for model in ollama.models:
+        yield from _write_from_ollama(config, model, contexts)
     headers = dict(_read_headers(_find_ggufs(weights_dir.absolute(), left_out), left_out))
     projectors = [file for file, header in headers.items() if header.purpose is Purpose.PROJECTOR]
     models = {}
@@ -60,7 +51,7 @@ def write_models(config: Config, weights_dir: Path | None) -> Iterator[str]:
         remedy = "name it as mmproj in the .kcpps of its model"
         left_out.append(f"{projector}: {remedy}" + (f", which may be {choices}" if choices else ""))
     yield from (f"left out {reason}" for reason in left_out)
-    if not (headers or left_out or (store and from_ollama)):
+    if not (headers or left_out or ollama.models):
         yield f"found no GGUF file and no model of Ollama's in {weights_dir}"
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -101,7 +101,17 @@ class OllamaModel:
             yield "its GGUF has no chat template, and Ollama's cannot be used; give one as jinjatemplate"
 
 
-def find_store(top: Path) -> Path | None:
+class OllamaStore(NamedTuple):
+    models: list[OllamaModel]
+    left_out: list[str]  # It has a line for each model that cannot be used.
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The model for each name that no file can have."""
+        return {model.name: model.model_id for model in self.models if model.name != model.model_id}
+
+
+def _find_store(top: Path) -> Path | None:
     """Takes the store itself, Ollama's folder, or the home that holds that."""
     folders = (top, top / "models", top / ".ollama/models")
     return next(
@@ -110,9 +120,12 @@ def find_store(top: Path) -> Path | None:
     )
 
 
-def read_store(store: Path, left_out: list[str]) -> list[OllamaModel]:
-    """Adds a line to `left_out` for each model that cannot be used."""
-    models = []
+def read_store(top: Path | None) -> OllamaStore:
+    """Returns an empty one if there is no store at `top`."""
+    models: list[OllamaModel] = []
+    left_out: list[str] = []
+    if not (store := top and _find_store(top.absolute())):
+        return OllamaStore(models, left_out)
     if not os.access(manifests := store / "manifests", os.R_OK | os.X_OK):
         left_out.append(f"{manifests}: it cannot be read; run this as a user who can read Ollama's files")
     for file in sorted(manifests.glob("*/*/*/[!.]*")):
@@ -123,7 +136,7 @@ def read_store(store: Path, left_out: list[str]) -> list[OllamaModel]:
             left_out.append(f"{name}: cannot read {error.filename} ({error.strerror})")
         except ValueError as error:
             left_out.append(f"{name}: {error}")
-    return models
+    return OllamaStore(models, left_out)
 
 
 def _name_of(host: str, namespace: str, model: str, tag: str) -> str:

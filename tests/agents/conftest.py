@@ -14,6 +14,6 @@ def run(provided, tmp_path_factory):
 
     def run(agent, settings, **options):
         home = tmp_path_factory.mktemp("home")
-        return run_agent(agent, settings, home, folders, **options), home / "work"
+        return run_agent(agent, settings, home, folders, **options), home / "project"
 
     return run

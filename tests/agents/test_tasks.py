@@ -57,7 +57,7 @@ def test_the_config_for_any_mcp_client_gives_it_the_tools(master, run, agent):
         own["text"] = json.dumps(json.loads(own["text"]) | servers)
     else:
         own["text"] = own["text"].rpartition("\n")[0]
-        settings.append({"title": "For Claude Code, in ~/work/.mcp.json", "text": json.dumps(servers)})
+        settings.append({"title": "For Claude Code, in ~/project/.mcp.json", "text": json.dumps(servers)})
     result, _ = run(agent, settings)
     assert "The tool ran on node a." in result.stdout, result.stdout
 

@@ -42,9 +42,9 @@ def has_only_loopback():
 
 
 def run_agent(agent, settings, home, folders, seconds=120):
-    """`settings` are those of a new key, and `folders` hold the programs. It works in `home`/work."""
+    """`settings` are those of a new key, and `folders` hold the programs. It works in `home`/project."""
     assert has_only_loopback(), "run this as `unshare --net sh -c 'ip link set lo up; pytest -m agents'`"
-    (work := home / "work").mkdir(parents=True)
+    (work := home / "project").mkdir(parents=True)
     (qwen_system := home / "qwen-system.json").write_text(QWEN_SYSTEM)
     lines = []
     for step in (step for step in settings if re.match(rf"For {agent}(,|$)", step["title"])):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hostler_cli.starter_models import write_models
+from hostler_cli.starter_ollama import read_store
 from hostler_common.config.settings import Config
 from hostler_common.errors import BadRequest
 from hostler_common.spec.document import document_of
@@ -178,9 +179,8 @@ def test_init_gives_each_model_its_projector_and_makes_no_model_of_a_drafter(
     config = Config.model_validate(
         {"file": tmp_path / "c.yaml"}, context={"base": tmp_path, "windows": False}
     )
-    notes = "".join(
-        line for line in write_models(config, tmp_path / "weights") if line.startswith("left out")
-    )
+    lines = write_models(config, tmp_path / "weights", read_store(None))
+    notes = "".join(line for line in lines if line.startswith("left out"))
     written = {file.stem: json.loads(file.read_bytes()) for file in config.models.config_dir.iterdir()}
     named = {name: settings.get("mmproj", "").rpartition("/")[2] for name, settings in written.items()}
     assert {name: file.removesuffix(".gguf") for name, file in named.items()} == projectors

@@ -126,7 +126,8 @@ class Answer:
     async def _relay_stream(self, rewriter: Rewriter) -> None:
         exchange, endpoint, response = self._exchange, self._endpoint, self._response
         last_event = self._api.last_event
-        complete = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
+        is_framed = "Transfer-Encoding" in response.headers or "Content-Length" in response.headers
+        complete = is_framed or rewriter.stream_type is not None  # A translator finds a cut stream itself.
         # The head waits for the first line. Until then the master may still move the request.
         head: Reply | None = self._head(rewriter.stream_type or self._content_type)
         while not rewriter.is_done and (chunk := await self._read_some()):
@@ -137,8 +138,7 @@ class Answer:
                 await exchange.send(lines, head)
                 head = None
         rest = rewriter.finish()
-        # A translator has made sure that the model had finished.
-        if not (complete or rewriter.stream_type or last_event.search(rest)):
+        if not complete and not last_event.search(rest):
             raise endpoint.lost()
         self._lease.stay()
         await exchange.send(rest, head, end=True)

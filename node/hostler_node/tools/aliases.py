@@ -13,6 +13,7 @@ import msgspec
 from hostler_common.json_depth import MAX_JSON_VALUES, count_values
 
 MAX_LENGTH = 64
+PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # OpenAI and Anthropic take such a name as it is.
 
 _HASHED = re.compile(r"_[0-9a-f]{8}\Z")
 _HASHED_KEY = re.compile(rb'_[0-9a-f]{8}"\s*:')

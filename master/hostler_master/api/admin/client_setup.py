@@ -52,7 +52,7 @@ def client_settings(
         settings["Anthropic clients"] = exports(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=secret)
         settings["Ollama's Python client"] = exports(OLLAMA_HOST=url, OLLAMA_API_KEY=secret)
     if "tools" in rights:
-        # Qwen Code and Gemini CLI take `url` for the older transport, and need `httpUrl`.
+        # Qwen Code takes `url` for the older transport, and needs `httpUrl`.
         server = {
             "type": "http",
             "url": mcp_url,

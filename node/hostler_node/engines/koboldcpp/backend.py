@@ -20,7 +20,7 @@ from hostler_common.config.paths import ON_WINDOWS
 from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed, Phase, UnknownTool
 from hostler_common.spec.engine_flags import LLAMA_CPP
-from hostler_common.spec.flags import Flag
+from hostler_common.spec.flags import Flag, Flags
 from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_common.tasks import wait_for_event
@@ -47,6 +47,11 @@ from hostler_node.wire.results import ToolResult, relayed_error, relayed_result
 
 DEFAULT_CONTEXT = 16384
 TOOL_SECONDS = 180  # KoboldCpp's own limit, which cannot be changed
+
+
+def _context(spec: EngineSpec, flags: Flags) -> int:
+    given = flags.number("--contextsize") or spec.context
+    return DEFAULT_CONTEXT if spec.weights.model and given <= 0 else given
 
 
 def _own_children(leader: int) -> list[psutil.Process]:
@@ -136,9 +141,7 @@ class KoboldCpp(GgufBackend):
         self._generations = generations.Generations(self.endpoints[0])
 
     async def context_to_cut_at(self) -> int:
-        spec = self.launch.spec
-        given = self.all_flags(spec, self.launch.config).number("--contextsize") or spec.context
-        return given if given > 0 else DEFAULT_CONTEXT
+        return _context(self.launch.spec, self.all_flags(self.launch.spec, self.launch.config))
 
     async def stop(self) -> None:
         if self._generations is not None:
@@ -177,10 +180,7 @@ class KoboldCpp(GgufBackend):
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
         """Estimates as for llama.cpp, on which KoboldCpp is built, and whose main flags it takes."""
         spec, flags = model.backend, cls.all_flags(model.backend, config)
-        context = flags.number("--contextsize") or spec.context
-        if spec.weights.model and context <= 0:
-            context = DEFAULT_CONTEXT
-        spec = replace(spec, context=context, options=with_flags(spec.options, flags))
+        spec = replace(spec, context=_context(spec, flags), options=with_flags(spec.options, flags))
         commands = list(map(LLAMA_CPP.parse, server_flags(spec, "", header_of(spec.weights.embedder))))
         return estimate_ggufs(commands, config.models.config_dir, on_gpu=on_gpu, has_all_logits=True)
 

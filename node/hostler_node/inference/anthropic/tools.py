@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hostler_node.inference.chat.request import NO_PARAMETERS, Function
+from hostler_node.inference.chat.request import NO_PARAMETERS, Function, function_of
 from hostler_node.inference.chat.text import concatenated, is_given, is_text, unsupported
 
 _SEARCHES_TOOLS = re.compile(r"(?i)tool.?search|search.?tools?")
@@ -71,5 +71,4 @@ def _function(tool: Tool) -> Function:
         examples = str(memoryview(tool.input_examples), errors="replace")
         description = concatenated(description, f"\n\nExamples of its input: {examples}")
     parameters = tool.input_schema if is_given(tool.input_schema) else NO_PARAMETERS
-    function = {"name": tool.name, "description": description, "parameters": parameters}
-    return function | {"strict": True} if tool.strict else function
+    return function_of(tool.name, description, parameters, is_strict=tool.strict)

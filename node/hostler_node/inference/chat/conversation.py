@@ -82,7 +82,7 @@ class Conversation:
         if len(text) > 2:
             self._turn("assistant").thinking.append(text)
 
-    def add_call(self, call_id: str, name: str, arguments: str | Text) -> None:
+    def add_call(self, call_id: str, name: str, arguments: str) -> None:
         self.call_ids.add(call_id)
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").calls.append(call)

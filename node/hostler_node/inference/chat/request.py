@@ -64,6 +64,11 @@ class EngineChat(NamedTuple):
     hints: tuple[str, ...]  # These members may be left out, if the engine refuses them.
 
 
+def function_of(name: str, description: object, parameters: object, *, is_strict: bool | None) -> Function:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return function | {"strict": True} if is_strict else function
+
+
 def passed_on(
     members: Mapping[str, msgspec.Raw], known: Collection[str], refused: Collection[str]
 ) -> dict[str, Any]:

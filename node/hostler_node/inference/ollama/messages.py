@@ -9,6 +9,7 @@ import msgspec
 
 from hostler_common.errors import BadRequest
 from hostler_common.exact_json import first_byte
+from hostler_node.inference.chat.request import NO_PARAMETERS
 
 Text = str | msgspec.Raw
 MAX_OPEN_CALLS = 256  # that a result is matched against
@@ -52,7 +53,7 @@ def openai_tool(tool: Tool) -> dict[str, Any]:
     function = tool.function
     # Go's clients write what they lack as null, which is no JSON Schema.
     schema = {key: value for key, value in (function.parameters or {}).items() if bytes(value) != b"null"}
-    parameters = {"type": "object", "properties": {}, **schema}
+    parameters = {**NO_PARAMETERS, **schema}
     definition = {"name": function.name, "description": function.description or "", "parameters": parameters}
     return {"type": "function", "function": definition}
 

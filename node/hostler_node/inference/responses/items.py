@@ -94,7 +94,7 @@ def _add_message(conversation: Conversation, item: _Item, place: str) -> None:
         raise BadRequest(f"the role of {place} must be user, assistant, system or developer")
 
 
-def _call(item: _Item, place: str) -> tuple[Callee, str | Text]:
+def _call(item: _Item, place: str) -> tuple[Callee, str]:
     if item.type == "tool_search_call":
         return Callee("tool_search", SEARCH), str(memoryview(item.arguments), errors="replace") or "{}"
     if not item.name:

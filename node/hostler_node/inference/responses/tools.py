@@ -1,20 +1,18 @@
 """Gives the model each kind of tool in the Responses API as a plain function. No I/O."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from hostler_common.errors import BadRequest
-from hostler_node.inference.chat.request import NO_PARAMETERS, Function
+from hostler_node.inference.chat.request import NO_PARAMETERS, Function, function_of
 from hostler_node.inference.chat.text import concatenated, is_given, is_text, unsupported
-from hostler_node.tools.aliases import alias
+from hostler_node.tools.aliases import PLAIN_NAME, alias
 
 SEARCH = "tool_search"
 INPUT = "input"  # A custom tool takes any text, which the model gives as this argument.
 
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ANY_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
@@ -76,7 +74,7 @@ class Tools:
             name = callee.name
             if callee.namespace:
                 name = f"{callee.namespace.rstrip('_')}__{callee.name.lstrip('_')}"
-            if name in self.callees or (callee.namespace and not _PLAIN_NAME.fullmatch(name)):
+            if name in self.callees or (callee.namespace and not PLAIN_NAME.fullmatch(name)):
                 name = alias(f"{callee.namespace}.{callee.name}")
             self._names[key], self.callees[name] = name, callee
         return name
@@ -110,5 +108,4 @@ def _function(tool: Tool, name: str) -> Function:
         if tool.format and tool.format.definition:
             rule = f"\n\nIts {INPUT} must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
             description = concatenated(description, rule)
-    function = {"name": name, "description": description, "parameters": parameters}
-    return function | {"strict": True} if tool.strict else function
+    return function_of(name, description, parameters, is_strict=tool.strict)

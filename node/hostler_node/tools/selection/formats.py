@@ -3,12 +3,11 @@
 import re
 from collections.abc import Callable
 
-from hostler_node.tools.aliases import alias, argument_alias
+from hostler_node.tools.aliases import PLAIN_NAME, alias, argument_alias
 from hostler_node.tools.selection.gemini import for_gemini
 from hostler_node.tools.selection.schemas import Schema, standard, with_patterns_described
 from hostler_node.tools.tool_list import Tool
 
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _GEMINI_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 # llama-server turns a pattern into a grammar, and older builds refuse a chat over any other.
 _PORTABLE_PATTERN = re.compile(r"\^(?:[^\\]|\\[^pP])*\$")
@@ -25,7 +24,7 @@ def _declaration(tool: Tool, names: re.Pattern[str], key: str, schema: Schema) -
 
 
 def _openai(tool: Tool) -> Tool:
-    function = _declaration(tool, _PLAIN_NAME, "parameters", _portable(tool))
+    function = _declaration(tool, PLAIN_NAME, "parameters", _portable(tool))
     return {"type": "function", "function": function}
 
 
@@ -34,7 +33,7 @@ def _anthropic(tool: Tool) -> Tool:
     schema["properties"] = {argument_alias(name): part for name, part in schema["properties"].items()}
     if "required" in schema:
         schema["required"] = list(map(argument_alias, schema["required"]))
-    return _declaration(tool, _PLAIN_NAME, "input_schema", schema)
+    return _declaration(tool, PLAIN_NAME, "input_schema", schema)
 
 
 FORMATS: dict[str, Callable[[Tool], Tool]] = {
