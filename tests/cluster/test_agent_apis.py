@@ -257,6 +257,8 @@ def test_json_that_is_too_deep_reaches_no_engine(master, model, depth):
         ("/v1/messages", {"messages": [use, *HI]}),
         ("/v1/messages", {"messages": HI, "tools": [{"name": "f", "input_schema": "DEEP"}]}),
         ("/v1/responses", {"input": "Hi", "metadata": "DEEP"}),
+        ("/v1/messages", {"messages": HI, "input": "DEEP"}),
+        ("/v1/responses", {"input": "Hi", "system": "DEEP"}),
     ):
         text = json.dumps({"model": model, **body}).replace('"DEEP"', "[" * depth + "]" * depth)
         refused = master.http.post(path, content=text, headers=bearer("inference"))

@@ -19,6 +19,8 @@ ToolChoice = Literal["auto", "none", "required"]
 NO_PARAMETERS = {"type": "object", "properties": {}}
 _LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}  # Few engines know these.
 _SEVERAL_CHOICES = ("n", "n_cmpl")
+# These are large, so their depth is checked only in the parts that a translation keeps.
+_TRANSLATED = frozenset({"messages", "input", "system", "instructions", "tools"})
 
 
 @dataclass
@@ -73,7 +75,7 @@ def passed_on(
     members: Mapping[str, msgspec.Raw], known: Collection[str], refused: Collection[str]
 ) -> dict[str, Any]:
     """Returns the members that the client's API lacks, which may be the engine's own. Raises BadRequest."""
-    for name in members.keys() - {"messages", "input", "system", "instructions", "tools"}:
+    for name in members.keys() - _TRANSLATED.intersection(known):
         require_shallow(bytes(members[name]))
     for name in refused:
         if is_given(members.get(name)):
