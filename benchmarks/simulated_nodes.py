@@ -18,6 +18,7 @@ from hostler_common.rpc.route_pb2 import Device, Heartbeat, Model, Occupant, Rep
 from hostler_common.sizes import GB
 from hostler_node.uplink.dialer import GrpcDialer
 from hostler_node.uplink.uplink import JoinedMasters, Uplink
+from hostler_node.wire.prompt_log import PromptLog
 from tests.support.router import KEYS
 
 SHARED = [f"shared-{number}" for number in range(10)]
@@ -42,6 +43,7 @@ class SimulatedNode:
         )
         self.instance = f"instance-{number}"
         self.listeners = set()
+        self.prompt_log = PromptLog()
         identity_parts = {f"part-{part}": "0" * 32 for part in range(7)}
         names = model_names(number)
         same = {
@@ -76,7 +78,7 @@ class SimulatedNode:
             device.utilization = random.randrange(101)
         return self._heartbeat
 
-    def accept(self, link, stream):
+    def accept(self, session, link, stream):
         body = link.mux.read(stream)
         if b'"stream"' in body:
             asked = json.loads(body)

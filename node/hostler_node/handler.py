@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import msgspec
 
@@ -49,6 +50,7 @@ from hostler_node.tools.toolbox import Toolbox
 from hostler_node.watcher import Watcher
 from hostler_node.wire.exchange import Exchange
 from hostler_node.wire.master_exchange import MasterExchange
+from hostler_node.wire.prompt_log import PromptLog
 
 log = logging.getLogger("hostler.node")
 
@@ -64,6 +66,7 @@ class Handler:
         runner: Runner,
         hosts: ToolHosts,
         ranker: Ranker,
+        prompt_log: PromptLog,
     ) -> None:
         self._live = live
         self._limits = limits = live.config.limits
@@ -71,6 +74,7 @@ class Handler:
         self._declarations = declarations
         self._runner = runner
         self._hosts = hosts
+        self._prompt_log = prompt_log
         self._learner = Learner()
         self._toolbox = Toolbox(limits, hosts, ranker, self._learner)
         self._requests = Tasks()
@@ -94,11 +98,16 @@ class Handler:
     def running(self) -> int:
         return len(self._requests)
 
-    def accept(self, link: Link, stream: Stream) -> None:
+    def accept(self, session: str, link: Link, stream: Stream) -> None:
+        """Takes a request from the master that has that session."""
         if stream.cancelled:
             return
         exchange = MasterExchange(link, stream, self._budget)
         task = self._requests.spawn(self._answer(exchange))
+        if exchange.request.infer.prefixes:
+            running = self._prompt_log.begin(exchange.request, session)
+            exchange.on_head = partial(self._prompt_log.note_first_token, running)
+            task.add_done_callback(lambda _: self._prompt_log.end(running))
 
         def on_change() -> None:
             if stream.cancelled:

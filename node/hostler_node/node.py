@@ -17,6 +17,7 @@ from hostler_node.devices.survey import Devices
 from hostler_node.engines.artifacts import Artifacts
 from hostler_node.engines.hardware import find_devices_in_time
 from hostler_node.handler import Handler
+from hostler_node.prompt_cache.files import ConversationFiles
 from hostler_node.sandbox.sandbox import CANNOT_CONFINE, refuses_servers
 from hostler_node.scheduling.externals import Externals
 from hostler_node.scheduling.runner import Runner
@@ -26,6 +27,7 @@ from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
+from hostler_node.wire.prompt_log import PromptLog
 
 log = logging.getLogger("hostler.node")
 
@@ -42,14 +44,16 @@ class Node:
         artifacts, sizing = Artifacts(config), Sizing(devices)
         self._launcher = Launcher(config)
         self._ranker = Ranker(config.ranking)
-        self._runner = Runner(devices, sizing, self._launcher, artifacts, self._announce)
+        self._conversations = ConversationFiles(config)
+        self.prompt_log = PromptLog()
+        self._runner = Runner(devices, sizing, self._launcher, artifacts, self._conversations, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
         self._watcher = Watcher(
             config, artifacts, sizing, self._runner, self._hosts, self._launcher.sandbox, self._announce
         )
         self._declarations = Reconciler(config, self._watcher, self._runner, self._announce)
         self._handler = Handler(
-            live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker
+            live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker, self.prompt_log
         )
         self._tasks = Tasks()
         self.accept = self._handler.accept
@@ -73,6 +77,7 @@ class Node:
         self._tasks.keep_running(self._watcher.run)
         self._tasks.keep_running(self._watcher.hash_files)
         self._tasks.keep_running(self._launcher.monitor.run)
+        self._tasks.keep_running(self._conversations.keep_sweeping)
         self._tasks.keep_running(self._declarations.run)
         self._tasks.keep_running(partial(Externals(self._runner).run, self.config.timings.external_probe))
         self._tasks.keep_running(self._hosts.list_after_each_load)
@@ -90,6 +95,7 @@ class Node:
         await self._handler.close()
         self._ranker.close()
         await asyncio.gather(self._runner.close(), self._hosts.close())
+        await self._conversations.close()
 
     def snapshot(self) -> route_pb2.Snapshot:
         snapshot = route_pb2.Snapshot(

@@ -162,6 +162,9 @@ def _describe_backend(model: EngineModel, config: Config, runner: Runner) -> rou
         loads=runner.loads[model.name],
         evictions=runner.evictions[model.name],
         card=_describe_card(model, runner.card_of(model)),
+        shares_cache=model.policy.shares_cache,
+        saves_conversations=config.models.prompt_cache > 0 and ENGINES[spec.engine].saves_conversations(spec),
+        has_weights_in_ram=runner.read_ahead.is_in_ram(model.name),
         bytes_on_gpus=_bytes_on_gpus(model, resident) if resident and runner.has_gpu else 0,
     )
 
@@ -186,4 +189,6 @@ def _bytes_on_gpus(model: EngineModel, resident: Resident[BackendSpec]) -> int:
     """Returns a model's reserved GPU memory. A reading would change the snapshot every few seconds."""
     if not resident.devices or not ENGINES[model.backend.engine].uses_gpu(model.backend):
         return 0
+    if resident.held_asleep is not None:
+        return sum(resident.held_asleep.values())
     return sum(resident.reserved.values()) if resident.spills else resident.needs.memory or model.size

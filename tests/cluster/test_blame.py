@@ -68,7 +68,7 @@ def test_a_500_counts_against_a_replica_once_another_serves_the_same_request(fle
     master, (bad, _) = fleet.replicas("ab", {"M": {}}, load="M")
     assert master.chat("M", messages=SOUND).status_code == 400 and len(fleet.events("request")) == 1
     bad.behave(status=500)
-    assert {content(master.chat("M", prompt=str(number))) for number in range(8)} == {"b"}
+    assert {content(master.chat("M", messages=[{"content": str(number)}])) for number in range(8)} == {"b"}
     assert [row["node_id"] for row in master.rows(resting=True)] == ["a"]
 
 

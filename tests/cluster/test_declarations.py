@@ -219,7 +219,7 @@ def test_a_rollout_under_load_fails_no_request_and_one_that_cannot_load_changes_
     fleet, start, names, replicas
 ):
     def chat(number):
-        return content(master.chat("M", WEIGHTS, {"pause": 0.03}, prompt=str(number)))
+        return content(master.chat("M", WEIGHTS, {"pause": 0.03}, messages=[{"content": str(number)}]))
 
     master, *_ = start(names)
     master.apply("M", weights=ONE, replicas=replicas, parallel=2)

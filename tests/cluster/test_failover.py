@@ -26,10 +26,14 @@ def three_nodes(fleet):
 
 def mixed_work(master):
     def chat(number):
-        return content(master.chat("M", {"pause": 0.02}, str(number), prompt=str(number))) == str(number)
+        return content(
+            master.chat("M", {"pause": 0.02}, str(number), messages=[{"content": str(number)}])
+        ) == str(number)
 
     def stream(number):
-        with master.stream("M", "x", {"pause": 0.02}, str(number), prompt=str(number)) as reply:
+        with master.stream(
+            "M", "x", {"pause": 0.02}, str(number), messages=[{"content": str(number)}]
+        ) as reply:
             return list(tokens(reply.iter_lines())) == ["x", str(number)] or "a stream was cut"
 
     def call(number):

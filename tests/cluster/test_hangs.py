@@ -30,12 +30,14 @@ def test_a_frozen_backend_is_out_within_ten_seconds_its_requests_move_and_it_ret
         row = until(lambda: master.rows(state="unresponsive"), 10)[0]
         assert row["node_id"] == "a" and "stopped answering" in row["error"]
         assert [content(reply.result()) for reply in unanswered] == ["b"] * 3
-        assert {content(master.chat("M", prompt=str(number))) for number in range(6)} == {"b"}
+        assert {content(master.chat("M", messages=[{"content": str(number)}])) for number in range(6)} == {
+            "b"
+        }
         os.kill(frozen, signal.SIGCONT)
         fleet.open("end")
         assert list(tokens(begun.iter_lines())) == ["one", "two"]
     master.row(node_id="a", state="ready", error=None)
-    until(lambda: content(master.chat("M", prompt=str(time.time()))) == "a")
+    until(lambda: content(master.chat("M", messages=[{"content": str(time.time())}])) == "a")
     assert fleet.loads() == ["M", "M"]
 
 

@@ -35,7 +35,7 @@ def test_a_second_replica_waits_for_the_hashes_and_one_that_differs_is_another_m
         master.ids() == {"b/M": "M"}
         and "once the nodes have hashed" in master.row(node_id="c")["warnings"][0]
     )
-    assert {content(master.chat("M", prompt=str(number))) for number in range(4)} == {"b"}
+    assert {content(master.chat("M", messages=[{"content": str(number)}])) for number in range(4)} == {"b"}
     assert master.admin("load", model="M", node_id="a").status_code == 503
     fleet.shorten(file_settle=0)
     for node in nodes:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from tests.support.conversations import Talk
 from tests.support.processes import until
 from tests.support.router import content
 
@@ -34,7 +35,12 @@ def test_lasting_saturation_spills_to_a_further_replica(fleet):
     first = fleet.wait_for("request")["node"]
     queued = fleet.later(master.chat, "M")
     master.row(node_id=first, leases=2)  # a brief queue is cheaper than a load
-    until(lambda: fleet.later(master.chat, "M", prompt=str(time.time())) and len(fleet.loads()) == 2)
+    until(
+        lambda: (
+            fleet.later(master.chat, "M", messages=[{"content": str(time.time())}])
+            and len(fleet.loads()) == 2
+        )
+    )
     fleet.open("end")
     assert content(queued.result()) == first
 
@@ -50,6 +56,39 @@ def test_turns_of_a_conversation_return_to_their_replica(fleet):
         turns = [messages + [{"role": "assistant", "content": "and"}] * turn for turn in range(3)]
         homes.append("".join(content(master.chat("M", messages=turn)) for turn in turns))
     assert set(homes) == {"aaa", "bbb"}
+
+
+def test_every_master_sends_a_conversation_to_the_replica_that_has_it(fleet):
+    first, second = fleet.master("first"), fleet.master("second")
+    for name in "ab":
+        fleet.node(name, {"A": {}}).behave(total_slots=2)
+        first.admin("load", model="A", node_id=name)
+    talks = [Talk(name, length=3000) for name in "stuvwx"]
+    first.admin("drain", node_id="a")  # So all begin on b, wherever their openings would put them.
+    for talk in talks:
+        talk.turn(first)
+    first.admin("resume", node_id="a")
+    first.stop()
+    first.start()
+    for master in (second, first):
+        until(lambda master=master: len(master.rows(loaded=True, available=True)) == 2)
+        assert [talk.turn(master)["node"] for talk in talks] == ["b"] * 6
+
+
+def test_a_cold_model_loads_where_its_conversation_is_saved(fleet):
+    master = fleet.master()
+    for name in "ab":
+        fleet.node(name, {"A": {}}).behave(total_slots=1)
+    talks = {name: Talk(name, length=3000) for name in "ab"}
+    for name, other in ("ab", "ba"):
+        master.admin("drain", node_id=other)
+        talks[name].turn(master)
+        master.admin("unload", model="A")
+        master.admin("resume", node_id=other)
+    for name, talk in talks.items():
+        turn = talk.turn(master)
+        assert turn["node"] == name and turn["cached"] > 3000
+        master.admin("unload", model="A")
 
 
 def test_tool_calls_stay_at_home_while_it_is_up_and_only_go_where_mcp_is_on(fleet):
@@ -92,7 +131,7 @@ def test_a_replica_that_fails_fast_is_rested_and_used_again_once_healed(fleet):
         master.admin("load", model="M", node_id=name)
 
     def ask(batch):
-        return [content(master.chat("M", prompt=f"{batch} {n}")) for n in range(10)]
+        return [content(master.chat("M", messages=[{"content": f"{batch} {n}"}])) for n in range(10)]
 
     answers = Counter(node for batch in [fleet.later(ask, n) for n in range(10)] for node in batch.result())
     assert answers == {"good": 100} and len(fleet.events("request", node="bad")) <= 20

@@ -233,6 +233,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part) if self.chunked else part)
         self.wfile.write(b"0\r\n\r\n" * self.chunked)
 
+    def timings(self, generated):
+        return {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": generated}
+
     def complete(self, **message_extras):
         def chunk(delta, finish=None, **extras):
             said = {"delta": delta} if is_chat else {"text": delta.get("content") or ""}
@@ -247,12 +250,12 @@ class Handler(BaseHTTPRequestHandler):
                 if token is CONTEXT_IS_FULL:
                     yield event(token)
                     return
-                running = {"timings": timings(number)} if self.body.get("timings_per_token") else {}
+                running = {"timings": self.timings(number)} if self.body.get("timings_per_token") else {}
                 yield chunk({"content": token}, **running)
             calls = list(self.call_deltas())
             yield from map(chunk, calls)
             finish = "tool_calls" if calls else "stop"
-            last = {"timings": timings(number)} if self.sends_timings else {}
+            last = {"timings": self.timings(number)} if self.sends_timings else {}
             if self.body.get("stream_options", {}).get("include_usage"):
                 yield chunk({}, finish)
                 yield event(
@@ -263,9 +266,6 @@ class Handler(BaseHTTPRequestHandler):
             yield "data: [DONE]\n\n"
             if gate := self.body.get("gate_after_done"):  # a real server's gap here is a moment long
                 stage.wait(gate, self.hung_up)
-
-        def timings(number):
-            return {"cache_n": PROMPT_TOKENS - 1, "prompt_n": 1, "predicted_n": number}
 
         def usage(number):
             counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": number}
@@ -281,9 +281,8 @@ class Handler(BaseHTTPRequestHandler):
         message = {"role": "assistant", "content": content, **message_extras}
         said = {"message": message} if is_chat else {"text": content}
         choice = {"index": 0, **said, "finish_reason": "stop"}
-        return self.reply(
-            200, {**head, "object": "chat.completion", "choices": [choice], **usage(len(pieces))}
-        )
+        counts = usage(len(pieces)) | ({"timings": self.timings(len(pieces))} if self.sends_timings else {})
+        return self.reply(200, {**head, "object": "chat.completion", "choices": [choice], **counts})
 
 
 def event(data, name=None):

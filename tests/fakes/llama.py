@@ -28,6 +28,7 @@ if "--list-devices" in sys.argv:
         print(f"  Vulkan{number}: {name} ({megabytes} MiB, {megabytes - 1024} MiB free)")
     sys.exit()
 
+import slots  # noqa: E402
 from backend import CONTEXT_IS_FULL, Handler, Upstream, announce, event, flag, listen, load_weights, stage  # noqa: E402
 
 ready = threading.Event()
@@ -61,6 +62,7 @@ def discover(file):
 class Llama(Handler):
     model = flag("--alias")
     sends_timings = True
+    reused = None
 
     def route(self):
         if self.path != "/health" and not self.has_key("LLAMA_API_KEY"):
@@ -72,10 +74,13 @@ class Llama(Handler):
         if self.path == "/health":
             return self.reply(200, {"status": "ok"})
         if self.path == "/props":
-            slots, settings = stage.behaviour.get("total_slots"), {"n_ctx": stage.behaviour.get("n_ctx", 0)}
-            return self.reply(200, {"total_slots": slots, "default_generation_settings": settings})
+            count, settings = stage.behaviour.get("total_slots"), {"n_ctx": stage.behaviour.get("n_ctx", 0)}
+            return self.reply(200, {"total_slots": count, "default_generation_settings": settings})
         if self.path == "/tools":
             return self.reply(*(self.call_tool() if self.command == "POST" else self.list_tools()))
+        if self.path.startswith("/slots/"):
+            number, _, action = self.path.removeprefix("/slots/").partition("?action=")
+            return self.reply(*slots.act(int(number), action, self.body["filename"]))
         self.record_request()
         if status := self.body.get("status") or stage.behaviour.get("status"):
             return self.reply(*error(status, f"refused {self.headers['Authorization']}", "server_error"))
@@ -121,12 +126,24 @@ class Llama(Handler):
             if sum(prompts.copy().values()) > stage.behaviour.get("n_ctx", math.inf):
                 stage.record("context_is_full")
                 return self.reply(500, CONTEXT_IS_FULL)
-            return self.complete()
+            if not stage.behaviour.get("total_slots"):
+                return self.complete()
+            with slots.running(self.body) as reused:
+                self.reused = reused if self.body.get("recall") else None
+                return self.complete()
         finally:
             prompts.pop(self, None)
 
+    def timings(self, generated):
+        if not self.reused:
+            return super().timings(generated)
+        cached, read = self.reused["cached"], self.reused["read"]
+        return {"cache_n": cached, "prompt_n": read, "prompt_ms": read * 2.5, "predicted_n": generated}
+
     def tokens(self):
-        yield from super().tokens()
+        if self.reused:
+            yield json.dumps(self.reused | {"node": stage.node})
+        yield from super().tokens() if "script" in self.body or not self.reused else ()
         prompts.pop(self, None)  # It is free before the reply has ended.
 
     def list_tools(self):

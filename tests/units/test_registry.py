@@ -65,15 +65,6 @@ def test_long_departed_nodes_drop_out():
     assert registry.drop_long_gone() == ["gone"] and list(registry.nodes) == ["here"]
 
 
-def test_an_overloaded_replica_loses_its_conversation():
-    registry = Registry(lambda: 0, Timings())
-    for name in "ab":
-        joined(registry, name)
-    pool = registry.pools["M", "i"]
-    chosen = [Lease(pool.choose(0, bool, conversation=1), pool).replica for _ in range(3)]
-    assert chosen[0] is chosen[1] is not chosen[2]
-
-
 def saturated():
     """A registry and a pool whose one loaded replica has been full since the time 0."""
     registry = Registry(lambda: 0, Timings())

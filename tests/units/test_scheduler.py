@@ -17,7 +17,7 @@ class Bench:
 
     def __init__(self, devices=(0,), **limits):
         self.now = 0.0
-        self.started, self.stopped = [], []
+        self.started, self.stopped, self.woken = [], [], []
         self.scheduler = Scheduler(devices, Limits(**limits), self, lambda: self.now)
 
     def start(self, resident):
@@ -25,6 +25,9 @@ class Bench:
 
     def stop(self, resident, *, evicted):
         self.stopped.append((resident.model, resident.leases))
+
+    def wake(self, resident):
+        self.woken.append(resident.model)
 
     def ask(self, name, size=0, takes_slot=True, key="", priority=0, **needs):
         self.now += 0.001
@@ -305,6 +308,47 @@ TOTALS = {0: 24 * GB, 1: 16 * GB}
 names, picks = st.sampled_from(list(NEEDS)), st.integers(0, 20)
 
 
+def asleep(bench, name, held, **needs):
+    """Serves a model, and has it fall asleep for one that needs a whole device, which then leaves."""
+    bench.serve(bench.ask(name, **needs))
+    rival = bench.ask("rival", gpus=len(bench.scheduler.capacity))
+    resident = bench.scheduler.residents[name]
+    bench.scheduler.fell_asleep(resident, dict.fromkeys(resident.devices, held))
+    bench.serve(rival)
+    bench.scheduler.unload("rival")
+    bench.settle()
+
+
+def test_what_a_sleeper_holds_is_counted_and_it_stops_when_that_is_needed():
+    bench = Bench()
+    bench.scheduler.measured({0: 24 * GB})
+    asleep(bench, "V", 2 * GB, gpus=0, memory=20 * GB)
+    bench.serve(bench.ask("fits", gpus=0, memory=22 * GB))
+    assert bench.scheduler.residents["V"].state is State.SLEEPING
+    bench.serve(bench.ask("V", gpus=0, memory=20 * GB))
+    assert bench.woken == ["V"] and "fits" not in bench.scheduler.residents
+    asleep(bench, "V", 2 * GB, gpus=0, memory=20 * GB)
+    bench.serve(bench.ask("larger", gpus=0, memory=23 * GB))
+    assert list(bench.scheduler.residents) == ["larger"]
+
+
+def test_a_sleeper_that_has_freed_little_gives_way_to_a_whole_gpu():
+    bench = Bench()
+    bench.scheduler.measured({0: 24 * GB})
+    asleep(bench, "V", 16 * GB)
+    assert not bench.scheduler.residents
+
+
+def test_a_sleeper_starts_elsewhere_if_a_pinned_model_has_its_device():
+    bench = Bench((0, 1))
+    bench.scheduler.measured({0: 24 * GB, 1: 24 * GB})
+    asleep(bench, "V", GB)
+    bench.serve(bench.ask("pinned", gpus=0, memory=20 * GB, pinned=True))
+    assert bench.scheduler.residents["pinned"].devices == bench.scheduler.residents["V"].devices == [0]
+    bench.serve(bench.ask("V"))
+    assert bench.scheduler.residents["V"].devices == [1] and not bench.woken
+
+
 class Scheduling(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -312,13 +356,15 @@ class Scheduling(RuleBasedStateMachine):
         self.scheduler = self.bench.scheduler
         self.tickets = []
         self.scheduler.measured(TOTALS)
-        self.bench.start = self.check_room
+        self.bench.start = self.bench.wake = self.check_room
 
     def check_room(self, newcomer):
         """At each load, against the latest reading. Others may take memory back afterwards."""
         for device in newcomer.devices:
             capacity = self.scheduler.capacity[device]
             here = [r for r in self.scheduler.residents.values() if device in r.devices]
+            capacity -= sum(r.held_asleep[device] for r in here if r.held_asleep)
+            here = [resident for resident in here if not resident.held_asleep]
             shares = sum(r.needs.share for r in here if not r.needs.memory)
             reserved = sum(r.reserved[device] for r in here if r.needs.memory)
             assert reserved + capacity * shares // WHOLE_GPU <= capacity
@@ -354,6 +400,14 @@ class Scheduling(RuleBasedStateMachine):
                 self.scheduler.died(resident)
                 self.bench.stopped.pop()  # a death is no unloading
 
+    @rule(pick=picks, held=st.sampled_from([1, 1, 1, 5]))
+    def fall_asleep(self, pick, held):
+        if stopping := [each for each in self.bench.in_state(State.STOPPING) if each.held_asleep is None]:
+            resident = stopping[pick % len(stopping)]
+            if not resident.leases:
+                kept = {device: min(size, held * GB) for device, size in resident.reserved.items()}
+                self.scheduler.fell_asleep(resident, kept)
+
     @rule(name=names, edited=st.booleans())
     def unload(self, name, edited):
         (self.scheduler.retire if edited else self.scheduler.unload)(name)
@@ -367,7 +421,7 @@ class Scheduling(RuleBasedStateMachine):
         residents = self.scheduler.residents.values()
         assert all(len(r.devices) == r.needs.devices for r in residents if r.needs.gpus)
         for device, total in TOTALS.items():
-            here = [resident for resident in residents if device in resident.devices]
+            here = [each for each in residents if device in each.devices and not each.held_asleep]
             assert sum(r.needs.share for r in here if not r.needs.memory) <= WHOLE_GPU
             assert sum(r.reserved[device] for r in here if r.needs.memory) <= total
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hostler_common.apis.base import Api, ApiRoute, Task, UsageFormat, message_in
+from hostler_common.apis.base import Api, ApiRoute, RequestFields, Task, UsageFormat, message_in
 from hostler_common.errors import RequestError
 
 VERSION_HEADER = "anthropic-version"  # Its clients send this on every path, and no others do.
@@ -17,6 +17,9 @@ _USAGE = UsageFormat(
 )
 MESSAGES = ApiRoute("/v1/messages", Task.COMPLETION, _USAGE, max_tokens_is_a_cap=True)
 COUNT_TOKENS = ApiRoute("/v1/messages/count_tokens", None, None)
+
+# Claude Code begins its system prompt with this line, which differs each time and would defeat any cache.
+BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n])*+(?:\\n)*')
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -42,6 +45,9 @@ class Anthropic(Api):
 
     def owns(self, path: str) -> bool:
         return path.startswith(MESSAGES.path)
+
+    def system_prompt(self, fields: RequestFields) -> msgspec.Raw:
+        return msgspec.Raw(BILLING_LINE.sub(b'"', memoryview(fields.system), count=1))
 
     def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
         return _error(error.status, message=error.for_caller, code=error.code)

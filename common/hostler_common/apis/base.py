@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from hostler_common.apis.prefixes import Prefixes, read_prefixes
 from hostler_common.errors import BadRequest, QuotaSpent, RequestError
 from hostler_common.exact_json import first_byte
 from hostler_common.json_depth import too_deep
@@ -17,7 +18,6 @@ SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_PROMPT_PREFIX_BYTES = 2048
 
 
 class Task(StrEnum):
@@ -80,21 +80,7 @@ class _StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _Message(msgspec.Struct):
-    role: str = ""
-    content: msgspec.Raw = msgspec.Raw()
-
-
-class _Opening(msgspec.Struct, array_like=True):
-    """The first messages of a list. The rest are skipped unbuilt."""
-
-    first: _Message | None = None
-    second: _Message | None = None
-    third: _Message | None = None
-
-
 _decode_options = msgspec.json.Decoder(_StreamOptions | None).decode
-_decode_opening = msgspec.json.Decoder(_Opening).decode
 
 
 class RequestFields(msgspec.Struct):
@@ -119,6 +105,15 @@ class RequestFields(msgspec.Struct):
     fallbacks: msgspec.Raw = msgspec.Raw()
     store: msgspec.Raw = msgspec.Raw()
     previous_response_id: msgspec.Raw = msgspec.Raw()
+    # These come before the messages in a prompt.
+    tools: msgspec.Raw = msgspec.Raw()
+    system: msgspec.Raw = msgspec.Raw()
+    instructions: msgspec.Raw = msgspec.Raw()
+    input_extra: msgspec.Raw = msgspec.Raw()
+    input_prefix: msgspec.Raw = msgspec.Raw()
+    # Requests that differ in these cannot use one another's cache.
+    cache_salt: msgspec.Raw = msgspec.Raw()
+    lora: msgspec.Raw = msgspec.Raw()
 
     def asks_for_usage(self) -> tuple[bool, bool]:
         """Returns whether the client wants usage at the end of its stream, and whether in each event.
@@ -136,22 +131,6 @@ class RequestFields(msgspec.Struct):
     def may_be_batch(self, batch: BatchFormat) -> bool:
         has_list = any(first_byte(getattr(self, name)) == b"[" for name in batch.inputs)
         return has_list or (batch.has_choices and bool(self.n or self.n_cmpl))
-
-    def conversation_key(self) -> int | None:
-        """Hashes the messages up to the user's first, which stay the same through a conversation."""
-        if self.prompt:
-            return hash(bytes(memoryview(self.prompt)[:_PROMPT_PREFIX_BYTES]))
-        try:
-            opening = _decode_opening(self.messages or self.input)
-        except (ValueError, RecursionError):
-            return None
-        contents = []
-        for message in (opening.first, opening.second, opening.third):
-            if message is not None:
-                contents.append(bytes(message.content))
-                if message.role == "user":
-                    break
-        return hash(tuple(contents))
 
 
 _decode_fields = msgspec.json.Decoder(RequestFields).decode
@@ -191,6 +170,15 @@ class Api:
             raise too_deep() from None
         except ValueError as error:
             raise BadRequest(f"the body must be a JSON object that names a model: {error}") from error
+
+    def prefixes(self, fields: RequestFields, scope: str) -> Prefixes:
+        """Returns the prefixes of a request's prompt. `scope` tells apart those who may not share a cache."""
+        preamble = (fields.tools, self.system_prompt(fields), fields.instructions, fields.input_extra)
+        turns = fields.messages or fields.input or fields.input_prefix or fields.prompt
+        return read_prefixes(scope, preamble, turns)
+
+    def system_prompt(self, fields: RequestFields) -> msgspec.Raw:
+        return fields.system
 
     def streams(self, route: ApiRoute, fields: RequestFields) -> bool:
         return bool(fields.stream) or route.always_streams

@@ -35,6 +35,7 @@ from hostler_common.config.values import (
     Network,
     Origins,
     ProgramPath,
+    SizeOrZero,
     Sizes,
 )
 from hostler_common.sizes import MB
@@ -110,6 +111,7 @@ class Models(Section):
     media_hosts: Hosts = []
     from_master: Annotated[Literal["none", "hub", "any"], Word] = "none"
     cache_dir: Location | None = None
+    prompt_cache: SizeOrZero = default("20GB")
 
     @property
     def makes_its_folder(self) -> bool:

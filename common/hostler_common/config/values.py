@@ -177,6 +177,10 @@ def _aliases(value: object) -> dict[str, list[str]]:
     return aliases
 
 
+def _size_or_zero(value: object) -> int:
+    return 0 if re.fullmatch(r"(?i)0+(\.0+)?\s*([kmgt]i?b?)?", str(value).strip()) else parse_size(value)
+
+
 def _is_id(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable()
 
@@ -184,6 +188,7 @@ def _is_id(value: object) -> bool:
 AsItems = BeforeValidator(_as_items)
 Duration = Annotated[float, PlainValidator(parse_duration)]
 Size = Annotated[int, PlainValidator(parse_size)]
+SizeOrZero = Annotated[int, PlainValidator(_size_or_zero)]
 Location = Annotated[Path, PlainValidator(_location)]
 Listener = Annotated[Address, PlainValidator(lambda value: parse_address(value))]
 MasterAddress = Annotated[Address, PlainValidator(lambda value: parse_address(value, ROUTE_PORT))]

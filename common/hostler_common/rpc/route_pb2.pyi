@@ -8,14 +8,47 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class NodeMessage(_message.Message):
-    __slots__ = ("hello", "snapshot", "heartbeat")
+    __slots__ = ("hello", "snapshot", "heartbeat", "sent_prompts")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    SENT_PROMPTS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     snapshot: Snapshot
     heartbeat: Heartbeat
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+    sent_prompts: SentPrompts
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., sent_prompts: _Optional[_Union[SentPrompts, _Mapping]] = ...) -> None: ...
+
+class SentPrompts(_message.Message):
+    __slots__ = ("prompts", "loads")
+    class LoadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ModelLoad
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ModelLoad, _Mapping]] = ...) -> None: ...
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[SentPrompt]
+    loads: _containers.MessageMap[str, ModelLoad]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[SentPrompt, _Mapping]]] = ..., loads: _Optional[_Mapping[str, ModelLoad]] = ...) -> None: ...
+
+class ModelLoad(_message.Message):
+    __slots__ = ("requests", "unread_tokens")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    unread_tokens: int
+    def __init__(self, requests: _Optional[int] = ..., unread_tokens: _Optional[int] = ...) -> None: ...
+
+class SentPrompt(_message.Message):
+    __slots__ = ("local_id", "prefixes")
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    local_id: str
+    prefixes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, local_id: _Optional[str] = ..., prefixes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("route_version", "node_id", "instance", "version", "uplink", "snapshot", "only_checks")
@@ -133,7 +166,7 @@ class ObservedState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version", "tools_digest", "tools_are_stateless")
+    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version", "tools_digest", "tools_are_stateless", "shares_cache", "saves_conversations", "has_weights_in_ram")
     class IdentityPartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +218,9 @@ class Model(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOOLS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TOOLS_ARE_STATELESS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CACHE_FIELD_NUMBER: _ClassVar[int]
+    SAVES_CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
+    HAS_WEIGHTS_IN_RAM_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -222,7 +258,10 @@ class Model(_message.Message):
     version: str
     tools_digest: str
     tools_are_stateless: bool
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ..., tools_digest: _Optional[str] = ..., tools_are_stateless: _Optional[bool] = ...) -> None: ...
+    shares_cache: bool
+    saves_conversations: bool
+    has_weights_in_ram: bool
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ..., tools_digest: _Optional[str] = ..., tools_are_stateless: _Optional[bool] = ..., shares_cache: _Optional[bool] = ..., saves_conversations: _Optional[bool] = ..., has_weights_in_ram: _Optional[bool] = ...) -> None: ...
 
 class ModelCard(_message.Message):
     __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities", "format")
@@ -439,7 +478,7 @@ class Request(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Infer(_message.Message):
-    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage", "may_be_batch", "concurrency")
+    __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage", "may_be_batch", "concurrency", "owner", "prefixes", "unread_tokens")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -456,6 +495,9 @@ class Infer(_message.Message):
     MAY_ADD_RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
     MAY_BE_BATCH_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     path: str
     headers: _containers.ScalarMap[str, str]
     content_type: str
@@ -465,7 +507,10 @@ class Infer(_message.Message):
     may_add_running_usage: bool
     may_be_batch: bool
     concurrency: int
-    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ..., may_be_batch: _Optional[bool] = ..., concurrency: _Optional[int] = ...) -> None: ...
+    owner: str
+    prefixes: _containers.RepeatedScalarFieldContainer[int]
+    unread_tokens: int
+    def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ..., may_be_batch: _Optional[bool] = ..., concurrency: _Optional[int] = ..., owner: _Optional[str] = ..., prefixes: _Optional[_Iterable[int]] = ..., unread_tokens: _Optional[int] = ...) -> None: ...
 
 class ToolClient(_message.Message):
     __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns", "cancel_id")

@@ -124,6 +124,8 @@ class Document(BaseModel):
     memory: Annotated[str, PlainValidator(_size)] = ""
     ttl: Annotated[str, PlainValidator(_ttl)] = ""
     pinned: bool = False
+    sleep: bool = False
+    share_cache: bool = False
     toolsets: Annotated[list[Text], BeforeValidator(_names)] = []
     args: Words = []
     env: Environment = {}
@@ -191,14 +193,16 @@ class Document(BaseModel):
             placement=Placement(
                 0 if self.url else self.gpus, parse_size(self.memory) if self.memory else None
             ),
+            sleeps=self.sleep,
             args=(*self.command, *self.args),
             env=self.env,
-            options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command"}),
+            options=self.model_dump(include=set(ENGINE_INFO[self.engine].keys) - {"command", "sleep"}),
             origin=Origin(file, keys, [Problem(str(file), *each) for each in self._unused_keys()]),
             policy=Policy(
                 None if self.ttl.lower() in ("", *NO_TTL) else parse_duration(self.ttl),
                 self.pinned,
                 system_prompt=self.system_prompt,
+                shares_cache=self.share_cache,
             ),
             tools=Tools(toolsets=toolset_names(self.toolsets)),
         )
@@ -221,6 +225,7 @@ class Document(BaseModel):
 
 _MEANT = {
     **{f"router{key}": key for key in ("gpus", "memory", "ttl", "pinned", "toolsets", "env")},
+    "routersharecache": "share_cache",
     "routerextraargs": "args",
     "modelparam": "weights",
     "contextsize": "context",

@@ -39,7 +39,7 @@ LLAMA_CPP = Syntax(
         "--temperature --temp, --typical-p --typical, --top-n-sigma --top-nsigma, --logit-bias -l, "
         "--n-predict -n --predict, --json-schema -j, --json-schema-file -jf, --reasoning -rea, "
         "--reasoning-format LLAMA_ARG_THINK, --reasoning-budget LLAMA_ARG_THINK_BUDGET, "
-        "--reverse-prompt -r, --special -sp",
+        "--reverse-prompt -r, --special -sp, --cache-ram -cram, --slot-prompt-similarity -sps",
     },
     uses_argparse=False,
     variable_prefix="LLAMA_ARG_",

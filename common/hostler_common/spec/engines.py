@@ -41,8 +41,10 @@ _ALL = (
     EngineInfo(
         "koboldcpp", Layout.GGUF, ("kobold", "kobold.cpp"), reserved_env=_GGUF_KEY_VARIABLES, mode="kobold"
     ),
-    EngineInfo("vllm", Layout.FOLDER, reserved_env=("VLLM_API_KEY",), caches=("vllm", "flashinfer")),
-    EngineInfo("sglang", Layout.FOLDER, caches=("sglang", "flashinfer")),
+    EngineInfo(
+        "vllm", Layout.FOLDER, keys=("sleep",), reserved_env=("VLLM_API_KEY",), caches=("vllm", "flashinfer")
+    ),
+    EngineInfo("sglang", Layout.FOLDER, keys=("sleep",), caches=("sglang", "flashinfer")),
     EngineInfo("command", Layout.EITHER, keys=("command", *_SERVER_KEYS)),
     EngineInfo("external", Layout.EITHER, keys=("url", *_SERVER_KEYS)),
 )

@@ -73,6 +73,7 @@ class Policy:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     client_kwargs_win: bool = False
     system_prompt: str = ""  # It is for a chat that has none of its own.
+    shares_cache: bool = False  # A request may use what the engine has cached for another owner.
 
 
 class ServerEntry(NamedTuple):
@@ -122,6 +123,7 @@ class EngineSpec:
     context: int = 0
     slots: int = 0
     placement: Placement = Placement()
+    sleeps: bool = False  # When it is evicted, its engine keeps running with the weights in RAM.
     args: tuple[str, ...] = field(default=(), repr=False)
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     options: Any = field(default=None, repr=False)  # Only its engine reads them.

@@ -25,6 +25,8 @@ _HUB_KEYS = (
     "memory",
     "ttl",
     "pinned",
+    "sleep",
+    "share_cache",
     "toolsets",
     "system_prompt",
 )

@@ -22,7 +22,7 @@ class NodeStatus:
     is_stopping: bool = False
     serving: str = ""  # the version that it offers
     is_loaded: bool = False
-    is_resident: bool = False  # in any state but stopped, so also when it hangs or is stopping
+    is_resident: bool = False  # unless it is stopped or asleep, so also when it hangs or is stopping
     load_error: str = ""
     fits: bool = False  # it could load without evicting
     is_too_large: bool = False
@@ -74,7 +74,7 @@ def _node_status(row: Declaration, identity: str, node: NodeConnection, is_selec
         is_stopping=node.state == "stopping",
         serving=observed.serving if observed and replica else "",
         is_loaded=bool(replica and replica.is_loaded),
-        is_resident=bool(replica and replica.report.state != "stopped"),
+        is_resident=bool(replica and replica.report.state not in ("stopped", "sleeping")),
         load_error=observed.load_error if observed and stage is not Stage.WAITING else "",
         fits=bool(replica and replica.report.fits),
         is_too_large=bool(

@@ -2,32 +2,48 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 
-from hostler_master.fleet.recent_nodes import RecentNodes
+from hostler_master.fleet.costs import cost_when_cold, cost_when_warm
+from hostler_master.fleet.prefix_index import NO_PROMPT, KnownPrefixes, PrefixIndex, SizedPrompt
 from hostler_master.fleet.replicas import Replica
 
 SPILL_AFTER_SECONDS = 2
-SAMPLE = 8  # replicas compared per request, so that a choice costs the same in any cluster
-MAX_CONVERSATIONS = 10_000
-MAX_AFFINITY_GAP = 32  # A conversation leaves a replica that has this many more requests than another.
+SAMPLE = 16  # replicas compared per request, so that a choice costs the same in any cluster
 
 
 class Lease:
     """Counts one request against a replica, from when it is sent until its reply ends."""
 
-    __slots__ = ("_is_released", "_slot_in", "replica")
+    __slots__ = ("_is_released", "_slot_in", "_unread_tokens", "replica")
 
     def __init__(self, replica: Replica, slot_in: "Pool | None" = None) -> None:
         """`slot_in` is the replica's pool, for a request that keeps its backend busy."""
         self.replica = replica
         self._slot_in = slot_in
         self._is_released = False
+        self._unread_tokens = 0
         self._count(1)
+
+    def note_prompt(self, prompt: SizedPrompt) -> tuple[list[int], int]:
+        """Returns the prefixes that are now remembered, and the tokens that count as unread for now."""
+        if self._slot_in is None or not (prefixes := prompt.worth_remembering):
+            return [], 0
+        index = self._slot_in.prefixes
+        self._unread_tokens = prompt.tokens_after(index.known(prompt).cached_on(self.replica))
+        self.replica.unread_tokens += self._unread_tokens
+        index.add(self.replica, prefixes)
+        return prefixes, self._unread_tokens
+
+    def note_first_token(self) -> None:
+        self.replica.unread_tokens -= self._unread_tokens
+        self._unread_tokens = 0
 
     def release(self) -> None:
         if not self._is_released:
             self._is_released = True
+            self.note_first_token()
             self._count(-1)
 
     def _count(self, change: int) -> None:
@@ -45,16 +61,20 @@ class Pool:
         self._warm: list[Replica] | None = None
         self._turn = 0
         self._saturated_since: float | None = None
-        self._conversations: RecentNodes[int] = RecentNodes(MAX_CONVERSATIONS)
+        self.prefixes = PrefixIndex(self.replicas)
 
     def changed(self) -> None:
         self._warm = None
-        for cached in ("has_mcp", "toolsets", "load_failed_after_eviction", "odd_copies"):
+        for cached in ("has_mcp", "toolsets", "shares_cache", "load_failed_after_eviction", "odd_copies"):
             vars(self).pop(cached, None)
 
     @cached_property
     def has_mcp(self) -> bool:
         return any(replica.mcp for replica in self.replicas.values())
+
+    @cached_property
+    def shares_cache(self) -> bool:
+        return all(replica.report.shares_cache for replica in self.replicas.values())
 
     @cached_property
     def toolsets(self) -> list[str]:
@@ -94,17 +114,15 @@ class Pool:
             self._saturated_since = None
 
     def choose(
-        self, now: float, is_allowed: Callable[[Replica], bool], conversation: int | None = None
+        self, now: float, is_allowed: Callable[[Replica], bool], prompt: SizedPrompt = NO_PROMPT
     ) -> Replica | None:
         """Chooses the replica for an inference request. The first of these that exists is taken.
 
-        1. The replica that had this conversation's last turn, unless it is overloaded.
-        2. The least busy one that has the model, unless those have been saturated for a while.
-        3. One that can load without evicting, then the least busy. One that it is too large for comes last.
-        4. One that is updating, or whose circuit breaker is open, when there is nothing else.
+        1. The one that has the model and costs least, unless those have been saturated for a while.
+        2. One that can load without evicting, then the quickest. One that it is too large for is last.
+        3. One that is updating, or whose circuit breaker is open, when there is nothing else.
         """
-
-        odd_copies = self.odd_copies
+        odd_copies, known = self.odd_copies, self.prefixes.known(prompt)
 
         def may_serve(replica: Replica) -> bool:
             return is_allowed(replica) and replica not in odd_copies
@@ -112,47 +130,50 @@ class Pool:
         def is_fit(replica: Replica) -> bool:
             return may_serve(replica) and not (replica.is_updating or replica.breaker.is_open(now))
 
-        best = self._least_busy_warm(is_fit)
-        if best is None:
-            chosen = self.cheapest(is_fit) or self.cheapest(may_serve)
-        else:
-            last = None if conversation is None else self.replicas.get(self._conversations.get(conversation))
-            if (
-                last
-                and last.is_warm
-                and is_fit(last)
-                and last.busy < best.busy + min(2 * last.slots, MAX_AFFINITY_GAP)
-            ):
-                best = last
-            chosen = self._spill(best, now, is_fit) or best
-        if chosen is not None and conversation is not None:
-            self._conversations.put(conversation, chosen.node.node_id)
-        return chosen
+        if (best := self._cheapest_warm(is_fit, prompt, known)) is None:
+            return self.cheapest(is_fit, prompt=prompt) or self.cheapest(may_serve, prompt=prompt)
+        return self._spill(best, now, is_fit) or best
 
-    def _least_busy_warm(self, is_fit: Callable[[Replica], bool]) -> Replica | None:
+    def _cheapest_warm(
+        self, is_fit: Callable[[Replica], bool], prompt: SizedPrompt, known: KnownPrefixes
+    ) -> Replica | None:
         if self._warm is None:
-            self._warm = [replica for replica in self.replicas.values() if replica.is_warm]
+            self._warm = [replica for _, replica in sorted(self.replicas.items()) if replica.is_warm]
         warm = self._warm
         if len(warm) <= 1:
             return warm[0] if warm and is_fit(warm[0]) else None
-        self._turn = start = (self._turn + 1) % len(warm)  # so that equals take turns
+        # Among equals the first wins. A conversation's opening says which that is, so all masters agree.
+        self._turn += 1
+        start = (prompt.prefixes.opening_prefix or self._turn) % len(warm)
         sample = warm[start : start + SAMPLE]
         sample += warm[: min(start, SAMPLE - len(sample))]
-        best = None
-        for replica in filter(is_fit, sample):
-            if replica.is_loaded and not replica.busy:
-                return replica
-            if best is None or _load(replica) < _load(best):
-                best = replica
-        return best or min(filter(is_fit, warm), key=_load, default=None)
+        first = sample[0]
+        if (
+            not (known or first.busy or first.from_other_masters.requests)
+            and first.is_loaded
+            and is_fit(first)
+        ):
+            return first
+        if len(sample) < len(warm):
+            holders = map(self.replicas.get, islice(known.holders_of_longest, SAMPLE))
+            sample += [replica for replica in holders if replica and replica.is_warm]
+        cost = partial(cost_when_warm, prompt, known)
+        return min(filter(is_fit, sample), key=cost, default=None) or min(
+            filter(is_fit, warm), key=cost, default=None
+        )
 
-    def cheapest(self, is_fit: Callable[[Replica], bool], *, tools: bool = False) -> Replica | None:
+    def cheapest(
+        self, is_fit: Callable[[Replica], bool], *, tools: bool = False, prompt: SizedPrompt = NO_PROMPT
+    ) -> Replica | None:
         """Returns the fit replica that is cheapest to use: loaded, else able to load without evicting."""
+        known = self.prefixes.known(prompt)
 
-        def cost(replica: Replica) -> tuple[bool, bool, bool, int, int]:
+        def cost(replica: Replica) -> tuple[bool, bool, bool, int, int, str]:
             failures = (replica.tool_breaker if tools else replica.breaker).failures
             report = replica.report
-            return not replica.is_warm, report.too_large, not report.fits, failures, replica.node.leases
+            needs_load = not report.fits and report.state != "sleeping"
+            tokens = replica.node.leases if tools else cost_when_cold(prompt, known, replica)
+            return not replica.is_warm, report.too_large, needs_load, failures, tokens, replica.node.node_id
 
         return min(filter(is_fit, self.replicas.values()), key=cost, default=None)
 
@@ -174,8 +195,3 @@ class Pool:
 
         spare = self.cheapest(is_spare)
         return spare if spare and (best.report.too_large or not spare.report.too_large) else None
-
-
-def _load(replica: Replica) -> tuple[bool, float]:
-    """Sorts a loaded replica with a free slot before any that is full or still loading."""
-    return not (replica.is_loaded and replica.busy < replica.slots), replica.busy / replica.slots

@@ -8,7 +8,7 @@ from hostler_common.tasks import Changes
 from hostler_master.fleet.peer_masters import LONG_GONE_SECONDS, PeerMasters
 from hostler_master.fleet.pool import Pool
 from hostler_master.fleet.refused import RefusedNodes
-from hostler_master.fleet.replicas import NodeConnection, Replica
+from hostler_master.fleet.replicas import NO_LOAD, NodeConnection, Replica
 from hostler_master.fleet.toolset_groups import ToolsetGroup, toolset_groups
 from hostler_master.store.ledger import ClusterView, Ledger, LedgerEntry, ModelKey, Offer, by_local_id
 from hostler_master.store.matching import routing_identity
@@ -78,6 +78,16 @@ class Registry:
             self._offers[node.node_id] = offers
             self.offers_version += 1
         self.changes.notify()
+
+    def note_prompts(self, node: NodeConnection, sent: route_pb2.SentPrompts) -> None:
+        """Takes a node's report of what other masters have sent it."""
+        if self.nodes.get(node.node_id) is not node or node.departed_at is not None:
+            return
+        for name, replica in node.replicas.items():
+            replica.from_other_masters = sent.loads.get(name, NO_LOAD)
+        for prompt in sent.prompts:
+            if holder := node.replicas.get(prompt.local_id):
+                self.pools[holder.key].prefixes.add(holder, prompt.prefixes)
 
     def leave(self, node: NodeConnection) -> None:
         if node.departed_at is not None:

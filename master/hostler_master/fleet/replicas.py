@@ -1,6 +1,7 @@
 """The master's picture of a node, and of each model on it. No I/O."""
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from hostler_common.rpc import route_pb2
@@ -9,6 +10,10 @@ from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.store.ledger import ModelKey, Offer
 
 GUESSED_SLOTS = 4  # where an engine does not tell its own
+
+NO_LOAD = route_pb2.ModelLoad()
+
+_cache_ids = count()
 
 
 @dataclass(eq=False)
@@ -45,12 +50,16 @@ class NodeConnection:
 
 @dataclass(eq=False)
 class Replica:
-    """Leases are counted by the master alone. A node's own counts are shown but never used."""
+    """Each master counts its own leases. Of the node's counts, only those of other masters' are used."""
 
     node: NodeConnection
     report: route_pb2.Model
     leases: int = 0
     busy: int = 0  # the leases that need its backend
+    unread_tokens: int = 0  # These are new to it, in the requests that have had no first token yet.
+    from_other_masters: route_pb2.ModelLoad = field(default_factory=lambda: NO_LOAD)
+    cache_id: int = field(default_factory=_cache_ids.__next__)  # It changes when the prompt cache is lost.
+    is_resident: bool = False
     breaker: CircuitBreaker = field(default_factory=CircuitBreaker)  # for inference
     tool_breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
@@ -62,7 +71,9 @@ class Replica:
         self.report = report
         self.is_loaded = report.state == "ready"
         self.is_hung = report.state == "unresponsive"
-        self.is_resident = self.is_loaded or report.state == "loading"
+        was_resident, self.is_resident = self.is_resident, self.is_loaded or report.state == "loading"
+        if was_resident and not (self.is_resident or self.is_hung or report.saves_conversations):
+            self.cache_id = next(_cache_ids)
         self.is_updating = report.updating
         self.slots = report.slots or GUESSED_SLOTS
         self.mcp = report.mcp

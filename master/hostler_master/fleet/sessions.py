@@ -203,6 +203,9 @@ class NodeSessions:
                 session.silent_sweeps = 0
             if message.HasField("heartbeat"):
                 node.heartbeat = message.heartbeat
+            elif message.HasField("sent_prompts"):
+                await self._registry.changes.wait_until(lambda: node.link is not None, HELLO_SECONDS)
+                self._registry.note_prompts(node, message.sent_prompts)
             elif message.HasField("snapshot") and _is_well_formed(message.snapshot):
                 self._registry.update(node, message.snapshot)
                 self._release_if_done(session)

@@ -7,6 +7,7 @@ from hostler_common.errors import BlockedByPinnedModels, NodeLost, NotFound, Req
 from hostler_common.rpc import route_pb2
 from hostler_common.rpc.operations import TOOL_OPERATIONS, tool_client
 from hostler_master.fleet.pool import Lease, Pool
+from hostler_master.fleet.prefix_index import NO_PROMPT
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.job import Job
 from hostler_master.routing.node_request import NodeRequest
@@ -92,10 +93,12 @@ class Dispatcher:
         if job.prepare is not None:
             await job.prepare(job.request, replica)
         lease = Lease(replica, pool if job.needs_backend_of(replica) else None)
+        if job.prompt is not NO_PROMPT:
+            job.request.infer.prefixes[:], job.request.infer.unread_tokens = lease.note_prompt(job.prompt)
         node_request = NodeRequest(lease, job.request, job.body)
         job.record.attempts.append(node_request.attempt)
         try:
-            return node_request, await node_request.head()
+            reply = await node_request.head()
         except BaseException as error:
             node_request.close()
             if isinstance(error, RequestError):
@@ -103,3 +106,5 @@ class Dispatcher:
                     error.args = (error.describe(replica.report.local_id),)
                 node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise
+        lease.note_first_token()
+        return node_request, reply

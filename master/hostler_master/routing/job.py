@@ -9,6 +9,7 @@ from hostler_common.rpc.operations import TOOL_OPERATIONS, operation_of
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.fleet.circuit_breaker import CircuitBreaker
 from hostler_master.fleet.pool import Pool
+from hostler_master.fleet.prefix_index import NO_PROMPT, SizedPrompt
 from hostler_master.fleet.replicas import Replica
 from hostler_master.routing.record import RequestRecord
 from hostler_master.routing.retry import (
@@ -29,7 +30,7 @@ class Job:
     caller: Caller = ANONYMOUS
     models: Sequence[str] = ()  # those of an alias that are still to be tried
     name: str = ""  # what to look up, if that is not the request's own name for the model
-    conversation: int | None = None
+    prompt: SizedPrompt = NO_PROMPT  # It is read only for a model that has several replicas.
     affinity: str = ""
     node_id: str = ""  # only this node will do
     may_evict: bool = True

@@ -34,7 +34,7 @@ class ReplicaPicker:
             self._require_verified(job, entry, pool)
             replica = _named_replica(job, pool)
         elif not tools:
-            replica = pool.choose(self._registry.clock(), job.may_go_to, job.conversation)
+            replica = pool.choose(self._registry.clock(), job.may_go_to, job.prompt)
         elif job.affinity:
             replica = await self._homes.affinities.replica_for(job, entry, pool)
         else:

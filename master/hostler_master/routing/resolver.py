@@ -100,9 +100,10 @@ class Resolver:
             raise not_found(public_id)
         return own_id if public_id in self._ledger_cache.by_id else ""
 
-    def has_several_replicas(self, public_id: str) -> bool:
+    def pool_with_a_choice(self, public_id: str) -> Pool | None:
+        """Returns a model's pool, if that has several replicas."""
         _, pool = self._ledger_cache.look_up(public_id)
-        return pool is not None and len(pool.replicas) > 1
+        return pool if pool is not None and len(pool.replicas) > 1 else None
 
     @property
     def nodes_may_be_rejoining(self) -> bool:

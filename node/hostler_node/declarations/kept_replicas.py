@@ -44,7 +44,7 @@ class KeptReplicas:
                 del self._failures[spec]
                 self._on_change()
         for spec in specs:
-            if spec not in runner.residents and spec not in self._loading and self._is_due(spec, now):
+            if not runner.is_loaded(spec) and spec not in self._loading and self._is_due(spec, now):
                 self._loading.add(spec)
                 self._tasks.spawn(self._load(spec))
 

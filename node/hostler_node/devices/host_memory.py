@@ -8,6 +8,8 @@ import psutil
 
 from hostler_node.devices.reading import Reading
 
+KEPT_FREE = 0.1
+
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -20,6 +22,12 @@ class HostMemory:
 
     def read(self, cards: Sequence[str], pids: Collection[int]) -> list[Reading]:
         return [read_ram(pids)]
+
+
+def spare_ram(pids: Collection[int] = ()) -> int:
+    """Returns the bytes that no process needs. The files that `pids` have mapped count as needed."""
+    reading = read_ram(pids)
+    return int((reading.total or 0) * (1 - KEPT_FREE)) - (reading.used or 0)
 
 
 def read_ram(pids: Collection[int]) -> Reading:

@@ -28,6 +28,7 @@ from hostler_node.engines.dialect import LLAMA_SERVER, Dialect
 from hostler_node.engines.endpoint import Endpoint
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.launch import Launch
+from hostler_node.engines.prompt_caches import PromptCache
 from hostler_node.engines.slots import SlotLayout
 from hostler_node.engines.tokenizers import LlamaTokenizer, Tokenizer
 from hostler_node.engines.tool_hosting import ToolHosting
@@ -37,7 +38,7 @@ from hostler_node.sandbox.child_folder import ChildFolder
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.wire.results import ToolResult
 
-HEALTH_POLL_SECONDS = 0.05  # no engine announces that it is ready
+HEALTH_POLL_SECONDS = 0.02  # no engine announces that it is ready
 
 # As llama.cpp and its GPU runtimes, PyTorch, vLLM and SGLang say it.
 _OUT_OF_MEMORY = re.compile(
@@ -89,6 +90,7 @@ class Backend(ABC):
         self.processes: list[BackendProcess] = []
         self.endpoints: list[Endpoint] = []
         self.needs_restart = False
+        self.prompt_cache = PromptCache()  # `start` replaces it, if it can keep owners' prompts apart.
         self.slot_layout: SlotLayout | None = None  # `start` sets it, if the engine tells its slots.
         self.reported_card: ModelCard | None = None  # `start` sets it, if the server describes its model.
         self.reported_context = 0  # `start` sets it, if the server tells how many tokens a request may take.
@@ -128,6 +130,16 @@ class Backend(ABC):
     def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
         """Yields each setting that this engine cannot run with."""
         yield from ()
+
+    @classmethod
+    def unused_settings(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
+        """Yields each setting that does nothing on this engine."""
+        yield from ()
+
+    @classmethod
+    def saves_conversations(cls, spec: EngineSpec) -> bool:
+        """Returns whether a conversation's cache can outlast the backend."""
+        return False
 
     @classmethod
     def missing_program(cls, spec: ModelSpec, config: Config) -> Problem | None:
@@ -200,6 +212,14 @@ class Backend(ABC):
     async def start(self) -> None:
         """Returns once the model is ready. `stop` must follow, whatever happens."""
 
+    async def sleep(self) -> None:
+        """Moves the weights to RAM, and frees the GPUs. Raises RequestError, and `stop` must then follow."""
+        raise BackendFailed(f"{self.program} cannot sleep")
+
+    async def wake(self) -> None:
+        """Returns once the model is ready again. Raises as `sleep` does."""
+        raise BackendFailed(f"{self.program} cannot sleep")
+
     def sandbox_needs(self) -> EngineNeeds:
         """Returns what its processes may reach, beyond what their commands and variables name."""
         return self.launch.needs
@@ -243,6 +263,7 @@ class Backend(ABC):
 
     async def stop(self) -> None:
         try:
+            await self.prompt_cache.close()
             await asyncio.gather(*(process.stop() for process in self.processes))
         finally:
             await asyncio.gather(*(endpoint.close() for endpoint in self.endpoints))

@@ -1,6 +1,8 @@
 """Any OpenAI-compatible server, started by the command in the model's file."""
 
 import asyncio
+import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
@@ -17,20 +19,25 @@ from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
+from hostler_common.tasks import in_daemon_thread
 from hostler_mcp.definition import EntryError
 from hostler_node.engines import answers
 from hostler_node.engines.base import FillVariables
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
 from hostler_node.engines.gguf.card import read_card
+from hostler_node.engines.llama_cpp.caching import Caching, help_of, overridden_flags
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.unknown_server import UnknownServer
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
 from hostler_node.models.programs import program_fault
+from hostler_node.sandbox.sandbox import EngineNeeds
 
 
 class Command(UnknownServer):
     program = "the command"
+
+    _caching: Caching | None = None
 
     async def start(self) -> None:
         launch, spec = self.launch, self.launch.spec
@@ -49,11 +56,40 @@ class Command(UnknownServer):
             return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), text)
 
         env = {name: fill(value) for name, value in spec.env.items()}
-        await self._start_process(process, list(map(fill, spec.args)), env, spec.options.health)
+        command = list(map(fill, spec.args))
+        if self.saves_conversations(spec):
+            self._caching = await in_daemon_thread(self._prepare_caching)
+            command += self._caching.flags if self._caching else []
+        await self._start_process(process, command, env, spec.options.health)
         has_key = spec.options.api_key or "key" in placeholders_in(spec.args, spec.env)
         if not has_key and (address := await asyncio.to_thread(self._open_address, process.port)):
             raise BackendFailed(f"the command listens on {address} with no key; {exposure.REMEDY}")
         await self._recognise()
+        if self._caching and self.slot_layout:
+            self.prompt_cache = await self._caching.open(self.endpoints[0], self.slot_layout)
+
+    def _prepare_caching(self) -> Caching | None:
+        """It blocks."""
+        spec, config = self.launch.spec, self.launch.config
+        name = spec.args[0]
+        located = config.models.config_dir / name if Path(name).name != name else name
+        if (found := shutil.which(located, path=spec.env.get("PATH"))) is None:
+            return None
+        help_text = help_of(Path(found), config)
+        return Caching(self.launch, Path(found), help_text, _as_llamas(spec)) if help_text else None
+
+    def sandbox_needs(self) -> EngineNeeds:
+        return replace(super().sandbox_needs(), writes=self._caching.writes if self._caching else ())
+
+    @classmethod
+    def saves_conversations(cls, spec: EngineSpec) -> bool:
+        """A llama-server behind a script or in a container could not be given flags, or our folder."""
+        return LLAMA_CPP.is_program(Path(spec.args[0]).name)
+
+    @classmethod
+    def unused_settings(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
+        if cls.saves_conversations(spec):
+            yield from overridden_flags(spec, spec.flags)
 
     def _open_address(self, port: int) -> str:
         """Finds a listener beyond loopback, which may be a server's default and in no flag. It blocks."""

@@ -42,10 +42,10 @@ async def _uncopied(body: bytes) -> AsyncIterator[memoryview]:
 
 def _address(base: URL, path: str) -> URL:
     """Joins a path to a base URL. As for OpenAI's clients, a base with a path of its own stands for `/v1`."""
-    prefix = base.path.rstrip("/")
+    prefix, (path, _, query) = base.path.rstrip("/"), path.partition("?")
     if prefix and path.startswith(openai.BASE + "/"):
         return base.with_path(prefix + path.removeprefix(openai.BASE))
-    return base.with_path(prefix.removesuffix(openai.BASE) + path)
+    return base.with_path(prefix.removesuffix(openai.BASE) + path).with_query(query)
 
 
 def _new_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:

@@ -8,6 +8,7 @@ from hostler_common.config.settings import Config
 from hostler_mcp.redaction import Redactor
 from hostler_node.devices.visibility import Visibility
 from hostler_node.models.model import BackendSpec
+from hostler_node.prompt_cache.files import ConversationFiles
 from hostler_node.sandbox.sandbox import EngineNeeds
 from hostler_node.system.processes import Launcher
 
@@ -29,6 +30,7 @@ class Launch:
     launcher: Launcher
     servers_file: Path
     visibility: Visibility
+    conversations: ConversationFiles
     devices: Sequence[int] | None = None  # None leaves the choice of GPUs to the model's own settings
     allocations: Sequence[Allocation] = ()  # one for each card, unless the size of any is unknown
     is_reserved_in_bytes: bool = False  # and so has all that it is thought to need

@@ -33,6 +33,8 @@ class Sglang(PyTorchServer):
         )
         flags.append("--sleep-on-idle")  # Its scheduler otherwise spins a whole core while it has no work.
         flags.append("--enable-cache-report")  # Its usage otherwise leaves out cached tokens.
+        if spec.sleeps and self.launch.has_gpu:
+            flags += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
         flags = await asyncio.to_thread(self._with_key_in_file, flags, process.key, process.folder)
         # Its workers otherwise meet at a port that PyTorch opens on every address.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (process.folder / "rendezvous").as_uri()}
@@ -40,6 +42,13 @@ class Sglang(PyTorchServer):
         # Its /health generates a token.
         await self._start_process(process, [self.program, "serve", *flags], env, "/ready")
         await self._ask_for_context()
+
+    async def sleep(self) -> None:
+        await self._control("POST", "/release_memory_occupation")
+
+    async def wake(self) -> None:
+        await self._control("POST", "/resume_memory_occupation")
+        await self.endpoints[0].check_health()
 
     def _memory_fraction(self) -> str:
         """Its fraction is of what is free as it starts, and not of the card."""

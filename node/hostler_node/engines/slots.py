@@ -20,6 +20,8 @@ class SlotLayout(NamedTuple):
     shared_context: int = 0  # in tokens; 0 if each slot has its own
     continues_replies: bool = True  # It goes on from a last message that is the assistant's.
     slot_context: int = 0  # The tokens that one request may take.
+    build: str = ""
+    weights: str = ""  # It is the path of the file that the server has loaded.
 
 
 class _Settings(msgspec.Struct):
@@ -29,6 +31,8 @@ class _Settings(msgspec.Struct):
 class _Properties(msgspec.Struct):
     total_slots: Annotated[int, msgspec.Meta(ge=1)]
     default_generation_settings: _Settings = msgspec.field(default_factory=_Settings)
+    build_info: str = ""
+    model_path: str = ""
 
 
 async def ask_for_slots(endpoint: Endpoint, flags: Flags) -> SlotLayout | None:
@@ -42,7 +46,8 @@ async def ask_for_slots(endpoint: Endpoint, flags: Flags) -> SlotLayout | None:
         told = msgspec.json.decode(body, type=_Properties)
         of_one_slot = max(told.default_generation_settings.n_ctx, 0)
         shared = shared_context(told.total_slots, of_one_slot, flags)
-        return SlotLayout(told.total_slots, shared, not flags.has("--no-prefill-assistant"), of_one_slot)
+        continues = not flags.has("--no-prefill-assistant")
+        return SlotLayout(told.total_slots, shared, continues, of_one_slot, told.build_info, told.model_path)
     return None
 
 

@@ -18,6 +18,7 @@ from hostler_node.engines.base import Backend
 from hostler_node.engines.dialect import CONTINUE_FINAL_MESSAGE, OLLAMA
 from hostler_node.engines.endpoint import HEALTH_BYTES, PROBE_SECONDS, Endpoint
 from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.engines.prompt_caches import SaltedCache, SingleOwnerCache
 from hostler_node.engines.slots import ask_for_slots
 from hostler_node.models.card import ModelCard
 
@@ -94,10 +95,13 @@ class UnknownServer(OpenAiServer):
         spec = self.launch.spec
         flags = Flags([*LLAMA_CPP.from_variables(spec.env), *LLAMA_CPP.parse(spec.args)])
         self.adopt_slots(await ask_for_slots(self.endpoints[0], flags))
-        if self.slot_layout is None:
-            await self._ask_for_context()
-            if self.reported_context:
-                self.dialect = replace(self.dialect, prefill=CONTINUE_FINAL_MESSAGE, takes_dimensions=False)
+        if self.slot_layout is not None:
+            self.prompt_cache = SingleOwnerCache(spec.name)
+            return
+        await self._ask_for_context()
+        if self.reported_context:
+            self.dialect = replace(self.dialect, prefill=CONTINUE_FINAL_MESSAGE, takes_dimensions=False)
+            self.prompt_cache = SaltedCache()
 
 
 async def _ask_ollama(endpoint: Endpoint, name: str) -> ModelCard | None:

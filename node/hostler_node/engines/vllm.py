@@ -1,8 +1,12 @@
 """vLLM, with the flags of version 0.32."""
 
 import asyncio
+import os
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
+from hostler_common.errors import BackendFailed
 from hostler_common.sizes import GB, MB
 from hostler_common.spec.engine_flags import VLLM
 from hostler_common.spec.flags import Meaning
@@ -11,6 +15,8 @@ from hostler_node.engines.pytorch.server import CPU_RUNTIME_BYTES, PyTorchServer
 CONTEXT_BYTES = 512 * MB  # it has taken these before it checks that its fraction is free
 CPU_BLOCK_ROOM = 1.25  # On the CPU, a context is rounded up to blocks of 128 tokens, and one more is kept.
 UNKNOWN_CPU_CACHE_BYTES = 4 * GB  # for weights that it has yet to fetch
+
+_GUARD = Path(__file__).with_name("pytorch") / "hostler_key_check.py"
 
 
 class Vllm(PyTorchServer):
@@ -41,10 +47,26 @@ class Vllm(PyTorchServer):
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_API_KEY": process.key,
         }
+        if spec.sleeps:
+            flags += ["--enable-sleep-mode"] if self.launch.has_gpu else []  # On the CPU, it would not start.
+            flags += ["--middleware", f"{_GUARD.stem}.RequireKey"]
+            await asyncio.to_thread(shutil.copy, _GUARD, process.folder)
+            paths = filter(None, (str(process.folder), env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")))
+            env |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(paths)}
         await self._start_process(
             process, [self.program, "serve", spec.weights.model, *flags], env, "/health"
         )
         await self._ask_for_context()
+
+    async def sleep(self) -> None:
+        await self._control("POST", "/sleep?level=1")
+
+    async def wake(self) -> None:
+        """Its health route answers 200 while it sleeps, and so does a wake that is only partial."""
+        await self._control("POST", "/wake_up")
+        if b"false" not in await self._control("GET", "/is_sleeping"):
+            raise BackendFailed("vllm is still asleep")
+        await self.endpoints[0].check_health()
 
     def _memory_fraction(self) -> str:
         """One fraction, of each card's total, serves for all its cards."""

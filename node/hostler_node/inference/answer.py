@@ -78,8 +78,18 @@ class Answer:
     async def read(self) -> bytes:
         """Returns the whole body. Once it has been read, it can be had again, also after the block."""
         if self._body is None:
-            self._body = await self._endpoint.read_all(self._response, self._limit)
+            self._body = await self._read_all()
         return self._body
+
+    async def _read_all(self) -> bytes:
+        data = await self._endpoint.read_all(self._response, self._limit)
+        self._lease.cache_use.note_reply(data)
+        return data
+
+    async def _read_chunk(self) -> bytes:
+        chunk = await self._endpoint.read_some(self._response)
+        self._lease.cache_use.note_reply(chunk)
+        return chunk
 
     @property
     def is_stream(self) -> bool:
@@ -97,7 +107,7 @@ class Answer:
             await self.relay_body(rewriter.body, rewriter.body_type)
 
     async def relay_body(self, rewrite: Callable[[bytes], bytes], content_type: str | None = None) -> None:
-        data = await self._endpoint.read_all(self._response, self._limit)
+        data = await self._read_all()
         self._lease.stay()
         data = await in_thread_if_large(partial(rewrite, data), len(data))
         await self._exchange.send(data, self._head(content_type or self._content_type), end=True)
@@ -145,7 +155,7 @@ class Answer:
 
     async def _read_some(self) -> bytes:
         if self._continuation is None:
-            return await self._endpoint.read_some(self._response)
+            return await self._read_chunk()
         continuation, resend = self._continuation
         while True:
             if continuation.is_cut:
@@ -153,7 +163,7 @@ class Answer:
                 self._response = (await resend())._response
                 if (status := self._response.status) != 200:
                     raise self._endpoint.unexpected(status, await self.read())
-            chunk = await self._endpoint.read_some(self._response)
+            chunk = await self._read_chunk()
             lines = continuation.feed(chunk)
             if not (chunk or continuation.is_cut):
                 self._continuation = None

@@ -239,8 +239,14 @@ class Relay:
         running_counts = (
             RUNNING_USAGE if request.wants_running_counts and backend.reports_running_usage else ""
         )
+        fields: dict[str, object] = {}
+        if request.route.is_json and request.route.task is not None:
+            owner = "" if self.model.policy.shares_cache else self.infer.owner
+            fields |= await lease.use_cache(request.route, request.body, owner).prepare()
         if request.wants_running_counts and backend.slot_layout is not None:
-            running_counts, request = RUNNING_TIMINGS, _with_fields(request, timings_per_token=True)
+            running_counts, fields["timings_per_token"] = RUNNING_TIMINGS, True
+        if fields:
+            request = await in_thread_if_large(partial(_with_fields, request, **fields), len(request.body))
         lease.phase = Phase.RUNNING
         try:
             response = await backend.send(request, headers, lambda: lease.share().release)

@@ -150,7 +150,7 @@ def build_model(spec: ModelSpec, measured: Measured, config: Config) -> Model:
         redactor=Redactor([*secrets_in_spec(spec, config), *secrets]),
         env_files=frozenset(variables.files_read),
         keys=spec.origin.keys,
-        warnings=tuple(spec.origin.warnings),
+        warnings=(*spec.origin.warnings, *(engine.unused_settings(spec, config) if engine else ())),
     )
     if engine is None:
         return model

@@ -99,6 +99,7 @@ class _Settings(BaseModel):
     router_mcp_host: ToolHostName | None = None
     router_ttl: Duration | None = None
     router_pinned: bool = False
+    router_share_cache: bool = False
     router_identity: str = ""
     router_system_prompt: str = ""
     router_jinja_kwargs_precedence: Annotated[Literal["config", "client"], Word] = "config"
@@ -222,6 +223,7 @@ def _spec(
             settings.jinja_kwargs,
             client_kwargs_win=settings.router_jinja_kwargs_precedence == "client",
             system_prompt=settings.router_system_prompt,
+            shares_cache=settings.router_share_cache,
         ),
         tools=Tools(
             settings.mcp_enabled,

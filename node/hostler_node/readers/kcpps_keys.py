@@ -51,6 +51,7 @@ _MEANT = {
         "router_memory": "memory",
         "router_ttl": "ttl keepalive",
         "router_pinned": "pinned",
+        "router_share_cache": "sharecache",
         "router_system_prompt": "system systemprompt",
         "router_toolsets": "toolsets",
         "mcp_servers": "servers",

@@ -16,7 +16,7 @@ from hostler_node.engines.base import Backend
 from hostler_node.engines.launch import Allocation
 from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.residents import Resident, State
-from hostler_node.scheduling.room import Capacity, free_bytes, reserved_on
+from hostler_node.scheduling.room import Capacity, beside_sleepers, free_bytes, reserved_on
 
 log = logging.getLogger("hostler.node")
 
@@ -74,6 +74,17 @@ class DeviceMonitor:
                 return
             await asyncio.sleep(RELEASE_POLL_SECONDS)
 
+    async def held_asleep(self, run: Run) -> dict[int, int]:
+        """Measures a backend that has just gone to sleep. Where there is no GPU, a share stands for none."""
+        await self.read()
+        return dict(run.measured) if self._devices.are_gpus or run.is_reserved_in_bytes else {}
+
+    def can_measure(self, run: Run) -> bool:
+        """A GPU that shares the host's RAM tells no memory of its own."""
+        return not self._devices.are_gpus or all(
+            self._readings[index].used is not None for index in run.devices
+        )
+
     def allocations(self, run: Run, residents: list[Run]) -> list[Allocation]:
         capacity, found = self.capacity, []
         unused = free_bytes(capacity, [other for other in residents if other is not run], as_measured=True)
@@ -82,12 +93,15 @@ class DeviceMonitor:
             if not (total := reading.total or self._devices.stated_total(index)):
                 return []
             free = unused[index] if reading.used is None else total - reading.used
-            reserved, cards = reserved_on(run, index, capacity[index]), reading.cards
+            reserved, cards = (
+                reserved_on(run, index, beside_sleepers(capacity, residents)[index]),
+                reading.cards,
+            )
             found += [Allocation(reserved // cards, free // cards, total // cards)] * cards
         return found
 
     def describe(self, residents: list[Run]) -> list[route_pb2.Device]:
-        capacity, described = self.capacity, []
+        capacity, described = beside_sleepers(self.capacity, residents), []
         for index, reading in self._readings.items():
             size = capacity.get(index)
             occupants = [

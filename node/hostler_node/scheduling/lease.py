@@ -2,9 +2,11 @@
 
 import asyncio
 
+from hostler_common.apis.base import ApiRoute
 from hostler_common.errors import BackendFailed, Blame, Phase
 from hostler_common.tasks import Wakeup
 from hostler_node.engines.base import Backend
+from hostler_node.engines.prompt_caches import NO_USE, CacheRequest, CacheUse
 from hostler_node.models.model import BackendSpec
 from hostler_node.scheduling.queues import Ticket
 from hostler_node.scheduling.scheduler import Scheduler
@@ -27,6 +29,7 @@ class BackendLease:
         """`movable` has the backend's leases whose requests could still go elsewhere."""
         self.backend = backend
         self.phase = Phase.QUEUED  # its user advances it
+        self.cache_use = NO_USE
         self._scheduler = scheduler
         self._ticket = ticket
         self._movable = movable
@@ -57,7 +60,19 @@ class BackendLease:
 
     def release(self) -> None:
         self.stay()
+        self._end_cache_use()
         self._scheduler.finish(self._ticket)
+
+    def use_cache(self, route: ApiRoute, body: bytes, owner: str) -> CacheUse:
+        """Begins a request's use of the backend's prompt cache, and ends that of the lease's last request."""
+        self._end_cache_use()
+        expected = self.tokens.expected if self.tokens else 0
+        self.cache_use = self.backend.prompt_cache.use(CacheRequest(route, body, owner, expected))
+        return self.cache_use
+
+    def _end_cache_use(self) -> None:
+        use, self.cache_use = self.cache_use, NO_USE
+        use.end()
 
     @property
     def context(self) -> SharedContext | None:

@@ -17,6 +17,7 @@ class State(StrEnum):
     LOADING = "loading"
     READY = "ready"
     UNRESPONSIVE = "unresponsive"
+    SLEEPING = "sleeping"
     STOPPING = "stopping"
 
 
@@ -72,6 +73,9 @@ class Resident(Generic[M]):
     peak: int = 0  # over all its devices
     learned_peak: int = 0
     has_ended: bool = False  # its processes have, but their memory may not be back
+    # From falling asleep until it wakes or is gone, it has only these bytes of `reserved`, by device.
+    held_asleep: dict[int, int] | None = None
+    measured_awake: dict[int, int] = field(default_factory=dict)  # It takes these again as it wakes.
 
     @property
     def devices(self) -> list[int]:
@@ -88,6 +92,10 @@ class Resident(Generic[M]):
     @property
     def takes_requests(self) -> bool:
         return self.state is State.READY and not self.leaving
+
+    @property
+    def can_wake(self) -> bool:
+        return self.state is State.SLEEPING and not self.leaving
 
     @property
     def free_slots(self) -> int | None:

@@ -1,9 +1,10 @@
 """Decides which devices a model goes on, and what must leave to make room. No I/O.
 
-Shares and bytes meet in one unit: a share is that part of what others have left of a device.
+Shares and bytes meet in one unit: a share is that part of what others and sleeping models have left
+of a device.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -16,6 +17,8 @@ M = TypeVar("M")
 # By device, the bytes that others have left, or None where that is unknown. A lost device is left out.
 Capacity = Mapping[int, int | None]
 Bytes = dict[int, int]  # by device
+
+MAX_SLEEPERS_SHARE = 1 / 8  # They may hold this much of a device that is handed out in shares.
 
 
 @dataclass
@@ -41,23 +44,23 @@ def plan_room(
     if not needs.gpus and not needs.memory:
         return Plan({}, [])
 
-    def cost(resident: Resident[M]) -> tuple[int, float]:
-        if resident.leases or (resident.state is State.LOADING and resident.model in awaited):
-            # A model that is being drained gets no grants, so it stays the oldest and stays the victim.
-            return (2 if resident.is_departing else 3), resident.last_granted
-        return (0 if resident.is_departing else 1), resident.last_used
-
     def free_beside(staying: Collection[Resident[M]]) -> Bytes:
         return free_bytes(capacity, staying, as_measured=bool(needs.memory))
 
     def place(staying: Collection[Resident[M]]) -> Bytes | None:
-        free = {device: size for device, size in free_beside(staying).items() if device not in claimed}
-        return _place(needs, count, capacity, free)
+        left = beside_sleepers(capacity, staying)
+        free = {
+            device: size
+            for device, size in free_beside(staying).items()
+            if device not in claimed
+            and (needs.memory or (left[device] or 0) >= (capacity[device] or 0) * (1 - MAX_SLEEPERS_SHARE))
+        }
+        return _place(needs, count, left, free)
 
-    movable = sorted((r for r in residents if r.devices and (r.is_departing or not r.needs.pinned)), key=cost)
-    fixed = [resident for resident in residents if resident not in movable]
+    fixed, movable = _by_cost_of_eviction(residents, awaited)
     most = free_beside(fixed)
-    count = next((n for n in _counts(needs, capacity) if _place(needs, n, capacity, most)), 0)
+    left_at_most = beside_sleepers(capacity, fixed)
+    count = next((n for n in _counts(needs, capacity) if _place(needs, n, left_at_most, most)), 0)
     if not count:
         everything = {device: size for device, size in most.items() if size > WHOLE_GPU}
         everything = dict(sorted(everything.items(), key=lambda item: -item[1])[: needs.devices or None])
@@ -65,6 +68,59 @@ def plan_room(
             return None
         in_the_way = [resident for resident in movable if everything.keys() & resident.devices]
         return None if everything.keys() & claimed else Plan(everything, in_the_way, spills=True)
+    return _with_fewest_victims(place, fixed, movable)
+
+
+def plan_wake(
+    sleeper: Resident[M],
+    capacity: Capacity,
+    residents: Collection[Resident[M]],
+    awaited: Collection[M],
+    claimed: Collection[int] = (),
+) -> Plan[M] | None:
+    """Plans as `plan_room` does, for a sleeping model. That needs its own devices, and all that it had."""
+
+    def place(staying: Collection[Resident[M]]) -> Bytes | None:
+        left = beside_sleepers(capacity, staying)
+        free = free_bytes(capacity, staying, as_measured=sleeper.is_reserved_in_bytes)
+        for device, reserved in sleeper.reserved.items():
+            if device in claimed or device not in capacity:
+                return None
+            if free[device] < (
+                reserved if sleeper.is_reserved_in_bytes else _part(sleeper.needs, left[device])
+            ):
+                return None
+            used = sum(other.measured.get(device, 0) for other in staying if other.held_asleep is None)
+            if (size := left[device]) is not None and size - used < sleeper.measured_awake.get(device, 0):
+                return None
+        return sleeper.reserved
+
+    others = [resident for resident in residents if resident is not sleeper]
+    return _with_fewest_victims(place, *_by_cost_of_eviction(others, awaited))
+
+
+def _by_cost_of_eviction(
+    residents: Collection[Resident[M]], awaited: Collection[M]
+) -> tuple[list[Resident[M]], list[Resident[M]]]:
+    """Returns those that cannot be evicted, and then the others, cheapest first."""
+
+    def cost(resident: Resident[M]) -> tuple[int, float]:
+        if resident.leases or (
+            resident.state in (State.LOADING, State.SLEEPING) and resident.model in awaited
+        ):
+            # A model that is being drained gets no grants, so it stays the oldest and stays the victim.
+            return (2 if resident.is_departing else 3), resident.last_granted
+        return (0 if resident.is_departing else 1), resident.last_used
+
+    movable = sorted((r for r in residents if r.devices and (r.is_departing or not r.needs.pinned)), key=cost)
+    return [resident for resident in residents if resident not in movable], movable
+
+
+def _with_fewest_victims(
+    place: Callable[[Collection[Resident[M]]], Bytes | None],
+    fixed: list[Resident[M]],
+    movable: list[Resident[M]],
+) -> Plan[M] | None:
     if place(fixed) is None:
         return None
     evicted = next(n for n in range(len(movable) + 1) if place(fixed + movable[n:]))
@@ -135,14 +191,27 @@ def free_bytes(capacity: Capacity, residents: Collection[Resident[M]], *, as_mea
     requests ignore measured usage, so fractions that sum to 1 always fit.
     """
     free = {device: _size(size) for device, size in capacity.items()}
+    left = beside_sleepers(capacity, residents)
     for resident in residents:
         for device in free.keys() & resident.devices:
             measured = resident.measured.get(device, 0) if as_measured else 0
-            free[device] -= max(reserved_on(resident, device, capacity[device]), measured)
+            free[device] -= max(reserved_on(resident, device, left[device]), measured)
     return free
 
 
+def beside_sleepers(capacity: Capacity, residents: Collection[Resident[M]]) -> Capacity:
+    """Returns what sleeping models have left of each device."""
+    held = [resident.held_asleep for resident in residents if resident.held_asleep]
+    return {
+        device: size and max(size - sum(each.get(device, 0) for each in held), 0)
+        for device, size in capacity.items()
+    }
+
+
 def reserved_on(resident: Resident[M], device: int, capacity: int | None) -> int:
+    """`capacity` is what sleeping models have left of the device."""
+    if resident.held_asleep is not None:
+        return resident.held_asleep.get(device, 0)
     if resident.is_reserved_in_bytes:
         return resident.reserved[device]
     return _part(resident.needs, capacity)

@@ -27,14 +27,17 @@ from hostler_node.engines.launch import Launch
 from hostler_node.engines.registry import ENGINES
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import BackendSpec, EngineModel
+from hostler_node.prompt_cache.files import ConversationFiles
 from hostler_node.sandbox.monitor import RESTART_REASON
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.memory import MemoryTracker
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
+from hostler_node.scheduling.read_ahead import ReadAhead
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.scheduler import Scheduler
 from hostler_node.scheduling.sizing import Sizing
+from hostler_node.scheduling.sleep import Sleep
 from hostler_node.scheduling.watchdog import watch
 from hostler_node.system.processes import Launcher
 
@@ -49,6 +52,10 @@ class _Run:
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
     movable: set[BackendLease] = field(default_factory=set)
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    is_ready: bool = False  # It has loaded or woken, and has not died since.
+    is_evicted: bool = False
+    has_slept: bool = False
     is_hung: bool = False
     is_outdated: bool = False  # its sandbox is, so nothing may keep it loaded
 
@@ -65,6 +72,7 @@ class Runner:
         sizing: Sizing,
         launcher: Launcher,
         artifacts: Artifacts,
+        conversations: ConversationFiles,
         on_change: Callable[[], None],
     ) -> None:
         self._devices = devices
@@ -72,7 +80,9 @@ class Runner:
         self.has_gpu = not devices.is_ram
         self._launcher = launcher
         self._artifacts = artifacts
+        self._conversations = conversations
         self._on_change = on_change
+        self._closing = asyncio.Event()
         self._tasks = Tasks()
         self._services = Tasks()  # These are cancelled at the close, which waits for the others.
         self.models: dict[str, EngineModel] = {}
@@ -85,6 +95,8 @@ class Runner:
         self._memory = MemoryTracker(devices, sizing, self._scheduler, self._backends, on_change)
         self._sizing = sizing
         self._monitor = self._memory.monitor
+        self._sleep = Sleep(self._monitor, self._stop_a_sleeper)
+        self.read_ahead = ReadAhead(lambda: self._backends().values(), on_change)
         # By model name, so that they outlast both a run and an edit.
         self.last_backend: dict[str, Backend] = {}
         self.last_error: dict[str, str] = {}
@@ -139,6 +151,8 @@ class Runner:
         self._scheduler.request(ticket)
         try:
             if ticket.resident is None and ticket.error is None:
+                if self._waits_for_room(spec):
+                    self._services.spawn(self.read_ahead.read(model, partial(self._waits_for_room, spec)))
                 with while_waiting():
                     await answered.wait()
                 queued, loading = ticket.waits(time.monotonic())
@@ -162,7 +176,14 @@ class Runner:
         return self._scheduler.residents
 
     def is_loaded_or_awaited(self, spec: BackendSpec) -> bool:
-        return spec in self._scheduler.residents or spec in self._scheduler.waiting
+        return self.is_loaded(spec) or spec in self._scheduler.waiting
+
+    def is_loaded(self, spec: BackendSpec) -> bool:
+        """Returns whether it has a backend, in any state but asleep."""
+        return spec in self.residents and self.residents[spec].state is not State.SLEEPING
+
+    def _waits_for_room(self, spec: BackendSpec) -> bool:
+        return spec in self._scheduler.waiting and spec not in self.residents
 
     def is_only_for(self, spec: BackendSpec, key: str) -> bool:
         return self._scheduler.is_only_for(spec, key)
@@ -232,6 +253,7 @@ class Runner:
         """Marks a backend that refuses connections as dead. Returns an error that lets the request retry."""
         spec = backend.launch.spec
         if self.ready_backend(spec) is backend:
+            self._runs[spec].is_ready = False
             self._scheduler.died(self._scheduler.residents[spec])
         return _just_stopped(spec)
 
@@ -249,6 +271,7 @@ class Runner:
             self._report_backoffs()
 
     async def close(self) -> None:
+        self._closing.set()
         await self._services.close()
         for spec in list(self._scheduler.waiting):
             self._scheduler.retire(spec)
@@ -262,7 +285,13 @@ class Runner:
         """Returns a backend that is not started yet."""
         spec, servers_file = model.backend, self._artifacts.servers_file(model.name)
         launch = Launch(
-            spec, model.redactor, self._config, self._launcher, servers_file, self._devices.visibility
+            spec,
+            model.redactor,
+            self._config,
+            self._launcher,
+            servers_file,
+            self._devices.visibility,
+            self._conversations,
         )
         if resident is not None:
             launch = replace(
@@ -293,7 +322,13 @@ class Runner:
     def stop(self, resident: Resident[BackendSpec], *, evicted: bool) -> None:
         if evicted:
             self.evictions[resident.model.name] += 1
-        self._runs[resident.model].stop.set()
+        run = self._runs[resident.model]
+        run.is_evicted = evicted
+        run.stop.set()
+        self._on_change()
+
+    def wake(self, resident: Resident[BackendSpec]) -> None:
+        self._runs[resident.model].wake.set()
         self._on_change()
 
     def _backends(self) -> dict[Resident[BackendSpec], Backend]:
@@ -328,8 +363,10 @@ class Runner:
         run.is_outdated = True
         if not (run.gone.is_set() or resident.is_departing):
             log.info("%s %s", resident.model.name, RESTART_REASON)
+            was_loaded = self.is_loaded(resident.model)
             self._scheduler.unload(resident.model)
-            await self._reload(resident.model, run)
+            if was_loaded:
+                await self._reload(resident.model, run)
 
     async def _unload(self, spec: BackendSpec) -> None:
         if run := self._runs.get(spec):
@@ -341,6 +378,11 @@ class Runner:
         load_error = None
         try:
             await race(self._serve(model, resident, run), run.stop.wait())
+            while await self._sleep_until_wanted(model, resident, run):
+                await race(self._serve_again(model, resident, run), run.stop.wait())
+            current = self.models.get(model.name)
+            if run.is_ready and not run.is_hung and current and current.backend == model.backend:
+                await race(self._closing.wait(), run.backend.prompt_cache.save())
         except RequestError as error:
             message = model.redactor.text(f"{model.name}: {error}")
             load_error = type(error)(message, phase=Phase.LOADING, blame=Blame.MODEL)
@@ -380,19 +422,60 @@ class Runner:
             raise DeadlineExceeded(f"not ready within limits.load_timeout ({seconds:g} s)") from None
         except (ConfigError, OSError) as error:
             raise BackendFailed(f"could not start: {error}") from error
+        self._services.spawn(self._restart_if_outdated(resident, run))
+        self._services.spawn(self.read_ahead.note_loaded(model))
+        await self._watch(model, resident, run)
+
+    async def _sleep_until_wanted(
+        self, model: EngineModel, resident: Resident[BackendSpec], run: _Run
+    ) -> bool:
+        """Returns True once it is to wake, and False if it is to stop."""
+        if not (model.backend.sleeps and run.is_evicted and run.is_ready) or run.is_hung:
+            return False
+        run.is_ready = False
+        # An engine keeps the RAM of its first sleep for the next.
+        size = 0 if run.has_slept else model.size or sum(resident.measured.values())
+        held = await race(self._closing.wait(), self._sleep.begin(resident, run.backend, size))
+        if self._closing.is_set() or held is None:
+            return False
+        log.info("%s is asleep", model.name)
+        run.has_slept = True
+        run.stop.clear()
+        run.wake.clear()
+        self._scheduler.fell_asleep(resident, held)
+        self._on_change()
+        await race(run.wake.wait(), run.stop.wait(), run.backend.wait())
+        self._scheduler.died(resident)  # It does nothing to one that is waking or stopping.
+        return not run.stop.is_set()
+
+    async def _stop_a_sleeper(self) -> bool:
+        sleepers = [each for each in self.residents.values() if each.state is State.SLEEPING]
+        if oldest := min(sleepers, key=lambda each: each.last_used, default=None):
+            gone = self._runs[oldest.model].gone
+            self._scheduler.unload(oldest.model)
+            await gone.wait()
+        return oldest is not None
+
+    async def _serve_again(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
+        if await self._sleep.end(run.backend):
+            await self._watch(model, resident, run)
+
+    async def _watch(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
+        """Gives a backend that is ready to the scheduler, and returns if it dies or hangs for good."""
+        backend, limits = run.backend, self._config.limits
         if resident.devices:
             await self._monitor.read()  # while all that has grown is still known to be this load's
         log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
         self.last_error.pop(model.name, None)
-        layout = backend.slot_layout
+        layout, run.is_ready = backend.slot_layout, True
         self._scheduler.loaded(resident, backend.reported_slots, layout.shared_context if layout else 0)
         self._memory.loaded(resident)
         self._newly_loaded.put_nowait(backend)
-        self._services.spawn(self._restart_if_outdated(resident, run))
         self._on_change()
         self.last_error[model.name] = await race(
             backend.wait(), watch(backend, resident, limits, partial(self._set_hang, resident, run))
         )
+        run.is_ready = False
         log.error("%s: %s", model.name, self.last_error[model.name])
         if run.is_hung and not resident.leaving:
             self._services.spawn(self._reload(model.backend, run))

@@ -13,7 +13,7 @@ from hostler_common.errors import Blame, DeadlineExceeded, QueueFull, RequestErr
 from hostler_node.scheduling.queues import Queue, Queues, Ticket
 from hostler_node.scheduling.residents import Needs, Resident, State
 from hostler_node.scheduling.restarts import RestartPolicy
-from hostler_node.scheduling.room import Capacity, plan_room, why_it_cannot_fit
+from hostler_node.scheduling.room import Capacity, Plan, plan_room, plan_wake, why_it_cannot_fit
 from hostler_node.scheduling.shared_context import SharedContext, TokenClaim
 
 M = TypeVar("M", bound=Hashable)
@@ -26,7 +26,11 @@ class Effects(Protocol[M]):
     def start(self, resident: Resident[M]) -> None:
         """Launches a backend, and reports `loaded` if it comes up and `stopped` once it is gone."""
 
-    def stop(self, resident: Resident[M], *, evicted: bool) -> None: ...
+    def stop(self, resident: Resident[M], *, evicted: bool) -> None:
+        """Reports `stopped` once the backend is gone. If it is evicted, it may report `fell_asleep`."""
+
+    def wake(self, resident: Resident[M]) -> None:
+        """Reports `loaded`, or else `stopped` with no error, after which the model is started anew."""
 
 
 @dataclass
@@ -128,6 +132,13 @@ class Scheduler(Generic[M]):
             now = self._clock()
             self.restarts.crashed(resident.model, now - resident.since, now)
             self._stop(resident)
+        elif resident.state is State.SLEEPING:
+            self._stop(resident)
+
+    def fell_asleep(self, resident: Resident[M], held: dict[int, int]) -> None:
+        """`held` has the bytes that it keeps on each device."""
+        resident.state, resident.held_asleep = State.SLEEPING, held
+        self._advance()
 
     def stopped(self, resident: Resident[M], load_error: RequestError | None = None) -> None:
         del self.residents[resident.model]
@@ -181,14 +192,19 @@ class Scheduler(Generic[M]):
                 )
                 self._reject(queue.oldest, DeadlineExceeded(message))
         for resident in self.residents.values():
-            if resident.state is State.READY and not resident.leases and resident.seconds_left(now) <= 0:
+            is_idle = resident.state is State.READY or (
+                resident.can_wake and resident.model not in self.waiting
+            )
+            if is_idle and not resident.leases and resident.seconds_left(now) <= 0:
                 resident.leaving = True
         self._advance()
 
     def fits(self, needs: Needs) -> bool:
         """Returns whether a model could load now without evicting anything."""
         plan = plan_room(needs, self.capacity, self.residents.values(), self.waiting)
-        return plan is not None and all(victim.is_departing and not victim.leases for victim in plan.victims)
+        return plan is not None and all(
+            (victim.is_departing or victim.can_wake) and not victim.leases for victim in plan.victims
+        )
 
     def is_only_for(self, model: M, key: str) -> bool:
         """Returns whether unloading a model would affect no pin, no running request and no other key."""
@@ -200,14 +216,14 @@ class Scheduler(Generic[M]):
     def _advance(self) -> None:
         """Serves each model's waiters as a group.
 
-        1. Models that are not resident claim room, the first in line first, unless they are backing off.
+        1. Models that are absent or asleep claim room, the first in line first, unless they are backing off.
         2. A ready model serves as many waiters as it has slots, unless a claim has closed it.
         3. An unresponsive model gives its waiters up. One that is loading or leaving keeps them.
         """
         claims: _Claims[M] = _Claims()
-        unplaced = [queue for model, queue in self.waiting.items() if model not in self.residents]
+        unplaced = [queue for model, queue in self.waiting.items() if self._needs_room(model)]
         for queue in sorted(unplaced, key=lambda queue: queue.place_in_line):
-            if not self._backs_off(queue.oldest):
+            if self._needs_room(queue.oldest.model) and not self._backs_off(queue.oldest):
                 self._claim_room(queue, claims)
         for resident in self.residents.values():
             if resident.takes_requests and resident not in claims.closed:
@@ -217,6 +233,9 @@ class Scheduler(Generic[M]):
                 self._reject_all(resident.model, Unavailable(message, blame=Blame.REPLICA))
             if resident.leaving and self._is_idle(resident):
                 self._stop(resident)
+
+    def _needs_room(self, model: M) -> bool:
+        return model not in self.residents or self.residents[model].can_wake
 
     def _backs_off(self, ticket: Ticket[M]) -> bool:
         now = self._clock()
@@ -228,26 +247,23 @@ class Scheduler(Generic[M]):
     def _claim_room(self, queue: Queue[M], claims: _Claims[M]) -> None:
         now, residents = self._clock(), self.residents.values()
         model, needs = queue.oldest.model, queue.oldest.needs
-        plan = plan_room(needs, self.capacity, residents, self.waiting, claims.devices)
-        if plan is None:
-            if plan_room(needs, self.capacity, residents, self.waiting) is None:
+        sleeper = self.residents.get(model)
+
+        def plan_outside(claimed: Collection[int]) -> Plan[M] | None:
+            if sleeper is not None:
+                return plan_wake(sleeper, self.capacity, residents, self.waiting, claimed)
+            return plan_room(needs, self.capacity, residents, self.waiting, claimed)
+
+        if (plan := plan_outside(claims.devices)) is None:
+            if plan_outside(()) is not None:
+                return
+            if sleeper is not None:
+                self._stop(sleeper)  # Once it is gone, it may start on other devices.
+            else:
                 self._reject_all(model, why_it_cannot_fit(needs, self.capacity, residents))
             return
         if not plan.victims:
-            resident = self.residents[model] = Resident(
-                model,
-                needs,
-                plan.reserved,
-                now,
-                has_evicted=queue.has_evicted,
-                last_granted=now,
-                last_used=now,
-                is_reserved_in_bytes=bool(needs.memory) and all(self.capacity[d] for d in plan.reserved),
-                spills=plan.spills,
-            )
-            for ticket in queue:
-                ticket.loading_since = now
-            self._effects.start(resident)
+            self._load(queue, plan)
             return
         if (waited := now - queue.in_line_since) >= self._limits.swap_patience:
             due = [victim for victim in plan.victims if not self._is_in_its_turn(victim)]
@@ -257,10 +273,32 @@ class Scheduler(Generic[M]):
         claims.devices.update(plan.reserved)
         if all(self._is_idle(victim, is_closed=victim in claims.closed) for victim in plan.victims):
             for victim in plan.victims:
-                queue.has_evicted |= not victim.is_departing
+                is_evicted = not (victim.is_departing or victim.can_wake)
+                queue.has_evicted |= is_evicted
                 if victim.model in self.waiting:
                     self.waiting[victim.model].gave_way_at = now
-                self._stop(victim, evicted=not victim.leaving)
+                self._stop(victim, evicted=is_evicted)
+
+    def _load(self, queue: Queue[M], plan: Plan[M]) -> None:
+        now, model, needs = self._clock(), queue.oldest.model, queue.oldest.needs
+        for ticket in queue:
+            ticket.loading_since = now
+        if sleeper := self.residents.get(model):
+            sleeper.state, sleeper.held_asleep, sleeper.since = State.LOADING, None, now
+            self._effects.wake(sleeper)
+            return
+        resident = self.residents[model] = Resident(
+            model,
+            needs,
+            plan.reserved,
+            now,
+            has_evicted=queue.has_evicted,
+            last_granted=now,
+            last_used=now,
+            is_reserved_in_bytes=bool(needs.memory) and all(self.capacity[d] for d in plan.reserved),
+            spills=plan.spills,
+        )
+        self._effects.start(resident)
 
     def _bar_stragglers(self, victims: list[Resident[M]], waited: float, claims: _Claims[M]) -> bool:
         """Returns whether a long request holds up a swap. If so, only its own key is given nothing new.

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
 from hostler_common import __version__
@@ -22,6 +23,8 @@ log = logging.getLogger("hostler.node")
 JOIN_SECONDS = 10
 REJOIN_BACKOFF = Backoff(0.05, 1.5)
 SPARE_SECONDS = 30  # a spare address is tried this often, as it may come to lead to another master
+
+Write = Callable[[NodeMessage], Awaitable[None]]
 
 
 class Dialer(Protocol):
@@ -115,18 +118,27 @@ class Uplink:
         async with self._dialer.route(token, session) as route:
             self.is_joined, self._last_warning = True, ""
             log.info("joined %s as %s", self._dialer.name, self._node.config.cluster.node_id)
-            link = Link(route, self._node.accept)
-            await race(link.run(), self._report(control, reported), self._listen(control))
+            link = Link(route, partial(self._node.accept, session))
+            writing = asyncio.Lock()
 
-    async def _report(self, control: Pipe, reported: Snapshot) -> None:
-        await control.write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
+            async def write(message: NodeMessage) -> None:
+                async with writing:
+                    await control.write(message)
+
+            telling = self._node.prompt_log.keep_telling(
+                session, lambda news: write(NodeMessage(sent_prompts=news))
+            )
+            await race(link.run(), self._report(write, reported), telling, self._listen(control))
+
+    async def _report(self, write: Write, reported: Snapshot) -> None:
+        await write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
         while True:
             changed = await wait_for_event(self._changed, self._node.config.timings.heartbeat)
             self._changed.clear()
             if changed and (snapshot := self._node.snapshot()) != reported:
-                await control.write(NodeMessage(snapshot=snapshot))
+                await write(NodeMessage(snapshot=snapshot))
                 reported = snapshot
-            await control.write(NodeMessage(heartbeat=self._node.heartbeat()))
+            await write(NodeMessage(heartbeat=self._node.heartbeat()))
 
     async def _listen(self, control: Pipe) -> None:
         while not (message := await control.read(MasterMessage)).release:

@@ -1,6 +1,7 @@
 """One request from a master: reads its body from the node route, and sends its reply there."""
 
 import io
+from collections.abc import Callable
 
 from hostler_common.apis.token_meter import Tokens
 from hostler_common.errors import RequestError, TooLarge
@@ -20,6 +21,7 @@ class MasterExchange(Exchange):
         super().__init__(stream.request)
         self.stream = stream
         self.changed = Wakeup()
+        self.on_head: Callable[[], None] | None = None
         self._mux = link.mux
         self._budget = budget
         self._held = HeldBody(stream.request.caller)
@@ -44,6 +46,8 @@ class MasterExchange(Exchange):
 
     async def send(self, data: bytes, reply: Reply | None = None, *, end: bool = False) -> None:
         if reply is not None:
+            if self.on_head is not None:
+                self.on_head()
             self.status, trailer = reply.status, self.trailer
             if trailer.queue_seconds or trailer.load_seconds:
                 reply.queue_seconds, reply.load_seconds = trailer.queue_seconds, trailer.load_seconds

@@ -10,7 +10,7 @@ from functools import partial
 from hostler_common.apis import openai
 from hostler_common.apis.base import JSON, NDJSON, SSE, Api, ApiRoute, RequestFields, Task
 from hostler_common.apis.registry import APIS
-from hostler_common.apis.token_estimate import estimate_tokens
+from hostler_common.apis.token_estimate import BYTES_PER_TOKEN, estimate_tokens
 from hostler_common.apis.token_meter import BodyMeter, Tokens, meter_for
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, BadRequest
@@ -22,6 +22,7 @@ from hostler_master.accounts.accounts import Accounts
 from hostler_master.accounts.rate_limiter import Admission
 from hostler_master.api.inference.loads import send_load
 from hostler_master.api.inference.responses import Turn
+from hostler_master.fleet.prefix_index import SizedPrompt
 from hostler_master.http.request import UNBUFFERED, HttpRequest
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.dispatch import BACKEND_STATUS, Dispatcher
@@ -35,6 +36,7 @@ _FORWARDED_HEADERS = [b"accept", b"accept-language", b"user-agent"]
 _FORWARDED_HEADERS += [name.encode() for api in APIS for name in api.request_headers]
 # A prompt may be a list of tokens, whose numbers are not built.
 _bound_values = partial(require_few_values, with_numbers=False)
+_MAY_HAVE_IMAGES_BYTES = 128 * 1024
 _ERROR_TYPE = re.compile(rb'"type": ?"([A-Za-z_ ]{1,64})"')
 
 
@@ -115,6 +117,7 @@ class InferenceRoutes:
             )
         request.public_id = public_id = fields.model or self._model_outside_body(route, http)
         infer.names_model, infer.is_from_admin = bool(fields.model), "admin" in http.caller.rights
+        infer.owner = http.caller.owner
         for name in _FORWARDED_HEADERS:
             if name in http.headers and (value := _header(http, name)):
                 infer.headers[name.decode()] = value
@@ -125,10 +128,16 @@ class InferenceRoutes:
             infer.may_be_batch, infer.concurrency = True, min(http.caller.permissions.concurrency or 0, 2**31)
         model = self.aliases.untagged(public_id)
         job = Job(http.record, request, body, http.caller, self.aliases.models_of(model, http.caller), model)
-        if route.task is not Task.EMBEDDING and self.resolver.has_several_replicas(job.model):
-            job.conversation = fields.conversation_key()
+        await self._read_prompt(api, route, job, fields)
         http.stream_type = api.stream_type if api.streams(route, fields) else None
         return job, fields
+
+    async def _read_prompt(self, api: Api, route: ApiRoute, job: Job, fields: RequestFields) -> None:
+        if route.task is Task.COMPLETION and (pool := self.resolver.pool_with_a_choice(job.model)):
+            scope = "" if pool.shares_cache else job.caller.owner
+            job.prompt = await in_thread_if_large(
+                partial(_sized_prompt, api, fields, scope, job.body), len(job.body)
+            )
 
     async def _begin_turn(
         self, api: Api, route: ApiRoute, http: HttpRequest, job: Job, fields: RequestFields
@@ -137,7 +146,7 @@ class InferenceRoutes:
         turn = await Turn.begin(self.accounts.responses, http.caller.owner, fields)
         if turn.previous is not None:
             job.body = body = await turn.with_history(http, bytes(job.body), self.limits.inference_bytes)
-            job.conversation = (await _parse(http, api, route, body)).conversation_key()
+            await self._read_prompt(api, route, job, await _parse(http, api, route, body))
         return turn if route.is_stored and first_byte(fields.store) != b"f" else None
 
     async def _relay_error(
@@ -219,6 +228,13 @@ async def _relay(
 async def _parse(http: HttpRequest, api: Api, route: ApiRoute, body: bytes) -> RequestFields:
     read = partial(api.read_request, route, content_type=JSON)
     return await http.parse(body, read, _bound_values, checks_depth=not api.is_rewritten)
+
+
+def _sized_prompt(api: Api, fields: RequestFields, scope: str, body: bytes | memoryview) -> SizedPrompt:
+    # Only a large body can have so much in images that it matters.
+    is_large = len(body) > _MAY_HAVE_IMAGES_BYTES
+    tokens_per_byte = estimate_tokens(bytes(body)) / len(body) if is_large else 1 / BYTES_PER_TOKEN
+    return SizedPrompt(api.prefixes(fields, scope), tokens_per_byte)
 
 
 def _header(http: HttpRequest, name: bytes) -> str:

@@ -7,7 +7,7 @@ import { bytes, joined, plural, sum } from "../parts/format.js";
 import { keyedList, textList } from "../parts/list.js";
 import { steerNode } from "../steering.js";
 
-const RESIDENT = ["ready", "loading", "unresponsive", "stopping"];
+const RESIDENT = ["ready", "loading", "unresponsive", "sleeping", "stopping"];
 const COLOURS = 8;
 const colourOfModel = new Map();
 

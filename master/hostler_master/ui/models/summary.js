@@ -5,7 +5,7 @@ import { bytes, joined, plural } from "../parts/format.js";
 // A model is in the first of these states that any of its replicas has.
 const BEST_FIRST = [
   ...["disabled", "ready", "loading", "downloading", "stopping", "resting", "unresponsive"],
-  ...["stopped", "tools only", "failed", "broken", "down"],
+  ...["sleeping", "stopped", "tools only", "failed", "broken", "down"],
 ];
 const MAX_FAULTS = 3;
 const MAX_NAMES = 3;

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
@@ -31,20 +31,18 @@ from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.gguf.backend import GgufBackend, device_changes, is_told_to_rerank
 from hostler_node.engines.gguf.options import with_options
 from hostler_node.engines.llama_cpp import result_relay
+from hostler_node.engines.llama_cpp.caching import Caching, help_of, overridden_flags
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import chat_flags, draft_type_flags, server_flags
 from hostler_node.engines.llama_cpp.truncation import cut_to_fit
+from hostler_node.engines.prompt_caches import SingleOwnerCache
 from hostler_node.engines.slots import ask_for_slots
 from hostler_node.engines.tokenizers import LlamaTokenizer
 from hostler_node.engines.tool_hosting import USE_NODE, ToolHosting
 from hostler_node.models.card import ModelCard
 from hostler_node.models.model import EngineModel
 from hostler_node.sandbox.sandbox import EngineNeeds
-from hostler_node.system.processes import output_of
 from hostler_node.wire.results import ToolResult, relayed_result, text_result
-
-HELP_SECONDS = 60  # without its help, a build would be given the wrong flags
-
 
 _USE_NODE = f"{USE_NODE} in the model's .kcpps"
 
@@ -92,12 +90,12 @@ class LlamaServer(GgufBackend):
     dialect = LLAMA_SERVER
     tokenizer_type = LlamaTokenizer
 
-    _help_texts: ClassVar[dict[tuple[Path, int], str]] = {}
+    _caching: Caching | None = None
 
     async def start(self) -> None:
         launch, spec = self.launch, with_options(self.launch.spec, **device_changes(self.launch))
         program = await asyncio.to_thread(self.find_program, launch.config)
-        help_text = await in_daemon_thread(lambda: self._help_text(program, launch.config))
+        help_text = await in_daemon_thread(lambda: help_of(program, launch.config))
         embedder = await asyncio.to_thread(header_of, spec.weights.embedder)
         commands = server_flags(spec, help_text, embedder)
         if spec.weights.model and spec.weights.draft:
@@ -110,17 +108,25 @@ class LlamaServer(GgufBackend):
             if "--ctx-size" in help_text and "--mcp-servers-config" not in help_text:
                 raise self._too_old(program)
             commands[0] += ["--mcp-servers-config", str(launch.servers_file)]
+        given = Flags([*LLAMA_CPP.parse(commands[0]), *self.all_flags(spec, launch.config)])
+        if spec.weights.model and "/props" in help_text:
+            self._caching = await asyncio.to_thread(Caching, launch, program, help_text, given)
         for flags in commands:
             await self._start_server(program, flags, takes_socket=".sock" in help_text)
         if "/props" in help_text:
-            given = Flags([*LLAMA_CPP.parse(commands[0]), *self.all_flags(spec, launch.config)])
             self.adopt_slots(await ask_for_slots(self.endpoints[0], given))
+        if self._caching and self.slot_layout:
+            self.prompt_cache = await self._caching.open(self.endpoints[0], self.slot_layout)
+        elif spec.weights.model:
+            self.prompt_cache = SingleOwnerCache(spec.name)
 
     async def _start_server(self, program: Path, flags: list[str], *, takes_socket: bool) -> None:
         options = self.launch.config.llama
         arguments = (*(() if self.processes else self.launch.spec.args), *options.extra_args)
         with_arguments = replace(self.launch, spec=replace(self.launch.spec, args=arguments))
         arguments = device_changes(with_arguments).get("args", arguments)
+        if self._caching and not self.processes:
+            arguments = (*arguments, *self._caching.flags)
         process = await self._new_process(takes_socket=takes_socket)
         address = [str(process.socket)] if process.socket else ["127.0.0.1", "--port", str(process.port)]
         listener = ["--host", *address, "--alias", self.launch.spec.name]
@@ -136,12 +142,12 @@ class LlamaServer(GgufBackend):
             raise
 
     @classmethod
-    def _help_text(cls, program: Path, config: Config) -> str:
-        """Returns the program's `--help`, which is cached until the program changes. It blocks."""
-        key = (program, program.stat().st_mtime_ns)
-        if not cls._help_texts.get(key):
-            cls._help_texts[key] = output_of([str(program), "--help"], config, seconds=HELP_SECONDS)
-        return cls._help_texts[key]
+    def unused_settings(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
+        yield from overridden_flags(spec, cls.all_flags(spec, config))
+
+    @classmethod
+    def saves_conversations(cls, spec: EngineSpec) -> bool:
+        return bool(spec.weights.model)
 
     @classmethod
     def problems(cls, spec: ModelSpec, config: Config) -> Iterator[Problem]:
@@ -174,7 +180,7 @@ class LlamaServer(GgufBackend):
     def estimate(cls, model: EngineModel, config: Config, *, on_gpu: bool) -> Estimate:
         spec, help_text = model.backend, ""
         with suppress(ConfigError, OSError):
-            help_text = cls._help_text(cls.find_program(config), config)
+            help_text = help_of(cls.find_program(config), config)
         generated = server_flags(spec, help_text, header_of(spec.weights.embedder))
         generated[0] += spec.args
         variables = LLAMA_CPP.from_variables(spec.env)
@@ -226,7 +232,10 @@ class LlamaServer(GgufBackend):
 
     def sandbox_needs(self) -> EngineNeeds:
         downloads = any(map(is_url, self.launch.spec.mentions()))
-        writes = [*filter(None, [self.launch.config.llama.data_dir])]
+        writes = [
+            *filter(None, [self.launch.config.llama.data_dir]),
+            *(self._caching.writes if self._caching else ()),
+        ]
         return replace(
             self.launch.needs, writes=writes, caches=("llama.cpp", "huggingface") if downloads else ()
         )

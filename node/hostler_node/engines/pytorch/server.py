@@ -19,9 +19,11 @@ from hostler_common.spec.engine_flags import syntax_of
 from hostler_common.spec.flags import Flag, Flags, Meaning
 from hostler_common.spec.model_spec import EngineSpec, ModelSpec
 from hostler_node.engines.dialect import COMMON_SAMPLING, CONTINUE_FINAL_MESSAGE, Dialect
+from hostler_node.engines.endpoint import HEALTH_BYTES
 from hostler_node.engines.estimate import UNREAD_WEIGHTS_FACTOR, Estimate
-from hostler_node.engines.launch import Allocation
+from hostler_node.engines.launch import Allocation, Launch
 from hostler_node.engines.openai_server import OpenAiServer
+from hostler_node.engines.prompt_caches import SaltedCache
 from hostler_node.engines.pytorch.folder import read_config, tasks_of
 from hostler_node.engines.pytorch.memory import cache_bytes, is_whole_on_each_gpu, number
 from hostler_node.models.card import ModelCard
@@ -53,6 +55,10 @@ class PyTorchServer(OpenAiServer):
         is_timed_by_streaming=True,
         prefill=CONTINUE_FINAL_MESSAGE,
     )
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self.prompt_cache = SaltedCache()
 
     @classmethod
     def config_flags(cls, spec: ModelSpec) -> tuple[Flag, ...]:
@@ -137,6 +143,14 @@ class PyTorchServer(OpenAiServer):
         with suppress(OSError, ValueError):  # The engine may have yet to fetch it.
             return sum(file.stat().st_size for file in cls.weight_files(resolve_path(location, folder)))
         return 0
+
+    async def _control(self, method: str, path: str) -> bytes:
+        """Calls one of the engine's routes for sleep, and returns its reply. Raises RequestError."""
+        endpoint = self.endpoints[0]
+        status, reply = await endpoint.fetch(method, path, b"{}" if method == "POST" else None, HEALTH_BYTES)
+        if status != 200:
+            raise endpoint.unexpected(status, reply)
+        return reply
 
     def _allocations(self) -> list[Allocation]:
         """Returns its part of each card that it uses. Without `backend.gpus`, it may be shown more cards."""

@@ -1,11 +1,11 @@
 """Reads the system prompt and the messages of a request to Anthropic's API. No I/O."""
 
-import re
 from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
 
+from hostler_common.apis.anthropic import BILLING_LINE
 from hostler_common.errors import BadRequest
 from hostler_common.exact_json import first_byte, scalar_at
 from hostler_common.json_depth import require_shallow
@@ -19,9 +19,6 @@ from hostler_node.inference.chat.text import (
     text_in,
     unsupported,
 )
-
-# Claude Code opens its system prompt with this line, which changes and so would defeat the prompt cache.
-_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n])*+(?:\\n)*')
 
 
 class _Source(msgspec.Struct):
@@ -80,7 +77,7 @@ def _blocks(content: msgspec.Raw, place: str) -> list[_Block]:
 def _add_instruction(conversation: Conversation, block: _Block, tools: Tools, place: str) -> None:
     if block.type == "text":
         text = text_in(block.text, f"a text in {place}")
-        if line := _BILLING_LINE.match(memoryview(text)):
+        if line := BILLING_LINE.match(memoryview(text)):
             text = msgspec.Raw(b'"' + memoryview(text)[line.end() :])
         conversation.add_system(text)
     elif block.type in ("tool_addition", "tool_removal") and block.tool:

@@ -1,0 +1,1 @@
+"""Keeps conversations' caches in an engine's slots and on disk, each for its owner alone."""
