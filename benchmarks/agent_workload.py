@@ -6,14 +6,16 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from hashlib import blake2b
 
-WORDS = "hay oat bit run cob dam mud gap ivy fir elm yew oak ash fen bog".split()  # Each is one token.
+WORDS = (
+    "hay oat bit run cob dam mud gap ivy fir elm yew oak ash fen bog".split()
+)  # Each has four bytes with its space.
 CONVERSATIONS_A_REPLICA, TURNS = 6, 12
 SLOTS, CACHE_TOKENS, BLOCK_TOKENS = 4, 82_000, 64
 READ_RATE, WRITE_RATE = 12_000, 100  # They are in tokens a second.
 
 
-def text(rng, tokens):
-    return " ".join(rng.choices(WORDS, k=tokens))
+def text(rng, tokens, words=WORDS):
+    return " ".join(rng.choices(words, k=tokens))
 
 
 @dataclass

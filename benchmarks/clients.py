@@ -112,8 +112,8 @@ def headers(role):
     return {"Content-Type": "application/json", "Accept-Encoding": "identity", **mcp, **bearer(role)}
 
 
-def session(url):
-    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
+def session(url, *, closes=False):
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0, force_close=closes))
 
 
 async def send(http, request):
@@ -121,6 +121,22 @@ async def send(http, request):
         body = await response.read()
     if response.status != 200 or body.count(request.proof) != request.times:
         raise SystemExit(f"a wrong reply from {response.url}: {response.status} {body[:300]}")
+
+
+async def first_token(http, body, role="inference"):
+    """Streams a chat. Returns the seconds until its first text, the text, and its last event."""
+    began, first, text, event = time.perf_counter(), None, "", {}
+    async with http.post(
+        "/v1/chat/completions", json=body | {"stream": True}, headers=headers(role)
+    ) as response:
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                event = json.loads(line[6:])
+                text += "".join(choice["delta"].get("content") or "" for choice in event.get("choices", ()))
+                first = first or (time.perf_counter() - began if text else None)
+    if not event or "error" in event:
+        raise SystemExit(f"a wrong reply from {response.url}: {response.status} {event}")
+    return first or time.perf_counter() - began, text, event  # The first token may have been the last.
 
 
 def cpu_seconds(processes):

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from tests.support.processes import until
+from tests.support.processes import free_port, until
 from tests.support.router import KEYS
 
 QUIET = {
@@ -18,6 +18,7 @@ QUIET = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_TELEMETRY": "False",
     "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
 }
 NGINX = """
 daemon off; master_process off; pid {folder}/nginx-{port}.pid; error_log stderr;
@@ -73,6 +74,37 @@ def litellm(program, port, upstream, folder):
     config.write_text(json.dumps(settings))
     listener = ["--host", "127.0.0.1", "--port", port]
     return serving([program, "--config", config, *listener, "--telemetry", "False"], port, folder)
+
+
+def smg(program, port, upstreams, folder):
+    """It logs no requests, and checks no key."""
+    workers = ["--worker-urls", *(f"http://127.0.0.1:{upstream}" for upstream in upstreams)]
+    listeners = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+    ]
+    quiet = ["--log-level", "warn", "--history-backend", "none", "--disable-tokenizer-autoload"]
+    return serving([program, "launch", "--policy", "cache_aware", *workers, *listeners, *quiet], port, folder)
+
+
+def healthy_workers(smg_url):
+    workers = httpx.get(f"{smg_url}/workers", trust_env=False).json()["workers"]
+    return sum(worker["is_healthy"] for worker in workers)
+
+
+def llama_router(program, port, models, settings, folder):
+    """llama-server's own router, with room for one of `models`. Each is started with the `settings`."""
+    lines = ["version = 1", "[*]", *(f"{key} = {value}" for key, value in settings.items())]
+    lines += [line for name, weights in models.items() for line in (f"[{name}]", f"model = {weights}")]
+    (presets := folder / "presets.ini").write_text("\n".join(lines) + "\n")
+    listener = ["--host", "127.0.0.1", "--port", port, "--offline"]
+    return serving([program, "--models-preset", presets, "--models-max", 1, *listener], port, folder)
 
 
 def fastmcp(port, upstream, size, folder):

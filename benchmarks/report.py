@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 from pathlib import Path
+from statistics import fmean, quantiles
 
 
 def command_line(description):
@@ -20,6 +21,15 @@ def hardware():
         platform.machine(),
     )
     return f"{os.cpu_count()} cores of {model}, {platform.system()}, Python {platform.python_version()}\n"
+
+
+def mean_and_p95(values):
+    return fmean(values), quantiles(values, n=20, method="inclusive")[-1]
+
+
+def against(ratio, target):
+    """`target` is the highest ratio that meets it."""
+    return f"{ratio:.3g} ({target:g}: {'met' if ratio <= target else 'missed'})"
 
 
 def print_table(header, rows):

@@ -23,9 +23,9 @@ def environment(fleet, url):
 
 
 class Ollama:
-    def __init__(self, fleet, program):
+    def __init__(self, fleet, program, **variables):
         self.url = f"http://127.0.0.1:{free_port()}"
-        self._program, self._env = program, environment(fleet, self.url)
+        self._program, self._env = program, environment(fleet, self.url) | variables
         silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.process = psutil.Process(fleet.helper([program, "serve"], env=self._env, **silent).pid)
         until(self._answers, 60)
@@ -34,10 +34,10 @@ class Ollama:
         with suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/api/version")
 
-    def create(self, name, weights, *lines):
+    def create(self, name, weights, *lines, threads=1):
         home = self._env["HOME"]
         with open(f"{home}/Modelfile", "w") as file:
-            print(f"FROM {weights}", "PARAMETER num_thread 1", *lines, sep="\n", file=file)
+            print(f"FROM {weights}", f"PARAMETER num_thread {threads}", *lines, sep="\n", file=file)
         subprocess.run(
             [self._program, "create", name], cwd=home, env=self._env, check=True, capture_output=True
         )
