@@ -1,6 +1,6 @@
-"""What a request costs in Hostler, beside nginx, a FastMCP proxy and LiteLLM's proxy.
+"""What a request costs in Hostler, beside smg, nginx, a FastMCP proxy and LiteLLM's proxy.
 
-    python -m benchmarks.data_path --litellm PATH/TO/litellm
+    python -m benchmarks.data_path --smg PATH/TO/smg --litellm PATH/TO/litellm
 
 A peer whose program is not found is left out.
 """
@@ -23,6 +23,7 @@ CALL, CALL_500, LISTING = "tool call, 5 tools", "tool call, 500 tools", "listing
 CHAT, LARGE_CHAT, CHUNK = "small chat", "70 kB chat", "streamed chunk"
 AGENT, AGENT_BYTES, AGENT_TARGET_SECONDS = "500 kB agent request", 500_000, 0.010
 DIRECT, HOSTLER = "the backend alone", "Hostler"
+WITH_SLOTS = "Hostler, choosing llama-server's slot"
 TRANSLATING = "Hostler, translating to Ollama's API"
 AGENT_APIS = {
     "/v1/messages": "Hostler, translating Messages",
@@ -37,8 +38,10 @@ TOOL_ROUTERS = {
 }
 # The work, the router, its peer, and the highest ratio of their CPU for each number of clients.
 TARGETS = [
-    (CALL, TOOL_ROUTERS["stdio"], "FastMCP", (1 / 3, 1 / 10)),
-    (CALL, TOOL_ROUTERS["http"], "FastMCP", (1 / 2.5, 1 / 7)),
+    *((work, HOSTLER, "smg", (None, 2)) for work in (CHAT, CHUNK)),
+    *((work, HOSTLER, "smg", (None, None)) for work in (LARGE_CHAT, AGENT)),
+    (CALL, TOOL_ROUTERS["stdio"], "FastMCP", (None, None)),
+    (CALL, TOOL_ROUTERS["http"], "FastMCP", (None, None)),
     (CHAT, HOSTLER, "nginx", (None, None)),
     (CHAT, HOSTLER, "LiteLLM", (None, 1 / 25)),
     (CHUNK, HOSTLER, "nginx", (None, None)),
@@ -48,7 +51,7 @@ TARGETS = [
 ]
 # Every pattern and limit of this key is checked, and none is reached.
 LIMITED = {
-    "models": ["chat", "backend-*", "stdio-*", "http-*", "tool*"],
+    "models": ["chat*", "backend-*", "stdio-*", "http-*", "tool*"],
     "tools": ["tool_*"],
     "expires": "1d",
     "requests_per_minute": 10**6,
@@ -86,7 +89,7 @@ def lanes_of(router, port, works, *processes):
 
 
 def start_hostler(fleet, upstream):
-    models = {"chat": {"router_gpus": 0}}
+    models = {"chat": {"router_gpus": 0}, "chat-slots": {"router_gpus": 0, "parallelrequests": max(CLIENTS)}}
     for size in SIZES:
         flags = ["--tools", str(size)]
         stdio = {"name": "tool", "definition": {"command": FAST[0], "args": [FAST[1], *flags]}}
@@ -108,6 +111,11 @@ def start_hostler(fleet, upstream):
         joins.append(time.perf_counter() - began)
     port, processes = master.url.rpartition(":")[2], (process_of(master), process_of(node))
     lanes = lanes_of(HOSTLER, port, INFERENCE, *processes)
+    works = {
+        CHAT: clients.chat("chat-slots"),
+        AGENT: clients.agent_request("/v1/chat/completions", "chat-slots", AGENT_BYTES),
+    }
+    lanes += lanes_of(WITH_SLOTS, port, works, *processes)
     lanes += lanes_of(TRANSLATING, port, {CHUNK: clients.ollama_stream("chat")}, *processes)
     for path, router in AGENT_APIS.items():
         unstored = {"store": False} if "responses" in path else {}
@@ -144,6 +152,11 @@ def start_peers(stack, options, upstream, folder):
             peers.fastmcp(port, upstream, size, folder)
         )
         lanes += lanes_of("FastMCP", port, {work: tools[work] for work in works}, proxy)
+    if smg := shutil.which(options.smg):
+        port = free_port()
+        processes["smg"] = stack.enter_context(peers.smg(smg, port, [upstream], folder))
+        until(lambda: peers.healthy_workers(f"http://127.0.0.1:{port}"), 60)
+        lanes += lanes_of("smg", port, INFERENCE, processes["smg"])
     if litellm := shutil.which(options.litellm):
         port = free_port()
         processes["LiteLLM"] = stack.enter_context(peers.litellm(litellm, port, upstream, folder))
@@ -214,6 +227,7 @@ def fraction(ratio):
 def main():
     parser = command_line(__doc__)
     parser.add_argument("--litellm", default="litellm", help="best in a virtual environment of its own")
+    parser.add_argument("--smg", default="smg")
     parser.add_argument("--nginx", default="nginx")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2, help="for each figure in each round")

@@ -1,4 +1,4 @@
-"""Mixed traffic on two masters and four nodes, under seeded faults. Exits with 1 if a promise is broken.
+"""Mixed traffic on two masters and five nodes, under seeded faults. Exits with 1 if a promise is broken.
 
     python -m benchmarks.soak --seed 1 --minutes 10 --postgres /usr/lib/postgresql/15/bin
 
@@ -26,6 +26,7 @@ from benchmarks.rig import new_fleet, process_of
 from benchmarks.soak import network
 from benchmarks.soak.changes import Changes
 from benchmarks.soak.cluster import DECLARED, MEANINGS, TOOL_MODELS, UNLOADABLE, Cluster
+from benchmarks.soak.conversations import ConversationWatch
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.greedy import Greedy
 from benchmarks.soak.memory import MemoryWatch
@@ -162,6 +163,7 @@ def soak(fleet, store, seed, seconds):
     harsh = [*faults.kinds(), changes.begin_rollout, changes.begin_rollout]
     model_faults, wire = ModelFaults(cluster, traffic, secrets, rng), WireWatch(cluster)
     greedy, notes = Greedy(cluster, rng), NoteWatch(cluster, random.Random(seed))
+    talks = ConversationWatch(cluster, random.Random(seed))
     mild = [*model_faults.kinds(), *changes.kinds(), *greedy.kinds()]
     of_hosts, of_models = rounds(harsh, rng), rounds(mild, rng)
     bring_to_rest(cluster)
@@ -171,6 +173,7 @@ def soak(fleet, store, seed, seconds):
         repeating(devices.look, 0.5),
         repeating(secrets.look, 10),
         repeating(notes.look, 0.1),
+        repeating(talks.look, 0.2),
         wire.listening(),
         traffic.running(),
     ):
@@ -206,6 +209,8 @@ def soak(fleet, store, seed, seconds):
         + len(fleet.events("request", tag=FORBIDDEN)),
         "one key against another": greedy.violations,
         "saved notes that a read lacked": sorted(notes.missing),
+        "answers from another key's state, or from other weights": talks.violations,
+        "no conversation was restored": not talks.restores,
         "usage": wrong_usage,
         "over-reserved devices": devices.excesses,
         "loads of a partial download": partial_loads(cluster),
@@ -227,6 +232,8 @@ def soak(fleet, store, seed, seconds):
         "right beside another model's fault": f"{traffic.spared:,}",
         "served beside the greedy key": greedy.served_beside,
         "reads of notes": f"{notes.reads:,}",
+        "turns of conversations": f"{talks.counts['turns']:,}",
+        "their restores, and faults": f"{talks.restores}, {talks.counts['faults']}",
         "versions, and loads of them": f"{len(cluster.versions)}, {fleet.loads().count(DECLARED)}",
         "tokens counted exactly": traffic.tokens_received["late"],
         "fullest device": f"{devices.fullest:.0%}",

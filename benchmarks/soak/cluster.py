@@ -35,6 +35,7 @@ UNLOADABLE, DECLARED = "unloadable", "declared"
 NOTES = "notes"  # a toolset that keeps data on disk, on the nodes that are restarted
 # The greedy key has a node of its own, which no fault strikes, so that it alone can be to blame there.
 CROWDED, QUEUED_MODELS, MAX_QUEUE, CONTEXT = "d", [f"q{number}" for number in range(6)], 20, 1000
+SWAPPING, SWAPPING_MODELS = "e", ("talk", "other-talk")  # This node's faults are ConversationWatch's.
 DECLARED_SHARE = 0.25  # of a GPU
 PLANTED = {"server": "planted-in-a-server-81c3", "hub": "hf_plantedForTheHub5d20", "store": "db-secret"}
 # One key puts these in prompts and arguments. Only it may see them, and an admin in a child's output.
@@ -72,6 +73,7 @@ class Cluster:
         for name in "abc":
             self._add_node(name)
         self._add_crowded_node()
+        self._add_swapping_node()
         self.routers = [*self.masters, *self.nodes.values()]
         for master in self.masters:  # each loads its client for the hub, before its memory is measured
             self.publish()
@@ -136,6 +138,13 @@ class Cluster:
         node.behave(total_slots=4, n_ctx=CONTEXT)
         node.start(limits=LIMITS | {"max_queue": MAX_QUEUE})
         until(lambda: all(f"{CROWDED}/m" in master.ids() for master in self.masters))
+
+    def _add_swapping_node(self):
+        models = {name: {"model_param": self.fleet.weights(name)} for name in SWAPPING_MODELS}
+        node = self._router(SWAPPING, models, backend={"gpus": [0], "gpu_memory": "8GB"})
+        node.behave(total_slots=2)
+        node.start(limits=LIMITS, models={"prompt_cache": "1MB"})
+        until(lambda: all(f"{SWAPPING}/talk" in master.ids() for master in self.masters))
 
     def _router(self, name, models, **settings):
         link = self.links[name] = Link(name, len(self.links))

@@ -3,14 +3,16 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import wait
 from datetime import datetime
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.live import Live
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -23,6 +25,7 @@ from hostler_common.tasks import start_daemon_thread
 Row = dict[str, Any]
 
 _UNFOLDED_WIDTH = 10_000
+_MAX_FOLDED_ROWS = 500  # Rich takes half a millisecond to lay out each.
 _LONGEST_DESCRIPTION = 200
 _STYLES = {
     **dict.fromkeys(("up", "ready", "active"), "green"),
@@ -34,8 +37,11 @@ _STYLES = {
 
 
 def plain(value: object, style: str = "") -> Text:
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return Text(escape_controls(text) or "-", style)
+    return Text(_text_of(value), style)
+
+
+def _text_of(value: object) -> str:
+    return escape_controls(", ".join(map(str, value)) if isinstance(value, list) else str(value)) or "-"
 
 
 def _console() -> Console:
@@ -43,12 +49,15 @@ def _console() -> Console:
     return console if (console := Console()).is_terminal else Console(width=_UNFOLDED_WIDTH)
 
 
-def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
+def _table(columns: str, rows: Sequence[Sequence[object]], on_right: Container[int] = ()) -> RenderableType:
     """Makes a table whose first column is never cut, so that names can be copied."""
-    table = Table(box=None, header_style="bold", pad_edge=False)
     names = columns.split()
-    for name in names:
-        table.add_column(name, overflow="fold", no_wrap=name == names[0])
+    if len(rows) > _MAX_FOLDED_ROWS:
+        return _unfolded_table(names, rows, on_right)
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for place, name in enumerate(names):
+        justify: JustifyMethod = "right" if place in on_right else "left"
+        table.add_column(name, overflow="fold", no_wrap=name == names[0], justify=justify)
     for row in rows:
         cells = zip(names, row, strict=True)
         table.add_row(
@@ -57,14 +66,23 @@ def _table(columns: str, rows: Sequence[Sequence[object]]) -> Table:
     return table
 
 
+def _unfolded_table(names: list[str], rows: Sequence[Sequence[object]], on_right: Container[int]) -> Segments:
+    texts = [names, *(list(map(_text_of, row)) for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+
+    def line(row: list[str]) -> str:
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
+        cells = enumerate(zip(row, gaps, strict=True))
+        return "  ".join(gap + text if place in on_right else text + gap for place, (text, gap) in cells)
+
+    return Segments([Segment(line(row).rstrip() + "\n") for row in texts])
+
+
 def print_table(columns: str, rows: Sequence[Sequence[object]]) -> None:
     """Numbers go to the right. No line is folded, so that an ID or a name can be copied or searched for."""
-    table = _table(
-        columns, [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
-    )
-    for column, cell in zip(table.columns, rows[0] if rows else (), strict=False):
-        column.justify = "right" if isinstance(cell, int) else "left"
-    Console(width=_UNFOLDED_WIDTH).print(table)
+    numbers = {place for place, cell in enumerate(rows[0] if rows else ()) if isinstance(cell, int)}
+    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
+    Console(width=_UNFOLDED_WIDTH).print(_table(columns, cells, numbers))
 
 
 def when(moment: str | None, form: str = "%Y-%m-%d %H:%M") -> str:

@@ -128,6 +128,7 @@ class Watcher:
         self._serve_meanwhile(found, declared, in_use)
         found = found.with_problems({}, in_use)
         self._folder.fingerprints.save()
+        self._folder.headers.save()
         # A disk that is away must not cost hours of hashing.
         self._folder.hashes.save(may_forget=not (found.broken or found.kept))
         pins += [each.pin for versions in declared.values() for each in versions if each and each.pin]

@@ -16,6 +16,7 @@ from aiohttp import web
 parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 parser.add_argument("--port", type=int)
 parser.add_argument("--alias", default="chat")
+parser.add_argument("--parallel", type=int, default=0)
 parser.add_argument("--tools", type=int, default=5)
 parser.add_argument("--help", action="store_true")
 options, _ = parser.parse_known_args()
@@ -77,6 +78,14 @@ async def health(_):
     return reply({"status": "ok"})
 
 
+async def list_models(_):
+    return reply({"data": [{"id": options.alias, "object": "model"}]})
+
+
+async def properties(_):
+    return reply({"total_slots": options.parallel})
+
+
 async def list_tools(_):
     def entry(tool):
         function = {"name": tool["name"], "description": tool["description"], "parameters": SCHEMA}
@@ -106,12 +115,14 @@ async def chat(request):
 
 
 if options.help or "--list-devices" in sys.argv:
-    print("--ctx-size N --mcp-servers-config PATH")
+    print("/props --ctx-size N --mcp-servers-config PATH")
 elif options.port:
     app = web.Application()
     app.add_routes(
         [
             web.get("/health", health),
+            web.get("/v1/models", list_models),
+            web.get("/props", properties),
             web.get("/tools", list_tools),
             web.post("/tools", call_tool),
             web.post("/v1/chat/completions", chat),

@@ -39,6 +39,7 @@ class FakeHub:
         self.tokens = {}  # by gated repository
         self.transfers = []  # the path and the first byte of each that began
         self.peeks = []  # the path of each request for a range with an end
+        self.on_part = lambda first, size: None  # It is called for each of those, and may return a fault.
         self.rate_limits = deque()  # seconds; each makes one request of any kind a 429
         self.tokens_at_cdn = []
         self.closing = threading.Event()
@@ -130,9 +131,15 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, page, {"Link": link} if listing[start + PAGE :] else {})
 
     def send_part(self, path, data, first, last):
-        self.server.hub.peeks.append(path)
-        body = data[first : last + 1]
-        self.reply(206, body, {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"})
+        hub, body = self.server.hub, memoryview(data)[first : last + 1]
+        hub.peeks.append(path)
+        if (fault := hub.on_part(first, len(body))) == "ignore_range":
+            return self.reply(200, data)
+        if isinstance(fault, int):
+            return self.reply(fault)
+        headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"}
+        self.close_connection = fault == "cut"
+        return self.reply(206, body[: len(body) // 2] if fault == "cut" else body, headers, len(body))
 
     def send_file(self, path, data):
         hub, fault = self.server.hub, None

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from hostler_common.backoff import Backoff
 from hostler_common.config.settings import Config
 from hostler_common.errors import OverLimit, Unavailable
+from hostler_common.spec import hub_client
 from hostler_common.spec.hub import Layout, parse_reference
 from hostler_common.spec.hub_client import resolve
 from hostler_node.downloads import transfer
@@ -190,3 +192,32 @@ def test_a_download_leaves_the_room_that_a_running_one_needs(hub, cache, publish
             Transfer(cache, second, 20).run(arriving)
         gate.set()
         assert running.result() is None and not arriving
+
+
+@pytest.fixture
+def in_parts(hub, publish, monkeypatch):
+    """A pin of one file, which comes in 20 parts from a gated repository."""
+    monkeypatch.setattr(hub_client, "PART_BYTES", SIZE // 20 + 7)
+    monkeypatch.setattr(hub_client, "MIN_BYTES_IN_PARTS", SIZE // 5)
+    monkeypatch.setenv("HF_TOKEN", hub.tokens.setdefault("acme/parts", "hf_secret"))
+    return publish("parts")
+
+
+def test_a_large_file_comes_over_several_connections_and_the_cdn_gets_no_token(hub, cache, in_parts):
+    together = threading.Barrier(hub_client.CONNECTIONS - 1, timeout=10)
+
+    def meet(first, _):
+        if 0 < first < hub_client.CONNECTIONS * hub_client.PART_BYTES:
+            together.wait()
+
+    hub.on_part = meet
+    assert fetch(cache, in_parts) == {"m.gguf": weights("parts")}
+    assert not (together.broken or hub.tokens_at_cdn or hub.transfers)
+
+
+@pytest.mark.parametrize("fault", ["cut", "ignore_range", 403, 503])
+@pytest.mark.parametrize("at", [0, SIZE // 2])
+def test_a_part_that_fails_is_fetched_again(hub, cache, in_parts, fault, at):
+    faults = [503 if (fault, at) == (403, 0) else fault]  # At the first, it would be the hub's own refusal.
+    hub.on_part = lambda first, size: faults.pop() if faults and first <= at < first + size else None
+    assert fetch(cache, in_parts) == {"m.gguf": weights("parts")} and not faults

@@ -6,12 +6,17 @@ The `gguf` package takes seconds and loads numpy for this, as it builds every en
 import os
 import re
 import struct
+import threading
+import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import msgspec
 
 from hostler_common.spec.shards import shards
 
@@ -21,6 +26,7 @@ MAX_KEPT_LENGTH = 1024  # of a longer list or text, only the length is kept
 MAX_LAYERS = 1024
 MAX_DIMENSIONS = 8
 MAX_TEMPLATE_BYTES = 256 * 1024
+MAX_KNOWN_HEADERS = 1000
 TEMPLATE_KEY = "tokenizer.chat_template"
 BLOCK_NAME = re.compile(r"blk\.(\d{1,9})\.")  # A layer's tensors begin with its number.
 
@@ -28,6 +34,9 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _LAST_POOLING, _RANK_POOLING = 3, 4
 _CHUNK_BYTES = 1024 * 1024
+_PACKING_VERSION = 1  # Raise it when a header is read differently, as nodes save them.
+_SETTLED_SECONDS = 2
+_MAX_PACKED_TENSORS = 10_000
 _ENCODERS = re.compile(r".*bert.*|t5encoder|.*-embed.*")
 _MTP_HEADS = re.compile(r".*[-_](assistant|mtp)")
 _NOT_FOR_TEXT = re.compile(
@@ -160,12 +169,56 @@ class Header:
         return Purpose.EMBEDDING if is_embedder else Purpose.COMPLETION
 
 
+class KnownHeaders:
+    """Remembers each file's header until the file changes, as a vocabulary takes 0.1 s to pass over."""
+
+    def __init__(self) -> None:
+        self.packed: dict[
+            bytes, tuple[str, bytes]
+        ] = {}  # It has each path's stamp and header, and is only replaced.
+        self._lock = threading.Lock()
+
+    def of(self, path: Path) -> Header:
+        """Raises as `read_header` does."""
+        with path.open("rb") as file:
+            status, key = os.fstat(file.fileno()), os.fsencode(path)
+            stamp = f"{_PACKING_VERSION} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            known_stamp, packed = self.packed.get(key, ("", b""))
+            if known_stamp == stamp:
+                with suppress(ValueError, TypeError):
+                    values, tensor_bytes, parameters = msgspec.msgpack.decode(packed, ext_hook=_unpack_list)
+                    return Header(values, Counter(tensor_bytes), int(parameters))
+            header = parse_header(file, status.st_size)
+        # A file that has just been written may change again within one tick of its clock.
+        if (
+            time.time() - status.st_ctime > _SETTLED_SECONDS
+            and len(header.tensor_bytes) <= _MAX_PACKED_TENSORS
+        ):
+            parts = header.values, dict(header.tensor_bytes), str(header.parameters)
+            with self._lock, suppress(OverflowError):
+                others = [each for each in self.packed.items() if each[0] != key][-MAX_KNOWN_HEADERS:]
+                self.packed = dict(
+                    [*others, (key, (stamp, msgspec.msgpack.encode(parts, enc_hook=_pack_list)))]
+                )
+        return header
+
+
+def _pack_list(skipped: range) -> msgspec.msgpack.Ext:
+    return msgspec.msgpack.Ext(0, str(skipped.stop).encode())
+
+
+def _unpack_list(_: int, length: memoryview) -> range:
+    return range(int(bytes(length)))
+
+
+KNOWN_HEADERS = KnownHeaders()
+
+
 def read_header(path: Path) -> Header:
     """Reads the header of a GGUF and its shards. Raises OSError, or ValueError with the cause."""
     header = Header()
     for shard in shards(path):
-        with shard.open("rb") as file:
-            part = parse_header(file, os.fstat(file.fileno()).st_size)
+        part = KNOWN_HEADERS.of(shard)
         header.parameters += part.parameters
         header.values = part.values | header.values
         header.tensor_bytes.update(part.tensor_bytes)

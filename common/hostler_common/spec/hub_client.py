@@ -7,10 +7,14 @@ token may, and else BadRequest.
 import io
 import os
 import re
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import islice, takewhile
 from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -33,6 +37,10 @@ LISTING_IN_TIMEOUTS = 4  # a whole listing may take this many times the timeout 
 # A header does not state its size, so it is read in steps.
 HEADER_STEPS = (MB // 4, 4 * MB, 16 * MB, 64 * MB)
 MAX_RETRY_SECONDS = 3600  # after a 429
+# A CDN gives each connection only part of a fast link.
+CONNECTIONS = 8
+PART_BYTES = 8 * MB
+MIN_BYTES_IN_PARTS = 4 * PART_BYTES
 
 
 class _Revision(msgspec.Struct):
@@ -109,17 +117,51 @@ class Hub:
     @contextmanager
     def fetch(self, pin: Pin, file: HubFile, offset: int) -> Iterator[tuple[int, Iterator[bytes]]]:
         """Gives the offset at which the bytes really begin, which is 0 if the hub does not resume."""
-        with self._fetch(pin.repository, pin.commit, file, offset) as fetched:
-            yield fetched
+        end = offset + PART_BYTES if file.size - offset >= MIN_BYTES_IN_PARTS else None
+        with self._fetch(pin.repository, pin.commit, file, offset, end) as (start, response):
+            if end is None or response.status_code != 206:
+                yield start, response.iter_bytes()
+                return
+            given_up, pool = threading.Event(), ThreadPoolExecutor(CONNECTIONS - 1, "download")
+            fetch_part = partial(self._fetch_part, pin, file, response.request, given_up)
+            parts = (pool.submit(fetch_part, each) for each in range(end, file.size, PART_BYTES))
+            try:
+                yield start, _in_order(self._part_of(response, file, start), parts)
+            finally:
+                given_up.set()
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    def _fetch_part(
+        self, pin: Pin, file: HubFile, first: httpx2.Request, given_up: threading.Event, start: int
+    ) -> list[bytes]:
+        """Asks where the first part's request ended, with its headers, as the hub limits its redirects."""
+        headers = first.headers.copy()
+        headers["Range"] = f"bytes={start}-{min(start + PART_BYTES, file.size) - 1}"
+        request = httpx2.Request("GET", first.url, headers=headers, extensions=first.extensions)
+        with self._translated(), closing(self._http.send(request, stream=True)) as response:
+            if response.status_code in (401, 403):
+                raise Unavailable(f"the address that {self._name} gave for {file.path} has expired")
+            self._require_success(response, pin.repository)
+            return list(takewhile(lambda _: not given_up.is_set(), self._part_of(response, file, start)))
+
+    def _part_of(self, response: httpx2.Response, file: HubFile, start: int) -> Iterator[bytes]:
+        left = min(PART_BYTES, file.size - start)
+        if response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            for chunk in response.iter_bytes():
+                if (left := left - len(chunk)) < 0:
+                    break
+                yield chunk
+        if left:
+            raise Unavailable(f"{self._name} sent another part of {file.path} than was asked for")
 
     def _header(self, repository: str, commit: str, deadline: float, file: HubFile) -> Header | None:
         data = bytearray()
         for size in (min(step, file.size) for step in HEADER_STEPS):
             if size <= len(data):
                 break
-            with self._fetch(repository, commit, file, len(data), size) as (start, chunks):
+            with self._fetch(repository, commit, file, len(data), size) as (start, response):
                 del data[start:]
-                for chunk in chunks:
+                for chunk in response.iter_bytes():
                     data += chunk
                     self._require_time(deadline, repository)
                     if len(data) >= size:  # A mirror may ignore the range.
@@ -135,7 +177,7 @@ class Hub:
     @contextmanager
     def _fetch(
         self, repository: str, commit: str, file: HubFile, offset: int, end: int | None = None
-    ) -> Iterator[tuple[int, Iterator[bytes]]]:
+    ) -> Iterator[tuple[int, httpx2.Response]]:
         url = f"{self._endpoint}/{repository}/resolve/{quote(commit, safe='')}/{quote(file.path)}"
         # The hub answers 400 for a very large file unless a range is asked for, even one from 0.
         headers = {"Range": f"bytes={offset}-{'' if end is None else end - 1}"}
@@ -144,7 +186,7 @@ class Hub:
             start = offset if response.status_code == 206 else 0
             if start and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise Unavailable(f"{self._name} sent another part of {file.path} than was asked for")
-            yield start, response.iter_bytes()
+            yield start, response
 
     @property
     def _name(self) -> str:
@@ -229,6 +271,16 @@ class Hub:
             ) from None
         except httpx2.HTTPError as error:
             raise Unavailable(f"the connection to {self._name} failed ({str(error)[:200]})") from None
+
+
+def _in_order(first: Iterator[bytes], later: Iterator[Future[list[bytes]]]) -> Iterator[bytes]:
+    """Taking a part from `later` starts it. So only a few are held, and the file grows from its start."""
+    started = deque(islice(later, CONNECTIONS - 1))
+    yield from first
+    while started:
+        chunks = started.popleft().result()
+        started.extend(islice(later, 1))
+        yield from chunks
 
 
 def _seconds_to_wait(headers: httpx2.Headers) -> int:

@@ -1,11 +1,13 @@
 """Prometheus metrics. A label's value comes from the cluster or from an admin, never from a client."""
 
+import io
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
@@ -15,13 +17,14 @@ from hostler_master.status.rows import DeviceRow, NodeRow, ReplicaRow
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _RANKING_SECONDS = (0.001, *_SECONDS[:8])
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _PLACE = ["model", "node"]
 _REPLICA_METRICS = [  # The last column is the field of a replica's row.
-    (GaugeMetricFamily, "leases", "Requests that this master has on a replica", "leases"),
-    (GaugeMetricFamily, "queue_depth", "Requests waiting on a node", "queued"),
-    (GaugeMetricFamily, "model_loaded", "1 while a replica is loaded", "loaded"),
-    (CounterMetricFamily, "loads", "Backend starts", "loads"),
-    (CounterMetricFamily, "evictions", "Unloads to make room", "evictions"),
+    ("leases", "Requests that this master has on a replica", "leases"),
+    ("queue_depth", "Requests waiting on a node", "queued"),
+    ("model_loaded", "1 while a replica is loaded", "loaded"),
+    ("loads_total", "Backend starts", "loads"),
+    ("evictions_total", "Unloads to make room", "evictions"),
 ]
 _DEVICE_GAUGES: list[tuple[str, str, Callable[[DeviceRow], float | None]]] = [
     ("up", "1 while models can be placed on a device", lambda device: not device.error),
@@ -80,7 +83,10 @@ class Metrics:
     ) -> bytes:
         """Renders the metrics. It is safe to call from a thread."""
         counted = _Visible(self._registry, caller) if caller.permissions.models else self._registry
-        return generate_latest(counted) + generate_latest(_Gauges(replicas, nodes, store_is_up))
+        text = io.BytesIO()
+        text.write(generate_latest(counted))
+        _write_state(text, replicas, nodes, store_is_up)
+        return text.getvalue()
 
 
 class _Visible(Collector):
@@ -98,28 +104,41 @@ class _Visible(Collector):
             yield family
 
 
-class _Gauges(Collector):
-    def __init__(self, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool) -> None:
-        self._replicas = [row for row in replicas if row.public_id and row.node_id and row.state != "down"]
-        self._nodes = list(nodes)
-        self._store_is_up = store_is_up
+def _write_state(
+    text: io.BytesIO, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool
+) -> None:
+    """Writes the lines itself. A large cluster has 100,000, and the library takes seconds for so many."""
 
-    def collect(self) -> Iterable[Metric]:
-        for kind, name, description, field in _REPLICA_METRICS:
-            family = kind(f"hostler_{name}", description, labels=_PLACE)
-            for row in self._replicas:
-                family.add_metric([row.public_id or "", row.node_id or ""], getattr(row, field))
-            yield family
-        up = GaugeMetricFamily("hostler_node_up", "1 while a node takes requests", labels=["node"])
-        for node in self._nodes:
-            up.add_metric([node.node_id], node.available)
-        yield up
-        for name, description, value_of in _DEVICE_GAUGES:
-            gauge = GaugeMetricFamily(f"hostler_gpu_{name}", description, labels=["node", "gpu", "name"])
-            for node in self._nodes:
-                for device in node.devices:
-                    if (value := value_of(device)) is not None:
-                        index = "all" if device.index is None else str(device.index)
-                        gauge.add_metric([node.node_id, index, device.name], value)
-            yield gauge
-        yield GaugeMetricFamily("hostler_store_up", "1 while the store answers", value=self._store_is_up)
+    def write(name: str, description: str, samples: Iterable[tuple[str, float | None]]) -> None:
+        name, kind = f"hostler_{name}", "counter" if name.endswith("_total") else "gauge"
+        text.write(f"# HELP {name} {description}\n# TYPE {name} {kind}\n".encode())
+        text.writelines(
+            f"{name}{labels} {float(value)}\n".encode() for labels, value in samples if value is not None
+        )
+
+    figures_of = attrgetter(*(field for _, _, field in _REPLICA_METRICS))
+    placed = [
+        (_labels(model=row.public_id, node=row.node_id), figures_of(row))
+        for row in replicas
+        if row.public_id and row.node_id and row.state != "down"
+    ]
+    for column, (name, description, _) in enumerate(_REPLICA_METRICS):
+        write(name, description, ((labels, figures[column]) for labels, figures in placed))
+    nodes = list(nodes)
+    up = ((_labels(node=node.node_id), node.available) for node in nodes)
+    write("node_up", "1 while a node takes requests", up)
+    devices = [
+        (
+            _labels(gpu="all" if each.index is None else str(each.index), name=each.name, node=node.node_id),
+            each,
+        )
+        for node in nodes
+        for each in node.devices
+    ]
+    for name, description, value_of in _DEVICE_GAUGES:
+        write(f"gpu_{name}", description, ((labels, value_of(device)) for labels, device in devices))
+    write("store_up", "1 while the store answers", [("", store_is_up)])
+
+
+def _labels(**values: str) -> str:
+    return "{" + ",".join([f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items()]) + "}"

@@ -22,6 +22,7 @@ from hostler_node.readers.builder import Builder
 from hostler_node.readers.fingerprints import Fingerprints
 from hostler_node.readers.hashes import FileHashes
 from hostler_node.readers.kcpps import MAX_FILE_BYTES, SUFFIXES, read_kcpps
+from hostler_node.readers.saved_headers import SavedHeaders
 from hostler_node.readers.server_setup import missing_programs
 from hostler_node.readers.toolsets import Toolset, parse_toolset
 
@@ -41,6 +42,7 @@ class ModelFolder:
         self._config = config
         self._sleep = sleep
         self.fingerprints = Fingerprints(state_dir(config) / "fingerprints.json")
+        self.headers = SavedHeaders(state_dir(config) / "headers.msgpack")
         self.hashes = FileHashes(config)
         self.pins = OwnPins(config)
         self._builder = Builder(config, self.fingerprints, self.hashes)
