@@ -134,6 +134,27 @@ def restart_seconds(master):
     return seconds
 
 
+def listings(master):
+    def timed(work):
+        before, began = master.memory()[0], time.perf_counter()
+        work()
+        return f"{time.perf_counter() - began:.2f}", f"{max(master.memory()[1] - before, 0):.0f}"
+
+    def get(path, role):
+        return master.get(path, role).raise_for_status()
+
+    works = {
+        path: partial(get, path, "admin") for path in ("/metrics", "/router/v1/models", "/router/v1/nodes")
+    }
+    works |= {path: partial(get, path, "inference") for path in ("/v1/models", "/api/tags")}
+    status = [sys.executable, "-m", "hostler_cli", "status", "--config", master.config]
+    works["hostler status"] = partial(subprocess.run, status, check=True, capture_output=True)
+    print_table(
+        [f"{MANY} nodes", "seconds", "master's rise, MB"],
+        [[name, *timed(work)] for name, work in works.items()],
+    )
+
+
 def many_nodes(rounds):
     with new_fleet() as fleet, ExitStack() as stack:
         masters = [start_cluster(stack, fleet, count) for count in (FEW, MANY)]
@@ -143,6 +164,7 @@ def many_nodes(rounds):
         master = masters[1]
         time.sleep(Timings.settle)
         idle, at_rest = idle_share(master), clients.megabytes(process_of(master))
+        listings(master)
         request_costs(masters, keys, rounds)
         saturation(masters, keys)
         print_table(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.test_memory import flag
 from tests.support.fleet import TOOL_HOSTS
 from tests.support.processes import is_alive, until
 from tests.support.router import KEYS, content, tokens
@@ -28,10 +29,10 @@ def test_a_backend_gets_loopback_its_own_group_its_own_key_and_none_of_ours(flee
     assert kobold["env"]["KCPP_PASSWORD"] not in str([kobold["argv"], kobold["settings"]])
 
 
-def test_extra_args_come_last(fleet):
+def test_extra_args_come_last_but_for_the_caches_flags(fleet):
     router = fleet.standalone({"M": {"contextsize": 512}}, llama={"extra_args": ["--ctx-size", "64"]})
     content(router.chat("M"))
-    assert fleet.wait_for("start")["argv"][-4:] == ["--ctx-size", "512", "--ctx-size", "64"]
+    assert fleet.wait_for("start")["argv"][-8:-3] == ["--ctx-size", "512", "--ctx-size", "64", "--cache-ram"]
 
 
 def test_kobold_starts_from_a_private_file_without_secrets_tunnels_or_other_ports(fleet):
@@ -59,7 +60,7 @@ def test_a_model_url_is_passed_to_the_backend(fleet):
     )
     assert [content(router.chat(model)) for model in "LK"] == ["solo", "solo"]
     llama, kobold = fleet.events("start")
-    assert llama["argv"][-2:] == ["--model-url", url] and kobold["settings"]["model_param"] == url
+    assert flag(llama, "--model-url") == url and kobold["settings"]["model_param"] == url
 
 
 def test_a_swap_waits_for_a_running_stream(fleet):

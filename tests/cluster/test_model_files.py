@@ -5,6 +5,7 @@ import os
 import stat
 
 from hostler_node.sandbox.hosted_server import confined_command
+from tests.cluster.test_memory import flag
 from tests.support.fleet import tool
 from tests.support.processes import until
 from tests.support.router import content, tokens
@@ -73,10 +74,7 @@ def test_llama_gets_the_absolute_path_of_a_file_reconciled_before_each_load(flee
     servers.write_text("tampered")
     servers.chmod(0o644)
     assert "S_echo" in router.tool_names("M")
-    assert (
-        fleet.wait_for("start")["argv"][-2:] == ["--mcp-servers-config", str(servers)]
-        and mode(servers) == 0o600
-    )
+    assert flag(fleet.wait_for("start"), "--mcp-servers-config") == str(servers) and mode(servers) == 0o600
     assert json.loads(servers.read_text())["mcpServers"]["S"]["timeout_ms"] == 101_000
 
 

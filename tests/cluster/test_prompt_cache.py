@@ -108,7 +108,7 @@ def test_a_fault_in_saving_costs_only_speed(fleet, fault):
     router = start(fleet, slots=1, behaviour={"slot_fault": fault})
     talks = [Talk("same", key=router.add_key(name)) for name in ("ann", "bob")]
     assert {talk.turn(router)["cached"] for _ in range(5) for talk in talks} == {0}
-    assert len(fleet.events("slot", action="restore")) == (3 if fault == "ignores_restores" else 0)
+    assert len(fleet.events("slot", action="restore")) == (6 if fault == "ignores_restores" else 0)
     assert fault == "ignores_restores" or not files(router)
 
 
@@ -164,6 +164,16 @@ def test_the_next_to_lose_its_slot_is_saved_while_nothing_runs(fleet):
     Talk("c").turn(router)
     assert [event["slot"] for event in fleet.events("slot", action="save")][:1] == [0]
     assert len(fleet.events("slot", slot=0)) == 1
+
+
+def test_a_short_completion_goes_on_in_its_slot(fleet):
+    router = start(fleet)
+
+    def cached(text):
+        reply = router.post("/v1/completions", {"model": "A", "prompt": text, "recall": True})
+        return json.loads(reply.json()["choices"][0]["text"])["cached"]
+
+    assert [cached(words("code", count)) for count in (50, 60)] == [0, 49]
 
 
 def test_a_flag_that_the_node_overrides_is_named(fleet):

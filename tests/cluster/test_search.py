@@ -165,6 +165,21 @@ def test_meaning_returns_after_the_embedder_fails_to_load_or_raises(fleet):
     until(lambda: not router.nodes()[0]["ranking_error"])
 
 
+def test_keywords_answer_while_a_large_catalog_is_embedded(fleet):
+    many = [*CATALOG, *(tool(f"filler_{number}", "It embeds slowly.") for number in range(400))]
+    (folder := fleet.home / "shared/embedder").mkdir()
+    router = fleet.standalone(
+        {"M": fleet.with_tools(fleet.server(tools=many))},
+        ranking={"embedding_model": str(folder)},
+        env={"PYTHONPATH": str(FAKES / "libraries")},
+        launch=spawned,
+    )
+    until(lambda: "meaning" in router.nodes()[0]["ranking"])
+    assert search(router, "tax")[0] == "get_metric" and "get_sales_data" not in search(router, "revenue")
+    (folder / "go").touch()
+    until(lambda: search(router, "revenue")[:1] == ["get_sales_data"])
+
+
 @pytest.mark.model
 @pytest.mark.parametrize(
     "ranking", [{"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}, {"embedder": "onnx"}]

@@ -58,6 +58,8 @@ class Server(Handler):
         """A wake that fails answers 200 all the same, as vLLM's may."""
         if step:
             stage.record(step, model=self.model)
+            if gate := stage.behaviour.get("sleep_gate"):
+                stage.wait(gate)
             if stage.behaviour.get("sleep_fault") == "cannot_sleep":
                 return 500, {"error": "Sleep mode is not supported"}
             Server.is_asleep = step == "sleep" or stage.behaviour.get("sleep_fault") == "cannot_wake"

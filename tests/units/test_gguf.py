@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_common.sizes import MB
+from hostler_common.spec import gguf
 from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_common.spec.gguf import header_of, read_header
 from hostler_node.engines.llama_cpp.memory import buffers
+from hostler_node.readers.saved_headers import SavedHeaders
 from tests.support.gguf import LLAMA_8B, write_gguf
 
 SMOL = {"block_count": 30, "embedding_length": 576, "attention.head_count": 9, "attention.head_count_kv": 3}
@@ -98,3 +100,21 @@ def test_a_damaged_header_is_refused_or_gives_sizes(tmp_path_factory, data):
             header.purpose
             and buffers(header, LLAMA_CPP.parse(["-c", "512"]), on_gpu=True, has_all_logits=True).total >= 0
         )
+
+
+def test_a_header_is_read_once_across_starts_until_its_file_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(gguf.KNOWN_HEADERS, "packed", {})
+    file, saved = tmp_path / "m.gguf", tmp_path / "state/headers"
+    write_gguf(file, "llama", SMOL, keys={"tokenizer.ggml.tokens": ["word"] * 2000})
+    headers, first = SavedHeaders(saved), read_header(file)
+    headers.save()
+    gguf.KNOWN_HEADERS.packed = {}
+    SavedHeaders(saved)
+    with monkeypatch.context() as unread:
+        unread.delattr(gguf, "parse_header")
+        assert read_header(file) == first and first.vocabulary == 2000
+    write_gguf(file, "qwen3", SMOL)
+    saved.write_bytes(saved.read_bytes()[:-9])
+    SavedHeaders(saved)
+    assert read_header(file).architecture == "qwen3"

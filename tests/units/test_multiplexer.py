@@ -103,3 +103,16 @@ def test_frames_queued_together_leave_as_one_message():
     for _ in range(32):
         master.open(Request(), b"{}")
     assert len(master.take_batch().frames) == 32 and master.take_batch() is None
+
+
+def test_only_tokens_in_the_middle_of_a_reply_may_wait():
+    asker, answerer = (Multiplexer(answers=answers, on_output=lambda: None) for answers in (False, True))
+    asker.open(Request(), b"{}")
+    assert asker.is_urgent
+    (stream,) = answerer.receive(asker.take_batch())
+    urgent = []
+    for options in ({"reply": Reply(status=200)}, {}, {"end": True}):
+        answerer.send(stream, b"token", **options)
+        urgent.append(answerer.is_urgent)
+        answerer.take_batch()
+    assert urgent == [True, False, True]

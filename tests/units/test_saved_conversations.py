@@ -59,3 +59,14 @@ def test_nothing_is_saved_that_is_quicker_to_read_again(disk_rate, is_saved):
     slot.is_empty, slot.cached, slot.tokens = False, Cached(prompt(Talk("a")), 8000, 8000), 8000
     assert table.plan(prompt(Talk("b")), 0, None, 1000).save == [slot] * is_saved
     assert table.plan(prompt(Talk("b")), 0, None, 1000 + RATE_SECONDS).save == [slot]
+
+
+def test_a_save_that_would_pause_other_replies_for_long_waits_until_there_are_none():
+    costs = Costs(bytes_per_token=MB)
+    costs.note_read(100, 1)
+    table = SlotTable(2, 0, costs, can_save=True)
+    idle, other = table.slots
+    idle.is_empty, idle.cached, idle.tokens = False, Cached(prompt(Talk("a")), 20_000, 20_000), 20_000
+    assert table.is_worth_saving(idle, 0)
+    other.is_busy = True
+    assert not table.is_worth_saving(idle, 0)

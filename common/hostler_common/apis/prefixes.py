@@ -6,6 +6,7 @@ A collision costs only speed, as an engine compares the tokens before it uses wh
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 from zlib import crc32
 
@@ -57,7 +58,7 @@ def read_prefixes(scope: str, preamble: Iterable[msgspec.Raw], turns: msgspec.Ra
         _append(prefixes, memoryview(part))
     opening = 0
     if first_byte(turns) == b"[" and re.match(rb"\[\s*\{", memoryview(turns)):
-        for message in _decode_list(turns)[:MAX_MESSAGES]:
+        for message in _messages_in(turns):
             if not opening and _MODELS_TURN.search(memoryview(message)):
                 opening = len(prefixes)
             _append(prefixes, memoryview(message))
@@ -65,6 +66,12 @@ def read_prefixes(scope: str, preamble: Iterable[msgspec.Raw], turns: msgspec.Ra
         _append(prefixes, memoryview(turns))
         prefixes.pop()  # It has the closing quote, which a text that goes on would lack.
     return Prefixes(prefixes[1:], (opening or len(prefixes)) - 1)
+
+
+def _messages_in(turns: msgspec.Raw) -> list[msgspec.Raw]:
+    with suppress(RecursionError):  # The node refuses such a request.
+        return _decode_list(turns)[:MAX_MESSAGES]
+    return []
 
 
 def _append(prefixes: list[int], text: memoryview) -> None:

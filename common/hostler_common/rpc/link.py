@@ -12,6 +12,7 @@ from hostler_common.tasks import Wakeup, race
 # a short pause after each message lets the next one carry several frames.
 CROWD = 8
 GATHER_SECONDS = 0.001
+GATHER_TOKENS_SECONDS = 0.005  # A reply's first token and its end cut this one short.
 
 
 class Link:
@@ -19,7 +20,8 @@ class Link:
         self._pipe = pipe
         self._on_request = on_request
         self._output_queued = Wakeup()
-        self.mux = Multiplexer(answers=on_request is not None, on_output=self._output_queued.fire)
+        self._pause_ended = Wakeup()
+        self.mux = Multiplexer(answers=on_request is not None, on_output=self._on_output)
         self.closed = False
         self.batches_received = 0
 
@@ -47,11 +49,25 @@ class Link:
         while True:
             if not self.mux.has_output:
                 await self._output_queued.wait()
+            was_urgent = self.mux.is_urgent
             batch = self.mux.take_batch() or Batch()
             is_crowded = len(self.mux.streams) >= CROWD and not self.mux.has_output
             await self._pipe.write(batch)
             if is_crowded:
-                await asyncio.sleep(GATHER_SECONDS)
+                await (asyncio.sleep(GATHER_SECONDS) if was_urgent else self._gather_tokens())
+
+    async def _gather_tokens(self) -> None:
+        if not self.mux.is_urgent:
+            timer = asyncio.get_running_loop().call_later(GATHER_TOKENS_SECONDS, self._pause_ended.fire)
+            try:
+                await self._pause_ended.wait()
+            finally:
+                timer.cancel()
+
+    def _on_output(self) -> None:
+        self._output_queued.fire()
+        if self.mux.is_urgent:
+            self._pause_ended.fire()
 
     async def _keep_alive(self) -> None:
         """Wakes the writer, which sends an empty batch if it has nothing else."""

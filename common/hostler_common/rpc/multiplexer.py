@@ -18,6 +18,7 @@ from hostler_common.rpc.route_pb2 import Batch, Failure, Frame, Reply, Request, 
 WINDOW = 256 * 1024
 # A message is read only once it is whole, so a large one would hold up every stream.
 BATCH_BYTES = 1024 * 1024
+FEW_TOKENS_BYTES = 8192
 BATCH_FRAMES = 1024
 
 M = TypeVar("M", Request, Reply, Failure, Trailer, Spent)
@@ -62,6 +63,7 @@ class Multiplexer:
         self._ids = count(1)
         self._ready: dict[int, Stream] = {}  # ordered, so that streams take turns
         self.streams: dict[int, Stream] = {}
+        self.is_urgent = False  # The next batch has more than a few tokens from the middle of replies.
 
     def open(self, request: Request, body: bytes | memoryview) -> Stream:
         stream = Stream(next(self._ids))
@@ -134,8 +136,7 @@ class Multiplexer:
     def take_batch(self) -> Batch | None:
         if not self._ready:
             return None
-        batch = Batch()
-        size = 0
+        batch, size, self.is_urgent = Batch(), 0, False
         for stream in list(self._ready.values())[:BATCH_FRAMES]:
             del self._ready[stream.id]
             size += self._add_frame(batch, stream)
@@ -224,4 +225,6 @@ class Multiplexer:
 
     def _queue(self, stream: Stream) -> None:
         self._ready[stream.id] = stream
+        if stream.extras or stream.ending or len(stream.outbox) > FEW_TOKENS_BYTES:
+            self.is_urgent = True
         self._on_output()

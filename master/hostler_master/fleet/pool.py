@@ -171,9 +171,16 @@ class Pool:
         def cost(replica: Replica) -> tuple[bool, bool, bool, int, int, str]:
             failures = (replica.tool_breaker if tools else replica.breaker).failures
             report = replica.report
-            needs_load = not report.fits and report.state != "sleeping"
+            must_evict_and_start = not report.fits and report.state != "sleeping"
             tokens = replica.node.leases if tools else cost_when_cold(prompt, known, replica)
-            return not replica.is_warm, report.too_large, needs_load, failures, tokens, replica.node.node_id
+            return (
+                not replica.is_warm,
+                report.too_large,
+                must_evict_and_start,
+                failures,
+                tokens,
+                replica.node.node_id,
+            )
 
         return min(filter(is_fit, self.replicas.values()), key=cost, default=None)
 

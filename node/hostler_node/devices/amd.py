@@ -91,6 +91,7 @@ class Amd:
             used=sum(_number(folder / f"mem_info_{pool}_used") or 0 for pool in pools),
             utilization=_number(folder / "gpu_busy_percent"),
             by_process={pid: size for pid, size in by_process.items() if size},
+            is_unified=uses_gtt,
         )
 
     def _clients(self, pid: int) -> list[dict[str, str]]:

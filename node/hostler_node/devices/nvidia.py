@@ -74,5 +74,5 @@ def _reading(handle: Any, pids: Collection[int]) -> Reading:
         return replace(reading, total=memory.total, used=memory.total - memory.free)
     if failures[pynvml.nvmlDeviceGetMemoryInfo] == pynvml.NVML_ERROR_NOT_SUPPORTED:
         shared = read_ram(pids)  # it has no memory of its own, as in a DGX Spark
-        return replace(reading, total=shared.total, used=shared.used)
+        return replace(reading, total=shared.total, used=shared.used, is_unified=True)
     return reading

@@ -16,6 +16,7 @@ class Reading:
     by_process: Mapping[int, int] = field(default_factory=dict)  # by ID; empty where they are not told
     error: str = ""  # why it cannot be used
     cards: int = 1
+    is_unified: bool = False  # It is a GPU whose memory is the host's RAM.
 
 
 NOT_FOUND = Reading("not found")  # it is still used, as it may be another vendor's
@@ -50,4 +51,5 @@ def pooled(readings: Sequence[Reading]) -> Reading:
         utilization=sum(busy) // len(busy) if busy else None,
         by_process={pid: sum(reading.by_process.get(pid, 0) for reading in working) for pid in pids},
         cards=len(working),
+        is_unified=any(reading.is_unified for reading in working),
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hostler_common.apis import openai
-from hostler_common.apis.base import JSON, ApiRoute
+from hostler_common.apis.base import JSON, ApiRoute, Task
 from hostler_node.system.digest import digest
 
 log = logging.getLogger("hostler.node")
@@ -78,6 +78,8 @@ class SingleOwnerCache(PromptCache):
         self._is_mixed = False
 
     def use(self, request: CacheRequest) -> CacheUse:
+        if request.route.task is not Task.COMPLETION:
+            return NO_USE
         if self._first_owner is None:
             self._first_owner = request.owner
         if request.owner != self._first_owner and not self._is_mixed:

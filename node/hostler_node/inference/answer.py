@@ -86,11 +86,6 @@ class Answer:
         self._lease.cache_use.note_reply(data)
         return data
 
-    async def _read_chunk(self) -> bytes:
-        chunk = await self._endpoint.read_some(self._response)
-        self._lease.cache_use.note_reply(chunk)
-        return chunk
-
     @property
     def is_stream(self) -> bool:
         return self.status == 200 and self._content_type.startswith(_STREAM_TYPES)
@@ -155,7 +150,9 @@ class Answer:
 
     async def _read_some(self) -> bytes:
         if self._continuation is None:
-            return await self._read_chunk()
+            chunk = await self._endpoint.read_some(self._response)
+            self._lease.cache_use.note_reply(chunk)
+            return chunk
         continuation, resend = self._continuation
         while True:
             if continuation.is_cut:
@@ -163,7 +160,8 @@ class Answer:
                 self._response = (await resend())._response
                 if (status := self._response.status) != 200:
                     raise self._endpoint.unexpected(status, await self.read())
-            chunk = await self._read_chunk()
+            chunk = await self._endpoint.read_some(self._response)
+            self._lease.cache_use.note_reply(chunk)
             lines = continuation.feed(chunk)
             if not (chunk or continuation.is_cut):
                 self._continuation = None

@@ -1,6 +1,7 @@
 """What a slot or a file has cached, and what that is worth. No I/O."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hostler_common.apis.prefixes import Prefixes, size_of
@@ -53,16 +54,16 @@ class Costs:
 
     bytes_per_token: float
     tokens_per_byte: float = 1 / BYTES_PER_TOKEN  # It is for the text of a request.
-    ignored_restores: int = 0  # These were in a row.
+    # It counts those in a row, by owner, so that one caller's odd requests stop nothing for the others.
+    ignored_restores: Counter[str] = field(default_factory=Counter)
     _read_tokens: float = 0
     _read_seconds: float = 0
     _largest_save: int = 0
     _written: tuple[float, float] = ASSUMED_WRITE
     _written_at: float = 0
 
-    @property
-    def ignores_restores(self) -> bool:
-        return self.ignored_restores >= MAX_IGNORED_RESTORES
+    def ignores_restores(self, owner: str) -> bool:
+        return self.ignored_restores[owner] >= MAX_IGNORED_RESTORES
 
     def note_read(self, tokens: int, seconds: float) -> None:
         if tokens >= MIN_TIMED_TOKENS:
@@ -87,8 +88,11 @@ class Costs:
     def seconds_to_read(self, tokens: int) -> float:
         return tokens * (self._read_seconds / self._read_tokens if self._read_tokens else 1 / USUAL_READ_RATE)
 
-    def is_worth_copying(self, tokens: int, tokens_spared: int, now: float) -> bool:
-        """Returns whether a save or a restore of `tokens` takes less time than reading `tokens_spared`."""
+    def seconds_to_copy(self, tokens: int, now: float) -> float:
         written, took = self._recent_writes(now)
-        seconds = CALL_SECONDS + self.file_size(tokens) * took / max(written, 1)
-        return not self.ignores_restores and seconds < self.seconds_to_read(tokens_spared)
+        return CALL_SECONDS + self.file_size(tokens) * took / max(written, 1)
+
+    def is_worth_copying(self, cached: Cached, tokens_spared: int, now: float) -> bool:
+        """Returns whether a save or a restore takes less time than reading `tokens_spared` would."""
+        is_quicker = self.seconds_to_copy(cached.tokens, now) < self.seconds_to_read(tokens_spared)
+        return is_quicker and not self.ignores_restores(cached.prompt.owner)

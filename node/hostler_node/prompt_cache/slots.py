@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from hostler_node.prompt_cache.cached import Cached, Costs, Prompt
 from hostler_node.prompt_cache.index import SavedConversation
 
 ESTIMATE_MARGIN = 1.2
+# A longer save is not begun beside running replies. Reading the conversation again would hold them up for
+# longer still, so this only guards against a disk that is far too slow.
+MAX_PAUSE_SECONDS = 5
+
+
+class Match(NamedTuple):
+    tokens: int = 0  # So many of a prompt's are cached.
+    is_later_turn: bool = False
 
 
 @dataclass(eq=False)
@@ -20,6 +29,20 @@ class Slot:
     tokens: int = 0  # It has so many in the context. While it is busy, it is expected to.
     used_at: float = -inf
     abandoned_at: float = -inf  # A request was given up then, which the engine may still have had to start.
+
+    def match(self, prompt: Prompt) -> Match:
+        if self.cached is None:
+            return Match()
+        is_later_turn = self.cached.is_continued_by(prompt)
+        return Match(
+            self.cached.tokens if is_later_turn else self.cached.tokens_shared_with(prompt), is_later_turn
+        )
+
+    def has_short_text_like(self, prompt: Prompt) -> bool:
+        """A bare text that is shorter than a block has no prefixes, and may still begin like the last."""
+        if self.cached is None or self.cached.prompt.scope != prompt.scope:
+            return False
+        return not (self.cached.prompt.prefixes.size or prompt.prefixes.size)
 
     def clear(self) -> None:
         self.is_empty, self.scope, self.cached, self.tokens = True, None, None, 0
@@ -60,35 +83,40 @@ class SlotTable:
         """
         if not (idle := self.idle):
             return None
-
-        def merit(slot: Slot) -> tuple[int, bool]:
-            cached = slot.cached
-            return (
-                (cached.tokens_shared_with(prompt), cached.is_continued_by(prompt)) if cached else (0, False)
-            )
-
-        slot = max(idle, key=merit)
-        shared, is_continued = merit(slot)
-        if file is not None:
-            spared = file.cached.tokens_shared_with(prompt) - shared
-            is_own = file.cached.is_continued_by(prompt) and not is_continued
-            spared += (file.cached.tokens - file.cached.prompt_tokens) * is_own * (spared >= 0)
-            file = file if self._costs.is_worth_copying(file.cached.tokens, spared, now) else None
-        may_fork = self._can_save and file is None and self._costs.is_worth_copying(slot.tokens, shared, now)
-        if not (is_continued or may_fork):
-            slot = idle[0]
+        slot = max(idle, key=lambda each: each.match(prompt))
+        shared, is_continued = slot.match(prompt)
+        if file is not None and not self._is_worth_restoring(file.cached, prompt, shared, now):
+            file = None
+        if not (is_continued or (file is None and self._may_fork(slot, shared, now))):
+            slot = next((each for each in idle if each.has_short_text_like(prompt)), idle[0])
         tokens = max(claimed, int(prompt.prefixes.size * self._costs.tokens_per_byte))
         plan = Plan(slot, int(tokens * ESTIMATE_MARGIN), file)
-        if not is_continued and self.is_worth_saving(slot, now, 0 if file else merit(slot)[0]):
+        if not is_continued and self.is_worth_saving(slot, now, 0 if file else slot.match(prompt).tokens):
             plan.save.append(slot)
         self._make_room(plan, now)
         return plan
 
     def is_worth_saving(self, slot: Slot, now: float, tokens_kept: int = 0) -> bool:
         """`tokens_kept` are those that stay in the slot for its next prompt, and so are not lost."""
-        if not self._can_save or slot.is_saved or slot.cached is None or not slot.cached.prompt.prefixes.size:
+        if slot.is_saved or slot.cached is None or not slot.cached.prompt.prefixes.size:
             return False
-        return self._costs.is_worth_copying(slot.tokens, slot.tokens - tokens_kept, now)
+        return self._may_save(slot, now) and self._costs.is_worth_copying(
+            slot.cached, slot.tokens - tokens_kept, now
+        )
+
+    def _may_save(self, slot: Slot, now: float) -> bool:
+        """The engine writes a file between two tokens of its other replies."""
+        is_brief = self._costs.seconds_to_copy(slot.tokens, now) <= MAX_PAUSE_SECONDS
+        return self._can_save and (is_brief or not any(each.is_busy for each in self.slots))
+
+    def _may_fork(self, slot: Slot, shared: int, now: float) -> bool:
+        if slot.cached is None or not (slot.is_saved or self._may_save(slot, now)):
+            return False
+        return self._costs.is_worth_copying(slot.cached, shared, now)
+
+    def _is_worth_restoring(self, saved: Cached, prompt: Prompt, in_slot: int, now: float) -> bool:
+        usable = saved.tokens if saved.is_continued_by(prompt) else saved.tokens_shared_with(prompt)
+        return self._costs.is_worth_copying(saved, usable - in_slot, now)
 
     def _make_room(self, plan: Plan, now: float) -> None:
         """The engine would otherwise clear idle slots by itself, unsaved, and refuse a restore."""

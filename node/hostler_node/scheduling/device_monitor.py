@@ -79,11 +79,11 @@ class DeviceMonitor:
         await self.read()
         return dict(run.measured) if self._devices.are_gpus or run.is_reserved_in_bytes else {}
 
-    def can_measure(self, run: Run) -> bool:
-        """A GPU that shares the host's RAM tells no memory of its own."""
-        return not self._devices.are_gpus or all(
-            self._readings[index].used is not None for index in run.devices
-        )
+    def reason_not_to_sleep(self, run: Run) -> str:
+        readings = [self._readings[index] for index in run.devices] if self._devices.are_gpus else []
+        if any(reading.is_unified for reading in readings):
+            return "its GPU's memory is the host's RAM"  # A wake there has been seen to hang the host.
+        return "its GPU's memory cannot be measured" if any(each.used is None for each in readings) else ""
 
     def allocations(self, run: Run, residents: list[Run]) -> list[Allocation]:
         capacity, found = self.capacity, []

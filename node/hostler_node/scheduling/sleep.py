@@ -31,8 +31,8 @@ class Sleep:
     ) -> dict[int, int] | None:
         """Returns what it still holds on its devices, or None if it must stop. It takes `size` more RAM."""
         name = resident.model.name
-        if not self._monitor.can_measure(resident):
-            log.warning("%s stops and does not sleep, as its GPU's memory cannot be measured", name)
+        if reason := self._monitor.reason_not_to_sleep(resident):
+            log.warning("%s stops and does not sleep, as %s", name, reason)
             return None
         async with self._turn:
             while size and size > await asyncio.to_thread(spare_ram):

@@ -1,8 +1,8 @@
 """Starts a llama-server so that the node, and not the server, decides what is cached."""
 
 import asyncio
-import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,10 +21,10 @@ from hostler_node.system.digest import digest
 from hostler_node.system.processes import output_of
 
 HELP_SECONDS = 60  # Without its help, a build would be given the wrong flags.
-UNKNOWN_BYTES_PER_TOKEN = 32 * 1024
+UNKNOWN_BYTES_PER_TOKEN = 1024  # It is low, so that a first save is tried, and tells the size.
 SAMPLE_TOKENS = 8192
 
-_SEPARATORS = re.compile("[,:=]")
+_NAMES_WEIGHTS = re.compile("model|lora|mmproj|control-vector")
 _help_texts: dict[tuple[Path, int], str] = {}
 
 
@@ -57,7 +57,7 @@ class Caching:
         self.flags = ["--cache-ram", "0"] if "--cache-ram" in help_text else []
         self.flags += ["--slot-save-path", str(self.folder)] if self.folder else []
         self.writes = [self.folder] if self.folder else []
-        self._files = [program, *launch.spec.files(), *launch.spec.mentions()]
+        self._files = [program, *launch.spec.files(), *map(Path, _files_in(given))]
         self._versions = self._read_versions()
 
     async def open(self, endpoint: Endpoint, layout: SlotLayout) -> SlotCache:
@@ -65,8 +65,14 @@ class Caching:
         spec, files = self._launch.spec, self._launch.conversations
         versions, loaded, bytes_per_token = await asyncio.to_thread(self._inspect, layout)
         # llama-server restores a file from other weights without complaint, and then answers wrongly.
-        settings = [spec.name, repr(spec.options), spec.args, spec.env, self._launch.config.llama.extra_args]
-        backend = digest([settings, spec.context, self._versions, versions, loaded, layout.build])
+        settings = [
+            spec.name,
+            repr((spec.weights, spec.context, spec.slots, spec.options)),
+            spec.args,
+            spec.env,
+            self._launch.config.llama.extra_args,
+        ]
+        backend = digest([settings, self._versions, versions, loaded, layout.build])
         costs = files.costs_of(spec.name, backend, bytes_per_token)
         embeds = self._given.has("--embeddings", "--reranking")
         return SlotCache(endpoint, layout, files, self.folder, backend, costs, embeds=embeds)
@@ -83,15 +89,18 @@ class Caching:
         return self._read_versions(), _version_of(loaded), bytes_per_token
 
     def _read_versions(self) -> list[object]:
-        folder = self._launch.config.models.config_dir
-        # One argument may name several files, as `--lora a.gguf,b.gguf` and `--flag=a.gguf:0.5` do.
-        words = (part for each in map(str, self._files) for part in (each, *_SEPARATORS.split(each)))
-        return [_version_of(folder / word) for word in words]
+        return [_version_of(self._launch.config.models.config_dir / file) for file in self._files]
+
+
+def _files_in(flags: Flags) -> Iterator[str]:
+    """One value may name several, as `--lora-scaled a.gguf:0.5,b.gguf:1` does."""
+    for flag in flags:
+        for value in flag.values if _NAMES_WEIGHTS.search(flag.name) else ():
+            yield from (value, *re.split("[,:]", value))
 
 
 def _version_of(path: Path) -> object:
     with suppress(OSError, ValueError):
-        if os.path.isfile(path) and not path.name.endswith((".log", ".txt")):
-            status = path.stat()
+        if stat.S_ISREG((status := path.stat()).st_mode):
             return [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return None

@@ -14,6 +14,7 @@ import msgspec
 
 from hostler_common.apis import openai
 from hostler_common.apis.base import JSON, Task
+from hostler_common.apis.prefixes import BLOCK_BYTES
 from hostler_common.errors import RequestError
 from hostler_common.tasks import Tasks, in_thread_if_large
 from hostler_node.engines.endpoint import HEALTH_BYTES, Endpoint
@@ -208,12 +209,18 @@ class SlotCache(PromptCache):
     def _learn(self, use: _SlotUse, prompt: Prompt, reused: int, read: int, seconds: float) -> None:
         costs = self._costs
         costs.note_read(read, seconds)
-        if prompt.prefixes.size > MAX_UNCACHED_TOKENS:
+        if prompt.prefixes.size > BLOCK_BYTES:
             costs.tokens_per_byte = min((reused + read) / prompt.prefixes.size, 1)
-        if use.is_restored_turn and not costs.ignores_restores:
-            costs.ignored_restores = 0 if reused else costs.ignored_restores + 1
-            if costs.ignores_restores:
-                log.warning("this llama-server reads restored conversations again, so it is given no more")
+        if use.is_restored_turn and reused:
+            del costs.ignored_restores[prompt.owner]
+        elif (
+            use.is_restored_turn
+            and prompt.scope == prompt.owner
+            and b'"cache_prompt"' not in use.request.body
+        ):
+            costs.ignored_restores[prompt.owner] += 1
+            if costs.ignores_restores(prompt.owner):
+                log.warning("llama-server reads a key's restored conversations again, so it is given no more")
 
     async def _save(self, slot: Slot) -> None:
         cached, costs, began = slot.cached, self._costs, time.monotonic()
