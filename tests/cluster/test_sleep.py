@@ -91,7 +91,7 @@ def test_what_it_keeps_on_a_gpu_stays_reserved_until_another_model_needs_that(fl
     use(2)
     fleet.open("asleep")
     content(reply.result())
-    until(lambda: [each["reserved"] for each in router.devices()[0]["occupants"]] == [2 * GB, 22 * GB])
+    until(lambda: [each["reserved"] for each in router.devices()[0]["models"]] == [2 * GB, 22 * GB])
     reply = fleet.later(router.chat, "huge")
     until(lambda: not is_alive(started["pid"]))
     driver.report(card())

@@ -28,7 +28,7 @@ class Slot:
     is_busy: bool = False
     tokens: int = 0  # It has so many in the context. While it is busy, it is expected to.
     used_at: float = -inf
-    abandoned_at: float = -inf  # A request was given up then, which the engine may still have had to start.
+    unanswered_since: float = -inf  # A request was sent then, and given up before any reply.
 
     def match(self, prompt: Prompt) -> Match:
         if self.cached is None:

@@ -6,13 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from hostler_common.errors import (
     BackendFailed,
     Blame,
-    ConfigError,
     DeadlineExceeded,
     Phase,
     RequestError,
@@ -29,6 +28,7 @@ from hostler_node.models.card import ModelCard
 from hostler_node.models.model import BackendSpec, EngineModel
 from hostler_node.prompt_cache.files import ConversationFiles
 from hostler_node.sandbox.monitor import RESTART_REASON
+from hostler_node.scheduling.backend_run import BackendRun, RunContext
 from hostler_node.scheduling.lease import BackendLease
 from hostler_node.scheduling.memory import MemoryTracker
 from hostler_node.scheduling.queues import NOBODY, Sender, Ticket
@@ -38,26 +38,11 @@ from hostler_node.scheduling.room import is_too_large
 from hostler_node.scheduling.scheduler import Scheduler
 from hostler_node.scheduling.sizing import Sizing
 from hostler_node.scheduling.sleep import Sleep
-from hostler_node.scheduling.watchdog import watch
 from hostler_node.system.processes import Launcher
 
 log = logging.getLogger("hostler.node")
 
 TICK_SECONDS = 0.2
-
-
-@dataclass
-class _Run:
-    backend: Backend
-    stop: asyncio.Event = field(default_factory=asyncio.Event)
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
-    movable: set[BackendLease] = field(default_factory=set)
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
-    is_ready: bool = False  # It has loaded or woken, and has not died since.
-    is_evicted: bool = False
-    has_slept: bool = False
-    is_hung: bool = False
-    is_outdated: bool = False  # its sandbox is, so nothing may keep it loaded
 
 
 class Runner:
@@ -87,7 +72,7 @@ class Runner:
         self._services = Tasks()  # These are cancelled at the close, which waits for the others.
         self.models: dict[str, EngineModel] = {}
         self.load_failed_after_eviction: set[BackendSpec] = set()
-        self._runs: dict[BackendSpec, _Run] = {}
+        self._runs: dict[BackendSpec, BackendRun] = {}
         self._newly_loaded: asyncio.Queue[Backend] = asyncio.Queue()
         self._scheduler: Scheduler[BackendSpec] = Scheduler(
             devices.indexes, config.limits, self, time.monotonic
@@ -95,7 +80,6 @@ class Runner:
         self._memory = MemoryTracker(devices, sizing, self._scheduler, self._backends, on_change)
         self._sizing = sizing
         self._monitor = self._memory.monitor
-        self._sleep = Sleep(self._monitor, self._stop_a_sleeper)
         self.read_ahead = ReadAhead(lambda: self._backends().values(), on_change)
         # By model name, so that they outlast both a run and an edit.
         self.last_backend: dict[str, Backend] = {}
@@ -103,6 +87,17 @@ class Runner:
         self.loads: Counter[str] = Counter()
         self.evictions: Counter[str] = Counter()
         self.backlog: Counter[str] = Counter()  # the parts of batches that have yet to join the queue
+        self._context = RunContext(
+            config.limits,
+            self._scheduler,
+            self._memory,
+            Sleep(self._monitor, self._stop_a_sleeper),
+            artifacts,
+            self._closing,
+            self.last_error,
+            self._on_started,
+            on_change,
+        )
 
     def follow(self, models: Mapping[str, EngineModel]) -> None:
         """Takes the node's models after a change, and retires the backends that no longer match."""
@@ -313,10 +308,10 @@ class Runner:
     def start(self, resident: Resident[BackendSpec]) -> None:
         spec = resident.model
         model = self.models[spec.name]
-        run = self._runs[spec] = _Run(self.new_backend(model, resident))
+        run = self._runs[spec] = BackendRun(self._context, model, resident, self.new_backend(model, resident))
         self.last_backend[spec.name] = run.backend
         self.loads[spec.name] += 1
-        self._tasks.spawn(self._supervise(model, resident, run))
+        self._tasks.spawn(self._supervise(run))
         self._on_change()
 
     def stop(self, resident: Resident[BackendSpec], *, evicted: bool) -> None:
@@ -340,24 +335,20 @@ class Runner:
             self.load_failed_after_eviction = specs
             self._on_change()
 
-    def _set_hang(self, resident: Resident[BackendSpec], run: _Run, cause: str) -> None:
-        """`cause` is empty once the backend has woken."""
-        name, run.is_hung = resident.model.name, bool(cause)
-        self.last_error[name] = cause
-        log.warning("%s: %s", name, cause or f"{run.backend.program} answers again")
-        self._scheduler.set_responsive(resident, not cause)
-        for lease in list(run.movable) if cause else ():
-            lease.interrupt(f"{name}: {cause}")
-        self._on_change()
+    def _on_started(self, run: BackendRun) -> None:
+        self._newly_loaded.put_nowait(run.backend)
+        self._services.spawn(self._restart_if_outdated(run))
+        self._services.spawn(self.read_ahead.note_loaded(run.model))
 
-    async def _reload(self, spec: BackendSpec, run: _Run) -> None:
+    async def _reload(self, spec: BackendSpec, run: BackendRun) -> None:
         """Replaces a backend that has to end, unless another model has claimed its room by then."""
         await run.gone.wait()
         if spec.name in self._memory.needs and self._scheduler.fits(self._memory.needs[spec.name]):
             with suppress(RequestError):  # a failed load is logged
                 await self.load(spec)
 
-    async def _restart_if_outdated(self, resident: Resident[BackendSpec], run: _Run) -> None:
+    async def _restart_if_outdated(self, run: BackendRun) -> None:
+        resident = run.resident
         confinements = [process.confinement for process in run.backend.processes]
         await race(self._launcher.monitor.until_outdated(confinements), run.gone.wait())
         run.is_outdated = True
@@ -374,15 +365,14 @@ class Runner:
             if not await wait_for_event(run.gone, self._config.limits.queue_timeout):
                 raise DeadlineExceeded(f"{spec.name} is still serving; it will unload when its requests end")
 
-    async def _supervise(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
-        load_error = None
+    async def _supervise(self, run: BackendRun) -> None:
+        model, resident, load_error = run.model, run.resident, None
         try:
-            await race(self._serve(model, resident, run), run.stop.wait())
-            while await self._sleep_until_wanted(model, resident, run):
-                await race(self._serve_again(model, resident, run), run.stop.wait())
-            current = self.models.get(model.name)
-            if run.is_ready and not run.is_hung and current and current.backend == model.backend:
-                await race(self._closing.wait(), run.backend.prompt_cache.save())
+            await run.serve()
+            if run.needs_replacing:
+                self._services.spawn(self._reload(model.backend, run))
+            if (current := self.models.get(model.name)) and current.backend == model.backend:
+                await run.save_conversations()
         except RequestError as error:
             message = model.redactor.text(f"{model.name}: {error}")
             load_error = type(error)(message, phase=Phase.LOADING, blame=Blame.MODEL)
@@ -409,45 +399,6 @@ class Runner:
                 self._on_change()
                 log.info("%s is unloaded", model.name)
 
-    async def _serve(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
-        backend, limits = run.backend, self._config.limits
-        seconds = limits.load_timeout
-        log.info("loading %s", model.name)
-        try:
-            async with asyncio.timeout(seconds):
-                if model.tools.enabled:
-                    await asyncio.to_thread(self._artifacts.write, model)
-                await backend.start()
-        except TimeoutError:
-            raise DeadlineExceeded(f"not ready within limits.load_timeout ({seconds:g} s)") from None
-        except (ConfigError, OSError) as error:
-            raise BackendFailed(f"could not start: {error}") from error
-        self._services.spawn(self._restart_if_outdated(resident, run))
-        self._services.spawn(self.read_ahead.note_loaded(model))
-        await self._watch(model, resident, run)
-
-    async def _sleep_until_wanted(
-        self, model: EngineModel, resident: Resident[BackendSpec], run: _Run
-    ) -> bool:
-        """Returns True once it is to wake, and False if it is to stop."""
-        if not (model.backend.sleeps and run.is_evicted and run.is_ready) or run.is_hung:
-            return False
-        run.is_ready = False
-        # An engine keeps the RAM of its first sleep for the next.
-        size = 0 if run.has_slept else model.size or sum(resident.measured.values())
-        held = await race(self._closing.wait(), self._sleep.begin(resident, run.backend, size))
-        if self._closing.is_set() or held is None:
-            return False
-        log.info("%s is asleep", model.name)
-        run.has_slept = True
-        run.stop.clear()
-        run.wake.clear()
-        self._scheduler.fell_asleep(resident, held)
-        self._on_change()
-        await race(run.wake.wait(), run.stop.wait(), run.backend.wait())
-        self._scheduler.died(resident)  # It does nothing to one that is waking or stopping.
-        return not run.stop.is_set()
-
     async def _stop_a_sleeper(self) -> bool:
         sleepers = [each for each in self.residents.values() if each.state is State.SLEEPING]
         if oldest := min(sleepers, key=lambda each: each.last_used, default=None):
@@ -455,31 +406,6 @@ class Runner:
             self._scheduler.unload(oldest.model)
             await gone.wait()
         return oldest is not None
-
-    async def _serve_again(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
-        if await self._sleep.end(run.backend):
-            await self._watch(model, resident, run)
-
-    async def _watch(self, model: EngineModel, resident: Resident[BackendSpec], run: _Run) -> None:
-        """Gives a backend that is ready to the scheduler, and returns if it dies or hangs for good."""
-        backend, limits = run.backend, self._config.limits
-        if resident.devices:
-            await self._monitor.read()  # while all that has grown is still known to be this load's
-        log.info("%s is ready after %.1f s", model.name, time.monotonic() - resident.since)
-        self.last_error.pop(model.name, None)
-        layout, run.is_ready = backend.slot_layout, True
-        self._scheduler.loaded(resident, backend.reported_slots, layout.shared_context if layout else 0)
-        self._memory.loaded(resident)
-        self._newly_loaded.put_nowait(backend)
-        self._on_change()
-        self.last_error[model.name] = await race(
-            backend.wait(), watch(backend, resident, limits, partial(self._set_hang, resident, run))
-        )
-        run.is_ready = False
-        log.error("%s: %s", model.name, self.last_error[model.name])
-        if run.is_hung and not resident.leaving:
-            self._services.spawn(self._reload(model.backend, run))
-        self._scheduler.died(resident)
 
 
 def _just_stopped(spec: BackendSpec) -> StaleModel:

@@ -29,7 +29,7 @@ from hostler_node.system.digest import digest
 log = logging.getLogger("hostler.node")
 
 IDLE_SECONDS = 2  # After so long with no request, the conversation that would next lose its slot is saved.
-HANG_UP_SECONDS = 2  # llama-server looks for a hang-up once a second.
+ARRIVAL_SECONDS = 2  # A request has been tokenized and has reached its slot by then.
 MIN_SAVE_SECONDS = 0.25
 MAX_STOP_SECONDS = 30
 # A longer prompt has its slot erased, which takes a call. It then keeps its progress if it is sent again.
@@ -120,7 +120,7 @@ class SlotCache(PromptCache):
         slot, use.slot, prompt = use.slot, None, use.prompt
         if slot is None or prompt is None:
             return
-        slot.is_busy, slot.used_at = False, time.monotonic()
+        sent_at, slot.used_at, slot.is_busy = slot.used_at, time.monotonic(), False
         cached = Cached(prompt, slot.tokens, slot.tokens)
         if timings := _TIMINGS.findall(use.before_last[-4096:] + use.last[-4096:]):
             reused, read, milliseconds, generated = (int(number or 0) for number in timings[-1])
@@ -129,7 +129,7 @@ class SlotCache(PromptCache):
             if not reused:  # Nothing is left of what was there.
                 slot.scope = prompt.scope
         elif not use.last:
-            slot.abandoned_at = slot.used_at
+            slot.unanswered_since = sent_at
         slot.tokens, slot.cached = cached.tokens, cached if slot.scope == prompt.scope else None
         self._save_when_idle()
 
@@ -169,25 +169,32 @@ class SlotCache(PromptCache):
 
     async def _prepare(self, use: _SlotUse) -> Mapping[str, Any]:
         async with self._preparing:
-            plan = None if use.has_ended else self._plan(use)
-            if plan is None and not use.has_ended:
-                for slot in self._table.idle:
-                    if slot.scope != use.request.owner and self._table.is_worth_saving(
-                        slot, time.monotonic()
-                    ):
-                        await self._save(slot)
-            elif plan is not None:
-                for slot in plan.save:
-                    await self._save(slot)
-                for slot in plan.erase:
-                    await self._erase(slot)
-                if self._must_erase(use, plan):
-                    # A request that was just given up may yet reach the slot, and fill it again.
-                    await asyncio.sleep(plan.slot.abandoned_at + HANG_UP_SECONDS - time.monotonic())
-                    await self._erase(plan.slot)
-                if plan.restore and not self._must_erase(use, plan) and not use.has_ended:
-                    await self._restore(use, plan.slot, plan.restore)
+            if use.has_ended:
+                return {}
+            if plan := self._plan(use):
+                await self._carry_out(use, plan)
+            else:
+                await self._save_all_but(use.request.owner)
             return {} if use.has_ended else self._occupy(use, plan)
+
+    async def _carry_out(self, use: _SlotUse, plan: Plan) -> None:
+        if plan.restore:
+            plan.restore.used_at = time.monotonic()  # The saves must not take its room.
+        for slot in plan.save:
+            await self._save(slot)
+        for slot in plan.erase:
+            await self._erase(slot)
+        if self._must_erase(use, plan):
+            # A request that was just given up may yet reach the slot, and fill it again.
+            await asyncio.sleep(plan.slot.unanswered_since + ARRIVAL_SECONDS - time.monotonic())
+            await self._erase(plan.slot)
+        if plan.restore and not self._must_erase(use, plan) and not use.has_ended:
+            await self._restore(use, plan.slot, plan.restore)
+
+    async def _save_all_but(self, scope: str) -> None:
+        for slot in self._table.idle:
+            if slot.scope != scope and self._table.is_worth_saving(slot, time.monotonic()):
+                await self._save(slot)
 
     def _occupy(self, use: _SlotUse, plan: Plan | None) -> Mapping[str, Any]:
         if plan is None or use.prompt is None:
@@ -196,7 +203,7 @@ class SlotCache(PromptCache):
         self._stop_timer()
         use.slot = slot = plan.slot
         may_reuse = slot.is_empty or slot.scope == use.prompt.scope
-        slot.scope = use.prompt.scope if may_reuse else None
+        slot.scope, slot.used_at = use.prompt.scope if may_reuse else None, time.monotonic()
         slot.is_busy, slot.is_empty, slot.is_saved, slot.tokens = True, False, False, plan.tokens
         return {"id_slot": slot.number, **({} if may_reuse else UNCACHED)}
 
@@ -211,13 +218,11 @@ class SlotCache(PromptCache):
         costs.note_read(read, seconds)
         if prompt.prefixes.size > BLOCK_BYTES:
             costs.tokens_per_byte = min((reused + read) / prompt.prefixes.size, 1)
-        if use.is_restored_turn and reused:
+        if not use.is_restored_turn:
+            return
+        if reused:
             del costs.ignored_restores[prompt.owner]
-        elif (
-            use.is_restored_turn
-            and prompt.scope == prompt.owner
-            and b'"cache_prompt"' not in use.request.body
-        ):
+        elif prompt.scope == prompt.owner and b'"cache_prompt"' not in use.request.body:
             costs.ignored_restores[prompt.owner] += 1
             if costs.ignores_restores(prompt.owner):
                 log.warning("llama-server reads a key's restored conversations again, so it is given no more")
@@ -248,7 +253,6 @@ class SlotCache(PromptCache):
 
     async def _restore(self, use: _SlotUse, slot: Slot, file: SavedConversation) -> None:
         assert use.prompt is not None
-        file.used_at = time.monotonic()
         outcome = await self._call(slot, "restore", file.path.name)
         slot.is_empty, slot.scope, slot.used_at = False, use.prompt.scope, file.used_at
         if outcome is None or outcome.n_restored <= 0:
