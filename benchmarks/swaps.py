@@ -97,7 +97,7 @@ def ollama(options):
 async def turn_after_a_swap(http, keys, rng):
     long, waits = Conversation(rng, "a", keys[0], 3950), []
     await long.turn(http, 10)
-    for _ in range(3):
+    for _ in range(5):
         await Conversation(rng, "b", keys[1], 10).turn(http, 10)
         waits.append((await long.turn(http, 10))[0])
     return median(waits)
