@@ -122,6 +122,15 @@ def test_a_damaged_file_is_dropped_and_the_conversation_goes_on(fleet, damage):
     assert talk.turn(router)["read"] <= NEW_WORDS
 
 
+def test_the_files_keep_within_their_room(fleet):
+    router = start(fleet, slots=1, room="1MB")
+    for name, length in (("learned from", 500), *((name, 4000) for name in "abcd"), ("huge", 20_000)):
+        Talk(name, length=length).turn(router)
+    swap(router)
+    assert 1 < len(files(router)) < 5 and sum(file.stat().st_size for file in files(router)) <= 2**20
+    assert "is not saved, as it is over models.prompt_cache" in router.log
+
+
 def test_a_disk_that_hangs_does_not_hold_up_a_swap(fleet):
     router = start(fleet, behaviour={"slot_fault": "slow_disk"})
     Talk("a", length=100).turn(router)

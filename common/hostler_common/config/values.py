@@ -178,7 +178,12 @@ def _aliases(value: object) -> dict[str, list[str]]:
 
 
 def _size_or_zero(value: object) -> int:
-    return 0 if re.fullmatch(r"(?i)0+(\.0+)?\s*([kmgt]i?b?)?", str(value).strip()) else parse_size(value)
+    if re.fullmatch(r"(?i)0+(\.0+)?\s*([kmgt]i?b?)?", str(value).strip()):
+        return 0
+    try:
+        return parse_size(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or 0 for none") from None
 
 
 def _is_id(value: object) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hostler_common.config.private_files import make_private_dir, state_dir
 from hostler_common.config.settings import Config
-from hostler_common.sizes import GB
+from hostler_common.sizes import GB, format_size
 from hostler_node.prompt_cache.cached import Cached, Costs
 from hostler_node.prompt_cache.index import Index, SavedConversation
 from hostler_node.system.digest import digest
@@ -33,6 +33,7 @@ class ConversationFiles:
         self._config = config
         self._root = state_dir(config) / "prompt-cache"
         self._costs: dict[str, tuple[str, Costs]] = {}
+        self._lacks_room = False
 
     @property
     def is_on(self) -> bool:
@@ -61,7 +62,13 @@ class ConversationFiles:
     ) -> SavedConversation | None:
         """Makes room for a file of about `size` bytes. Returns None if it is not to be saved."""
         room = await self._room()
-        if size > room or not self.index.takes(cached.prompt):
+        if size > room and not self._lacks_room:
+            cause = (
+                "models.prompt_cache" if room == self._config.models.prompt_cache else "the disk's free space"
+            )
+            log.warning("a conversation of %s is not saved, as it is over %s", format_size(size), cause)
+        self._lacks_room = size > room
+        if self._lacks_room or not self.index.takes(cached.prompt):
             return None
         file = SavedConversation(backend, cached, folder / secrets.token_hex(16), size, time.monotonic())
         self.index.files.append(file)
