@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from hostler_common.rpc.multiplexer import WINDOW, Multiplexer
-from hostler_common.rpc.route_pb2 import Batch, Reply, Request
+from hostler_common.rpc.route_pb2 import Batch, Reply, Request, Spent
 
 sizes = st.sampled_from([0, 1, 1000, WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW])
 
@@ -112,6 +112,7 @@ def test_only_tokens_in_the_middle_of_a_reply_may_wait():
     (stream,) = answerer.receive(asker.take_batch())
     urgent = []
     for options in ({"reply": Reply(status=200)}, {}, {"end": True}):
+        answerer.send_spent(stream, Spent())
         answerer.send(stream, b"token", **options)
         urgent.append(answerer.is_urgent)
         answerer.take_batch()

@@ -225,6 +225,7 @@ class Multiplexer:
 
     def _queue(self, stream: Stream) -> None:
         self._ready[stream.id] = stream
-        if stream.extras or stream.ending or len(stream.outbox) > FEW_TOKENS_BYTES:
+        has_news = len(stream.extras) > ("spent" in stream.extras)  # A translator counts with every token.
+        if has_news or stream.ending or len(stream.outbox) > FEW_TOKENS_BYTES:
             self.is_urgent = True
         self._on_output()
