@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import slots
 from backend import Handler, Listener, Upstream, announce, event, flag, load_weights, stage
 
 file = Path(flag("--config"))
@@ -17,6 +18,7 @@ generating = []  # the `genkey` of each request that runs
 aborted = set()
 one_lock = threading.Lock()
 queue_places = threading.Semaphore(10)
+fast_forwards = not (settings.get("nofastforward") or "--nofastforward" in sys.argv)
 PARSE_ERROR = 400, {"error": {"code": -32700, "message": "Parse error"}}
 
 # Frozen by PyInstaller, it ignores PYTHONUNBUFFERED.
@@ -62,7 +64,7 @@ class Kobold(Handler):
             with one_lock:
                 return self.reply(*self.mcp())
         self.record_request()
-        if status := self.body.get("status"):
+        if status := self.body.get("status") or stage.behaviour.get("statuses", {}).get(self.path):
             return self.reply(status, {"detail": {"msg": "Error parsing input.", "type": "bad_input"}})
         if not queue_places.acquire(blocking=False):
             busy = {"msg": "Server is busy; please try again later.", "type": "service_unavailable"}
@@ -70,10 +72,16 @@ class Kobold(Handler):
         generating.append(genkey := self.body.get("genkey", ""))
         try:
             throws = not all(isinstance(self.body.get(key, ""), str) for key in ("prompt", "negative_prompt"))
-            return self.throw() if throws else self.infer()
+            if throws or not stage.behaviour.get("total_slots"):
+                return self.throw() if throws else self.infer()
+            with slots.running({**self.body, "cache_prompt": fast_forwards}) as self.reused:
+                return self.infer()
         finally:
             generating.remove(genkey)
             queue_places.release()
+
+    def tokens(self):
+        return iter([json.dumps(self.reused)]) if self.body.get("recall") else super().tokens()
 
     def hung_up(self):
         """A plain request runs on until it is aborted."""

@@ -36,6 +36,7 @@ class Launch:
     is_reserved_in_bytes: bool = False  # and so has all that it is thought to need
     spills: bool = False
     has_gpu: bool = True  # False if it was given none, or the host has none
+    has_several_owners: bool = False  # as the prompt cache of the model's last backend found
 
     @property
     def needs(self) -> EngineNeeds:

@@ -40,6 +40,13 @@ NO_USE = CacheUse()
 class PromptCache:
     """The cache of an engine that gives us no say in it."""
 
+    has_several_owners = False  # The model's next launch is told of this.
+
+    @property
+    def needs_restart(self) -> bool:
+        """Whether the backend must be started again, before any request that `use` has seen is sent."""
+        return False
+
     def use(self, request: CacheRequest) -> CacheUse:
         return NO_USE
 

@@ -13,6 +13,7 @@ from hostler_common.errors import (
     BadRequest,
     Phase,
     RequestError,
+    StaleModel,
     UnsupportedRoute,
     WrongKindOfModel,
 )
@@ -243,6 +244,9 @@ class Relay:
         if request.route.is_json and request.route.task is not None:
             owner = "" if self.model.policy.shares_cache else self.infer.owner
             fields |= await lease.use_cache(request.route, request.body, owner).prepare()
+            if backend.prompt_cache.needs_restart:
+                self.runner.restart_when_idle(backend)
+                raise StaleModel(f"{self.request.public_id} is restarting; send the request again")
         if request.wants_running_counts and backend.slot_layout is not None:
             running_counts, fields["timings_per_token"] = RUNNING_TIMINGS, True
         if fields:

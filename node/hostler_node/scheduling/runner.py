@@ -279,6 +279,7 @@ class Runner:
     def new_backend(self, model: EngineModel, resident: Resident[BackendSpec] | None = None) -> Backend:
         """Returns a backend that is not started yet."""
         spec, servers_file = model.backend, self._artifacts.servers_file(model.name)
+        last = self._last_backend_of(model)
         launch = Launch(
             spec,
             model.redactor,
@@ -287,6 +288,7 @@ class Runner:
             servers_file,
             self._devices.visibility,
             self._conversations,
+            has_several_owners=last is not None and last.prompt_cache.has_several_owners,
         )
         if resident is not None:
             launch = replace(

@@ -30,13 +30,14 @@ from hostler_node.engines.base import Backend, BackendRequest, KeepLoaded
 from hostler_node.engines.dialect import ANY_OBJECT, COMMON_SAMPLING, Dialect, schema_format
 from hostler_node.engines.estimate import Estimate
 from hostler_node.engines.gguf.backend import GgufBackend, device_changes
-from hostler_node.engines.koboldcpp import generations
+from hostler_node.engines.koboldcpp import caching, generations
 from hostler_node.engines.koboldcpp.flags import answer_keys_as_flags, with_flags
 from hostler_node.engines.koboldcpp.launch_file import download_dir, fitted, write_launch_file
 from hostler_node.engines.koboldcpp.tool_log import ToolLog
 from hostler_node.engines.launch import Launch
 from hostler_node.engines.llama_cpp.estimate import estimate_ggufs
 from hostler_node.engines.llama_cpp.flags import server_flags
+from hostler_node.engines.prompt_caches import PromptCache
 from hostler_node.engines.tokenizers import KoboldTokenizer
 from hostler_node.engines.tool_hosting import ToolHosting
 from hostler_node.models.card import ModelCard
@@ -134,11 +135,24 @@ class KoboldCpp(GgufBackend):
             command += ["--mcpfile", str(launch.servers_file)]
         arguments = device_changes(launch).get("args", launch.spec.args)
         command += ["--skiplauncher", "--quiet", *self._last_arguments(arguments)]
+        command += [caching.NO_CACHE_FLAG] if launch.has_several_owners else []
         env = {"KCPP_PASSWORD": process.key, "PYTHONUNBUFFERED": "1"}
         # A release unpacks itself there, and deletes what other instances unpacked over four hours ago.
         env |= launch.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(process.folder))
         await self._start_process(process, command, env, "/api/extra/version")
         self._generations = generations.Generations(self.endpoints[0])
+        self.prompt_cache = await asyncio.to_thread(self._choose_cache)
+
+    def _choose_cache(self) -> PromptCache:
+        """It blocks."""
+        spec, config = self.launch.spec, self.launch.config
+        flags = self.all_flags(spec, config)
+        if spec.options.passthrough.get("nofastforward") or flags.has(caching.NO_CACHE_FLAG):
+            return PromptCache()
+        is_off = self.launch.has_several_owners
+        if not is_off and caching.can_be_overwritten(spec, flags, self.slots(spec, config)):
+            return caching.OverwrittenCache(self.endpoints[0])
+        return caching.CacheForOneOwner(spec.name, is_off=is_off)
 
     async def context_to_cut_at(self) -> int:
         return _context(self.launch.spec, self.all_flags(self.launch.spec, self.launch.config))
