@@ -22,7 +22,7 @@ def main():
     print(hardware())
     size = options.megabytes * MB
     with FakeHub() as hub, new_fleet() as fleet:
-        hub.on_part = lambda first, length: time.sleep(length / MB / options.rate)
+        hub.on_request = lambda start, end: time.sleep((end - start) / MB / options.rate)
         hub.publish("acme/m", {"m.gguf": b"GGUF" + os.urandom(size - 4)})
         router = fleet.standalone(env=hub.env)
         began, at_rest = time.perf_counter(), router.memory()[0]

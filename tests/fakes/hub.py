@@ -18,6 +18,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 EXPIRED_TOKEN = "hf_expired"
+PEEK_BYTES = 4 * 1024**2  # A range that is asked to end within these is taken for a read of a header.
 PAGE = 3  # entries in one page of a listing
 
 
@@ -38,8 +39,8 @@ class FakeHub:
         self.faults = deque()
         self.tokens = {}  # by gated repository
         self.transfers = []  # the path and the first byte of each that began
-        self.peeks = []  # the path of each request for a range with an end
-        self.on_part = lambda first, size: None  # It is called for each of those, and may return a fault.
+        self.peeks = []  # the path of each read of a header
+        self.on_request = lambda start, end: None  # It is told each range of a file, and may return a fault.
         self.rate_limits = deque()  # seconds; each makes one request of any kind a 429
         self.tokens_at_cdn = []
         self.closing = threading.Event()
@@ -113,8 +114,6 @@ class Handler(BaseHTTPRequestHandler):
         if is_large(path) and not prefix:
             return self.reply(302, headers={"Location": f"{hub.cdn}/cdn{url.path}"})
         with suppress(ConnectionError):
-            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                return self.send_part(path, files[path], int(part[1]), int(part[2]))
             return self.send_file(path, files[path])
 
     def reply(self, status, body=b"", headers=None, length=None):
@@ -130,34 +129,30 @@ class Handler(BaseHTTPRequestHandler):
         page = json.dumps(listing[start : start + PAGE]).encode()
         self.reply(200, page, {"Link": link} if listing[start + PAGE :] else {})
 
-    def send_part(self, path, data, first, last):
-        hub, body = self.server.hub, memoryview(data)[first : last + 1]
-        hub.peeks.append(path)
-        if (fault := hub.on_part(first, len(body))) == "ignore_range":
-            return self.reply(200, data)
-        if isinstance(fault, int):
-            return self.reply(fault)
-        headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"}
-        self.close_connection = fault == "cut"
-        return self.reply(206, body[: len(body) // 2] if fault == "cut" else body, headers, len(body))
-
     def send_file(self, path, data):
         hub, fault = self.server.hub, None
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start = int(asked[1]) if asked else 0
+        end = min(int(asked[2]) + 1, len(data)) if asked and asked[2] else len(data)
+        is_peek = asked and asked[2] and end <= PEEK_BYTES
         with suppress(IndexError):
-            fault = hub.faults.popleft() if is_large(path) else None
+            takes_fault = is_large(path) and not is_peek
+            fault = hub.on_request(start, end) or (hub.faults.popleft() if takes_fault else None)
         if isinstance(fault, int):
             return self.reply(fault)
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
         if not asked and is_large(path):  # The real one does so for the largest files only.
             return self.reply(400)
         is_ranged = asked and fault != "ignore_range"
-        start = int(asked[1]) if is_ranged else 0
-        hub.transfers.append((path, start))
-        print("transfer", path, start, flush=True)
-        body = memoryview(data)[start:]
+        start, end = (start, end) if is_ranged else (0, len(data))
+        if is_peek:
+            hub.peeks.append(path)
+        else:
+            hub.transfers.append((path, start))
+            print(f"transfer of {path} from {start}.\n", end="", flush=True)
+        body = memoryview(data)[start:end]
         if fault in ("corrupt", "too_long"):
             body = b"".join([body[:-1], bytes([body[-1] ^ 1])] if fault == "corrupt" else [body, b"more"])
-        headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if is_ranged else {}
+        headers = {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"} if is_ranged else {}
         half = len(body) // 2
         self.reply(206 if is_ranged else 200, body[:half], headers, len(body))
         if fault == "stall":

@@ -218,7 +218,7 @@ def test_a_declared_model_follows_a_scale_from_one_node_to_three(
         until(lambda: client.get("/router/v1/declarations/smol").json()["loaded"] == 3, 120)
         answered |= set(map(chat, range(1, 7)))
         assert len(answered) == 3 and replicas(client) == ["demo"] * 3 + ["smol"] * 3
-        assert deployment.run("logs", "hub").count("transfer") == 2  # the containers share their cache
+        assert deployment.run("logs", "hub").count(" from 0.") == 2  # the containers share their cache
 
 
 def test_a_changed_build_option_rebuilds_the_image_on_a_base_that_has_no_python(monkeypatch):

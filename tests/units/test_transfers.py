@@ -210,14 +210,14 @@ def test_a_large_file_comes_over_several_connections_and_the_cdn_gets_no_token(h
         if 0 < first < hub_client.CONNECTIONS * hub_client.PART_BYTES:
             together.wait()
 
-    hub.on_part = meet
+    hub.on_request = meet
     assert fetch(cache, in_parts) == {"m.gguf": weights("parts")}
-    assert not (together.broken or hub.tokens_at_cdn or hub.transfers)
+    assert not (together.broken or hub.tokens_at_cdn)
 
 
-@pytest.mark.parametrize("fault", ["cut", "ignore_range", 403, 503])
+@pytest.mark.parametrize("fault", ["cut", "corrupt", "too_long", "ignore_range", 403, 503])
 @pytest.mark.parametrize("at", [0, SIZE // 2])
 def test_a_part_that_fails_is_fetched_again(hub, cache, in_parts, fault, at):
     faults = [503 if (fault, at) == (403, 0) else fault]  # At the first, it would be the hub's own refusal.
-    hub.on_part = lambda first, size: faults.pop() if faults and first <= at < first + size else None
+    hub.on_request = lambda start, end: faults.pop() if faults and start <= at < end else None
     assert fetch(cache, in_parts) == {"m.gguf": weights("parts")} and not faults
