@@ -216,7 +216,8 @@ def test_a_declared_model_follows_a_scale_from_one_node_to_three(
         answered = {chat(0)}
         deployment.scale(3)
         until(lambda: client.get("/router/v1/declarations/smol").json()["loaded"] == 3, 120)
-        answered |= set(map(chat, range(1, 7)))
+        # Among idle replicas, a hash of the conversation decides. So it takes many to be sure of each.
+        answered |= set(map(chat, range(1, 50)))
         assert len(answered) == 3 and replicas(client) == ["demo"] * 3 + ["smol"] * 3
         assert deployment.run("logs", "hub").count(" from 0.") == 2  # the containers share their cache
 
