@@ -77,24 +77,24 @@ class SaltedCache(PromptCache):
 
 
 class SingleOwnerCache(PromptCache):
-    """The cache of a llama-server whose flags are not ours, which gives any prompt the best match in it."""
+    """The cache of a server that gives any prompt the best match in it, and so can serve only one owner."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, is_mixed: bool = False) -> None:
+        self.has_several_owners = self._is_mixed = is_mixed
         self._model = model
-        self._first_owner: str | None = None
-        self._is_mixed = False
+        self._last_owner: str | None = None
 
     def use(self, request: CacheRequest) -> CacheUse:
         if request.route.task is not Task.COMPLETION:
             return NO_USE
-        if self._first_owner is None:
-            self._first_owner = request.owner
-        if request.owner != self._first_owner and not self._is_mixed:
-            self._is_mixed = True
-            if request.owner:
-                log.warning(
-                    "%s has a second owner now, and its server cannot keep their caches apart, so it reads "
-                    "every prompt whole; use `engine: llama.cpp`, or set `share_cache: true`",
-                    self._model,
-                )
-        return _WithFields(UNCACHED) if self._is_mixed and request.owner else NO_USE
+        self._is_mixed |= self._last_owner not in (None, request.owner)
+        self._last_owner = request.owner
+        had_several_owners = self.has_several_owners
+        self.has_several_owners = self._is_mixed and bool(request.owner)
+        if self.has_several_owners and not had_several_owners:
+            log.warning(
+                "%s has a second owner now, and its server cannot keep their caches apart, so it reads "
+                "every prompt whole; use `engine: llama.cpp`, or set `share_cache: true`",
+                self._model,
+            )
+        return _WithFields(UNCACHED) if self.has_several_owners else NO_USE

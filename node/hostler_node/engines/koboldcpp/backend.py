@@ -152,7 +152,7 @@ class KoboldCpp(GgufBackend):
         is_off = self.launch.has_several_owners
         if not is_off and caching.can_be_overwritten(spec, flags, self.slots(spec, config)):
             return caching.OverwrittenCache(self.endpoints[0])
-        return caching.CacheForOneOwner(spec.name, is_off=is_off)
+        return caching.RestartedCache(spec.name, is_off=is_off)
 
     async def context_to_cut_at(self) -> int:
         return _context(self.launch.spec, self.all_flags(self.launch.spec, self.launch.config))

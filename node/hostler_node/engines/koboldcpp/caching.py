@@ -1,6 +1,5 @@
 """Keeps one owner's cached prompt from another in KoboldCpp, which has neither salts nor slots to name."""
 
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +13,7 @@ from hostler_common.spec.flags import Flags
 from hostler_common.spec.gguf import header_of
 from hostler_common.spec.model_spec import EngineSpec
 from hostler_node.engines.endpoint import HEALTH_BYTES, Endpoint
-from hostler_node.engines.prompt_caches import NO_USE, CacheRequest, CacheUse, PromptCache
-
-log = logging.getLogger("hostler.node")
+from hostler_node.engines.prompt_caches import NO_USE, CacheRequest, CacheUse, PromptCache, SingleOwnerCache
 
 NO_CACHE_FLAG = "--nofastforward"
 
@@ -68,29 +65,17 @@ class OverwrittenCache(PromptCache):
         self._owner = owner
 
 
-class CacheForOneOwner(PromptCache):
-    """The cache of any other KoboldCpp, which is started again without one when a second owner comes."""
+class RestartedCache(SingleOwnerCache):
+    """The cache of any other KoboldCpp. No field of a request turns it off, so a restart has to."""
 
     def __init__(self, model: str, *, is_off: bool) -> None:
-        self.has_several_owners = self._is_off = is_off
-        self._model = model
-        self._owner: str | None = None
+        super().__init__(model, is_mixed=is_off)
+        self._is_off = is_off
 
     @property
     def needs_restart(self) -> bool:
         return self.has_several_owners != self._is_off
 
     def use(self, request: CacheRequest) -> CacheUse:
-        if request.route.task is not Task.COMPLETION:
-            return NO_USE
-        if not request.owner:
-            self.has_several_owners = False
-        elif self._owner not in (None, request.owner) and not self.has_several_owners:
-            self.has_several_owners = True
-            log.warning(
-                "%s has a second owner now, and KoboldCpp cannot keep their caches apart, so it restarts "
-                "to read every prompt whole; use `engine: llama.cpp`, or set `share_cache: true`",
-                self._model,
-            )
-        self._owner = request.owner
+        super().use(request)
         return NO_USE
