@@ -212,7 +212,7 @@ def test_a_large_file_comes_over_several_connections_and_the_cdn_gets_no_token(h
 
     hub.on_request = meet
     assert fetch(cache, in_parts) == {"m.gguf": weights("parts")}
-    assert not (together.broken or hub.tokens_at_cdn)
+    assert not (together.broken or hub.tokens_at_cdn or hub.transfers)
 
 
 @pytest.mark.parametrize("fault", ["cut", "corrupt", "too_long", "ignore_range", 403, 503])
