@@ -3,7 +3,7 @@
 from hostler_common.sizes import GB
 from hostler_node.scheduling.residents import State
 from hostler_node.scheduling.room import larger_need, padded_peak
-from tests.units.test_scheduler import Bench
+from tests.support.scheduler import Bench
 
 
 class Host(Bench):
