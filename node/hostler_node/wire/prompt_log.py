@@ -59,7 +59,9 @@ class PromptLog:
                             news.loads[running.local_id].requests += 1
                             news.loads[running.local_id].unread_tokens += running.unread_tokens
                     await tell(news)
-                    await asyncio.sleep(GATHER_SECONDS)
+                    # A lone request's end is told at once, as its next turn may come by another master.
+                    if len(self._running) > 1:
+                        await asyncio.sleep(GATHER_SECONDS)
                 await has_news.wait()
                 has_news.clear()
         finally:
