@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
@@ -17,6 +18,7 @@ MAX_SECRET_FILE_BYTES = 16 * 1024
 _PLACEHOLDER = re.compile(r"(change|replace)[-_]?me|replace[-_]with([-_].*)?|<.*>|\$\{.*\}", re.IGNORECASE)
 _MADE_BY_US = re.compile(r"hostler-[a-z]+-[0-9a-f]{16,}")
 _MAKE_ONE = "make one with `openssl rand -hex 24`"
+_deriving = threading.Lock()
 
 
 def new_key(role: str) -> str:
@@ -34,8 +36,13 @@ def token_proof(token: str, instance: str) -> bytes:
 
 
 def derive_key(secret: str, purpose: str) -> bytes:
-    """Gives 64 bytes. It takes some tens of milliseconds, to slow the guessing of a secret that is weak."""
-    return hashlib.scrypt(secret.encode(), salt=f"hostler {purpose}".encode(), n=2**14, r=8, p=1)
+    """Gives 64 bytes. It takes 17 MB and tens of milliseconds, to slow the guessing of a weak secret.
+
+    A new cluster token is wanted by the store's thread and by gRPC's. They take turns, so that the memory
+    is needed only once.
+    """
+    with _deriving:
+        return hashlib.scrypt(secret.encode(), salt=f"hostler {purpose}".encode(), n=2**14, r=8, p=1)
 
 
 def matches_any(offered: bytes, keys: Iterable[bytes]) -> bool:
