@@ -20,7 +20,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks import clients
-from benchmarks.clients import megabytes
 from benchmarks.report import command_line, print_table
 from benchmarks.rig import new_fleet, process_of
 from benchmarks.soak import network
@@ -29,7 +28,7 @@ from benchmarks.soak.cluster import DECLARED, MEANINGS, TOOL_MODELS, UNLOADABLE,
 from benchmarks.soak.conversations import ConversationWatch
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.greedy import Greedy
-from benchmarks.soak.memory import MemoryWatch
+from benchmarks.soak.memory import MemoryWatch, held_megabytes
 from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.notes import NoteWatch
 from benchmarks.soak.traffic import FORBIDDEN, Traffic
@@ -188,12 +187,12 @@ def soak(fleet, store, seed, seconds):
         traffic.metered = "late"
         strike(of_models, rng, seconds * 0.3, struck, at_least=len(mild))
         lasting = list(map(process_of, (*cluster.masters, cluster.nodes["a"])))
-        halfway = list(map(megabytes, lasting))
+        halfway = held_megabytes(lasting)
         with traffic.blaming():
             strike(of_hosts, rng, seconds * 0.3, struck)
             await_recovery(cluster)
         strike(of_models, rng, seconds * 0.2, struck)
-    growth = [megabytes(process) - earlier for process, earlier in zip(lasting, halfway, strict=True)]
+    growth = [size - earlier for size, earlier in zip(held_megabytes(lasting), halfway, strict=True)]
     wrong_usage = miscounted(cluster, traffic)
     bring_to_rest(cluster)
     leaked = leaks(cluster, before)
@@ -242,7 +241,8 @@ def soak(fleet, store, seed, seconds):
         "node route scanned, MB": f"{wire.route_bytes / 2**20:.0f}",
         "slowest, s": f"{traffic.slowest:.0f}",
         "masters and node in the second half, MB": ", ".join(f"{amount:+.1f}" for amount in growth),
-        "highest rise of a router, MB": f"{max(memory.rises.values()):.0f}",
+        "highest rise that a router held, MB": f"{max(memory.held_rises.values()):.0f}",
+        "highest rise of a router at any moment, MB": f"{max(memory.peak_rises.values()):.0f}",
         "largest child, MB": f"{max(memory.child_peaks.values()):.0f}",
     }
     return figures, traffic.violations + [f"{what}: {found}" for what, found in broken.items() if found]

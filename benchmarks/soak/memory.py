@@ -1,6 +1,7 @@
 """Watches the memory of the masters, the nodes, and all that they start."""
 
-from collections import Counter
+import time
+from collections import Counter, defaultdict, deque
 from contextlib import suppress
 
 import psutil
@@ -8,30 +9,62 @@ import psutil
 from benchmarks.clients import megabytes
 from benchmarks.rig import process_of
 
-MAX_ROUTER_RISE_MB = 32  # at any moment, over its size at rest
+MAX_HELD_RISE_MB = 32  # over a router's size at rest
+# A reload that brings a new token runs scrypt, which takes this much more for some tens of milliseconds.
+KEY_DERIVATION_MB = 17
+MAX_PEAK_RISE_MB = MAX_HELD_RISE_MB + KEY_DERIVATION_MB
 MAX_CHILD_MB = 64
+HELD_SAMPLES = 3  # Memory counts as held if it is there in this many samples in a row.
+MB_PER_MIB = 2**20 / 1e6
+
+
+def held_megabytes(processes):
+    """Returns the size of each process, without what it takes for only a moment."""
+    samples = []
+    for _ in range(HELD_SAMPLES):
+        time.sleep(0.5)
+        samples.append(list(map(megabytes, processes)))
+    return list(map(min, *samples))
 
 
 class MemoryWatch:
+    """The kernel records each router's peak, so one that falls between two samples is seen too."""
+
     def __init__(self, routers):
         self._routers = routers
-        self._at_rest = {router.name: megabytes(process_of(router)) for router in routers}
-        self.rises = Counter()  # by router
+        self._at_rest = {router.name: router.memory()[0] for router in routers}
+        self._recent_rises = defaultdict(lambda: deque([0], HELD_SAMPLES))
+        self.held_rises, self.peak_rises = Counter(), Counter()  # by router
         self.child_peaks = Counter()  # by program
 
     def excesses(self):
-        limits = (self.rises, MAX_ROUTER_RISE_MB), (self.child_peaks, MAX_CHILD_MB)
-        return {name: round(size) for sizes, limit in limits for name, size in sizes.items() if size > limit}
+        limits = {
+            "held by": (self.held_rises, MAX_HELD_RISE_MB),
+            "peak of": (self.peak_rises, MAX_PEAK_RISE_MB),
+            "child": (self.child_peaks, MAX_CHILD_MB),
+        }
+        return {
+            f"{kind} {name}": round(size)
+            for kind, (sizes, limit) in limits.items()
+            for name, size in sizes.items()
+            if size > limit
+        }
 
     def look(self):
         for router in self._routers:
-            with suppress(psutil.NoSuchProcess):
-                self._sample(router)
+            with suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):  # It has been killed.
+                self._sample_router(router)
+                self._sample_children(router)
 
-    def _sample(self, router):
-        process = process_of(router)
-        self.rises |= {router.name: megabytes(process) - self._at_rest[router.name]}
-        for child in process.children(recursive=True):
+    def _sample_router(self, router):
+        now, peak = ((size - self._at_rest[router.name]) * MB_PER_MIB for size in router.memory())
+        recent = self._recent_rises[router.name]
+        recent.append(now)
+        self.held_rises |= {router.name: min(recent)}
+        self.peak_rises |= {router.name: peak}
+
+    def _sample_children(self, router):
+        for child in process_of(router).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 # Between its fork and its exec, a child has no script yet, and shows its parent's size.
                 if script := next((word for word in child.cmdline() if word.endswith(".py")), None):

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -31,13 +32,13 @@ def repeating(look, seconds):
         while not done.wait(seconds):
             look()
 
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with ThreadPoolExecutor(1) as executor:
+        watcher = executor.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+    watcher.result()  # A watcher that has crashed finds nothing, which must not pass for success.
 
 
 class SecretWatch:

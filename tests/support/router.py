@@ -156,6 +156,8 @@ class Router:
     def memory(self):
         """Resident megabytes now, and at most since the last call."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
+        if "VmRSS" not in status:
+            raise ProcessLookupError(f"{self.name} has exited")
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
         return tuple(int(re.search(rf"{key}:\s+(\d+)", status)[1]) / 1024 for key in ("VmRSS", "VmHWM"))
 
