@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import socket
+import struct
 import time
 from contextlib import ExitStack
 
@@ -89,6 +91,20 @@ def test_refused_requests_leave_no_bodies_behind(fleet, refusal):
     growth = [router.memory()[0] - earlier for router, earlier in zip((master, node), before, strict=True)]
     fleet.open("end")
     assert max(growth) < 24
+
+
+@pytest.mark.processes
+def test_connections_that_their_clients_reset_are_not_kept(fleet):
+    master, _ = fleet.cluster({})
+    head = wire.head("/v1/chat/completions", "wrong key", "Content-Length: 0", "Padding: " + "x" * 50_000)
+    before, _ = master.memory()
+    for _ in range(500):
+        with wire.connect(master) as connection:
+            connection.sendall(head)
+            while not connection.recv(4096).endswith(b"}"):
+                pass
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    assert master.memory()[0] - before < 8  # Their headers come to 25 MB.
 
 
 @pytest.mark.processes
