@@ -28,7 +28,7 @@ from benchmarks.soak.cluster import DECLARED, MEANINGS, TOOL_MODELS, UNLOADABLE,
 from benchmarks.soak.conversations import ConversationWatch
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.greedy import Greedy
-from benchmarks.soak.memory import MemoryWatch, held_megabytes
+from benchmarks.soak.memory import MemoryWatch, comparable_sizes
 from benchmarks.soak.model_faults import ModelFaults
 from benchmarks.soak.notes import NoteWatch
 from benchmarks.soak.traffic import FORBIDDEN, Traffic
@@ -186,13 +186,13 @@ def soak(fleet, store, seed, seconds):
         warm_up(cluster)
         traffic.metered = "late"
         strike(of_models, rng, seconds * 0.3, struck, at_least=len(mild))
-        lasting = list(map(process_of, (*cluster.masters, cluster.nodes["a"])))
-        halfway = held_megabytes(lasting)
+        halfway = comparable_sizes(cluster, greedy)
         with traffic.blaming():
             strike(of_hosts, rng, seconds * 0.3, struck)
             await_recovery(cluster)
         strike(of_models, rng, seconds * 0.2, struck)
-    growth = [size - earlier for size, earlier in zip(held_megabytes(lasting), halfway, strict=True)]
+        at_end = comparable_sizes(cluster, greedy)
+    growth = [size - earlier for size, earlier in zip(at_end, halfway, strict=True)]
     wrong_usage = miscounted(cluster, traffic)
     bring_to_rest(cluster)
     leaked = leaks(cluster, before)

@@ -11,6 +11,7 @@ from tests.support.processes import until
 from tests.support.router import bearer, chat_body, rpc_request
 
 ANSWER_SECONDS = 15  # for a request that has nothing to wait for
+LARGE_CALL = {"name": "wait", "arguments": {"gate": "never", "padding": "x" * 100_000}}
 
 
 class Greedy:
@@ -58,22 +59,27 @@ class Greedy:
             self.violations.append("a chat waited for more than one of 500 prompts")
 
     def hold_memory(self):
-        master, key = self._master(), self._cluster.add_key("hoarder", allow="inference,tools")
-        params = {"name": "wait", "arguments": {"gate": "never", "padding": "x" * 100_000}}
-        data = json.dumps(rpc_request("tools/call", params)[0]).encode()
+        master = self._master()
+        with self.full_memory_budget(master):
+            admin = self._fleet.later(master.admin, "resume", node_id=CROWDED)
+            chat = self._fleet.later(master.chat, "m", key=self._other)
+            call = self._fleet.later(master.try_call, "slow", "echo", LARGE_CALL, key=self._other)
+            self._expect_served("beside a full memory budget", [admin, chat, call])
+
+    @contextmanager
+    def full_memory_budget(self, master):
+        key = self._cluster.add_key("hoarder", allow="inference,tools")
+        data = json.dumps(rpc_request("tools/call", LARGE_CALL)[0]).encode()
         with ExitStack() as sockets:
 
             def is_refused_after_more():
                 for missing in (0, 1) * 5:  # Half are slow calls, and half are uploads that never finish.
                     head = wire.head("/router/mcp?model=slow", key, f"Content-Length: {len(data) + missing}")
                     sockets.enter_context(wire.connect(master)).sendall(head + data)
-                return "memory_budget_mb" in master.try_call("slow", "echo", params, key=key).text
+                return "memory_budget_mb" in master.try_call("slow", "echo", LARGE_CALL, key=key).text
 
             until(is_refused_after_more)
-            admin = self._fleet.later(master.admin, "resume", node_id=CROWDED)
-            chat = self._fleet.later(master.chat, "m", key=self._other)
-            call = self._fleet.later(master.try_call, "slow", "echo", params, key=self._other)
-            self._expect_served("beside a full memory budget", [admin, chat, call])
+            yield
             self._master().revoke("hoarder").raise_for_status()
             until(
                 lambda: any(

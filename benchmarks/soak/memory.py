@@ -18,13 +18,25 @@ HELD_SAMPLES = 3  # Memory counts as held if it is there in this many samples in
 MB_PER_MIB = 2**20 / 1e6
 
 
-def held_megabytes(processes):
-    """Returns the size of each process, without what it takes for only a moment."""
+def comparable_sizes(cluster, greedy):
+    """Returns the size of each master, and of the node that is never killed.
+
+    malloc may or may not return what a burst of requests has freed. So a master is measured while its
+    memory budget is full, when that heap is in use either way.
+    """
+    sizes = []
+    for master in cluster.masters:
+        with greedy.full_memory_budget(master):
+            sizes.append(_held_megabytes(master))
+    return [*sizes, _held_megabytes(cluster.nodes["a"])]
+
+
+def _held_megabytes(router):
     samples = []
     for _ in range(HELD_SAMPLES):
-        time.sleep(0.5)
-        samples.append(list(map(megabytes, processes)))
-    return list(map(min, *samples))
+        time.sleep(0.4)
+        samples.append(megabytes(process_of(router)))
+    return min(samples)
 
 
 class MemoryWatch:
