@@ -123,8 +123,10 @@ def test_the_token_rotates_with_no_failed_request_and_a_node_left_behind_is_put_
     hang_up(behind)
     until(lambda: master.chat("B").is_success)
     assert fleet.loads() == ["B", "M"]
-    assert new not in master.log + a.log
     assert "[redacted]" in master.try_call("M", "leak").text  # by a server that began before the rotation
+    for router in (a, master):
+        router.stop()
+    assert new not in master.log + a.log
 
 
 def certificate_at(address):

@@ -102,7 +102,8 @@ def test_it_never_sleeps_on_unified_memory(fleet, driver):
     driver.report(card(memory_status=NOT_SUPPORTED))
     router = start(fleet, driver=driver)
     ask(router, "VB")
-    assert not fleet.events("sleep") and "its GPU's memory is the host's RAM" in router.log
+    until(lambda: "its GPU's memory is the host's RAM" in router.log)
+    assert not fleet.events("sleep")
 
 
 def test_another_engine_refuses_the_key(fleet):

@@ -67,6 +67,8 @@ def test_known_models_are_served_while_the_database_is_down(fleet, postgres, mas
     postgres.start()
     until(lambda: all(master.chat("New").is_success for master in masters))
     assert [master.call_json("M", "whoami")["calls"] for master in masters] == [3, 4]
+    for router in (node, *masters):
+        router.stop()
     assert not any("db-secret" in master.log for master in masters)
 
 
@@ -171,8 +173,9 @@ def test_a_master_works_through_pgbouncer(fleet, postgres, provided):
         fleet.node("a", {"M": {}})
         for number in range(12):  # The driver would prepare a statement at its fifth use.
             master.record_of(master.chat("M", key=master.add_key(f"key{number}")))
-        assert master.used("key11") == (1, 7, 1, 0) and " ERROR " not in master.log
+        assert master.used("key11") == (1, 7, 1, 0)
         master.stop()
+    assert " ERROR " not in master.log
 
 
 def test_the_url_may_name_several_hosts_and_options(fleet, postgres):

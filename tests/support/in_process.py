@@ -20,13 +20,24 @@ from hostler_cli.roles import Shutdown, run_role
 from hostler_common import logs
 from hostler_common.config import router_files
 from hostler_common.errors import HostlerError
-from tests.support.processes import live_config
+from tests.support.processes import live_config, until
 
 NEEDS_A_PROCESS = "this needs a router with a process of its own; mark the test with `processes`"
 
 THREAD = "routers"
 
 _writers = set()
+
+
+class _Writer(logs.LogWriter):
+    """An event in its queue is set once the lines before it are in the file."""
+
+    def handle(self, record):
+        if isinstance(record, threading.Event):
+            self.write()
+            record.set()
+        else:
+            super().handle(record)
 
 
 class _ToRoutersLog(logging.Handler):
@@ -70,6 +81,7 @@ class InProcess:
         self.started = threading.Event()
         self._shutdown = Shutdown()
         descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self._writer = _Writer(descriptor, flush_seconds=0)
         self._ended = asyncio.run_coroutine_threadsafe(self._run(config, timings, env, descriptor), _loop())
 
     @property
@@ -83,8 +95,12 @@ class InProcess:
         assert number in (signal.SIGTERM, signal.SIGINT), NEEDS_A_PROCESS
         _loop().call_soon_threadsafe(self._shutdown.ask)
 
+    def flush_log(self):
+        self._writer.queue.put(written := threading.Event())
+        until(lambda: self._ended.done() or written.wait(0.1))
+
     async def _run(self, config, timings, env, log):
-        logs.writer.set(writer := logs.LogWriter(log, flush_seconds=0))
+        logs.writer.set(writer := self._writer)
         writer.start()
         _writers.add(writer)
         last_words = ""

@@ -175,6 +175,9 @@ class Router:
 
     @property
     def log(self):
+        """All that it has logged. The log of a router in another process lags until that has exited."""
+        if isinstance(self.process, InProcess):
+            self.process.flush_log()
         file = self.folder / "log"
         return file.read_text() if file.exists() else ""
 
