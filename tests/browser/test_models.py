@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.dashboard import BUSY, DESKTOP, HTML, PHONE
-from tests.support.processes import suspend, until
+from tests.cluster import test_sleep
+from tests.support.processes import is_alive, suspend, until
 
 pytestmark = pytest.mark.browser
 
@@ -57,6 +58,16 @@ def test_seven_slow_loads_leave_the_page_live(fleet, busy_cluster, visit):
     page.button("Unload slow0").click()
     expect(page.state("slow0")).to_have_text("stopped")
     expect(page.notices).to_have_count(0)
+
+
+def test_a_sleeping_model_can_be_unloaded(fleet, visit):
+    router = test_sleep.start(fleet)
+    test_sleep.ask(router, "VB")
+    page = visit(router.url, view="Models")
+    expect(page.state("V")).to_have_text("sleeping")
+    page.button("Unload V").click()
+    expect(page.state("V")).to_have_text("stopped")
+    assert not is_alive(fleet.wait_for("start")["pid"])
 
 
 def test_a_failure_is_shown_until_its_cause_is_gone_or_it_is_dismissed(fleet, busy_cluster, visit):

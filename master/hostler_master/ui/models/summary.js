@@ -10,7 +10,8 @@ const BEST_FIRST = [
 const MAX_FAULTS = 3;
 const MAX_NAMES = 3;
 
-export const isResident = (replica) => ["ready", "loading", "unresponsive"].includes(replica.state);
+export const isResident = (replica) =>
+  ["ready", "loading", "unresponsive", "sleeping"].includes(replica.state);
 export const canLoad = (replica) => Boolean(replica.model_hash && replica.available);
 
 export function stateOfModel({ replicas }) {
