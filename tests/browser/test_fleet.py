@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests.browser.dashboard import BUSY, HTML
 from tests.support.driver import card, process
-from tests.support.processes import spawned
+from tests.support.processes import spawned, until
 
 pytestmark = pytest.mark.browser
 
@@ -85,6 +85,20 @@ def test_requests_are_filtered_and_show_where_their_time_went(fleet, busy_cluste
     expect(rows).to_have_count(1)
     page.button("Show newer").click()
     expect(rows).to_have_count(2)
+
+
+def test_no_request_of_the_last_filter_shows_while_the_next_is_awaited(busy_cluster, visit):
+    master, _ = busy_cluster()
+    master.chat("missing")
+    page = visit(master.url, view="Requests")
+    rows = page.view.locator("tbody")
+    expect(rows.filter(has_text=BUSY).first).to_be_visible()
+    held = []
+    page.page.route("**/requests?*failed=true*", lambda route: held.append(route), times=1)
+    page.field("Only failures").check()
+    expect(rows).to_have_count(0)
+    until(lambda: page.await_updates(1) or held)[0].continue_()
+    expect(rows).to_have_text([re.compile("missing.*404")])
 
 
 def test_a_model_that_reserves_more_than_it_uses_shows_both(fleet, driver, visit):

@@ -31,8 +31,9 @@ export function requestsView() {
   const showNewer = button("Show newer", catchUp, "button.newer");
 
   function restart() {
-    [found, shown, cursors] = [[], [], new Cursors()];
+    [found, cursors] = [[], new Cursors()];
     opened.clear();
+    catchUp(); // A row of the last filter could be pressed just as the answer replaces it.
     readSoon();
   }
 
@@ -74,7 +75,6 @@ export function requestsView() {
   rows.onpointerleave = () => (isPointedAt = false);
   key.box.oninput = model.box.oninput = failed.box.onchange = restart;
   restart();
-  catchUp();
   const heading = element("div.row.grow", element("h2", "Recent requests"), showNewer);
   return {
     node: element(
