@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -131,3 +133,17 @@ def test_the_store_recovers_when_a_read_only_disk_turns_writable(fleet):
     inside = ["nsenter", "--target", str(master.process.pid), "--user", "--mount", "--preserve-credentials"]
     subprocess.run([*inside, "mount", "-o", "remount,bind,rw", store], check=True)
     until(lambda: master.chat("new").is_success)
+
+
+def test_while_the_store_hangs_a_new_or_edited_model_names_it_as_the_cause(fleet):
+    router = fleet.standalone({"edited": {}, "same": {}})
+    content(router.chat("edited"))
+    with closing(sqlite3.connect(router.folder / "router-store/hostler.db")) as other_program:
+        other_program.execute("BEGIN EXCLUSIVE")
+        router.write_model("edited", {"quantkv": "q8_0"})
+        router.write_model("new")
+        until(lambda: router.rows(local_id="new"))
+        for reply in [fleet.later(router.chat, name) for name in ("edited", "new")]:
+            assert reply.result().status_code == 503 and "when the store is back" in reply.result().text
+        assert content(router.chat("same"))
+    until(lambda: router.chat("edited").is_success and router.chat("new").is_success)

@@ -170,10 +170,9 @@ class Resolver:
         local_id = entry.local_id if entry else public_id
         if nodes := self._registry.downloading(local_id):
             return _still_downloading(public_id, local_id, nodes)
-        if entry is None and self._ledger_cache.store_error:
-            offered = any(name == public_id for name, _ in self._registry.pools)
-            if offered:
-                return Unavailable(f"{public_id} is new, and gets its public ID when the store is back")
+        if self._awaits_the_store(local_id):
+            change = "is new, and gets its public ID" if entry is None else "has changed, and is served again"
+            return Unavailable(f"{public_id} {change} when the store is back")
         if entry and entry.holders and (refused := self._registry.refused.offering(local_id, entry.holders)):
             node = f"node {refused.node_id}" if refused.node_id else "its node"
             return Unavailable(
@@ -188,6 +187,13 @@ class Resolver:
         if successor and caller.sees(successor.ids[0]):
             remedy += f" for the different model that is now served as {successor.ids[0]}"
         return Unavailable(f"{public_id} has no replica that is up; {remedy}")
+
+    def _awaits_the_store(self, local_id: str) -> bool:
+        """Returns whether a node offers a model of this name that the store has not been able to record."""
+        cache = self._ledger_cache
+        # A store that hangs gives its first error only some seconds after requests have stopped waiting.
+        is_down = bool(cache.store_error) or not cache.is_caught_up()
+        return is_down and any(key[0] == local_id and key not in cache.by_key for key in self._registry.pools)
 
     def _no_tools(self, public_id: str, entry: LedgerEntry) -> RequestError:
         """Returns the error for a model without tools.
