@@ -36,6 +36,22 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Shows the end of each router's log with a failure, as its folder may be on a machine that is gone."""
+    report = yield
+    if report.failed and call.when == "call":
+        for fleet in (each for each in item.funcargs.values() if isinstance(each, Fleet)):
+            for router in fleet.routers:
+                report.sections.append((f"the log of {router.name}", _without_requests(router.log)))
+    return report
+
+
+def _without_requests(log):
+    """A test that polls fills the log with its requests."""
+    return "\n".join([line[:400] for line in log.splitlines() if "request_id" not in line][-15:])
+
+
 def _new_fleet(folder, request):
     marks = {mark.name for mark in request.node.iter_markers()}
     if marks & REAL_PROGRAMS:

@@ -82,7 +82,8 @@ def _traced(condition):
         code = frame.f_code
         is_ours = code.co_filename.startswith(_TESTS) and not code.co_name.startswith("<")
         if event == "return" and (is_ours or code.co_name == "json"):
-            seen.append(f"{code.co_name} returned {value!r:.2000}")
+            body = f" {value.text:.500}" if getattr(value, "is_error", False) and value.is_closed else ""
+            seen.append(f"{code.co_name} returned {value!r:.1000}{body}")
 
     sys.setprofile(note)
     try:
