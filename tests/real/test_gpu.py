@@ -1,6 +1,6 @@
 """Real engines on this host's first GPU: its readings, the estimate, placement, a swap and inference.
 
-The same tests run in RAM among the `engines`, so that they are kept working where there is no GPU.
+Those of llama-server also run in RAM among the `engines`, to keep them working where there is no GPU.
 """
 
 import os
@@ -108,3 +108,15 @@ def test_two_models_that_fit_are_packed_and_one_that_takes_it_all_swaps_them_out
     until(
         lambda: (now := device(router))["total"] - now["used_by_others"] > room - GB and not now["models"], 90
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setup", [("vllm", True)], ids=["vllm"], indirect=True)
+def test_an_evicted_vllm_sleeps_gives_its_memory_back_and_answers_as_before(router, add):
+    for name in "AB":
+        add(name, gpus=1, sleep=True)
+    replies = [content(router.chat(name, max_tokens=16, **CAPITAL)) for name in "ABABAB"]
+    assert "Paris" in replies[0] and replies == replies[:2] * 3
+    assert router.row(local_id="A", state="sleeping") and [row["loads"] for row in router.rows()] == [1, 1]
+    until(lambda: used_by(router, "A") < device(router)["total"] / 8 < used_by(router, "B"))
+    print(f"asleep it holds {used_by(router, 'A') // MB} MB of {device(router)['name']}")
