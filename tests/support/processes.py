@@ -76,14 +76,17 @@ def until(condition, seconds=20):
 
 def _traced(condition):
     """Calls it once more. `lambda: router.rows() == []` only gives False, so this also notes the rows."""
+    import httpx  # Forked routers inherit this module's imports, and have no use for this one.
+
     seen = []
 
     def note(frame, event, value):
         code = frame.f_code
         is_ours = code.co_filename.startswith(_TESTS) and not code.co_name.startswith("<")
         if event == "return" and (is_ours or code.co_name == "json"):
-            body = f" {value.text:.500}" if getattr(value, "is_error", False) and value.is_closed else ""
-            seen.append(f"{code.co_name} returned {value!r:.1000}{body}")
+            is_refusal = isinstance(value, httpx.Response) and value.is_error and value.is_closed
+            body = f" {value.text:.500}" if is_refusal else ""
+            seen.append(f"{code.co_name} returned {value!r:.2000}{body}")
 
     sys.setprofile(note)
     try:
