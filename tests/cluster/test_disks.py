@@ -143,7 +143,11 @@ def test_while_the_store_hangs_a_new_or_edited_model_names_it_as_the_cause(fleet
         router.write_model("edited", {"quantkv": "q8_0"})
         router.write_model("new")
         until(lambda: router.rows(local_id="new"))
-        for reply in [fleet.later(router.chat, name) for name in ("edited", "new")]:
-            assert reply.result().status_code == 503 and "when the store is back" in reply.result().text
+        edited, new, unknown = [fleet.later(router.chat, name) for name in ("edited", "new", "unknown")]
+        for reply, change in ((edited.result(), "edited has changed"), (new.result(), "new is new")):
+            assert (
+                reply.status_code == 503 and "when the store is back" in reply.text and change in reply.text
+            )
+        assert unknown.result().status_code == 404
         assert content(router.chat("same"))
     until(lambda: router.chat("edited").is_success and router.chat("new").is_success)
