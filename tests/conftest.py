@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from hostler_common.config.timings import Timings
 from tests.fakes.hub import FakeHub
+from tests.fakes.provider import FakeProvider
 from tests.support.driver import Driver, build_library
 from tests.support.fleet import Fleet
 from tests.support.in_process import InProcess
@@ -75,6 +76,15 @@ def hub():
         yield hub
 
 
+@pytest.fixture
+def provider():
+    """Ann and Bob are in the group `staff`."""
+    with FakeProvider() as provider:
+        for name in ("ann", "bob"):
+            provider.set_account(name, ["staff"])
+        yield provider
+
+
 @pytest.fixture(scope="module")
 def shared_fleet(tmp_path_factory, request):
     with _new_fleet(tmp_path_factory.mktemp("fleet"), request) as fleet:
@@ -91,6 +101,11 @@ def provided():
         return _give_up(f"set HOSTLER_TEST_{name} to {what}")
 
     return path
+
+
+@pytest.fixture(scope="session")
+def node_program(provided):
+    return provided("NODE", "Node 22, after running `npm install` in tests/real")
 
 
 @pytest.fixture(scope="session")

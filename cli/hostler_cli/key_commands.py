@@ -10,7 +10,7 @@ from hostler_cli.admin_client import AdminClient
 from hostler_cli.options import AsJson, Target, needs_unit, say, with_target
 from hostler_common.errors import BadRequest
 
-app = typer.Typer(no_args_is_help=True, help="Add, list, rotate and revoke named keys.")
+app = typer.Typer(no_args_is_help=True, help="Add, list, edit, rotate and revoke named keys.")
 
 # Its commands, and the words that people try for them.
 LIKELY_VERBS = {
@@ -31,6 +31,7 @@ Name = Annotated[str, typer.Argument(help="The key's name, such as its owner's."
 Expires = Annotated[
     str | None, typer.Option(callback=needs_unit, help="How long it lasts from now, such as 90d.")
 ]
+NewLimit = Annotated[str | None, typer.Option(metavar="NUMBER", help="As for `key add`, or none.")]
 
 
 @app.command()
@@ -43,7 +44,7 @@ def add(
         typer.Option(help="Of inference, tools, monitor and admin, with commas.", show_default="inference"),
     ] = None,
     models: Annotated[
-        list[str] | None, typer.Option(help="Only these models, such as 'qwen*,embed'.")
+        list[str] | None, typer.Option(help="Only these models, such as 'qwen*,embed' or '*,!billing'.")
     ] = None,
     tools: Annotated[list[str] | None, typer.Option(help="Only these tools, such as 'read_*'.")] = None,
     expires: Expires = None,
@@ -73,6 +74,52 @@ def add(
         from hostler_cli.key_views import show_issued
 
         show_issued(issued, master)
+
+
+@app.command()
+@with_target
+def edit(
+    target: Target,
+    name: Name,
+    allow: Annotated[list[str] | None, typer.Option(help="All its rights from now on, with commas.")] = None,
+    models: Annotated[list[str] | None, typer.Option(help="Such as '*,!billing', or '*' for all.")] = None,
+    tools: Annotated[list[str] | None, typer.Option(help="Such as 'read_*', or '*' for all.")] = None,
+    expires: Annotated[
+        str | None, typer.Option(callback=needs_unit, help="How long it lasts from now, or never.")
+    ] = None,
+    requests_per_minute: NewLimit = None,
+    tokens_per_day: NewLimit = None,
+    concurrency: NewLimit = None,
+    priority: Annotated[str | None, typer.Option(help="low, normal or high.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a key's rights, patterns, limits or expiry. Its secret stays, and so does what you leave out."""
+    patterns = {"models": models, "tools": tools}
+    values = {
+        "expires": expires,
+        "requests_per_minute": requests_per_minute,
+        "tokens_per_day": tokens_per_day,
+        "concurrency": concurrency,
+    }
+    changes: dict[str, object] = {"allow": allow} if allow else {}
+    changes |= {} if priority is None else {"priority": priority}
+    changes |= {field: None if given == ["*"] else given for field, given in patterns.items() if given}
+    changes |= {
+        field: None if given.strip().lower() in ("never", "none") else given
+        for field, given in values.items()
+        if given is not None
+    }
+    if not changes:
+        raise BadRequest("nothing to change; `hostler key edit --help` shows what can be")
+    edited = target.connect().request("PATCH", f"/router/v1/{_path(name)}", json=changes)
+    if as_json:
+        _print_json(edited)
+    else:
+        from hostler_cli.key_views import show_keys
+
+        show_keys([edited])
+        for note in edited["notes"]:
+            say(f"note: {note}")
 
 
 @app.command("list")

@@ -17,7 +17,8 @@ _LIMITS = {
 
 
 def client_url(master: AdminClient) -> str:
-    return (master.config and url_for_others(master.config)) or master.url
+    config = master.config
+    return (config and (config.server.public_url or url_for_others(config))) or master.url
 
 
 def show_issued(key: Row, master: AdminClient) -> None:
@@ -31,7 +32,7 @@ def show_issued(key: Row, master: AdminClient) -> None:
     notes = list(key["notes"])
     if Address(host := urlsplit(url).hostname or "", 0).is_loopback:
         notes.append(f"on another machine, replace {host} with the master's name")
-    elif url != master.url:
+    elif url != master.url and not (master.config and master.config.server.public_url):
         notes.append(f"{host} is this host's address; replace it if clients reach the master by another")
     print(end="\n" if notes else "")
     for note in notes:

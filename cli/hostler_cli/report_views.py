@@ -23,7 +23,7 @@ def show_usage(groups: list[str], rows: list[Row]) -> None:
         say("no usage in that time")
         return
     cells = [[*(_group(row, name) for name in groups), *(row[name] for name in _COUNTS)] for row in rows]
-    if len(rows) > 1:
+    if len(rows) > 1 and "group" not in groups:  # Someone in several groups counts in each.
         cells.append(["(total)", *[" "] * (len(groups) - 1), *(sum(row[n] for row in rows) for n in _COUNTS)])
     headings = [f"{name}_UTC" if name in ("hour", "day") else name for name in groups]
     print_table(" ".join([*headings, *_COUNTS]).upper(), cells)
@@ -32,7 +32,7 @@ def show_usage(groups: list[str], rows: list[Row]) -> None:
 def write_usage_csv(groups: list[str], rows: list[Row]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
-    names = {"key", "model"}
+    names = {"key", "group", "model"}
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_MINIMAL)
     writer.writerow([*groups, *_COUNTS])
     for row in rows:

@@ -21,10 +21,11 @@ def usage(
     target: Target,
     by: Annotated[
         list[str] | None,
-        typer.Option(help="Of key, model, hour and day, with commas.", show_default="key,model"),
+        typer.Option(help="Of key, group, model, hour and day, with commas.", show_default="key,model"),
     ] = None,
     since: Annotated[str, typer.Option(callback=needs_unit, help="How far back, such as 24h or 30d.")] = "7d",
     key: OfKey = None,
+    group: Annotated[str | None, typer.Option(help="Only the people in this group.")] = None,
     model: OfModel = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
@@ -35,7 +36,9 @@ def usage(
     if as_json and as_csv:
         raise BadRequest("give --json or --csv, and not both")
     groups = list(dict.fromkeys(",".join(by or ["key,model"]).lower().replace(",", " ").split()))
-    rows = target.connect().get("usage", by=",".join(groups), since=since, key=key, model=model)["data"]
+    rows = target.connect().get("usage", by=",".join(groups), since=since, key=key, group=group, model=model)[
+        "data"
+    ]
     if as_json:
         print(json.dumps(rows, indent=2))
     else:

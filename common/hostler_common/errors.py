@@ -16,9 +16,9 @@ HostlerError
     ├── OverLimit
     │   └── QuotaSpent
     ├── Forbidden, MethodNotAllowed, SlowRequest, Conflict, TooLarge
-    ├── UnsupportedEncoding, IdempotencyMismatch, Cancelled
+    ├── UnsupportedEncoding, IdempotencyMismatch, Cancelled, SetupNeeded
     ├── Unauthorized
-    │   └── KeyRevoked, KeyExpired
+    │   └── UnknownCredential, KeyRevoked, KeyExpired, SignInNeeded
     ├── NotFound
     │   └── UnsupportedRoute
     ├── RpcError        carries its own JSON-RPC code
@@ -27,13 +27,13 @@ HostlerError
     │   ├── BackendUnreachable
     │   └── NodeLost
     ├── Unavailable
-    │   ├── QueueFull, Downloading, BlockedByPinnedModels, Unconfirmed
+    │   ├── QueueFull, Downloading, BlockedByPinnedModels, Unconfirmed, ProviderUnavailable
     │   └── StaleModel
     └── DeadlineExceeded
 """
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -121,11 +121,19 @@ class RequestError(HostlerError):
     code = "internal_error"
     phase = Phase.NOT_SENT
     blame = Blame.REQUEST
+    challenge = ""  # It is the WWW-Authenticate header, where that says more than `Bearer`.
 
     def __init__(
-        self, message: str, *, phase: Phase | None = None, blame: Blame | None = None, quote: str = ""
+        self,
+        message: str,
+        *,
+        phase: Phase | None = None,
+        blame: Blame | None = None,
+        quote: str = "",
+        lacks: Sequence[Any] = (),
     ) -> None:
         super().__init__(message)
+        self.lacks = lacks  # For SetupNeeded, these are the route's `Lack` messages.
         self.quote = quote
         self.phase = phase or self.phase
         self.blame = blame or self.blame
@@ -156,6 +164,14 @@ class PreviousResponseNotFound(BadRequest):
 
 class Unauthorized(RequestError):
     status, code = 401, "unauthorized"
+
+
+class UnknownCredential(Unauthorized):
+    """This master does not know it, though another may have just issued it."""
+
+
+class SignInNeeded(Unauthorized):
+    code = "sign_in_needed"
 
 
 class KeyRevoked(Unauthorized):
@@ -192,6 +208,12 @@ class SlowRequest(RequestError):
 
 class Conflict(RequestError):
     status, code = 409, "conflict"
+
+
+class SetupNeeded(RequestError):
+    """A personal MCP server lacks its owner's secret or sign-in, so nothing has run."""
+
+    status, code = 412, "setup_needed"
 
 
 class TooLarge(RequestError):
@@ -284,6 +306,12 @@ class Unconfirmed(Unavailable):
     """The store fell silent while it saved a change, which may therefore take effect."""
 
     code = "change_unconfirmed"
+
+
+class ProviderUnavailable(Unavailable):
+    """The sign-on provider gave no answer that can be used. That says nothing about the person."""
+
+    code = "provider_unavailable"
 
 
 class Downloading(Unavailable):

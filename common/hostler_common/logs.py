@@ -147,7 +147,7 @@ def configure_logging(level: str, log_format: str) -> None:
 
 def silence_libraries() -> None:
     """Silences the libraries that log URLs and server output, which may hold an MCP server's secrets."""
-    for library in ("mcp", "client", "httpx2", "httpcore2", "filelock"):
+    for library in ("mcp", "client", "httpx2", "httpcore2", "filelock", "authlib", "python_multipart"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
 
@@ -157,7 +157,7 @@ def adjust_logging(level: str, log_format: str) -> None:
 
 
 def audit(caller: str, action: str, **details: object) -> None:
-    """Logs one line for a change that an admin has made."""
+    """Logs one line for a change that an admin or a person has made."""
     fields = {"action": action, "caller": caller, **details}
     logging.getLogger("hostler.audit").info("admin change", extra={"fields": fields})
 

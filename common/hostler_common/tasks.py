@@ -1,6 +1,7 @@
 """Owning and waking asyncio tasks: none is left running, and no failure goes unseen."""
 
 import asyncio
+import importlib
 import logging
 import threading
 import time
@@ -21,6 +22,7 @@ SERVICE_BACKOFF = Backoff(0.1, 5)
 SERVICE_STABLE_SECONDS = 60
 # Work on a body holds the GIL, so more threads would only multiply the copies that it makes.
 _BODY_THREAD = ThreadPoolExecutor(1, thread_name_prefix="bodies")
+_imported: set[str] = set()  # `sys.modules` also has a module that another thread is still loading.
 
 
 async def race(*jobs: Coroutine[Any, Any, Any]) -> Any:
@@ -59,6 +61,13 @@ def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(start_daemon_thread(work))
+
+
+async def import_in_thread(module: str) -> None:
+    """Loads a module that takes long, so that an `import` of it then holds up nothing."""
+    if module not in _imported:
+        await asyncio.to_thread(importlib.import_module, module)
+        _imported.add(module)
 
 
 class Changes:

@@ -11,8 +11,11 @@ from hostler_master.accounts.accounts import Accounts
 from hostler_master.declarations.service import Declarations
 from hostler_master.fleet.known_nodes import KnownNodes
 from hostler_master.fleet.registry import Registry
+from hostler_master.fleet.removals import news_of_removals
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.learning.learning import Learning
+from hostler_master.oauth.credentials import Credentials
+from hostler_master.oauth.sign_on import SignOn
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.ledger_cache import LedgerCache
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from hostler_master.fleet.port import NodePort
 
 PRUNE_SECONDS = 2
+REMOVAL_SECONDS = 1
 
 
 class Master:
@@ -52,6 +56,9 @@ class Master:
         self.sessions = NodeSessions(config, self.registry)
         self.accounts = Accounts(config, store, clock)
         self.ledger_cache = LedgerCache(store, self.registry)
+        self.accounts.keyring.local_id_of = self.ledger_cache.local_id
+        self.sign_on = SignOn(config.auth, self.accounts)
+        self.credentials = Credentials(self.accounts.vault)
         self.resolver = Resolver(self.registry, self.ledger_cache)
         self.aliases = Aliases(config.models, self.ledger_cache)
         self.homes = ToolHomes(config, store, self.registry, self.ledger_cache)
@@ -105,9 +112,12 @@ class Master:
         self._tasks.keep_running(self.homes.save_after_outages)
         self._tasks.keep_running(self.sessions.sweep)
         self._tasks.keep_running(self._prune)
+        self._tasks.keep_running(self._tell_of_removals)
+        self._tasks.keep_running(self.sign_on.run)
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self.sign_on.close()
         await self.declarations.close()
         await self.learning.close()
         self.ledger_cache.close()
@@ -119,6 +129,13 @@ class Master:
         self.reporter.flush()
         await self.accounts.close()
         await asyncio.to_thread(self._store.close)
+
+    async def _tell_of_removals(self) -> None:
+        removed = self.accounts.keyring.directory.removed_owners
+        while True:
+            await asyncio.sleep(REMOVAL_SECONDS)
+            for node, message in news_of_removals(self.registry.nodes.values(), removed):
+                self.sessions.send(node, message)
 
     async def _prune(self) -> None:
         while True:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostler_common.patterns import matches
 from hostler_mcp.secret_values import (
@@ -43,6 +43,12 @@ class EntryError(ValueError):
         return Finding(server, f"{place}.{self.key}" if self.key else place, str(self), self.severity)
 
 
+class OAuthClient(NamedTuple):
+    client_id: str = ""  # It is empty if the master is to register itself.
+    client_secret: str = ""
+    scopes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class ServerConfig:
     name: str
@@ -58,6 +64,9 @@ class ServerConfig:
     exclude_tools: list[str] = field(default_factory=list)
     prefix: str = ""
     is_stateless: bool | None = None  # whether it keeps nothing on the node's host, if its entry says
+    is_personal: bool = False  # Each owner has a process or a session of their own.
+    oauth: OAuthClient | None = field(default=None, repr=False)  # It is set if it is known to ask for OAuth.
+    may_ask_for_oauth: bool = field(default=False, compare=False)  # Only its answer can tell.
     unused: dict[str, Any] = field(default_factory=dict, repr=False)  # the keys that were not read
     place: str = field(default="", compare=False)  # the entry's path in its file
     variables: dict[str, str] = field(default_factory=dict, compare=False, repr=False)  # those filled in
@@ -97,6 +106,8 @@ class ServerConfig:
         for named in (self.env, self.headers, self.variables):
             yield from secrets_in_variables(named)
         yield from secrets_in_settings(self.unused)
+        if self.oauth:
+            yield self.oauth.client_secret
         if self.url:
             yield self.url
             yield from secrets_in_text(self.url)
@@ -129,4 +140,4 @@ def _check_http(url: str, headers: Mapping[str, str], severity: Severity) -> Non
 
 
 def _names(patterns: list[str], tool: str) -> bool:
-    return bool(patterns) and matches(tuple(patterns), tool)
+    return matches(tuple(patterns), tool)

@@ -6,11 +6,12 @@ Each key is obeyed, is known to be harmless, or is reported. Variables are fille
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hostler_common.text import fold_key
-from hostler_mcp.definition import EntryError, Finding, ServerConfig, Severity, check_values
+from hostler_mcp.definition import EntryError, Finding, OAuthClient, ServerConfig, Severity, check_values
+from hostler_mcp.oauth_entry import read_oauth, read_scopes
 
 REPEATED = object()  # stands for the value of a key that appears twice in one object
 
@@ -29,10 +30,13 @@ _SPELLINGS = {
     "excludeTools": ["excludetools", "disabledtools", "disallowedtools", "blockedtools"],
     "prefix": ["prefix"],
     "stateless": ["stateless"],
+    "scope": ["scope"],
+    "scopes": ["scopes"],
+    "oauth": ["oauth", "auth"],
     "sandboxEnabled": ["sandboxenabled"],
 }
 _MEANINGS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings}
-_RESTRICTIONS = ("disabled", "enabled", "includeTools", "excludeTools")
+_RESTRICTIONS = ("disabled", "enabled", "includeTools", "excludeTools", "scope")
 _TRANSPORTS = {
     **dict.fromkeys(("stdio", "local"), "stdio"),
     **dict.fromkeys(("http", "streamablehttp", "streamable", "remote"), "http"),
@@ -45,7 +49,8 @@ _HARMLESS = {
     *("dev", "watchpaths", "startonlaunch"),  # when an editor starts or restarts it
     "timeout",  # seconds in some clients and milliseconds in others
 }
-_SIGN_IN = ("oauth", "auth", "authprovidertype", "headershelper")
+_SIGN_IN = ("auth", "authprovidertype", "headershelper")
+_PLACES_OF_A_FILE = ("project", "local", "workspace", "global")  # Some clients note these under `scope`.
 
 
 @dataclass
@@ -87,9 +92,11 @@ class _EntryReader:
         self._unused: dict[str, Any] = {}
         self.warnings: list[EntryError] = []
         for key, value in _flattened(entry):
-            if value is None or (value is False and fold_key(key) in _SIGN_IN):
+            if value is None or (value is False and fold_key(key) in _SIGN_IN[1:]):
                 continue
-            if meaning := _MEANINGS.get(fold_key(key)):
+            if fold_key(key) == "auth" and not _means_oauth(value):
+                self._unused[key] = value
+            elif meaning := _MEANINGS.get(fold_key(key)):
                 self._given.setdefault(meaning, []).append((key, value))
             elif fold_key(key) not in _HARMLESS and not is_comment(key):
                 self._unused[key] = value
@@ -128,9 +135,11 @@ class _EntryReader:
             exclude_tools=[name for given in self._given.get("excludeTools", []) for name in _tools(*given)],
             prefix=self._prefix(),
             is_stateless=self._switch("stateless"),
+            is_personal=self._is_personal(),
             unused=self._unused,
             place=place,
         )
+        server = self._with_oauth(server)
         check_values(server, Severity.MALFORMED)
         self._report_unused()
         return server
@@ -208,6 +217,34 @@ class _EntryReader:
             raise EntryError("prefix", 'must be up to 64 letters, digits and _ . -, such as "docs_"')
         return prefix
 
+    def _is_personal(self) -> bool:
+        """An unknown word stops the server, as sharing it might give away what was meant to be private."""
+        scope = str(self._one("scope", "shared")).strip().lower()
+        if scope not in ("person", "shared", *_PLACES_OF_A_FILE):
+            raise EntryError(
+                self._given["scope"][0][0], 'must be "person" for a server of each owner\'s own, or "shared"'
+            )
+        return scope == "person"
+
+    def _with_oauth(self, server: ServerConfig) -> ServerConfig:
+        given = [*self._given.get("oauth", []), *self._given.get("scopes", [])]
+        has_token = any(name.lower() == "authorization" for name in server.headers)
+        if has_token or not server.url:
+            cause = "its headers have a token" if has_token else "it goes with url"
+            unused = {key: value for key, value in given if value is not False}
+            self.warnings += [
+                EntryError(key, f"is not used, as {cause}; remove it", Severity.WARNING) for key in unused
+            ]
+            return replace(server, unused=server.unused | unused)
+        if not given:
+            return replace(server, may_ask_for_oauth=True)
+        client: OAuthClient | None = OAuthClient()
+        if "oauth" in self._given:
+            client = read_oauth(self._given["oauth"][0][0], self._one("oauth"), self.warnings)
+        if client is not None and "scopes" in self._given:
+            client = client._replace(scopes=(*client.scopes, *read_scopes("scopes", self._one("scopes"))))
+        return replace(server, oauth=client, is_personal=server.is_personal or client is not None)
+
     def _report_unused(self) -> None:
         for key in self._unused:
             nearest = difflib.get_close_matches(fold_key(key), _MEANINGS, n=1, cutoff=0.8)
@@ -215,10 +252,19 @@ class _EntryReader:
             if meaning in _RESTRICTIONS:  # running the server would offer what its owner meant to hide
                 raise EntryError(key, f"unknown key, so the server is not started; did you mean {meaning}?")
             if fold_key(key) in _SIGN_IN:
-                message = "is not used, as nobody can sign in here; put a token in headers"
+                message = (
+                    "is not used; put a token in headers, or leave a server that asks for OAuth to do so"
+                )
             else:
                 message = f"is not used; did you mean {meaning}?" if meaning else "is not used; remove it"
             self.warnings.append(EntryError(key, message, Severity.WARNING))
+
+
+def _means_oauth(auth: Any) -> bool:
+    """Cursor has its OAuth client under `auth`, and FastMCP the word `oauth` or a token."""
+    if isinstance(auth, dict):
+        return "clientid" in map(fold_key, auth)
+    return auth is False or str(auth).lower() == "oauth"
 
 
 def _flattened(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -36,11 +36,16 @@ class ConnectionLost(ServerError):
 
 
 class HttpFailure(ServerError):
-    def __init__(self, status: int, detail: str = "") -> None:
+    def __init__(self, status: int, detail: str = "", challenge: str = "") -> None:
         remedy = _REMEDIES.get(status, "see the server's own log")
         super().__init__(f"answered HTTP {status}{f' ({detail})' if detail else ''}; {remedy}")
         self.status = status
         self.detail = detail
+        self.challenge = challenge  # It is the reply's WWW-Authenticate.
+
+    @property
+    def asks_for_credentials(self) -> bool:
+        return self.status == 401 or (self.status == 403 and "insufficient_scope" in self.challenge)
 
 
 class UnusableReply(ServerError):

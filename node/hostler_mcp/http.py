@@ -80,8 +80,9 @@ async def http_streams(
     on_end: Callable[[str], None],
     pace: Pace | None = None,
     cookies: CookieJar | None = None,
+    access_token: Callable[[], str] = str,
 ) -> AsyncIterator[Streams]:
-    """`on_end` is told why, if the transport can carry nothing more."""
+    """`on_end` is told why, if the transport can carry nothing more. `access_token` gives the current one."""
     is_open = False
 
     def end(cause: str) -> None:
@@ -90,6 +91,8 @@ async def http_streams(
 
     async def on_request(request: httpx2.Request) -> None:
         fill_in(request)
+        if token := access_token():  # The SDK sends nothing to another origin than the server's.
+            request.headers["Authorization"] = f"Bearer {token}"
         if request.method == "DELETE":  # it ends the session, and a hung server would never answer it
             request.extensions["timeout"] = httpx2.Timeout(GOODBYE_SECONDS).as_dict()
 
@@ -102,12 +105,12 @@ async def http_streams(
             return
         if transport == "sse":
             end(str(HttpFailure(response.status_code)))
-            raise ErrorStatus(HttpFailure(response.status_code))
+            raise ErrorStatus(HttpFailure(response.status_code, challenge=_challenge(response)))
         if method == "POST" and await _asks_for_reply(response.request):
             raise ErrorStatus(await _failure(response))
 
     client = httpx2.AsyncClient(
-        verify=await asyncio.to_thread(_tls_context),
+        verify=await asyncio.to_thread(tls_context),
         cookies=cookies,
         headers={"Accept-Encoding": "identity", **server.headers},
         timeout=httpx2.Timeout(CONNECT_SECONDS, read=None, pool=None),
@@ -123,7 +126,7 @@ async def http_streams(
 
 
 @cache
-def _tls_context() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     """Returns the one TLS context, as loading the certificates blocks and takes a megabyte."""
     return httpx2.create_ssl_context()
 
@@ -165,5 +168,11 @@ async def _failure(response: httpx2.Response) -> ServerError:
         if isinstance(error["code"], int) and isinstance(error["message"], str):
             # An error of our own credentials is no answer to the caller's request.
             is_for_caller = status not in (401, 403, 407)
-            return Answered(error, status) if is_for_caller else HttpFailure(status, error["message"][:200])
-    return HttpFailure(status)
+            if is_for_caller:
+                return Answered(error, status)
+            return HttpFailure(status, error["message"][:200], _challenge(response))
+    return HttpFailure(status, challenge=_challenge(response))
+
+
+def _challenge(response: httpx2.Response) -> str:
+    return str(response.headers.get("www-authenticate", ""))

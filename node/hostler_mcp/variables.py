@@ -8,17 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hostler_mcp.definition import EntryError, Finding, ServerConfig, Severity, check_values
+from hostler_common.apis.mcp import SECRET_NAME
+from hostler_mcp import personal
+from hostler_mcp.definition import EntryError, Finding, OAuthClient, ServerConfig, Severity, check_values
 from hostler_mcp.entries import Servers
 
 MAX_ENV_FILE_BYTES = 64 * 1024
 
 _NAME = r"[A-Za-z_]\w*"
+_PERSONAL = r"(?i:personFolder|secrets?[:.](?![-=+?])[^{}]*)"  # A near miss is refused, and not left as text.
 _ANY_FORM = re.compile(rf"(?P<escape>\$)?\$\{{(?P<braced>[^{{}}]*)\}}|\$(?P<bare>{_NAME})")
 _BRACED_NAME = re.compile(
-    rf"(?P<escape>\$)?\$\{{(?P<braced>(?:env:|input:)[^{{}}]*|{_NAME}(?::-[^{{}}]*)?)\}}"
+    rf"(?P<escape>\$)?\$\{{(?P<braced>(?:env:|input:)[^{{}}]*|{_PERSONAL}|{_NAME}(?::-[^{{}}]*)?)\}}"
 )
-_ENV_FORM = re.compile(r"(?P<escape>\$)?\$\{(?P<braced>env:[^{}]*)\}")
+_ENV_FORM = re.compile(rf"(?P<escape>\$)?\$\{{(?P<braced>env:[^{{}}]*|{_PERSONAL})\}}")
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Variables:
     starts_in_workspace: bool = False
     # A model's file is not a client's: its `$NAME` is plain text, and its `args` may be meant for a shell.
     is_clients_file: bool = True
+    has_owners: bool = False  # A node has, and `mcp-tool-router serve` has only its one user.
     input_defaults: Mapping[str, str] = field(default_factory=dict)
     files_read: set[Path] = field(default_factory=set)
 
@@ -42,14 +46,31 @@ class Variables:
                 filled.usable[name] = self._fill(server, filled.findings)
             except EntryError as error:
                 filled.findings.append(error.finding(name, server.place))
+            if server.oauth is not None and not self.has_owners:
+                unused = EntryError(
+                    "oauth",
+                    "is not used, as nobody can sign in here; put a token in headers",
+                    Severity.WARNING,
+                )
+                filled.findings.append(unused.finding(name, server.place))
         return filled
 
-    def fill_text(self, text: str, key: str, used: dict[str, str], own_env: Mapping[str, str] = {}) -> str:
-        """Notes in `used` each variable that it fills in. Raises EntryError."""
+    def fill_text(
+        self,
+        text: str,
+        key: str,
+        used: dict[str, str],
+        own_env: Mapping[str, str] = {},
+        *,
+        of_server: bool = False,
+    ) -> str:
+        """Notes in `used` each variable that it fills in, and marks those of an owner. Raises EntryError."""
 
         def value(found: re.Match[str]) -> str:
             if found["escape"]:
                 return found[0][1:]
+            if re.fullmatch(_PERSONAL, word := found["braced"] or found.groupdict().get("bare") or ""):
+                return _mark_for(word, key, may_be_personal=of_server and self.has_owners)
             if found["braced"] is None:  # a bare $NAME that is not set may be part of a password
                 known = self._look_up(found["bare"], key, used)
                 return found[0] if known is None else known
@@ -80,12 +101,17 @@ class Variables:
         used: dict[str, str] = {}
 
         def each(pairs: Mapping[str, str], key: str) -> dict[str, str]:
-            return {name: self.fill_text(text, f"{key}.{name}", used) for name, text in pairs.items()}
+            return {
+                name: self.fill_text(text, f"{key}.{name}", used, of_server=True)
+                for name, text in pairs.items()
+            }
 
         if server.transport != "stdio":
             url, headers = self.fill_text(server.url, "url", used), each(server.headers, "headers")
             trimmed = {name: value.strip() for name, value in headers.items()}
-            filled = replace(server, url=url, headers=trimmed, variables=used)
+            filled = replace(
+                server, url=url, headers=trimmed, oauth=self._oauth(server, used), variables=used
+            )
         else:
             env_file = server.env_file and self.workspace / os.path.expanduser(
                 self.fill_text(server.env_file, "envFile", used)
@@ -99,14 +125,22 @@ class Variables:
             filled = replace(
                 server,
                 command=self.fill_text(command, "command", used),
-                args=[self.fill_text(argument, "args", used, env) for argument in args],
+                args=[self.fill_text(argument, "args", used, env, of_server=True) for argument in args],
                 cwd=self._cwd(server, used),
                 env=env,
                 env_file=str(env_file) if env_file else None,
                 variables=used,
             )
-        check_values(filled, Severity.ERROR)
-        return filled
+        check_values(personal.for_owner(filled, {}, "folder"), Severity.ERROR)
+        if not personal.has_marks(filled):
+            return filled
+        return replace(filled, is_personal=True, may_ask_for_oauth=False)
+
+    def _oauth(self, server: ServerConfig, used: dict[str, str]) -> OAuthClient | None:
+        if (client := server.oauth) is None:
+            return None
+        client_id, secret = (self.fill_text(text, "oauth", used) for text in client[:2])
+        return OAuthClient(client_id, secret, client.scopes)
 
     def _command_line(self, server: ServerConfig) -> list[str]:
         """Splits a `command` that is a whole command line, as Cursor allows.
@@ -130,7 +164,9 @@ class Variables:
     def _cwd(self, server: ServerConfig, used: dict[str, str]) -> str | None:
         if server.cwd is None:
             return str(self.workspace) if self.starts_in_workspace else None
-        cwd = self.fill_text(server.cwd, "cwd", used)
+        cwd = self.fill_text(server.cwd, "cwd", used, of_server=True)
+        if cwd.startswith(personal.FOLDER_MARK):
+            return cwd
         return str(self.workspace / os.path.expanduser(cwd)) if self.is_clients_file else cwd
 
     def _env_file(self, server: ServerConfig, file: Path, findings: list[Finding]) -> dict[str, str]:
@@ -190,3 +226,21 @@ class Variables:
         raise EntryError(
             key, f"nobody can be asked for ${{input:{input_id[:100]}}} here; set the variable {name}"
         )
+
+
+def _mark_for(word: str, key: str, *, may_be_personal: bool) -> str:
+    """`word` is what stands between the braces. Raises EntryError where it cannot be obeyed."""
+    part = key.partition(".")[0] if may_be_personal else ""
+    if word.lower() == "personfolder":
+        if part not in ("env", "args", "cwd"):
+            raise EntryError(
+                key, "${personFolder} works only in the env, args and cwd of a server that a node runs"
+            )
+        return personal.FOLDER_MARK
+    if not (found := re.fullmatch(rf"(?i:secret):\s*({SECRET_NAME})\s*", word)):
+        raise EntryError(
+            key, "write a person's secret as ${secret:NAME}, with letters, digits and _ . - in NAME"
+        )
+    if part not in ("env", "headers"):  # Any user of the host can read a command line, and logs hold URLs.
+        raise EntryError(key, "${secret:NAME} works only in the env and headers of a server that a node runs")
+    return personal.secret_mark(found[1])

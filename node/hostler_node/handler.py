@@ -44,6 +44,7 @@ from hostler_node.models.model import EngineModel, Model
 from hostler_node.scheduling.runner import Runner
 from hostler_node.tools.cancellation import Cancellable
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
+from hostler_node.tools.personal.owners import Owners
 from hostler_node.tools.selection.learner import Learner
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.tools.toolbox import Toolbox
@@ -65,6 +66,7 @@ class Handler:
         declarations: Reconciler,
         runner: Runner,
         hosts: ToolHosts,
+        owners: Owners,
         ranker: Ranker,
         prompt_log: PromptLog,
     ) -> None:
@@ -76,7 +78,7 @@ class Handler:
         self._hosts = hosts
         self._prompt_log = prompt_log
         self._learner = Learner()
-        self._toolbox = Toolbox(limits, hosts, ranker, self._learner)
+        self._toolbox = Toolbox(limits, hosts, owners, ranker, self._learner)
         self._requests = Tasks()
         self._cancellable = Cancellable()
         self._budget = BodyBudget(limits, "node")
@@ -194,8 +196,8 @@ class Handler:
 
     async def _read_log(self, exchange: Exchange) -> None:
         name = exchange.request.local_id
-        backend, tools = self._runner.last_backend.get(name), self._hosts.get(name)
-        lines = (backend.output() if backend else []) + (tools.output() if tools else [])
+        backend = self._runner.last_backend.get(name)
+        lines = (backend.output() if backend else []) + self._hosts.output(name)
         await exchange.send_json(msgspec.json.encode(lines))
 
     async def _describe(self, exchange: Exchange) -> None:

@@ -25,6 +25,7 @@ from hostler_node.scheduling.sizing import Sizing
 from hostler_node.snapshot import describe_downloads, describe_load, describe_models, within_limit
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
+from hostler_node.tools.personal.owners import Owners
 from hostler_node.tools.selection.ranker import Ranker
 from hostler_node.watcher import Watcher
 from hostler_node.wire.prompt_log import PromptLog
@@ -48,16 +49,25 @@ class Node:
         self.prompt_log = PromptLog()
         self._runner = Runner(devices, sizing, self._launcher, artifacts, self._conversations, self._announce)
         self._hosts = ToolHosts(config, self._runner, self._launcher, self._announce)
+        self._owners = Owners(config, self._launcher, self._hosts)
         self._watcher = Watcher(
             config, artifacts, sizing, self._runner, self._hosts, self._launcher.sandbox, self._announce
         )
         self._declarations = Reconciler(config, self._watcher, self._runner, self._announce)
         self._handler = Handler(
-            live, self._watcher, self._declarations, self._runner, self._hosts, self._ranker, self.prompt_log
+            live,
+            self._watcher,
+            self._declarations,
+            self._runner,
+            self._hosts,
+            self._owners,
+            self._ranker,
+            self.prompt_log,
         )
         self._tasks = Tasks()
         self.accept = self._handler.accept
         self.apply = self._declarations.apply
+        self.remove_owners = self._owners.remove
         live.listeners.append(self._follow_reload)
 
     @classmethod
@@ -81,6 +91,8 @@ class Node:
         self._tasks.keep_running(self._declarations.run)
         self._tasks.keep_running(partial(Externals(self._runner).run, self.config.timings.external_probe))
         self._tasks.keep_running(self._hosts.list_after_each_load)
+        self._tasks.keep_running(self._owners.stop_idle)
+        self._tasks.keep_running(self._owners.delete_old_folders)
         if name := self.config.models.startup_model:
             self._tasks.spawn(self._load_at_start(name))
 
@@ -94,7 +106,7 @@ class Node:
         await self._watcher.downloads.close()
         await self._handler.close()
         self._ranker.close()
-        await asyncio.gather(self._runner.close(), self._hosts.close())
+        await asyncio.gather(self._runner.close(), self._owners.close(), self._hosts.close())
         await self._conversations.close()
 
     def snapshot(self) -> route_pb2.Snapshot:

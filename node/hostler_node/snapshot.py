@@ -1,4 +1,4 @@
-"""What a node tells its masters about itself. Nothing here may hold a secret."""
+"""What a node tells its masters about itself. Only an OAuthServer, which no listing shows, holds a secret."""
 
 import time
 from collections import Counter
@@ -130,6 +130,8 @@ def _describe_model(
         tools_digest=tools_digest(model, scan.models) if model.tools.enabled else "",
         tools_are_stateless=are_stateless(model, scan.models),
         mcp_capabilities=tools.capabilities if tools else [],
+        personal_servers=hosts.personal_servers(model.name),
+        has_untried_urls=hosts.has_untried_urls(model.name),
         capabilities=model.capabilities,
         created=model.created,
         filename=model.file.name,

@@ -15,6 +15,7 @@ class Dashboard:
     def __init__(self, context, url):
         self.page = page = context.new_page()
         self.requested, self._faults, self._base = [], [], url.removesuffix("ui").rstrip("/")
+        self._other_origins = ["data:"]
         page.on("request", lambda request: self.requested.append(request.url))
         page.on("pageerror", lambda error: self._faults.append(error.stack))
         page.on("dialog", lambda dialog: self._faults.append(dialog.message))
@@ -27,10 +28,13 @@ class Dashboard:
         if "Content Security Policy" in message.text or "Trusted" in message.text:
             self._faults.append(message.text)
 
+    def may_also_reach(self, url):
+        self._other_origins.append(url)
+
     def check_and_close(self):
         markup = self.page.locator("b, i, img:not([src^='data:image/'])").count()
         self.page.context.close()
-        foreign = [url for url in self.requested if not url.startswith((self._base, "data:"))]
+        foreign = [url for url in self.requested if not url.startswith((self._base, *self._other_origins))]
         assert (markup, self._faults, foreign) == (0, [], [])
 
     def try_key(self, key):

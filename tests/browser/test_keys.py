@@ -125,7 +125,7 @@ def test_a_monitor_key_sees_all_but_logs_and_can_change_nothing(busy_cluster, vi
 def test_another_named_key_sees_the_playground_and_its_own_usage(busy_cluster, visit):
     master, _ = busy_cluster({"M": {}, "secret": {}})
     page = visit(f"{master.url}/ui", master.add_key("ann", models=["M"]))
-    expect(tabs(page)).to_have_text(["Playground", "Usage"])
+    expect(tabs(page)).to_have_text(["Playground", "Usage", "Account"])
     expect(page.field("Model").locator("option")).to_have_text(["M"])
     expect(page.say("hello")).to_contain_text("1 token")
     page.go("Usage")

@@ -130,7 +130,7 @@ def test_broken_unicode_is_a_400_on_every_route_with_a_body(router, text):
         (method, path.replace("{name}", "x"), "inference" if path.startswith("/api/") else "admin")
         for path, methods in routes.items()
         for method, operation in methods.items()
-        if "requestBody" in operation
+        if "requestBody" in operation and path != "/router/v1/me/keys"  # That takes no key.
     ]
     for method, path, key in (*asked, ("post", CHAT, "inference"), ("post", "/api/chat", "inference")):
         for field in (b"model", b"node_id", b"name", text):

@@ -4,11 +4,6 @@ from pathlib import Path
 import pytest
 
 
-@pytest.fixture(scope="session")
-def node_program(provided):
-    return provided("NODE", "Node 22, after running `npm install` in tests/real")
-
-
 @pytest.fixture
 def node_js(node_program):
     here = Path(__file__).parent

@@ -308,3 +308,57 @@ def test_any_damage_to_an_entry_leaves_it_usable_disabled_or_reported(damage, en
     servers = parse_client_file(json.dumps({"servers": {"S": entry | damage, "other": RUN}}).encode()).servers
     is_disabled = str(damage.get("disabled")).strip().lower() == "true"
     assert "other" in servers.usable and ("S" in servers.usable or is_disabled or servers.findings)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {**RUN, "scope": "person"},
+        {**RUN, "Scope": " PERSON "},
+        {**RUN, "env": {"K": "${secret:A}"}},
+        {**RUN, "env": {"K": "${Secret: A}"}},
+        {**RUN, "args": ["${personFolder}/notes"]},
+        {**RUN, "env": {"K": "${personfolder}"}},
+        {**RUN, "cwd": "${personFolder}"},
+        {**WEB, "headers": {"Authorization": "Bearer ${secret:A}"}},
+        {**WEB, "oauth": {}},
+        {**WEB, "auth": "oauth"},
+        {**WEB, "auth": {"CLIENT_ID": "a", "CLIENT_SECRET": "b", "scopes": ["c"]}},
+    ],
+    ids=str,
+)
+def test_each_way_to_ask_for_a_personal_server_gives_one(node, entry):
+    for servers, findings in (
+        node.toolset(entry),
+        node.read("M.kcpps", {"mcp_enabled": True, "mcp_servers": {"S": entry}}),
+    ):
+        assert servers["S"].is_personal and not findings
+
+
+@pytest.mark.parametrize(
+    ("entry", "remedy"),
+    [
+        ({**RUN, "scope": "user"}, 'must be "person"'),
+        ({**RUN, "scoep": "person"}, "did you mean scope?"),
+        ({**RUN, "args": ["--token=${secret:A}"]}, "works only in the env and headers"),
+        ({"url": "http://h/?key=${secret:A}"}, "works only in the env and headers"),
+        ({**WEB, "headers": {"A": "${personFolder}"}}, "works only in the env, args and cwd"),
+        ({**RUN, "env": {"K": "${secrets.A}"}}, "as ${secret:NAME}"),
+        ({**RUN, "env": {"K": "${secret:}"}}, "as ${secret:NAME}"),
+        ({**WEB, "oauth": {"clientSecret": "b"}}, "no clientId"),
+    ],
+    ids=str,
+)
+def test_a_personal_server_that_is_mistyped_is_never_shared(node, entry, remedy):
+    model = {"mcp_enabled": True, "mcp_servers": {"S": entry, "other": RUN}}
+    for servers, findings in (node.toolset(entry), node.read("M.kcpps", model)):
+        assert "S" not in servers and remedy in findings
+
+
+def test_text_that_only_looks_like_a_secret_stays_text(node, monkeypatch):
+    monkeypatch.setenv("OUTER", "${secret:A}")
+    servers, _ = node.toolset({**RUN, "env": {"K": "$${secret:A}", "L": "${OUTER}", "M": "${SECRET:-none}"}})
+    assert (
+        servers["S"].env == {"K": "${secret:A}", "L": "${secret:A}", "M": "none"}
+        and not servers["S"].is_personal
+    )

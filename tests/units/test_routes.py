@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -78,7 +79,11 @@ async def client(tmp_path, feed):
     config, table = read_config(tmp_path / "config.yaml").require_config(), RouteTable()
     add_routers(table, [(router, right) for right, router in routers(feed).items()], config.limits)
     live = LiveConfig(config)
-    port = HttpPort(config, Gate(live, Keyring(config.auth), table, lambda record: None), lambda: None)
+    port = HttpPort(
+        config,
+        Gate(live, Keyring(config.auth), table, lambda record: None, partial(asyncio.sleep, 0)),
+        lambda: None,
+    )
     serving = asyncio.create_task(port.serve())
     url = f"http://{config.server.bind}"
     async with httpx.AsyncClient(base_url=url, headers=bearer("inference"), timeout=20) as client:

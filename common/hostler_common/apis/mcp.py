@@ -12,6 +12,8 @@ from hostler_common.apis.base import Api
 from hostler_common.errors import RequestError, RpcError
 
 PATH = "/router/mcp"
+MODEL_PATH = PATH + "/{model:path}"
+SECRET_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"  # It is the NAME in `${secret:NAME}`.
 NULL_ID = msgspec.Raw(b"null")
 
 
@@ -45,6 +47,11 @@ class ProgressLine(msgspec.Struct, omit_defaults=True):
     error_kind: str = ""  # It is set if the outcome is a JSON-RPC error.
 
 
+def model_in(path: str) -> str:
+    """Returns the ID in the path of a model's MCP endpoint, or "" for any other path."""
+    return path[len(PATH) + 1 :].removesuffix("/") if path.startswith(f"{PATH}/") else ""
+
+
 def decode_header(value: str) -> str | None:
     """Returns the text that a header stands for, or None if its base64 form is malformed."""
     if not (value.startswith("=?base64?") and value.endswith("?=")):
@@ -59,7 +66,7 @@ class Mcp(Api):
     title = "MCP"
 
     def owns(self, path: str) -> bool:
-        return path == PATH
+        return path == PATH or path.startswith(f"{PATH}/")
 
     def error(self, error: RequestError, request_id: msgspec.Raw) -> dict[str, Any]:
         # Our own codes are HTTP's, which lie outside the range that JSON-RPC reserves.

@@ -109,6 +109,9 @@ def credential_problems(config: Config) -> Iterator[tuple[str, str]]:
                 yield key, f"repeats a value of {owners[value]}; every credential must be distinct"
             owners.setdefault(value, key)
 
+    if auth.oidc and _PLACEHOLDER.fullmatch(auth.oidc.client_secret.strip()):
+        remedy = "give the provider's secret here or in HOSTLER_OIDC_CLIENT_SECRET"
+        yield "auth.oidc.client_secret", f"holds a placeholder; {remedy}"
     if cluster.role != "standalone" and not cluster.token:
         yield "cluster.token", f"a {cluster.role} needs it; set it here or in HOSTLER_CLUSTER_TOKEN"
     if cluster.role == "node":
@@ -117,5 +120,5 @@ def credential_problems(config: Config) -> Iterator[tuple[str, str]]:
     if not auth.admin_keys and (exposed or config.mcp.enabled):
         reason = "MCP is on" if config.mcp.enabled else "server.bind is not loopback"
         yield "auth.admin_keys", f"{reason}, which needs an admin key; add one or set HOSTLER_ADMIN_TOKEN"
-    if exposed and not auth.inference_keys:
+    if exposed and not (auth.inference_keys or auth.oidc):
         yield "auth.inference_keys", "server.bind is not loopback; add a key or set HOSTLER_INFERENCE_TOKEN"

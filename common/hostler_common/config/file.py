@@ -29,6 +29,7 @@ _IGNORED = {
     "limits.": "replay_buffer_mb selector_scan_mb max_stream_request_gb max_stream_response_gb",
 }
 _NESTED = ("models.aliases", "cluster.labels")  # their inner keys are the user's own
+_HOLD_SECRETS = ("auth.", "auth.oidc.")
 _SECRET_VARIABLES = {
     "INFERENCE_TOKEN": ("auth", "inference_keys"),
     "ADMIN_TOKEN": ("auth", "admin_keys"),
@@ -128,6 +129,8 @@ def _unused_settings(config: Config) -> Iterator[str]:
     ranking, given = config.ranking, config.ranking.model_fields_set
     if config.cluster.role == "node" and config.models.aliases:
         yield "models.aliases does nothing on a node; move it to the master"
+    if config.cluster.role == "node" and config.auth.oidc:
+        yield "auth.oidc does nothing on a node; move it to the master"
     if config.cluster.role == "node" and "publish_every" in given:
         yield "ranking.publish_every does nothing on a node; move it to the master"
     if ranking.learn and not config.mcp.enabled:
@@ -154,7 +157,9 @@ def _read_settings(document: yaml.Node, findings: Findings) -> dict[str, Any]:
             findings.ignored.append(section + ignored.get(fold_key(key), key))
         else:
             # A key pasted on the wrong line of `auth` would be a secret.
-            findings.add(section + (f"(line {line})" if section == "auth." else key), unknown_key(key, known))
+            findings.add(
+                section + (f"(line {line})" if section in _HOLD_SECRETS else key), unknown_key(key, known)
+            )
 
     return SettingsReader(findings.add, on_unknown, _NESTED, {"auth.": ["bearer_keys"]}).read(
         document, Config
@@ -178,6 +183,11 @@ def _apply_environment(settings: dict[str, Any], environ: Mapping[str, str], fin
                 settings.setdefault(section, {})[key] = lines if is_list else value
         except ConfigError as error:
             findings.problems += error.problems
+    try:
+        if secret := secret_from_environment("OIDC_CLIENT_SECRET", environ):
+            settings.get("auth", {}).get("oidc", {})["client_secret"] = secret
+    except ConfigError as error:
+        findings.problems += error.problems
     for variable, (*sections, key) in _DEFAULT_VARIABLES.items():
         if value := environ.get(variable):
             inner = settings

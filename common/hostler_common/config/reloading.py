@@ -19,7 +19,7 @@ READ_SECONDS = 10
 _LIVE = (
     *("auth.", "security.", "limits.", "logging.", "models.aliases", "models.media_hosts"),
     *("ranking.max_tools", "ranking.learn", "ranking.publish_every"),
-    *("server.allowed_cidrs", "server.allowed_origins", "server.tls"),
+    *("server.allowed_cidrs", "server.allowed_origins", "server.public_url", "server.tls"),
     *("cluster.token", "cluster.tls", "cluster.master", "cluster.master_url"),
 )
 # Backends and MCP servers are given these when they start.
@@ -110,7 +110,11 @@ def _opened_routes(running: Config, merged: Config) -> Iterator[tuple[str, str]]
     """Yields a problem if a reload would remove the last key, as a file that was cut short often would."""
     if merged.cluster.role == "node" or merged.security.profile != "secure":
         return
+    if merged.auth.oidc:
+        return
     opened = "without it, routes would be open to anyone; put another key here, or restart to open them"
+    if running.auth.oidc and not merged.auth.inference_keys:
+        yield "auth.inference_keys", f"is empty, auth.oidc is gone, and {opened}"
     if running.auth.inference_keys and not merged.auth.inference_keys:
         yield "auth.inference_keys", f"has lost its last key, and {opened}"
     if running.auth.admin_keys and not (merged.auth.admin_keys or merged.auth.inference_keys):

@@ -57,7 +57,14 @@ def files_of(config: Config) -> RouterFiles:
         store=store,
         models=config.models.config_dir,
         generated=config.mcp.directory if config.mcp.enabled else None,
-        private=[config.file, state_dir(config), config.cache_dir, config.downloads_dir, *_key_files(config)],
+        private=[
+            config.file,
+            state_dir(config),
+            config.cache_dir,
+            config.downloads_dir,
+            config.people_dir,
+            *_key_files(config),
+        ],
         certificates=[*filter(None, (config.ca_file, server.cert_file, cluster.cert_file, cluster.ca_file))],
         programs=[each.binary_path for each in config.programs.values() if each.binary_path],
     )
@@ -110,7 +117,11 @@ def _key_files(config: Config) -> Iterator[Path]:
     if config.ca_file:
         yield config.ca_file.parent
     for name, value in os.environ.items():
-        if name.startswith(PREFIXES) and name.endswith(("_TOKEN_FILE", "_URL_FILE")) and value:
+        if (
+            name.startswith(PREFIXES)
+            and name.endswith(("_TOKEN_FILE", "_URL_FILE", "_SECRET_FILE"))
+            and value
+        ):
             yield Path(value).absolute()
     guesses = ["/etc/hostler/environment"]  # where the systemd unit has its variables
     if url := config.cluster.store_url:

@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from hostler_common.config.permissions import PermissionSettings
 from hostler_common.config.timings import Timings
 from hostler_common.config.values import (
     NODE_ID,
@@ -23,6 +24,7 @@ from hostler_common.config.values import (
     Address,
     Aliases,
     AsItems,
+    BaseUrl,
     Duration,
     ExtraArgs,
     Hosts,
@@ -97,11 +99,44 @@ class Server(Section):
         ["127.0.0.0/8", "::1/128", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
     )
     allowed_origins: Origins = []
+    public_url: BaseUrl | None = None
+
+
+class Oidc(Section):
+    issuer: BaseUrl
+    client_id: str
+    client_secret: str = Field(default="", repr=False)
+    groups_claim: str = "groups"
+    groups: dict[str, PermissionSettings]
+    scopes: Annotated[list[str], AsItems] = []
+    recheck: Duration = 300
+    client_documents: bool = True
+
+    @field_validator("issuer")
+    @classmethod
+    def _is_protected(cls, url: str) -> str:
+        if url.startswith("http:") and not Address(urlsplit(url).hostname or "", 0).is_loopback:
+            raise ValueError("must start with https://, as people's tokens come from it")
+        return url.removesuffix("/.well-known/openid-configuration")
+
+    @field_validator("groups")
+    @classmethod
+    def _lets_someone_in(cls, groups: dict[str, PermissionSettings]) -> dict[str, PermissionSettings]:
+        if not groups:
+            raise ValueError(
+                "is empty, so nobody could sign in; add one, such as `staff: {allow: inference}`"
+            )
+        if any("*" in name and name != "*" for name in groups):
+            raise ValueError(
+                'a name is matched whole, and only "*" alone stands for everyone; list each group'
+            )
+        return groups
 
 
 class Auth(Section):
     inference_keys: Keys = []
     admin_keys: Keys = []
+    oidc: Oidc | None = None
 
 
 class Models(Section):
@@ -215,6 +250,8 @@ class Limits(Section):
     tool_start_timeout: Duration = 10
     tool_timeout: Duration = 180
     tool_home_timeout: Duration = 600
+    max_personal_servers: PositiveInt = 64
+    personal_idle_timeout: Duration = 600
     drain_timeout: Duration = 900
     hub_timeout: Duration = 15
 
@@ -295,6 +332,11 @@ class Config(Section):
         return self.cluster.store_dir / "downloads"
 
     @property
+    def people_dir(self) -> Path:
+        """Where personal MCP servers keep each owner's files."""
+        return self.cluster.store_dir / "people"
+
+    @property
     def store_key_files(self) -> list[Path]:
         """Where the key for stored secrets may be. The second is for a read-only config folder."""
         return [folder / "store.key" for folder in (self.file.parent, self.cluster.store_dir)]
@@ -302,4 +344,5 @@ class Config(Section):
     @property
     def credentials(self) -> list[str]:
         keys = [*self.auth.inference_keys, *self.auth.admin_keys, *self.cluster.token, self.cluster.store_url]
+        keys += [self.auth.oidc.client_secret] if self.auth.oidc else []
         return [key for key in keys if key]

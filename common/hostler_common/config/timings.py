@@ -18,5 +18,8 @@ class Timings:
     settle: float = 10  # After a master starts, running nodes have this long before they count as gone.
     replace_grace: float = 4  # A node has this long to connect again before its kept replicas move.
     lone_store_poll: float = 5  # With no other master, a poll only saves usage and notices a lost store.
+    session: float = 12 * 3600
+    authorization_code: float = 60
+    access_token: float = 3600
     stop_request: float = 2  # A child has this long to end after it was asked, before all get SIGTERM.
     stop_term: float = 5  # After SIGTERM, they have this long before SIGKILL.

@@ -85,6 +85,13 @@ def _as_items(value: object) -> object:
     return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
 
 
+def _comma_items(value: object) -> object:
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
+        return value
+    return list(dict.fromkeys(item.strip() for part in parts for item in part.split(",") if item.strip()))
+
+
 def _as_sizes(value: object) -> object:
     """Splits a list of sizes. A comma between digits may be a decimal one, and is left to be refused."""
     return re.split(r"(?<=[A-Za-z])[\s,;]+", value.strip()) if isinstance(value, str) else value
@@ -125,6 +132,19 @@ def _origin(value: str) -> str:
         name, port = re.split(r"(?=:\d+$)|$", host, maxsplit=1)
         host = name.encode("idna").decode() + port
     return f"{scheme}://{host}"
+
+
+def _base_url(value: str) -> str:
+    """Normalizes a URL that paths are added to, as a browser would, and without a final slash."""
+    found = re.fullmatch(r"(?i)(https?://[^/\s?#@*\"]+)((?:/[\w.~%@:+-]*)*)", value.strip(), re.ASCII)
+    try:
+        if found and urlsplit(found[1]).hostname and urlsplit(found[1]).port != 0:
+            return _origin(found[1]) + found[2].rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError(
+        "must be a URL with no query, such as https://llm.example.com or https://example.com/llm"
+    )
 
 
 def _host(value: str) -> str:
@@ -191,6 +211,8 @@ def _is_id(value: object) -> bool:
 
 
 AsItems = BeforeValidator(_as_items)
+CommaList = BeforeValidator(_comma_items)  # ["a", "b"], "a,b" and ["a, b"] are the same
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Duration = Annotated[float, PlainValidator(parse_duration)]
 Size = Annotated[int, PlainValidator(parse_size)]
 SizeOrZero = Annotated[int, PlainValidator(_size_or_zero)]
@@ -205,5 +227,6 @@ Megabytes = Annotated[float, Field(gt=0, le=1024 * 1024)]
 Sizes = Annotated[list[Size], BeforeValidator(_as_sizes)]
 ProgramPath = Annotated[Path, PlainValidator(_program)]
 Origins = Annotated[list[Annotated[str, AfterValidator(_origin)]], AsItems]
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Aliases = Annotated[dict[str, list[str]], PlainValidator(_aliases)]
 Labels = Annotated[dict[str, str], PlainValidator(parse_labels)]

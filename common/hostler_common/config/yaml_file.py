@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, TypeGuard, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel
@@ -47,6 +47,13 @@ def compose(data: bytes, meant_as: str) -> yaml.Node:
 
 def _is_unset(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and (node.tag.endswith(":null") or node.value == "")
+
+
+def _has_tag(node: yaml.Node) -> bool:
+    """YAML takes a word that begins with `!` for a tag, and leaves it out of the value."""
+    return any(
+        each.tag.startswith("!") for each in (node.value if isinstance(node, yaml.SequenceNode) else [node])
+    )
 
 
 def _plain_value(node: yaml.Node) -> str | list[object] | dict[str, object]:
@@ -105,6 +112,8 @@ class SettingsReader:
                 self.on_unknown(section, typed, line, known)
             elif name in seen:
                 self.on_fault(section + typed, f"appears again{f' on line {line}' if line else ''}; keep one")
+            elif _has_tag(value):
+                self.on_fault(section + name, "YAML drops a word that begins with !; put the value in quotes")
             elif not _is_unset(value):
                 try:
                     values[name] = self._value(value, model, section, name)
@@ -117,7 +126,25 @@ class SettingsReader:
         if section + name in self.nested:
             return _nested_value(node)
         annotation = model.model_fields[name].annotation if name in model.model_fields else None
+        if get_origin(annotation) is dict and _is_section(inner := get_args(annotation)[1]):
+            return self._named_sections(node, inner, f"{section}{name}.")
         for kind in (annotation, *get_args(annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
+            if _is_section(kind):
                 return self.read(node, kind, f"{section}{name}.")
         return _plain_value(node)
+
+    def _named_sections(self, node: yaml.Node, model: type[BaseModel], section: str) -> dict[str, Any]:
+        """Reads sections of one kind, whose names are the user's own. Raises ValueError with the remedy."""
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError("must hold `name: {key: value}` lines")
+        sections = {}
+        for key, value in node.value:
+            name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+            if name in sections:
+                raise ValueError(f"{name[:200]} appears again on line {key.start_mark.line + 1}; keep one")
+            sections[name] = {} if _is_unset(value) else self.read(value, model, f"{section}{name[:200]}.")
+        return sections
+
+
+def _is_section(kind: object) -> TypeGuard[type[BaseModel]]:
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -166,7 +166,7 @@ class ObservedState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stage: _Optional[str] = ..., serving: _Optional[str] = ..., error: _Optional[str] = ..., load_error: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version", "tools_digest", "tools_are_stateless", "shares_cache", "saves_conversations", "has_weights_in_ram")
+    __slots__ = ("local_id", "identity", "weights", "identity_parts", "error", "backend", "state", "fits", "slots", "mcp", "tool_host", "tool_errors", "capabilities", "gpus", "size", "created", "filename", "loads", "evictions", "load_failed_after_eviction", "toolsets", "toolset_digest", "mcp_capabilities", "memory", "memory_source", "too_large", "spills", "warnings", "updating", "card", "bytes_on_gpus", "settings", "contents", "is_hashing", "version", "tools_digest", "tools_are_stateless", "shares_cache", "saves_conversations", "has_weights_in_ram", "personal_servers", "has_untried_urls")
     class IdentityPartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +221,8 @@ class Model(_message.Message):
     SHARES_CACHE_FIELD_NUMBER: _ClassVar[int]
     SAVES_CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
     HAS_WEIGHTS_IN_RAM_FIELD_NUMBER: _ClassVar[int]
+    PERSONAL_SERVERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_UNTRIED_URLS_FIELD_NUMBER: _ClassVar[int]
     local_id: str
     identity: str
     weights: str
@@ -261,7 +263,31 @@ class Model(_message.Message):
     shares_cache: bool
     saves_conversations: bool
     has_weights_in_ram: bool
-    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ..., tools_digest: _Optional[str] = ..., tools_are_stateless: _Optional[bool] = ..., shares_cache: _Optional[bool] = ..., saves_conversations: _Optional[bool] = ..., has_weights_in_ram: _Optional[bool] = ...) -> None: ...
+    personal_servers: _containers.RepeatedCompositeFieldContainer[PersonalServer]
+    has_untried_urls: bool
+    def __init__(self, local_id: _Optional[str] = ..., identity: _Optional[str] = ..., weights: _Optional[str] = ..., identity_parts: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., fits: _Optional[bool] = ..., slots: _Optional[int] = ..., mcp: _Optional[bool] = ..., tool_host: _Optional[str] = ..., tool_errors: _Optional[_Mapping[str, str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., gpus: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., created: _Optional[int] = ..., filename: _Optional[str] = ..., loads: _Optional[int] = ..., evictions: _Optional[int] = ..., load_failed_after_eviction: _Optional[bool] = ..., toolsets: _Optional[_Iterable[str]] = ..., toolset_digest: _Optional[str] = ..., mcp_capabilities: _Optional[_Iterable[str]] = ..., memory: _Optional[int] = ..., memory_source: _Optional[str] = ..., too_large: _Optional[bool] = ..., spills: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., updating: _Optional[bool] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., bytes_on_gpus: _Optional[int] = ..., settings: _Optional[str] = ..., contents: _Optional[str] = ..., is_hashing: _Optional[bool] = ..., version: _Optional[str] = ..., tools_digest: _Optional[str] = ..., tools_are_stateless: _Optional[bool] = ..., shares_cache: _Optional[bool] = ..., saves_conversations: _Optional[bool] = ..., has_weights_in_ram: _Optional[bool] = ..., personal_servers: _Optional[_Iterable[_Union[PersonalServer, _Mapping]]] = ..., has_untried_urls: _Optional[bool] = ...) -> None: ...
+
+class PersonalServer(_message.Message):
+    __slots__ = ("name", "secrets", "oauth")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECRETS_FIELD_NUMBER: _ClassVar[int]
+    OAUTH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    secrets: _containers.RepeatedScalarFieldContainer[str]
+    oauth: OAuthServer
+    def __init__(self, name: _Optional[str] = ..., secrets: _Optional[_Iterable[str]] = ..., oauth: _Optional[_Union[OAuthServer, _Mapping]] = ...) -> None: ...
+
+class OAuthServer(_message.Message):
+    __slots__ = ("url", "client_id", "client_secret", "scopes")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_SECRET_FIELD_NUMBER: _ClassVar[int]
+    SCOPES_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    client_id: str
+    client_secret: str
+    scopes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, url: _Optional[str] = ..., client_id: _Optional[str] = ..., client_secret: _Optional[str] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
     __slots__ = ("family", "parameter_size", "quantization", "context", "capabilities", "format")
@@ -362,20 +388,28 @@ class Occupant(_message.Message):
     def __init__(self, local_id: _Optional[str] = ..., reserved: _Optional[int] = ..., used: _Optional[int] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
-    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "desired_state")
+    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "desired_state", "removed_owners")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ALREADY_JOINED_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     DESIRED_STATE_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_OWNERS_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     refusal: str
     already_joined: str
     probe: bool
     release: bool
     desired_state: DesiredState
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., desired_state: _Optional[_Union[DesiredState, _Mapping]] = ...) -> None: ...
+    removed_owners: RemovedOwners
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., desired_state: _Optional[_Union[DesiredState, _Mapping]] = ..., removed_owners: _Optional[_Union[RemovedOwners, _Mapping]] = ...) -> None: ...
+
+class RemovedOwners(_message.Message):
+    __slots__ = ("owners",)
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    owners: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, owners: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("session", "master")
@@ -513,7 +547,21 @@ class Infer(_message.Message):
     def __init__(self, path: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., content_type: _Optional[str] = ..., names_model: _Optional[bool] = ..., may_ask_for_usage: _Optional[bool] = ..., is_from_admin: _Optional[bool] = ..., may_add_running_usage: _Optional[bool] = ..., may_be_batch: _Optional[bool] = ..., concurrency: _Optional[int] = ..., owner: _Optional[str] = ..., prefixes: _Optional[_Iterable[int]] = ..., unread_tokens: _Optional[int] = ...) -> None: ...
 
 class ToolClient(_message.Message):
-    __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns", "cancel_id")
+    __slots__ = ("tool_patterns", "owner", "modern", "search", "always_visible", "wants_progress", "learns", "cancel_id", "group_tool_patterns", "secrets", "access_tokens", "is_second_try")
+    class SecretsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AccessTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     TOOL_PATTERNS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     MODERN_FIELD_NUMBER: _ClassVar[int]
@@ -522,6 +570,10 @@ class ToolClient(_message.Message):
     WANTS_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUP_TOOL_PATTERNS_FIELD_NUMBER: _ClassVar[int]
+    SECRETS_FIELD_NUMBER: _ClassVar[int]
+    ACCESS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_SECOND_TRY_FIELD_NUMBER: _ClassVar[int]
     tool_patterns: _containers.RepeatedScalarFieldContainer[str]
     owner: str
     modern: bool
@@ -530,7 +582,17 @@ class ToolClient(_message.Message):
     wants_progress: bool
     learns: bool
     cancel_id: bytes
-    def __init__(self, tool_patterns: _Optional[_Iterable[str]] = ..., owner: _Optional[str] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., wants_progress: _Optional[bool] = ..., learns: _Optional[bool] = ..., cancel_id: _Optional[bytes] = ...) -> None: ...
+    group_tool_patterns: _containers.RepeatedCompositeFieldContainer[PatternList]
+    secrets: _containers.ScalarMap[str, str]
+    access_tokens: _containers.ScalarMap[str, str]
+    is_second_try: bool
+    def __init__(self, tool_patterns: _Optional[_Iterable[str]] = ..., owner: _Optional[str] = ..., modern: _Optional[bool] = ..., search: _Optional[bool] = ..., always_visible: _Optional[_Iterable[str]] = ..., wants_progress: _Optional[bool] = ..., learns: _Optional[bool] = ..., cancel_id: _Optional[bytes] = ..., group_tool_patterns: _Optional[_Iterable[_Union[PatternList, _Mapping]]] = ..., secrets: _Optional[_Mapping[str, str]] = ..., access_tokens: _Optional[_Mapping[str, str]] = ..., is_second_try: _Optional[bool] = ...) -> None: ...
+
+class PatternList(_message.Message):
+    __slots__ = ("patterns",)
+    PATTERNS_FIELD_NUMBER: _ClassVar[int]
+    patterns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, patterns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListTools(_message.Message):
     __slots__ = ("client",)
@@ -646,6 +708,16 @@ class Trailer(_message.Message):
     lessons: _containers.RepeatedCompositeFieldContainer[Lesson]
     def __init__(self, queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., ranking_seconds: _Optional[float] = ..., tool: _Optional[str] = ..., lessons: _Optional[_Iterable[_Union[Lesson, _Mapping]]] = ...) -> None: ...
 
+class Lack(_message.Message):
+    __slots__ = ("server", "was_refused", "scopes")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    WAS_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    SCOPES_FIELD_NUMBER: _ClassVar[int]
+    server: PersonalServer
+    was_refused: bool
+    scopes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, server: _Optional[_Union[PersonalServer, _Mapping]] = ..., was_refused: _Optional[bool] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Lesson(_message.Message):
     __slots__ = ("subject", "learned", "rank", "unlearned_rank")
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
@@ -659,15 +731,17 @@ class Lesson(_message.Message):
     def __init__(self, subject: _Optional[str] = ..., learned: _Optional[bytes] = ..., rank: _Optional[int] = ..., unlearned_rank: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message", "quote", "phase", "blame")
+    __slots__ = ("kind", "message", "quote", "phase", "blame", "lacks")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     QUOTE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     BLAME_FIELD_NUMBER: _ClassVar[int]
+    LACKS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     message: str
     quote: str
     phase: str
     blame: str
-    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., quote: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ...) -> None: ...
+    lacks: _containers.RepeatedCompositeFieldContainer[Lack]
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., quote: _Optional[str] = ..., phase: _Optional[str] = ..., blame: _Optional[str] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ...) -> None: ...

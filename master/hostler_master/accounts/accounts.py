@@ -1,4 +1,4 @@
-"""The parts that know keys, limits and usage, and the tasks that keep them current."""
+"""The parts that know keys, people, secrets, limits and usage, and the tasks that keep them current."""
 
 import asyncio
 import time
@@ -13,14 +13,18 @@ from hostler_master.accounts.caller import Caller
 from hostler_master.accounts.idempotency import Idempotency
 from hostler_master.accounts.key_manager import KeyManager
 from hostler_master.accounts.keyring import Keyring
+from hostler_master.accounts.people import People
 from hostler_master.accounts.rate_limiter import UNLIMITED, Admission, RateLimiter, require_tokens_left
+from hostler_master.accounts.sign_ins import SignIns
 from hostler_master.accounts.stored_responses import StoredResponses
 from hostler_master.accounts.usage_recorder import UsageRecorder
-from hostler_master.store import affinities, call_ranks, idempotency, responses, retention, usage
+from hostler_master.accounts.vault import Vault
+from hostler_master.store import affinities, call_ranks, idempotency, responses, retention, secrets, usage
 from hostler_master.store.store import Store
 
 FIRST_TIDY_SECONDS = 5
 TIDY_SECONDS = 3600
+CATCH_UP_SECONDS = 1
 
 
 class Accounts:
@@ -29,6 +33,9 @@ class Accounts:
     def __init__(self, config: Config, store: Store, clock: Callable[[], float]) -> None:
         self.keyring = Keyring(config.auth)
         self.keys = KeyManager(store, self.keyring)
+        self.people = People(store, self.keyring.directory)
+        self.sign_ins = SignIns(self.people, self.keyring.directory, config.timings)
+        self.vault = Vault(store, lambda: self.store_error, self.keyring.directory.removed_owners)
         self.usage = UsageRecorder(store, config.cluster.store_dir)
         self._rate_limiter = RateLimiter()
         self.idempotency = Idempotency(store, lambda: self.store_error)
@@ -36,24 +43,42 @@ class Accounts:
         self._auth = config.auth
         self._clock = clock
         self._tasks = Tasks()
+        self._catching_up = asyncio.Lock()
+        self._caught_up_to = float("-inf")
 
     @property
     def store_error(self) -> str:
-        return self.keys.store.error or self.usage.store.error
+        return self.keys.store.error or self.people.store.error or self.usage.store.error
 
     async def start(self) -> None:
         """Loads keys and usage, and starts polling the store. Raises StoreError."""
         await self.keys.refresh()
+        await self.people.refresh()
         await self.usage.load()
-        for service in (self.keys.run, self.usage.run, self._tidy):
+        for service in (self.keys.run, self.people.run, self.vault.run, self.usage.run, self._tidy):
             self._tasks.keep_running(service)
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.usage.close()
         await self.keys.close()
+        self.people.close()
+        self.vault.close()
         self.idempotency.close()
         self.responses.close()
+
+    async def catch_up(self) -> None:
+        """Reads what other masters have just issued. Callers share one reading, and wait only briefly."""
+        store, asked_at = self.keys.store, time.monotonic()
+        if not store.is_shared or store.error or store.silent_seconds > CATCH_UP_SECONDS:
+            return
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(CATCH_UP_SECONDS), self._catching_up:
+                if self._caught_up_to < asked_at:
+                    now = time.monotonic()
+                    await self.keys.refresh()
+                    await self.people.refresh()
+                    self._caught_up_to = now
 
     def admit(self, caller: Caller, *, spends_tokens: bool, only_counts: bool = False) -> Admission:
         """Counts a request against its key's limits. Raises OverLimit."""
@@ -69,7 +94,8 @@ class Accounts:
         store = self.usage.store
         now = await store.run(partial(retention.advance, now=clock_time, seconds_run=seconds_run))
         await self.keys.tidy(now)
-        for table in (affinities, call_ranks, idempotency):
+        await self.people.tidy(now)
+        for table in (affinities, call_ranks, idempotency, secrets):
             await store.run(partial(table.drop_old, now=now))
         for drop_some in (usage.tidy, responses.drop_old):
             while await store.run(partial(drop_some, now=now)):

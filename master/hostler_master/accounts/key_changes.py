@@ -1,9 +1,10 @@
-"""What adding, rotating and revoking do to the secrets of one name. No I/O.
+"""What adding, editing, rotating and revoking do to the secrets of one name. No I/O.
 
 Each takes the name's rows, and returns those to store, with the name's newest last.
 """
 
 import re
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -23,6 +24,21 @@ def add(earlier: list[StoredKey], new: StoredKey) -> list[StoredKey]:
     return [*_replaced(earlier, new.created_at), new]
 
 
+def edit(
+    earlier: list[StoredKey], name: str, now: float, change: Callable[[StoredKey], StoredKey]
+) -> list[StoredKey]:
+    """Changes a key's permissions or expiry. A secret that is in a rotation's overlap follows it."""
+    current = _current(earlier, name)
+    if current.revoked_at is not None:
+        raise Conflict(f"the key of {name} is revoked; add it again")
+    new = change(current)
+    overlapping = [key for key in earlier if key.replaced_at is not None and not why_ended(key, now)]
+    return [
+        replace(key, permissions=new.permissions, expires_at=new.expires_at)
+        for key in (*overlapping, current)
+    ]
+
+
 def rotate(
     earlier: list[StoredKey], name: str, digest: str, now: float, overlap: float, lifetime: float | None
 ) -> list[StoredKey]:
@@ -30,6 +46,8 @@ def rotate(
     current = _current(earlier, name)
     if current.revoked_at is not None:
         raise Conflict(f"the key of {name} is revoked; add it again")
+    if current.person:  # Whoever held the new secret could act with that person's own accounts.
+        raise Conflict(f"{name} is a person's own key; revoke it, and have them make another")
     if lifetime is None and why_ended(current, now):
         raise Conflict(f"the key of {name} has expired; say when the new one expires")
     expires_at = current.expires_at if lifetime is None else now + lifetime

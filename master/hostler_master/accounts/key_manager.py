@@ -44,13 +44,17 @@ class KeyManager:
             named = await self.store.run(partial(key_names.claim, keys=self._keyring.yaml_keys))
             self._keyring.take_names(*named)
 
-    async def add(self, name: str, permissions: Permissions, lifetime: float | None) -> tuple[StoredKey, str]:
+    async def add(
+        self, name: str, permissions: Permissions, lifetime: float | None, person: str = ""
+    ) -> tuple[StoredKey, str]:
         """Returns the secret too, which nothing keeps."""
         secret, now = new_key("key"), time.time()
-        new = StoredKey(
-            digest_of(secret.encode()), name, permissions, now, now + lifetime if lifetime else None
-        )
+        expires_at = now + lifetime if lifetime else None
+        new = StoredKey(digest_of(secret.encode()), name, permissions, now, expires_at, person=person)
         return await self._change(name, lambda earlier: key_changes.add(earlier, new)), secret
+
+    async def edit(self, name: str, change: Callable[[StoredKey], StoredKey]) -> StoredKey:
+        return await self._change(name, partial(key_changes.edit, name=name, now=time.time(), change=change))
 
     async def rotate(self, name: str, overlap: float, lifetime: float | None) -> tuple[StoredKey, str]:
         secret = new_key("key")

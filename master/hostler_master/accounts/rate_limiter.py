@@ -63,10 +63,10 @@ class RateLimiter:
             while use.starts and now - use.starts[0] >= MINUTE:
                 use.starts.popleft()
             if len(use.starts) >= rate:
-                message = f"the key of {name} has reached its {rate_name} ({rate}); retry shortly"
+                message = f"{_subject(caller)} has reached its {rate_name} ({rate}); retry shortly"
                 raise OverLimit(message, retry_after=use.starts[-rate] + MINUTE - now)
         if at_once and use.running >= at_once:
-            reached = f"the key of {name} has reached its {at_once_name} ({at_once})"
+            reached = f"{_subject(caller)} has reached its {at_once_name} ({at_once})"
             raise OverLimit(f"{reached}; retry when one of its requests has ended")
         if rate:
             use.starts.append(now)
@@ -79,9 +79,14 @@ class RateLimiter:
                 del self._uses[key]
 
 
+def _subject(caller: Caller) -> str:
+    return f"{caller.name}, over all their keys," if caller.is_person else f"the key of {caller.name}"
+
+
 def require_tokens_left(caller: Caller, used_today: int, unix_time: float) -> None:
     limit = caller.permissions.tokens_per_day
     if limit and used_today >= limit:
         # It has no figure and no name, as OpenCode retries any error with digits such as 500 in it.
-        message = "this key has used its tokens_per_day; more come at 00:00 UTC, or ask an admin to raise it"
+        who = "this person's account" if caller.is_person else "this key"
+        message = f"{who} has used its tokens_per_day; more come at 00:00 UTC, or ask an admin to raise it"
         raise QuotaSpent(message, retry_after=DAY - unix_time % DAY)

@@ -18,6 +18,7 @@ from hostler_master.api.admin.learning import LearningRoutes
 from hostler_master.api.admin.maintenance import Maintenance
 from hostler_master.api.admin.models import Admin
 from hostler_master.api.admin.monitoring import Monitoring
+from hostler_master.api.admin.people import PeopleRoutes
 from hostler_master.api.health import health_routes
 from hostler_master.api.inference.ollama_discovery import OllamaDiscovery
 from hostler_master.api.inference.openai_discovery import discovery_routes
@@ -26,19 +27,32 @@ from hostler_master.api.inference.responses import stored_response_routes
 from hostler_master.api.mcp.routes import FEEDBACK_PATH, SELECT_PATH, ToolRoutes
 from hostler_master.api.openapi import openapi_routes
 from hostler_master.api.pages import page_routes
+from hostler_master.api.people.connections import ConnectionRoutes
+from hostler_master.api.people.me import OwnRoutes
+from hostler_master.api.people.own_secrets import SecretRoutes
+from hostler_master.api.people.routes import add_browser_routes
+from hostler_master.api.people.sign_in import SignInRoutes
 from hostler_master.http.access import Right
 from hostler_master.http.fastapi_bridge import add_routers
 from hostler_master.http.gate import Gate
 from hostler_master.http.routes import Route, RouteTable
 from hostler_master.master import Master
 from hostler_master.status.declaration_status import DeclarationStatus
+from hostler_master.status.personal_servers import PersonalServers
 
-_HEADERS_FOR_PAGES = ("X-Request-Id", "Request-Id", "X-Hostler-Node", "Server-Timing", "Retry-After")
+_HEADERS_FOR_PAGES = (
+    "X-Request-Id",
+    "Request-Id",
+    "X-Hostler-Node",
+    "Server-Timing",
+    "Retry-After",
+    "WWW-Authenticate",
+)
 
 
 def build_app(master: Master) -> ASGIApp:
     table = route_table(master)
-    gate = Gate(master.live, master.accounts.keyring, table, master.reporter.report)
+    gate = Gate(master.live, master.accounts.keyring, table, master.reporter.report, master.accounts.catch_up)
     methods = sorted({route.method for route in table})
     entrance: ASGIApp = gate
 
@@ -65,7 +79,18 @@ def build_app(master: Master) -> ASGIApp:
 def route_table(master: Master) -> RouteTable:
     table = RouteTable()
     _add_forwarded_routes(table, master)
-    routers = [*_client_routers(master), *_operator_routers(master)]
+    config, accounts = master.config, master.accounts
+    servers = PersonalServers(master.registry, master.ledger_cache)
+    connections = ConnectionRoutes(config, accounts.vault, master.credentials, servers, master.dispatcher)
+    add_browser_routes(
+        table, config, SignInRoutes(config, accounts, master.sign_on), connections, master.status
+    )
+    routers = [
+        *_client_routers(master),
+        *_operator_routers(master),
+        (SecretRoutes(accounts.vault, servers).routes(), Right.TOOLS),
+        (connections.routes(), Right.TOOLS),
+    ]
     schema = openapi_routes([router for router, _ in routers], has_tools=master.config.mcp.enabled)
     add_routers(table, [*routers, (schema, Right.MONITOR)], master.config.limits, master.accounts.idempotency)
     return table
@@ -79,13 +104,22 @@ def _add_forwarded_routes(table: RouteTable, master: Master) -> None:
         table.add(Route("POST", path, Right.INFERENCE, partial(inference.serve, api, route)))
         table.absent |= api.absent
     tools = ToolRoutes(
-        limits, accounts, aliases, master.resolver, master.homes, master.dispatcher, master.learning
+        master.config,
+        accounts,
+        aliases,
+        master.resolver,
+        master.homes,
+        master.dispatcher,
+        master.learning,
+        master.credentials,
     )
     for path, serve in ((mcp.PATH, tools.mcp), (SELECT_PATH, tools.select), (FEEDBACK_PATH, tools.feedback)):
         if master.config.mcp.enabled:
             table.add(Route("POST", path, Right.TOOLS, serve))
         else:
             table.absent[path] = "mcp.enabled is off"
+    if master.config.mcp.enabled:
+        table.add(Route("POST", mcp.MODEL_PATH, Right.TOOLS, tools.mcp))
 
 
 def _client_routers(master: Master) -> list[tuple[APIRouter, Right]]:
@@ -115,7 +149,7 @@ def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
     )
     keys = Keys(config, accounts.keys, accounts.keyring, accounts.usage.buffer, ledger_cache, status, trust)
     dashboard = DashboardRoutes(
-        config, accounts.keyring, status, reporter, master.feed, master.store_error, admin, keys
+        config, accounts, status, reporter, master.feed, master.store_error, admin, keys
     )
     monitoring = Monitoring(
         config, accounts, ledger_cache, status, reporter, master.history, master.metrics, master.store_error
@@ -134,6 +168,8 @@ def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
         (admin.routes(), Right.ADMIN),
         (maintenance.routes(), Right.ADMIN),
         (keys.routes(), Right.ADMIN_KEY),
+        (PeopleRoutes(config.auth, accounts).routes(), Right.ADMIN_KEY),
+        (OwnRoutes(config, accounts, keys).routes(), Right.SESSION),
         (declarations.routes(), Right.ADMIN_KEY),
         (admin.keyed_routes(), Right.ADMIN_KEY),
     ]

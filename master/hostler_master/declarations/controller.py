@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hostler_common.errors import StoreError
-from hostler_common.rpc.route_pb2 import DesiredState
+from hostler_common.rpc.route_pb2 import DesiredState, MasterMessage
 from hostler_common.spec.versions import Version, keys_beyond_hub
 from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.declarations.kept_replicas import choose_kept
@@ -119,12 +119,10 @@ class Controller:
             if node.last_sent.get(row.name) != (row.revision, assignment):
                 node.last_sent[row.name] = row.revision, assignment
                 version = _as_sent_to(node, row.target) if assignment.version and row.target else b""
-                self._sessions.send(
-                    node,
-                    DesiredState(
-                        name=row.name, revision=row.revision, assignment=assignment, version=version
-                    ),
+                wanted = DesiredState(
+                    name=row.name, revision=row.revision, assignment=assignment, version=version
                 )
+                self._sessions.send(node, MasterMessage(desired_state=wanted))
 
     async def _store(self, steps: list[Declaration]) -> bool:
         """Returns False if the store is down."""

@@ -31,6 +31,7 @@ class NodeConnection:
     observed_states: dict[str, route_pb2.ObservedState] = field(default_factory=dict)  # by declaration
     downloads: dict[str, route_pb2.Download] = field(default_factory=dict)  # by local ID
     last_sent: dict[str, tuple[int, route_pb2.Assignment]] = field(default_factory=dict)  # by declaration
+    removals_told: int = 0
     leases: int = 0
     stopping: bool = False
     drained: bool = False
@@ -77,6 +78,7 @@ class Replica:
         self.is_updating = report.updating
         self.slots = report.slots or GUESSED_SLOTS
         self.mcp = report.mcp
+        self.has_personal_servers = bool(report.personal_servers)
         self.tools_need_backend = report.tool_host == "backend"
 
     @property

@@ -12,7 +12,7 @@ from hostler_common.config.values import NODE_ID
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.pipes import KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.rpc.route_pb2 import DesiredState, Hello, MasterMessage, NodeMessage, Snapshot, Welcome
+from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admission import reason_to_disconnect
 from hostler_master.fleet.registry import Registry
@@ -132,9 +132,9 @@ class NodeSessions:
         load = node.heartbeat
         return has_answered and not (node.leases or load.requests or load.active or load.queued)
 
-    def send(self, node: NodeConnection, desired_state: DesiredState) -> None:
+    def send(self, node: NodeConnection, message: MasterMessage) -> None:
         if (session := self._by_node.get(node.node_id)) and session.node is node:
-            session.outbox.put_nowait(MasterMessage(desired_state=desired_state))
+            session.outbox.put_nowait(message)
 
     def close(self) -> None:
         for session in list(self._by_node.values()):

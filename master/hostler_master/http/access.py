@@ -1,4 +1,4 @@
-"""Decides who may use a route: by address, by origin and by key, in that order. No I/O."""
+"""Decides who may use a route: by address, by origin and by key or session, in that order. No I/O."""
 
 import time
 from collections.abc import Mapping
@@ -7,11 +7,13 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from hostler_common.apis import mcp
 from hostler_common.config.credentials import peer_is_allowed
 from hostler_common.config.settings import Config
-from hostler_common.errors import Forbidden, KeyExpired, KeyRevoked, Unauthorized
+from hostler_common.errors import Forbidden, Unauthorized, UnknownCredential
 from hostler_master.accounts.caller import ANONYMOUS, Caller
 from hostler_master.accounts.keyring import Keyring
+from hostler_master.http.site import SESSION_COOKIE, site_of
 
 
 class Right(Enum):
@@ -19,6 +21,7 @@ class Right(Enum):
 
     OPEN = auto()
     VALID_KEY_OR_NONE = auto()  # it tells callers what they may do, so a bad key must not pass for none
+    SESSION = auto()  # a person in a browser, and no key or token
     INFERENCE = auto()
     TOOLS = auto()
     MONITOR = auto()
@@ -46,10 +49,10 @@ _MOST_WAIVED = _INFERENCE_WAIVED | {Right.MONITOR, Right.OWN_USAGE, Right.ADMIN}
 
 
 def keyless_rights(config: Config, keyring: Keyring) -> frozenset[Right]:
-    """Returns the rights that need no key. Under `secure`, a router that has issued a key has none."""
+    """Returns the rights that need no key. Under `secure`, a router with named keys or sign-on has none."""
     if config.security.profile == "trusted_lan":
         return _MOST_WAIVED
-    if config.auth.inference_keys or keyring.has_issued_keys:
+    if config.auth.inference_keys or config.auth.oidc or keyring.has_issued_keys:
         return _NONE_WAIVED
     return _INFERENCE_WAIVED if config.auth.admin_keys else _MOST_WAIVED
 
@@ -62,38 +65,82 @@ class Access:
         self._keyring = keyring
         self._allows_peer = lru_cache(4096)(lambda host: peer_is_allowed(host, server.allowed_cidrs))
         self._origins = set(server.allowed_origins)
+        if server.public_url:
+            self._origins.add(site_of(config, {}).origin)
         self._named_hosts = {
             _hostname(origin.partition("://")[2])
             for origin in self._origins
             if origin.startswith(("http://", "https://"))  # an app's origin says nothing of a DNS name
         }
         self._on_loopback = server.bind.is_loopback
-        self._has_admin_keys = bool(config.auth.admin_keys)
+        self._has_admin_keys = bool(config.auth.admin_keys or config.auth.oidc)
         self._config = config
 
-    def check(self, right: Right, peer: str, headers: Mapping[bytes, bytes]) -> Caller:
+    def check(
+        self, right: Right, peer: str, headers: Mapping[bytes, bytes], method: str, path: str
+    ) -> Caller:
         if not self._allows_peer(peer):
             raise Forbidden(f"{peer} is outside server.allowed_cidrs")
         if right is Right.OPEN:
             return ANONYMOUS
+        key = key_in(headers)
+        if not key and b"cookie" in headers and (caller := self._check_session(right, headers, method)):
+            return caller
         if right is Right.VALID_KEY_OR_NONE:
             return self._check_any_key(headers)
+        if right is Right.SESSION:
+            raise (Forbidden if key else Unauthorized)("this route takes no key; sign in to the dashboard")
         keyless = right in keyless_rights(self._config, self._keyring)
         if b"origin" in headers:
             self._check_origin(headers, keyless)
+        if right is Right.TOOLS and self._config.auth.oidc and (model := mcp.model_in(path)):
+            return self._check_mcp_client(model, key, headers)
         if not keyless:
-            return self._check_key(right, key_in(headers))
+            return self._check_key(right, key)
         self._check_not_a_page(headers)
         try:
-            return self._keyring.identify(key_in(headers), time.time())
-        except (KeyRevoked, KeyExpired):
-            raise
-        except Unauthorized:
+            return self._keyring.identify(key, time.time(), KEY_RIGHTS[right])
+        except UnknownCredential:
             return ANONYMOUS  # stock clients must be given some key, even for an open route
 
     def name_behind(self, headers: Mapping[bytes, bytes]) -> str:
         """Returns the name of the key in a refused request, for its record."""
         return self._keyring.name_of(key_in(headers))
+
+    def _check_session(self, right: Right, headers: Mapping[bytes, bytes], method: str) -> Caller | None:
+        """Returns None if there is no session to speak of.
+
+        A browser sends its cookie with any site's request, so it counts only for the router's own pages.
+        Not even those of `server.allowed_origins` may use it.
+        """
+        site = site_of(self._config, headers)
+        if not (self._config.auth.oidc and (secret := site.cookie(headers, SESSION_COOKIE))):
+            return None
+        only_reads = method in ("GET", "HEAD")
+        if (fetch_site := headers.get(b"sec-fetch-site")) is not None:
+            is_own = fetch_site == b"same-origin" or (only_reads and fetch_site == b"none")
+        else:
+            is_own = headers[b"origin"] == site.origin.encode() if b"origin" in headers else only_reads
+        if not is_own:
+            raise Forbidden(f"only the pages at {site.origin} may use your session")
+        try:
+            caller = self._keyring.identify_session(secret.encode(), time.time(), KEY_RIGHTS.get(right, ""))
+        except (Unauthorized, Forbidden):
+            if right is Right.VALID_KEY_OR_NONE:  # The dashboard must still learn where to sign in again.
+                return None
+            raise
+        if right in KEY_RIGHTS and right not in keyless_rights(self._config, self._keyring):
+            _require_right(caller, right)
+        return caller
+
+    def _check_mcp_client(self, model: str, key: bytes, headers: Mapping[bytes, bytes]) -> Caller:
+        """Takes a key, or a token for this endpoint. A refusal says where a client can sign in."""
+        try:
+            return self._check_key(Right.TOOLS, key, model)
+        except (Unauthorized, Forbidden) as error:
+            problem = "insufficient_scope" if isinstance(error, Forbidden) else "invalid_token" if key else ""
+            error.challenge = site_of(self._config, headers).challenge(model, problem)
+            raise
 
     def _check_any_key(self, headers: Mapping[bytes, bytes]) -> Caller:
         key = key_in(headers)
@@ -132,19 +179,29 @@ class Access:
                 "without keys, reach the router as localhost, or add its URL to server.allowed_origins"
             )
 
-    def _check_key(self, right: Right, key: bytes) -> Caller:
+    def _check_key(self, right: Right, key: bytes, mcp_model: str = "") -> Caller:
         needed = KEY_RIGHTS[right]
         try:
             if not key:
                 raise Unauthorized(f"send a key with the right `{needed}` as `Authorization: Bearer KEY`")
-            caller = self._keyring.identify(key, time.time())
+            caller = self._keyring.identify(key, time.time(), needed, mcp_model)
         except Unauthorized as error:
-            if right is Right.INFERENCE or self._has_admin_keys or type(error) is not Unauthorized:
+            if right is Right.INFERENCE or self._has_admin_keys or error.code != Unauthorized.code:
                 raise
             raise Forbidden("this route needs an admin key, and auth.admin_keys has none") from None
-        if needed in caller.rights or (right is Right.OWN_USAGE and caller.is_named):
-            return caller
-        raise Forbidden(f"the key of {caller.name} lacks the right `{needed}`, which this route needs")
+        _require_right(caller, right)
+        return caller
+
+
+def _require_right(caller: Caller, right: Right) -> None:
+    needed = KEY_RIGHTS[right]
+    if needed not in caller.rights and not (right is Right.OWN_USAGE and caller.is_named):
+        who = (
+            caller.name
+            if caller.is_person and caller.key_name == caller.name
+            else f"the key of {caller.key_name}"
+        )
+        raise Forbidden(f"{who} lacks the right `{needed}`, which this route needs")
 
 
 def key_in(headers: Mapping[bytes, bytes]) -> bytes:

@@ -15,6 +15,8 @@ def error_status(error: RequestError, user_agent: bytes) -> int:
 
 
 def error_headers(error: RequestError) -> list[tuple[bytes, bytes]]:
+    if error.challenge:
+        return [(b"www-authenticate", error.challenge.encode())]
     if isinstance(error, MethodNotAllowed):
         return [(b"allow", error.allow.encode())]
     if isinstance(error, QuotaSpent):

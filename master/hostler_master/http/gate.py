@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from hostler_common.apis import mcp
 from hostler_common.config.reloading import LiveConfig
 from hostler_common.errors import (
     MethodNotAllowed,
     NotFound,
     RequestError,
-    Unauthorized,
     Unavailable,
+    UnknownCredential,
     drop_frames,
 )
 from hostler_common.rpc.body_budget import BodyBudget
@@ -31,8 +32,15 @@ class Gate:
     """The ASGI app. No route runs, and no body is read, until the caller has shown the route's right."""
 
     def __init__(
-        self, live: LiveConfig, keyring: Keyring, routes: RouteTable, report: Callable[[RequestRecord], None]
+        self,
+        live: LiveConfig,
+        keyring: Keyring,
+        routes: RouteTable,
+        report: Callable[[RequestRecord], None],
+        catch_up: Callable[[], Awaitable[None]],
     ) -> None:
+        """`catch_up` reads the keys and sessions that other masters have just issued."""
+        self._catch_up = catch_up
         config = live.config
         self._routes = routes
         self._access = Access(config, keyring)
@@ -53,7 +61,11 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive, send, self._limits, self._budget, self._slow_requests)
         try:
-            route = self._admit(http)
+            try:
+                route = self._admit(http)
+            except UnknownCredential:
+                await self._catch_up()
+                route = self._admit(http)
             self._running[http] = asyncio.current_task()
             try:
                 await route.serve(http)
@@ -74,26 +86,28 @@ class Gate:
             http.close()
             self._report(http.record)
 
-    def _end_requests_of(self, digest: str, refusal: Unauthorized) -> None:
+    def _end_requests_of(self, subject: str, refusal: RequestError) -> None:
         for http, task in self._running.items():
-            if task and http.caller.digest == digest and not (http.outlives_key or http.interruption):
+            is_theirs = subject in (http.caller.digest, http.caller.owner)
+            if task and is_theirs and not (http.outlives_key or http.interruption):
                 http.interruption = refusal
                 task.cancel()
 
     def _admit(self, http: HttpRequest) -> Route:
         peer = http.scope["client"][0] if http.scope.get("client") else ""
-        raw_path = http.scope["raw_path"]
-        if route := self._routes.find(http.record.method, http.path, raw_path):
+        method, raw_path = http.record.method, http.scope["raw_path"]
+        if route := self._routes.find(method, http.path, raw_path):
             budget = self._admin_budget if route.right in ADMIN_RIGHTS else self._budget
-            http.admit(self._access.check(route.right, peer, http.headers), budget)
-            http.record.caller = "" if route.right is Right.OPEN else http.caller.name
+            http.admit(self._access.check(route.right, peer, http.headers, method, http.path), budget)
+            if route.right is not Right.OPEN:
+                http.record.caller, http.record.key_name = http.caller.name, http.caller.key_name
             return route
         others = self._routes.at(http.path, raw_path)
-        self._access.check(others[0].right if others else Right.OPEN, peer, http.headers)
+        self._access.check(others[0].right if others else Right.OPEN, peer, http.headers, method, http.path)
         if others:
             methods = sorted({route.method for route in others})
             raise MethodNotAllowed(f"use {' or '.join(methods)} on this route", allow=", ".join(methods))
-        if reason := self._routes.absent.get(http.path):
+        if reason := self._routes.absent.get(mcp.PATH if mcp.model_in(http.path) else http.path):
             raise NotFound(f"there is no such route; {reason}")
         if meant := self._routes.meant_by(http.path):
             raise NotFound(f"there is no such route; did you mean {meant}? Check the client's base URL")

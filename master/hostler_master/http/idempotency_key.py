@@ -12,6 +12,7 @@ from hostler_master.http.request import HttpRequest
 
 HEADER = b"idempotency-key"
 _VALID = re.compile(rb"[ -~]{1,255}")
+_SESSION = re.compile(rb"hostler-session-[0-9a-f]+")
 
 
 async def claim_for(http: HttpRequest, parts: Sequence[bytes | memoryview], position: int = 0) -> Claim:
@@ -20,5 +21,6 @@ async def claim_for(http: HttpRequest, parts: Sequence[bytes | memoryview], posi
     key = http.headers[HEADER].strip().strip(b'"')
     if not _VALID.fullmatch(key):
         raise BadRequest("Idempotency-Key must be 1 to 255 printable ASCII characters, such as a UUID")
-    make = partial(Claim, http.caller, key_in(http.headers), b"%d %s" % (position, key), parts)
+    secret = key_in(http.headers) or b"".join(_SESSION.findall(http.headers.get(b"cookie", b"")))
+    make = partial(Claim, http.caller, secret, b"%d %s" % (position, key), parts)
     return await in_thread_if_large(make, sum(map(len, parts)))

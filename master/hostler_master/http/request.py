@@ -303,7 +303,7 @@ class HttpRequest:
 
 
 def _too_large(limit: int, setting: str) -> TooLarge:
-    return TooLarge(f"the body is over limits.{setting} ({limit} bytes)")
+    return TooLarge(f"the body is over {f'limits.{setting}' if setting else 'its limit'} ({limit} bytes)")
 
 
 def _timing_headers(record: RequestRecord) -> list[tuple[bytes, bytes]]:

@@ -36,6 +36,7 @@ class RouteTable:
     def __init__(self) -> None:
         self._exact: dict[tuple[str, str], Route] = {}
         self._patterns: list[tuple[re.Pattern[str], Route]] = []  # every route, in the order added
+        self._by_prefix: dict[str, list[tuple[str, Route]]] = {}  # by method; these end in a `:path`
         self.absent: dict[str, str] = {}  # for a path that clients expect and we lack, the reason
 
     def __iter__(self) -> Iterator[Route]:
@@ -48,10 +49,16 @@ class RouteTable:
             self._patterns.append((pattern, route._replace(method=method)))
             if not parameters:
                 self._exact[method, route.path] = route._replace(method=method)
+            elif len(parameters) == 1 and route.path.endswith(":path}"):
+                prefix = route.path.partition("{")[0]
+                self._by_prefix.setdefault(method, []).append((prefix, route._replace(method=method)))
 
     def find(self, method: str, path: str, raw_path: bytes) -> Route | None:
         if b"%" not in raw_path and (exact := self._exact.get((method, path))):
             return exact
+        for prefix, route in self._by_prefix.get(method, ()):
+            if raw_path.startswith(prefix.encode()) and "\n" not in path:
+                return route
         return next((route for route in self.at(path, raw_path) if route.method == method), None)
 
     def at(self, path: str, raw_path: bytes) -> list[Route]:

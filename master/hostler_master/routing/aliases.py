@@ -57,6 +57,9 @@ class Aliases:
             raise not_found(name)
         return ids[0]
 
+    def own_id(self, public_id: str) -> str:
+        return self._ledger_cache.own_id(public_id)
+
     def tagged(self, name: str) -> str:
         """Returns a name as Ollama would list it, with a tag."""
         return name if ":" in name or self._is_taken(name + TAG) else name + TAG

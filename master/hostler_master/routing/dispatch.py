@@ -102,7 +102,7 @@ class Dispatcher:
         except BaseException as error:
             node_request.close()
             if isinstance(error, RequestError):
-                if job.caller.permissions.models and isinstance(error, BlockedByPinnedModels):
+                if job.caller.models and isinstance(error, BlockedByPinnedModels):
                     error.args = (error.describe(replica.report.local_id),)
                 node_request.attempt.error, node_request.attempt.message = error.code, message_of(error)
             raise

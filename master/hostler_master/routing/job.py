@@ -21,6 +21,8 @@ from hostler_master.routing.retry import (
     verdict_for,
 )
 
+Prepare = Callable[[route_pb2.Request, Replica], Awaitable[None]]
+
 
 @dataclass(slots=True)
 class Job:
@@ -36,7 +38,7 @@ class Job:
     may_evict: bool = True
     chosen_home: str = ""  # the tool home that it has itself just made, where nothing is kept yet
     starts_tools: bool = False  # a load of a model that has nothing else
-    prepare: Callable[[route_pb2.Request, Replica], Awaitable[None]] | None = None  # before each attempt
+    prepare: Prepare | None = None  # before each attempt
     operation: str = field(init=False)
     _may_load: bool = True
     _tried: list[Replica] = field(default_factory=list)

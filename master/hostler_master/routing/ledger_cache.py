@@ -69,6 +69,9 @@ class LedgerCache:
     def close(self) -> None:
         self._client.close()
 
+    def local_id(self, public_id: str) -> str:
+        return entry.local_id if (entry := self.by_id.get(public_id)) else public_id
+
     def own_id(self, public_id: str) -> str:
         """Returns the first of a model's IDs, given any of them. An unknown one stays as it is."""
         entry = self.by_id.get(public_id)

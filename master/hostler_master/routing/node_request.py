@@ -130,7 +130,9 @@ def _as_error(failure: Failure) -> RequestError:
         phase, blame = Phase(failure.phase), Blame(failure.blame)
     except ValueError:
         return BackendFailed("the node sent a malformed failure", phase=Phase.RUNNING)
-    return error_class(failure.kind)(failure.message, phase=phase, blame=blame, quote=failure.quote)
+    return error_class(failure.kind)(
+        failure.message, phase=phase, blame=blame, quote=failure.quote, lacks=failure.lacks
+    )
 
 
 def _is_well_formed(reply: Reply) -> bool:

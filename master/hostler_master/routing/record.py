@@ -53,7 +53,8 @@ class RequestRecord:
     method: str
     path: str
     began: float
-    caller: str = ""  # the name of its key
+    caller: str = ""  # the name of its key, or its person's account
+    key_name: str = ""  # It differs from `caller` only for a person's key.
     operation: str = "other"
     model: str = ""  # a public ID that the ledger knows, never the client's own text
     attempts: list[Attempt] = field(default_factory=list)  # in an MCP batch, those of every message

@@ -1,5 +1,6 @@
-"""Decides what a failed attempt leads to. Nothing else in Hostler sends a request again. No I/O.
+"""Decides what a failed attempt leads to. No I/O.
 
+The only other code that sends a request again is `api/mcp/personal.py`, after it has renewed a token.
 A tool request goes to another replica only where `home_rules` allows that.
 """
 

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 from pydantic import BaseModel
 
-from hostler_common.patterns import Patterns
+from hostler_common.patterns import NameFilter
 from hostler_master.accounts.caller import Caller
 from hostler_master.declarations.cache import DeclarationCache
 from hostler_master.status.cluster_status import ClusterStatus
@@ -59,7 +59,7 @@ class Feed:
         self._clock = clock
         self._cursors = Cursors()
         self._revision = 0
-        self._views: dict[tuple[Patterns, bool], _SharedView] = {}  # the last to be read at the end
+        self._views: dict[tuple[NameFilter, bool], _SharedView] = {}  # the last to be read at the end
 
     async def changes(self, caller: Caller, cursors: Iterable[str]) -> dict[str, object]:
         """Returns what has changed since the cursors.
@@ -82,7 +82,7 @@ class Feed:
         self._views = {scope: view for scope, view in self._views.items() if view.read_at > cutoff}
 
     def _view_for(self, caller: Caller) -> _SharedView:
-        scope = caller.permissions.models, bool(caller.permissions.tools)
+        scope = caller.models, caller.has_tool_patterns
         view = self._views.pop(scope) if scope in self._views else _SharedView(self._revision + 1)
         self._views[scope] = view
         view.read_at = self._clock()

@@ -8,7 +8,6 @@ from itertools import takewhile
 
 from pydantic import BaseModel, Field
 
-from hostler_common.patterns import matches
 from hostler_master.accounts.caller import Caller
 from hostler_master.routing.record import CLIENT_LEFT, Attempt, RequestRecord
 from hostler_master.status.cursors import Cursors
@@ -88,15 +87,11 @@ def _is_visible(record: RequestRecord, caller: Caller) -> bool:
 
     A failure's message may name any model or tool, so a restricted key sees only its own failures.
     """
-    permissions = caller.permissions
     if record.caller == caller.name or not caller.has_patterns:
         return True
-    tools = [record.tool] if record.tool else []
+    shows_tool = not record.tool or caller.tools_on(record.model).allows(record.tool)
     has_failed = record.error or any(attempt.error for attempt in record.attempts)
-    is_allowed = (
-        record.model and caller.sees(record.model) and all(matches(permissions.tools, t) for t in tools)
-    )
-    return bool(is_allowed and not has_failed)
+    return bool(record.model and caller.sees(record.model) and shows_tool and not has_failed)
 
 
 def row_of(record: RequestRecord) -> RequestRow:

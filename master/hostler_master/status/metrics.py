@@ -82,7 +82,7 @@ class Metrics:
         self, caller: Caller, replicas: Iterable[ReplicaRow], nodes: Iterable[NodeRow], store_is_up: bool
     ) -> bytes:
         """Renders the metrics. It is safe to call from a thread."""
-        counted = _Visible(self._registry, caller) if caller.permissions.models else self._registry
+        counted = _Visible(self._registry, caller) if caller.models else self._registry
         text = io.BytesIO()
         text.write(generate_latest(counted))
         _write_state(text, replicas, nodes, store_is_up)

@@ -96,7 +96,7 @@ class NodeLister:
         return {name: error for name, error in errors.items() if error}
 
     def _hidden_on(self, node: NodeConnection, caller: Caller) -> frozenset[str]:
-        if not caller.permissions.models:
+        if not caller.models:
             return frozenset()
         by_key = self._ledger_cache.by_key
         return frozenset(

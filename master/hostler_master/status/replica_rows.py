@@ -76,11 +76,7 @@ class ReplicaLister:
     def facts(self, caller: Caller) -> Iterator[ReplicaFacts]:
         """Yields the facts of each replica that the caller may see. The cluster may change meanwhile."""
         everything = self._all_facts()
-        return (
-            (each for each in everything if caller.sees(each.name))
-            if caller.permissions.models
-            else everything
-        )
+        return (each for each in everything if caller.sees(each.name)) if caller.models else everything
 
     def _all_facts(self) -> Iterator[ReplicaFacts]:
         self._follow_ledger()
@@ -229,7 +225,7 @@ def replica_row(facts: ReplicaFacts, caller: Caller) -> ReplicaRow:
         mcp_enabled=report.mcp,
         tool_host=report.tool_host,
         tool_home=facts.tool_home,
-        tool_errors={} if caller.permissions.tools else {**report.tool_errors, **_copy_error(facts)},
+        tool_errors={} if caller.has_tool_patterns else {**report.tool_errors, **_copy_error(facts)},
         toolsets=[name for name in report.toolsets if caller.sees(name)],
         backend_mode=report.backend,
         capabilities=capabilities,

@@ -32,6 +32,8 @@ class Reporter:
     def report(self, record: RequestRecord) -> None:
         if record.caller and record.status != 401:
             self._buffer.note_use(record.caller, record.ended_at)
+            if record.key_name not in ("", record.caller):
+                self._buffer.note_use(record.key_name, record.ended_at)
         is_plain_read = record.method in ("GET", "HEAD") and record.status in (200, 307)
         if is_plain_read and not log.isEnabledFor(logging.DEBUG):
             return  # probes, scrapes and dashboards poll, and would bury the rest

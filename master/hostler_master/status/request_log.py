@@ -20,6 +20,8 @@ def log_record(record: RequestRecord) -> None:
         fields["error"], fields["error_message"] = record.error, record.message
     if record.caller:
         fields["caller"] = record.caller
+    if record.key_name not in ("", record.caller):
+        fields["key"] = record.key_name
     if record.prompt_tokens or record.completion_tokens:
         fields["prompt_tokens"], fields["completion_tokens"] = record.prompt_tokens, record.completion_tokens
         if record.tokens_are_estimated:

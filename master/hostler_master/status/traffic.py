@@ -85,7 +85,7 @@ def traffic_row(interval: Interval, caller: Caller) -> TrafficRow:
     seen = [
         counts
         for model, counts in interval.by_model.items()
-        if not caller.permissions.models or (model and caller.sees(model))
+        if not caller.models or (model and caller.sees(model))
     ]
     return TrafficRow(
         start=interval.start,

@@ -14,6 +14,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from hostler_common.config.settings import Config
 from hostler_common.config.store_key import cipher_for, ensure_store_key, read_store_key
+from hostler_master.store.revisions import next_revision_for_nodes
 
 _KEY_FILE, _TOKEN = "store.key", "cluster.token"
 _table = sql.table("hostler_data_keys", sql.column("key_id"), sql.column("wrapped_by"), sql.column("wrapped"))
@@ -32,7 +33,7 @@ class DataKeys:
         return self._tokens != self._config.cluster.token
 
     def cipher(self, connection: sql.Connection, *, to_write: bool) -> MultiFernet | None:
-        """Returns the cipher for declarations, or None if there is no key to read with.
+        """Returns the cipher, or None if there is no key to read with.
 
         It also stores any wrapped key that the database lacks.
 
@@ -56,6 +57,16 @@ class DataKeys:
                 connection.execute(_table.delete().where(_table.c.wrapped == row.wrapped))
         self._tokens = tokens
         return MultiFernet([Fernet(key) for _, key in sorted(self._keys.items())]) if self._keys else None
+
+    def ensure_cipher(self, connection: sql.Connection) -> MultiFernet:
+        """Returns the cipher, and makes the first key if there is none."""
+        if (cipher := self.cipher(connection, to_write=False)) is None:
+            next_revision_for_nodes(
+                connection, "declarations"
+            )  # They make the first key under this lock too.
+            cipher = self.cipher(connection, to_write=True)
+        assert cipher is not None
+        return cipher
 
     def _unwrap(self, row: sql.Row[tuple[str, str, str]], secrets: list[str]) -> str | None:
         """Returns the secret that opened it."""

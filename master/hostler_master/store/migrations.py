@@ -228,6 +228,42 @@ def create_responses(connection: sql.Connection) -> None:
     ).create(connection)
 
 
+def create_people(connection: sql.Connection) -> None:
+    tables = sql.MetaData()
+    sql.Table(
+        "hostler_people",
+        tables,
+        sql.Column("id", sql.Text, primary_key=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("name", "document")),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("check_due_at", sql.Double, index=True),
+    )
+    sql.Table(
+        "hostler_sign_ins",
+        tables,
+        sql.Column("id", sql.Text, primary_key=True),
+        sql.Column("person", sql.Text, nullable=False, index=True),
+        sql.Column("document", sql.Text, nullable=False),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("expires_at", sql.Double, nullable=False),
+    )
+    sql.Table(
+        "hostler_secrets",
+        tables,
+        *(sql.Column(name, sql.Text, primary_key=True) for name in ("owner", "name")),
+        sql.Column("value", sql.Text, nullable=False),
+        sql.Column("expires_at", sql.Double),
+    )
+    sql.Table(
+        "hostler_secret_owners",
+        tables,
+        sql.Column("owner", sql.Text, primary_key=True),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+    )
+    tables.create_all(connection, checkfirst=False)
+    connection.exec_driver_sql("INSERT INTO hostler_counters VALUES ('people', 0), ('secrets', 0)")
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
@@ -242,6 +278,7 @@ STEPS: Sequence[Step] = (
     create_affinities,
     add_history_counters,
     create_responses,
+    create_people,
 )
 
 

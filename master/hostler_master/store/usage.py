@@ -3,7 +3,7 @@
 Hours and days are counted from 1970, in UTC.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sql
 
-from hostler_common.patterns import Patterns, matches
 from hostler_master.store.revisions import last_revision, next_revision
 from hostler_master.store.upsert import insert_for, upsert
 
@@ -71,7 +70,7 @@ class UsageQuery:
     since: float
     key: str | None = None
     model: str | None = None
-    patterns: Patterns = ()  # only the models that match
+    sees: Callable[[str], bool] | None = None  # It picks the models, for a caller with patterns.
 
 
 Totals = dict[tuple[Any, ...], tuple[int, ...]]  # COUNTS, by the values of a query's `by`
@@ -120,9 +119,9 @@ def add_to_totals(
     conditions = [span]
     conditions += [_usage.c.key == query.key] if query.key else []
     conditions += [_usage.c.model == query.model] if query.model else []
-    if query.patterns:
+    if query.sees is not None:
         used = connection.execute(sql.select(_usage.c.model).where(span).distinct()).scalars()
-        conditions.append(_usage.c.model.in_([model for model in used if matches(query.patterns, model)]))
+        conditions.append(_usage.c.model.in_(list(filter(query.sees, used))))
     select = sql.select(*groups, *_sums()).where(*conditions).group_by(*groups)
     for row in connection.execute(select.limit(MAX_TOTALS + 1)):
         group, counts = row[: len(groups)], row[len(groups) :]

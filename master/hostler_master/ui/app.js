@@ -3,7 +3,8 @@
 // A view is a function from the visitor's rights to `{node, show(signal)}`. It is built once and keeps its
 // state while hidden. Whatever `show` starts must end when `signal` aborts.
 
-import { ApiError, SILENT, keyIn, storeKey, storedKey } from "./api.js";
+import { accountView, followLink } from "./account/view.js";
+import { ApiError, BASE, SILENT, change, keyIn, storeKey, storedKey } from "./api.js";
 import { cluster } from "./cluster.js";
 import { fleetView } from "./fleet/view.js";
 import { keysView } from "./keys/view.js";
@@ -20,9 +21,11 @@ import { explainLimits, rightsOf } from "./rights.js";
 
 const SILENCE_SECONDS = 3;
 const LAST_REFUSAL = "refusal";
+const AFTER_SIGN_IN = "after sign-in";
 const $ = (id) => document.getElementById(id);
 
 let isOpen = false;
+let hasSession = false;
 let lastHeard = null;
 
 function viewsFor(rights) {
@@ -33,24 +36,29 @@ function viewsFor(rights) {
     rights.watches && ["keys", "Keys and usage", keysView],
     ["playground", "Playground", playgroundView],
     !rights.watches && rights.hasUsage && ["usage", "Usage", keysView],
+    (rights.hasSession || (rights.usesTools && rights.servesTools)) && ["account", "Account", accountView],
   ].filter(Boolean);
 }
 
 function open(rights) {
   isOpen = true;
-  $("unlock").hidden = true;
+  hasSession = rights.hasSession;
+  $("unlock").hidden = $("sign-in").hidden = true;
+  if (sessionStorage.getItem(AFTER_SIGN_IN)) location.hash = sessionStorage.getItem(AFTER_SIGN_IN);
+  sessionStorage.removeItem(AFTER_SIGN_IN);
   showVisitor(rights);
   showViews(rights);
-  if (!rights.watches) notify("rights", explainLimits(rights));
+  if (!rights.watches && !hasSession) notify("rights", explainLimits(rights));
   keepCurrent(rights);
 }
 
 function showVisitor({ name, watches, steers }) {
   const [label, button] = $("visitor").children;
   setText(label, name ? `${name}${watches && !steers ? ", read-only" : ""}` : "");
-  setText(button, name ? "Lock" : "Use a key");
+  setText(button, hasSession ? "Sign out" : name ? "Lock" : "Use a key");
   button.onclick = () => {
-    if (name) lock("");
+    if (hasSession) signOut();
+    else if (name) lock("");
     else showUnlock($("unlock").hidden);
   };
   $("visitor").hidden = false;
@@ -65,6 +73,7 @@ function showViews(rights) {
   $("views").append(...views.map((view) => view.node));
   let shown;
   window.onhashchange = () => {
+    if (rights.name) followLink();
     const chosen = views.find((view) => view.tab.hash === location.hash) ?? views[0];
     for (const view of views) {
       view.node.hidden = view !== chosen;
@@ -82,7 +91,9 @@ function keepCurrent(rights) {
   const { signal } = new AbortController();
   // Where routes need no key, only this notices that a key has ended.
   const checkKey = async () => {
-    const isSame = JSON.stringify(await rightsOf()) === JSON.stringify(rights);
+    const now = await rightsOf();
+    if (hasSession && !now.hasSession) lock(now.sessionRefusal);
+    const isSame = JSON.stringify(now) === JSON.stringify(rights);
     warn("rights", isSame ? "" : "What this page may do has changed. Reload it.");
   };
   if (!rights.watches) return repeat(signal, 2, () => heeding(checkKey));
@@ -121,7 +132,31 @@ function setSilence(cause) {
 }
 
 function lockIfRefused(error) {
-  if (error.status === 401 && storedKey()) lock(error.message);
+  if (error.status === 401 && (storedKey() || hasSession)) lock(error.message);
+}
+
+async function signOut() {
+  try {
+    await change("DELETE", "me/session");
+    lock("");
+  } catch (error) {
+    lockIfRefused(error);
+    notify("sign out", `You are still signed in. ${error.message}`);
+  }
+}
+
+/** The page leaves for the provider, so it notes which view or link to come back to. */
+function offerSignIn({ signInUrl, publicUrl }) {
+  const [button, caution] = ["button", ".caution"].map((selector) => $("sign-in").querySelector(selector));
+  button.onclick = () => {
+    storeKey("");
+    sessionStorage.setItem(AFTER_SIGN_IN, location.hash);
+    location.assign(signInUrl);
+  };
+  if (!publicUrl && !signInUrl.startsWith(`${BASE.href}router/`)) {
+    setText(caution, `A proxy is in the way. An admin must set server.public_url to ${BASE.href} first.`);
+  }
+  $("sign-in").hidden = false;
 }
 
 /** By loading the page again, which leaves nothing of what the key could see. */
@@ -162,7 +197,8 @@ function start() {
       starting.abort();
       if (rights.name || rights.watches) open(rights);
       if (!isOpen || refusal) showUnlock(true);
-      setText(fault, refusal || rights.refusal);
+      if (!rights.name && rights.signInUrl) offerSignIn(rights);
+      setText(fault, refusal || rights.refusal || rights.sessionRefusal);
     }),
   );
 }

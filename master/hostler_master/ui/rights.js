@@ -9,6 +9,10 @@ export async function rightsOf(key) {
   const atAll = (right) => byKey(right) || visitor.keyless_rights.includes(right);
   return {
     name: visitor.name,
+    hasSession: visitor.has_session,
+    sessionRefusal: visitor.session_refusal,
+    signInUrl: visitor.sign_in_url,
+    publicUrl: visitor.public_url,
     granted: visitor.rights,
     watches: atAll("monitor"),
     // Even where anyone may, a page that was given a monitor key stays read-only.

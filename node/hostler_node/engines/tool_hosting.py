@@ -22,6 +22,7 @@ class ToolHosting:
             "includeTools": server.include_tools not in (None, ["*"]),
             "excludeTools": server.exclude_tools,
             "prefix": server.prefix,
+            "scope": server.is_personal,
         }
         return [key for key, is_used in used.items() if is_used]
 

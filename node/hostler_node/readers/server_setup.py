@@ -9,6 +9,7 @@ from hostler_common.config.credentials import PREFIXES
 from hostler_common.config.settings import Config
 from hostler_mcp.definition import EntryError, Finding, ServerConfig
 from hostler_mcp.entries import Servers
+from hostler_mcp.personal import FOLDER_MARK
 from hostler_mcp.secret_values import secrets_in_text
 from hostler_mcp.variables import Variables
 from hostler_node.engines.tool_hosting import USE_NODE, ToolHosting
@@ -25,6 +26,7 @@ def node_variables(config: Config) -> Variables:
         is_withheld=partial(_is_withheld, config),
         passed=config.mcp.pass_env,
         is_clients_file=False,
+        has_owners=True,
     )
 
 
@@ -69,7 +71,8 @@ def missing_programs(
     """`found` is a cache for one scan. A server is still tried, as its program may be on its way."""
     for server in servers:
         if server.transport == "stdio":
-            program = (server.command, server.cwd, server.env.get("PATH"))
+            cwd = None if (server.cwd or "").startswith(FOLDER_MARK) else server.cwd
+            program = (server.command, cwd, server.env.get("PATH"))
             if program not in found:
                 found[program] = program_fault(*program, folder)
             if fault := found[program]:

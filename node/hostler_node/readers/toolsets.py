@@ -6,7 +6,7 @@ from pathlib import Path
 from hostler_common.config.settings import Config
 from hostler_common.errors import ConfigError, Problem
 from hostler_mcp.client_file import ClientFile, parse_client_file, project_of
-from hostler_mcp.definition import Finding, Severity
+from hostler_mcp.definition import Finding, ServerConfig, Severity
 from hostler_mcp.redaction import Redactor
 from hostler_node.models.model import Model, ToolSpec
 from hostler_node.readers.server_setup import for_sandbox, node_secrets, node_variables
@@ -32,8 +32,14 @@ def parse_toolset(data: bytes, file: Path) -> Toolset:
     malformed = [finding for finding in servers.findings if finding.severity is Severity.MALFORMED]
     if malformed and not servers.usable:
         raise ConfigError(Problem(str(file), finding.key, finding.message) for finding in malformed)
-    said = {name: vars(replace(server, unused={}, place="")) for name, server in servers.usable.items()}
-    return Toolset(parsed, digest(said))
+    return Toolset(parsed, digest({name: _as_said(server) for name, server in servers.usable.items()}))
+
+
+def _as_said(server: ServerConfig) -> dict[str, object]:
+    """Stored ledgers hold digests that were made without the keys of personal servers."""
+    said = vars(replace(server, unused={}, place=""))
+    left_out = ["may_ask_for_oauth", *([] if server.is_personal else ["is_personal", "oauth"])]
+    return {key: value for key, value in said.items() if key not in left_out}
 
 
 def build_toolset(name: str, file: Path, source: Toolset, config: Config) -> Model:

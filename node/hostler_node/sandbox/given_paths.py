@@ -14,13 +14,23 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 
 def given_paths(
-    words: Iterable[str], env: Mapping[str, str], cwd: Path, model_files: Container[Path]
+    words: Iterable[str],
+    env: Mapping[str, str],
+    cwd: Path,
+    model_files: Container[Path],
+    *,
+    is_personal: bool = False,
 ) -> Iterator[tuple[Path, FileAccess]]:
-    """Yields each path in a command and its variables, with its access. `model_files` are only read."""
+    """Yields each path in a command and its variables, with its access. `model_files` are only read.
+
+    A personal server cannot write beside its script, where every owner's process would find the data.
+    """
     values = (value for name, value in env.items() if not _SEARCH_PATHS.fullmatch(name))
     for word in dict.fromkeys(part for text in (*words, *values) for part in _parts(text)):
         path = Path(os.path.normpath(cwd / os.path.expanduser(word)))
-        yield from [(path, FileAccess.READ)] if path in model_files else _access_to(path, "/" in word)
+        yield from (
+            [(path, FileAccess.READ)] if path in model_files else _access_to(path, "/" in word, is_personal)
+        )
 
 
 def _parts(text: str) -> list[str]:
@@ -33,7 +43,7 @@ def _parts(text: str) -> list[str]:
     return [re.sub("^/+", "/", part) for part in found if part and "\0" not in part and len(part) < 4096]
 
 
-def _access_to(path: Path, looks_like_path: bool) -> Iterator[tuple[Path, FileAccess]]:
+def _access_to(path: Path, looks_like_path: bool, is_personal: bool) -> Iterator[tuple[Path, FileAccess]]:
     if os.path.isdir(path):
         yield path, FileAccess.WRITE
         return
@@ -44,6 +54,8 @@ def _access_to(path: Path, looks_like_path: bool) -> Iterator[tuple[Path, FileAc
     if exists:
         is_program = path.suffix.lower() in _SCRIPTS or os.access(path, os.X_OK)
         yield path, FileAccess.READ if is_program or _is_system(path) else FileAccess.WRITE
+        if is_program and is_personal:
+            return
     # A file is made, replaced or journalled in its folder.
     folder = path.parent
     if (exists or looks_like_path) and folder not in (Path("/"), home()) and not _is_system(folder):

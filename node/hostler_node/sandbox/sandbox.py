@@ -15,7 +15,7 @@ from hostler_common.config.settings import Config
 from hostler_common.errors import BackendFailed
 from hostler_common.spec.engines import CACHE_FOLDERS, CACHE_VARIABLES
 from hostler_mcp.definition import ServerConfig
-from hostler_node.sandbox import child_folder, landlock, protected
+from hostler_node.sandbox import child_folder, landlock, person_folder, protected
 from hostler_node.sandbox.given_paths import given_paths
 from hostler_node.sandbox.hosted_server import RULES_VARIABLE
 from hostler_node.sandbox.landlock import FileAccess, Rule
@@ -89,6 +89,33 @@ class Sandbox:
             return Confinement(None, folder)
         routers = self._routers()
         return replace(self._confine_server(server, folder, routers), known_limits=self._limits_of(routers))
+
+    def for_personal_server(self, server: ServerConfig, folder: Path, own: Path) -> Confinement:
+        """Confines one owner's process, whose lasting folder is `own`. Raises BackendFailed.
+
+        It cannot write where other servers can by default, such as /tmp and the package caches. Many keep
+        their data there, which would then be every owner's.
+        """
+        if refuses_servers(self._config):
+            raise BackendFailed(CANNOT_CONFINE)
+        try:
+            env = person_folder.prepare(own)
+        except OSError as error:
+            raise BackendFailed(f"cannot make a folder in cluster.store_dir ({error.strerror})") from None
+        if not self._config.mcp.sandbox:
+            return Confinement(None, folder, env)
+        routers, cwd = self._routers(), self._config.models.config_dir / (server.cwd or "")
+        policy = self._new_policy(folder, routers)
+        for hidden in filter(os.path.exists, (*_engine_caches(self._config), home() / ".mcp-auth")):
+            policy.withhold(hidden, FileAccess.NONE)
+        policy.allow(Path("/dev"), FileAccess.WRITE)
+        for path, access in given_paths(
+            server.args, server.env, cwd, self.model_files.paths, is_personal=True
+        ):
+            policy.allow(path, access)
+        self._allow_program(policy, [server.command, *server.args], cwd)
+        policy.allow(own, FileAccess.WRITE, is_own=True)
+        return Confinement(policy.grants(), folder, env, self._limits_of(routers))
 
     def _confine_server(self, server: ServerConfig, folder: Path, routers: list[RouterFiles]) -> Confinement:
         policy = self._new_policy(folder, routers)

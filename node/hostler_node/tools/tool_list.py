@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 
 from hostler_common import exact_json
 from hostler_common.errors import BackendFailed, Blame, UnknownTool
-from hostler_common.patterns import Patterns, matches
+from hostler_common.patterns import EVERY_NAME, NameFilter
 from hostler_node.tools.aliases import alias
 from hostler_node.tools.client_context import ClientContext
 from hostler_node.tools.mirrored import HeaderArguments, check_mirrored, find_header_arguments
@@ -23,7 +24,7 @@ class ToolCall(NamedTuple):
     name: str
     arguments: msgspec.Raw
     headers: Mapping[str, str] | None  # None if the client is not expected to repeat arguments in them
-    patterns: Patterns = ()  # of the caller's key
+    patterns: NameFilter = EVERY_NAME
     context: ClientContext = ClientContext()
 
 
@@ -37,7 +38,7 @@ class ToolList:
         self.errors: dict[str, str] = {}  # by tool, for those left out
         self.clash = ""
         self._header_arguments: dict[str, HeaderArguments] = {}
-        self._views: dict[Patterns, ToolList] = {}  # The one that was used last is last.
+        self._views: dict[NameFilter, ToolList] = {}  # The one that was used last is last.
         tools = {}
         for server, listed in sources.items():
             for position, tool in enumerate(listed):
@@ -52,13 +53,13 @@ class ToolList:
                 self.owners[name] = server
         self.tools: dict[str, Tool] = dict(sorted(tools.items()))
 
-    def visible_to(self, patterns: Patterns) -> "ToolList":
+    def visible_to(self, patterns: NameFilter) -> "ToolList":
         """Returns the list as if it had no other tools, so that not even a ranking or a clash shows them."""
         if not patterns:
             return self
         view = self._views.pop(patterns, None) or ToolList(
             {
-                server: [tool for tool in listed if not _fault(tool) and matches(patterns, tool["name"])]
+                server: [tool for tool in listed if not _fault(tool) and patterns.allows(tool["name"])]
                 for server, listed in self.sources.items()
             }
         )
@@ -101,6 +102,23 @@ class ToolList:
     @cached_property
     def _legacy(self) -> bytes:
         return exact_json.encode(list(map(for_legacy, self.tools.values())))
+
+
+_lists_in_use: WeakValueDictionary[object, ToolList] = WeakValueDictionary()
+
+
+def list_of(sources: Mapping[str, Iterable[Any]]) -> ToolList:
+    """Returns a list of these tools. Owners whose tools are equal share one, and so its ranking index."""
+    key = hash(
+        tuple(
+            (server, *(str(tool.get("name")) for tool in listed if isinstance(tool, dict)))
+            for server, listed in sources.items()
+        )
+    )
+    known = _lists_in_use.get(key)
+    if known is None or known.sources != sources:
+        known = _lists_in_use[key] = ToolList(sources)
+    return known
 
 
 def for_legacy(tool: Tool) -> Tool:

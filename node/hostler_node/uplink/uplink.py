@@ -146,6 +146,8 @@ class Uplink:
                 raise LinkDown(message.refusal)
             if message.HasField("desired_state"):
                 self._node.apply(message.desired_state)
+            elif message.HasField("removed_owners"):
+                self._node.remove_owners(message.removed_owners.owners)
             elif message.probe:
                 self._changed.set()
 

@@ -75,6 +75,7 @@ class MasterExchange(Exchange):
             quote=error.quote,
             phase=error.phase,
             blame=error.blame,
+            lacks=error.lacks,
         )
         self._mux.fail(self.stream, failure, self._trailer_to_send())
 

@@ -1,12 +1,17 @@
 """What the bodies of the admin routes have in common."""
 
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Annotated, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, WithJsonSchema
 
-from hostler_common.config.values import parse_duration
+from hostler_common.config.validation import problems_from
+from hostler_common.config.values import CommaList, parse_duration
+from hostler_common.errors import BadRequest
 
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 
 MAX_DURATION_DAYS = 36_500
 
@@ -35,16 +40,19 @@ def seconds_in(value: object) -> float:
     return seconds
 
 
-def _items(value: object) -> object:
-    parts = [value] if isinstance(value, str) else value
-    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
-        return value
-    return list(dict.fromkeys(item.strip() for part in parts for item in part.split(",") if item.strip()))
+def checked(shape: type[M], values: Mapping[str, object]) -> M:
+    """Validates what a route has put together from a body. Raises BadRequest."""
+    try:
+        return shape.model_validate(values)
+    except ValidationError as error:
+        raise BadRequest("; ".join(map(str, problems_from(error, "")))) from None
+
+
+def moment(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(int(seconds), UTC) if seconds else None
 
 
 AS_TEXT = WithJsonSchema({"type": "string", "examples": ["90d"]})
 Duration = Annotated[float, PlainValidator(seconds_in), AS_TEXT]
 Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
-CommaList = BeforeValidator(_items)  # ["a", "b"], "a,b" and ["a, b"] are the same
 CursorList = Annotated[list[Annotated[str, Field(max_length=32)]], Field(max_length=16), CommaList]
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

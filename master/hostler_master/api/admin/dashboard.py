@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import Forbidden
+from hostler_common.errors import Forbidden, Unauthorized
+from hostler_master.accounts.accounts import Accounts
 from hostler_master.accounts.caller import ANONYMOUS
-from hostler_master.accounts.keyring import Keyring
 from hostler_master.api.admin.bodies import Body, CursorList
 from hostler_master.api.admin.keys import Keys
 from hostler_master.api.admin.models import Admin
 from hostler_master.http.access import KEY_RIGHTS, Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
+from hostler_master.http.site import LOGIN_PATH, SESSION_COOKIE, site_of
 from hostler_master.status.cluster_status import ClusterStatus
 from hostler_master.status.feed import Feed
 from hostler_master.status.reporter import Reporter
@@ -28,6 +29,10 @@ _PREFIX = "/router/v1/dashboard"
 class Visitor(BaseModel):
     name: str | None  # of its key
     is_named: bool
+    has_session: bool
+    session_refusal: str  # It says why the session in the browser's cookie has ended.
+    sign_in_url: str | None
+    public_url: str | None
     has_patterns: bool
     rights: list[str]
     keyless_rights: list[str]
@@ -41,7 +46,7 @@ class Since(Body):
 @dataclass
 class DashboardRoutes:
     config: Config
-    keyring: Keyring
+    accounts: Accounts
     status: ClusterStatus
     reporter: Reporter
     feed: Feed
@@ -63,9 +68,21 @@ class DashboardRoutes:
             (admin, Right.ADMIN_KEY),
         ]
 
-    async def visitor(self, caller: CallerOf) -> Visitor:
+    async def visitor(self, caller: CallerOf, request: Request) -> Visitor:
         """Returns what the page may offer this caller."""
+        headers, session_refusal = dict(request.headers.raw), ""
+        site = site_of(self.config, headers)
+        if caller is ANONYMOUS and self.config.auth.oidc and (secret := site.cookie(headers, SESSION_COOKIE)):
+            await self.accounts.catch_up()  # Another master may have just begun the session.
+            try:
+                caller = self.accounts.keyring.identify_session(secret.encode(), time.time())
+            except (Unauthorized, Forbidden) as error:
+                session_refusal = str(error)
         return Visitor(
+            has_session=caller.is_person and caller.key_name == caller.name,
+            session_refusal=session_refusal,
+            sign_in_url=site.url + LOGIN_PATH if self.config.auth.oidc else None,
+            public_url=self.config.server.public_url,
             name=None if caller is ANONYMOUS else caller.name,
             is_named=caller.is_named,
             has_patterns=caller.has_patterns,
@@ -99,7 +116,7 @@ class DashboardRoutes:
         return await self.key_routes.list_keys()
 
     def _keyless_rights(self) -> list[str]:
-        keyless = keyless_rights(self.config, self.keyring)
+        keyless = keyless_rights(self.config, self.accounts.keyring)
         return list(dict.fromkeys(name for right, name in KEY_RIGHTS.items() if right in keyless))
 
 

@@ -11,9 +11,10 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from hostler_common.config.settings import Ranking
+from hostler_common.config.values import AnyCase
 from hostler_common.errors import BadRequest, NotFound, StoreError, Unavailable
 from hostler_master.api.admin.auditing import audited
-from hostler_master.api.admin.bodies import AnyCase, Body, Done, Duration, Listing, Name
+from hostler_master.api.admin.bodies import Body, Done, Duration, Listing, Name
 from hostler_master.fleet.registry import Registry
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.learning.learning import Learning

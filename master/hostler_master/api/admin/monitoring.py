@@ -14,9 +14,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import Forbidden
+from hostler_common.config.values import AnyCase, CommaList
+from hostler_common.errors import Forbidden, NotFound
 from hostler_master.accounts.accounts import Accounts
-from hostler_master.api.admin.bodies import AnyCase, Body, CommaList, CursorList, Duration, Listing, Name
+from hostler_master.accounts.groups import listed_groups
+from hostler_master.accounts.usage_by_group import regrouped
+from hostler_master.api.admin.bodies import Body, CursorList, Duration, Listing, Name
 from hostler_master.http.access import Right, keyless_rights
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.routing.ledger_cache import LedgerCache
@@ -30,7 +33,7 @@ from hostler_master.store.usage import COUNTS, DAY, HOUR, Totals, UsageQuery
 
 MAX_REQUESTS_LISTED = 1000
 
-Group = Annotated[Literal["key", "model", "hour", "day"], AnyCase]
+Group = Annotated[Literal["key", "group", "model", "hour", "day"], AnyCase]
 
 
 class ReplicaList(Listing[ReplicaRow]):
@@ -67,13 +70,15 @@ class UsageFilter(Body):
     by: Annotated[list[Group], CommaList] = Field(default=["key", "model"])
     since: Duration = Field(default=7 * DAY, description="It reaches back to the start of that hour")
     key: Name = ""
+    group: Name = Field(default="", description="Only the people in this group of auth.oidc")
     model: Name = ""
 
 
 class UsageTotals(BaseModel):
-    """One row of usage. Of the first four fields, it has those in `by`."""
+    """One row of usage. Of the first five fields, it has those in `by`."""
 
     key: str | None = None
+    group: str | None = Field(default=None, description="It is empty for keys that are no person's")
     model: str | None = None
     hour: datetime | None = None
     day: datetime | None = None
@@ -143,9 +148,25 @@ class Monitoring:
                 raise Forbidden(f"the key of {caller.name} lacks the right `monitor`, so it sees only itself")
             key = caller.name
         by = list(dict.fromkeys(wanted.by))
-        query = UsageQuery(by, time.time() - wanted.since, key, wanted.model, caller.permissions.models)
+        sees = caller.sees if caller.models else None
+        needs_groups = "group" in by or bool(wanted.group)
+        groups = await self._groups_by_account(wanted.group) if needs_groups else {}
+        stored_by = (
+            list(dict.fromkeys(["key", *(each for each in by if each != "group")])) if needs_groups else by
+        )
+        query = UsageQuery(stored_by, time.time() - wanted.since, key, wanted.model, sees)
         totals = await self.accounts.usage.summarize(query, caller.name)
+        if needs_groups:
+            totals = await asyncio.to_thread(regrouped, totals, stored_by, by, groups, wanted.group)
         return Response(await asyncio.to_thread(_usage_json, by, totals), media_type="application/json")
+
+    async def _groups_by_account(self, asked_for: str) -> dict[str, list[str]]:
+        oidc = self.config.auth.oidc
+        if asked_for and (oidc is None or asked_for not in oidc.groups):
+            raise NotFound("auth.oidc lists no group of that name, in which case counts")
+        await self.accounts.catch_up()
+        known = self.accounts.keyring.directory.people.values()
+        return {person.account: listed_groups(oidc, person.groups) for person in known} if oidc else {}
 
 
 async def _listing(rows: Iterator[BaseModel], **beside: object) -> Response:

@@ -111,7 +111,7 @@ class InferenceRoutes:
             fields = await in_thread_if_large(
                 partial(api.read_request, route, body, infer.content_type), len(body)
             )
-        if http.caller.permissions.models and (fields.models or fields.fallbacks):
+        if http.caller.models and (fields.models or fields.fallbacks):
             raise BadRequest(
                 "this key is held to some models, so a request names one; remove `models` and `fallbacks`"
             )

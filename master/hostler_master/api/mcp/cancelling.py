@@ -21,7 +21,7 @@ WAIT_SECONDS = 5
 
 def cancel_id(http: HttpRequest, request_id: str | int) -> bytes:
     """Digests all that a request and its cancellation have in common, to tell it from other clients'."""
-    sender = http.caller.owner, http.headers.get(b"user-agent"), http.scope["query_string"]
+    sender = http.caller.owner, http.headers.get(b"user-agent"), http.path, http.scope["query_string"]
     return hashlib.blake2b(msgspec.json.encode([*sender, request_id]), digest_size=16).digest()
 
 

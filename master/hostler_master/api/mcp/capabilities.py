@@ -7,7 +7,6 @@ import msgspec
 
 from hostler_common.apis.mcp import ASK_CAPABILITIES, CAPABILITIES
 from hostler_common.errors import RequestError
-from hostler_common.patterns import restricts
 from hostler_common.rpc import route_pb2
 from hostler_master.accounts.caller import Caller
 from hostler_master.http.request import HttpRequest
@@ -21,12 +20,12 @@ WAIT_SECONDS = 5  # the Python client gives a handshake 10 s
 TOOLS_ONLY = ("tools",)
 
 
-def serves_only_tools(caller: Caller) -> bool:
-    """Returns whether the key has tool patterns.
+def serves_only_tools(caller: Caller, public_id: str) -> bool:
+    """Returns whether patterns hide any of a model's tools from the caller.
 
-    Such a key gets nothing but tools, as a resource may hold what a hidden tool would give.
+    Such a caller gets nothing but tools, as a resource may hold what a hidden tool would give.
     """
-    return restricts(caller.permissions.tools)
+    return caller.tools_on(public_id).hides_any
 
 
 async def capabilities_of(
@@ -34,7 +33,7 @@ async def capabilities_of(
 ) -> Sequence[str]:
     """Returns a model's MCP capabilities. If no node has started its servers, its tool home does."""
     entry, pool = await resolver.resolve(model, http.caller, tools=True)
-    if serves_only_tools(http.caller):
+    if serves_only_tools(http.caller, entry.ids[0]):
         return TOOLS_ONLY
     home = None if affinity else pool.replicas.get(homes.node_of(entry))
     for replica in pool.replicas.values() if home is None else [home]:

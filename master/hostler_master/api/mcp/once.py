@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from hostler_common.apis import mcp
 from hostler_common.errors import StoreError, Unavailable
 from hostler_master.accounts.idempotency import Idempotency
 from hostler_master.api.mcp.envelope import CallParams, RpcMessage
@@ -22,9 +23,8 @@ async def call_once(
 ) -> Outcome:
     """A repeat may have another JSON-RPC id or progress token, so those are no part of the request."""
     params = msgspec.structs.astuple(msgspec.json.decode(message.params, type=CallParams))
-    claim = await claim_for(
-        http, [http.scope["query_string"], *(memoryview(each) for each in params)], position
-    )
+    target = http.scope["raw_path"].removeprefix(mcp.PATH.encode()) + http.scope["query_string"]
+    claim = await claim_for(http, [target, *(memoryview(each) for each in params)], position)
     http.outlives_client = True  # A client whose connection is cut comes back for the outcome.
     try:
         await once.begin(claim)

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from hostler_common import __version__
 from hostler_common.apis.mcp import METHODS
-from hostler_common.errors import BackendFailed, Phase, RpcError, UnknownTool
+from hostler_common.errors import BackendFailed, Phase, RpcError, SetupNeeded, UnknownTool
 from hostler_common.exact_json import first_byte
 from hostler_master.api.mcp.envelope import LEGACY, MODERN, RpcMessage, decode_members, is_object
 
@@ -89,6 +89,14 @@ def method_result(message: RpcMessage, body: bytes) -> bytes:
         return _answer(message, _modern(result, "input_required"))
     hints = _CACHE_HINTS if METHODS[message.method].has_cache_hints else {}
     return _answer(message, _modern({**result, **hints}) if message.modern else result)
+
+
+def setup_result(message: RpcMessage, text: str) -> bytes:
+    """Says what a person must set up. For a call it is a tool's error, which every client shows."""
+    if message.method == "tools/call":
+        return call_result(message, _encode({"content": [{"type": "text", "text": text}], "isError": True}))
+    error = RpcError(SetupNeeded.status, text).as_object()
+    return _encode({"jsonrpc": "2.0", "id": message.id, "error": error})
 
 
 def relayed_error(message: RpcMessage, body: bytes) -> tuple[int, bytes]:

@@ -11,7 +11,7 @@ import msgspec
 from hostler_common.apis import mcp
 from hostler_common.apis.base import NDJSON
 from hostler_common.apis.mcp import METHODS, NULL_ID
-from hostler_common.config.settings import Limits
+from hostler_common.config.settings import Config
 from hostler_common.errors import (
     BackendFailed,
     BadRequest,
@@ -20,18 +20,22 @@ from hostler_common.errors import (
     QueueFull,
     RequestError,
     RpcError,
+    SetupNeeded,
 )
 from hostler_common.rpc import route_pb2
-from hostler_common.rpc.operations import tool_client
+from hostler_common.rpc.operations import set_tool_filter, tool_client
 from hostler_common.rpc.selection import SEARCH_TOOL, Feedback, Selection
 from hostler_master.accounts.accounts import Accounts
 from hostler_master.api.mcp import cancelling, envelope, progress, results
 from hostler_master.api.mcp.capabilities import capabilities_of, serves_only_tools
 from hostler_master.api.mcp.envelope import Envelope, RpcMessage
 from hostler_master.api.mcp.once import call_once
+from hostler_master.api.mcp.personal import send_as_owner
 from hostler_master.http import idempotency_key
 from hostler_master.http.request import HttpRequest
+from hostler_master.http.site import site_of
 from hostler_master.learning.learning import Learning
+from hostler_master.oauth.credentials import Credentials
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.job import Job
@@ -57,7 +61,7 @@ class _Target:
 
 
 def _target(http: HttpRequest) -> _Target:
-    target = _Target()
+    target = _Target(mcp.model_in(http.path))
     for name, value in http.query():
         if name == "always_visible":
             target.always_visible += [part.strip() for part in value.split(",") if part.strip()]
@@ -93,13 +97,17 @@ def _note_tool(http: HttpRequest, message: RpcMessage) -> None:
 
 @dataclass
 class ToolRoutes:
-    limits: Limits
+    config: Config
     accounts: Accounts
     aliases: Aliases
     resolver: Resolver
     homes: ToolHomes
     dispatcher: Dispatcher
     learning: Learning
+    credentials: Credentials
+
+    def __post_init__(self) -> None:
+        self.limits = self.config.limits
 
     @property
     def _deadline(self) -> float:
@@ -111,7 +119,7 @@ class ToolRoutes:
     async def mcp(self, http: HttpRequest) -> None:
         target = _target(http)
         if not target.model:
-            raise BadRequest(f"name a model in the URL: {mcp.PATH}?model=ID")
+            raise BadRequest(f"name a model in the URL: {mcp.PATH}/ID or {mcp.PATH}?model=ID")
         decoded = await http.parse(await self._read(http), envelope.decode, envelope.bound_values)
         http.watch(self._deadline)
         if not isinstance(decoded, list):
@@ -161,7 +169,7 @@ class ToolRoutes:
         if message is None or message.method not in _FORWARDED_METHODS:
             return await self._answer_here(http, target, message)
         job = self._job(http, target, message)
-        if message.method in METHODS and serves_only_tools(http.caller):
+        if message.method in METHODS and serves_only_tools(http.caller, self.aliases.own_id(target.model)):
             await self.resolver.resolve(target.model, http.caller, tools=True)
             raise envelope.unknown_method(message.method, message.modern)
         if not position and message.progress_token is not None:
@@ -172,6 +180,10 @@ class ToolRoutes:
             forward = partial(call_once, self.accounts.idempotency, http, message, position, forward)
         try:
             error_kind, result = await forward()
+        except SetupNeeded as error:
+            _note_tool(http, message)
+            http.record.error, http.record.message = error.code, message_of(error)
+            return 200, results.setup_result(message, error.for_caller)
         except BaseException:
             _note_tool(http, message)
             raise
@@ -242,13 +254,15 @@ class ToolRoutes:
 
     async def _forward(self, http: HttpRequest, job: Job, progress_token: object = None) -> tuple[str, bytes]:
         """Returns the kind of JSON-RPC error that the outcome is, if any, and its body."""
-        tool_client(job.request).tool_patterns.extend(job.caller.permissions.tools)
+        set_tool_filter(job.request, job.caller.tools_on(self.aliases.own_id(job.model)))
         record, is_call = job.record, job.operation == "call_tool"
         limit = self.limits.control_bytes
         with self.accounts.admit(job.caller, spends_tokens=False):
             earlier_jobs, may_have_run = record.jobs, True
             try:
-                node_request, reply = await self.dispatcher.send(job)
+                node_request, reply = await send_as_owner(
+                    self.dispatcher, self.credentials, job, lambda: site_of(self.config, http.headers).url
+                )
                 with node_request:
                     if tool_client(job.request).wants_progress and reply.content_type == NDJSON:
                         error_kind, result = await progress.relay_progress(

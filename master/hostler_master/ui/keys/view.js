@@ -1,13 +1,14 @@
 // Keys, and what they have used. A key that cannot monitor sees only its own usage.
 
 import { change, get } from "../api.js";
-import { action, agrees, formOpener, setEnabled } from "../parts/controls.js";
+import { changing } from "../parts/changing.js";
+import { button, formOpener, setEnabled } from "../parts/controls.js";
 import { cell, element, setBadge, setText, table } from "../parts/dom.js";
 import { count, dateAndTime, joined, plural } from "../parts/format.js";
 import { finder, keyedList } from "../parts/list.js";
-import { dismiss, notify } from "../parts/notices.js";
 import { repeat } from "../parts/repeat.js";
-import { newKeyForm, issuedKey } from "./new-key.js";
+import { editKeyDialog, issuedKey, newKeyForm } from "./new-key.js";
+import { peopleList } from "./people.js";
 import { usagePanel } from "./usage.js";
 
 const POLL_SECONDS = 10;
@@ -33,30 +34,39 @@ const SEARCH = {
 export function keysView(rights) {
   const usage = usagePanel(rights);
   const list = rights.inspects ? keyList(rights) : null;
+  const people = rights.administers && rights.signInUrl ? peopleList() : null;
   const hint = "The list of keys needs an admin key, or a monitor key without patterns.";
   return {
-    node: element("section.live", list?.node ?? (rights.watches && element("p.empty", hint)), usage.node),
+    node: element(
+      "section.live",
+      people?.node,
+      list?.node ?? (rights.watches && element("p.empty", hint)),
+      usage.node,
+    ),
     show(signal) {
+      people?.show(signal);
       list?.show(signal);
       usage.show(signal);
     },
   };
 }
 
-function keyList(rights) {
+/** With `isOwn`, these are the keys of the person who is signed in, who may make and revoke them. */
+export function keyList(rights, isOwn = false) {
+  const [route, mayChange] = isOwn ? ["me/keys", true] : ["keys", rights.administers];
   let keys = [];
   let readSoon = () => {};
   const [heading, empty, fault] = [element("h2.grow", "Keys"), element("p.empty"), element("p.error")];
   const issued = element("div.stack");
-  const rows = table("Keys", rights.administers ? { ...COLUMNS, Actions: "actions single" } : COLUMNS);
+  const rows = table("Keys", mayChange ? { ...COLUMNS, Actions: isOwn ? "actions single" : "actions" } : COLUMNS);
   const showRows = keyedList(
     rows,
     (key) => `${key.built_in}/${key.name}`,
-    (key) => keyRow(key, rights, () => readSoon()),
+    (key) => keyRow(key, rights, mayChange && route, () => readSoon()),
   );
   const search = finder(SEARCH, draw);
 
-  const adding = newKeyForm((key) => {
+  const adding = newKeyForm(isOwn && rights.granted, (key) => {
     addButton.toggle(false);
     const panel = issuedKey(key, () => addButton.focus());
     issued.prepend(panel);
@@ -69,45 +79,43 @@ function keyList(rights) {
     const found = search.find(keys);
     setText(heading, plural(keys.length, "key"));
     const first = `Nobody has a key of their own yet. ${rights.administers ? "Press “New key”" : "Ask an admin"} to make one.`;
-    if (!found.length) setText(empty, "No key matches. Clear the filter to see them all.");
+    if (isOwn && !keys.length) setText(empty, "You have no key yet. Press “New key” to make one.");
+    else if (!found.length) setText(empty, "No key matches. Clear the filter to see them all.");
     else setText(empty, keys.every((key) => key.built_in) ? first : "");
     rows.hidden = !found.length;
     showRows(search.slice(found));
   }
 
   async function read() {
-    const reply = await get("dashboard/keys").catch((error) => error);
+    const reply = await get(isOwn ? route : "dashboard/keys").catch((error) => error);
     setText(fault, reply.status ? reply.message : "");
     keys = reply.data ?? keys;
     if (reply.data) draw();
   }
 
   rows.hidden = true;
-  const toolbar = element("div.row.toolbar", heading, search.nodes, rights.administers && addButton);
+  const toolbar = element("div.row.toolbar", heading, search.nodes, mayChange && addButton);
   return {
-    node: element("div.part", toolbar, rights.administers && adding, issued, fault, rows, empty),
+    node: element("div.part", toolbar, mayChange && adding, issued, fault, rows, empty),
     show: (signal) => (readSoon = repeat(signal, POLL_SECONDS, read)),
   };
 }
 
-function keyRow({ name, built_in: isBuiltIn }, rights, onChange) {
+/** `route` is where it can be changed, if it can. */
+function keyRow({ name, built_in: isBuiltIn }, rights, route, onChange) {
+  let current;
+  const edit = route === "keys" && button("Edit", () => editKeyDialog(current, onChange));
+  if (edit) edit.ariaLabel = `Edit ${name}`;
   const [grant, badge] = [element("p.quiet"), element("span")];
   const [tokens, used, expires] = [
     cell("Tokens today", "td.number"),
     cell("Last used", "td.date"),
     cell("Expires", "td.date"),
   ];
-  const revoke = action("Revoke", async () => {
-    const own = name === rights.name ? " This page is using it." : "";
-    if (!(await agrees(`Revoke the key of ${name}? It stops working at once, for good.${own}`, "Revoke")))
-      return;
-    dismiss(`key ${name}`);
-    await change("DELETE", `keys/${encodeURIComponent(name)}`).catch((error) =>
-      notify(`key ${name}`, `Could not revoke ${name}. ${error.message}`),
-    );
-    onChange();
-  });
-  revoke.ariaLabel = `Revoke ${name}`;
+  const own = name === rights.name ? " This page is using it." : "";
+  const question = `Revoke the key of ${name}? It stops working at once, for good.${own}`;
+  const end = () => change("DELETE", `${route}/${encodeURIComponent(name)}`);
+  const revoke = changing("Revoke", name, end, onChange, question);
   const cells = [
     element("td.name", element("strong", name), grant),
     element("td.state", badge),
@@ -118,9 +126,10 @@ function keyRow({ name, built_in: isBuiltIn }, rights, onChange) {
   return {
     node: element(
       "tbody",
-      element("tr", cells, rights.administers && element("td.actions.single", !isBuiltIn && revoke)),
+      element("tr", cells, route && element(edit ? "td.actions" : "td.actions.single", !isBuiltIn && [edit, revoke])),
     ),
     update(key) {
+      current = key;
       setText(
         grant,
         joined(
@@ -135,7 +144,7 @@ function keyRow({ name, built_in: isBuiltIn }, rights, onChange) {
       setText(tokens, count(key.tokens_today));
       setText(used, key.last_used_at ? dateAndTime(key.last_used_at) : "never");
       setText(expires, key.expires_at ? dateAndTime(key.expires_at) : "never");
-      setEnabled(revoke, key.state !== "revoked");
+      for (const each of [edit, revoke]) if (each) setEnabled(each, key.state !== "revoked");
     },
   };
 }

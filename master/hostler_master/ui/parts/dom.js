@@ -20,8 +20,8 @@ export function setText(node, text) {
   if (node.textContent !== wanted) node.textContent = wanted;
 }
 
-const WELL = ["up", "ready", "active", "answered"];
-const ILL = ["down", "broken", "unresponsive", "failed", "not placed"];
+const WELL = ["up", "ready", "active", "answered", "set", "connected"];
+const ILL = ["down", "broken", "unresponsive", "failed", "not placed", "removed"];
 const PASSING = ["downloading", "loading", "stopping", "drained", "resting", "waiting", "running"];
 
 export function setBadge(node, text, tone = toneOf(text)) {

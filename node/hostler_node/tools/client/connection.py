@@ -6,10 +6,19 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from http.cookiejar import CookieJar
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hostler_common.config.settings import Limits
-from hostler_common.errors import BackendFailed, Phase, QueueFull, RequestError, RpcError, Unavailable
+from hostler_common.errors import (
+    BackendFailed,
+    Phase,
+    QueueFull,
+    RequestError,
+    RpcError,
+    StaleModel,
+    Unavailable,
+)
 from hostler_common.tasks import Tasks
 from hostler_mcp.errors import Answered, ConnectionLost, HttpFailure, NotReceived, NotRunning, ServerError
 from hostler_mcp.handshake import connect
@@ -20,12 +29,14 @@ from hostler_mcp.session import McpSession, Shortcut
 from hostler_mcp.supervisor import Supervisor
 from hostler_node.models.model import Model
 from hostler_node.sandbox.monitor import RESTART_REASON
+from hostler_node.sandbox.sandbox import Confinement
 from hostler_node.system.output import Output
 from hostler_node.system.pacing import LoopShare
 from hostler_node.system.processes import Launcher, withheld_hint
 from hostler_node.system.silence import TICK_SECONDS
 from hostler_node.tools.client.links import RecentLinks
 from hostler_node.tools.client.liveness import Health, Liveness
+from hostler_node.tools.client.oauth_probe import offers_oauth
 from hostler_node.tools.client.owner_sessions import OwnerSessions
 from hostler_node.tools.client.stdio import PlainStdio, stdio_streams
 from hostler_node.tools.client_context import ClientContext
@@ -61,6 +72,8 @@ class ServerConnection(Supervisor):
         self.name = name
         self.links = RecentLinks()
         self.is_outdated = False  # Its sandbox is out of date, so NodeHost must replace it.
+        self.asks_for_oauth = False  # It has just shown that, so each owner must connect for themselves.
+        self._access_token = ""
         self.output = Output(model.redactor, self._on_output)
         self._label = f"{model.name}: MCP server {name}"
         self._launcher = launcher
@@ -118,18 +131,44 @@ class ServerConnection(Supervisor):
         try:
             return await self.send(partial(self._send_as, owner, work, size))
         except ServerError as error:
+            if await self._shows_oauth(error):
+                self._on_change()
+                raise StaleModel(f"{self._label} asks for OAuth; send the request again") from error
             raise self._refusal(error) from error
+
+    async def _connect(self) -> None:
+        try:
+            await super()._connect()
+        except ServerError as error:
+            await self._shows_oauth(error)
+            raise
+
+    async def _shows_oauth(self, error: ServerError) -> bool:
+        definition = self.definition
+        if definition.may_ask_for_oauth and isinstance(error, HttpFailure) and error.asks_for_credentials:
+            self.asks_for_oauth = self.asks_for_oauth or await offers_oauth(definition.url, error)
+            return self.asks_for_oauth
+        return False
+
+    @property
+    def _may_quote_requests(self) -> bool:
+        return self.output.is_private
+
+    def _session_of(self, owner: str, session: McpSession) -> AbstractAsyncContextManager[McpSession]:
+        """Returns the session for an owner's request. From now on, the server's output may quote that."""
+        self.output.is_private = True
+        return self._owner_sessions.use(owner) if self.definition.url else nullcontext(session)
+
+    def _confine(self, temporary: Path) -> Confinement:
+        return self._launcher.sandbox.for_server(self.definition, temporary)
 
     async def _send_as(
         self, owner: str, work: Callable[[McpSession], Awaitable[T]], size: int, session: McpSession
     ) -> T:
         if not self._liveness.has_room_for(size, owner):
             raise QueueFull(f"{self._label} has yet to read the calls before this one; retry shortly")
-        self.output.is_private = True
         with self._liveness.request(size, owner, is_call=True):
-            async with (
-                self._owner_sessions.use(owner) if self.definition.url else nullcontext(session) as used
-            ):
+            async with self._session_of(owner, session) as used:
                 return await work(used)
 
     async def _list_tools(self, session: McpSession) -> list[Any]:
@@ -156,7 +195,7 @@ class ServerConnection(Supervisor):
 
     def _public_text(self, error: ServerError) -> str:
         """Describes an error for status and the log, without words that may repeat a request."""
-        if not self.output.is_private or isinstance(error, NotReceived | ConnectionLost):
+        if not self._may_quote_requests or isinstance(error, NotReceived | ConnectionLost):
             return str(error)
         if isinstance(error, HttpFailure):
             return str(HttpFailure(error.status))
@@ -170,7 +209,8 @@ class ServerConnection(Supervisor):
             self._note_running()
 
     def _warn(self, text: str) -> None:
-        log.warning("%s: %s", self._label, text)
+        if not self.asks_for_oauth:
+            log.warning("%s: %s", self._label, text)
 
     def _start_hint(self) -> str:
         return withheld_hint(self.definition.env) if self.tools is None and not self.definition.url else ""
@@ -186,7 +226,14 @@ class ServerConnection(Supervisor):
         self._shortcut = pipe = PlainStdio()
         limit = self._limits.control_bytes
         return stdio_streams(
-            self.definition, self._launcher, self.output, limit, self._ended, pipe, self._outdate
+            self.definition,
+            self._launcher,
+            self._confine,
+            self.output,
+            limit,
+            self._ended,
+            pipe,
+            self._outdate,
         )
 
     def _outdate(self) -> None:
@@ -201,7 +248,15 @@ class ServerConnection(Supervisor):
             self._http_share.spend(LINE_SECONDS * lines)
             await asyncio.sleep(self._http_share.delay())
 
-        return http_streams(self.definition, transport, self._limits.control_bytes, on_end, pace, cookies)
+        return http_streams(
+            self.definition,
+            transport,
+            self._limits.control_bytes,
+            on_end,
+            pace,
+            cookies,
+            lambda: self._access_token,
+        )
 
     def _connect_for_owner(
         self, cookies: CookieJar, on_end: Callable[[str], None]

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -23,6 +24,7 @@ from hostler_mcp.errors import ConnectionLost
 from hostler_mcp.http import Streams, too_large
 from hostler_mcp.session import translated
 from hostler_node.sandbox.child_folder import ChildFolder
+from hostler_node.sandbox.sandbox import Confinement
 from hostler_node.system import keeper
 from hostler_node.system.output import Output
 from hostler_node.system.pacing import LoopShare
@@ -98,13 +100,14 @@ class PlainStdio:
 async def stdio_streams(
     definition: ServerConfig,
     launcher: Launcher,
+    confine: Callable[[Path], Confinement],
     output: Output,
     limit: int,
     ended: asyncio.Future[str],
     shortcut: PlainStdio,
     on_outdated: Callable[[], None],
 ) -> AsyncIterator[Streams]:
-    """Starts a server, and yields the SDK's streams to it.
+    """Starts a server, and yields the SDK's streams to it. `confine` takes its temporary folder.
 
     The SDK's own stdio client reads lines of any length, and would own the process in our place.
     """
@@ -167,7 +170,7 @@ async def stdio_streams(
         folder, tasks = await asyncio.to_thread(ChildFolder), Tasks()
         stack.push_async_callback(folder.remove)
         await folder.make()
-        confinement = await asyncio.to_thread(launcher.sandbox.for_server, definition, folder.path)
+        confinement = await asyncio.to_thread(confine, folder.path)
         child = await launcher.start(
             command,
             definition.env,

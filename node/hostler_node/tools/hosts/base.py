@@ -1,17 +1,21 @@
 """The seam between the two programs that can run a model's MCP servers: its backend, or the node."""
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from hostler_common.errors import DeadlineExceeded, Phase
-from hostler_common.rpc.route_pb2 import Trailer
-from hostler_mcp.definition import Finding, Severity
+from hostler_common.rpc.route_pb2 import OAuthServer, PersonalServer, Trailer
+from hostler_mcp.definition import Finding, ServerConfig, Severity
+from hostler_mcp.personal import secret_names
 from hostler_node.models.model import Model
 from hostler_node.tools.tool_list import ToolCall, ToolList
 from hostler_node.wire.results import ToolResult
 
+if TYPE_CHECKING:
+    from hostler_node.tools.client.connection import ServerConnection
 
-class ToolHost(Protocol):
+
+class ToolSource(Protocol):
     """Serves the tools of one file's servers. It notes in `trailer` what a request waited for, and ran."""
 
     async def tool_list(self, trailer: Trailer) -> ToolList: ...
@@ -23,6 +27,34 @@ class ToolHost(Protocol):
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         """Checks the call against the tool list, then runs it at most once."""
 
+    def errors(self) -> dict[str, str]:
+        """Returns what is wrong, by server or tool."""
+
+
+@runtime_checkable
+class NodeSource(ToolSource, Protocol):
+    """A source whose servers the node runs itself."""
+
+    @property
+    def connections(self) -> "Mapping[str, ServerConnection]": ...
+
+    @property
+    def personal(self) -> Mapping[str, ServerConfig]:
+        """The file's servers that run once for each owner."""
+
+    @property
+    def is_started(self) -> bool: ...
+
+    def begin_starting(self) -> None: ...
+
+    async def start(self, trailer: Trailer) -> None: ...
+
+    def left_out(self) -> dict[str, str]: ...
+
+
+class ToolHost(ToolSource, Protocol):
+    """A source that belongs to its file, and follows its edits."""
+
     def adopt(self, model: Model) -> bool:
         """Carries on with a new revision of its model, or returns False if that needs a new host."""
 
@@ -30,12 +62,14 @@ class ToolHost(Protocol):
     def runs_servers(self) -> bool:
         """Whether it has started servers of its own, whose state would end with it."""
 
-    def errors(self) -> dict[str, str]:
-        """Returns what is wrong, by server or tool."""
-
     def output(self) -> list[str]: ...
 
     async def close(self) -> None: ...
+
+
+def describe_personal(server: ServerConfig) -> PersonalServer:
+    oauth = OAuthServer(url=server.url, **server.oauth._asdict()) if server.oauth else None
+    return PersonalServer(name=server.name, secrets=secret_names(server), oauth=oauth)
 
 
 def tool_timed_out(name: str, seconds: float) -> DeadlineExceeded:

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hostler_common.apis.mcp import CAPABILITIES
+from hostler_common.apis.mcp import CAPABILITIES, METHODS
 from hostler_common.config.settings import Limits
 from hostler_common.errors import BackendFailed, Blame, Phase, Unavailable, UnknownTool
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes
 from hostler_node.tools.catalog.catalog import Catalog
-from hostler_node.tools.hosts.base import ToolHost
+from hostler_node.tools.client_context import ClientContext
+from hostler_node.tools.hosts.base import NodeSource, ToolSource
 from hostler_node.tools.hosts.node_host import NodeHost
-from hostler_node.tools.tool_list import Tool, ToolCall, ToolList
+from hostler_node.tools.tool_list import Tool, ToolCall, ToolList, list_of
 from hostler_node.wire.results import ToolResult
 
 if TYPE_CHECKING:
@@ -29,17 +30,17 @@ class ModelTools:
     def __init__(
         self,
         name: str,
-        hosts: Mapping[str, ToolHost],
+        hosts: Mapping[str, ToolSource],
         missing: Mapping[str, str],
         limits: Limits,
         changes: Changes,
         on_change: Callable[[], None],
     ) -> None:
         """`hosts` has the model's own under "", and then each toolset's. `changes` follows them all."""
-        self._name = name
+        self.name = name
         self.hosts = hosts
-        self._missing = missing  # why, for each toolset that this node lacks
-        self._node_hosts = {label: host for label, host in hosts.items() if isinstance(host, NodeHost)}
+        self.missing = missing  # why, for each toolset that this node lacks
+        self._node_hosts = {label: host for label, host in hosts.items() if isinstance(host, NodeSource)}
         self._limits = limits
         self._changes = changes
         self._merged: tuple[list[ToolList | None], ToolList] = [], ToolList({})
@@ -49,7 +50,9 @@ class ModelTools:
 
     @property
     def capabilities(self) -> list[str]:
-        """The MCP capabilities of its started servers. One that is still starting counts as having all."""
+        """The MCP capabilities of its started servers. One that is starting or personal has them all."""
+        if self.has_personal_servers:
+            return list(CAPABILITIES)
         if not all(host.is_started for host in self._node_hosts.values()):
             return []
         servers = self._connections().values()
@@ -58,6 +61,24 @@ class ModelTools:
             for name in CAPABILITIES
             if name == "tools" or any(name in server.capabilities or server.is_starting for server in servers)
         ]
+
+    @property
+    def has_personal_servers(self) -> bool:
+        return any(host.personal for host in self._node_hosts.values())
+
+    def hosts_with_personal_servers(self) -> dict[str, NodeHost]:
+        return {
+            label: host for label, host in self.hosts.items() if isinstance(host, NodeHost) and host.personal
+        }
+
+    async def await_first_start(self, trailer: Trailer) -> None:
+        for host in self._node_hosts.values():
+            host.begin_starting()
+        for host in self._node_hosts.values():
+            await host.start(trailer)
+
+    def require_accepted_tokens(self) -> None:
+        """Raises SetupNeeded if a server has refused the owner's token, which the master may yet refresh."""
 
     async def start(self, trailer: Trailer) -> None:
         """Starts the servers that the node hosts, and waits for each one's first try."""
@@ -81,10 +102,7 @@ class ModelTools:
         return self._known_tools()
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
-        for node_host in self._node_hosts.values():
-            node_host.begin_starting()
-        for node_host in self._node_hosts.values():
-            await node_host.start(trailer)
+        """`await_first_start` must have returned."""
         host = self._host_of(call.name)
         if host is None and len(self.hosts) == 1 and not self._node_hosts:
             # A backend checks for itself, and loads nothing for a call that cannot work.
@@ -98,7 +116,14 @@ class ModelTools:
             self._known_tools().visible_to(call.patterns).require_usable()
         return await host.call(call, trailer)
 
-    async def await_offer(self, capability: str) -> None:
+    async def answer(
+        self, method: str, body: bytes, context: ClientContext, *, modern: bool
+    ) -> dict[str, Any]:
+        """Answers one of METHODS."""
+        await self._await_offer(METHODS[method].capability)
+        return await self.catalog.answer(method, body, context, modern=modern)
+
+    async def _await_offer(self, capability: str) -> None:
         """Waits until a server has the capability or all have started, so that a slow start gives no empty
         listing.
         """
@@ -114,7 +139,7 @@ class ModelTools:
 
     def subjects(self) -> dict[str, ToolList]:
         """Returns the known tools, by the toolset or model whose file names their servers."""
-        lists = {label or self._name: host.known_tools for label, host in self.hosts.items()}
+        lists = {label or self.name: host.known_tools for label, host in self.hosts.items()}
         return {subject: tools for subject, tools in lists.items() if tools and tools.tools}
 
     def errors(self) -> dict[str, str]:
@@ -126,9 +151,6 @@ class ModelTools:
         if is_between_hosts and (clash := self._known_tools().clash):
             errors["listing"] = clash
         return errors
-
-    def output(self) -> list[str]:
-        return [line for host in self.hosts.values() for line in host.output()]
 
     async def _await_any_server(self) -> None:
         """Waits until some server has tools.
@@ -144,10 +166,10 @@ class ModelTools:
             return
         if starting := self._starting():
             raise Unavailable(
-                f"the MCP servers of {self._name} are still starting ({', '.join(starting)}); "
-                f"retry, or wait for them with `hostler load {self._name}`"
+                f"the MCP servers of {self.name} are still starting ({', '.join(starting)}); "
+                f"retry, or wait for them with `hostler load {self.name}`"
             )
-        errors = dict(self._missing)
+        errors = dict(self.missing)
         for label, host in self._node_hosts.items():
             errors |= {
                 _labelled(label, name): error for name, error in (host.left_out() | host.errors()).items()
@@ -155,7 +177,7 @@ class ModelTools:
         if errors:
             causes = "; ".join(f"{name}: {error}" for name, error in errors.items())
             raise BackendFailed(
-                f"none of the MCP servers of {self._name} is running: {causes}",
+                f"none of the MCP servers of {self.name} is running: {causes}",
                 phase=Phase.LOADING,
                 blame=Blame.MODEL,
             )
@@ -163,7 +185,7 @@ class ModelTools:
     def _starting(self) -> list[str]:
         return [label for label, server in self._connections().items() if server.is_starting]
 
-    def _host_of(self, tool: str) -> ToolHost | None:
+    def _host_of(self, tool: str) -> ToolSource | None:
         for host in self.hosts.values():
             if host.known_tools is not None and tool in host.known_tools.tools:
                 return host
@@ -183,11 +205,11 @@ class ModelTools:
                 for label, tools in filled.items()
                 for server, listed in tools.sources.items()
             }
-            self._merged = lists, filled.popitem()[1] if len(filled) == 1 else ToolList(sources)
+            self._merged = lists, filled.popitem()[1] if len(filled) == 1 else list_of(sources)
         return self._merged[1]
 
 
-def _connections_of(hosts: Mapping[str, NodeHost]) -> "dict[str, ServerConnection]":
+def _connections_of(hosts: Mapping[str, NodeSource]) -> "dict[str, ServerConnection]":
     return {
         _labelled(label, name): connection
         for label, host in hosts.items()

@@ -4,8 +4,8 @@ import asyncio
 import importlib
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hostler_common import exact_json
@@ -13,12 +13,12 @@ from hostler_common.config.settings import Limits
 from hostler_common.errors import Unavailable
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes, Tasks
-from hostler_mcp.definition import ServerConfig, Severity
+from hostler_mcp.definition import OAuthClient, ServerConfig, Severity
 from hostler_mcp.npx import NpxStarts
 from hostler_node.models.model import Model, backend_hosts_tools
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.base import errors_by_place, tool_list_errors, tool_timed_out
-from hostler_node.tools.tool_list import ToolCall, ToolList
+from hostler_node.tools.tool_list import Tool, ToolCall, ToolList
 from hostler_node.wire.results import ToolResult, relayed_result, text_result
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class _Server:
 
 
 class NodeHost:
-    """Owns a connection to each of the servers in one file, which is a model's or a toolset's.
+    """Owns a connection to each of the shared servers in one file, which is a model's or a toolset's.
 
     An edit replaces only the servers that must be started differently, and so does an outdated sandbox.
     Each of those takes no new call, and stops once its running calls have ended.
@@ -51,7 +51,7 @@ class NodeHost:
         limits: Limits,
         on_change: Callable[[], None],
     ) -> None:
-        self._model = model
+        self.model = model
         self._launcher = launcher
         self._npx_starts = npx_starts
         self._limits = limits
@@ -62,7 +62,10 @@ class NodeHost:
         self._connection_class: type[ServerConnection] | None = None  # known from first use on
         self._first_start: asyncio.Task[None] | None = None
         self._unmatched: dict[str, str] = {}
+        self._oauth_urls: set[str] = set()  # These servers have shown that they ask for OAuth.
         self.known_tools = ToolList({})
+        self.personal: Mapping[str, ServerConfig] = {}  # It is replaced, and never changed.
+        self._find_personal()
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         """Waits until every server has had its first try, so that the list is whole."""
@@ -74,35 +77,32 @@ class NodeHost:
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         self.known_tools.check(call)
-        tool = self.known_tools.tools[call.name]
-        if isinstance(tool.get("execution"), dict) and tool["execution"].get("taskSupport") == "required":
-            return _cannot_be_called(call.name, "it runs only as a task, which needs a session")
         connection = self._servers[self.known_tools.owners[call.name]].connection
-        definition = connection.definition
-        params = {"name": call.name.removeprefix(definition.prefix), "arguments": call.arguments}
-        trailer.tool = call.name
-        try:
-            async with asyncio.timeout(self._limits.tool_timeout):
-                result = await connection.request(
-                    "tools/call",
-                    params,
-                    call.context,
-                    size=len(call.arguments),
-                    input_schema=tool["inputSchema"],
-                )
-        except TimeoutError:
-            raise tool_timed_out(call.name, self._limits.tool_timeout) from None
-        if reason := call.context.prepare_result(result):
-            return _cannot_be_called(call.name, reason)
-        return relayed_result(exact_json.encode(result), connection.output.redactor)
+        return await call_tool(connection, self.known_tools.tools[call.name], call, trailer, self._limits)
 
     def adopt(self, model: Model) -> bool:
         if backend_hosts_tools(model):
             return False
-        self._model = model
+        if model is not self.model:
+            self.model = model
+            self._find_personal()
         if self._connection_class is not None:
             self._match_definitions(self._connection_class)
         return True
+
+    def note_oauth(self, url: str) -> None:
+        """Makes a server personal, as it has asked for OAuth."""
+        if url not in self._oauth_urls and self._connection_class is not None:
+            self._oauth_urls.add(url)
+            self._find_personal()
+            self._match_definitions(self._connection_class)
+
+    @property
+    def has_untried_urls(self) -> bool:
+        return not self.is_started and any(
+            each.may_ask_for_oauth and name not in self.personal
+            for name, each in self.model.tools.servers.items()
+        )
 
     @property
     def runs_servers(self) -> bool:
@@ -111,7 +111,7 @@ class NodeHost:
     @property
     def is_started(self) -> bool:
         """Whether each server has had its first try."""
-        return not self._model.tools.servers or (self._connection_class is not None and self._all_tried())
+        return not self.model.tools.servers or (self._connection_class is not None and self._all_tried())
 
     @property
     def connections(self) -> "dict[str, ServerConnection]":
@@ -124,7 +124,7 @@ class NodeHost:
 
     def left_out(self) -> dict[str, str]:
         """Returns why each server that its file keeps from running is left out."""
-        return errors_by_place(f for f in self._model.tools.findings if f.severity is not Severity.WARNING)
+        return errors_by_place(f for f in self.model.tools.findings if f.severity is not Severity.WARNING)
 
     def output(self) -> list[str]:
         return [
@@ -137,7 +137,7 @@ class NodeHost:
         await self._tasks.close()
 
     def begin_starting(self) -> None:
-        if self._first_start is None and self._model.tools.servers:
+        if self._first_start is None and self.model.tools.servers:
             self._first_start = self._tasks.spawn(self._start())
 
     async def start(self, trailer: Trailer) -> None:
@@ -162,9 +162,20 @@ class NodeHost:
         self._match_definitions(module.ServerConnection)
         await self._changes.wait_until(self._all_tried)  # so that a clash of names shows before any call
 
+    def _find_personal(self) -> None:
+        servers = {
+            name: replace(each, is_personal=True, oauth=OAuthClient(), may_ask_for_oauth=False)
+            if each.may_ask_for_oauth and each.url in self._oauth_urls
+            else each
+            for name, each in self.model.tools.servers.items()
+        }
+        self.personal = {name: each for name, each in sorted(servers.items()) if each.is_personal}
+
     def _match_definitions(self, connection_class: "type[ServerConnection]") -> None:
-        model, replaced, self._servers = self._model, self._servers, {}
+        model, replaced, self._servers = self.model, self._servers, {}
         for name, definition in sorted(model.tools.servers.items()):
+            if name in self.personal:
+                continue
             old = replaced.get(name)
             if old is not None and old.can_run(definition):
                 old.connection.definition = definition
@@ -194,6 +205,9 @@ class NodeHost:
         return all(server.connection.is_tried for server in self._servers.values())
 
     def _follow_servers(self) -> None:
+        for connection in self.connections.values():
+            if connection.asks_for_oauth:
+                self.note_oauth(connection.definition.url)
         if self._connection_class and any(each.is_outdated for each in self.connections.values()):
             self._match_definitions(self._connection_class)
         else:
@@ -208,7 +222,7 @@ class NodeHost:
             if not definition.changes_tools:  # as most do not, and then the lists compare by identity
                 sources[name] = tools
                 continue
-            sources[name] = _as_offered(tools, definition)
+            sources[name] = as_offered(tools, definition)
             if unmatched := ", ".join(definition.unmatched_filters(filter(None, map(_name, tools)))):
                 remedy = "use the server's own names, in which case counts"
                 self._unmatched[f"{name} filters"] = f"it has no tool named {unmatched}; {remedy}"
@@ -218,12 +232,31 @@ class NodeHost:
         self._on_change()
 
 
+async def call_tool(
+    connection: "ServerConnection", tool: Tool, call: ToolCall, trailer: Trailer, limits: Limits
+) -> ToolResult:
+    if isinstance(tool.get("execution"), dict) and tool["execution"].get("taskSupport") == "required":
+        return _cannot_be_called(call.name, "it runs only as a task, which needs a session")
+    params = {"name": call.name.removeprefix(connection.definition.prefix), "arguments": call.arguments}
+    trailer.tool = call.name
+    try:
+        async with asyncio.timeout(limits.tool_timeout):
+            result = await connection.request(
+                "tools/call", params, call.context, size=len(call.arguments), input_schema=tool["inputSchema"]
+            )
+    except TimeoutError:
+        raise tool_timed_out(call.name, limits.tool_timeout) from None
+    if reason := call.context.prepare_result(result):
+        return _cannot_be_called(call.name, reason)
+    return relayed_result(exact_json.encode(result), connection.output.redactor)
+
+
 def _name(tool: Any) -> str:
     name = tool.get("name") if isinstance(tool, dict) else None
     return name if isinstance(name, str) and name.strip() else ""
 
 
-def _as_offered(tools: list[Any], definition: ServerConfig) -> list[Any]:
+def as_offered(tools: list[Any], definition: ServerConfig) -> list[Any]:
     """Applies a server's filters and prefix. A tool without a name is kept, for the tool list to report."""
     return [
         {**tool, "name": definition.prefix + _name(tool)} if definition.prefix and _name(tool) else tool

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from hostler_common.config.settings import Config
 from hostler_common.errors import StaleModel
+from hostler_common.rpc.route_pb2 import PersonalServer
 from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.npx import NpxStarts
 from hostler_node.models.model import Model, backend_hosts_tools
@@ -13,7 +14,7 @@ from hostler_node.models.scan import missing_toolsets
 from hostler_node.scheduling.runner import Runner
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.backend_host import BackendHost
-from hostler_node.tools.hosts.base import ToolHost, errors_by_place
+from hostler_node.tools.hosts.base import ToolHost, ToolSource, describe_personal, errors_by_place
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.node_host import NodeHost
 
@@ -32,18 +33,32 @@ class ToolHosts:
         self._hosts: dict[str, ToolHost] = {}
         self._models: Mapping[str, Model] = {}
         self._tools: dict[str, ModelTools] = {}
-        self._users: Counter[ToolHost] = Counter()
+        self._users: Counter[ToolSource] = Counter()
         self._uses = Changes()
-        self._changes = Changes()
+        self.changes = Changes()
         self._closing = Tasks()
+        self.listeners: list[Callable[[], None]] = []  # They are called after each change of the files.
 
     def get(self, name: str) -> ModelTools | None:
         return self._tools.get(name)
 
     def runs_servers(self, name: str) -> bool:
         """Returns whether a model or one of its toolsets has servers running."""
-        tools = self._tools.get(name)
-        return tools is not None and any(host.runs_servers for host in tools.hosts.values())
+        return any(host.runs_servers for host in self._hosts_of(name))
+
+    def output(self, name: str) -> list[str]:
+        """Returns the last lines of a model's shared servers."""
+        return [line for host in self._hosts_of(name) for line in host.output()]
+
+    def personal_servers(self, name: str) -> list[PersonalServer]:
+        hosts = (host for host in self._hosts_of(name) if isinstance(host, NodeHost))
+        return [describe_personal(server) for host in hosts for server in host.personal.values()]
+
+    def has_untried_urls(self, name: str) -> bool:
+        return any(isinstance(host, NodeHost) and host.has_untried_urls for host in self._hosts_of(name))
+
+    def is_current(self, host: NodeHost) -> bool:
+        return self._hosts.get(host.model.name) is host
 
     @contextmanager
     def use(self, name: str) -> Iterator[ModelTools]:
@@ -72,6 +87,8 @@ class ToolHosts:
         self._models = models
         for host in left.values():
             self._closing.spawn(self._close_when_unused(host))
+        for listener in self.listeners:
+            listener()
 
     async def list_after_each_load(self) -> None:
         """Caches a backend's tools after each load, so that a later listing loads nothing."""
@@ -84,6 +101,10 @@ class ToolHosts:
         self.follow({})
         await self._closing.join()
 
+    def _hosts_of(self, name: str) -> list[ToolHost]:
+        tools = self._tools.get(name)
+        return [self._hosts[label or name] for label in tools.hosts] if tools else []
+
     def _tools_of(self, model: Model, models: Mapping[str, Model]) -> ModelTools:
         """Returns a model's tools, which keep their object and its index while the files are unchanged."""
         files = (model.name, *model.tools.toolsets)
@@ -94,7 +115,7 @@ class ToolHosts:
             if name in self._hosts and models[name].tools.toolset_digest:
                 hosts[name] = self._hosts[name]
         missing = errors_by_place(missing_toolsets(model, models))
-        return ModelTools(model.name, hosts, missing, self._config.limits, self._changes, self._announce)
+        return ModelTools(model.name, hosts, missing, self._config.limits, self.changes, self._announce)
 
     def _new_host(self, model: Model) -> ToolHost:
         if backend_hosts_tools(model):
@@ -102,7 +123,7 @@ class ToolHosts:
         return NodeHost(model, self._launcher, self._npx_starts, self._config.limits, self._on_change)
 
     def _on_change(self) -> None:
-        self._changes.notify()
+        self.changes.notify()
         self._announce()
 
     async def _close_when_unused(self, host: ToolHost) -> None:
