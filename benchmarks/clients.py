@@ -109,7 +109,10 @@ def tool_listing(path, size):
 def headers(role):
     accepted = "application/json, text/event-stream"
     mcp = {"Accept": accepted, "MCP-Protocol-Version": "2025-11-25"}
-    return {"Content-Type": "application/json", "Accept-Encoding": "identity", **mcp, **bearer(role)}
+    credential = bearer(role)
+    if role.startswith("hostler-session-"):
+        credential = {"Cookie": f"hostler_session={role}", "Sec-Fetch-Site": "same-origin"}
+    return {"Content-Type": "application/json", "Accept-Encoding": "identity", **mcp, **credential}
 
 
 def session(url, *, closes=False):

@@ -12,7 +12,7 @@ from hostler_master.accounts.directory import UNCHECKED_SECONDS, Directory
 from hostler_master.accounts.person_changes import Identity, new_person
 from hostler_master.oauth.client_documents import is_public
 from hostler_node.tools.personal import folders
-from hostler_node.tools.personal.slots import Slot, Slots
+from hostler_node.tools.personal.slots import GRACE_SECONDS, Slot, Slots
 
 OIDC = "auth:\n  oidc:\n    issuer: https://id.example.com/\n    client_id: 0123\n"
 
@@ -114,7 +114,7 @@ def test_only_addresses_on_the_internet_are_public():
 
 
 def test_slots_go_in_order_and_only_an_idle_server_that_has_started_gives_way():
-    slots, admitted = Slots(lambda: 2), []
+    slots, admitted = Slots(lambda: 2, lambda: 100), []
 
     def add(used_at):
         slots.add(slot := Slot(lambda: admitted.append(used_at), lambda: None, used_at, users=1))
@@ -130,6 +130,18 @@ def test_slots_go_in_order_and_only_an_idle_server_that_has_started_gives_way():
     assert admitted == [0, 1]  # The first still counts, until its process has ended.
     slots.remove(first)
     assert admitted == [0, 1, 2]
+
+
+def test_a_server_that_was_just_used_keeps_its_place_for_the_next_call():
+    now = 0
+    slots = Slots(lambda: 1, lambda: now)
+    slots.add(used := Slot(lambda: None, lambda: None, used_at=0, is_starting=False))
+    slots.add(Slot(lambda: None, lambda: None, used_at=0, users=1))
+    slots.stop_idle(600)
+    assert not used.is_stopping
+    now = GRACE_SECONDS
+    slots.stop_idle(600)
+    assert used.is_stopping
 
 
 def test_a_removed_owners_folder_is_kept_for_its_days_and_no_other_is_touched(tmp_path):

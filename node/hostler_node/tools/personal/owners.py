@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_SESSIONS = 1000  # These are with HTTP servers, which take no process.
 MAX_REMEMBERED = 1000  # Past this many owners, those with nothing running are forgotten.
-SWEEP_SECONDS = 5
+SWEEP_SECONDS = 1
 DELETE_SECONDS = 3600
 
 
@@ -45,8 +45,8 @@ class Owners:
         self._hosts = hosts
         self._owners: dict[str, _Owner] = {}  # The one that was used last is last.
         self._removed: set[str] = set()
-        self._processes = Slots(lambda: config.limits.max_personal_servers)
-        self._sessions = Slots(lambda: MAX_SESSIONS)
+        self._processes = Slots(lambda: config.limits.max_personal_servers, time.monotonic)
+        self._sessions = Slots(lambda: MAX_SESSIONS, time.monotonic)
         self._tasks = Tasks()
         hosts.listeners.append(self._follow_files)
 
@@ -80,7 +80,7 @@ class Owners:
         while True:
             await asyncio.sleep(min(SWEEP_SECONDS, limits.personal_idle_timeout / 4))
             for slots in (self._processes, self._sessions):
-                slots.stop_idle(time.monotonic() - limits.personal_idle_timeout)
+                slots.stop_idle(limits.personal_idle_timeout)
             for name in list(self._owners)[:-MAX_REMEMBERED]:
                 owner = self._owners[name]
                 if not (owner.requests or any(host.is_running for host in owner.hosts.values())):

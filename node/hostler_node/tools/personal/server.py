@@ -280,6 +280,8 @@ class PersonalServer:
 
     def _follow(self, run: _Run) -> None:
         connection, is_current = run.connection, run is self._run
+        if run.slot.is_starting:  # Whoever stopped waiting for the start will be back.
+            run.slot.used_at = time.monotonic()
         run.slot.is_starting = connection.is_starting
         if connection.asks_for_oauth:
             self._on_oauth()

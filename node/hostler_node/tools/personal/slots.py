@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# A listing is followed by a call, and a call by the next. Under load, each would otherwise need a new start.
+GRACE_SECONDS = 2
+
 
 @dataclass(eq=False)
 class Slot:
@@ -25,8 +28,9 @@ class Slot:
 class Slots:
     """Servers start in the order asked for. To make room, the one that has been idle longest stops."""
 
-    def __init__(self, limit: Callable[[], int]) -> None:
+    def __init__(self, limit: Callable[[], int], clock: Callable[[], float]) -> None:
         self._limit = limit
+        self._clock = clock
         self._running: dict[Slot, None] = {}
         self._waiting: dict[Slot, None] = {}
 
@@ -50,10 +54,10 @@ class Slots:
     def is_waiting(self, slot: Slot) -> bool:
         return slot in self._waiting
 
-    def stop_idle(self, used_before: float) -> None:
-        for slot in self._idle():
-            if slot.used_at < used_before:
-                slot.stop()
+    def stop_idle(self, seconds: float) -> None:
+        """Is called every so often, which also makes room once a server's grace is over."""
+        for slot in self._idle_for(seconds):
+            slot.stop()
         self._review()
 
     def _review(self) -> None:
@@ -64,8 +68,14 @@ class Slots:
             slot.on_admitted()
         if (surplus := len(self._waiting) + len(self._running) - limit) > 0:
             surplus -= sum(slot.is_stopping for slot in self._running)
-            for slot in sorted(self._idle(), key=lambda each: each.used_at)[: max(surplus, 0)]:
+            idle = sorted(self._idle_for(GRACE_SECONDS), key=lambda each: each.used_at)
+            for slot in idle[: max(surplus, 0)]:
                 slot.stop()
 
-    def _idle(self) -> list[Slot]:
-        return [slot for slot in self._running if not (slot.users or slot.is_starting or slot.is_stopping)]
+    def _idle_for(self, seconds: float) -> list[Slot]:
+        used_by = self._clock() - seconds
+        return [
+            slot
+            for slot in self._running
+            if slot.used_at <= used_by and not (slot.users or slot.is_starting or slot.is_stopping)
+        ]
