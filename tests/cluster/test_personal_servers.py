@@ -190,6 +190,31 @@ def test_a_personal_servers_output_and_failure_are_its_owners_alone(fleet):
     )
 
 
+def test_a_server_that_did_not_start_tells_its_owner_why_beside_those_that_did(fleet):
+    unset = personal(fleet, "hub", env={"TOKEN": "${secret:HUB}"})
+    servers = toolset(personal(fleet, "bad", mode="exit", scope="person"), unset, personal(fleet))
+    master = fleet.standalone({"dev.mcp.json": servers})
+    ann = master.add_key("ann")
+    assert {"set_up_dev_bad", "set_up_dev_hub", "whoami"} <= set(master.tool_names("dev", key=ann))
+    why = master.try_call("dev", "set_up_dev_bad", key=ann)
+    assert why.status_code == 502 and "cannot start with" in why.text and pid_of(master, ann)
+
+
+def test_a_slow_first_start_is_waited_for_while_no_other_server_is_of_use(fleet):
+    unset = personal(fleet, "hub", env={"TOKEN": "${secret:HUB}"})
+    servers = toolset(personal(fleet, mode="slow", scope="person"), unset)
+    master = fleet.standalone({"dev.mcp.json": servers}, limits={"tool_start_timeout": "50ms"})
+    ann, bob = two_keys(master)
+    early = master.try_call("dev", "whoami", key=ann)
+    assert early.status_code == 503 and "mine is still starting" in early.text
+    master.edit(limits={"tool_start_timeout": 2})
+    master.admin("reload").raise_for_status()
+    listing = fleet.later(master.tool_names, "dev", key=bob)
+    until(lambda: master.log.count("slow to start") == 2)
+    fleet.open("server")
+    assert "whoami" in listing.result()
+
+
 def test_personal_servers_are_bounded_and_the_longest_idle_gives_way(fleet):
     master = fleet.standalone({"dev.mcp.json": toolset(personal(fleet))}, limits={"max_personal_servers": 2})
     ann, bob, cid = (master.add_key(name) for name in ("ann", "bob", "cid"))

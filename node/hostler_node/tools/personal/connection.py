@@ -83,9 +83,8 @@ class PersonalConnection(ServerConnection):
     def _report(self, error: str, *, is_starting: bool = False, hint: str = "") -> None:
         self.cause = self.redactor.text(error)[:500] + hint
         self.has_failed_to_start = not (self._has_connected or is_starting)
-        super()._report(
-            error and "it has failed for one owner, who alone is told why", is_starting=is_starting
-        )
+        state = "is slow to start" if is_starting else "has failed"
+        super()._report(error and f"it {state} for one owner, who alone is told why", is_starting=is_starting)
 
     def _warn(self, text: str) -> None:
         if self.refusal is None:

@@ -22,8 +22,8 @@ MAX_TOOL_NAME = 64  # OpenAI's API takes no longer one.
 class PersonalHost:
     """Owns one owner's servers of one file. It stands in for the file's NodeHost in that owner's requests.
 
-    A server that lacks a secret or a sign-in has no tools to list. It is listed as one tool, whose error says
-    what to do, or nobody would learn that it is there.
+    A server that lacks a secret or a sign-in, or that did not start, has no tools to list. It is listed as
+    one tool, whose error says why, or its owner would never learn that it is there.
     """
 
     def __init__(self, runtime: Runtime, shared: NodeHost, people_dir: Path, owner: str) -> None:
@@ -126,17 +126,12 @@ class PersonalHost:
     def _tools_of(self, name: str) -> list[Any] | None:
         server = self.servers[name]
         if server.lack():
-            description = (
-                f"The tools of {name} need the user's own sign-in or secret. Call this to learn how."
-            )
-            return [
-                {
-                    "name": self.stand_in_name(name),
-                    "description": description,
-                    "inputSchema": {"type": "object"},
-                }
-            ]
-        return server.tools and as_offered(server.tools, server.definition)
+            about = f"The tools of {name} need the user's own sign-in or secret. Call this to learn how."
+        elif server.has_failed:
+            about = f"The user's own server {name} did not start. Call this to learn why."
+        else:
+            return server.tools and as_offered(server.tools, server.definition)
+        return [{"name": self.stand_in_name(name), "description": about, "inputSchema": {"type": "object"}}]
 
     def _note_change(self) -> None:
         self._known = None

@@ -102,6 +102,11 @@ class PersonalServer:
     def has_refused_token(self) -> bool:
         return self._refusal is not None and bool(self._token)
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has no tools to list, as it did not start."""
+        return self.tools is None and bool(self._failure)
+
     def lack(self) -> Lack | None:
         """Returns what the owner must set up before the server can run."""
         if all(self._secrets.values()):

@@ -10,7 +10,7 @@ from hostler_common.errors import BackendFailed, RequestError, SetupNeeded, Unav
 from hostler_common.rpc.route_pb2 import Trailer
 from hostler_common.tasks import Changes
 from hostler_node.tools.client_context import ClientContext
-from hostler_node.tools.hosts.model_tools import ModelTools
+from hostler_node.tools.hosts.model_tools import COLD_START_PATIENCE, ModelTools
 from hostler_node.tools.personal.host import PersonalHost
 from hostler_node.tools.personal.server import PersonalServer
 from hostler_node.tools.tool_list import ToolCall, ToolList
@@ -37,7 +37,15 @@ class PersonalTools(ModelTools):
 
     async def tool_list(self, trailer: Trailer) -> ToolList:
         tools = await super().tool_list(trailer)
-        if not tools.sources and (error := self._why_incomplete()):
+        stand_ins = sum(server.has_failed or bool(server.lack()) for server in self._servers())
+        if (
+            len(tools.sources) <= stand_ins
+        ):  # There is still nothing to use, so a slow install is worth the wait.
+            seconds = COLD_START_PATIENCE * self._limits.tool_start_timeout
+            await self._changes.wait_until(lambda: not self._starting(), seconds)
+            tools = self._known_tools()
+        failed = sum(server.has_failed and not server.lack() for server in self._servers())
+        if len(tools.sources) <= failed and (error := self._why_incomplete()):
             raise error
         return tools
 
@@ -69,12 +77,11 @@ class PersonalTools(ModelTools):
         return [server for host in self.own.values() for server in host.servers.values()]
 
     def _why_incomplete(self) -> RequestError | None:
+        """A start comes first, as it ends by itself, and an owner may never set up every server."""
+        unlisted = [server for server in self._servers() if server.tools is None]
+        for server in unlisted:
+            if not server.why_unusable():
+                return Unavailable(f"your own MCP server {server.definition.name} is still starting; retry")
         if lacks := [lack for server in self._servers() if (lack := server.lack())]:
             return SetupNeeded("some MCP servers are not set up", lacks=lacks)
-        for server in self._servers():
-            if server.tools is None:
-                starting = Unavailable(
-                    f"your own MCP server {server.definition.name} is still starting; retry"
-                )
-                return server.why_unusable() or starting
-        return None
+        return unlisted[0].why_unusable() if unlisted else None
