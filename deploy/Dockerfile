@@ -56,7 +56,8 @@ RUN export UV_PYTHON_INSTALL_DIR=/opt/hostler/python ${OFFLINE:+UV_PYTHON_DOWNLO
 
 FROM ${LLAMA_IMAGE} AS node
 RUN useradd --uid 10001 --create-home hostler \
- && install -d -o hostler /data /cache /keys/cluster
+ && install -d -o hostler /data /cache /keys/cluster \
+ && install -d -o hostler -m 700 /data/people
 COPY --from=nodejs /usr/local /opt/nodejs
 COPY --from=source /tools/bin/uv /tools/bin/uvx /usr/local/bin/
 COPY --from=node-build /opt/hostler /opt/hostler

@@ -39,6 +39,7 @@ services:
       HOSTLER_ADMIN_TOKEN_FILE: /keys/client/admin
       HOSTLER_INFERENCE_TOKEN_FILE: /keys/client/inference
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
+      HOSTLER_OIDC_CLIENT_SECRET:
       HOSTLER_LEARN:
       HOSTLER_LOG_FORMAT:
       HF_ENDPOINT:
@@ -71,6 +72,7 @@ services:
       - ${HOSTLER_KCPPS:-./kcpps}:/kcpps:ro
       - ${HOSTLER_MODELS:-./models}:/models:ro
       - cache:/cache
+      - people:/data/people
 
 # Keys would cross the network in clear text, so a port with no address is published on loopback.
 # private-ca.yml and certificate.yml serve HTTPS. For a proxy or a VPN, put an address in HOSTLER_PORT.
@@ -84,3 +86,4 @@ volumes:
   cluster-key:
   store:
   cache:
+  people:

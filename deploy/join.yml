@@ -15,3 +15,4 @@ services:
 volumes:
   cluster-key:
   cache:
+  people:

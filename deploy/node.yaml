@@ -1,5 +1,5 @@
 # A node's config in its image. Its master, token and GPUs come from the environment.
-# /data is no volume, so each container's generated files are its own.
+# /data is no volume, so each container's generated files are its own. /data/people is one.
 models:
   config_dir: "/kcpps"
   from_master: "hub"

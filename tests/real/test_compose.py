@@ -110,6 +110,21 @@ def test_tools_that_may_keep_data_answer_at_once_from_a_new_container_with_the_s
         assert until(lambda: replicas(client)) and add(client, 1) is True
 
 
+def test_an_owners_folder_outlives_the_container(tmp_path, monkeypatch):
+    script = 'echo started >> "$NOTES"; exec python -m hostler_cli.demo_tools desk'
+    server = {"command": "sh", "args": ["-c", script], "env": {"NOTES": "${personFolder}/notes"}}
+    (tmp_path / "demo.mcp.json").write_text(json.dumps({"mcpServers": {"desk": server}}))
+    tmp_path.chmod(0o755)
+    monkeypatch.setenv("HOSTLER_KCPPS", str(tmp_path))
+    monkeypatch.setenv("HOSTLER_NODE_ID", "gpu-1")
+    with deployed("docker-compose.yml") as deployment, deployment.client() as client:
+        assert until(lambda: replicas(client)) and add(client, 1) is True
+        deployment.run("up", "--detach", "--wait", "--force-recreate", "--no-deps", "node")
+        assert until(lambda: replicas(client)) and add(client, 1) is True
+        notes = deployment.run("exec", "-T", "node", "sh", "-c", "cat /data/people/*/*/files/notes")
+        assert notes.split() == ["started"] * 2
+
+
 def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_containers(
     tmp_path, monkeypatch
 ):
