@@ -113,6 +113,9 @@ class Supervisor(ABC):
         tasks.spawn(session.subscribe(self._stale.set))
         tasks.keep_running(partial(self._follow_tools, session))
 
+    async def _before_close(self, session: McpSession) -> None:  # noqa: B027
+        """Is awaited when a session has ended, and is still open."""
+
     def _public_text(self, error: ServerError) -> str:
         """Returns what status and the log may say of an error."""
         return str(error)
@@ -197,6 +200,7 @@ class Supervisor(ABC):
                 self._connected.set()
                 self._report("")
                 await asyncio.shield(self._ended)
+                await self._before_close(session)
             finally:
                 self._disconnect()
                 await tasks.close()

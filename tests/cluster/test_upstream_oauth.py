@@ -93,6 +93,18 @@ def test_a_token_that_expires_or_is_refused_is_refreshed_once(fleet, provider):
     assert "account" in master.tool_names("dev", key=ann.key) and provider.refreshes == ["ann"] * 3
 
 
+def test_a_call_whose_refusal_is_late_is_not_cut_off_by_anothers(fleet, provider):
+    master, ann, _ = start(fleet, provider)
+    assert text_of(ann.connect_by_link().call()) == "ann"
+    provider.access_tokens.clear()
+    late = fleet.later(master.call, "dev", "account", {"late": True}, key=ann.key)
+    until(lambda: provider.late_calls)
+    early = fleet.later(ann.call)
+    until(lambda: provider.refreshes)
+    provider.late_answer.set()
+    assert [text_of(call.result()) for call in (early, late)] == ["ann"] * 2 and provider.refreshes == ["ann"]
+
+
 def test_an_outage_of_the_servers_sign_in_loses_no_connection_and_no_other_tool(fleet, provider):
     master, ann, _ = start(fleet, provider)
     assert text_of(ann.connect_by_link().call()) == "ann"

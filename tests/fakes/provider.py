@@ -43,6 +43,7 @@ class FakeProvider:
         self.refreshes = []  # The subject of each refresh that was tried, of a token for /mcp.
         self.checks = []  # The same for any other token.
         self.failed_requests = 0
+        self.late_calls, self.late_answer = 0, threading.Event()  # for calls with the argument `late`
         self.access_tokens = {}
         self._codes, self._refresh_tokens = {}, {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"provider": self}))
@@ -201,6 +202,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve_mcp(self, message):
         grant, metadata = self.grant(), f"{self.provider.url}/.well-known/oauth-protected-resource/mcp"
+        if (message.get("params") or {}).get("arguments") == {"late": True}:
+            self.provider.late_calls += 1
+            self.provider.late_answer.wait(30)
         if grant is None or grant.get("resource") != self.provider.mcp_url:
             self.reply(401, {}, **{"WWW-Authenticate": f'Bearer resource_metadata="{metadata}"'})
         elif (message.get("params") or {}).get("name") == "publish" and "write" not in grant["scope"]:

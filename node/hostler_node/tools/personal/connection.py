@@ -1,14 +1,14 @@
 """Supervises one owner's own process or session of an MCP server."""
 
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from hostler_common.config.settings import Limits
 from hostler_common.errors import Phase, RequestError, SetupNeeded
 from hostler_common.rpc.route_pb2 import Lack
-from hostler_common.tasks import Tasks
+from hostler_common.tasks import Changes, Tasks
 from hostler_mcp.errors import HttpFailure, ServerError
 from hostler_mcp.npx import NpxStarts
 from hostler_mcp.personal import for_owner
@@ -21,6 +21,7 @@ from hostler_node.tools.client.connection import ServerConnection
 from hostler_node.tools.hosts.base import describe_personal
 
 MAX_SCOPES = 50
+LAST_ANSWERS_SECONDS = 5
 
 
 class PersonalConnection(ServerConnection):
@@ -47,9 +48,11 @@ class PersonalConnection(ServerConnection):
         self._base_redactor = self.output.redactor = model.redactor.including(*secrets.values())
         self.cause = ""
         self.has_failed_to_start = False
-        self.refusal: HttpFailure | None = None  # The server would open no session with `refused_token`.
-        self.refused_token = ""
+        self.refusal: HttpFailure | None = None  # It is why the server would open no session.
+        self.refused_token = ""  # It is the last one that the server has refused.
         self._has_connected = False
+        self._unanswered = 0
+        self._answers = Changes()
 
     def use_token(self, token: str) -> None:
         """Takes a refreshed token. The session goes on, with whatever the server keeps in it."""
@@ -102,8 +105,25 @@ class PersonalConnection(ServerConnection):
     def _may_quote_requests(self) -> bool:
         return True
 
-    def _session_of(self, owner: str, session: McpSession) -> AbstractAsyncContextManager[McpSession]:
-        return nullcontext(session)
+    @asynccontextmanager
+    async def _session_of(self, owner: str, session: McpSession) -> AsyncIterator[McpSession]:
+        token = self._access_token
+        self._unanswered += 1
+        try:
+            yield session
+        except HttpFailure as error:
+            if error.status == 401:
+                self.refused_token = token
+                self._on_change()
+            raise
+        finally:
+            self._unanswered -= 1
+            self._answers.notify()
+
+    async def _before_close(self, session: McpSession) -> None:
+        """Other calls are about to be refused too. Only with that answer can they be sent again."""
+        if session.is_dead and self.definition.url:
+            await self._answers.wait_until(lambda: not self._unanswered, LAST_ANSWERS_SECONDS)
 
     def _confine(self, temporary: Path) -> Confinement:
         # Without the secrets, or an owner could set one to a path, and be given that.

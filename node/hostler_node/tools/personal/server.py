@@ -81,6 +81,7 @@ class PersonalServer:
         self._on_oauth = on_oauth
         self._secrets = dict.fromkeys(secret_names(definition), "")
         self._token = ""
+        self._refused_token = ""
         self._run: _Run | None = None
         self._runs: set[_Run] = set()  # These include those that are replaced or stopping.
         self._listed_at = 0.0
@@ -133,6 +134,8 @@ class PersonalServer:
             raise self._changed()
         secrets = {name: client.secrets[name] for name in self._secrets}
         token = client.access_tokens[url] if url else ""
+        if token and token == self._refused_token and self._token:
+            token = self._token  # This request set out before a refresh, which another has brought already.
         if (secrets, token) == (self._secrets, self._token):
             return
         if secrets != self._secrets or bool(token) != bool(self._token):
@@ -285,6 +288,8 @@ class PersonalServer:
 
     def _follow(self, run: _Run) -> None:
         connection, is_current = run.connection, run is self._run
+        if is_current and connection.refused_token:
+            self._refused_token = connection.refused_token
         if run.slot.is_starting:  # Whoever stopped waiting for the start will be back.
             run.slot.used_at = time.monotonic()
         run.slot.is_starting = connection.is_starting
