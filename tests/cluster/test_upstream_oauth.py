@@ -48,6 +48,7 @@ def test_each_owner_connects_once_and_sees_only_their_own(fleet, provider, entry
         router.stop()
     for router in fleet.routers:
         router.start()
+    master.row(public_id="dev", available=True)
     assert text_of(ann.call()) == "ann"
     stored = (master.folder / "router-store/hostler.db").read_bytes().decode("latin-1")
     assert not any(token in text for token in provider.access_tokens for text in (stored, master.log))
@@ -88,7 +89,9 @@ def test_a_token_that_expires_or_is_refused_is_refreshed_once(fleet, provider):
     calls = [fleet.later(ann.call) for _ in range(8)]
     assert [text_of(call.result()) for call in calls] == ["ann"] * 8 and provider.refreshes == ["ann"] * 2
     fleet.routers[1].stop()
+    master.row(public_id="dev", available=False)
     fleet.routers[1].start()
+    master.row(public_id="dev", available=True)
     provider.access_tokens.clear()
     assert "account" in master.tool_names("dev", key=ann.key) and provider.refreshes == ["ann"] * 3
 

@@ -709,14 +709,16 @@ class Trailer(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., ranking_seconds: _Optional[float] = ..., tool: _Optional[str] = ..., lessons: _Optional[_Iterable[_Union[Lesson, _Mapping]]] = ...) -> None: ...
 
 class Lack(_message.Message):
-    __slots__ = ("server", "was_refused", "scopes")
+    __slots__ = ("server", "was_refused", "scopes", "refused_token")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     WAS_REFUSED_FIELD_NUMBER: _ClassVar[int]
     SCOPES_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_TOKEN_FIELD_NUMBER: _ClassVar[int]
     server: PersonalServer
     was_refused: bool
     scopes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, server: _Optional[_Union[PersonalServer, _Mapping]] = ..., was_refused: _Optional[bool] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
+    refused_token: str
+    def __init__(self, server: _Optional[_Union[PersonalServer, _Mapping]] = ..., was_refused: _Optional[bool] = ..., scopes: _Optional[_Iterable[str]] = ..., refused_token: _Optional[str] = ...) -> None: ...
 
 class Lesson(_message.Message):
     __slots__ = ("subject", "learned", "rank", "unlearned_rank")

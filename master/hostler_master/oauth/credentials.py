@@ -55,20 +55,16 @@ class Credentials:
                     owner, server.oauth, stored
                 )
 
-    async def renew(self, client: ToolClient, owner: str, lacks: Sequence[Lack]) -> Unavailable | None:
+    async def renew(self, owner: str, lacks: Sequence[Lack]) -> Unavailable | None:
         """Replaces the tokens that were refused, and reads what may have just been set on another master.
 
         Returns why that could not be done, if so.
         """
         outage = None
         for lack in lacks:
-            if (
-                lack.was_refused
-                and not lack.scopes
-                and (token := client.access_tokens.get(lack.server.oauth.url))
-            ):
+            if lack.refused_token and not lack.scopes:
                 try:
-                    await (await self.upstream()).refresh(owner, lack.server.oauth, token)
+                    await (await self.upstream()).refresh(owner, lack.server.oauth, lack.refused_token)
                 except Unavailable as error:
                     outage = Unavailable(f"your token for {lack.server.name} has expired, and {error}")
         try:

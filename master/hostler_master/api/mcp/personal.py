@@ -22,7 +22,7 @@ async def send_as_owner(
     try:
         return await dispatcher.send(job)
     except SetupNeeded as error:
-        outage = await credentials.renew(tool_client(job.request), owner, error.lacks)
+        outage = await credentials.renew(owner, error.lacks)
     tool_client(job.request).is_second_try, record.jobs = True, earlier_jobs
     job = Job(record, job.request, job.body, job.caller, affinity=job.affinity, prepare=job.prepare)
     try:

@@ -63,7 +63,8 @@ class PersonalConnection(ServerConnection):
     def lack(self, refusal: HttpFailure) -> Lack:
         wanted = re.search(r'(?<![\w-])scope="([ !#-\[\]-~]{1,2000})"', refusal.challenge)
         scopes = wanted[1].split()[:MAX_SCOPES] if wanted and refusal.status == 403 else []
-        return Lack(server=describe_personal(self._written), was_refused=True, scopes=scopes)
+        server = describe_personal(self._written)
+        return Lack(server=server, was_refused=True, scopes=scopes, refused_token=self.refused_token)
 
     async def _connect(self) -> None:
         self._has_connected, token = False, self._access_token

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ from hostler_node.tools.personal.slots import Slot, Slots
 
 LISTING_SECONDS = 3600  # A stopped server's tools are listed from memory for this long.
 REFUSAL_SECONDS = 30  # Credentials that were refused are not tried again for this long.
+MAX_REFUSED_TOKENS = 8
 RETRY_BACKOFF = Backoff(1, 30)
 RETRY_PATIENCE_SECONDS = 1  # A listing waits this long for a server that failed the last time.
 
@@ -81,7 +83,7 @@ class PersonalServer:
         self._on_oauth = on_oauth
         self._secrets = dict.fromkeys(secret_names(definition), "")
         self._token = ""
-        self._refused_token = ""
+        self._refused_tokens: deque[str] = deque(maxlen=MAX_REFUSED_TOKENS)
         self._run: _Run | None = None
         self._runs: set[_Run] = set()  # These include those that are replaced or stopping.
         self._listed_at = 0.0
@@ -134,7 +136,7 @@ class PersonalServer:
             raise self._changed()
         secrets = {name: client.secrets[name] for name in self._secrets}
         token = client.access_tokens[url] if url else ""
-        if token and token == self._refused_token and self._token:
+        if self._token and token in self._refused_tokens:
             token = self._token  # This request set out before a refresh, which another has brought already.
         if (secrets, token) == (self._secrets, self._token):
             return
@@ -288,8 +290,8 @@ class PersonalServer:
 
     def _follow(self, run: _Run) -> None:
         connection, is_current = run.connection, run is self._run
-        if is_current and connection.refused_token:
-            self._refused_token = connection.refused_token
+        if connection.refused_token and connection.refused_token not in self._refused_tokens:
+            self._refused_tokens.append(connection.refused_token)
         if run.slot.is_starting:  # Whoever stopped waiting for the start will be back.
             run.slot.used_at = time.monotonic()
         run.slot.is_starting = connection.is_starting
