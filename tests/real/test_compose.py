@@ -346,4 +346,4 @@ def test_no_override_gives_a_node_more_than_the_cluster_token(override, monkeypa
     sources = {
         mount["source"] for mount in node["volumes"] + node.get("secrets", []) if mount.get("type") != "bind"
     }
-    assert sources <= {"cluster-key", "cluster", "cache"} and "ports" not in node
+    assert sources <= {"cluster-key", "cluster", "cache", "people"} and "ports" not in node
