@@ -28,9 +28,7 @@ def edit(
     earlier: list[StoredKey], name: str, now: float, change: Callable[[StoredKey], StoredKey]
 ) -> list[StoredKey]:
     """Changes a key's permissions or expiry. A secret that is in a rotation's overlap follows it."""
-    current = _current(earlier, name)
-    if current.revoked_at is not None:
-        raise Conflict(f"the key of {name} is revoked; add it again")
+    current = _unrevoked(earlier, name)
     new = change(current)
     overlapping = [key for key in earlier if key.replaced_at is not None and not why_ended(key, now)]
     return [
@@ -43,9 +41,7 @@ def rotate(
     earlier: list[StoredKey], name: str, digest: str, now: float, overlap: float, lifetime: float | None
 ) -> list[StoredKey]:
     """Gives a key a new secret. Without a `lifetime`, the new secret expires when the old one would have."""
-    current = _current(earlier, name)
-    if current.revoked_at is not None:
-        raise Conflict(f"the key of {name} is revoked; add it again")
+    current = _unrevoked(earlier, name)
     if current.person:  # Whoever held the new secret could act with that person's own accounts.
         raise Conflict(f"{name} is a person's own key; revoke it, and have them make another")
     if lifetime is None and why_ended(current, now):
@@ -58,6 +54,13 @@ def revoke(earlier: list[StoredKey], name: str, now: float) -> list[StoredKey]:
     current = _current(earlier, name)
     overlapping = [key for key in earlier if key.replaced_at is not None and key.revoked_at is None]
     return [replace(key, revoked_at=key.revoked_at or now) for key in (*overlapping, current)]
+
+
+def _unrevoked(earlier: list[StoredKey], name: str) -> StoredKey:
+    current = _current(earlier, name)
+    if current.revoked_at is not None:
+        raise Conflict(f"the key of {name} is revoked; add it again")
+    return current
 
 
 def _current(keys: list[StoredKey], name: str) -> StoredKey:

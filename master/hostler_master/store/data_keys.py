@@ -61,9 +61,8 @@ class DataKeys:
     def ensure_cipher(self, connection: sql.Connection) -> MultiFernet:
         """Returns the cipher, and makes the first key if there is none."""
         if (cipher := self.cipher(connection, to_write=False)) is None:
-            next_revision_for_nodes(
-                connection, "declarations"
-            )  # They make the first key under this lock too.
+            # Declarations make the first key under this lock too.
+            next_revision_for_nodes(connection, "declarations")
             cipher = self.cipher(connection, to_write=True)
         assert cipher is not None
         return cipher
