@@ -8,6 +8,7 @@ Keyword ranking needs the standard library alone.
 
 from typing import TYPE_CHECKING, Any
 
+from mcp_tool_router._examples_file import load_examples
 from mcp_tool_router._files import Case, load_cases, load_tools
 from mcp_tool_router._learned import Learned
 from mcp_tool_router._router import ToolRouter
@@ -32,6 +33,7 @@ __all__ = [
     "describe_tool",
     "evaluate",
     "load_cases",
+    "load_examples",
     "load_tools",
     "match_strength",
     "tokenize",

@@ -3,7 +3,10 @@
 import csv
 import io
 import json
+import os
 import re
+import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -14,7 +17,7 @@ from typing import Any, NamedTuple
 MAX_TITLE_ROWS = 20
 
 
-class _Columns(NamedTuple):
+class Columns(NamedTuple):
     question: str
     tools: str
 
@@ -22,8 +25,8 @@ class _Columns(NamedTuple):
         return f"{self.question!r} and {self.tools!r}"
 
 
-_CASE_COLUMNS = _Columns("question", "expected")
-_LOG_COLUMNS = _Columns("query", "tools")
+_CASE_COLUMNS = Columns("question", "expected")
+_LOG_COLUMNS = Columns("query", "tools")
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,52 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
 
 
-def _parse_json(text: str, where: str) -> Any:
+def replace_file(path: str | PathLike[str], data: bytes, mode: int) -> None:
+    """Replaces a file in one step. `mode` is narrowed by the umask."""
+    target = Path(path).resolve()
     try:
-        return json.loads(text)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+            draft = Path(folder, target.name)
+            draft.touch(mode)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # and not the draft's name
+
+
+def parse_json(text: str, where: str, *, allows_repeated_keys: bool = True) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=None if allows_repeated_keys else _with_distinct_keys)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where}: not valid JSON ({error})") from None
 
 
+def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key!r} is there twice; join the two")
+    return dict(pairs)
+
+
+def json_lines(text: str, file: str) -> Iterator[tuple[str, Any]]:
+    """Yields each line's place, for messages, and its value."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            origin = f"{file}, line {number}"
+            yield origin, parse_json(line, origin)
+
+
+def lowered(record: Any) -> dict[str, Any]:
+    """Returns an object's fields by their names in lower case. Anything else has none."""
+    return {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+
+
 def load_tools(path: str | PathLike[str]) -> list[Any]:
     """Reads a JSON array of tools, or an object with one under `tools`."""
-    document = _parse_json(read_text(Path(path)), str(path))
+    document = parse_json(read_text(Path(path)), str(path))
     if isinstance(document, dict):
         holder = document["result"] if isinstance(document.get("result"), dict) else document
         document = next((value for key, value in holder.items() if key.strip().lower() == "tools"), None)
@@ -74,14 +113,14 @@ def load_log(path: str | PathLike[str]) -> list[Case]:
     return entries
 
 
-def _load(path: str | PathLike[str], layouts: Sequence[_Columns]) -> list[Case]:
+def _load(path: str | PathLike[str], layouts: Sequence[Columns]) -> list[Case]:
     file, text = Path(path), read_text(Path(path))
     # A log is often named `.log`, and no CSV header begins with a brace.
     is_json = file.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text)
-    return list((_jsonl_cases if is_json else _csv_cases)(text, str(path), layouts))
+    return list((_jsonl_cases if is_json else csv_cases)(text, str(path), layouts))
 
 
-def _case(question: Any, expected: Any, origin: str, columns: _Columns) -> Case:
+def _case(question: Any, expected: Any, origin: str, columns: Columns) -> Case:
     names = expected.split("|") if isinstance(expected, str) else expected
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"{origin}: {columns.question!r} is missing or empty; each line needs {columns}")
@@ -95,21 +134,14 @@ def _case(question: Any, expected: Any, origin: str, columns: _Columns) -> Case:
     )
 
 
-def _jsonl_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Case]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            origin = f"{file}, line {number}"
-            record = _parse_json(line, origin)
-            fields = (
-                {key.strip().lower(): value for key, value in record.items()}
-                if isinstance(record, dict)
-                else {}
-            )
-            columns = next((columns for columns in layouts if columns.question in fields), layouts[0])
-            yield _case(fields.get(columns.question), fields.get(columns.tools), origin, columns)
+def _jsonl_cases(text: str, file: str, layouts: Sequence[Columns]) -> Iterator[Case]:
+    for origin, record in json_lines(text, file):
+        fields = lowered(record)
+        columns = next((columns for columns in layouts if columns.question in fields), layouts[0])
+        yield _case(fields.get(columns.question), fields.get(columns.tools), origin, columns)
 
 
-def _csv_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Case]:
+def csv_cases(text: str, file: str, layouts: Sequence[Columns]) -> Iterator[Case]:
     lines = io.StringIO(text).readlines()
     start, delimiter, header, columns = _find_header(lines, file, layouts)
     question, expected = map(header.index, columns)
@@ -135,8 +167,8 @@ def _csv_cases(text: str, file: str, layouts: Sequence[_Columns]) -> Iterator[Ca
 
 
 def _find_header(
-    lines: list[str], file: str, layouts: Sequence[_Columns]
-) -> tuple[int, str, list[str], _Columns]:
+    lines: list[str], file: str, layouts: Sequence[Columns]
+) -> tuple[int, str, list[str], Columns]:
     """Finds a table's header, which shows its own separator. Whatever stands above it is a title."""
     for (number, line), delimiter, columns in product(enumerate(lines[:MAX_TITLE_ROWS]), ",;\t|", layouts):
         header = [re.sub(r'^[\s"]+|[\s"]+$', "", cell).lower() for cell in line[:10_000].split(delimiter)]

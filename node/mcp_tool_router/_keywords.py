@@ -1,12 +1,15 @@
 """BM25F over a catalog: one posting list per stem, with every weight worked out in advance."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from heapq import nlargest
+from itertools import chain
 from math import log
 from operator import itemgetter
 from string import punctuation
 
+from mcp_tool_router._examples import MISPLACED_RATIO
 from mcp_tool_router._postings import Scores, Terms, fastest_postings
 from mcp_tool_router._spelling import Spelling
 from mcp_tool_router._stemmer import stem
@@ -15,6 +18,11 @@ from mcp_tool_router._words import STOPWORDS, Match, split_words
 
 # In the order of ToolText.
 FIELD_WEIGHTS = (4.0, 1.0, 1.0, 0.5, 0.3)
+EXAMPLES_WEIGHT = 0.9
+EXAMPLES_B = 0.95
+USUAL_EXAMPLES = 5  # More for each tool weigh no more together.
+NO_EXAMPLES_BOOST = 0.7  # It keeps a tool without examples as findable as it is when no tool has any.
+RIVAL_SCORE = 2.2  # This is about what two rare words of a tool's name score, over ln(tools + 1).
 MAX_LOOSE_WORDS = 32
 CACHED_WORDS = 8192
 
@@ -45,31 +53,43 @@ class _Vocabulary(dict[bytes, tuple[str, ...]]):
         return found
 
 
+def _add_field(
+    counts: defaultdict[str, Scores], fields: Sequence[list[str]], weight: float, b: float
+) -> None:
+    """Adds each tool's terms in one field to their counts, normalized by the field's length."""
+    usual_length = sum(map(len, fields)) / max(sum(map(bool, fields)), 1)
+    for position, terms in enumerate(fields):
+        share = weight / (1 - b + b * len(terms) / usual_length) if terms else 0.0
+        for term in terms:
+            posting = counts[term]
+            if position in posting:
+                posting[position] += share
+            else:
+                posting[position] = share
+
+
 class KeywordIndex:
-    def __init__(self, texts: Sequence[ToolText], match: Match, k1: float, b: float) -> None:
+    def __init__(
+        self, texts: Sequence[ToolText], examples: Sequence[Sequence[str]], match: Match, k1: float, b: float
+    ) -> None:
+        """`examples` has each tool's."""
         self._match = match
         self._stemmer: Callable[[str], str] = str if match == "exact" else stem
+        self._tools = len(texts)
         vocabulary = _Vocabulary(self._stemmer)
-        postings: defaultdict[str, Scores] = defaultdict(dict)
+        counts: defaultdict[str, Scores] = defaultdict(dict)
         for weight, column in zip(FIELD_WEIGHTS, zip(*texts, strict=True), strict=False):
-            fields = list(map(vocabulary.terms, column))
-            usual_length = sum(map(len, fields)) / max(sum(map(bool, fields)), 1)
-            for position, terms in enumerate(fields):
-                share = weight / (1 - b + b * len(terms) / usual_length) if terms else 0.0
-                for term in terms:
-                    posting = postings[term]
-                    if position in posting:
-                        posting[position] += share
-                    else:
-                        posting[position] = share
-        self._sizes = {term: len(posting) for term, posting in postings.items()}
-        weighted: dict[str, Scores] = {}
-        for term, posting in postings.items():
-            ceiling = (k1 + 1) * log(1 + (len(texts) - len(posting) + 0.5) / (len(posting) + 0.5))
-            weighted[term] = {position: ceiling * count / (count + k1) for position, count in posting.items()}
-        self._postings = fastest_postings(weighted, len(texts))
+            _add_field(counts, list(map(vocabulary.terms, column)), weight, b)
+        self._weigh(counts, k1)
         self._stems = vocabulary.stems
+        if any(examples):
+            self._add_examples(counts, [list(map(vocabulary.terms, each)) for each in examples], k1)
         self._stand_ins = lru_cache(CACHED_WORDS)(self._find_stand_ins)
+
+    def common_words(self, limit: int) -> dict[str, str]:
+        """Returns a word for each of the stems that the most tools have, up to a limit."""
+        words = {term: word for word, term in reversed(self._stems.items()) if word.isalpha()}
+        return {term: words[term] for term in nlargest(limit, sorted(words), key=self._sizes.__getitem__)}
 
     def terms(self, words: Mapping[str, float]) -> dict[str, tuple[tuple[str, float], ...]]:
         """Returns, for each word of a question, the stems that it searches and how much each counts."""
@@ -98,6 +118,48 @@ class KeywordIndex:
 
     def tools_with(self, word: str) -> int:
         return self._sizes.get(self._stems.get(word, ""), 0)
+
+    def _weigh(self, counts: Mapping[str, Scores], k1: float) -> None:
+        self._sizes = {term: len(posting) for term, posting in counts.items()}
+        weighted: dict[str, Scores] = {}
+        for term, posting in counts.items():
+            ceiling = (k1 + 1) * log(1 + (self._tools - len(posting) + 0.5) / (len(posting) + 0.5))
+            weighted[term] = {position: ceiling * count / (count + k1) for position, count in posting.items()}
+        self._postings = fastest_postings(weighted, self._tools)
+
+    def _add_examples(
+        self, counts: defaultdict[str, Scores], examples: Sequence[list[list[str]]], k1: float
+    ) -> None:
+        """Adds a field for each tool's examples. Other weights follow the share of tools that have any."""
+        kept = [self._without_misplaced(tool, each) for tool, each in enumerate(examples)]
+        if described := sum(map(bool, kept)):
+            share = described / self._tools
+            for posting in counts.values() if share < 1 else ():
+                for tool in [tool for tool in posting if not kept[tool]]:
+                    posting[tool] *= 1 + NO_EXAMPLES_BOOST * share
+            weight = EXAMPLES_WEIGHT * min(USUAL_EXAMPLES * described / sum(map(len, kept)), 1)
+            _add_field(counts, [list(chain.from_iterable(each)) for each in kept], weight, EXAMPLES_B)
+            # Examples double a tool's words, so a word must come twice as often to be saturated.
+            self._weigh(counts, k1 * (1 + share))
+        self._stems = {word: term for word, term in self._stems.items() if term in self._sizes}
+
+    def _without_misplaced(self, tool: int, examples: list[list[str]]) -> list[list[str]]:
+        """Leaves out examples that plainly describe another tool. The index must not have any yet."""
+
+        def fit(terms: Iterable[str], best: int | None, also: Collection[int]) -> Scores:
+            return self.score([(term, 1) for term in terms if term in self._sizes], best, also)
+
+        together = fit(chain.from_iterable(examples), 1, [tool])
+        rival = max(sorted(together), key=together.__getitem__, default=tool)
+        best = together.get(rival, 0)
+        if best < RIVAL_SCORE * log(self._tools + 1) or together.get(tool, 0) >= MISPLACED_RATIO * best:
+            return examples
+        alone = [fit(terms, 1, [tool, rival]) for terms in examples]
+        return [
+            terms
+            for terms, scores in zip(examples, alone, strict=True)
+            if scores.get(tool, 0) > scores.get(rival, 0)
+        ]
 
     @cached_property
     def _spelling(self) -> Spelling:

@@ -1,15 +1,13 @@
 """What a router has learned from the tools that were called."""
 
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from os import PathLike
-from pathlib import Path
 
 from mcp_tool_router import _sums_format
+from mcp_tool_router._files import replace_file
 from mcp_tool_router._imprint import Imprint
 from mcp_tool_router._sums import Sums
 
@@ -58,18 +56,7 @@ class Learned:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step. Only its owner may read it."""
-        target = Path(path).resolve()
-        try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
-                draft = Path(folder, target.name)
-                draft.touch(0o600)
-                with draft.open("wb") as file:
-                    file.write(self.to_bytes())
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None  # and not the draft's name
+        replace_file(path, self.to_bytes(), 0o600)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, clock: Callable[[], float] = time.time) -> "Learned":

@@ -13,7 +13,8 @@ from mcp_tool_router._learned import Learned, locked_sums
 from mcp_tool_router._postings import Scores
 
 if TYPE_CHECKING:
-    from mcp_tool_router._meaning import MeaningIndex, Vectors
+    from mcp_tool_router._meaning import MeaningIndex
+    from mcp_tool_router._vectors import Vectors
 
 WORD_WEIGHT = 5  # by keywords alone, where a rare word of the catalog weighs about 1
 FUSED_WORD_WEIGHT = 10  # beside meaning, in deviations

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mcp_tool_router._meaning import MIN_SPREAD, Vectors
 from mcp_tool_router._postings import Scores
 from mcp_tool_router._sums import Centroid
+from mcp_tool_router._vectors import MIN_SPREAD, Vectors
 
 UNSEEN_CALLS = 5  # a tool is trusted as if it had also had this many unrelated questions
 CATALOG_CALLS = 20  # until about this many calls, the catalog says what an unrelated cosine is

@@ -2,13 +2,14 @@
 
 import hmac
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 import uvicorn
 from fastmcp import FastMCP
 from fastmcp.server.middleware import Middleware
+from fastmcp.tools import Tool
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -25,8 +26,12 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def build_proxy(servers: Sequence[ServerConfig], transform: RouterSearchTransform) -> FastMCP:
-    proxy = FastMCP("mcp-tool-router", providers=[Upstreams(servers)], dereference_schemas=False)
+def build_proxy(
+    servers: Sequence[ServerConfig],
+    transform: RouterSearchTransform,
+    on_tools: Callable[[Sequence[Tool]], None],
+) -> FastMCP:
+    proxy = FastMCP("mcp-tool-router", providers=[Upstreams(servers, on_tools)], dereference_schemas=False)
     proxy.add_transform(transform)
     if isinstance(transform, Middleware):
         proxy.add_middleware(transform)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from mcp_tool_router._examples import some_of
 from mcp_tool_router._files import Case
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router._tools import read_tool
 from mcp_tool_router._words import split_words
 from mcp_tool_router.evaluate import Report
-
-NAMED_TOOLS = 5
 
 
 class Replayed(NamedTuple):
@@ -49,8 +48,9 @@ def replay(
 def compared(before: Report, after: Report, replayed: Replayed) -> str:
     lines = [f"Learned from {replayed.calls} calls, after {replayed.queries} queries."]
     if unknown := replayed.unknown_tools:
-        names = ", ".join(map(repr, unknown[:NAMED_TOOLS])) + (", ..." if len(unknown) > NAMED_TOOLS else "")
-        lines.append(f"Skipped {replayed.skipped_calls} calls of tools that the catalog lacks: {names}")
+        lines.append(
+            f"Skipped {replayed.skipped_calls} calls of tools that the catalog lacks: {some_of(unknown)}"
+        )
     if replayed.cases_in_log:
         lines.append(f"{replayed.cases_in_log} of the cases are in the log too, which flatters the result.")
     figures: dict[str, Callable[[Report], str]] = {

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, get_args
 
+from mcp_tool_router._examples import Examples, checked_examples, some_of
 from mcp_tool_router._fusion import best_first, with_history
 from mcp_tool_router._gains import Scored
 from mcp_tool_router._imprint import Imprint
@@ -29,6 +30,7 @@ class ToolRouter:
     >>> router = ToolRouter(tools, max_tools=5, always_include=["get_user_profile"])
     >>> router.select("and last month?", history=["sales by category"])
     >>> router.learn("how is business?", ["get_sales_data"])
+    >>> ToolRouter(tools, examples={"get_sales_data": ["how is business?"]}).rank("business")
     >>> ToolRouter(tools, embed=onnx_embedder()).rank("what was our revenue?")
     """
 
@@ -47,6 +49,7 @@ class ToolRouter:
         rrf_k: float | None = None,
         fusion: Fusion | None = None,
         learned: Learned | None = None,
+        examples: Examples | None = None,
     ) -> None:
         self.tools = list(tools)
         self.max_tools = max_tools
@@ -62,6 +65,7 @@ class ToolRouter:
         self.rrf_k = 60 if rrf_k is None else rrf_k
         self.fusion = fusion or ("score" if rrf_k is None else "rrf")
         self.learned = Learned() if learned is None else learned
+        self.examples = checked_examples(examples)
         texts = [read_tool(tool, f"tool {number}: ") for number, tool in enumerate(self.tools, 1)]
         # Scores go by position among these.
         self._ranked = [index for index, tool in enumerate(self.tools) if not is_nameless_built_in(tool)]
@@ -73,7 +77,12 @@ class ToolRouter:
             for index, tool in enumerate(self.tools)
             if texts[index].name in self.always_include or built_in_name(tool)
         }
-        self._scorer = Scorer([texts[index] for index in self._ranked], match, k1, b, embed)
+        requests = [self.examples.get(name, ()) for name in self._names]
+        self._scorer = Scorer([texts[index] for index in self._ranked], requests, match, k1, b, embed)
+
+    def embed_catalog(self) -> None:
+        """Embeds the tools now, so that the first question need not. Without an embedder, it does nothing."""
+        self._scorer.embed_catalog()
 
     def rank(
         self, query: str, history: Iterable[str] = (), *, limit: int | None = None
@@ -147,6 +156,8 @@ class ToolRouter:
             raise ValueError(f"duplicate tool names: {', '.join(repeated)}; rename or remove one of each")
         if unknown := sorted(self.always_include - self._known):
             raise ValueError(f"always_include names unknown tools, not in the catalog: {', '.join(unknown)}")
+        if unknown := list(self.examples.keys() - self._known):
+            raise ValueError(f"examples names unknown tools, not in the catalog: {some_of(unknown)}")
 
 
 def _merged(query: str, turns: Sequence[Scores]) -> Scores:

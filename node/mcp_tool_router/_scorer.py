@@ -26,9 +26,14 @@ from mcp_tool_router._words import Match
 from mcp_tool_router.embedders import Embedder
 
 if TYPE_CHECKING:
-    from mcp_tool_router._meaning import MeaningIndex, Vectors
+    from mcp_tool_router._meaning import MeaningIndex
+    from mcp_tool_router._vectors import Vectors
 
 KEYWORD_WEIGHT = 1.5
+# These two hold when every tool has examples, and fewer move the weights only part of the way.
+KEYWORD_WEIGHT_WITH_EXAMPLES = 0.85
+LINK_WEIGHT = 1.6
+MAX_LINKED_WORDS = 10_000
 SENTENCES_SCALE = 2  # they double the best score
 DEVIATIONS_A_RANKING = 10  # what a first place in one ranking is worth, to put gains on RRF's scale
 
@@ -51,18 +56,32 @@ class Scorer:
     """Owns a catalog's indexes. Safe to share between threads."""
 
     def __init__(
-        self, texts: Sequence[ToolText], match: Match, k1: float, b: float, embed: Embedder | None
+        self,
+        texts: Sequence[ToolText],
+        examples: Sequence[Sequence[str]],
+        match: Match,
+        k1: float,
+        b: float,
+        embed: Embedder | None,
     ) -> None:
-        self._keywords = KeywordIndex(texts, match, k1, b)
+        self._keywords = KeywordIndex(texts, examples, match, k1, b)
+        share = sum(map(bool, examples)) / max(len(texts), 1)
+        self._keyword_weight = KEYWORD_WEIGHT + share * (KEYWORD_WEIGHT_WITH_EXAMPLES - KEYWORD_WEIGHT)
+        self._link_weight = share * LINK_WEIGHT
         # A rare word's BM25 weight grows with the log of the catalog's size, and a deviation does not.
         self._rare_word = log(len(texts) + 1)
         self._meaning: MeaningIndex | None = None
         if embed is not None and texts:
             from mcp_tool_router import _meaning
 
-            self._meaning = _meaning.MeaningIndex(texts, embed)
+            words = self._keywords.common_words(round(share * MAX_LINKED_WORDS)) if share else {}
+            self._meaning = _meaning.MeaningIndex(texts, examples, words, embed)
         self._past_calls = PastCalls([text.name for text in texts], self._keywords, self._meaning)
         self.positions = self._past_calls.positions
+
+    def embed_catalog(self) -> None:
+        if self._meaning is not None:
+            self._meaning.catalog()
 
     def imprint(self, text: str) -> Imprint:
         words = hashed_words(weighted_words(text))
@@ -97,8 +116,11 @@ class Scorer:
             scale = 1 / (DEVIATIONS_A_RANKING * (asking.rrf.k + 1))
         vectors, cosines = self._meaning.similarities([text, *(sentence for sentence, _ in parts)])
         # Whoever has set a floor has chosen what a match is.
-        is_weak = asking.floor is None and self._meaning.is_weak(text, cosines, rows)
-        scores = self._fuse(cosines, rows, asking.floor, asking.rrf)
+        is_weak = asking.floor is None and self._meaning.is_weak(text, vectors, cosines, rows)
+        if asking.rrf:
+            scores = _fused_by_rank(cosines[0], rows[0], asking.floor, asking.rrf)
+        else:
+            scores = self._fused_by_score(cosines, rows, [whole, *each_sentence], asking.floor)
         return Unlearned(words, scores, bool(scores) and not is_weak, scale, (vectors[0], cosines[0]))
 
     def _by_keywords(self, whole: Terms, each_sentence: Sequence[Terms], limit: int | None) -> Scores:
@@ -110,16 +132,26 @@ class Scorer:
         best = limit if limit and limit > 0 else None
         return with_sentences(self._keywords.score(whole, best, list(chain.from_iterable(leaders))), leaders)
 
-    def _fuse(
-        self, cosines: "Vectors", keywords: Sequence[Scores], floor: float | None, rrf: RankFusion | None
+    def _fused_by_score(
+        self, cosines: "Vectors", keywords: Sequence[Scores], terms: Sequence[Terms], floor: float | None
     ) -> Scores:
-        from mcp_tool_router._meaning import standout
+        """Each argument has a row for the whole question, and then one for each sentence."""
+        from mcp_tool_router._vectors import standout
 
-        if rrf:
-            nearest = best_first(standout(cosines[0], floor), rrf.nearest)
-            return reciprocal_ranks([best_first(keywords[0]), nearest], rrf.k)
-        whole, *each_sentence = (
-            add(standout(row, floor), scores, KEYWORD_WEIGHT / self._rare_word)
-            for row, scores in zip(cosines, keywords, strict=True)
-        )
-        return with_sentences(whole, each_sentence)
+        assert self._meaning is not None
+        fused = []
+        for row, by_keywords, its_terms in zip(cosines, keywords, terms, strict=True):
+            scores = add(standout(row, floor), by_keywords, self._keyword_weight / self._rare_word)
+            # A link only lifts a match, so that a floor still says what one is.
+            linked = {
+                tool: score for tool, score in self._meaning.linked(its_terms).items() if tool in scores
+            }
+            fused.append(add(scores, linked, self._link_weight / self._rare_word))
+        return with_sentences(fused[0], fused[1:])
+
+
+def _fused_by_rank(cosines: "Vectors", keywords: Scores, floor: float | None, rrf: RankFusion) -> Scores:
+    from mcp_tool_router._vectors import standout
+
+    nearest = best_first(standout(cosines, floor), rrf.nearest)
+    return reciprocal_ranks([best_first(keywords), nearest], rrf.k)

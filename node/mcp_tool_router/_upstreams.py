@@ -114,8 +114,13 @@ class _RemoteTool(Tool):
 class Upstreams(Provider):
     """One broken server costs only its own tools, and is tried again in the background."""
 
-    def __init__(self, servers: Sequence[ServerConfig]) -> None:
+    def __init__(
+        self, servers: Sequence[ServerConfig], on_tools: Callable[[Sequence[Tool]], None] = lambda _: None
+    ) -> None:
+        """`on_tools` is given the catalog once every server has been tried, and after each change."""
         super().__init__()
+        self._on_tools = on_tools
+        self._announced: list[Tool] | None = None
         self._servers = servers
         self._upstreams: list[_Upstream] = []
         self._tools: list[Tool] = []
@@ -143,6 +148,9 @@ class Upstreams(Provider):
     def _follow(self) -> None:
         if sum(upstream.check_tools() for upstream in self._upstreams):
             self._rename()
+        if self._announced is not self._tools and all(upstream.is_tried for upstream in self._upstreams):
+            self._announced = self._tools
+            self._on_tools(self._tools)
         self._changes.notify()
 
     def _rename(self) -> None:

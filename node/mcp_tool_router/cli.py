@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from mcp_tool_router import __version__, embedders
+from mcp_tool_router._examples import Examples, some_of
+from mcp_tool_router._examples_file import load_examples
 from mcp_tool_router._extras import import_extra
 from mcp_tool_router._files import load_cases, load_log, load_tools
 from mcp_tool_router._replay import compared, replay
 from mcp_tool_router._router import ToolRouter
 from mcp_tool_router._tools import read_tool
-from mcp_tool_router._variables import KEY_VARIABLE
+from mcp_tool_router._variables import API_KEY_VARIABLE, KEY_VARIABLE
 from mcp_tool_router.evaluate import Report, evaluate
 
 PROGRESS_AFTER_SECONDS = 1
@@ -29,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     options = _parser().parse_args(argv)
     try:
-        return _evaluate(options) if options.command == "eval" else _serve(options)
+        return {"eval": _evaluate, "serve": _serve, "examples": _write_examples}[options.command](options)
     except (OSError, ValueError, TypeError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -64,9 +66,23 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     measure = commands.add_parser("eval", help="measure routing on labelled questions")
-    source = measure.add_mutually_exclusive_group(required=True)
-    source.add_argument("--tools", metavar="FILE", help="a JSON list of tools")
-    source.add_argument("--config", metavar="FILE", help="an MCP client's config, whose servers are asked")
+    write = commands.add_parser("examples", help="have a language model write example requests for each tool")
+    for command in (measure, write):
+        source = command.add_mutually_exclusive_group(required=True)
+        source.add_argument("--tools", metavar="FILE", help="a JSON list of tools")
+        source.add_argument(
+            "--config", metavar="FILE", help="an MCP client's config, whose servers are asked"
+        )
+
+    write.add_argument(
+        "--url", required=True, help=f"an OpenAI-compatible base URL; its key goes in {API_KEY_VARIABLE}"
+    )
+    write.add_argument("--model", required=True, metavar="ID")
+    write.add_argument(
+        "--out", type=_file, required=True, metavar="FILE", help="JSON Lines; what it has already is kept"
+    )
+    write.add_argument("--jobs", type=_between(1, 64, int), default=4, help="requests at once (default: 4)")
+
     measure.add_argument(
         "--cases", metavar="FILE", required=True, help="CSV or JSONL with question and expected"
     )
@@ -97,6 +113,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     for command in (measure, serve):
+        command.add_argument(
+            "--examples", type=_file, metavar="FILE", help="example requests: JSONL with tool and questions"
+        )
         command.add_argument("--match", choices=["exact", "prefix", "fuzzy"], default="fuzzy")
         command.add_argument(
             "--semantic",
@@ -120,27 +139,55 @@ def _parser() -> argparse.ArgumentParser:
 def _ranking_options(options: argparse.Namespace) -> dict[str, Any]:
     has_meaning = options.semantic or options.embedder
     embed = embedders.named_embedder(options.embedder, options.semantic) if has_meaning else None
+    if embed is not None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        embed = embedders.stored_embedder(embed, cache / "mcp-tool-router/tool-vectors.db")
     return {"match": options.match, "embed": embed, "min_similarity": options.min_similarity}
+
+
+def _catalog(options: argparse.Namespace) -> list[Any]:
+    if options.tools is not None:
+        tools = load_tools(options.tools)
+        for number, tool in enumerate(tools, 1):
+            read_tool(tool, f"{options.tools}, tool {number}: ")
+        return tools
+    import_extra("fastmcp", "fastmcp")
+    from mcp_tool_router._client_config import load_servers
+    from mcp_tool_router._upstreams import fetch_tools
+
+    return asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ, needs_all=True)))
+
+
+def _examples_for(tools: Sequence[Any], examples: Examples, file: Path) -> Examples:
+    """Returns the examples of these tools, and warns of the others, as a file may be out of date."""
+    known = {read_tool(tool).name for tool in tools}
+    if unknown := examples.keys() - known:
+        skipped = f"skipped the examples of {len(unknown)} tools that the catalog lacks: {some_of(unknown)}"
+        print(f"warning: {file}: {skipped}", file=sys.stderr)
+    return {name: requests for name, requests in examples.items() if name in known}
+
+
+def _write_examples(options: argparse.Namespace) -> int:
+    from mcp_tool_router._examples_command import ChatModel, report, write_examples
+
+    model = ChatModel(options.url, options.model, os.environ.get(API_KEY_VARIABLE, "").strip())
+    progress = _progress_bar() if sys.stderr.isatty() else None
+    return report(write_examples(_catalog(options), model, options.out, options.jobs, progress), options.out)
 
 
 def _evaluate(options: argparse.Namespace) -> int:
     cases = load_cases(options.cases)
     log = None if options.log is None else load_log(options.log)
-    if options.tools is not None:
-        tools = load_tools(options.tools)
-        for number, tool in enumerate(tools, 1):
-            read_tool(tool, f"{options.tools}, tool {number}: ")
-    else:
-        import_extra("fastmcp", "fastmcp")
-        from mcp_tool_router._client_config import load_servers
-        from mcp_tool_router._upstreams import fetch_tools
-
-        tools = asyncio.run(fetch_tools(load_servers(Path(options.config), os.environ, needs_all=True)))
+    examples = load_examples(options.examples) if options.examples else {}
+    tools = _catalog(options)
+    if not (usable := _examples_for(tools, examples, options.examples)) and examples:
+        raise ValueError(f"{options.examples}: none of its tools is in the catalog; names are case-sensitive")
     router = ToolRouter(
         tools,
         max_tools=options.max_tools,
         always_include=options.always_include,
         on_no_match=options.on_no_match,
+        examples=usable,
         **_ranking_options(options),
     )
     progress = _progress_bar() if sys.stderr.isatty() else None
@@ -193,10 +240,16 @@ def _serve(options: argparse.Namespace) -> int:
             f"anyone who reaches {options.host} could run your tools; set {KEY_VARIABLE} or pass --key"
         )
     servers = load_servers(Path(options.config), os.environ)
+    examples = load_examples(options.examples) if options.examples else {}
     search = {"max_results": options.max_results, "always_visible": options.always_visible}
-    search |= _ranking_options(options)
+    search |= _ranking_options(options) | {"examples": examples}
     transform = LearningSearch(options.learn, **search) if options.learn else RouterSearchTransform(**search)
-    proxy = _proxy.build_proxy(servers, transform)
+
+    def follow(tools: Sequence[Any]) -> None:
+        _examples_for(tools, examples, options.examples)
+        transform.embed_ahead(tools)
+
+    proxy = _proxy.build_proxy(servers, transform, follow)
     if options.transport == "stdio":
         proxy.run(show_banner=False, log_level="WARNING")  # the banner would check for updates
     else:

@@ -6,7 +6,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -17,6 +20,10 @@ DEFAULT_MODEL = "snowflake/snowflake-arctic-embed-s"  # of fastembed_embedder
 DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 CATALOG_THREADS = 4
+SAVED_AT_ONCE = 256
+SIGNATURE_TEXT = (
+    "Where is my parcel, and what will the weather be tomorrow?"  # Its vector tells models apart.
+)
 
 # So that one name serves both embedders. These copies have the int8 weights.
 _ONNX_COPIES = {
@@ -30,6 +37,8 @@ _PROMPTS = {
     "e5-small": ("query: ", "passage: "),
     "e5-base": ("query: ", "passage: "),
     "e5-large": ("query: ", "passage: "),
+    "qwen3-embedding": ("Instruct: Given a request, retrieve the tools that can carry it out\nQuery:", ""),
+    "embeddinggemma": ("task: search result | query: ", "title: none | text: "),
     "nomic-embed-text": ("search_query: ", "search_document: "),
     "arctic-embed-m-v2": ("query: ", ""),
     "arctic-embed-l-v2": ("query: ", ""),
@@ -60,7 +69,7 @@ def sentence_transformers_embedder(model: str = DEFAULT_SENTENCE_MODEL, **option
         encode = encoder.encode_query if query else encoder.encode_document
         with lock:
             return encode(
-                list(texts) if has_prompts else _prompted(model, texts, query), show_progress_bar=False
+                list(texts) if has_prompts else with_prompts(model, texts, query), show_progress_bar=False
             )
 
     return embed
@@ -74,7 +83,7 @@ def fastembed_embedder(model: str = DEFAULT_MODEL, **options: Any) -> Embedder:
 
     def embed(texts: Sequence[str], *, query: bool) -> Any:
         encode = encoder.query_embed if query else encoder.passage_embed
-        return list(encode(_prompted(model, texts, query)))
+        return list(encode(with_prompts(model, texts, query)))
 
     return embed
 
@@ -94,7 +103,7 @@ def onnx_embedder(model: str = DEFAULT_ONNX_MODEL, **options: Any) -> Embedder:
         return next(iter(encoder.embed([text])))
 
     def embed(texts: Sequence[str], *, query: bool) -> Any:
-        prompted = _prompted(model, texts, query)
+        prompted = with_prompts(model, texts, query)
         if query:
             return list(map(embed_one, prompted))
         with ThreadPoolExecutor(min(os.cpu_count() or 1, CATALOG_THREADS)) as pool:
@@ -118,28 +127,58 @@ def named_embedder(name: str | None, model: str | None = None) -> Embedder:
 
 def cached_embedder(embed: Embedder, capacity: int = 120_000, *, questions: bool = False) -> Embedder:
     """Remembers the vectors of recent tools (or of questions), so that only new texts are embedded."""
-    cache: OrderedDict[str, Any] = OrderedDict()
+    recent: OrderedDict[str, Any] = OrderedDict()
     lock = threading.Lock()
 
     def cached(texts: Sequence[str], *, query: bool) -> Any:
         if query != questions:
             return embed(texts, query=query)
         with lock:
-            found = {text: cache[text] for text in texts if text in cache}
+            found = {text: recent[text] for text in texts if text in recent}
         if missing := [text for text in dict.fromkeys(texts) if text not in found]:
-            vectors = list(embed(missing, query=query))
-            if len(vectors) != len(missing):
-                raise ValueError(f"embed gave {len(vectors)} vectors for {len(missing)} texts")
-            found.update(zip(missing, vectors, strict=True))
+            found |= _by_text(missing, embed(missing, query=query))
         with lock:
             for text, vector in found.items():
-                cache[text] = vector
-                cache.move_to_end(text)
-            while len(cache) > capacity:
-                cache.popitem(last=False)
+                recent[text] = vector
+                recent.move_to_end(text)
+            while len(recent) > capacity:
+                recent.popitem(last=False)
         return [found[text] for text in texts]
 
     return cached
+
+
+def stored_embedder(embed: Embedder, file: str | PathLike[str]) -> Embedder:
+    """Keeps the vectors of tools, and of no question, in a file. The next start embeds only new texts."""
+    import numpy as np
+
+    from mcp_tool_router._stored_vectors import StoredVectors
+
+    def embedded(texts: Sequence[str]) -> dict[str, Any]:
+        vectors = _by_text(texts, embed(texts, query=False))
+        return {text: np.asarray(vector, np.float32) for text, vector in vectors.items()}
+
+    @cache
+    def store() -> StoredVectors:
+        return StoredVectors(Path(file).expanduser(), embedded([SIGNATURE_TEXT])[SIGNATURE_TEXT])
+
+    def stored(texts: Sequence[str], *, query: bool) -> Any:
+        if query:
+            return embed(texts, query=True)
+        found = store().read(texts)
+        missing = [text for text in dict.fromkeys(texts) if text not in found]
+        for start in range(0, len(missing), SAVED_AT_ONCE):
+            store().write(new := embedded(missing[start : start + SAVED_AT_ONCE]))
+            found |= new
+        return [found[text] for text in texts]
+
+    return stored
+
+
+def _by_text(texts: Sequence[str], vectors: Any) -> dict[str, Any]:
+    if len(rows := list(vectors)) != len(texts):
+        raise ValueError(f"embed gave {len(rows)} vectors for {len(texts)} texts")
+    return dict(zip(texts, rows, strict=True))
 
 
 def _import_fastembed(extra: str) -> ModuleType:
@@ -147,7 +186,8 @@ def _import_fastembed(extra: str) -> ModuleType:
     return import_extra("fastembed", extra)
 
 
-def _prompted(model: str, texts: Sequence[str], query: bool) -> list[str]:
+def with_prompts(model: str, texts: Sequence[str], query: bool) -> list[str]:
+    """Adds the prompt that a model of this name wants before a question, or before a tool."""
     prompts = next((prompts for part, prompts in _PROMPTS.items() if part in model.lower()), ("", ""))
     return [prompts[not query] + text for text in texts]
 

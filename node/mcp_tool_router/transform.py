@@ -5,8 +5,10 @@ import json
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from mcp_tool_router._examples import Examples, checked_examples
 from mcp_tool_router._extras import import_extra
 from mcp_tool_router._learned import Learned
 from mcp_tool_router._router import ToolRouter
@@ -39,6 +41,7 @@ class RouterSearchTransform(BM25SearchTransform):
         call_tool_name: str = "call_tool",
         search_result_serializer: Any = None,
         learned: Learned | None = None,
+        examples: Examples | None = None,
     ) -> None:
         if max_results < 1:
             raise ValueError("max_results must be at least 1")
@@ -57,8 +60,26 @@ class RouterSearchTransform(BM25SearchTransform):
             "embed": embed and cached_embedder(embed),
             "min_similarity": min_similarity,
         }
+        self._examples = checked_examples(examples)
+        self._embedding: threading.Thread | None = None
         self._routers: OrderedDict[str, ToolRouter] = OrderedDict()
         self._lock = threading.Lock()
+
+    def embed_ahead(self, tools: Sequence[Tool]) -> None:
+        """Begins to embed a catalog, unless another is being embedded. A search then need not wait for it."""
+        if self._options["embed"] and not (self._embedding and self._embedding.is_alive()):
+            searched = {tool.name: tool for tool in tools if tool.name not in self._always_visible}
+            # A daemon, so that a large catalog cannot hold up the exit.
+            self._embedding = threading.Thread(target=self._embed_catalog, args=[searched], daemon=True)
+            self._embedding.start()
+
+    async def transform_tools(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        self.embed_ahead(tools)
+        return await super().transform_tools(tools)
+
+    def _embed_catalog(self, tools: dict[str, Tool]) -> None:
+        with suppress(Exception):  # The first search tries again, and its caller is told the cause.
+            self._router_for(tools).embed_catalog()
 
     async def _search(self, tools: Sequence[Tool], query: str) -> Sequence[Tool]:
         by_name = {tool.name: tool for tool in tools}
@@ -74,7 +95,8 @@ class RouterSearchTransform(BM25SearchTransform):
         )
         with self._lock:
             if content not in self._routers:
-                self._routers[content] = ToolRouter(tools.values(), **self._options)
+                examples = {name: each for name, each in self._examples.items() if name in tools}
+                self._routers[content] = ToolRouter(tools.values(), examples=examples, **self._options)
             self._routers.move_to_end(content)
             if len(self._routers) > CACHED_CATALOGS:
                 self._routers.popitem(last=False)
