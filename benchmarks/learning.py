@@ -7,7 +7,6 @@ from statistics import fmean, median
 from benchmarks.meaning import small_talk
 from benchmarks.report import print_table
 from mcp_tool_router import Learned, ToolRouter
-from mcp_tool_router._files import load_log
 from mcp_tool_router.evaluate import recall_at
 
 K = 5
@@ -17,11 +16,11 @@ SEEDS = range(5)
 TIMED_QUESTIONS = 200
 
 
-def logs_for(folders):
-    """A set with no log takes that of a set with the same catalog."""
+def for_each_set(folders, file_of, load):
+    """Loads each set's file. A set that lacks one takes that of a set with the same catalog."""
     catalogs = {folder: (folder / "tools.json").read_bytes() for folder in folders}
-    files = {catalogs[folder]: file for folder in folders if (file := folder / "log.jsonl").exists()}
-    return {folder.name: load_log(files[catalogs[folder]]) for folder in folders if catalogs[folder] in files}
+    files = {catalogs[folder]: file for folder in folders if (file := file_of(folder)).exists()}
+    return {folder.name: load(files[catalogs[folder]]) for folder in folders if catalogs[folder] in files}
 
 
 def first(router, question, count):

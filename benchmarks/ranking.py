@@ -2,7 +2,8 @@
 
     python -m benchmarks.ranking FOLDER
 
-FOLDER holds one folder for each set, with `tools.json`, `dev.jsonl` and, to learn from, `log.jsonl`.
+FOLDER holds one folder for each set, with `tools.json`, `dev.jsonl`, and perhaps `log.jsonl` to learn
+from and `examples.jsonl`.
 """
 
 import asyncio
@@ -23,9 +24,10 @@ import Stemmer
 from fastmcp.server.transforms.search import BM25SearchTransform
 from fastmcp.tools import Tool
 
-from benchmarks import learning, meaning
+from benchmarks import examples, learning, meaning
 from benchmarks.report import command_line, hardware, print_table
-from mcp_tool_router import ToolRouter, describe_tool, load_cases, load_tools
+from mcp_tool_router import ToolRouter, describe_tool, load_cases, load_examples, load_tools
+from mcp_tool_router._files import load_log
 from mcp_tool_router.embedders import cached_embedder, onnx_embedder, sentence_transformers_embedder
 from mcp_tool_router.evaluate import recall_at
 
@@ -186,7 +188,8 @@ def main():
         default=["onnx"],
         help="`onnx` for int8 MiniLM, or sentence-transformers models; none for keywords only",
     )
-    parser.add_argument("--only", choices=["quality", "learning", "cost"])
+    parser.add_argument("--only", choices=["quality", "learning", "examples", "cost"])
+    parser.add_argument("--examples", type=Path, help="a folder of other examples, laid out as FOLDER is")
     options = parser.parse_args()
     folders = sorted(file.parent for file in options.folder.glob("*/tools.json"))
     if not folders:
@@ -198,7 +201,11 @@ def main():
     logging.disable(logging.WARNING)  # FastMCP warns of every odd tool name
     print(hardware())
     embedders = dict(map(embedder, options.models))
-    logs = learning.logs_for(folders)
+    logs = learning.for_each_set(folders, lambda folder: folder / "log.jsonl", load_log)
+    source = options.examples or options.folder
+    written = learning.for_each_set(
+        folders, lambda folder: source / folder.name / "examples.jsonl", load_examples
+    )
     if options.only in (None, "cost"):
         tools, cases = max(sets.values(), key=lambda pair: len(pair[0]))
         questions = [
@@ -220,6 +227,11 @@ def main():
     if options.only in (None, "learning") and logs:
         for measure in (learning.quality, learning.cost):
             measure(sets, logs, {"keywords": None, **embedders})
+    if options.only in (None, "examples") and written:
+        rankers = {"keywords": None, **embedders}
+        examples.quality(sets, written, rankers)
+        examples.with_learning(sets, written, logs, rankers)
+        examples.cost(sets, written, rankers)
 
 
 if __name__ == "__main__":

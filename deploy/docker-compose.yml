@@ -40,6 +40,7 @@ services:
       HOSTLER_INFERENCE_TOKEN_FILE: /keys/client/inference
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
       HOSTLER_OIDC_CLIENT_SECRET:
+      HOSTLER_EXAMPLES_MODEL:
       HOSTLER_LEARN:
       HOSTLER_LOG_FORMAT:
       HF_ENDPOINT:
@@ -60,7 +61,7 @@ services:
       HOSTLER_MASTER: master
       HOSTLER_CLUSTER_TOKEN_FILE: /keys/cluster/token
       HOSTLER_EMBEDDER:
-      HOSTLER_EMBEDDING_MODEL:
+      HOSTLER_EMBEDDING_MODEL: ${HOSTLER_EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
       HOSTLER_GPU_MEMORY:
       HOSTLER_LABELS:
       HOSTLER_NODE_ID:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostler_cli import key_commands, model_commands, person_commands, reports, verbs
+from hostler_cli import example_commands, key_commands, model_commands, person_commands, reports, verbs
 from hostler_cli.options import DEFAULT_CONFIG
 from hostler_common import __version__
 from hostler_common.errors import BadRequest, HostlerError
@@ -238,6 +238,7 @@ def keys(files: list[str]) -> None:
 
 app.add_typer(verbs.app)
 app.add_typer(reports.app)
+app.add_typer(example_commands.app)
 app.add_typer(key_commands.app, name="key")
 app.add_typer(person_commands.app, name="person")
 app.add_typer(model_commands.app, name="model")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +61,10 @@ mcp:
   enabled: true
   host: "node"  # Hostler runs the MCP servers, so tools need no GPU and outlive model swaps
 
-# ranking:
-#   embedder: "onnx"  # match by meaning too; needs the onnx extra
-#   learn: true       # learn from the tools that are called
+ranking:
+  {embedder}
+  # examples_model: "ID"  # a chat model of the cluster, which writes example requests for each tool
+  # learn: true           # learn from the tools that are called
 
 """
 
@@ -115,7 +117,16 @@ def write_node_config(file: Path, cluster: dict[str, Any]) -> Iterator[str]:
 def _for_models(gpus: list[int], aliases: Mapping[str, str] = {}) -> str:
     named = f"  aliases: {json.dumps(aliases, ensure_ascii=False)}\n" if aliases else ""
     only_kobold = shutil.which("koboldcpp") and not shutil.which("llama-server")
-    return _FOR_MODELS.format(mode="kobold" if only_kobold else "llama_sdcpp", gpus=gpus, aliases=named)
+    mode = "kobold" if only_kobold else "llama_sdcpp"
+    return _FOR_MODELS.format(mode=mode, gpus=gpus, aliases=named, embedder=_embedder_line())
+
+
+def _embedder_line() -> str:
+    if find_spec("fastembed"):
+        return 'embedder: "onnx"  # match tools by meaning too, with a model of 23 MB from the hub; or none'
+    if find_spec("sentence_transformers"):
+        return 'embedding_model: "sentence-transformers/all-MiniLM-L6-v2"  # match tools by meaning too'
+    return '# embedder: "onnx"      # match tools by meaning too; needs the onnx extra'
 
 
 def _cluster_section(cluster: dict[str, Any]) -> str:

@@ -16,6 +16,8 @@ from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.learning.learning import Learning
 from hostler_master.oauth.credentials import Credentials
 from hostler_master.oauth.sign_on import SignOn
+from hostler_master.ranking.model_calls import ModelCalls
+from hostler_master.ranking.service import RankingService
 from hostler_master.routing.aliases import Aliases
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.routing.ledger_cache import LedgerCache
@@ -79,6 +81,8 @@ class Master:
         self.history = History()
         traffic = Traffic()
         self.reporter = Reporter(self.accounts.usage.buffer, self.metrics, self.history, traffic)
+        models = ModelCalls(self.aliases, self.dispatcher, self.reporter.report)
+        self.ranking = RankingService(config.ranking, store, self.registry, self.sessions, models)
         self.feed = Feed(self.status, self.declarations.cache, traffic, clock)
         self._store = store
         self._port: NodePort | None = None
@@ -90,6 +94,7 @@ class Master:
         live.listeners += [
             self.accounts.follow_reload,
             self.sessions.reauthenticate_all,
+            self.ranking.tell_nodes,
         ]
 
     def store_error(self) -> str:
@@ -102,6 +107,7 @@ class Master:
         await self.accounts.start()
         await self.declarations.start()
         await self.learning.start()
+        self.ranking.start()
         if self._port is not None:  # a standalone router misses no node, even if its own ID has changed
             await self.known_nodes.load(
                 node for entry in self.ledger_cache.ledger.entries for node in entry.holders
@@ -120,6 +126,7 @@ class Master:
         await self.sign_on.close()
         await self.declarations.close()
         await self.learning.close()
+        await self.ranking.close()
         self.ledger_cache.close()
         self.known_nodes.close()
         self.homes.affinities.close()

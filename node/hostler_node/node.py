@@ -26,7 +26,7 @@ from hostler_node.snapshot import describe_downloads, describe_load, describe_mo
 from hostler_node.system.processes import Launcher
 from hostler_node.tools.hosts.tool_hosts import ToolHosts
 from hostler_node.tools.personal.owners import Owners
-from hostler_node.tools.selection.ranker import Ranker
+from hostler_node.tools.selection.ranking import NodeRanking
 from hostler_node.watcher import Watcher
 from hostler_node.wire.prompt_log import PromptLog
 
@@ -44,7 +44,9 @@ class Node:
         self.stopping = False
         artifacts, sizing = Artifacts(config), Sizing(devices)
         self._launcher = Launcher(config)
-        self._ranker = Ranker(config.ranking)
+        self._ranking = NodeRanking(config, self._announce)
+        self.listeners.add(self._ranking.wake)
+        self.masters = self._ranking.masters
         self._conversations = ConversationFiles(config)
         self.prompt_log = PromptLog()
         self._runner = Runner(devices, sizing, self._launcher, artifacts, self._conversations, self._announce)
@@ -61,7 +63,7 @@ class Node:
             self._runner,
             self._hosts,
             self._owners,
-            self._ranker,
+            self._ranking.ranker,
             self.prompt_log,
         )
         self._tasks = Tasks()
@@ -83,7 +85,7 @@ class Node:
         await self._runner.open()
         await self._declarations.restore()
         await self._watcher.first_scan()
-        self._ranker.start(self._announce)
+        self._ranking.start(self._hosts.known_catalogs)
         self._tasks.keep_running(self._watcher.run)
         self._tasks.keep_running(self._watcher.hash_files)
         self._tasks.keep_running(self._launcher.monitor.run)
@@ -105,7 +107,7 @@ class Node:
         await self._declarations.close()
         await self._watcher.downloads.close()
         await self._handler.close()
-        self._ranker.close()
+        await self._ranking.close()
         await asyncio.gather(self._runner.close(), self._owners.close(), self._hosts.close())
         await self._conversations.close()
 
@@ -116,8 +118,9 @@ class Node:
             ),
             gpus=self.config.backend.gpus,
             stopping=self.stopping,
-            ranking=self._ranker.status,
-            ranking_error=self._ranker.error,
+            ranking=self._ranking.status,
+            ranking_error=self._ranking.error,
+            examples_model=self.config.ranking.examples_model,
             learns=self.config.ranking.learn,
             error=self._watcher.folder_error,
             token_proofs=[token_proof(token, self.instance) for token in self.config.cluster.token],

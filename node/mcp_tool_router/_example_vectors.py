@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from mcp_tool_router._examples import MISPLACED_RATIO
+from mcp_tool_router._examples import MISPLACED_RATIO, MISPLACED_WEIGHT
 from mcp_tool_router._postings import Scores
 from mcp_tool_router._vectors import Vectors, deviations, unit
 
-EXAMPLES_WEIGHT = 1.3  # of their mean, beside the tool's own vector
+EXAMPLES_WEIGHT = 1.1  # of their mean, beside the tool's own vector
 RIVAL_COSINE = 0.25  # Examples that are nearer than this to no tool are in the team's own words, and stay.
 GOOD_FIT = 3.0  # Examples from a large model are, on average, more deviations than this nearer to their tool.
 ASSUMED_GOOD = 10  # The examples of a few tools are trusted whatever their fit.
@@ -24,22 +24,20 @@ def with_examples(tools: Vectors, examples: Vectors, counts: Sequence[int], scal
     One vector for each tool ranks better than one for each example, and makes a question no slower.
     `scale` is the calibration's.
     """
-    ends = list(accumulate(counts))
-    groups = {tool: examples[end - counts[tool] : end] for tool, end in enumerate(ends) if counts[tool]}
-    means, fits = np.zeros_like(tools), []
-    given = unit(np.array([group.sum(axis=0) for group in groups.values()]))
-    for (tool, group), cosines in zip(groups.items(), _cosines(given, tools), strict=True):
-        fits.append(float(deviations(cosines)[tool]))
-        excess, rival = (cosines - cosines.mean()) * scale, int(cosines.argmax())
-        is_misplaced = excess[rival] > RIVAL_COSINE and excess[tool] < MISPLACED_RATIO * excess[rival]
-        means[tool] = unit(group[group @ tools[tool] > group @ tools[rival]] if is_misplaced else group).sum(
-            0
-        )
-    means, has_examples = unit(means), means.any(axis=1)
-    if has_examples.any():
-        # Requests resemble each other more than descriptions, so a tool without any would fall behind.
-        means[~has_examples] = means.sum(axis=0) / len(tools)
-    trust = (sum(fits) / GOOD_FIT + ASSUMED_GOOD) / (len(fits) + ASSUMED_GOOD)
+    ends = accumulate(counts)
+    means = unit(
+        np.array([examples[end - count : end].sum(0) for count, end in zip(counts, ends, strict=True)])
+    )
+    described = np.flatnonzero(counts)
+    weights, fits = np.zeros((len(tools), 1), np.float32), 0.0
+    for tool, cosines in zip(described, _cosines(means[described], tools), strict=True):
+        fits += float(deviations(cosines)[tool])
+        excess = (cosines - cosines.mean()) * scale
+        fit = excess[tool] / (MISPLACED_RATIO * best) if (best := excess.max()) > RIVAL_COSINE else 1
+        weights[tool] = min(max(fit, MISPLACED_WEIGHT), 1)
+    # Requests resemble each other more than descriptions, so a tool without examples would fall behind.
+    means = weights * means + (1 - weights) * means.mean(axis=0)
+    trust = (fits / GOOD_FIT + ASSUMED_GOOD) / (len(described) + ASSUMED_GOOD)
     return unit(tools + np.float32(EXAMPLES_WEIGHT * min(max(trust, 0), 1)) * means)
 
 

@@ -8,6 +8,7 @@ MAX_EXAMPLE_CHARACTERS = 1000
 NAMED_TOOLS = 5
 # Examples are taken for another tool's if they fit their own less than this share as well.
 MISPLACED_RATIO = 0.35
+MISPLACED_WEIGHT = 0.15  # They still count a little, as a person may have meant them.
 
 Examples = Mapping[str, Iterable[str]]  # by tool name
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from heapq import nlargest
-from itertools import chain
+from itertools import chain, repeat
 from math import log
 from operator import itemgetter
 from string import punctuation
 
-from mcp_tool_router._examples import MISPLACED_RATIO
+from mcp_tool_router._examples import MISPLACED_RATIO, MISPLACED_WEIGHT
 from mcp_tool_router._postings import Scores, Terms, fastest_postings
 from mcp_tool_router._spelling import Spelling
 from mcp_tool_router._stemmer import stem
@@ -54,11 +54,11 @@ class _Vocabulary(dict[bytes, tuple[str, ...]]):
 
 
 def _add_field(
-    counts: defaultdict[str, Scores], fields: Sequence[list[str]], weight: float, b: float
+    counts: defaultdict[str, Scores], fields: Sequence[list[str]], weights: Iterable[float], b: float
 ) -> None:
     """Adds each tool's terms in one field to their counts, normalized by the field's length."""
     usual_length = sum(map(len, fields)) / max(sum(map(bool, fields)), 1)
-    for position, terms in enumerate(fields):
+    for position, (terms, weight) in enumerate(zip(fields, weights, strict=False)):
         share = weight / (1 - b + b * len(terms) / usual_length) if terms else 0.0
         for term in terms:
             posting = counts[term]
@@ -79,7 +79,7 @@ class KeywordIndex:
         vocabulary = _Vocabulary(self._stemmer)
         counts: defaultdict[str, Scores] = defaultdict(dict)
         for weight, column in zip(FIELD_WEIGHTS, zip(*texts, strict=True), strict=False):
-            _add_field(counts, list(map(vocabulary.terms, column)), weight, b)
+            _add_field(counts, list(map(vocabulary.terms, column)), repeat(weight), b)
         self._weigh(counts, k1)
         self._stems = vocabulary.stems
         if any(examples):
@@ -131,35 +131,26 @@ class KeywordIndex:
         self, counts: defaultdict[str, Scores], examples: Sequence[list[list[str]]], k1: float
     ) -> None:
         """Adds a field for each tool's examples. Other weights follow the share of tools that have any."""
-        kept = [self._without_misplaced(tool, each) for tool, each in enumerate(examples)]
-        if described := sum(map(bool, kept)):
-            share = described / self._tools
-            for posting in counts.values() if share < 1 else ():
-                for tool in [tool for tool in posting if not kept[tool]]:
-                    posting[tool] *= 1 + NO_EXAMPLES_BOOST * share
-            weight = EXAMPLES_WEIGHT * min(USUAL_EXAMPLES * described / sum(map(len, kept)), 1)
-            _add_field(counts, [list(chain.from_iterable(each)) for each in kept], weight, EXAMPLES_B)
-            # Examples double a tool's words, so a word must come twice as often to be saturated.
-            self._weigh(counts, k1 * (1 + share))
-        self._stems = {word: term for word, term in self._stems.items() if term in self._sizes}
+        described = [tool for tool, each in enumerate(examples) if each]
+        trust = {
+            tool: MISPLACED_WEIGHT if self._is_misplaced(tool, examples[tool]) else 1.0 for tool in described
+        }
+        share = sum(trust.values()) / self._tools
+        for posting in counts.values():
+            for tool in posting:
+                posting[tool] *= 1 + NO_EXAMPLES_BOOST * share * (1 - trust.get(tool, 0))
+        weight = EXAMPLES_WEIGHT * min(USUAL_EXAMPLES * len(described) / sum(map(len, examples)), 1)
+        fields = [list(chain.from_iterable(each)) for each in examples]
+        _add_field(counts, fields, [weight * trust.get(tool, 0) for tool in range(self._tools)], EXAMPLES_B)
+        # Examples double a tool's words, so a word must come twice as often to be saturated.
+        self._weigh(counts, k1 * (1 + share))
 
-    def _without_misplaced(self, tool: int, examples: list[list[str]]) -> list[list[str]]:
-        """Leaves out examples that plainly describe another tool. The index must not have any yet."""
-
-        def fit(terms: Iterable[str], best: int | None, also: Collection[int]) -> Scores:
-            return self.score([(term, 1) for term in terms if term in self._sizes], best, also)
-
-        together = fit(chain.from_iterable(examples), 1, [tool])
-        rival = max(sorted(together), key=together.__getitem__, default=tool)
-        best = together.get(rival, 0)
-        if best < RIVAL_SCORE * log(self._tools + 1) or together.get(tool, 0) >= MISPLACED_RATIO * best:
-            return examples
-        alone = [fit(terms, 1, [tool, rival]) for terms in examples]
-        return [
-            terms
-            for terms, scores in zip(examples, alone, strict=True)
-            if scores.get(tool, 0) > scores.get(rival, 0)
-        ]
+    def _is_misplaced(self, tool: int, examples: list[list[str]]) -> bool:
+        """Returns whether a tool's examples plainly describe another. The index must not have any yet."""
+        terms = [(term, 1) for term in chain.from_iterable(examples) if term in self._sizes]
+        fit = self.score(terms, 1, [tool])
+        best = max(fit.values(), default=0)
+        return best >= RIVAL_SCORE * log(self._tools + 1) and fit.get(tool, 0) < MISPLACED_RATIO * best
 
     @cached_property
     def _spelling(self) -> Spelling:

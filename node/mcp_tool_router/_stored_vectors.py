@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mcp_tool_router._vectors import Vectors, unit
+from mcp_tool_router._vectors import Vectors
+from mcp_tool_router.embedders import is_same_model
 
 log = logging.getLogger("hostler.ranking")
 
 MAX_BYTES = 2 * 1024**3
-SAME_MODEL_COSINE = 0.999  # A GPU's rounding stays above it.
 _DAY_SECONDS = 86_400
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, signature BLOB NOT NULL);
@@ -70,9 +70,7 @@ class StoredVectors:
     def _model_in(self, database: sqlite3.Connection) -> int:
         ours = self._signature
         for model, stored in database.execute("SELECT id, signature FROM models ORDER BY id").fetchall():
-            if stored == ours.tobytes() or (
-                len(stored) == ours.nbytes and unit(_vector(stored)) @ unit(ours) >= SAME_MODEL_COSINE
-            ):
+            if is_same_model(ours.tolist(), _vector(stored).tolist()):
                 return int(model)
         return database.execute("INSERT INTO models (signature) VALUES (?)", [ours.tobytes()]).lastrowid or 0
 

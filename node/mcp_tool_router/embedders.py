@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from math import dist, hypot
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 CATALOG_THREADS = 4
 SAVED_AT_ONCE = 256
+SAME_MODEL_DISTANCE = 0.05  # It is a share of the vector's length, and a GPU's rounding stays below it.
 SIGNATURE_TEXT = (
     "Where is my parcel, and what will the weather be tomorrow?"  # Its vector tells models apart.
 )
@@ -173,6 +175,11 @@ def stored_embedder(embed: Embedder, file: str | PathLike[str]) -> Embedder:
         return [found[text] for text in texts]
 
     return stored
+
+
+def is_same_model(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Returns whether two vectors of SIGNATURE_TEXT are so alike that their models' vectors can be mixed."""
+    return len(one) == len(other) and dist(one, other) <= SAME_MODEL_DISTANCE * hypot(*one)
 
 
 def _by_text(texts: Sequence[str], vectors: Any) -> dict[str, Any]:

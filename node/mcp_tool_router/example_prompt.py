@@ -38,7 +38,7 @@ _SAMPLE_ANSWER = [
 
 _THINKING = re.compile(r"\A.*</think>|<think>.*", re.DOTALL)
 _LIST_MARK = re.compile(r"\A(?:[-*\u2022]|\d{1,2}[.)])\s+")
-_QUOTED = re.compile(r"\A[\"'`*\u201c]+(.*?)[\"'`*\u201d]+,?\Z")
+_QUOTED = re.compile(r"\A(?:([\"'`]|\*\*)(.*)\1|\u201c(.*)\u201d),?\Z")
 _OWN_LABELS = ("Name:", "Description:", "Parameters:")
 
 
@@ -88,7 +88,7 @@ def read_answer(reply: bytes) -> Answer:
     with suppress(ValueError, RecursionError):  # Some models answer any request for a list in JSON.
         if isinstance(listed := json.loads(" ".join(line for line in lines if "```" not in line)), list):
             lines = [item for item in listed if isinstance(item, str)]
-    cleaned = (_QUOTED.sub(r"\1", _LIST_MARK.sub("", _printable(line))) for line in lines)
+    cleaned = (_QUOTED.sub(r"\2\3", _LIST_MARK.sub("", _printable(line))) for line in lines)
     return Answer(list(dict.fromkeys(filter(_is_example, cleaned)))[:WRITTEN_EXAMPLES], False)
 
 

@@ -14,7 +14,9 @@ import pytest
 from examples.tool_loop import answer
 from hostler_common.spec.engine_flags import LLAMA_CPP
 from hostler_node.engines.answers import of_known_engine
+from mcp_tool_router import load_examples
 from tests.support.engines import worked_example
+from tests.support.fleet import toolset
 from tests.support.processes import hostler, suspend, until
 from tests.support.router import KEYS, content
 
@@ -179,3 +181,39 @@ def test_no_pattern_in_a_tool_makes_the_older_build_refuse_a_chat(
     exact = {"type": "function", "function": {"name": "spell", "parameters": schema}}
     for tool in (selected, exact):
         assert router.chat("M", tools=[tool], max_tokens=1).status_code == 200
+
+
+@pytest.mark.timeout(300)
+def test_real_models_write_the_examples_and_embed_for_another_nodes_tools(
+    fleet, provided, new_build, weights
+):
+    catalog = json.loads((Path(__file__).parents[2] / "examples/tools.json").read_text())
+    catalog.append({"name": "long", "description": "This is far longer than the embedder's context. " * 200})
+    embedder = str(provided("EMBEDDING_MODEL", "all-MiniLM-L6-v2 as a GGUF file"))
+    master = fleet.master(
+        ranking={"examples_model": "Smol", "embedder": "cluster", "embedding_model": "Mini"}
+    )
+    models = {
+        "Smol": {"model_param": weights, **SMALL, "router_gpus": 0},
+        "Mini": {"model_param": None, "embeddingsmodel": embedder, "threads": 1, "router_gpus": 0},
+    }
+    fleet.node("gpu", models, llama=new_build)
+    fleet.node("tools", {"shop.mcp.json": toolset(fleet.server(tools=catalog))})
+    master.tools("shop")
+    until(lambda: [row for row in master.listed("examples") if not row["waiting"]], 250)
+    rows = master.listed("examples/shop")
+    assert sum(row["state"] == "written" for row in rows) > len(catalog) / 2
+    assert master.used("(examples)")[2] > 10 * len(catalog)
+
+    # No description has a word of these questions, and the long one is cut to fit.
+    until(lambda: "track_shipment" in master.search("shop", "courier whereabouts")[:2])
+    assert master.search("shop", "tax " + "and a long story " * 300) and master.used("(ranking)")[1]
+    assert master.command("examples", "shop", "ping", "--set", "Is the zeppelin moored?")[0] == 0
+    until(lambda: master.search("shop", "airship")[:1] == ["ping"])
+    until(lambda: not master.nodes(node_id="tools")[0]["ranking_error"])
+
+    (file := fleet.home / "tools.json").write_text(json.dumps(catalog[:3]))
+    command = [sys.executable, "-m", "mcp_tool_router", "examples", "--tools", file, "--model", "Smol"]
+    command += ["--url", f"{master.url}/v1", "--out", fleet.home / "examples.jsonl"]
+    assert subprocess.run(command, env={"MCP_TOOL_ROUTER_API_KEY": KEYS["inference"]}).returncode in (0, 1)
+    assert load_examples(fleet.home / "examples.jsonl")

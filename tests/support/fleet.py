@@ -162,6 +162,12 @@ class Fleet:
         command = [*program, "--port", "{port}", *map(str, arguments)]
         return {"engine": "command", "command": command, "health": "/health", "gpus": 0, **settings}
 
+    def ranking_model(self, *arguments, **settings):
+        """The document of a model on the fake server that writes examples and embeds."""
+        program = [sys.executable, "-S", str(FAKES / "ranking_model.py"), str(self.home)]
+        command = [*program, "--port", "{port}", *map(str, arguments)]
+        return {"engine": "command", "command": command, "health": "/health", "gpus": 0, **settings}
+
     def chats(self):
         """The body of each request that such a server has been sent."""
         return [

@@ -23,9 +23,9 @@ class Bench:
     def wake(self, resident):
         self.woken.append(resident.model)
 
-    def ask(self, name, size=0, takes_slot=True, key="", priority=0, **needs):
+    def ask(self, name, size=0, takes_slot=True, key="", priority=0, may_evict=True, **needs):
         self.now += 0.001
-        ticket = Ticket(name, Needs(name, **needs), size, takes_slot, Sender(key, priority))
+        ticket = Ticket(name, Needs(name, **needs), size, takes_slot, Sender(key, priority, may_evict))
         self.scheduler.request(ticket)
         return ticket
 

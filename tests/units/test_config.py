@@ -224,6 +224,8 @@ def test_aliases_and_labels_keep_their_letter_case_and_their_digits(read):
         ("{embedder: sentence-transformers}", "node", "without ranking.embedding_model"),
         ("{publish_every: 1m}", "node", "move it to the master"),
         ("{embedder: onnx}", "master", "nodes rank"),
+        ("{embedder: Cluster, embedding_model: x}", "master", ""),
+        ("{embedder: none, embedding_model: x}", "node", ""),
     ],
 )
 def test_a_ranking_setting_that_would_do_nothing_is_named(read, ranking, role, warning):

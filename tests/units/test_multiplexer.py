@@ -24,7 +24,7 @@ class TwoEnds(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.master, self.node = (Multiplexer(answers=side, on_output=lambda: None) for side in (False, True))
+        self.master, self.node = (Multiplexer(is_node=side, on_output=lambda: None) for side in (False, True))
         self.asked, self.answering, self.up, self.down = {}, {}, {}, {}
         self.ended, self.cancelled = set(), set()
         self.random = random.Random(0)
@@ -99,14 +99,14 @@ TestTwoEnds.settings = settings(max_examples=60)
 
 
 def test_frames_queued_together_leave_as_one_message():
-    master = Multiplexer(answers=False, on_output=lambda: None)
+    master = Multiplexer(is_node=False, on_output=lambda: None)
     for _ in range(32):
         master.open(Request(), b"{}")
     assert len(master.take_batch().frames) == 32 and master.take_batch() is None
 
 
 def test_only_tokens_in_the_middle_of_a_reply_may_wait():
-    asker, answerer = (Multiplexer(answers=answers, on_output=lambda: None) for answers in (False, True))
+    asker, answerer = (Multiplexer(is_node=side, on_output=lambda: None) for side in (False, True))
     asker.open(Request(), b"{}")
     assert asker.is_urgent
     (stream,) = answerer.receive(asker.take_batch())

@@ -47,6 +47,7 @@ _DEFAULT_VARIABLES: dict[str, tuple[str, ...]] = {
     "HOSTLER_GPU_MEMORY": ("backend", "gpu_memory"),
     "HOSTLER_EMBEDDING_MODEL": ("ranking", "embedding_model"),
     "HOSTLER_EMBEDDER": ("ranking", "embedder"),
+    "HOSTLER_EXAMPLES_MODEL": ("ranking", "examples_model"),
     "HOSTLER_LEARN": ("ranking", "learn"),
     "HOSTLER_PRIVATE_CA": ("server", "tls", "private_ca"),
     "HOSTLER_TLS_NAMES": ("server", "tls", "names"),
@@ -117,6 +118,11 @@ def rule_problems(config: Config) -> Iterator[tuple[str, str]]:
     yield from credential_problems(config)
     yield from _cluster_problems(config)
     yield from _tls_problems(config)
+    if config.ranking.embedder == "cluster" and not config.ranking.embedding_model:
+        yield (
+            "ranking.embedding_model",
+            "is missing; with `embedder: cluster`, name one of the cluster's models",
+        )
     sizes, devices = len(config.backend.gpu_memory), len(config.backend.gpus)
     if sizes > 1 and sizes != devices:
         yield (
@@ -135,10 +141,13 @@ def _unused_settings(config: Config) -> Iterator[str]:
         yield "ranking.publish_every does nothing on a node; move it to the master"
     if ranking.learn and not config.mcp.enabled:
         yield "ranking.learn does nothing while mcp.enabled is off"
-    if ranking.matches_by_meaning and not config.hosts_models:
+    if ranking.examples_model and not config.mcp.enabled:
+        yield "ranking.examples_model does nothing while mcp.enabled is off"
+    if ranking.matches_by_meaning and not (config.hosts_models or ranking.cluster_model):
         key = "embedding_model" if ranking.embedding_model else "embedder"
-        yield f"ranking.{key} does nothing on a master without models; nodes rank, so set it on them"
-    if "embedder" in given and not ranking.matches_by_meaning:
+        remedy = "nodes rank, so set it on them, or choose the embedder `cluster`"
+        yield f"ranking.{key} does nothing on a master without models; {remedy}"
+    if "embedder" in given and ranking.embedder == "sentence-transformers" and not ranking.embedding_model:
         yield "ranking.embedder does nothing without ranking.embedding_model; name a model, or choose onnx"
 
 

@@ -18,7 +18,7 @@ READ_SECONDS = 10
 # A name that ends in a dot stands for its whole section.
 _LIVE = (
     *("auth.", "security.", "limits.", "logging.", "models.aliases", "models.media_hosts"),
-    *("ranking.max_tools", "ranking.learn", "ranking.publish_every"),
+    *("ranking.max_tools", "ranking.learn", "ranking.publish_every", "ranking.examples_model"),
     *("server.allowed_cidrs", "server.allowed_origins", "server.public_url", "server.tls"),
     *("cluster.token", "cluster.tls", "cluster.master", "cluster.master_url"),
 )

@@ -194,15 +194,23 @@ class McpSection(Section):
 
 
 class Ranking(Section):
-    embedder: Annotated[Literal["sentence-transformers", "onnx"], Word] = "sentence-transformers"
+    embedder: Annotated[Literal["sentence-transformers", "onnx", "cluster", "none"], Word] = (
+        "sentence-transformers"
+    )
     embedding_model: str = ""
+    examples_model: str = ""
     max_tools: PositiveInt = 8
     learn: bool = False
     publish_every: Duration = 600
 
     @property
     def matches_by_meaning(self) -> bool:
-        return bool(self.embedding_model) or self.embedder == "onnx"
+        return self.embedder != "none" and (bool(self.embedding_model) or self.embedder == "onnx")
+
+    @property
+    def cluster_model(self) -> str:
+        """The ID of the model that embeds, if it is one that the cluster serves."""
+        return self.embedding_model if self.embedder == "cluster" else ""
 
 
 class Cluster(Section):

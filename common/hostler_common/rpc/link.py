@@ -16,12 +16,12 @@ GATHER_TOKENS_SECONDS = 0.005  # A reply's first token and its end cut this one 
 
 
 class Link:
-    def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None] | None = None) -> None:
+    def __init__(self, pipe: Pipe, on_request: Callable[["Link", Stream], None], *, is_node: bool) -> None:
         self._pipe = pipe
         self._on_request = on_request
         self._output_queued = Wakeup()
         self._pause_ended = Wakeup()
-        self.mux = Multiplexer(answers=on_request is not None, on_output=self._on_output)
+        self.mux = Multiplexer(is_node=is_node, on_output=self._on_output)
         self.closed = False
         self.batches_received = 0
 
@@ -41,7 +41,6 @@ class Link:
             batch = await self._pipe.read(Batch)
             self.batches_received += bool(batch.frames)
             for stream in self.mux.receive(batch):
-                assert self._on_request is not None
                 self._on_request(self, stream)
 
     async def _write(self) -> None:

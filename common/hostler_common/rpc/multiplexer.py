@@ -2,7 +2,8 @@
 
 This file does no I/O and knows nothing of asyncio. Its rules:
 
-- The master opens streams; the node answers them. Each direction is a head, data, then an end.
+- Either side may open a stream, the master with an odd ID, and the other answers it. Each direction is
+  a head, data, then an end.
 - A sender may have WINDOW bytes unread per stream. Reading returns credit, so a reader that
   stalls holds up its own stream and no other.
 - Frames for a stream that is no longer known are dropped: they crossed its cancellation.
@@ -36,7 +37,7 @@ class Stream:
         self.id = stream_id
         self.on_change: Callable[[], object] | None = None
 
-        self.request: Request | None = None
+        self.request: Request | None = None  # It is set only on the side that answers.
         self.reply: Reply | None = None
         self.inbox = bytearray()
         self.ended = False
@@ -57,10 +58,10 @@ class Stream:
 class Multiplexer:
     """Owns the streams of one link. It calls `on_output` whenever `take_batch` has something to give."""
 
-    def __init__(self, *, answers: bool, on_output: Callable[[], object]) -> None:
-        self._answers = answers
+    def __init__(self, *, is_node: bool, on_output: Callable[[], object]) -> None:
+        self._is_node = is_node
         self._on_output = on_output
-        self._ids = count(1)
+        self._ids = count(1 + is_node, 2)
         self._ready: dict[int, Stream] = {}  # ordered, so that streams take turns
         self.streams: dict[int, Stream] = {}
         self.is_urgent = False  # The next batch has more than a few tokens from the middle of replies.
@@ -150,7 +151,7 @@ class Multiplexer:
         for frame in batch.frames:
             stream = self.streams.get(frame.stream)
             if frame.HasField("request"):
-                if stream is not None or not self._answers:
+                if stream is not None or frame.stream % 2 != self._is_node:
                     raise ProtocolError("the peer opened a stream that it may not open")
                 stream = self.streams[frame.stream] = Stream(frame.stream)
                 stream.request = _detached(frame.request)
@@ -173,11 +174,11 @@ class Multiplexer:
             fields.update(stream.ending)
             stream.ending = None
             stream.written = True
-            if self._answers:
+            if stream.request is not None:
                 del self.streams[stream.id]
         frame = batch.frames.add(stream=stream.id, **fields)
         stream.announced = True
-        if self._answers and stream.on_change is not None:
+        if stream.request is not None and stream.on_change is not None:
             stream.on_change()
         return frame.ByteSize() if "request" in fields or "failure" in fields else size
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.sizes import MB
 
-ROUTE_VERSION = 8
+ROUTE_VERSION = 9
 # Proxies end a stream that has carried nothing for 60 s, and do not count HTTP/2's pings.
 KEEPALIVE_SECONDS = 20
 MAX_MESSAGE_BYTES = 64 * MB

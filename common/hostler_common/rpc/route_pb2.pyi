@@ -69,7 +69,7 @@ class Hello(_message.Message):
     def __init__(self, route_version: _Optional[int] = ..., node_id: _Optional[str] = ..., instance: _Optional[str] = ..., version: _Optional[str] = ..., uplink: _Optional[str] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., only_checks: _Optional[bool] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "observed_states", "downloads", "has_gpu", "learns")
+    __slots__ = ("models", "gpus", "stopping", "ranking", "ranking_error", "error", "token_proofs", "labels", "from_master", "observed_states", "downloads", "has_gpu", "learns", "examples_model")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Snapshot(_message.Message):
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     HAS_GPU_FIELD_NUMBER: _ClassVar[int]
     LEARNS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_MODEL_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     gpus: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
@@ -103,7 +104,8 @@ class Snapshot(_message.Message):
     downloads: _containers.RepeatedCompositeFieldContainer[Download]
     has_gpu: bool
     learns: bool
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., observed_states: _Optional[_Iterable[_Union[ObservedState, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ..., learns: _Optional[bool] = ...) -> None: ...
+    examples_model: str
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., gpus: _Optional[_Iterable[int]] = ..., stopping: _Optional[bool] = ..., ranking: _Optional[str] = ..., ranking_error: _Optional[str] = ..., error: _Optional[str] = ..., token_proofs: _Optional[_Iterable[bytes]] = ..., labels: _Optional[_Mapping[str, str]] = ..., from_master: _Optional[str] = ..., observed_states: _Optional[_Iterable[_Union[ObservedState, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[Download, _Mapping]]] = ..., has_gpu: _Optional[bool] = ..., learns: _Optional[bool] = ..., examples_model: _Optional[str] = ...) -> None: ...
 
 class Download(_message.Message):
     __slots__ = ("local_id", "size", "error")
@@ -388,7 +390,7 @@ class Occupant(_message.Message):
     def __init__(self, local_id: _Optional[str] = ..., reserved: _Optional[int] = ..., used: _Optional[int] = ...) -> None: ...
 
 class MasterMessage(_message.Message):
-    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "desired_state", "removed_owners")
+    __slots__ = ("welcome", "refusal", "already_joined", "probe", "release", "desired_state", "removed_owners", "ranking")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ALREADY_JOINED_FIELD_NUMBER: _ClassVar[int]
@@ -396,6 +398,7 @@ class MasterMessage(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     DESIRED_STATE_FIELD_NUMBER: _ClassVar[int]
     REMOVED_OWNERS_FIELD_NUMBER: _ClassVar[int]
+    RANKING_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     refusal: str
     already_joined: str
@@ -403,7 +406,18 @@ class MasterMessage(_message.Message):
     release: bool
     desired_state: DesiredState
     removed_owners: RemovedOwners
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., desired_state: _Optional[_Union[DesiredState, _Mapping]] = ..., removed_owners: _Optional[_Union[RemovedOwners, _Mapping]] = ...) -> None: ...
+    ranking: RankingSettings
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[str] = ..., already_joined: _Optional[str] = ..., probe: _Optional[bool] = ..., release: _Optional[bool] = ..., desired_state: _Optional[_Union[DesiredState, _Mapping]] = ..., removed_owners: _Optional[_Union[RemovedOwners, _Mapping]] = ..., ranking: _Optional[_Union[RankingSettings, _Mapping]] = ...) -> None: ...
+
+class RankingSettings(_message.Message):
+    __slots__ = ("embedding_model", "examples_model", "examples_revision")
+    EMBEDDING_MODEL_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_MODEL_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_REVISION_FIELD_NUMBER: _ClassVar[int]
+    embedding_model: str
+    examples_model: str
+    examples_revision: int
+    def __init__(self, embedding_model: _Optional[str] = ..., examples_model: _Optional[str] = ..., examples_revision: _Optional[int] = ...) -> None: ...
 
 class RemovedOwners(_message.Message):
     __slots__ = ("owners",)
@@ -462,7 +476,7 @@ class Spent(_message.Message):
     def __init__(self, is_known: _Optional[bool] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., is_estimate: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "contents", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned", "cancel")
+    __slots__ = ("request_id", "local_id", "identity", "public_id", "knows_of_update", "caller", "priority", "contents", "evicts_nothing", "infer", "list_tools", "call_tool", "select_tools", "feedback", "mcp", "load", "unload", "read_log", "rescan", "reload", "resolve", "describe", "set_learned", "cancel", "embed", "read_examples", "write_examples", "save_examples")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +485,7 @@ class Request(_message.Message):
     CALLER_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CONTENTS_FIELD_NUMBER: _ClassVar[int]
+    EVICTS_NOTHING_FIELD_NUMBER: _ClassVar[int]
     INFER_FIELD_NUMBER: _ClassVar[int]
     LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
     CALL_TOOL_FIELD_NUMBER: _ClassVar[int]
@@ -486,6 +501,10 @@ class Request(_message.Message):
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     SET_LEARNED_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    EMBED_FIELD_NUMBER: _ClassVar[int]
+    READ_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WRITE_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SAVE_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     local_id: str
     identity: str
@@ -494,6 +513,7 @@ class Request(_message.Message):
     caller: str
     priority: int
     contents: str
+    evicts_nothing: bool
     infer: Infer
     list_tools: ListTools
     call_tool: CallTool
@@ -509,7 +529,27 @@ class Request(_message.Message):
     describe: Describe
     set_learned: SetLearned
     cancel: Cancel
-    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    embed: Embed
+    read_examples: ReadExamples
+    write_examples: ExampleVersion
+    save_examples: ExampleVersion
+    def __init__(self, request_id: _Optional[str] = ..., local_id: _Optional[str] = ..., identity: _Optional[str] = ..., public_id: _Optional[str] = ..., knows_of_update: _Optional[bool] = ..., caller: _Optional[str] = ..., priority: _Optional[int] = ..., contents: _Optional[str] = ..., evicts_nothing: _Optional[bool] = ..., infer: _Optional[_Union[Infer, _Mapping]] = ..., list_tools: _Optional[_Union[ListTools, _Mapping]] = ..., call_tool: _Optional[_Union[CallTool, _Mapping]] = ..., select_tools: _Optional[_Union[RankTools, _Mapping]] = ..., feedback: _Optional[_Union[RankTools, _Mapping]] = ..., mcp: _Optional[_Union[McpMethod, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., read_log: _Optional[_Union[ReadLog, _Mapping]] = ..., rescan: _Optional[_Union[Rescan, _Mapping]] = ..., reload: _Optional[_Union[Reload, _Mapping]] = ..., resolve: _Optional[_Union[Resolve, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., set_learned: _Optional[_Union[SetLearned, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., read_examples: _Optional[_Union[ReadExamples, _Mapping]] = ..., write_examples: _Optional[_Union[ExampleVersion, _Mapping]] = ..., save_examples: _Optional[_Union[ExampleVersion, _Mapping]] = ...) -> None: ...
+
+class Embed(_message.Message):
+    __slots__ = ("is_question",)
+    IS_QUESTION_FIELD_NUMBER: _ClassVar[int]
+    is_question: bool
+    def __init__(self, is_question: _Optional[bool] = ...) -> None: ...
+
+class ReadExamples(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExampleVersion(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    def __init__(self, version: _Optional[str] = ...) -> None: ...
 
 class Infer(_message.Message):
     __slots__ = ("path", "headers", "content_type", "names_model", "may_ask_for_usage", "is_from_admin", "may_add_running_usage", "may_be_batch", "concurrency", "owner", "prefixes", "unread_tokens")
@@ -670,7 +710,7 @@ class SetLearned(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "content_type", "rpc_error", "headers", "queue_seconds", "load_seconds", "running_counts")
+    __slots__ = ("status", "content_type", "rpc_error", "headers", "queue_seconds", "load_seconds", "running_counts", "model_version")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -685,6 +725,7 @@ class Reply(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     status: int
     content_type: str
     rpc_error: str
@@ -692,7 +733,8 @@ class Reply(_message.Message):
     queue_seconds: float
     load_seconds: float
     running_counts: str
-    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., running_counts: _Optional[str] = ...) -> None: ...
+    model_version: str
+    def __init__(self, status: _Optional[int] = ..., content_type: _Optional[str] = ..., rpc_error: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., running_counts: _Optional[str] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class Trailer(_message.Message):
     __slots__ = ("queue_seconds", "load_seconds", "ranking_seconds", "tool", "lessons")

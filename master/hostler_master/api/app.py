@@ -13,6 +13,7 @@ from hostler_common.apis.registry import ROUTES
 from hostler_master.api.admin.client_setup import trust_steps
 from hostler_master.api.admin.dashboard import DashboardRoutes
 from hostler_master.api.admin.declared_models import DeclarationRoutes
+from hostler_master.api.admin.examples import ExampleRoutes
 from hostler_master.api.admin.keys import Keys
 from hostler_master.api.admin.learning import LearningRoutes
 from hostler_master.api.admin.maintenance import Maintenance
@@ -165,6 +166,7 @@ def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
         (monitoring.usage_routes(), Right.OWN_USAGE),
         (learning.routes(), Right.MONITOR),
         (learning.admin_routes(), Right.ADMIN),
+        (ExampleRoutes(master.ranking).routes(), Right.ADMIN),
         (admin.routes(), Right.ADMIN),
         (maintenance.routes(), Right.ADMIN),
         (keys.routes(), Right.ADMIN_KEY),

@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from hostler_common import __version__
 from hostler_common.config.settings import Config
 from hostler_common.config.values import NODE_ID
 from hostler_common.errors import LinkDown, ProtocolError
 from hostler_common.rpc.link import Link
+from hostler_common.rpc.multiplexer import Stream
 from hostler_common.rpc.pipes import KEEPALIVE_SECONDS, ROUTE_VERSION, Pipe
-from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, Snapshot, Welcome
+from hostler_common.rpc.route_pb2 import Hello, MasterMessage, NodeMessage, RankingSettings, Snapshot, Welcome
 from hostler_common.tasks import race, wait_for_event
 from hostler_master.fleet.admission import reason_to_disconnect
 from hostler_master.fleet.registry import Registry
@@ -60,6 +63,8 @@ class NodeSessions:
     def __init__(self, config: Config, registry: Registry) -> None:
         self._config = config
         self._registry = registry
+        self.on_call: Callable[[NodeConnection, Link, Stream], None]  # Whoever answers nodes' calls sets it.
+        self._ranking = RankingSettings()
         self._instance = secrets.token_hex(8)
         self._by_node: dict[str, _Session] = {}
         self._by_token: dict[str, _Session] = {}
@@ -91,7 +96,7 @@ class NodeSessions:
         if session is None:
             return
         node = session.node
-        node.link = Link(pipe)
+        node.link = Link(pipe, partial(self.on_call, node), is_node=False)
         self._registry.join(node)
         log.info("node %s joined from %s; models: %d", node.node_id, node.address, len(node.replicas))
         cause = "its route stream ended"
@@ -135,6 +140,13 @@ class NodeSessions:
     def send(self, node: NodeConnection, message: MasterMessage) -> None:
         if (session := self._by_node.get(node.node_id)) and session.node is node:
             session.outbox.put_nowait(message)
+
+    def set_ranking(self, ranking: RankingSettings) -> None:
+        """Tells every node, and each one that joins later."""
+        if ranking != self._ranking:
+            self._ranking = ranking
+            for session in self._by_node.values():
+                session.outbox.put_nowait(MasterMessage(ranking=ranking))
 
     def close(self) -> None:
         for session in list(self._by_node.values()):
@@ -181,6 +193,7 @@ class NodeSessions:
         session.outbox.put_nowait(
             MasterMessage(welcome=Welcome(session=session.token, master=self._instance))
         )
+        session.outbox.put_nowait(MasterMessage(ranking=self._ranking))
         cause = "its control stream ended"
         try:
             await race(

@@ -36,11 +36,11 @@ class Job:
     affinity: str = ""
     node_id: str = ""  # only this node will do
     may_evict: bool = True
+    may_load: bool = True
     chosen_home: str = ""  # the tool home that it has itself just made, where nothing is kept yet
     starts_tools: bool = False  # a load of a model that has nothing else
     prepare: Prepare | None = None  # before each attempt
     operation: str = field(init=False)
-    _may_load: bool = True
     _tried: list[Replica] = field(default_factory=list)
     _suspects: list[Replica] = field(default_factory=list)
     _failures: int = 0
@@ -82,7 +82,7 @@ class Job:
     def may_go_to(self, replica: Replica) -> bool:
         if not self.is_taken_by(replica):
             return False
-        if not self._may_load:
+        if not self.may_load:
             return replica.is_loaded
         # A replica that is backing off answers with the cause.
         evicts_nothing = (
@@ -102,7 +102,7 @@ class Job:
         if evicted and phase not in (Phase.NOT_SENT, Phase.QUEUED):
             self.may_evict = False  # one request is worth one eviction
         if retry is Retry.REPLAY_IF_LOADED:
-            self._may_load = False
+            self.may_load = False
         if retry in (Retry.REPLAY, Retry.REPLAY_IF_LOADED):
             self._replays += 1
         self._rollout_moves += blame is Blame.ROLLOUT
@@ -114,7 +114,7 @@ class Job:
         if len(self.models) < 2 or self._replays > MAX_REPLAYS:
             return False
         self.models, self._failures, self._suspects = self.models[1:], 0, []
-        self.may_evict = self._may_load = True
+        self.may_evict = self.may_load = True
         return True
 
     def answered(self, replica: Replica, status: int, now: float) -> None:

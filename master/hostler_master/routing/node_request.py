@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from hostler_common.apis.token_meter import Tokens
 from hostler_common.errors import (
     BackendFailed,
-    Blame,
     NodeLost,
     Phase,
-    RequestError,
-    error_class,
     reply_too_large,
 )
-from hostler_common.rpc.route_pb2 import Failure, Lesson, Model, Reply, Request
+from hostler_common.rpc.failures import error_of
+from hostler_common.rpc.route_pb2 import Lesson, Model, Reply, Request
 from hostler_common.tasks import Wakeup
 from hostler_master.fleet.pool import Lease
 from hostler_master.fleet.replicas import NodeConnection, Replica
@@ -107,7 +105,7 @@ class NodeRequest:
     def _raise_if_broken(self) -> None:
         stream = self._stream
         if stream.failure is not None:
-            raise _as_error(stream.failure)
+            raise error_of(stream.failure)
         if stream.cancelled:
             phase = Phase.RUNNING if stream.written else Phase.NOT_SENT
             raise NodeLost(f"the connection to node {self.replica.node.node_id} was lost", phase=phase)
@@ -123,16 +121,6 @@ async def ask(replica: Replica, request: Request, limit: int, body: bytes = b"")
 async def ask_node(node: NodeConnection, request: Request, limit: int, body: bytes = b"") -> bytes:
     """Sends a request that is about none of the node's replicas, and returns the reply's body."""
     return await ask(Replica(node, Model(local_id=request.local_id)), request, limit, body)
-
-
-def _as_error(failure: Failure) -> RequestError:
-    try:
-        phase, blame = Phase(failure.phase), Blame(failure.blame)
-    except ValueError:
-        return BackendFailed("the node sent a malformed failure", phase=Phase.RUNNING)
-    return error_class(failure.kind)(
-        failure.message, phase=phase, blame=blame, quote=failure.quote, lacks=failure.lacks
-    )
 
 
 def _is_well_formed(reply: Reply) -> bool:

@@ -80,4 +80,7 @@ def _no_replica(job: Job, pool: Pool) -> RequestError:
     for replica in pool.replicas.values():
         if replica.is_hung or replica.report.load_failed_after_eviction:
             return Unavailable(f"{job.model} on node {replica.node.node_id}: {replica.report.error}")
+    if job.request.evicts_nothing and any(map(job.is_taken_by, pool.replicas.values())):
+        cause = ", and has no room without evicting another model; pin it, or load it" if job.may_load else ""
+        return Unavailable(f"{job.model} is not loaded{cause}")
     return Unavailable(f"every replica of {job.model} is on a node that is drained or stopping")

@@ -21,7 +21,7 @@ _NOT_COPIED = {"hostler_migrations", "hostler_sightings"}
 _SIGNS_OF_USE = (
     "hostler_ledger WHERE revision > 0",
     *("hostler_keys", "hostler_usage", "hostler_declarations", "hostler_subjects"),
-    *("hostler_people", "hostler_secrets"),
+    *("hostler_people", "hostler_secrets", "hostler_example_tools"),
 )
 
 

@@ -264,6 +264,28 @@ def create_people(connection: sql.Connection) -> None:
     connection.exec_driver_sql("INSERT INTO hostler_counters VALUES ('people', 0), ('secrets', 0)")
 
 
+def create_examples(connection: sql.Connection) -> None:
+    tables = sql.MetaData()
+    sql.Table(
+        "hostler_examples",
+        tables,
+        sql.Column("version", sql.Text, primary_key=True),
+        sql.Column("examples", sql.Text),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("model", "error", "writer")),
+        *(sql.Column(name, sql.Double, nullable=False) for name in ("claimed_at", "seen_at")),
+    )
+    sql.Table(
+        "hostler_example_tools",
+        tables,
+        *(sql.Column(name, sql.Text, primary_key=True) for name in ("subject", "tool")),
+        sql.Column("version", sql.Text, nullable=False),
+        sql.Column("correction", sql.Text),
+        sql.Column("seen_at", sql.Double, nullable=False),
+    )
+    tables.create_all(connection, checkfirst=False)
+    connection.exec_driver_sql("INSERT INTO hostler_counters VALUES ('examples', 0), ('example_writers', 0)")
+
+
 STEPS: Sequence[Step] = (
     create_ledger,
     create_sightings,
@@ -279,6 +301,7 @@ STEPS: Sequence[Step] = (
     add_history_counters,
     create_responses,
     create_people,
+    create_examples,
 )
 
 

@@ -160,7 +160,7 @@ class Relay:
             self.exchange.trailer,
             self.size,
             takes_slot=takes_slot and self.engine.takes_slot(spec, self.route),
-            sender=Sender(request.caller, request.priority),
+            sender=Sender(request.caller, request.priority, not request.evicts_nothing),
             while_waiting=self.exchange.waiting,
         )
 

@@ -17,7 +17,7 @@ SYSTEM_FOLDERS = [
 
 # Each covers an editor's backups and swap files too.
 _MODEL_FILES = r".*\.(kcpps|kcppt|model\.ya?ml).*|.*mcp.*\.json.*|claude_desktop_config.*|\.router-mcp|\.git"
-_STORE_FILES = r"hostler\.db.*|unsaved-usage-.*"
+_STORE_FILES = r"hostler\.db.*|unsaved-usage-.*|tool-vectors\.db.*"
 
 
 def home() -> Path:

@@ -23,6 +23,7 @@ class Sender(NamedTuple):
 
     name: str = ""
     priority: int = 0
+    may_evict: bool = True
 
 
 NOBODY = Sender()
@@ -99,7 +100,7 @@ class Queue(Fifo[M]):
         return self.in_line_since - HEAD_START_SECONDS * max(self._lines, default=0)
 
     def line_of(self, ticket: Ticket[M]) -> Fifo[M]:
-        name, priority = ticket.sender
+        name, priority, _ = ticket.sender
         return self._lines[priority][name] if ticket.takes_slot else self.without_slot
 
     def add(self, ticket: Ticket[M]) -> None:
@@ -110,7 +111,7 @@ class Queue(Fifo[M]):
 
     def remove(self, ticket: Ticket[M]) -> None:
         super().remove(ticket)
-        line, (name, priority) = self.line_of(ticket), ticket.sender
+        line, (name, priority, _) = self.line_of(ticket), ticket.sender
         line.remove(ticket)
         if ticket.takes_slot and not line:
             del self._lines[priority][name]

@@ -102,7 +102,7 @@ class Scheduler(Generic[M]):
         if ticket.tokens is claim:
             resident.context.pause(claim)
         else:
-            ticket.tokens, (claim.key, claim.priority) = claim, ticket.sender
+            ticket.tokens, claim.key, claim.priority = claim, ticket.sender.name, ticket.sender.priority
             resident.context.add(claim)
         resident.context.admit(resident.running)
 
@@ -264,6 +264,10 @@ class Scheduler(Generic[M]):
             return
         if not plan.victims:
             self._load(queue, plan)
+            return
+        evicts = not all(victim.is_departing for victim in plan.victims)
+        if evicts and not any(ticket.sender.may_evict for ticket in queue):
+            self._reject_all(model, Unavailable(f"{needs.name} has no room without evicting another model"))
             return
         if (waited := now - queue.in_line_since) >= self._limits.swap_patience:
             due = [victim for victim in plan.victims if not self._is_in_its_turn(victim)]

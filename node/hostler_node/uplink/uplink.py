@@ -118,7 +118,7 @@ class Uplink:
         async with self._dialer.route(token, session) as route:
             self.is_joined, self._last_warning = True, ""
             log.info("joined %s as %s", self._dialer.name, self._node.config.cluster.node_id)
-            link = Link(route, partial(self._node.accept, session))
+            link = Link(route, partial(self._node.accept, session), is_node=True)
             writing = asyncio.Lock()
 
             async def write(message: NodeMessage) -> None:
@@ -128,7 +128,8 @@ class Uplink:
             telling = self._node.prompt_log.keep_telling(
                 session, lambda news: write(NodeMessage(sent_prompts=news))
             )
-            await race(link.run(), self._report(write, reported), telling, self._listen(control))
+            with self._node.masters.through(link):
+                await race(link.run(), self._report(write, reported), telling, self._listen(control))
 
     async def _report(self, write: Write, reported: Snapshot) -> None:
         await write(NodeMessage(heartbeat=self._node.heartbeat()))  # so that its devices show at once
@@ -148,6 +149,8 @@ class Uplink:
                 self._node.apply(message.desired_state)
             elif message.HasField("removed_owners"):
                 self._node.remove_owners(message.removed_owners.owners)
+            elif message.HasField("ranking"):
+                self._node.masters.follow(message.ranking)
             elif message.probe:
                 self._changed.set()
 

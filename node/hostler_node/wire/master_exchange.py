@@ -6,9 +6,10 @@ from collections.abc import Callable
 from hostler_common.apis.token_meter import Tokens
 from hostler_common.errors import RequestError, TooLarge
 from hostler_common.rpc.body_budget import BodyBudget, HeldBody
+from hostler_common.rpc.failures import failure_of
 from hostler_common.rpc.link import Link
 from hostler_common.rpc.multiplexer import WINDOW, Stream
-from hostler_common.rpc.route_pb2 import Failure, Reply, Spent, Trailer
+from hostler_common.rpc.route_pb2 import Reply, Spent, Trailer
 from hostler_common.tasks import Wakeup
 from hostler_node.wire.exchange import Exchange
 
@@ -69,15 +70,7 @@ class MasterExchange(Exchange):
 
     def fail(self, error: RequestError) -> None:
         self.status = error.status
-        failure = Failure(
-            kind=type(error).__name__,
-            message=str(error)[:2000],
-            quote=error.quote,
-            phase=error.phase,
-            blame=error.blame,
-            lacks=error.lacks,
-        )
-        self._mux.fail(self.stream, failure, self._trailer_to_send())
+        self._mux.fail(self.stream, failure_of(error), self._trailer_to_send())
 
     def _trailer_to_send(self) -> Trailer | None:
         """Returns the trailer, or None if it is empty, as it is for a chat on a loaded model."""

@@ -97,9 +97,9 @@ class ModelTools:
         await self.start(trailer)
         if "" not in self._node_hosts:
             await self.hosts[""].tool_list(trailer)
-        elif not self._known_tools().sources:
+        elif not self.known_tools().sources:
             await self._await_any_server()
-        return self._known_tools()
+        return self.known_tools()
 
     async def call(self, call: ToolCall, trailer: Trailer) -> ToolResult:
         """`await_first_start` must have returned."""
@@ -113,7 +113,7 @@ class ModelTools:
         if host is None:
             raise UnknownTool(call.name)
         if len(self.hosts) > 1:
-            self._known_tools().visible_to(call.patterns).require_usable()
+            self.known_tools().visible_to(call.patterns).require_usable()
         return await host.call(call, trailer)
 
     async def answer(
@@ -135,7 +135,7 @@ class ModelTools:
         await self._changes.wait_until(is_decided, COLD_START_PATIENCE * self._limits.tool_start_timeout)
 
     def known_tool(self, name: str) -> Tool | None:
-        return self._known_tools().tools.get(name)
+        return self.known_tools().tools.get(name)
 
     def subjects(self) -> dict[str, ToolList]:
         """Returns the known tools, by the toolset or model whose file names their servers."""
@@ -148,7 +148,7 @@ class ModelTools:
         is_between_hosts = not any(
             host.known_tools and host.known_tools.clash for host in self.hosts.values()
         )
-        if is_between_hosts and (clash := self._known_tools().clash):
+        if is_between_hosts and (clash := self.known_tools().clash):
             errors["listing"] = clash
         return errors
 
@@ -159,9 +159,9 @@ class ModelTools:
         """
         seconds = self._limits.tool_start_timeout
         await self._changes.wait_until(
-            lambda: self._known_tools().sources or not self._starting(), COLD_START_PATIENCE * seconds
+            lambda: self.known_tools().sources or not self._starting(), COLD_START_PATIENCE * seconds
         )
-        if self._known_tools().sources:  # downloads that began together tend to end together
+        if self.known_tools().sources:  # downloads that began together tend to end together
             await self._changes.wait_until(lambda: not self._starting(), seconds)
             return
         if starting := self._starting():
@@ -191,7 +191,7 @@ class ModelTools:
                 return host
         return None
 
-    def _known_tools(self) -> ToolList:
+    def known_tools(self) -> ToolList:
         """Returns all known tools. One host's list is reused if it can be, so that models share its index."""
         lists = [host.known_tools for host in self.hosts.values()]
         if lists != self._merged[0]:

@@ -17,6 +17,7 @@ from hostler_node.tools.hosts.backend_host import BackendHost
 from hostler_node.tools.hosts.base import ToolHost, ToolSource, describe_personal, errors_by_place
 from hostler_node.tools.hosts.model_tools import ModelTools
 from hostler_node.tools.hosts.node_host import NodeHost
+from hostler_node.tools.tool_list import ToolList
 
 
 class ToolHosts:
@@ -41,6 +42,10 @@ class ToolHosts:
 
     def get(self, name: str) -> ModelTools | None:
         return self._tools.get(name)
+
+    def known_catalogs(self) -> list[tuple[ToolList, dict[str, ToolList]]]:
+        """Returns the tools of each model that has listed any, and the same by subject. It starts nothing."""
+        return [(tools.known_tools(), found) for tools in self._tools.values() if (found := tools.subjects())]
 
     def runs_servers(self, name: str) -> bool:
         """Returns whether a model or one of its toolsets has servers running."""

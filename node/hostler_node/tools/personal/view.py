@@ -43,7 +43,7 @@ class PersonalTools(ModelTools):
         ):  # There is still nothing to use, so a slow install is worth the wait.
             seconds = COLD_START_PATIENCE * self._limits.tool_start_timeout
             await self._changes.wait_until(lambda: not self._starting(), seconds)
-            tools = self._known_tools()
+            tools = self.known_tools()
         failed = sum(server.has_failed and not server.lack() for server in self._servers())
         if len(tools.sources) <= failed and (error := self._why_incomplete()):
             raise error

@@ -98,6 +98,6 @@ class Selector:
         began, learned = time.perf_counter(), None
         if self._client.learns:
             learned, limit = await self._learner.learned_for(list(self._subjects)), max(limit, REVIEWED_RANKS)
-        review = await self._ranker.review(self._list, query, history, limit, learned)
+        review = await self._ranker.review(self._list, self._subjects, query, history, limit, learned)
         self._trailer.ranking_seconds = time.perf_counter() - began
         return review
