@@ -36,6 +36,7 @@ class _Catalog(NamedTuple):
     tools: Vectors
     links: Mapping[str, Scores]  # by stem
     calibration: Calibration
+    trust: float  # in the examples, from 0 to 1
 
 
 class MeaningIndex:
@@ -130,8 +131,10 @@ class MeaningIndex:
         tools, references = np.split(
             unit(of_described + np.float32(NAME_WEIGHT) * of_names), [len(self._texts)]
         )
-        calibration = Calibration(references)
+        calibration, trust = Calibration(references), 0.0
         if len(of_examples):
-            tools = with_examples(tools, of_examples, list(map(len, self._examples)), calibration.scale)
+            tools, trust = with_examples(
+                tools, of_examples, list(map(len, self._examples)), calibration.scale
+            )
         links = dict(zip(self._words, word_links(of_words, tools), strict=True))
-        return _Catalog(tools, {term: near for term, near in links.items() if near}, calibration)
+        return _Catalog(tools, {term: near for term, near in links.items() if near}, calibration, trust)

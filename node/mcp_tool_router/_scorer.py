@@ -65,9 +65,7 @@ class Scorer:
         embed: Embedder | None,
     ) -> None:
         self._keywords = KeywordIndex(texts, examples, match, k1, b)
-        share = sum(map(bool, examples)) / max(len(texts), 1)
-        self._keyword_weight = KEYWORD_WEIGHT + share * (KEYWORD_WEIGHT_WITH_EXAMPLES - KEYWORD_WEIGHT)
-        self._link_weight = share * LINK_WEIGHT
+        self._share_with_examples = share = sum(map(bool, examples)) / max(len(texts), 1)
         # A rare word's BM25 weight grows with the log of the catalog's size, and a deviation does not.
         self._rare_word = log(len(texts) + 1)
         self._meaning: MeaningIndex | None = None
@@ -139,14 +137,17 @@ class Scorer:
         from mcp_tool_router._vectors import standout
 
         assert self._meaning is not None
+        share = self._share_with_examples
+        shift = share * self._meaning.catalog().trust * (KEYWORD_WEIGHT_WITH_EXAMPLES - KEYWORD_WEIGHT)
+        keyword_weight, link_weight = KEYWORD_WEIGHT + shift, share * LINK_WEIGHT
         fused = []
         for row, by_keywords, its_terms in zip(cosines, keywords, terms, strict=True):
-            scores = add(standout(row, floor), by_keywords, self._keyword_weight / self._rare_word)
+            scores = add(standout(row, floor), by_keywords, keyword_weight / self._rare_word)
             # A link only lifts a match, so that a floor still says what one is.
             linked = {
                 tool: score for tool, score in self._meaning.linked(its_terms).items() if tool in scores
             }
-            fused.append(add(scores, linked, self._link_weight / self._rare_word))
+            fused.append(add(scores, linked, link_weight / self._rare_word))
         return with_sentences(fused[0], fused[1:])
 
 
