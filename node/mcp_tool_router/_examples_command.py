@@ -54,7 +54,7 @@ class ChatModel:
         """Raises OSError or ValueError."""
         thinks = self._thinks
         answer = self._ask_patiently(text, thinks)
-        if answer.is_still_thinking and not thinks:
+        if answer.thought_too_long and not thinks:
             self._thinks = True
             answer = self._ask_patiently(text, thinks=True)
         return answer.examples

@@ -246,7 +246,8 @@ def _serve(options: argparse.Namespace) -> int:
     transform = LearningSearch(options.learn, **search) if options.learn else RouterSearchTransform(**search)
 
     def follow(tools: Sequence[Any]) -> None:
-        _examples_for(tools, examples, options.examples)
+        if examples:
+            _examples_for(tools, examples, options.examples)
         transform.embed_ahead(tools)
 
     proxy = _proxy.build_proxy(servers, transform, follow)

@@ -44,7 +44,7 @@ _OWN_LABELS = ("Name:", "Description:", "Parameters:")
 
 class Answer(NamedTuple):
     examples: list[str]  # There may be none.
-    is_still_thinking: bool  # Its tokens ran out before it began, so it is to be asked again with `thinks`.
+    thought_too_long: bool  # Its tokens ran out, so it is to be asked again with `thinks`.
 
 
 def tool_text(tool: Any) -> str:
@@ -78,18 +78,23 @@ def read_answer(reply: bytes) -> Answer:
     """Reads a chat's reply. Raises ValueError if it is none."""
     try:
         choice = json.loads(reply)["choices"][0]
-        lines = _THINKING.sub("", choice["message"].get("content") or "").strip().splitlines()
+        message = choice["message"]
+        content = message.get("content") or ""
+        lines = _THINKING.sub("", content).strip().splitlines()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("the answer is not a chat completion") from None
-    if choice.get("finish_reason") == "length":
-        if not lines:
-            return Answer([], is_still_thinking=True)
-        lines.pop()
+    has_thought = (
+        not lines or "think>" in content or any(map(message.get, ("reasoning_content", "reasoning")))
+    )
+    if was_cut := choice.get("finish_reason") == "length":
+        del lines[-1:]
     with suppress(ValueError, RecursionError):  # Some models answer any request for a list in JSON.
         if isinstance(listed := json.loads(" ".join(line for line in lines if "```" not in line)), list):
             lines = [item for item in listed if isinstance(item, str)]
     cleaned = (_QUOTED.sub(r"\2\3", _LIST_MARK.sub("", _printable(line))) for line in lines)
-    return Answer(list(dict.fromkeys(filter(_is_example, cleaned)))[:WRITTEN_EXAMPLES], False)
+    return Answer(
+        list(dict.fromkeys(filter(_is_example, cleaned)))[:WRITTEN_EXAMPLES], was_cut and has_thought
+    )
 
 
 def _is_example(line: str) -> bool:

@@ -79,7 +79,7 @@ def test_a_load_that_is_not_awaited_goes_on_and_its_failure_is_recorded(fleet):
     router = fleet.standalone({"M": {}})
     router.behave(load_gate="late")
     cursor = router.get("/router/v1/requests").json()["cursor"]
-    assert router.admin("load", model="missing", wait=False).status_code == 404
+    assert router.admin("load", model="M", node_id="missing", wait=False).status_code == 404
     accepted = router.admin("load", model="M", wait=False)
     assert accepted.status_code == 202 and router.row(public_id="M", state="loading")
     listing = router.get("/router/v1/requests", after=f"other-7,{cursor}").json()

@@ -81,6 +81,8 @@ ROUTES = {
         (ADMIN, False, "DELETE /router/v1/keys/{name}, POST /router/v1/keys/{name}/rotate"),
         (ADMIN, False, "GET /router/v1/declarations, GET /router/v1/declarations/{name}"),
         (ADMIN, False, "PUT /router/v1/declarations/{name}, DELETE /router/v1/declarations/{name}"),
+        (ADMIN, False, "GET /router/v1/examples, GET /router/v1/examples/{name}"),
+        (ADMIN, False, "PUT /router/v1/examples/{name}, DELETE /router/v1/examples/{name}"),
         (ADMIN, False, "GET /router/v1/logs, GET /router/v1/dashboard/logs, POST /router/v1/shutdown"),
     ]
     for route in routes.split(", ")

@@ -164,6 +164,11 @@ def test_a_models_answer_is_read_in_the_shapes_that_models_give(content, finish)
     assert read_answer(completion(content, finish)) == (["pay the bill", "say 'hi'"], False)
 
 
+@pytest.mark.parametrize("content", [None, "<think>Let me see", "<think>so</think>pay the bill\nand"])
+def test_an_answer_that_thinking_has_cut_short_is_known_as_such(content):
+    assert read_answer(completion(content, "length")).thought_too_long
+
+
 class Model(ThreadingHTTPServer):
     """It takes only `max_completion_tokens`, as OpenAI's reasoning models do, and only one key."""
 

@@ -125,9 +125,7 @@ def test_an_owners_folder_outlives_the_container(tmp_path, monkeypatch):
         assert notes.split() == ["started"] * 2
 
 
-def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_containers(
-    tmp_path, monkeypatch
-):
+def test_meaning_is_on_and_one_variable_turns_on_learning_that_outlives_the_containers(tmp_path, monkeypatch):
     from huggingface_hub.constants import HF_HUB_CACHE
 
     onnx_embedder()  # downloads it, unless `-m model` has: a container may have no way to the hub
@@ -136,7 +134,6 @@ def test_one_variable_turns_on_meaning_and_another_learning_that_outlives_the_co
     subprocess.run(["chmod", "-R", "a+rX", tmp_path], check=True)
     node = {"volumes": [f"{cache}:/hub:ro"], "environment": {"HF_HUB_CACHE": "/hub"}}
     (override := tmp_path / "hub.yml").write_text(json.dumps({"services": {"node": node}}))
-    monkeypatch.setenv("HOSTLER_EMBEDDER", "onnx")
     monkeypatch.setenv("HOSTLER_LEARN", "true")
     with deployed("docker-compose.yml", override) as deployment, deployment.client() as client:
 

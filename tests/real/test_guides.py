@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from mcp_tool_router.embedders import onnx_embedder
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -16,6 +18,9 @@ ROOT = Path(__file__).parents[2]
 def test_a_reader_can_follow_the_guide(guides, provided, node_program):
     provided("MODEL", "SmolLM2-135M-Instruct as a GGUF file")
     provided("EMBEDDING_MODEL", "all-MiniLM-L6-v2 as a GGUF file")
+    onnx_embedder()  # This downloads the model that `init` turns on, as the hosts have no way to the hub.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     programs = Path(sys.executable), provided("LLAMA_SERVER", "a llama-server"), node_program
     path = os.pathsep.join([*(str(program.parent) for program in programs), os.environ["PATH"]])
     # With a PID namespace too, so that every process ends with the reader.
@@ -24,7 +29,7 @@ def test_a_reader_can_follow_the_guide(guides, provided, node_program):
     result = subprocess.run(
         [*namespaces, sys.executable, "-m", "tests.support.guides", *files],
         cwd=ROOT,
-        env={**os.environ, "PATH": path},
+        env={**os.environ, "PATH": path, "HF_HUB_CACHE": HF_HUB_CACHE},
         capture_output=True,
         text=True,
     )

@@ -7,6 +7,8 @@ import pytest
 import sqlalchemy as sql
 
 from hostler_master.store.migrations import create_responses
+from tests.cluster.test_examples import TOOLS, correct, written
+from tests.support.fleet import toolset
 from tests.support.load import steady
 from tests.support.processes import Forked, free_port, until
 from tests.support.router import bearer, content
@@ -234,3 +236,18 @@ def test_the_bounds_on_stored_responses_hold(postgres, monkeypatch):
     with engine.begin() as connection:
         create_responses(connection)
         check_bounds(connection, monkeypatch)
+
+
+def test_examples_are_written_once_and_a_correction_reaches_the_other_masters_node(fleet, masters):
+    own = {"Writer.model.yaml": fleet.ranking_model(), "shop.mcp.json": toolset(fleet.server(tools=TOOLS))}
+    for name, master in zip("ab", masters, strict=True):
+        cluster = {"master": master.settings["cluster"]["bind"]}
+        fleet.router(name, "node", own, cluster=cluster, ranking={"examples_model": "Writer"}).start()
+    first = masters[0]
+    first.row(public_id="shop", node_id="a")
+    until(lambda: first.search("shop", "orchard"))
+    assert correct(masters[1], "apple", ["press cider"]).is_success
+    assert until(lambda: first.search("shop", "cider")) == ["apple"] and written(fleet) == ["apple", "bean"]
+    assert [(row["written"], row["corrected"]) for row in masters[1].listed("examples")] == [(1, 1)]
+    assert masters[1].http.delete("/router/v1/examples/shop", headers=bearer("admin")).is_success
+    until(lambda: first.search("shop", "orchard") and not first.search("shop", "cider"))

@@ -235,6 +235,12 @@ def test_a_ranking_setting_that_would_do_nothing_is_named(read, ranking, role, w
     )
 
 
+def test_an_embedder_of_the_cluster_needs_a_model(read):
+    assert [problem.key for problem in read("{ranking: {embedder: cluster}}").problems] == [
+        "ranking.embedding_model"
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "error"),
     [

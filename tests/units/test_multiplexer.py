@@ -1,9 +1,11 @@
 import random
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
+from hostler_common.errors import ProtocolError
 from hostler_common.rpc.multiplexer import WINDOW, Multiplexer
 from hostler_common.rpc.route_pb2 import Batch, Reply, Request, Spent
 
@@ -117,3 +119,16 @@ def test_only_tokens_in_the_middle_of_a_reply_may_wait():
         urgent.append(answerer.is_urgent)
         answerer.take_batch()
     assert urgent == [True, False, True]
+
+
+def test_each_side_may_open_streams_but_not_under_the_others_ids():
+    master, node = (Multiplexer(is_node=side, on_output=lambda: None) for side in (False, True))
+    asked, called = master.open(Request(), b"ask"), node.open(Request(), b"call")
+    from_master, from_node = master.take_batch(), node.take_batch()
+    for side, batch in ((node, from_master), (master, from_node)):
+        (stream,) = side.receive(batch)
+        side.send(stream, side.read(stream).upper(), reply=Reply(status=200), end=True)
+    assert master.receive(node.take_batch()) == node.receive(master.take_batch()) == []
+    assert (master.read(asked), node.read(called)) == (b"ASK", b"CALL")
+    with pytest.raises(ProtocolError):
+        Multiplexer(is_node=True, on_output=lambda: None).receive(from_node)

@@ -150,3 +150,11 @@ def test_two_long_queues_take_turns_that_are_worth_their_loads():
             bench.scheduler.stopped(resident)
     turns = [len(list(turn)) for _, turn in groupby(served)]
     assert len(turns) == 6 and set(turns[:4]) <= {20, 21}  # four times the load
+
+
+def test_a_request_that_may_not_evict_is_refused_unless_another_wants_the_same_swap():
+    bench = Bench()
+    bench.serve(bench.ask("A", may_evict=False))
+    assert "without evicting" in str(bench.ask("B", may_evict=False).error) and not bench.stopped
+    bench.serve(bench.ask("B"), bench.ask("B", may_evict=False))
+    assert bench.started == ["A", "B"]

@@ -166,7 +166,7 @@ def _operator_routers(master: Master) -> list[tuple[APIRouter, Right]]:
         (monitoring.usage_routes(), Right.OWN_USAGE),
         (learning.routes(), Right.MONITOR),
         (learning.admin_routes(), Right.ADMIN),
-        (ExampleRoutes(master.ranking).routes(), Right.ADMIN),
+        (ExampleRoutes(master.ranking).routes(), Right.ADMIN_KEY),
         (admin.routes(), Right.ADMIN),
         (maintenance.routes(), Right.ADMIN),
         (keys.routes(), Right.ADMIN_KEY),

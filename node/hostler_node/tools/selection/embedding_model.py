@@ -36,7 +36,8 @@ class EmbeddingModel:
         self._masters = masters
         self._changes = changes
         self._on_change = on_change
-        self._name = self._options.cluster_model or self._local_model
+        self._has_tools = config.mcp.enabled
+        self._name = self._cluster_model or self._local_model
 
     @property
     def status(self) -> str:
@@ -51,11 +52,13 @@ class EmbeddingModel:
     @property
     def _cluster_model(self) -> str:
         """The master's choice wins, as what is learned under one model is of no use under another."""
-        return self._masters.ranking.embedding_model or self._options.cluster_model
+        chosen = self._masters.ranking.embedding_model or self._options.cluster_model
+        return chosen if self._has_tools else ""
 
     @property
     def _local_model(self) -> str:
-        return self._options.embedding_model or DEFAULT_ONNX_MODEL if self._options.matches_by_meaning else ""
+        is_local = self._options.matches_by_meaning and not self._options.cluster_model
+        return (self._options.embedding_model or DEFAULT_ONNX_MODEL) if is_local else ""
 
     async def _use(self, cluster_model: str) -> None:
         self._name, self.is_remote = cluster_model or self._local_model, bool(cluster_model)

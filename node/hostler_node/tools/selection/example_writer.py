@@ -36,7 +36,7 @@ class ExampleWriter:
 
     async def _ask(self, request: Request, text: str) -> Written | Claim:
         model = request.public_id
-        body = chat_request(text, model, thinks=model in self._thinking_models)
+        body = chat_request(text, model, thinks=(thinks := model in self._thinking_models))
         try:
             reply, data = await self._masters.call(request, msgspec.json.encode(body))
         except RequestError as error:
@@ -50,10 +50,10 @@ class ExampleWriter:
         if reply.status != 200:
             raise BackendFailed(f"{model} answered {reply.status}")
         try:
-            examples, is_still_thinking = read_answer(data)
+            examples, thought_too_long = read_answer(data)
         except ValueError as error:
             raise BackendFailed(f"{model}: {error}") from None
-        if is_still_thinking:
+        if thought_too_long and not (thinks and examples):
             self._thinking_models.add(model)
             return Written([], "the model was still thinking when its tokens ran out")
         return Written(examples, "" if examples else "the model's answer had no line that could be a request")

@@ -19,7 +19,7 @@ from hostler_node.tools.tool_list import Tool, ToolList
 from mcp_tool_router import Embedder, Learned, ToolRouter
 from mcp_tool_router.credit import Review
 
-BATCH = 256
+BATCH = 64  # Questions have the model between batches.
 SMALL_CATALOG = 300  # It is in tools, which take about 3 ms each to embed.
 SMALL_CATALOG_SECONDS = 10
 LARGE_CATALOG_SECONDS = 0.2
