@@ -6,6 +6,8 @@ import json
 import pytest
 import yaml
 
+from hostler_cli import starter
+from hostler_common.config.file import read_config
 from tests.support.gguf import LLAMA_8B, gguf_bytes, write_gguf
 from tests.support.processes import hostler
 
@@ -79,3 +81,20 @@ def test_the_context_is_the_largest_that_the_gpu_has_room_for(tmp_path, memory, 
         "large": context,
         "short": 2048,
     }
+
+
+@pytest.mark.parametrize(
+    ("installed", "ranking"),
+    [
+        ([], {}),
+        (["fastembed", "sentence_transformers"], {"embedder": "onnx"}),
+        (["sentence_transformers"], {"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}),
+    ],
+)
+def test_meaning_is_turned_on_where_an_embedder_is_installed(tmp_path, monkeypatch, installed, ranking):
+    monkeypatch.setattr(starter, "find_spec", installed.__contains__)
+    starter.write_config(tmp_path / "config.yaml")
+    findings = read_config(tmp_path / "config.yaml")
+    assert (
+        findings.require_config().ranking.model_dump(exclude_unset=True) == ranking and not findings.warnings
+    )

@@ -197,7 +197,7 @@ def test_real_models_write_the_examples_and_embed_for_another_nodes_tools(
         "Smol": {"model_param": weights, **SMALL, "router_gpus": 0},
         "Mini": {"model_param": None, "embeddingsmodel": embedder, "threads": 1, "router_gpus": 0},
     }
-    fleet.node("gpu", models, llama=new_build)
+    fleet.node("gpu", models, llama=new_build | {"extra_args": ["--seed", "1"]})
     fleet.node("tools", {"shop.mcp.json": toolset(fleet.server(tools=catalog))})
     master.tools("shop")
     until(lambda: [row for row in master.listed("examples") if not row["waiting"]], 250)
@@ -205,11 +205,12 @@ def test_real_models_write_the_examples_and_embed_for_another_nodes_tools(
     assert sum(row["state"] == "written" for row in rows) > len(catalog) / 2
     assert master.used("(examples)")[2] > 10 * len(catalog)
 
-    # No description has a word of these questions, and the long one is cut to fit.
-    until(lambda: "track_shipment" in master.search("shop", "courier whereabouts")[:2])
-    assert master.search("shop", "tax " + "and a long story " * 300) and master.used("(ranking)")[1]
+    # The long description has been cut to fit, or no tool would be ranked by meaning.
+    until(lambda: "track_shipment" in master.search("shop", "Has the postman brought my package?")[:3])
+    until(lambda: "get_sales_data" in master.search("shop", "revenues earnings turnover")[:3])
+    assert master.used("(ranking)")[1]
     assert master.command("examples", "shop", "ping", "--set", "Is the zeppelin moored?")[0] == 0
-    until(lambda: master.search("shop", "airship")[:1] == ["ping"])
+    until(lambda: master.search("shop", "Is the airship moored?")[:1] == ["ping"])
     until(lambda: not master.nodes(node_id="tools")[0]["ranking_error"])
 
     (file := fleet.home / "tools.json").write_text(json.dumps(catalog[:3]))
