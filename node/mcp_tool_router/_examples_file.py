@@ -46,14 +46,15 @@ def entry_of(record: Any, origin: str) -> tuple[str, str, Any]:
 def _entries(text: str, file: str) -> Iterator[tuple[str, str, Any]]:
     if not text.strip():
         return
-    if not re.match(r'\s*(\[\s*)?\{\s*["}]', text):
+    is_json = Path(file).suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if not (is_json or re.match(r'\s*(\[\s*)?\{\s*["}]', text)):
         for case in csv_cases(text, file, _COLUMNS):
             yield from ((case.origin, tool, case.question) for tool in case.expected)
     elif _is_record(text.strip().partition("\n")[0]):
         yield from (entry_of(record, origin) for origin, record in json_lines(text, file))
     elif isinstance(document := parse_json(text, file, allows_repeated_keys=False), list):
         yield from (entry_of(record, f"{file}, entry {number}") for number, record in enumerate(document, 1))
-    elif isinstance(lowered(document).get("tool"), str):
+    elif not isinstance(document, dict) or isinstance(lowered(document).get("tool"), str):
         yield entry_of(document, file)
     else:
         yield from ((f"{file}, {tool!r}", tool, requests) for tool, requests in document.items())

@@ -103,7 +103,8 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, text):
         ('{"tool": "x", "questions": ["a"]}\n{"tool": "y", "questions": [[]]}', "line 2: the questions must"),
         ('{"tool": "x", "questions": ["a"]}\n{"tool', "line 2: not valid JSON"),
         ('{"x": ["a"], "x": ["b"]}', "'x' is there twice"),
-        ("name,text\nx,a", "has no header"),
+        ('# Ours\n{"tool": "x", "questions": ["a"]}', "not valid JSON .*line 1"),
+        ("3", "lacks"),
     ],
 )
 def test_a_bad_file_names_the_place(tmp_path, text, cause):

@@ -219,3 +219,13 @@ async def test_serve_learns_across_restarts_and_never_overwrites_another_file(fl
         assert await search(client, "parrot") == ["echo"] and await search(client, "fruit") == ["apple"]
     assert main([*arguments, str(config)]) == 2 and "mcpServers" in config.read_text()
     assert "is not what a router has learned" in capsys.readouterr().err
+
+
+async def test_serve_ranks_by_a_file_of_examples_and_warns_of_those_that_it_skips(fleet, catalog):
+    (config := fleet.home / "mcp.json").write_text(json.dumps(toolset(fleet.server(tools=catalog[:3]))))
+    arguments = ["-m", "mcp_tool_router", "serve", "--config", str(config)]
+    arguments += ["--examples", str(EXAMPLES / "examples.jsonl")]
+    transport = StdioTransport(sys.executable, arguments, keep_alive=False, log_file=fleet.home / "serve.log")
+    async with Client(transport) as client:
+        assert (await search(client, "how is business"))[0] == "get_sales_data"
+    assert "lacks: 'create_ticket', 'track_shipment'" in (fleet.home / "serve.log").read_text()

@@ -140,6 +140,8 @@ class ToolExamples:
     async def _pause(self, seconds: float) -> None:
         model = self.model
         await self._changes.wait_until(lambda: self.model != model, seconds)
+        if self.model != model:
+            self._report("write", "")
 
     def _inputs_of(self, subject: _Subject) -> object:
         return subject.tools, self.model, self._masters.ranking.examples_revision
