@@ -4,7 +4,7 @@ Unrelated texts have a cosine near 0.05 under MiniLM, and near 0.78 under e5. A 
 the case, as its tools may all be alike, so a fixed set of unrelated tools is embedded with it.
 """
 
-from math import sqrt
+from math import cbrt, sqrt
 
 import numpy as np
 
@@ -46,8 +46,10 @@ class Calibration:
         is_trained = TRAINED_SPREAD[0] < spread < TRAINED_SPREAD[1] and mean < 1
         is_like_minilm = abs(mean - MINILM_MEAN) + abs(spread - MINILM_SPREAD) < TOLERANCE
         self._is_needed = is_trained and not is_like_minilm
-        # The spreads alone refuse too many answerable questions, and the room above the mean too few others.
-        self.scale = sqrt(MINILM_SPREAD / spread * (1 - MINILM_MEAN) / (1 - mean)) if self._is_needed else 1.0
+        self.scale = 1.0
+        if self._is_needed:
+            # A narrow spread and a high mean both call for a stretch. The roots were fitted to four models.
+            self.scale = sqrt(MINILM_SPREAD / spread) * cbrt((1 - MINILM_MEAN) / (1 - mean))
 
     def apply(self, questions: Vectors, cosines: Vectors) -> Vectors:
         """Returns the cosines as MiniLM would have them. They have a row for each question."""

@@ -23,7 +23,7 @@ NAME_WEIGHT = 0.5
 SIGNATURE_LENGTH = 64
 TRANSLATED_TEXT = "我的包裹在哪里 明天天气怎么样"
 # From here on, cosines are on MiniLM's scale.
-TRANSLATION_COSINE = 0.5  # the two texts have 0.17 under English MiniLM, and 0.88 under the multilingual one
+TRANSLATION_COSINE = 0.4  # the two texts have 0.17 under English MiniLM, and 0.88 under the multilingual one
 CHANCE_SPREAD = 0.084  # the deviation of the cosines of unrelated texts
 HIGHEST_BAR = 0.34
 KEYWORD_SUPPORT = 0.22
