@@ -4,6 +4,7 @@ A description that ends in `[a|b]` is given the examples `a` and `b`, in reverse
 description itself has none of their words. With `HOLD` in it the answer waits at the gate `write`, and with
 `THINK` it takes 1,000 tokens to begin. Its cosines are all high, as those of e5 are. `revenue` means `sales`,
 or with `--means WORD` that word, and a text with `stall` in it waits at the gate `embed`.
+It refuses a long text, and does not cut it.
 """
 
 import random
@@ -48,8 +49,10 @@ class RankingModel(Handler):
         stage.record("embed", texts=texts)
         if any("stall" in text for text in texts) and not stage.wait("embed", self.hung_up):
             raise ConnectionError
+        if max(map(len, texts)) > 3000:
+            return self.reply(400, {"error": {"message": "The input is longer than the model's context."}})
         data = [{"index": index, "embedding": vector(text)} for index, text in enumerate(texts)]
-        self.reply(200, {"data": data, "usage": {"prompt_tokens": len(texts)}})
+        return self.reply(200, {"data": data, "usage": {"prompt_tokens": len(texts)}})
 
 
 announce(RankingModel.model)

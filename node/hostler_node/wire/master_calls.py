@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hostler_common.errors import Unavailable
+from hostler_common.errors import BackendFailed, BadRequest, RequestError, Unavailable, WrongKindOfModel
 from hostler_common.rpc import calls
 from hostler_common.rpc.link import Link
-from hostler_common.rpc.route_pb2 import RankingSettings, Request
+from hostler_common.rpc.route_pb2 import RankingSettings, Reply, Request
 
 
 class MasterCalls:
@@ -46,3 +46,15 @@ class MasterCalls:
                 self._links.remove(link)
                 self._links.append(link)
             raise
+
+
+def require_success(reply: Reply, model: str) -> None:
+    """Raises unless the model has answered a call."""
+    if reply.status != 200:
+        kind = BadRequest if reply.status in (400, 413, 422) else BackendFailed
+        raise kind(f"{model} answered {reply.status}")
+
+
+def is_about_the_text(error: RequestError) -> bool:
+    """Returns whether the model refused what it was sent, and so may well take something else."""
+    return isinstance(error, BadRequest) and not isinstance(error, WrongKindOfModel)

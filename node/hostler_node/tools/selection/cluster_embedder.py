@@ -10,7 +10,6 @@ import msgspec
 
 from hostler_common.errors import (
     BackendFailed,
-    BadRequest,
     DeadlineExceeded,
     RequestError,
     StaleModel,
@@ -18,12 +17,13 @@ from hostler_common.errors import (
 )
 from hostler_common.rpc.route_pb2 import Embed, Request
 from hostler_common.tasks import in_thread_if_large
-from hostler_node.wire.master_calls import MasterCalls
+from hostler_node.wire.master_calls import MasterCalls, is_about_the_text, require_success
 from mcp_tool_router.embedders import SIGNATURE_TEXT, is_same_model, with_prompts
 
 QUESTION_SECONDS = 2
 BATCH = 16  # A question may have to wait behind one.
 MAX_CHARACTERS = 8000
+SHORT_CHARACTERS = 200
 _CHECK_CLOSED_SECONDS = 0.2
 
 
@@ -69,25 +69,33 @@ class ClusterEmbedder:
     async def _embed(self, texts: Sequence[str], query: bool) -> list[list[float]]:
         try:
             async with asyncio.timeout(QUESTION_SECONDS if query else None):
-                return await self._ask(texts, query=query)
+                return await self._ask_until_it_fits(texts, query)
         except TimeoutError:
             self.has_failed.set()
             raise DeadlineExceeded(f"{self._model} did not answer within {QUESTION_SECONDS} s") from None
         except RequestError as error:
-            if type(error) is not BadRequest:  # That is about one text, and says nothing of the model.
+            if not is_about_the_text(error):
                 self.has_failed.set()
             raise
 
+    async def _ask_until_it_fits(self, texts: Sequence[str], query: bool) -> list[list[float]]:
+        """Some engines refuse a long text, and one tool must not cost a whole catalog its meaning."""
+        limit = min(max(map(len, texts)), MAX_CHARACTERS)
+        while True:
+            try:
+                return await self._ask([text[:limit] for text in texts], query=query)
+            except RequestError as error:
+                if not is_about_the_text(error) or limit <= SHORT_CHARACTERS:
+                    raise
+                limit //= 2
+
     async def _ask(self, texts: Sequence[str], *, query: bool) -> list[list[float]]:
         # An engine refuses an empty text, and JSON a lone surrogate.
-        plain = [text[:MAX_CHARACTERS].encode(errors="replace").decode().strip() or "-" for text in texts]
+        plain = [text.encode(errors="replace").decode().strip() or "-" for text in texts]
         body = msgspec.json.encode({"model": self._model, "input": with_prompts(self._model, plain, query)})
         request = Request(public_id=self._model, embed=Embed(is_question=query))
         reply, data = await self._masters.call(request, body)
-        if reply.status != 200:
-            raise (BadRequest if reply.status == 400 else BackendFailed)(
-                f"{self._model} answered {reply.status}"
-            )
+        require_success(reply, self._model)
         vectors = await in_thread_if_large(lambda: self._vectors_in(data, len(texts)), len(data))
         version = reply.model_version, len(vectors[0])
         self._version = self._version or version

@@ -2,14 +2,13 @@
 
 import msgspec
 
-from hostler_common.errors import BackendFailed, BadRequest, RequestError, WrongKindOfModel
+from hostler_common.errors import BackendFailed, RequestError
 from hostler_common.rpc.examples import Claim, Written
 from hostler_common.rpc.route_pb2 import ExampleVersion, Request
-from hostler_node.wire.master_calls import MasterCalls
+from hostler_node.wire.master_calls import MasterCalls, is_about_the_text, require_success
 from mcp_tool_router.example_prompt import chat_request, read_answer, version_of
 
 TRIES = 3
-_ABOUT_THE_TEXT = (400, 413, 422)
 
 
 class ExampleWriter:
@@ -39,16 +38,13 @@ class ExampleWriter:
         body = chat_request(text, model, thinks=(thinks := model in self._thinking_models))
         try:
             reply, data = await self._masters.call(request, msgspec.json.encode(body))
+            if reply.status in (Claim.TAKEN, Claim.ALREADY_WRITTEN):
+                return Claim(reply.status)
+            require_success(reply, model)
         except RequestError as error:
-            if not isinstance(error, BadRequest) or isinstance(error, WrongKindOfModel):
+            if not is_about_the_text(error):
                 raise
             return Written([], str(error)[:300])
-        if reply.status in (Claim.TAKEN, Claim.ALREADY_WRITTEN):
-            return Claim(reply.status)
-        if reply.status in _ABOUT_THE_TEXT:
-            return Written([], f"the model answered {reply.status}")
-        if reply.status != 200:
-            raise BackendFailed(f"{model} answered {reply.status}")
         try:
             examples, thought_too_long = read_answer(data)
         except ValueError as error:

@@ -40,12 +40,8 @@ class ExampleSet:
 class _Subject:
     tools: ToolList
     examples: ExampleSet = field(default_factory=lambda: ExampleSet({}))
-    versions: dict[str, str] = field(
-        default_factory=dict
-    )  # These are the versions that the examples are for.
-    missing: dict[str, None] = field(
-        default_factory=dict
-    )  # These tools are to be written for, in this order.
+    versions: dict[str, str] = field(default_factory=dict)  # of the tools, as the examples know them
+    missing: dict[str, None] = field(default_factory=dict)  # the tools to write for, in order
     read_as: object = None  # the tools, the model and the revision at the last read
     read_due: float = 0
     has_written: bool = False  # since the last read
@@ -58,9 +54,8 @@ class _Subject:
         earlier = self.examples.by_tool
         kept = [name for name in self.missing if name in earlier and self.versions[name] != versions[name]]
         self.versions = {**versions, **{name: self.versions[name] for name in kept}}
-        examples = {name: each for name, each in stored.items() if each} | {
-            name: earlier[name] for name in kept
-        }
+        examples = {name: each for name, each in stored.items() if each}
+        examples |= {name: earlier[name] for name in kept}
         if examples != earlier:
             self.examples = ExampleSet(examples)
 
@@ -136,6 +131,9 @@ class ToolExamples:
             else:
                 failures = 0
                 self._report("write", "")
+                await asyncio.sleep(
+                    0
+                )  # A tool that is passed over takes no wait, and there may be thousands.
 
     async def _pause(self, seconds: float) -> None:
         model = self.model

@@ -89,7 +89,7 @@ class Ranker:
             try:
                 review = await loop.run_in_executor(workers, partial(self._unless_away, ask, router))
             except Exception as error:  # Only this question goes without, as it may be the cause.
-                self._report_failure(error)
+                self._report_failure("the last question was ranked by keywords alone", error)
             else:
                 self._report("")
                 indexes.by_keywords = None
@@ -125,7 +125,7 @@ class Ranker:
             indexes.by_meaning, indexes.embed = Index(self._catalog_workers, seconds), embed
         loop = asyncio.get_running_loop()
         build = partial(self._embed_catalog, weakref.ref(tool_list), examples, embed, loop)
-        indexes.by_meaning.update(examples, build, self._on_change)
+        indexes.by_meaning.update(examples, build, self._note_embedded)
         return indexes.by_meaning
 
     def _embed_catalog(
@@ -153,13 +153,19 @@ class Ranker:
             router.embed_catalog()
         except Exception as error:
             if is_wanted():
-                loop.call_soon_threadsafe(self._report_failure, error)
+                loop.call_soon_threadsafe(
+                    self._report_failure, "a catalog is ranked by keywords alone", error
+                )
             return None
         return router
 
-    def _report_failure(self, error: Exception) -> None:
+    def _note_embedded(self) -> None:
+        self.error = ""
+        self._on_change()  # Its examples may have changed meanwhile.
+
+    def _report_failure(self, effect: str, error: Exception) -> None:
         if self._model.embed is not None:  # Otherwise the model's own error says why.
-            self._report(f"the last question was ranked by keywords alone: {error}")
+            self._report(f"{effect}: {error}")
 
     def _report(self, error: str) -> None:
         if error != self.error:
