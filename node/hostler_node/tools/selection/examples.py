@@ -37,7 +37,9 @@ class ExampleSet:
 
 
 @dataclass
-class _Subject:
+class SubjectExamples:
+    """What a node knows of one subject's examples, and which it is to have written. No I/O."""
+
     tools: ToolList
     examples: ExampleSet = field(default_factory=lambda: ExampleSet({}))
     versions: dict[str, str] = field(default_factory=dict)  # of the tools, as the examples know them
@@ -59,8 +61,8 @@ class _Subject:
         if examples != earlier:
             self.examples = ExampleSet(examples)
 
-    def may_ask(self, tool: str, text: str) -> bool:
-        if (now := time.monotonic()) >= self._day_ends:
+    def may_ask(self, tool: str, text: str, now: float) -> bool:
+        if now >= self._day_ends:
             self._asked_today, self._day_ends = {}, now + DAY_SECONDS
         if tool not in self._asked_today and len(self._asked_today) >= MAX_TOOLS:
             return False
@@ -85,7 +87,7 @@ class ToolExamples:
         self._changes = changes
         self._on_change = on_change
         self._writer = ExampleWriter(masters)
-        self._subjects: dict[str, _Subject] = {}
+        self._subjects: dict[str, SubjectExamples] = {}
         self._errors: dict[str, str] = {}
 
     @property
@@ -103,7 +105,9 @@ class ToolExamples:
 
     def follow(self, lists: Mapping[str, ToolList]) -> None:
         """Takes the known tools of each subject."""
-        self._subjects = {name: self._subjects.get(name) or _Subject(tools) for name, tools in lists.items()}
+        self._subjects = {
+            name: self._subjects.get(name) or SubjectExamples(tools) for name, tools in lists.items()
+        }
         for name, tools in lists.items():
             self._subjects[name].tools = tools
         self._changes.notify()
@@ -141,10 +145,10 @@ class ToolExamples:
         if self.model != model:
             self._report("write", "")
 
-    def _inputs_of(self, subject: _Subject) -> object:
+    def _inputs_of(self, subject: SubjectExamples) -> object:
         return subject.tools, self.model, self._masters.ranking.examples_revision
 
-    def _unread(self) -> dict[str, _Subject]:
+    def _unread(self) -> dict[str, SubjectExamples]:
         now = time.monotonic()
         return {
             name: subject
@@ -153,10 +157,10 @@ class ToolExamples:
             and (subject.read_as != self._inputs_of(subject) or subject.read_due <= now)
         }
 
-    def _unwritten(self) -> list[_Subject]:
+    def _unwritten(self) -> list[SubjectExamples]:
         return [subject for subject in self._subjects.values() if subject.missing and self._masters.is_joined]
 
-    async def _read(self, name: str, subject: _Subject) -> str:
+    async def _read(self, name: str, subject: SubjectExamples) -> str:
         """Returns the error, if there is one."""
         subject.read_as, subject.read_due = self._inputs_of(subject), time.monotonic() + DAY_SECONDS
         subject.has_written, tools = False, subject.tools
@@ -172,14 +176,14 @@ class ToolExamples:
         self._on_change()
         return ""
 
-    async def _write_next(self, subject: _Subject) -> None:
+    async def _write_next(self, subject: SubjectExamples) -> None:
         if not subject.missing:
             return
         # If it fails, the tool goes to the back of the line, so that it cannot hold up the others.
         name = next(iter(subject.missing))
         subject.missing[name] = subject.missing.pop(name)
-        pause = inf
-        if (tool := subject.tools.tools.get(name)) and subject.may_ask(name, text := tool_text(tool)):
+        pause, now = inf, time.monotonic()
+        if (tool := subject.tools.tools.get(name)) and subject.may_ask(name, text := tool_text(tool), now):
             subject.has_written |= await self._writer.write(text, self.model)
             pause = STEP_SECONDS if subject.has_written else RECHECK_SECONDS
         subject.missing.pop(name, None)
