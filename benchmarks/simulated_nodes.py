@@ -18,6 +18,7 @@ from hostler_common.rpc.route_pb2 import Device, Heartbeat, Model, Occupant, Rep
 from hostler_common.sizes import GB
 from hostler_node.uplink.dialer import GrpcDialer
 from hostler_node.uplink.uplink import JoinedMasters, Uplink
+from hostler_node.wire.master_calls import MasterCalls
 from hostler_node.wire.prompt_log import PromptLog
 from tests.support.router import KEYS
 
@@ -44,6 +45,7 @@ class SimulatedNode:
         self.instance = f"instance-{number}"
         self.listeners = set()
         self.prompt_log = PromptLog()
+        self.masters = MasterCalls(lambda: None)
         identity_parts = {f"part-{part}": "0" * 32 for part in range(7)}
         names = model_names(number)
         same = {
