@@ -58,6 +58,36 @@ def test_examples_that_describe_another_tool_count_for_little(options):
     assert ranked(router, "coffee")[0] == "brew_coffee"
 
 
+def many_tools(**examples):
+    """A router of 200 tools, each of which has an example that fits it, unless it is given others."""
+    tools = [tool("ledger", "sales"), tool("zork"), *(tool(f"item{n}") for n in range(198))]
+    fitting = {each["name"]: [each["name"]] for each in tools}
+    return ToolRouter(tools, embed=by_words(), examples=fitting | examples, min_similarity=-1)
+
+
+def test_a_question_that_only_means_what_an_example_does_finds_its_tool():
+    assert sorted(ranked(many_tools(zork=["zork sales", "zork figures"]), "turnover")[:2]) == [
+        "ledger",
+        "zork",
+    ]
+
+
+def test_a_word_that_the_catalog_has_lifts_the_tool_that_it_means():
+    def score(word):
+        return dict(many_tools(item7=[f"item7 item7 item7 {word}"]).rank("turnover and more"))["ledger"]
+
+    assert score("turnover") > score("zebra") + 1
+
+
+def test_a_writer_of_examples_that_are_about_nothing_moves_the_tools_less():
+    def lead(others):
+        examples = {f"item{n}": [f"item{n}", *others(n)] for n in range(198)}
+        scores = dict(many_tools(zork=["zork sales", "zork figures"], **examples).rank("turnover"))
+        return scores["zork"] / scores["ledger"]
+
+    assert lead(lambda n: [f"stray{n}"]) < 0.7 * lead(lambda n: [])
+
+
 @pytest.mark.parametrize(
     ("examples", "cause"),
     [
