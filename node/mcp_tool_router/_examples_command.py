@@ -17,7 +17,7 @@ from mcp_tool_router._examples_file import entry_of
 from mcp_tool_router._files import json_lines, lowered, read_text, replace_file
 from mcp_tool_router._tools import built_in_name, read_tool
 from mcp_tool_router._variables import API_KEY_VARIABLE
-from mcp_tool_router.example_prompt import Answer, chat_request, read_answer, tool_text, version_of
+from mcp_tool_router.example_prompt import Answer, Prompter, tool_text, version_of
 
 REPLY_SECONDS = 300
 MAX_REPLY_BYTES = 1024 * 1024
@@ -46,23 +46,21 @@ class ChatModel:
         base = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url = parts._replace(path=f"{base}/chat/completions").geturl()
         self._shown_url = self._url.partition("?")[0]  # A query may hold a key.
-        self._model, self._key = model, key
+        self._prompter, self._key = Prompter(model), key
         self._limit_name = "max_tokens"
-        self._thinks = False
 
     def examples_for(self, text: str) -> list[str]:
         """Raises OSError or ValueError."""
-        thinks = self._thinks
-        answer = self._ask_patiently(text, thinks)
-        if answer.thought_too_long and not thinks:
-            self._thinks = True
-            answer = self._ask_patiently(text, thinks=True)
+        with_room = bool(self._prompter.thinks)
+        answer = self._ask_patiently(text, with_room)
+        if answer.needs_room and not with_room:
+            answer = self._ask_patiently(text, with_room=True)
         return answer.examples
 
-    def _ask_patiently(self, text: str, thinks: bool) -> Answer:
+    def _ask_patiently(self, text: str, with_room: bool) -> Answer:
         for pause in RETRY_SECONDS:
             try:
-                return self._ask(text, thinks)
+                return self._ask(text, with_room)
             except _Refused as refusal:
                 if refusal.parameter == "max_tokens":  # OpenAI's reasoning models take only the newer name.
                     self._limit_name = "max_completion_tokens"
@@ -70,17 +68,17 @@ class ChatModel:
                     time.sleep(pause)
                 else:
                     raise
-        return self._ask(text, thinks)
+        return self._ask(text, with_room)
 
-    def _ask(self, text: str, thinks: bool) -> Answer:
-        body = chat_request(text, self._model, thinks=thinks)
+    def _ask(self, text: str, with_room: bool) -> Answer:
+        body = self._prompter.request(text, with_room=with_room)
         body[self._limit_name] = body.pop("max_tokens")
         request = Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         if self._key:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
             with urlopen(request, timeout=REPLY_SECONDS) as reply:
-                return read_answer(reply.read(MAX_REPLY_BYTES))
+                return self._prompter.read(reply.read(MAX_REPLY_BYTES))
         except HTTPError as error:
             with error:
                 raise self._refusal(error.code, error.read(MAX_REPLY_BYTES)) from None

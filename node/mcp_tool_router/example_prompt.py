@@ -44,7 +44,7 @@ _OWN_LABELS = ("Name:", "Description:", "Parameters:")
 
 class Answer(NamedTuple):
     examples: list[str]  # There may be none.
-    thought_too_long: bool  # Its tokens ran out, so it is to be asked again with `thinks`.
+    needs_room: bool  # Thinking may have used up its tokens, so it is to be asked again `with_room`.
 
 
 def tool_text(tool: Any) -> str:
@@ -63,38 +63,51 @@ def version_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def chat_request(text: str, model: str, *, thinks: bool) -> dict[str, Any]:
-    """Returns the body for `/v1/chat/completions`. It has no system message, as some templates lack them."""
-    turns = (f"{_INSTRUCTION}\n\n{_SAMPLE_TOOL}", "\n".join(_SAMPLE_ANSWER), text)
-    messages = [
-        {"role": role, "content": content}
-        for role, content in zip(("user", "assistant", "user"), turns, strict=True)
-    ]
-    limit = MAX_TOKENS_WITH_THINKING if thinks else MAX_TOKENS
-    return {"model": model, "messages": messages, "max_tokens": limit}
+class Prompter:
+    """Makes one model's requests and reads its answers. From those it learns whether the model thinks."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.thinks: bool | None = None
+
+    def request(self, text: str, *, with_room: bool) -> dict[str, Any]:
+        """Returns a body for `/v1/chat/completions`. It has no system message, as some templates lack one."""
+        turns = (f"{_INSTRUCTION}\n\n{_SAMPLE_TOOL}", "\n".join(_SAMPLE_ANSWER), text)
+        messages = [
+            {"role": role, "content": content}
+            for role, content in zip(("user", "assistant", "user"), turns, strict=True)
+        ]
+        limit = MAX_TOKENS_WITH_THINKING if with_room else MAX_TOKENS
+        return {"model": self._model, "messages": messages, "max_tokens": limit}
+
+    def read(self, reply: bytes) -> Answer:
+        """Reads a chat's reply. Raises ValueError if it is none."""
+        try:
+            choice = json.loads(reply)["choices"][0]
+            message = choice["message"]
+            content = message.get("content") or ""
+            lines = _THINKING.sub("", content).strip().splitlines()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ValueError("the answer is not a chat completion") from None
+        was_cut = choice.get("finish_reason") == "length"
+        shows_thought = "think>" in content or any(map(message.get, ("reasoning_content", "reasoning")))
+        if shows_thought or (was_cut and not lines):
+            self.thinks = True
+        elif self.thinks is None and lines and not was_cut:
+            self.thinks = False
+        if not was_cut:
+            return Answer(_examples_in(lines), needs_room=False)
+        # Some templates open the thought in the prompt, so one that is cut short looks like an answer.
+        is_answer = shows_thought or self.thinks is False
+        return Answer(_examples_in(lines[:-1]) if is_answer else [], needs_room=self.thinks is not False)
 
 
-def read_answer(reply: bytes) -> Answer:
-    """Reads a chat's reply. Raises ValueError if it is none."""
-    try:
-        choice = json.loads(reply)["choices"][0]
-        message = choice["message"]
-        content = message.get("content") or ""
-        lines = _THINKING.sub("", content).strip().splitlines()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ValueError("the answer is not a chat completion") from None
-    has_thought = (
-        not lines or "think>" in content or any(map(message.get, ("reasoning_content", "reasoning")))
-    )
-    if was_cut := choice.get("finish_reason") == "length":
-        del lines[-1:]
+def _examples_in(lines: list[str]) -> list[str]:
     with suppress(ValueError, RecursionError):  # Some models answer any request for a list in JSON.
         if isinstance(listed := json.loads(" ".join(line for line in lines if "```" not in line)), list):
             lines = [item for item in listed if isinstance(item, str)]
     cleaned = (_QUOTED.sub(r"\2\3", _LIST_MARK.sub("", _printable(line))) for line in lines)
-    return Answer(
-        list(dict.fromkeys(filter(_is_example, cleaned)))[:WRITTEN_EXAMPLES], was_cut and has_thought
-    )
+    return list(dict.fromkeys(filter(_is_example, cleaned)))[:WRITTEN_EXAMPLES]
 
 
 def _is_example(line: str) -> bool:

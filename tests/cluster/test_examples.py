@@ -132,6 +132,15 @@ def test_a_hostile_or_useless_answer_is_bounded_and_harms_no_other_tool(fleet):
     assert router.search("shop", "mute") == ["mute"] and not router.nodes()[0]["ranking_error"]
 
 
+def test_a_model_whose_template_opens_its_thought_is_given_room_from_then_on(fleet):
+    tools = [
+        asked_as(name, f"visit the {place}", note="PONDER") for name, place in (("a", "zoo"), ("b", "inn"))
+    ]
+    router = fleet.standalone(models(fleet, tools), ranking=ON)
+    assert until(lambda: router.search("shop", "inn")) == ["b"]
+    assert written(fleet) == ["a", "a", "b"] and router.search("shop", "five messages") == []
+
+
 def test_two_nodes_with_one_tool_do_not_both_write_for_it(fleet):
     tools = [asked_as("apple", "visit the orchard", note="HOLD"), TOOLS[1]]
     master = fleet.master(ranking=ON)

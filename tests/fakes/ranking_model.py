@@ -2,8 +2,9 @@
 
 A description that ends in `[a|b]` is given the examples `a` and `b`, in reverse and in capitals, so that the
 description itself has none of their words. With `HOLD` in it the answer waits at the gate `write`, and with
-`THINK` it takes 1,000 tokens to begin. Its cosines are all high, as those of e5 are. `revenue` means `sales`,
-or with `--means WORD` that word, and a text with `stall` in it waits at the gate `embed`.
+`THINK` it takes 1,000 tokens to begin. `PONDER` does too, but with no `<think>`, as DeepSeek-R1 does on vLLM.
+Its cosines are all high, as those of e5 are. `revenue` means `sales`, or with `--means WORD` that word,
+and a text with `stall` in it waits at the gate `embed`.
 It refuses a long text, and does not cut it.
 """
 
@@ -42,6 +43,10 @@ class RankingModel(Handler):
         content, finish = "\n".join(wanted[1][::-1].upper().split("|")) if wanted else "", "stop"
         if "THINK" in text and self.body["max_tokens"] < 1000:
             content, finish = "<think>The user wants", "length"
+        elif "PONDER" in text:
+            content = f"We need five messages.\nSo let us see.\n</think>\n{content}"
+            if self.body["max_tokens"] < 1000:
+                content, finish = content[:30], "length"
         choice = {"index": 0, "message": {"content": content}, "finish_reason": finish}
         self.reply(200, {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 5}})
 

@@ -9,7 +9,7 @@ from fastmcp import Client, FastMCP
 
 from mcp_tool_router import RouterSearchTransform, ToolRouter, load_examples
 from mcp_tool_router.cli import main
-from mcp_tool_router.example_prompt import read_answer
+from mcp_tool_router.example_prompt import Prompter
 from tests.ranking.conftest import EXAMPLES, by_words, ranked
 from tests.ranking.test_eval import EVAL
 from tests.ranking.test_serve import search
@@ -76,7 +76,7 @@ def test_a_word_that_the_catalog_has_lifts_the_tool_that_it_means():
     def score(word):
         return dict(many_tools(item7=[f"item7 item7 item7 {word}"]).rank("turnover and more"))["ledger"]
 
-    assert score("turnover") > score("zebra") + 1
+    assert score("turnover") > 1.1 * score("zebra")
 
 
 def test_a_writer_of_examples_that_are_about_nothing_moves_the_tools_less():
@@ -192,12 +192,21 @@ def completion(content, finish="stop"):
     ],
 )
 def test_a_models_answer_is_read_in_the_shapes_that_models_give(content, finish):
-    assert read_answer(completion(content, finish)) == (["pay the bill", "say 'hi'"], False)
+    (prompter := Prompter("M")).read(completion("an earlier answer"))
+    assert prompter.read(completion(content, finish)) == (["pay the bill", "say 'hi'"], False)
 
 
 @pytest.mark.parametrize("content", [None, "<think>Let me see", "<think>so</think>pay the bill\nand"])
 def test_an_answer_that_thinking_has_cut_short_is_known_as_such(content):
-    assert read_answer(completion(content, "length")).thought_too_long
+    (prompter := Prompter("M")).read(completion("an earlier answer"))
+    assert prompter.read(completion(content, "length")).needs_room and prompter.thinks
+
+
+def test_a_thought_that_the_template_opened_is_never_taken_for_examples():
+    prompter, thought = Prompter("M"), "We need five messages.\nThe tool pays bills.\nSo let us"
+    assert prompter.read(completion(thought, "length")) == ([], True)
+    assert prompter.read(completion(f"{thought} go.</think>pay the bill")) == (["pay the bill"], False)
+    assert prompter.read(completion(thought, "length")) == ([], True)
 
 
 class Model(ThreadingHTTPServer):
@@ -219,6 +228,8 @@ class Chat(BaseHTTPRequestHandler):
         else:
             self.server.asked.append(name)
             status, reply = 200, completion("" if name == "mute" else f"use the {name}")
+            if name == "ponder" and body["max_completion_tokens"] < 1000:
+                reply = completion("We need five messages.\nSo let us", "length")
         self.send_response(status if self.path == "/v1/chat/completions" else 404)
         self.end_headers()
         self.wfile.write(reply if status == 200 else json.dumps({"error": reply}).encode())
@@ -250,6 +261,11 @@ def test_the_command_writes_only_for_new_and_changed_tools_and_keeps_edits(tmp_p
     changed = [tool("apple"), tool("bean", "new"), tool("cherry", "new"), tool("mute")]
     assert write(tmp_path, changed, model.server_port) == 1 and sorted(model.asked) == ["cherry", "mute"]
     assert load_examples(file) == {name: (f"use the {name}",) for name in names} | {"bean": ("my own words",)}
+
+
+def test_the_command_gives_a_model_room_to_think(tmp_path, model):
+    assert write(tmp_path, [tool("ponder")], model.server_port) == 0
+    assert load_examples(tmp_path / "out.jsonl") == {"ponder": ("use the ponder",)}
 
 
 def test_a_refusal_ends_the_run_keeps_what_was_written_and_shows_no_key(tmp_path, model, capsys):
