@@ -20,6 +20,8 @@ STRAY_SHARES = (0.04, 0.1)
 LEAST_TRUST = 0.3
 ASSUMED_GOOD = 100  # So a few examples in the team's own words are trusted, although no tool is near them.
 JUDGED_EXAMPLES = 1000
+RIDGE = 0.7
+FITTED_TOOLS = 1000
 LINK_DEVIATIONS = 2.5
 LINKS_A_WORD = 6
 ROWS_AT_ONCE = 256
@@ -41,11 +43,22 @@ def with_examples(
         fit = excess[tool] / (MISPLACED_RATIO * best) if (best := excess.max()) > NEAR else 1
         weights[tool] = min(max(fit, MISPLACED_WEIGHT), 1)
     # Requests resemble each other more than descriptions, so a tool without examples would fall behind.
-    means = weights * means + (1 - weights) * means.mean(axis=0)
+    means = weights * means + (1 - weights) * _predicted(tools, means, np.flatnonzero(weights == 1))
     owners = np.repeat(np.arange(len(tools)), counts)
     sample = slice(None, None, len(examples) // JUDGED_EXAMPLES + 1)
     trust = _trust(examples[sample] @ tools.T, owners[sample], scale)
     return unit(tools + np.float32(EXAMPLES_WEIGHT * trust) * means), trust
+
+
+def _predicted(tools: Vectors, means: Vectors, well_described: NDArray[np.intp]) -> Vectors:
+    """Predicts the mean of each tool's examples from its own vector, by ridge regression on some tools."""
+    fitted = well_described[:: len(well_described) // FITTED_TOOLS + 1]
+    centred = unit(tools - tools.mean(axis=0))
+    kernel = centred @ centred[fitted].T
+    kernel += 1  # This is the intercept: what all requests have in common.
+    ridge = RIDGE * np.eye(len(fitted), dtype=np.float32)
+    predicted: Vectors = kernel @ np.linalg.solve(kernel[fitted] + ridge, means[fitted])
+    return predicted
 
 
 def _trust(cosines: Vectors, owners: NDArray[np.intp], scale: float) -> float:

@@ -72,6 +72,17 @@ def test_a_question_that_only_means_what_an_example_does_finds_its_tool():
     ]
 
 
+def test_a_tool_without_examples_is_found_as_the_tools_like_it_are():
+    asked = {"apple": "orchard", "bean": "coffee"}
+    tools = [tool(f"{kind}{number}", kind) for kind in asked for number in range(10)]
+    examples = {
+        f"{kind}{number}": [f"{kind} {word}"] for kind, word in asked.items() for number in range(1, 10)
+    }
+    router = ToolRouter(tools + FILLERS, embed=by_words(), examples=examples)
+    for kind, word in asked.items():
+        assert set(ranked(router, word)[:10]) == {f"{kind}{number}" for number in range(10)}
+
+
 def test_a_word_that_the_catalog_has_lifts_the_tool_that_it_means():
     def score(word):
         return dict(many_tools(item7=[f"item7 item7 item7 {word}"]).rank("turnover and more"))["ledger"]
