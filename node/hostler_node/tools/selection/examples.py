@@ -135,9 +135,8 @@ class ToolExamples:
             else:
                 failures = 0
                 self._report("write", "")
-                await asyncio.sleep(
-                    0
-                )  # A tool that is passed over takes no wait, and there may be thousands.
+                # A tool that is passed over takes no wait, and there may be thousands.
+                await asyncio.sleep(0)
 
     async def _pause(self, seconds: float) -> None:
         model = self.model
