@@ -160,6 +160,8 @@ def _catalog(options: argparse.Namespace) -> list[Any]:
 
 def _examples_for(tools: Sequence[Any], examples: Examples, file: Path) -> Examples:
     """Returns the examples of these tools, and warns of the others, as a file may be out of date."""
+    if not examples:
+        return {}
     known = {read_tool(tool).name for tool in tools}
     if unknown := examples.keys() - known:
         skipped = f"skipped the examples of {len(unknown)} tools that the catalog lacks: {some_of(unknown)}"
@@ -246,8 +248,7 @@ def _serve(options: argparse.Namespace) -> int:
     transform = LearningSearch(options.learn, **search) if options.learn else RouterSearchTransform(**search)
 
     def follow(tools: Sequence[Any]) -> None:
-        if examples:
-            _examples_for(tools, examples, options.examples)
+        _examples_for(tools, examples, options.examples)
         transform.embed_ahead(tools)
 
     proxy = _proxy.build_proxy(servers, transform, follow)

@@ -6,7 +6,6 @@ A correction is kept by the toolset or model and the tool's name, and so outlast
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
@@ -171,6 +170,5 @@ def _decoded(stored: str | None) -> list[str] | None:
     return None if stored is None else list(json.loads(stored))
 
 
-def _in_parts(values: Sequence[Any]) -> Iterator[list[Any]]:
-    remaining = iter(values)
-    return iter(lambda: list(islice(remaining, _AT_ONCE)), [])
+def _in_parts(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (values[start : start + _AT_ONCE] for start in range(0, len(values), _AT_ONCE))
