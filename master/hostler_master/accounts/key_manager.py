@@ -10,7 +10,7 @@ from hostler_common.errors import StoreError
 from hostler_master.accounts import key_changes
 from hostler_master.accounts.keyring import Keyring, digest_of
 from hostler_master.store import key_names, keys
-from hostler_master.store.client import StoreClient, not_saved
+from hostler_master.store.client import StoreClient, saving
 from hostler_master.store.keys import Permissions, StoredKey
 from hostler_master.store.store import Store
 from hostler_master.store.usage import DAY
@@ -80,11 +80,9 @@ class KeyManager:
         self.store.close()
 
     async def _change(self, name: str, edit: Callable[[list[StoredKey]], list[StoredKey]]) -> StoredKey:
-        try:
+        with saving():
             await self.refresh()
             changed = await self.store.run(partial(keys.change, name=name, edit=edit))
-        except StoreError as error:
-            raise not_saved(error) from error
         try:
             await self.refresh()
         except StoreError:

@@ -12,7 +12,7 @@ from hostler_master.accounts import person_changes
 from hostler_master.accounts.directory import Directory
 from hostler_master.accounts.person_changes import Identity
 from hostler_master.store import keys, people, secrets
-from hostler_master.store.client import StoreClient, not_saved
+from hostler_master.store.client import StoreClient, saving
 from hostler_master.store.people import ACCOUNT_PREFIX, Changed, Person
 from hostler_master.store.store import Store
 
@@ -45,11 +45,9 @@ class People:
 
     async def change(self, edit: Callable[[sql.Connection, int], Changed]) -> Changed:
         """Runs `edit` with the revision to write, and keeps other masters out. Raises Unavailable."""
-        try:
+        with saving():
             await self.refresh()
             changed = await self.store.run(lambda db: edit(db, people.begin_change(db)))
-        except StoreError as error:
-            raise not_saved(error) from error
         try:
             await self.refresh()
         except StoreError:

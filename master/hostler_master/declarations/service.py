@@ -20,7 +20,7 @@ from hostler_master.fleet.replicas import NodeConnection
 from hostler_master.fleet.sessions import NodeSessions
 from hostler_master.routing.ledger_cache import LedgerCache
 from hostler_master.store import public_ids
-from hostler_master.store.client import not_saved
+from hostler_master.store.client import saving
 from hostler_master.store.declarations import Declaration, Edit
 from hostler_master.store.ledger import Ledger
 from hostler_master.store.store import Store
@@ -136,7 +136,5 @@ class Declarations:
         return [node for node in nodes if node.departed_at is None and selects(document.nodes, node)]
 
     async def _change(self, name: str, edit: Edit) -> None:
-        try:
+        with saving():
             await self.cache.change(name, edit)
-        except StoreError as error:
-            raise not_saved(error) from error

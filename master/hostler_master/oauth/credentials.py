@@ -12,6 +12,7 @@ from hostler_common.tasks import import_in_thread
 from hostler_master.accounts.vault import Vault
 from hostler_master.oauth.tls import tls_context
 from hostler_master.oauth.upstream_names import server_id
+from hostler_master.store.client import reading
 from hostler_master.store.secrets import SECRET
 
 if TYPE_CHECKING:
@@ -75,10 +76,8 @@ class Credentials:
 
     async def explain(self, owner: str, lacks: Sequence[Lack], site_url: str) -> SetupNeeded:
         """Returns the error that says what to do. Its links are in the quote, which only the caller sees."""
-        try:
+        with reading("your secrets"):
             steps = [await self._step(owner, lack, site_url) for lack in lacks]
-        except StoreError as error:
-            raise Unavailable(f"your secrets cannot be read now: {error}") from error
         names = ", ".join(lack.server.name for lack in lacks)
         return SetupNeeded(f"Nothing was run, as you have yet to set up {names}", quote=" ".join(steps))
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from typing import TypeVar
@@ -27,6 +28,24 @@ def not_saved(error: StoreError) -> Unavailable:
     if isinstance(error, CommitInDoubt):
         return Unconfirmed(f"the change may have been saved; check once the store is back: {error}")
     return Unavailable(f"the change was not saved: {error}")
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Turns a failure of the store into the error of `not_saved`."""
+    try:
+        yield
+    except StoreError as error:
+        raise not_saved(error) from error
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns a failure of the store into an error that tells the caller what cannot be read."""
+    try:
+        yield
+    except StoreError as error:
+        raise Unavailable(f"{what} cannot be read now: {error}") from error
 
 
 class StoreClient:

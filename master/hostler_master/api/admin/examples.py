@@ -1,20 +1,18 @@
 """The routes that show, correct and reset tools' example requests."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, Field
 
-from hostler_common.errors import BadRequest, NotFound, StoreError, Unavailable
+from hostler_common.errors import BadRequest, NotFound
 from hostler_common.rpc.examples import MAX_EXAMPLE_CHARACTERS, MAX_EXAMPLES
 from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.bodies import Body, Done, Listing, Name
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.ranking.service import RankingService
-from hostler_master.store.client import not_saved
+from hostler_master.store.client import reading, saving
 from hostler_master.store.examples import ToolRow
 
 Subject = Annotated[Name, Path(description="A toolset or a model, by the name of its file")]
@@ -66,7 +64,7 @@ class ExampleRoutes:
 
     async def count_examples(self) -> ExampleCountList:
         """Show how many tools of each toolset or model have example requests."""
-        with _reading():
+        with reading("the examples"):
             counts = await self.service.examples.counts()
         rows = [
             ExampleCounts(
@@ -83,7 +81,7 @@ class ExampleRoutes:
 
     async def examples(self, name: Subject, wanted: Annotated[ToolFilter, Query()]) -> Listing[ToolExamples]:
         """Show the example requests of a toolset's or a model's tools."""
-        with _reading():
+        with reading("the examples"):
             rows = await self.service.examples.tools(name, wanted.tool)
         if not rows:
             raise _unknown(name, wanted.tool)
@@ -94,7 +92,7 @@ class ExampleRoutes:
         if not self.service.examples_model:
             raise BadRequest("ranking.examples_model is not set, so no examples are used; set it first")
         questions = list(dict.fromkeys(filter(None, (" ".join(each.split()) for each in body.questions))))
-        with audited(caller, "correct_examples", model=name, tool=body.tool), _saving():
+        with audited(caller, "correct_examples", model=name, tool=body.tool), saving():
             if not await self.service.examples.correct(name, body.tool, questions):
                 raise _unknown(name, body.tool)
         return Done()
@@ -103,26 +101,10 @@ class ExampleRoutes:
         self, name: Subject, wanted: Annotated[ToolFilter, Query()], caller: CallerOf
     ) -> Done:
         """Delete the examples and corrections of one tool or of all. They are then written anew."""
-        with audited(caller, "reset_examples", model=name, tool=wanted.tool or "*"), _saving():
+        with audited(caller, "reset_examples", model=name, tool=wanted.tool or "*"), saving():
             if not await self.service.examples.reset(name, wanted.tool):
                 raise _unknown(name, wanted.tool)
         return Done()
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        raise Unavailable(f"the examples cannot be read now: {error}") from error
-
-
-@contextmanager
-def _saving() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        raise not_saved(error) from error
 
 
 def _unknown(name: str, tool: str | None) -> NotFound:

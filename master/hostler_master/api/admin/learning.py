@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from hostler_common.config.settings import Ranking
 from hostler_common.config.values import AnyCase
-from hostler_common.errors import BadRequest, NotFound, StoreError, Unavailable
+from hostler_common.errors import BadRequest, NotFound
 from hostler_master.api.admin.auditing import audited
 from hostler_master.api.admin.bodies import Body, Done, Duration, Listing, Name
 from hostler_master.fleet.registry import Registry
@@ -20,7 +20,7 @@ from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.learning.learning import Learning
 from hostler_master.learning.lesson_cache import LessonCache
 from hostler_master.store import call_ranks
-from hostler_master.store.client import not_saved
+from hostler_master.store.client import reading, saving
 from hostler_master.store.learning import Subject
 from hostler_master.store.spans import read_in_spans
 from hostler_master.store.usage import DAY, HOUR
@@ -85,14 +85,12 @@ class LearningRoutes:
         since, hours = time.time() - wanted.since, 24 if wanted.by == "day" else 1
         read = partial(call_ranks.summarize, hours=hours, subject=wanted.name, limit=MAX_PERIODS + 1)
         summed = []
-        try:
+        with reading("what was learned"):
             await self.cache.catch_up()
             async for rows in read_in_spans(self.cache.store, call_ranks.HOURS, int(since // HOUR), read):
                 summed += rows
                 if len(summed) > MAX_PERIODS:
                     break
-        except StoreError as error:
-            raise Unavailable(f"what was learned cannot be read now: {error}") from error
         if len(summed) > MAX_PERIODS:
             raise BadRequest(f"the answer has over {MAX_PERIODS} periods; shorten `since`, or give a name")
         periods = defaultdict(list)
@@ -111,17 +109,14 @@ class LearningRoutes:
 
     async def reset_learning(self, name: str, caller: CallerOf) -> Done:
         """Forget all that was learned for a toolset or a model. The figures of past calls stay."""
-        with audited(caller, "reset_learning", model=name):
-            try:
-                await self.cache.catch_up()
-                if name not in self.cache.subjects:
-                    raise NotFound(
-                        f'nothing has been learned for "{name[:200]}"; `hostler learning` lists the names, '
-                        "and a toolset's tools are under its own"
-                    )
-                await self.cache.reset(name)
-            except StoreError as error:
-                raise not_saved(error) from error
+        with audited(caller, "reset_learning", model=name), saving():
+            await self.cache.catch_up()
+            if name not in self.cache.subjects:
+                raise NotFound(
+                    f'nothing has been learned for "{name[:200]}"; `hostler learning` lists the names, '
+                    "and a toolset's tools are under its own"
+                )
+            await self.cache.reset(name)
         self.service.sync.follow()
         return Done()
 

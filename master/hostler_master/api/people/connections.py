@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import RedirectResponse
 
 from hostler_common.config.settings import Config
-from hostler_common.errors import BadRequest, Forbidden, NotFound, StoreError, Unavailable
+from hostler_common.errors import BadRequest, Forbidden, NotFound
 from hostler_common.logs import audit
 from hostler_common.rpc.route_pb2 import PersonalServer
 from hostler_master.accounts.caller import Caller
@@ -26,7 +26,7 @@ from hostler_master.http.site import Site, site_of
 from hostler_master.oauth.credentials import LINK_SECONDS, ConnectLink, Credentials
 from hostler_master.routing.dispatch import Dispatcher
 from hostler_master.status.personal_servers import PersonalServers
-from hostler_master.store.client import not_saved
+from hostler_master.store.client import reading, saving
 
 CONNECT_COOKIE = "hostler_connect"
 CONNECT_SECONDS = 900
@@ -78,10 +78,8 @@ class ConnectionRoutes:
         """List the MCP servers that ask for OAuth, and whether you are connected to each."""
         if not (servers := await self._servers_of(caller, record.request_id)):
             return Listing(data=[])
-        try:
+        with reading("your connections"):
             stored, upstream = await self.vault.values_of(caller.owner), await self.credentials.upstream()
-        except StoreError as error:
-            raise Unavailable(f"your connections cannot be read now: {error}") from error
         rows = [
             ConnectionRow(
                 id=each,
@@ -99,14 +97,12 @@ class ConnectionRoutes:
         """Begin to connect your account with a server."""
         http = http_of(request)
         site, browser = site_of(self.config, http.headers), secrets.token_urlsafe(24)
-        try:
+        with saving():
             link = await self._link_in(wanted, caller)
             server = await self._server(link.server_id, caller, http.record.request_id)
             upstream = await self.credentials.upstream()
             url = await upstream.begin(caller.owner, server.oauth, site.url, browser, link.scopes)
             cookie = await self.vault.encrypt(_Connecting(caller.owner, caller.name, link.server_id, browser))
-        except StoreError as error:
-            raise not_saved(error) from error
         site.set_cookie(response, CONNECT_COOKIE, cookie, CONNECT_SECONDS)
         response.headers["Cache-Control"] = "no-store"
         return Redirect(url=url)
@@ -132,11 +128,8 @@ class ConnectionRoutes:
     async def disconnect(self, connection: str, caller: CallerOf, record: RecordOf) -> Done:
         """Delete your tokens for a server, and have them revoked there."""
         server = await self._server(connection, caller, record.request_id)
-        with audited(caller, "server_disconnect", server=server.name):
-            try:
-                await (await self.credentials.upstream()).disconnect(caller.owner, server.oauth)
-            except StoreError as error:
-                raise not_saved(error) from error
+        with audited(caller, "server_disconnect", server=server.name), saving():
+            await (await self.credentials.upstream()).disconnect(caller.owner, server.oauth)
         return Done()
 
     async def _link_in(self, wanted: Connect, caller: Caller) -> ConnectLink:

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Path
 from pydantic import AfterValidator, BaseModel, Field
 
 from hostler_common.apis.mcp import SECRET_NAME
-from hostler_common.errors import StoreError, Unavailable
 from hostler_master.accounts.caller import Caller
 from hostler_master.accounts.vault import Vault
 from hostler_master.api.admin.auditing import audited
@@ -16,7 +15,7 @@ from hostler_master.api.admin.bodies import Body, Done, Listing
 from hostler_master.http.fastapi_bridge import CallerOf
 from hostler_master.oauth.credentials import SECRETS_PATH
 from hostler_master.status.personal_servers import PersonalServers
-from hostler_master.store.client import not_saved
+from hostler_master.store.client import reading, saving
 from hostler_master.store.secrets import SECRET
 
 MAX_SECRET_LENGTH = 16 * 1024
@@ -56,10 +55,8 @@ class SecretRoutes:
 
     async def list_secrets(self, caller: CallerOf) -> Listing[SecretRow]:
         """List the names of your secrets, and of those that servers ask for. No value is ever shown."""
-        try:
+        with reading("your secrets"):
             stored = await self.vault.values_of(caller.owner)
-        except StoreError as error:
-            raise Unavailable(f"your secrets cannot be read now: {error}") from error
         own = {name.removeprefix(SECRET) for name in stored if name.startswith(SECRET)}
         takers: dict[str, set[str]] = defaultdict(set)
         for server in self.servers.visible_to(caller):
@@ -79,9 +76,6 @@ class SecretRoutes:
         return await self._write(caller, "secret_delete", name, None)
 
     async def _write(self, caller: Caller, action: str, name: str, value: str | None) -> Done:
-        with audited(caller, action, secret=name):
-            try:
-                await self.vault.write(caller.owner, SECRET + name, value)
-            except StoreError as error:
-                raise not_saved(error) from error
+        with audited(caller, action, secret=name), saving():
+            await self.vault.write(caller.owner, SECRET + name, value)
         return Done()
